@@ -1,0 +1,9 @@
+workspace(name = "gradwire")
+
+load("//third_party:dependencies.bzl", "gradwire_dependencies")
+
+gradwire_dependencies()
+
+load("//third_party:python.bzl", "python_environment")
+
+python_environment(name = "gradwire_python")

@@ -1,0 +1,35 @@
+"""Runs clang-tidy as build actions, so that only changed files are checked again."""
+
+_FLAGS = ["-xc++", "-std=c++20", "-Wall", "-Wthread-safety", "-fopenmp"]
+
+def _clang_tidy_impl(target, ctx):
+    attr = ctx.rule.attr
+    if CcInfo not in target or "generated" in attr.tags:
+        return []
+    context = target[CcInfo].compilation_context
+    reports = []
+    for source in getattr(ctx.rule.files, "srcs", []):
+        if source.extension != "cc":
+            continue
+        report = ctx.actions.declare_file("%s.%s.tidy" % (target.label.name, source.basename))
+        args = ctx.actions.args()
+        args.add_all([report, "--config-file=" + ctx.file._config.path, source, "--"] + _FLAGS)
+        args.add_all(context.defines, format_each = "-D%s")
+        args.add_all(context.quote_includes, before_each = "-iquote")
+        args.add_all(context.includes, format_each = "-I%s")
+        ctx.actions.run_shell(
+            inputs = depset([source, ctx.file._config], transitive = [context.headers]),
+            outputs = [report],
+            arguments = [args],
+            command = 'out=$1; shift; clang-tidy --quiet "$@" >"$out" 2>&1 || { cat "$out"; exit 1; }',
+            mnemonic = "ClangTidy",
+            progress_message = "clang-tidy " + source.short_path,
+            use_default_shell_env = True,
+        )
+        reports.append(report)
+    return [OutputGroupInfo(clang_tidy = depset(reports))]
+
+clang_tidy = aspect(
+    _clang_tidy_impl,
+    attrs = {"_config": attr.label(default = "//:.clang-tidy", allow_single_file = True)},
+)

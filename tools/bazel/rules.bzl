@@ -1,0 +1,66 @@
+"""The project's build rules: native rules with its warnings and conventions filled in."""
+
+# Contraction into fused multiply-adds would make results depend on the instruction set.
+_COPTS = [
+    "-std=c++20",
+    "-Wall",
+    "-Wextra",
+    "-Wno-missing-field-initializers",
+    "-ffp-contract=off",
+]
+
+def gw_library(name, copts = [], **kwargs):
+    native.cc_library(name = name, copts = _COPTS + copts, **kwargs)
+
+def gw_binary(name, **kwargs):
+    native.cc_binary(name = name, copts = _COPTS, **kwargs)
+
+def gw_test(name, deps, srcs = None, size = "small", copts = ["-O0", "-U_FORTIFY_SOURCE"], **kwargs):
+    """A GoogleTest program. Its own code is not optimized, which halves the time to compile it."""
+    native.cc_test(
+        name = name,
+        srcs = srcs or [name + ".cc"],
+        size = size,
+        copts = _COPTS + copts,
+        deps = deps + [Label("//common/base:testing")],
+        **kwargs
+    )
+
+def gw_proto(name, deps = [], **kwargs):
+    """Compiles NAME.proto to the C++ library NAME and to NAME_pb2.py.
+
+    Args:
+      name: The file's name without `.proto`.
+      deps: Other `gw_proto` targets in the same package.
+      **kwargs: Passed to the library.
+    """
+    source = name + ".proto"
+    native.genrule(
+        name = name + "_generate",
+        srcs = native.glob(["*.proto"]),
+        outs = [name + ".pb.h", name + ".pb.cc", name + "_pb2.py"],
+        cmd = ("root=$$(dirname $$(dirname $(location {0}))); out=$$(dirname $(RULEDIR)); " +
+               "$(location @gradwire_system//:protoc) -I$$root --cpp_out=$$out " +
+               "--python_out=$$out $(location {0})").format(source),
+        tools = ["@gradwire_system//:protoc"],
+    )
+    native.cc_library(
+        name = name,
+        srcs = [name + ".pb.cc"],
+        hdrs = [name + ".pb.h"],
+        deps = deps + ["@gradwire_system//:protobuf"],
+        tags = ["generated"],
+        **kwargs
+    )
+
+def gw_pytest(name, data = [], size = "medium", **kwargs):
+    """Runs NAME.py under pytest."""
+    python = "@gradwire_python//:python"
+    native.sh_test(
+        name = name,
+        srcs = [Label("//tools/bazel:run_pytest.sh")],
+        args = ["$(rootpath %s)" % python, "$(rootpath %s.py)" % name],
+        data = data + [name + ".py", python, Label("//:pyproject.toml")],
+        size = size,
+        **kwargs
+    )

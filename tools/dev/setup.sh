@@ -1,0 +1,99 @@
+# shellcheck shell=bash
+# Installs what ./dev needs: libraries from the distribution, and Bazel and Python packages into a
+# cache outside the checkout.
+
+readonly CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/gradwire
+readonly VENV=$CACHE/venv
+readonly REQUIREMENTS=$PWD/tools/dev/requirements.txt
+readonly CONDA_INSTALL=$PWD/tools/dev/conda_install.py
+BAZEL_VERSION=$(<.bazelversion)
+readonly BAZEL_VERSION BAZEL_HOME=$CACHE/bazel-$BAZEL_VERSION
+
+declare -rA PACKAGES=(
+  [build]="ca-certificates g++ pkg-config protobuf-compiler libprotobuf-dev libgrpc++-dev
+    libabsl-dev libc-ares-dev libre2-dev libssl-dev libdnnl-dev libhwy-dev libxxhash-dev zlib1g-dev
+    nlohmann-json3-dev libgtest-dev libgmock-dev"
+  [data]="dataset-fashion-mnist"
+  [python]="python3-venv"
+  [lint]="clang-format clang-tidy libomp-dev shellcheck git"
+)
+
+has() { command -v "$1" >/dev/null; }
+
+install_packages() {
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
+  if ((EUID != 0)); then apt=(sudo "${apt[@]}"); fi
+  "${apt[@]}" update
+  "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null
+}
+
+install_bazel() {
+  local specs=("bazel=$BAZEL_VERSION" buildifier)
+  rm -rf "$BAZEL_HOME"
+  if has micromamba; then
+    micromamba create -y -q -p "$BAZEL_HOME" --override-channels -c conda-forge "${specs[@]}"
+  else
+    /usr/bin/python3 -m venv --clear "$CACHE/rattler"
+    "$CACHE/rattler/bin/pip" install -q 'py-rattler==0.22.*'
+    "$CACHE/rattler/bin/python" "$CONDA_INSTALL" "$BAZEL_HOME" "${specs[@]}"
+  fi
+  touch "$BAZEL_HOME/complete"
+}
+
+install_python() {
+  if [[ ! -x $VENV/bin/pip ]]; then /usr/bin/python3 -m venv --clear "$VENV"; fi
+  "$VENV/bin/pip" install -q -r "$REQUIREMENTS"
+  cp "$REQUIREMENTS" "$VENV/requirements.txt"
+}
+
+# Usage: require GROUP..., with the keys of PACKAGES. Says all that it will install, then does.
+require() {
+  local groups=("$@") missing=() want_bazel='' want_python='' group package
+  if ! has dpkg-query; then
+    echo "./dev installs packages on Debian and Ubuntu only; see docs/contributing.md." >&2
+    exit 1
+  fi
+  # Bazelisk replaces conda-forge's Bazel, but the linters also need its buildifier.
+  if [[ ! -e $BAZEL_HOME/complete ]] && { ! has bazelisk || [[ " $* " == *" lint "* ]]; }; then
+    want_bazel=1
+    if ! has micromamba && [[ " $* " != *" python "* ]]; then groups+=(python); fi
+  fi
+  if [[ " $* " == *" python "* ]] && ! cmp -s "$REQUIREMENTS" "$VENV/requirements.txt"; then
+    want_python=1
+  fi
+  for group in "${groups[@]}"; do
+    for package in ${PACKAGES[$group]}; do
+      if [[ $(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null) != installed ]]; then
+        missing+=("$package")
+      fi
+    done
+  done
+  if [[ -z ${missing[*]}$want_bazel$want_python ]]; then return; fi
+
+  {
+    echo "./dev will install:"
+    if [[ ${missing[*]} ]]; then echo "  with apt-get: ${missing[*]}"; fi
+    if [[ $want_bazel ]]; then
+      echo "  from conda-forge, into $BAZEL_HOME: Bazel $BAZEL_VERSION and buildifier"
+    fi
+    if [[ $want_python ]]; then
+      echo "  from PyPI, into $VENV: $(grep -o '^[a-z][a-z0-9-]*' "$REQUIREMENTS" | xargs)"
+    fi
+  } >&2
+  mkdir -p "$CACHE"
+  if [[ ${missing[*]} ]]; then install_packages "${missing[@]}"; fi
+  if [[ $want_bazel ]]; then install_bazel; fi
+  if [[ $want_python ]]; then install_python; fi
+}
+
+# conda-forge's `bazel` wrapper splits quoted arguments, its Bazel needs its own JDK, and its folder
+# must stay off PATH because it holds another protoc.
+bazel() {
+  if has bazelisk; then
+    bazelisk "$@"
+  else
+    local install_base=("$BAZEL_HOME"/share/bazel/install/*/)
+    "$BAZEL_HOME/bin/bazel-real" "--output_user_root=$CACHE/output" \
+      "--install_base=${install_base[0]%/}" "--server_javabase=$BAZEL_HOME/lib/jvm" "$@"
+  fi
+}
