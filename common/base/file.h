@@ -1,0 +1,47 @@
+#pragma once
+
+#include <string>
+#include <utility>
+
+#include "absl/types/span.h"
+#include "common/base/status.h"
+
+namespace gradwire {
+
+// Owns a file descriptor.
+class Descriptor {
+ public:
+  Descriptor() = default;
+  explicit Descriptor(int fd) : fd_(fd) {}
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor& operator=(Descriptor other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int get() const { return fd_; }
+  bool valid() const { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+};
+
+// Every error below names the file.
+
+absl::StatusOr<std::string> ReadFile(const std::string& path, size_t max_bytes = SIZE_MAX);
+
+// Creates or empties `path` for writing, and makes its folder if need be.
+absl::StatusOr<Descriptor> CreateFile(const std::string& path);
+
+absl::Status WriteAll(int fd, absl::string_view bytes, absl::string_view path);
+
+// Replaces `path` with the joined pieces, durably. After a failure or a crash it holds what it held
+// before. A symbolic link is followed, and a device or a pipe is simply written to.
+absl::Status WriteFileAtomically(const std::string& path,
+                                 absl::Span<const absl::string_view> pieces);
+
+// Whether WriteFileAtomically(path) could work, so that a job can fail before it trains.
+absl::Status CheckWritable(const std::string& path);
+
+}  // namespace gradwire

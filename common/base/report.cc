@@ -1,0 +1,58 @@
+#include "common/base/report.h"
+
+#include <unistd.h>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+#include "common/base/file.h"
+
+namespace gradwire {
+
+absl::Status Echo(absl::string_view cause) {
+  return absl::AbortedError(absl::StrCat(kEchoPrefix, absl::StripPrefix(cause, kEchoPrefix)));
+}
+
+void Print(absl::string_view line) {
+  WriteAll(STDOUT_FILENO, absl::StrCat(line, "\n"), "standard output").IgnoreError();
+}
+
+void Log(absl::string_view line) {
+  WriteAll(STDERR_FILENO, absl::StrCat(line, "\n"), "standard error").IgnoreError();
+}
+
+std::string ErrorLine(absl::string_view program, const absl::Status& status) {
+  return absl::StrCat(program, ": error: ", status.message());
+}
+
+int ReportOutcome(absl::string_view program, const absl::Status& status) {
+  if (status.ok()) return 0;
+  Log(ErrorLine(program, status));
+  return kExitFailure;
+}
+
+std::string FormatBytes(double bytes) {
+  if (bytes < 1e3) return absl::StrFormat("%.0f B", bytes);
+  if (bytes < 1e6) return absl::StrFormat("%.1f kB", bytes / 1e3);
+  if (bytes < 1e9) return absl::StrFormat("%.1f MB", bytes / 1e6);
+  return absl::StrFormat("%.1f GB", bytes / 1e9);
+}
+
+std::string Count(int64_t count, absl::string_view noun) {
+  return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
+}
+
+std::string Printable(absl::string_view text) {
+  constexpr size_t kMaxLength = 600;
+  std::string printable;
+  for (const char c : text.substr(0, kMaxLength)) {
+    if (absl::ascii_iscntrl(c)) {
+      printable += absl::CHexEscape(std::string(1, c));
+    } else {
+      printable += c;
+    }
+  }
+  return text.size() > kMaxLength ? printable + "..." : printable;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,42 @@
+// How Gradwire's programs speak to people.
+
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "common/base/status.h"
+
+namespace gradwire {
+
+inline constexpr int kExitFailure = 1;
+inline constexpr int kExitUsage = 2;
+
+// Begins the error of a process that only repeats another's failure. The launcher goes by it to
+// show the cause and not the echoes.
+inline constexpr char kEchoPrefix[] = "the job has failed: ";
+
+// The status of a process that stops because of `cause`, which happened elsewhere.
+absl::Status Echo(absl::string_view cause);
+
+// Write one line with one call, so that the lines of threads and processes do not mix. `Print` goes
+// to standard output and `Log` to standard error.
+void Print(absl::string_view line);
+void Log(absl::string_view line);
+
+// "program: error: message".
+std::string ErrorLine(absl::string_view program, const absl::Status& status);
+
+// Logs the ErrorLine unless `status` is OK, and returns the exit status.
+int ReportOutcome(absl::string_view program, const absl::Status& status);
+
+// "301.1 MB", in powers of 1000.
+std::string FormatBytes(double bytes);
+
+// "1 block", "2 blocks".
+std::string Count(int64_t count, absl::string_view noun);
+
+// A peer's text, cut short and with its control characters escaped.
+std::string Printable(absl::string_view text);
+
+}  // namespace gradwire

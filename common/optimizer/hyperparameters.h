@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+
+#include "common/base/status.h"
+#include "common/optimizer/kernels.h"
+#include "proto/plan.pb.h"
+
+namespace gradwire {
+
+// An error's message begins with the name of the field, which is also that of its flag.
+absl::Status ValidateHyperparameters(const v1::Hyperparameters& hyperparameters);
+
+// The update of a tensor in `group`. `sum_of_squares` is that of the whole model's merged gradient,
+// and is read only if the step clips.
+SgdRule RuleFor(const v1::Hyperparameters& hyperparameters, uint32_t group, double sum_of_squares);
+
+// The error of an update whose result is not finite, because of `trainer`'s gradient if that is
+// set.
+absl::Status NotFinite(absl::string_view tensor, uint64_t step, std::optional<uint32_t> trainer);
+
+}  // namespace gradwire

@@ -1,0 +1,25 @@
+// The limits that proto/pserver.proto states.
+
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/time/time.h"
+
+namespace gradwire {
+
+inline constexpr int64_t kMaxBlockBytes = 64 << 20;
+inline constexpr int kMaxBlocks = 1 << 20;
+inline constexpr int kMaxPservers = 1024;
+inline constexpr int kMaxTrainers = 1024;
+
+// Blocks share a message until it holds this much.
+inline constexpr size_t kMessageTargetBytes = 256 << 10;
+
+inline constexpr absl::Duration kDefaultTimeout = absl::Seconds(60);
+inline constexpr absl::Duration kMinTimeout = absl::Milliseconds(200);
+inline constexpr absl::Duration kMaxTimeout = absl::Hours(24 * 365);
+inline constexpr int kHeartbeatsPerTimeout = 4;
+
+}  // namespace gradwire

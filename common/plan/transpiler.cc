@@ -1,0 +1,85 @@
+#include "common/plan/transpiler.h"
+
+#include <algorithm>
+#include <set>
+
+#include "common/base/fingerprint.h"
+#include "common/plan/limits.h"
+#include "common/tensor/shape.h"
+
+namespace gradwire {
+namespace {
+
+absl::Status Cut(const v1::Program& program, int64_t block_size, v1::TrainerProgram& trainer) {
+  std::set<std::string> names;
+  for (const v1::Parameter& parameter : program.parameters()) {
+    const Shape shape(parameter.shape().begin(), parameter.shape().end());
+    GW_RETURN_IF_ERROR(Annotate(ValidateShape(shape), "parameter " + parameter.name()));
+    if (!names.insert(parameter.name()).second) {
+      return Invalid("two parameters are named ", parameter.name());
+    }
+    const int64_t size = ElementCount(shape);
+    if (trainer.blocks_size() + (size + block_size - 1) / block_size > kMaxBlocks) {
+      return Invalid("blocks of ", block_size * sizeof(float),
+                     " bytes cut the model into more than ", kMaxBlocks,
+                     " blocks; raise --block_bytes");
+    }
+    for (int64_t offset = 0; offset < size; offset += block_size) {
+      v1::Block& block = *trainer.add_blocks();
+      block.set_id(trainer.blocks_size() - 1);
+      block.set_tensor(trainer.tensors_size());
+      block.set_offset(offset);
+      block.set_size(std::min(block_size, size - offset));
+    }
+    trainer.add_tensors()->set_name(parameter.name());
+  }
+  return absl::OkStatus();
+}
+
+void Balance(int pservers, v1::TrainerProgram& trainer) {
+  std::vector<v1::Block*> blocks(trainer.mutable_blocks()->pointer_begin(),
+                                 trainer.mutable_blocks()->pointer_end());
+  std::stable_sort(blocks.begin(), blocks.end(),
+                   [](const v1::Block* a, const v1::Block* b) { return a->size() > b->size(); });
+  std::vector<uint64_t> loads(pservers);
+  for (v1::Block* block : blocks) {
+    const auto lightest = std::min_element(loads.begin(), loads.end());
+    *lightest += block->size();
+    block->set_pserver(lightest - loads.begin());
+  }
+}
+
+void Place(const TranspileOptions& options, v1::TrainerProgram& trainer) {
+  if (options.placement == Placement::kBalanced) return Balance(options.pservers, trainer);
+  for (v1::Block& block : *trainer.mutable_blocks()) {
+    const uint64_t key = options.placement == Placement::kHash
+                             ? Fingerprint(trainer.tensors(block.tensor()).name(), block.offset())
+                             : block.id();
+    block.set_pserver(key % options.pservers);
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Plan> Transpile(const v1::Program& program, const TranspileOptions& options) {
+  if (options.pservers < 1 || options.pservers > kMaxPservers) {
+    return Invalid("a plan needs from 1 to ", kMaxPservers, " pservers, not ", options.pservers);
+  }
+  if (options.block_bytes < 4 || options.block_bytes > kMaxBlockBytes) {
+    return Invalid("a block holds from 4 to ", kMaxBlockBytes, " bytes, not ", options.block_bytes);
+  }
+  v1::Plan plan;
+  v1::TrainerProgram& trainer = *plan.mutable_trainer();
+  *trainer.mutable_program() = program;
+  GW_RETURN_IF_ERROR(Cut(program, options.block_bytes / 4, trainer));
+  Place(options, trainer);
+  for (int i = 0; i < options.pservers; ++i) {
+    *plan.add_pservers()->mutable_tensors() = trainer.tensors();
+  }
+  for (const v1::Block& block : trainer.blocks()) {
+    *plan.mutable_pservers(block.pserver())->add_blocks() = block;
+  }
+  return plan;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "proto/plan.pb.h"
+
+namespace gradwire {
+
+enum class Placement {
+  // Largest block first, each to the pserver that holds the fewest bytes so far.
+  kBalanced,
+  // Block id modulo the number of pservers.
+  kRoundRobin,
+  // XXH3-64 of the tensor's name, seeded with the block's offset in elements, modulo that number.
+  kHash,
+};
+
+struct TranspileOptions {
+  int pservers = 1;
+  // Rounded down to whole floats; from 4 bytes to 64 MiB.
+  int64_t block_bytes = 1 << 20;
+  Placement placement = Placement::kBalanced;
+};
+
+// Cuts the program's parameters into blocks and places them. A pure function, so each trainer works
+// out the same plan. It looks only at the parameters, and leaves the graph to the executor.
+absl::StatusOr<v1::Plan> Transpile(const v1::Program& program, const TranspileOptions& options);
+
+}  // namespace gradwire

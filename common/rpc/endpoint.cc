@@ -1,0 +1,102 @@
+#include "common/rpc/endpoint.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <memory>
+#include <set>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "common/plan/limits.h"
+
+namespace gradwire {
+namespace {
+
+// On failure the result is not valid, and errno says why.
+PortReservation Bind(const addrinfo& address) {
+  Descriptor fd(socket(address.ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const int on = 1;
+  // The port has the same place in an IPv4 address.
+  sockaddr_in6 bound{};
+  socklen_t size = sizeof bound;
+  if (!fd.valid() || setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) ||
+      bind(fd.get(), address.ai_addr, address.ai_addrlen) ||
+      getsockname(fd.get(), reinterpret_cast<sockaddr*>(&bound), &size)) {
+    return {};
+  }
+  return {std::move(fd), ntohs(bound.sin6_port)};
+}
+
+}  // namespace
+
+std::string Endpoint::ToString() const {
+  return absl::StrContains(host, ':') ? absl::StrCat("[", host, "]:", port)
+                                      : absl::StrCat(host, ":", port);
+}
+
+absl::StatusOr<Endpoint> ParseEndpoint(absl::string_view text) {
+  const size_t colon = text.rfind(':');
+  absl::string_view host = text.substr(0, colon);
+  const bool bracketed = absl::StartsWith(host, "[") && absl::EndsWith(host, "]");
+  if (bracketed) host = host.substr(1, host.size() - 2);
+  uint32_t port = 0;
+  if (colon == text.npos || host.empty() ||
+      host.find_first_of(bracketed ? "[]/ " : "[]/ :") != host.npos ||
+      !absl::SimpleAtoi(text.substr(colon + 1), &port) || port > 65535) {
+    return Invalid("'", text, "' is not an address of the form host:port");
+  }
+  return Endpoint{std::string(host), static_cast<int>(port)};
+}
+
+bool AllLoopback(const std::vector<std::string>& endpoints) {
+  return std::all_of(endpoints.begin(), endpoints.end(), [](absl::string_view endpoint) {
+    return absl::StartsWith(endpoint, "127.") || absl::StartsWith(endpoint, "localhost:") ||
+           absl::StartsWith(endpoint, "[::1]:");
+  });
+}
+
+absl::Status CheckEndpointsFlag(const std::vector<std::string>& endpoints) {
+  if (endpoints.empty() || endpoints.size() > kMaxPservers) {
+    return Invalid("--endpoints must list from 1 to ", kMaxPservers, " pservers, as host:port,...");
+  }
+  std::set<std::string> seen;
+  for (const std::string& endpoint : endpoints) {
+    GW_RETURN_IF_ERROR(Annotate(ParseEndpoint(endpoint).status(), "--endpoints"));
+    if (!seen.insert(endpoint).second) return Invalid("--endpoints lists ", endpoint, " twice");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckTimeoutFlag(absl::Duration timeout) {
+  if (timeout >= kMinTimeout && timeout <= kMaxTimeout) return absl::OkStatus();
+  return Invalid("--timeout must be from ", absl::FormatDuration(kMinTimeout), " to ",
+                 absl::FormatDuration(kMaxTimeout), ", not ", absl::FormatDuration(timeout));
+}
+
+absl::StatusOr<PortReservation> ReservePort(const Endpoint& endpoint) {
+  const std::string context = "cannot listen on " + endpoint.ToString();
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (const int error =
+          getaddrinfo(endpoint.host.c_str(), absl::StrCat(endpoint.port).c_str(), &hints, &found)) {
+    return Invalid(context, ": ", gai_strerror(error));
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> addresses(found, freeaddrinfo);
+  PortReservation reservation;
+  for (const addrinfo* address = found; address != nullptr; address = address->ai_next) {
+    if (PortReservation bound = Bind(*address); bound.socket.valid()) {
+      reservation = std::move(bound);
+    } else if (errno == EADDRINUSE) {
+      return SystemError(context);
+    }
+  }
+  if (!reservation.socket.valid()) return SystemError(context);
+  return reservation;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,199 @@
+#include "common/rpc/stream.h"
+
+#include <grpcpp/create_channel.h>
+
+#include "absl/strings/str_replace.h"
+#include "common/base/clock.h"
+#include "common/base/report.h"
+
+namespace gradwire {
+namespace {
+
+// Counted for each queued message, so that small ones are bounded too.
+constexpr size_t kMessageOverhead = 256;
+
+// The two libraries number their codes alike.
+grpc::Status ToGrpc(const absl::Status& status) {
+  // The text travels as a header, and a client drops a call whose headers pass 8 KiB.
+  constexpr size_t kMaxText = 2000;
+  return {static_cast<grpc::StatusCode>(status.code()),
+          std::string(status.message().substr(0, kMaxText))};
+}
+
+absl::Status FromGrpc(const grpc::Status& status) {
+  return {static_cast<absl::StatusCode>(status.error_code()), Printable(status.error_message())};
+}
+
+grpc::ByteBuffer Lend(const Payload& message) {
+  using Owner = std::shared_ptr<const void>;
+  std::vector<grpc::Slice> slices;
+  slices.reserve(message.chunks().size());
+  for (const Payload::Chunk& chunk : message.chunks()) {
+    slices.emplace_back(
+        const_cast<char*>(chunk.bytes.data()), chunk.bytes.size(),
+        [](void* owner) { delete static_cast<Owner*>(owner); }, new Owner(chunk.owner));
+  }
+  return {slices.data(), slices.size()};
+}
+
+Payload Adopt(grpc::ByteBuffer& buffer) {
+  auto slices = std::make_shared<std::vector<grpc::Slice>>();
+  Payload message;
+  if (buffer.Dump(slices.get()).ok()) {
+    for (const grpc::Slice& slice : *slices) {
+      message.Append({{reinterpret_cast<const char*>(slice.begin()), slice.size()}, slices});
+    }
+  }
+  buffer.Clear();
+  return message;
+}
+
+}  // namespace
+
+Stream::Stream(StreamId id, std::deque<Transport::Event>& events) : id_(id), events_(events) {}
+
+Completion Stream::Bind(void (Stream::*handler)(bool)) {
+  return {id_, [this, handler](bool ok) {
+            --pending_;
+            (this->*handler)(ok);
+          }};
+}
+
+Completion* Stream::Expect(Completion& completion) {
+  ++pending_;
+  return &completion;
+}
+
+void Stream::Accept(grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue,
+                    const std::string& method, std::function<void()> on_call) {
+  method_ = method;
+  on_call_ = std::move(on_call);
+  server_context_ = std::make_unique<grpc::GenericServerContext>();
+  server_ = std::make_unique<grpc::GenericServerAsyncReaderWriter>(server_context_.get());
+  service.RequestCall(server_context_.get(), server_.get(), &queue, &queue, Expect(on_started_));
+}
+
+void Stream::Connect(const std::string& address, grpc::CompletionQueue& queue,
+                     const std::string& method) {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+  arguments.SetInt(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET, 1 << GRPC_COMPRESS_NONE);
+  // A shared connection would bring along the back-off of earlier attempts.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  grpc::GenericStub stub(grpc::CreateCustomChannel("dns:///" + address,
+                                                   grpc::InsecureChannelCredentials(), arguments));
+  client_context_ = std::make_unique<grpc::ClientContext>();
+  client_ = stub.PrepareCall(client_context_.get(), method, &queue);
+  client_->StartCall(Expect(on_started_));
+}
+
+void Stream::OnStarted(bool ok) {
+  if (!ok) {
+    if (client_) client_->Finish(&client_status_, Expect(on_finished_));
+    return;
+  }
+  started_ = true;
+  if (server_) {
+    on_call_();
+    if (server_context_->method() != method_) {
+      return Close(absl::UnimplementedError("this server offers " + method_));
+    }
+    events_.push_back(
+        {Transport::Event::kAccepted, id_,
+         absl::StrReplaceAll(server_context_->peer(),
+                             {{"ipv4:", ""}, {"ipv6:", ""}, {"%5B", "["}, {"%5D", "]"}})});
+  }
+  Read();
+  Pump();
+}
+
+void Stream::Read() {
+  if (server_) return server_->Read(&incoming_, Expect(on_read_));
+  client_->Read(&incoming_, Expect(on_read_));
+}
+
+void Stream::OnRead(bool ok) {
+  if (!ok) {
+    if (server_) return Break(absl::OkStatus());
+    writes_ended_ = true;
+    return client_->Finish(&client_status_, Expect(on_finished_));
+  }
+  absl::StatusOr<Frame> frame = DecodeFrame(Adopt(incoming_));
+  if (!frame.ok()) Break(frame.status());
+  if (!closing_) events_.push_back({Transport::Event::kFrame, id_, "", *std::move(frame)});
+  // A client gets the call's status only once it has read everything.
+  if (client_ || !closing_) Read();
+}
+
+void Stream::Send(const Frame& frame, size_t queue_limit) {
+  if (closing_ || writes_ended_) return;
+  outgoing_.push_back(EncodeFrame(frame));
+  outgoing_bytes_ += outgoing_.back().size() + kMessageOverhead;
+  if (outgoing_bytes_ > queue_limit) {
+    Discard();
+    return Break(Exhausted("the peer left more than ", FormatBytes(queue_limit), " unread"));
+  }
+  Pump();
+}
+
+void Stream::Discard() {
+  outgoing_.clear();
+  outgoing_bytes_ = 0;
+}
+
+void Stream::Pump() {
+  if (!started_ || writing_ || writes_ended_) return;
+  if (!outgoing_.empty()) {
+    const grpc::ByteBuffer buffer = Lend(outgoing_.front());
+    outgoing_bytes_ -= outgoing_.front().size() + kMessageOverhead;
+    outgoing_.pop_front();
+    writing_ = true;
+    if (server_) return server_->Write(buffer, Expect(on_written_));
+    return client_->Write(buffer, Expect(on_written_));
+  }
+  if (!closing_) return;
+  writes_ended_ = true;
+  if (server_) return server_->Finish(ToGrpc(*closing_), Expect(on_finished_));
+  client_->WritesDone(Expect(on_written_));
+}
+
+void Stream::OnWritten(bool ok) {
+  writing_ = false;
+  // The call is dead, and the read that is under way will say so.
+  if (!ok) {
+    writes_ended_ = true;
+    Discard();
+  }
+  Pump();
+}
+
+void Stream::OnFinished(bool) {
+  writes_ended_ = true;
+  if (client_) Break(FromGrpc(client_status_));
+}
+
+void Stream::Break(const absl::Status& status) {
+  if (!closing_) events_.push_back({Transport::Event::kClosed, id_, "", {}, status});
+  Close(status);
+}
+
+void Stream::Close(const absl::Status& status) {
+  if (closing_) return;
+  closing_ = status;
+  closed_at_ = MonotonicSeconds();
+  Pump();
+}
+
+void Stream::Cancel() {
+  if (!closing_) closing_ = absl::CancelledError();
+  writes_ended_ = true;
+  if (client_) client_context_->TryCancel();
+  if (server_ && started_) server_context_->TryCancel();
+}
+
+double Stream::closing_seconds() const { return closing_ ? MonotonicSeconds() - closed_at_ : 0; }
+
+}  // namespace gradwire

@@ -1,0 +1,82 @@
+// One gRPC call and its queue. Internal to the Transport.
+
+#pragma once
+
+#include <grpcpp/generic/async_generic_service.h>
+#include <grpcpp/generic/generic_stub.h>
+
+#include <deque>
+#include <functional>
+
+#include "common/rpc/transport.h"
+
+namespace gradwire {
+
+// What a completion queue's tags point to.
+struct Completion {
+  StreamId stream = 0;
+  std::function<void(bool ok)> handle;
+};
+
+// It has at most one read and one write under way, as gRPC demands. It must stay alive until
+// `idle()`, and reports what happens by appending to `events`.
+class Stream {
+ public:
+  Stream(StreamId id, std::deque<Transport::Event>& events);
+
+  // Begin with one of these. `on_call` runs when a client has taken the stream.
+  void Accept(grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue,
+              const std::string& method, std::function<void()> on_call);
+  void Connect(const std::string& address, grpc::CompletionQueue& queue, const std::string& method);
+
+  void Send(const Frame& frame, size_t queue_limit);
+  void Discard();
+  void Close(const absl::Status& status);
+  void Cancel();
+
+  bool idle() const { return pending_ == 0; }
+  bool started() const { return started_; }
+  // How long ago it began to close; 0 if it has not.
+  double closing_seconds() const;
+
+ private:
+  Completion* Expect(Completion& completion);
+  Completion Bind(void (Stream::*handler)(bool));
+  void OnStarted(bool ok);
+  void OnRead(bool ok);
+  void OnWritten(bool ok);
+  void OnFinished(bool ok);
+  void Read();
+  // Starts the next write, or the end of the call.
+  void Pump();
+  // Closes, and tells the owner.
+  void Break(const absl::Status& status);
+
+  const StreamId id_;
+  std::deque<Transport::Event>& events_;
+
+  std::unique_ptr<grpc::GenericServerContext> server_context_;
+  std::unique_ptr<grpc::GenericServerAsyncReaderWriter> server_;
+  std::string method_;
+  std::function<void()> on_call_;
+  std::unique_ptr<grpc::ClientContext> client_context_;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> client_;
+  grpc::Status client_status_;
+
+  Completion on_started_ = Bind(&Stream::OnStarted);
+  Completion on_read_ = Bind(&Stream::OnRead);
+  Completion on_written_ = Bind(&Stream::OnWritten);
+  Completion on_finished_ = Bind(&Stream::OnFinished);
+  int pending_ = 0;
+
+  grpc::ByteBuffer incoming_;
+  std::deque<Payload> outgoing_;
+  size_t outgoing_bytes_ = 0;
+  bool started_ = false;
+  bool writing_ = false;
+  bool writes_ended_ = false;
+  std::optional<absl::Status> closing_;
+  double closed_at_ = 0;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,224 @@
+#include "common/rpc/transport.h"
+
+#include <grpc/support/log.h>
+#include <grpcpp/alarm.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+#include <malloc.h>
+
+#include <algorithm>
+#include <atomic>
+#include <map>
+#include <thread>
+
+#include "absl/synchronization/mutex.h"
+#include "common/base/clock.h"
+#include "common/base/mutex.h"
+#include "common/rpc/endpoint.h"
+#include "common/rpc/stream.h"
+
+namespace gradwire {
+namespace {
+
+// How long a closing stream may wait for a peer that does not read.
+constexpr double kLingerSeconds = 1;
+
+gpr_timespec After(double seconds) {
+  if (seconds <= 0) return gpr_time_0(GPR_CLOCK_MONOTONIC);
+  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                      gpr_time_from_micros(seconds * 1e6, GPR_TIMESPAN));
+}
+
+void ConfigureGrpc() {
+  // Whatever matters reaches the user as a status.
+  gpr_set_log_verbosity(static_cast<gpr_log_severity>(GPR_LOG_SEVERITY_ERROR + 1));
+  // Debian's Abseil records the order of every lock that gRPC takes, unless told not to.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+}
+
+}  // namespace
+
+class Transport::Impl {
+ public:
+  explicit Impl(std::string method) : method_(std::move(method)) {
+    ConfigureGrpc();
+    queue_ = builder_.AddCompletionQueue();
+  }
+
+  ~Impl() {
+    stopping_ = true;
+    const auto closing = [](const auto& entry) { return entry.second->closing_seconds() > 0; };
+    const double deadline = MonotonicSeconds() + kLingerSeconds;
+    while (std::any_of(streams_.begin(), streams_.end(), closing) &&
+           MonotonicSeconds() < deadline) {
+      Poll(0.01);
+    }
+    if (server_) StopServer();
+    for (auto& [id, stream] : streams_) stream->Cancel();
+    while (!streams_.empty()) Poll(0.01);
+    queue_->Shutdown();
+    void* tag = nullptr;
+    for (bool ok = false; queue_->Next(&tag, &ok);) continue;
+  }
+
+  absl::StatusOr<std::string> Listen(const std::string& address) {
+    GW_CHECK(server_ == nullptr);
+    GW_ASSIGN_OR_RETURN(Endpoint endpoint, ParseEndpoint(address));
+    // gRPC does not say why it could not bind.
+    GW_ASSIGN_OR_RETURN(const PortReservation reservation, ReservePort(endpoint));
+    endpoint.port = reservation.port;
+
+    grpc::EnableDefaultHealthCheckService(true);
+    builder_.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    builder_.SetMaxReceiveMessageSize(kMaxMessageBytes);
+    builder_.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
+    builder_.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
+    builder_.AddListeningPort(endpoint.ToString(), grpc::InsecureServerCredentials());
+    builder_.RegisterAsyncGenericService(&service_);
+    server_ = builder_.BuildAndStart();
+    if (!server_) return Refused("cannot listen on ", address, ": another process took the port");
+    server_->GetHealthCheckService()->SetServingStatus(method_.substr(1, method_.rfind('/') - 1),
+                                                       true);
+    Accept();
+    return endpoint.ToString();
+  }
+
+  StreamId Connect(const std::string& address) {
+    Add().Connect(address, *queue_, method_);
+    return last_id_;
+  }
+
+  Stream* Find(StreamId id) {
+    const auto found = streams_.find(id);
+    return found == streams_.end() ? nullptr : found->second.get();
+  }
+
+  void Close(StreamId id, const absl::Status& status) {
+    if (Stream* stream = Find(id)) stream->Close(status);
+    std::erase_if(events_, [id](const Event& event) { return event.stream == id; });
+  }
+
+  std::optional<Event> Next(absl::Duration wait) {
+    const double deadline = MonotonicSeconds() + absl::ToDoubleSeconds(wait);
+    while (events_.empty() && !woken_ && Poll(deadline - MonotonicSeconds())) continue;
+    woken_ = false;
+    if (MonotonicSeconds() > next_sweep_) Sweep();
+    if (events_.empty()) return std::nullopt;
+    Event event = std::move(events_.front());
+    events_.pop_front();
+    return event;
+  }
+
+  void Wake() {
+    MutexLock lock(mutex_);
+    if (std::exchange(alarm_set_, true)) return;
+    alarm_.Set(queue_.get(), After(0), &on_alarm_);
+  }
+
+  size_t queue_limit = SIZE_MAX;
+
+ private:
+  Stream& Add() {
+    ++last_id_;
+    return *(streams_[last_id_] = std::make_unique<Stream>(last_id_, events_));
+  }
+
+  void Accept() {
+    if (!stopping_) Add().Accept(service_, *queue_, method_, [this] { Accept(); });
+  }
+
+  // Handles one completion; false if none came in time.
+  bool Poll(double seconds) {
+    void* tag = nullptr;
+    bool ok = false;
+    if (queue_->AsyncNext(&tag, &ok, After(seconds)) != grpc::CompletionQueue::GOT_EVENT) {
+      return false;
+    }
+    const Completion& completion = *static_cast<Completion*>(tag);
+    const StreamId id = completion.stream;
+    completion.handle(ok);
+    if (const Stream* stream = Find(id); stream != nullptr && stream->idle()) streams_.erase(id);
+    return true;
+  }
+
+  void Sweep() {
+    next_sweep_ = MonotonicSeconds() + kLingerSeconds / 4;
+    for (auto& [id, stream] : streams_) {
+      if (stream->closing_seconds() > kLingerSeconds) stream->Cancel();
+    }
+  }
+
+  // Shutdown waits for every call to be let go of, so the queue must be served meanwhile. Its
+  // grace lets the clients read their last statuses before the sockets close.
+  void StopServer() {
+    std::atomic<bool> stopped = false;
+    std::thread stopper([&] {
+      server_->Shutdown(After(kLingerSeconds / 2));
+      stopped = true;
+    });
+    while (!stopped) {
+      for (auto& [id, stream] : streams_) {
+        if (stream->started()) stream->Close(absl::UnavailableError("the server is stopping"));
+      }
+      Poll(0.002);
+    }
+    stopper.join();
+  }
+
+  void OnAlarm() {
+    MutexLock lock(mutex_);
+    alarm_set_ = false;
+    woken_ = true;
+  }
+
+  const std::string method_;
+  grpc::AsyncGenericService service_;
+  grpc::ServerBuilder builder_;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::unique_ptr<grpc::Server> server_;
+  std::deque<Event> events_;
+  std::map<StreamId, std::unique_ptr<Stream>> streams_;
+  StreamId last_id_ = 0;
+  double next_sweep_ = 0;
+  bool stopping_ = false;
+  bool woken_ = false;
+
+  Mutex mutex_;
+  grpc::Alarm alarm_ ABSL_GUARDED_BY(mutex_);
+  bool alarm_set_ ABSL_GUARDED_BY(mutex_) = false;
+  Completion on_alarm_{0, [this](bool) { OnAlarm(); }};
+};
+
+Transport::Transport(std::string method) : impl_(std::make_unique<Impl>(std::move(method))) {}
+Transport::~Transport() = default;
+
+absl::StatusOr<std::string> Transport::Listen(const std::string& address) {
+  return impl_->Listen(address);
+}
+
+StreamId Transport::Connect(const std::string& address) { return impl_->Connect(address); }
+
+void Transport::Send(StreamId stream, const Frame& frame) {
+  if (Stream* found = impl_->Find(stream)) found->Send(frame, impl_->queue_limit);
+}
+
+void Transport::SetQueueLimit(size_t bytes) { impl_->queue_limit = bytes; }
+
+void Transport::Discard(StreamId stream) {
+  if (Stream* found = impl_->Find(stream)) found->Discard();
+}
+
+void Transport::Close(StreamId stream, const absl::Status& status) { impl_->Close(stream, status); }
+
+std::optional<Transport::Event> Transport::Next(absl::Duration wait) { return impl_->Next(wait); }
+
+void Transport::Wake() { impl_->Wake(); }
+
+void TuneAllocatorForStreams() {
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+  mallopt(M_TOP_PAD, 64 << 20);
+}
+
+}  // namespace gradwire

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/time/time.h"
+#include "common/rpc/frame.h"
+
+namespace gradwire {
+
+// gRPC streams of frames, for a server or a client, driven by the one thread that calls `Next`.
+// Only `Wake` may be called from other threads. Proxy variables in the environment are ignored.
+class Transport {
+ public:
+  struct Event {
+    enum Kind { kAccepted, kFrame, kClosed };
+
+    Kind kind;
+    StreamId stream;
+    // kAccepted: the peer's address.
+    std::string peer;
+    // kFrame.
+    Frame frame;
+    // kClosed: the peer's status, or why the stream broke. It is the stream's last event.
+    absl::Status status;
+  };
+
+  // `method` is the full name of the bidirectional RPC that the streams call.
+  explicit Transport(std::string method);
+  // Gives the streams that are closing a moment to finish, and cancels the rest. Afterwards no
+  // borrowed payload is read any more.
+  ~Transport();
+
+  // Serves the method and gRPC's health service. Returns the address, with the port that was bound.
+  absl::StatusOr<std::string> Listen(const std::string& address);
+
+  // One attempt. Frames can be sent at once; a failure arrives as kClosed.
+  StreamId Connect(const std::string& address);
+
+  // Queues the frame, without copying its payload. A stream that has closed drops it.
+  void Send(StreamId stream, const Frame& frame);
+
+  // A stream whose peer leaves more than this unread is closed with RESOURCE_EXHAUSTED.
+  void SetQueueLimit(size_t bytes);
+
+  // Drops the frames that are still queued.
+  void Discard(StreamId stream);
+
+  // Sends what is queued, then ends the stream, on a server with `status`. No event follows.
+  void Close(StreamId stream, const absl::Status& status = absl::OkStatus());
+
+  // The next event, or nothing once `wait` has passed or `Wake` has been called.
+  std::optional<Event> Next(absl::Duration wait);
+  void Wake();
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+// Keeps freed memory in the process, which spares gRPC's receive buffers nearly all their page
+// faults. It changes malloc for the whole process, so it is for `main` to call.
+void TuneAllocatorForStreams();
+
+}  // namespace gradwire

@@ -1,0 +1,29 @@
+// float32 tensors in the safetensors format.
+
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "absl/types/span.h"
+#include "common/tensor/shape.h"
+
+namespace gradwire {
+
+struct TensorView {
+  Shape shape;
+  absl::Span<const float> values;
+};
+
+struct Tensor {
+  Shape shape;
+  std::vector<float> values;
+};
+
+// Atomic and durable. The bytes depend on nothing but the names, shapes and values.
+absl::Status WriteSafetensors(const std::string& path,
+                              const std::map<std::string, TensorView>& tensors);
+
+absl::StatusOr<std::map<std::string, Tensor>> ReadSafetensors(const std::string& path);
+
+}  // namespace gradwire
