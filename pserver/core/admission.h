@@ -1,0 +1,35 @@
+// Whether a Join may be served.
+
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "common/base/status.h"
+#include "common/plan/limits.h"
+#include "proto/pserver.pb.h"
+
+namespace gradwire::pserver {
+
+struct ServerOptions {
+  // Every pserver of the job, and this one's position.
+  std::vector<std::string> endpoints;
+  uint32_t index = 0;
+  uint32_t trainers = 1;
+  uint64_t boot_id = 0;
+  absl::Duration timeout = kDefaultTimeout;
+  // A shard that could need more is refused.
+  uint64_t memory_bytes = UINT64_MAX;
+};
+
+// The protocol, the cluster, and a well-formed program that fits in memory. Addresses are not
+// compared, since one pserver can have several names.
+absl::Status CheckJoin(const v1::Join& join, const ServerOptions& options);
+
+// That `join` describes the same job as `first`. The error names each difference.
+absl::Status CheckSameJob(const v1::Join& join, const v1::Join& first);
+
+uint64_t ShardBytes(const v1::PserverProgram& program);
+
+}  // namespace gradwire::pserver

@@ -1,0 +1,324 @@
+#include "pserver/core/server.h"
+
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "common/base/fingerprint.h"
+#include "common/base/report.h"
+
+namespace gradwire::pserver {
+namespace {
+
+using v1::PserverMessage;
+using v1::TrainerMessage;
+
+PserverMessage StartedMessage() {
+  PserverMessage message;
+  message.mutable_started();
+  return message;
+}
+
+PserverMessage DoneMessage() {
+  PserverMessage message;
+  message.mutable_done();
+  return message;
+}
+
+// An honest trainer leaves at most one step's values unread, and the answer to one Pull.
+size_t QueueLimit(const v1::PserverProgram& program) {
+  return 3 * (ShardBytes(program) + size_t{512} * program.blocks_size()) + (4 << 20);
+}
+
+}  // namespace
+
+Server::Server(ServerOptions options, absl::Time now)
+    : options_(std::move(options)), now_(now), roster_(options_.trainers, options_.timeout, now) {}
+
+Effects Server::Accepted(absl::Time now, StreamId stream, std::string peer) {
+  now_ = now;
+  if (const absl::Status status = roster_.Open(now, stream, std::move(peer)); !status.ok()) {
+    Close(stream, status);
+  }
+  return Flush();
+}
+
+Effects Server::Received(absl::Time now, StreamId stream, const Frame& frame) {
+  now_ = now;
+  if (!roster_.IsOpen(stream)) return {};
+  if (const absl::Status status = Handle(stream, frame); !status.ok()) {
+    effects_.notes.push_back(
+        absl::StrCat("refused ", roster_.Describe(stream), ": ", status.message()));
+    Close(stream, status);
+  }
+  return Flush();
+}
+
+Effects Server::Closed(absl::Time now, StreamId stream, const absl::Status& status) {
+  now_ = now;
+  if (!roster_.IsOpen(stream)) return {};
+  if (!status.ok()) {
+    effects_.notes.push_back(
+        absl::StrCat("refused ", roster_.Describe(stream), ": ", status.message()));
+  }
+  roster_.Remove(now, stream);
+  return Flush();
+}
+
+Effects Server::TaskDone(absl::Time now, Task task) {
+  now_ = now;
+  shard_->TaskDone(std::move(task));
+  return Flush();
+}
+
+Effects Server::Tick(absl::Time now) {
+  now_ = now;
+  const absl::Duration timeout = roster_.timeout();
+  for (const StreamId stream : roster_.Loiterers(now)) {
+    Close(stream, absl::UnavailableError("the stream did not join in time"));
+  }
+  for (Roster::Seat& seat : roster_.seats()) {
+    // Half the interval, since a tick may come late.
+    if (now - seat.last_sent >= timeout / (2 * kHeartbeatsPerTimeout)) Send(seat, Heartbeat());
+  }
+  if (done_at_ && now - *done_at_ > timeout) {
+    Exit(absl::OkStatus(), absl::OkStatus());
+  } else if (const std::string overdue = roster_.Overdue(now); !overdue.empty()) {
+    Fail(roster_.locked() ? TimedOut(overdue, ", at step ", shard_->open_step())
+                          : TimedOut(overdue, ", before step 1"));
+  }
+  return Flush();
+}
+
+Effects Server::Stop(absl::Time now, absl::string_view signal) {
+  now_ = now;
+  effects_.notes.push_back(absl::StrCat("stopping on ", signal));
+  Exit(absl::OkStatus(), done_at_
+                             ? absl::OkStatus()
+                             : absl::AbortedError(absl::StrCat("pserver ", options_.index, " (",
+                                                               options_.endpoints[options_.index],
+                                                               ") was stopped by ", signal)));
+  return Flush();
+}
+
+absl::Status Server::Handle(StreamId stream, const Frame& frame) {
+  TrainerMessage message;
+  if (!message.ParseFromString(frame.header)) {
+    return Invalid("malformed message: it is not a TrainerMessage");
+  }
+  const std::optional<uint32_t> trainer = roster_.TrainerOn(stream);
+  if (!trainer) {
+    if (!message.has_join()) return Invalid("malformed message: a stream must begin with Join");
+    return HandleJoin(stream, message.join());
+  }
+  roster_.seats()[*trainer].last_heard = now_;
+  switch (message.body_case()) {
+    case TrainerMessage::BODY_NOT_SET:
+      return Invalid("malformed message: it has no body that this version knows");
+    case TrainerMessage::kJoin:
+      return Invalid("malformed message: this stream has joined already");
+    case TrainerMessage::kHeartbeat:
+      return absl::OkStatus();
+    case TrainerMessage::kAbort:
+      HandleAbort(*trainer, Printable(message.abort().reason()));
+      return absl::OkStatus();
+    case TrainerMessage::kGoodbye:
+      if (!done_at_) return Invalid("malformed message: Goodbye came before Done");
+      HandleGoodbye(*trainer);
+      return absl::OkStatus();
+    default:
+      break;
+  }
+  if (generation_ != 0 && message.generation() != generation_) {
+    return Refused("the message is of generation ", ToHex(message.generation()),
+                   " but the shard is of generation ", ToHex(generation_));
+  }
+  absl::Status status = message.has_initialize()
+                            ? HandleInitialize(*trainer, message, frame.payload)
+                            : HandleStep(*trainer, message, frame.payload);
+  if (!absl::IsInvalidArgument(status)) return status;
+  const auto* body = TrainerMessage::descriptor()->FindFieldByNumber(message.body_case());
+  return Annotate(status, absl::StrCat("malformed ", body->message_type()->name()));
+}
+
+absl::Status Server::HandleJoin(StreamId stream, const v1::Join& join) {
+  GW_RETURN_IF_ERROR(CheckJoin(join, options_));
+  Roster::Seat& seat = roster_.seats()[join.trainer()];
+  // Until the job has begun, trainers that have all left bind nobody.
+  const bool new_job = !roster_.locked() && roster_.seated() == 0;
+  if (absl::Status same = new_job ? absl::OkStatus() : CheckSameJob(join, job_); !same.ok()) {
+    if (seat.stream == 0) seat.remark = absl::StrCat("one was refused: ", same.message());
+    return same;
+  }
+  const uint64_t old_incarnation = seat.incarnation;
+  const absl::Duration old_timeout = roster_.timeout();
+  GW_ASSIGN_OR_RETURN(const StreamId replaced, roster_.Claim(now_, stream, join));
+  if (replaced != 0) Close(replaced, absl::UnavailableError("a newer stream replaced this one"));
+  // A new trainer 0 brings initial values of its own.
+  if (new_job || (join.trainer() == 0 && seat.incarnation != old_incarnation)) {
+    job_ = join;
+    shard_ = std::make_unique<Shard>(join.program(), options_.trainers);
+    generation_ = 0;
+    effects_.queue_limit = QueueLimit(join.program());
+  }
+
+  PserverMessage message;
+  v1::Welcome& welcome = *message.mutable_welcome();
+  welcome.set_protocol(v1::PROTOCOL_VERSION_1);
+  welcome.set_boot_id(options_.boot_id);
+  welcome.set_incarnation(seat.incarnation);
+  welcome.set_timeout_ms(absl::ToInt64Milliseconds(roster_.timeout()));
+  Send(seat, Seal(message));
+  if (roster_.timeout() < old_timeout) Broadcast(Heartbeat());
+  if (roster_.locked()) Send(seat, Seal(StartedMessage()));
+  StartIfReady();
+  return absl::OkStatus();
+}
+
+absl::Status Server::HandleInitialize(uint32_t trainer, const TrainerMessage& message,
+                                      const Payload& payload) {
+  if (trainer != 0) return Invalid("only trainer 0 sends initial values");
+  if (message.generation() == 0) return Invalid("it names no generation");
+  GW_RETURN_IF_ERROR(shard_->Initialize(message.initialize(), payload));
+  generation_ = message.generation();
+  StartIfReady();
+  return absl::OkStatus();
+}
+
+void Server::StartIfReady() {
+  if (roster_.locked() || generation_ == 0 || !shard_->initialized() ||
+      roster_.seated() < options_.trainers) {
+    return;
+  }
+  roster_.Lock();
+  effects_.notes.push_back(absl::StrCat("holding ", Count(job_.program().blocks_size(), "block"),
+                                        " (", FormatBytes(ShardBytes(job_.program())), ") for ",
+                                        Count(options_.trainers, "trainer")));
+  Broadcast(Seal(StartedMessage()));
+}
+
+absl::Status Server::HandleStep(uint32_t trainer, const TrainerMessage& message,
+                                const Payload& payload) {
+  if (!roster_.locked()) return Invalid("the job has not started");
+  const uint64_t step = message.step();
+  switch (message.body_case()) {
+    case TrainerMessage::kPush:
+      return shard_->Push(trainer, step, message.push(), payload);
+    case TrainerMessage::kCommit:
+      GW_RETURN_IF_ERROR(shard_->Commit(trainer, step, message.commit()));
+      break;
+    case TrainerMessage::kGlobalNorm:
+      return shard_->SetGlobalNorm(step, message.global_norm().sum());
+    case TrainerMessage::kPull: {
+      GW_ASSIGN_OR_RETURN(auto replies, shard_->Pull(step, message.pull()));
+      for (Shard::Message& reply : replies) {
+        Send(roster_.seats()[trainer], Seal(std::move(reply.header), std::move(reply.payload)));
+      }
+      return absl::OkStatus();
+    }
+    default:
+      GW_RETURN_IF_ERROR(HandleFinish(trainer, step));
+  }
+  if (const absl::Status status = CheckNobodyGoesOn(); !status.ok()) Fail(status);
+  return absl::OkStatus();
+}
+
+absl::Status Server::HandleFinish(uint32_t trainer, uint64_t step) {
+  if (step + 1 != shard_->open_step() || shard_->HasCommitted(trainer)) {
+    return Invalid("it ends at step ", step, " while step ", shard_->open_step(), " is open");
+  }
+  std::vector<Roster::Seat>& seats = roster_.seats();
+  seats[trainer].last_step = step;
+  if (done_at_) {
+    Send(seats[trainer], Seal(DoneMessage()));
+  } else if (std::all_of(seats.begin(), seats.end(), [](auto& seat) { return seat.last_step; })) {
+    done_at_ = now_;
+    effects_.notes.push_back("the job finished after " + Count(step, "step"));
+    Broadcast(Seal(DoneMessage()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Server::CheckNobodyGoesOn() {
+  std::optional<uint32_t> finished, going_on;
+  for (uint32_t trainer = 0; trainer < options_.trainers; ++trainer) {
+    if (roster_.seats()[trainer].last_step) finished = trainer;
+    if (shard_->HasCommitted(trainer)) going_on = trainer;
+  }
+  if (!finished || !going_on) return absl::OkStatus();
+  return Refused("trainer ", *finished, " has finished, but trainer ", *going_on, " began step ",
+                 shard_->open_step());
+}
+
+void Server::HandleAbort(uint32_t trainer, const std::string& reason) {
+  if (roster_.locked()) {
+    const bool relayed = absl::StartsWith(reason, kEchoPrefix);
+    return Fail(Echo(relayed ? reason : absl::StrCat("trainer ", trainer, ": ", reason)));
+  }
+  Roster::Seat& seat = roster_.seats()[trainer];
+  seat.remark = reason;
+  effects_.notes.push_back(absl::StrCat("trainer ", trainer, " left before step 1"));
+  Close(seat.stream, absl::OkStatus());
+}
+
+void Server::HandleGoodbye(uint32_t trainer) {
+  std::vector<Roster::Seat>& seats = roster_.seats();
+  seats[trainer].said_goodbye = true;
+  Close(seats[trainer].stream, absl::OkStatus());
+  if (std::all_of(seats.begin(), seats.end(), [](auto& seat) { return seat.said_goodbye; })) {
+    Exit(absl::OkStatus(), absl::OkStatus());
+  }
+}
+
+Frame Server::Seal(PserverMessage message, Payload payload) const {
+  message.set_generation(generation_);
+  return {message.SerializeAsString(), std::move(payload)};
+}
+
+Frame Server::Heartbeat() const {
+  PserverMessage message;
+  message.mutable_heartbeat()->set_timeout_ms(absl::ToInt64Milliseconds(roster_.timeout()));
+  return Seal(message);
+}
+
+void Server::Send(Roster::Seat& seat, const Frame& frame) {
+  seat.last_sent = now_;
+  if (seat.stream != 0) effects_.sends.push_back({seat.stream, frame});
+}
+
+void Server::Broadcast(const Frame& frame) {
+  for (Roster::Seat& seat : roster_.seats()) Send(seat, frame);
+}
+
+void Server::Close(StreamId stream, const absl::Status& status) {
+  effects_.closes.push_back({stream, status});
+  roster_.Remove(now_, stream);
+}
+
+void Server::Exit(const absl::Status& outcome, const absl::Status& for_trainers) {
+  for (const StreamId stream : roster_.Streams()) Close(stream, for_trainers);
+  effects_.exit = outcome;
+}
+
+void Server::Fail(const absl::Status& cause) {
+  const bool own = !absl::StartsWith(cause.message(), kEchoPrefix);
+  Exit(cause,
+       absl::AbortedError(own ? absl::StrCat("pserver ", options_.index, ": ", cause.message())
+                              : std::string(cause.message())));
+}
+
+Effects Server::Flush() {
+  if (shard_ && !effects_.exit) {
+    Shard::Output output = shard_->TakeOutput();
+    if (!output.failure.ok()) {
+      Fail(output.failure);
+    } else {
+      for (Shard::Message& message : output.messages) {
+        Broadcast(Seal(std::move(message.header), std::move(message.payload)));
+      }
+      effects_.tasks = std::move(output.tasks);
+    }
+  }
+  return std::exchange(effects_, {});
+}
+
+}  // namespace gradwire::pserver

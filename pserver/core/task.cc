@@ -1,0 +1,40 @@
+#include "pserver/core/task.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace gradwire::pserver {
+namespace {
+
+absl::Status Update(Gradients gradients, BufferPool& pool, Task::Item& item) {
+  GW_ASSIGN_OR_RETURN(item.new_weights, pool.Take(item.size));
+  if (item.rule.momentum != 0 && !item.velocity) {
+    GW_ASSIGN_OR_RETURN(item.velocity, pool.Take(item.size));
+    std::fill_n(item.velocity.get(), item.size, 0.0f);
+  }
+  item.finite =
+      ApplySgd(item.rule, gradients,
+               {item.weights.get(), item.new_weights.get(), item.velocity.get(), item.size});
+  // The gradients are needed further only to say who is to blame.
+  if (item.finite) item.parts.clear();
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void Task::Run() {
+  std::vector<WeightedGradient> gradients;
+  for (Item& item : items) {
+    if (item.parts.empty()) continue;
+    gradients.clear();
+    for (const Part& part : item.parts) gradients.push_back({part.values.get(), part.weight});
+    if (kind == kUpdate) {
+      status.Update(Update(gradients, pool, item));
+    } else {
+      item.sum_of_squares = SumOfSquares(gradients, item.size);
+      item.finite = std::isfinite(item.sum_of_squares);
+    }
+  }
+}
+
+}  // namespace gradwire::pserver

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "common/optimizer/kernels.h"
+#include "common/tensor/buffer_pool.h"
+
+namespace gradwire::pserver {
+
+// The arithmetic for a few blocks. It holds all that it touches, so any thread can run it while the
+// step logic goes on.
+struct Task {
+  enum Kind { kSumSquares, kUpdate };
+
+  struct Part {
+    uint32_t trainer;
+    Floats values;
+    float weight;
+  };
+
+  struct Item {
+    // The block's position in its shard.
+    size_t index = 0;
+    size_t size = 0;
+    // In trainer order. With none, there is nothing to compute.
+    std::vector<Part> parts;
+
+    // kUpdate. The old weights stay as they are, since a stream may still be sending them.
+    SgdRule rule;
+    Floats weights;
+    // Made if the rule needs it and it is null.
+    Floats velocity;
+
+    // Results.
+    Floats new_weights;
+    double sum_of_squares = 0;
+    bool finite = true;
+  };
+
+  void Run();
+
+  Kind kind = kUpdate;
+  // Buffers are taken only when the task runs, so that waiting tasks cost no memory.
+  BufferPool pool;
+  std::vector<Item> items;
+  // Not OK if memory ran out.
+  absl::Status status;
+};
+
+}  // namespace gradwire::pserver

@@ -1,0 +1,124 @@
+#include <google/protobuf/stubs/logging.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "common/base/file.h"
+#include "common/base/flags.h"
+#include "common/base/machine.h"
+#include "common/base/report.h"
+#include "common/rpc/endpoint.h"
+#include "pserver/service/service.h"
+
+namespace gradwire::pserver {
+namespace {
+
+constexpr char kProgram[] = "gradwire-pserver";
+constexpr char kUsage[] =
+    R"(Usage: gradwire-pserver --endpoints=A,B --current_endpoint=A --trainers=2
+
+Holds one shard of a model and applies its updates. The trainers tell it what the model is. It exits
+with status 0 when they have all finished or on SIGTERM, and with 1 if the job fails.)";
+
+struct Flags {
+  ServerOptions server;
+  std::string current_endpoint;
+  std::optional<int> trainers;
+  std::string listen;
+  std::string ready_file;
+  std::optional<int> threads;
+};
+
+void AddFlags(FlagSet& set, Flags& flags) {
+  set.Add("endpoints", &flags.server.endpoints,
+          "Every pserver's host:port, in the same order for all processes.");
+  set.Add("current_endpoint", &flags.current_endpoint, "Which of --endpoints this pserver is.");
+  set.Add("trainers", &flags.trainers, "The number of trainers.");
+  set.Add("listen", &flags.listen,
+          "The host:port to bind, if it is not --current_endpoint. With port 0 the kernel picks.");
+  set.Add("ready_file", &flags.ready_file, "Written, with the bound address, once it serves.");
+  set.Add("timeout", &flags.server.timeout,
+          "How long to wait for an absent or silent trainer. A trainer's shorter one wins.");
+  set.Add("threads", &flags.threads,
+          "Threads for updates. By default the cores, up to 8, shared among the job's processes if "
+          "all endpoints are loopback.");
+}
+
+// Also fills in what follows from the flags.
+absl::Status Resolve(Flags& flags) {
+  ServerOptions& server = flags.server;
+  GW_RETURN_IF_ERROR(CheckEndpointsFlag(server.endpoints));
+  if (flags.current_endpoint.empty()) return Invalid("--current_endpoint is required");
+  server.index =
+      std::find(server.endpoints.begin(), server.endpoints.end(), flags.current_endpoint) -
+      server.endpoints.begin();
+  if (server.index == server.endpoints.size()) {
+    return Invalid("--current_endpoint=", flags.current_endpoint,
+                   " is not among --endpoints=", absl::StrJoin(server.endpoints, ","),
+                   "; to bind another address than the trainers use, set --listen");
+  }
+  if (!flags.trainers) return Invalid("--trainers is required");
+  GW_RETURN_IF_ERROR(CheckRange("trainers", *flags.trainers, 1, kMaxTrainers));
+  server.trainers = *flags.trainers;
+  if (flags.listen.empty()) flags.listen = flags.current_endpoint;
+  GW_RETURN_IF_ERROR(Annotate(ParseEndpoint(flags.listen).status(), "--listen"));
+  GW_RETURN_IF_ERROR(CheckTimeoutFlag(server.timeout));
+  if (!flags.threads) {
+    const int sharers =
+        AllLoopback(server.endpoints) ? server.endpoints.size() + server.trainers : 1;
+    flags.threads = std::clamp(UsableCores() / sharers, 1, 8);
+  }
+  server.boot_id = RandomId();
+  server.memory_bytes = UsableMemoryBytes();
+  return CheckRange("threads", *flags.threads, 1, 1024);
+}
+
+std::atomic<Service*> running = nullptr;
+
+void OnSignal(int signal) {
+  if (Service* service = running) service->RequestStop(signal == SIGTERM ? "SIGTERM" : "SIGINT");
+}
+
+absl::Status Serve(const Flags& flags, Service& service) {
+  const absl::StatusOr<std::string> bound = service.Listen(flags.listen);
+  if (!bound.ok()) {
+    return Refused(bound.status().message(), " (this pserver is ", flags.current_endpoint,
+                   " to the trainers; --listen sets the address to bind)");
+  }
+  const std::string address =
+      *bound == flags.current_endpoint
+          ? *bound
+          : absl::StrCat(*bound, ", known to the trainers as ", flags.current_endpoint);
+  Print(absl::StrCat("pserver ", flags.server.index, " listening on ", address));
+  if (!flags.ready_file.empty()) {
+    GW_RETURN_IF_ERROR(
+        Annotate(WriteFileAtomically(flags.ready_file, {*bound, "\n"}), "--ready_file"));
+  }
+  absl::Status outcome = service.Run();
+  if (!absl::IsDeadlineExceeded(outcome)) return outcome;
+  return TimedOut(outcome.message(), " (listening on ", address, ")");
+}
+
+int Main(const std::vector<std::string>& arguments) {
+  Flags flags;
+  FlagSet set(kProgram, kUsage);
+  AddFlags(set, flags);
+  if (const auto exit = set.Parse(arguments, [&] { return Resolve(flags); })) return *exit;
+
+  TuneAllocatorForStreams();
+  // A message that does not parse is reported as a status.
+  google::protobuf::SetLogHandler(nullptr);
+  Service service(flags.server, *flags.threads, [](const std::string& note) { Print(note); });
+  running = &service;
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGTERM, OnSignal);
+  std::signal(SIGINT, OnSignal);
+  const int status = ReportOutcome(kProgram, Serve(flags, service));
+  running = nullptr;
+  return status;
+}
+
+}  // namespace
+}  // namespace gradwire::pserver
+
+int main(int argc, char** argv) { return gradwire::pserver::Main({argv + 1, argv + argc}); }

@@ -1,0 +1,84 @@
+#include "pserver/service/service.h"
+
+namespace gradwire::pserver {
+
+Service::Service(ServerOptions options, int threads, std::function<void(const std::string&)> log)
+    : log_(std::move(log)), server_(std::move(options), clock_.Now()) {
+  if (threads > 1) pool_.emplace(threads);
+}
+
+absl::StatusOr<std::string> Service::Listen(const std::string& address) {
+  return transport_.Listen(address);
+}
+
+absl::Status Service::Run() {
+  absl::Time next_tick = clock_.Now();
+  while (!outcome_) {
+    const absl::Time now = clock_.Now();
+    if (const char* signal = stop_signal_) {
+      Apply(server_.Stop(now, signal));
+    } else if (now >= next_tick) {
+      next_tick = now + AwakeClock::kTick;
+      Apply(server_.Tick(now));
+    } else {
+      auto event = transport_.Next(waiting_.empty() ? next_tick - now : absl::ZeroDuration());
+      if (event) Dispatch(*std::move(event));
+      CollectTasks();
+    }
+  }
+  return *outcome_;
+}
+
+void Service::Dispatch(Transport::Event event) {
+  const absl::Time now = clock_.Now();
+  switch (event.kind) {
+    case Transport::Event::kAccepted:
+      return Apply(server_.Accepted(now, event.stream, std::move(event.peer)));
+    case Transport::Event::kFrame:
+      return Apply(server_.Received(now, event.stream, event.frame));
+    case Transport::Event::kClosed:
+      return Apply(server_.Closed(now, event.stream, event.status));
+  }
+}
+
+void Service::CollectTasks() {
+  std::vector<Task> done;
+  if (pool_) {
+    MutexLock lock(mutex_);
+    done.swap(done_);
+  } else if (!waiting_.empty()) {
+    done.push_back(std::move(waiting_.front()));
+    waiting_.pop_front();
+    done.back().Run();
+  }
+  for (Task& task : done) {
+    if (!outcome_) Apply(server_.TaskDone(clock_.Now(), std::move(task)));
+  }
+}
+
+void Service::Apply(Effects effects) {
+  if (effects.queue_limit) transport_.SetQueueLimit(*effects.queue_limit);
+  for (const auto& [stream, frame] : effects.sends) transport_.Send(stream, frame);
+  for (const auto& [stream, status] : effects.closes) {
+    if (!status.ok()) transport_.Discard(stream);
+    transport_.Close(stream, status);
+  }
+  for (Task& task : effects.tasks) {
+    if (!pool_) {
+      waiting_.push_back(std::move(task));
+      continue;
+    }
+    pool_->Schedule([this, task = std::move(task)]() mutable {
+      task.Run();
+      {
+        MutexLock lock(mutex_);
+        done_.push_back(std::move(task));
+      }
+      transport_.Wake();
+    });
+  }
+  for (const std::string& note : effects.notes) log_(note);
+  outcome_ = std::move(effects.exit);
+}
+
+}  // namespace gradwire::pserver

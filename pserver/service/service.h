@@ -1,0 +1,51 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <functional>
+#include <optional>
+
+#include "common/base/clock.h"
+#include "common/base/thread_pool.h"
+#include "common/rpc/transport.h"
+#include "pserver/core/server.h"
+
+namespace gradwire::pserver {
+
+// Gives a Server its sockets, clock and threads.
+class Service {
+ public:
+  // With one thread, the updates run on the thread that serves the streams, while their gradients
+  // are still in its cache.
+  Service(ServerOptions options, int threads, std::function<void(const std::string&)> log);
+
+  // Returns the address that was bound.
+  absl::StatusOr<std::string> Listen(const std::string& address);
+
+  // Serves until the job has ended, and returns its outcome.
+  absl::Status Run();
+
+  // Makes Run return OK. Safe in a signal handler; `signal` must be a literal.
+  void RequestStop(const char* signal) { stop_signal_ = signal; }
+
+ private:
+  void Apply(Effects effects);
+  void Dispatch(Transport::Event event);
+  // Hands back the tasks that are done. With one thread, it runs one first.
+  void CollectTasks();
+
+  const std::function<void(const std::string&)> log_;
+  AwakeClock clock_;
+  Server server_;
+  Transport transport_{kTrainMethod};
+  std::atomic<const char*> stop_signal_ = nullptr;
+  std::optional<absl::Status> outcome_;
+
+  std::deque<Task> waiting_;
+  Mutex mutex_;
+  std::vector<Task> done_ ABSL_GUARDED_BY(mutex_);
+  // Last, so that its threads end before what they use.
+  std::optional<ThreadPool> pool_;
+};
+
+}  // namespace gradwire::pserver
