@@ -1,0 +1,140 @@
+#include <google/protobuf/stubs/logging.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdlib>
+#include <filesystem>
+
+#include "common/base/machine.h"
+#include "common/base/report.h"
+#include "common/rpc/endpoint.h"
+#include "common/rpc/transport.h"
+#include "gradwire/gradwire.h"
+#include "trainer/job/environment.h"
+#include "trainer/job/job_flags.h"
+#include "trainer/job/train.h"
+
+namespace gradwire {
+namespace {
+
+constexpr char kUsage[] = R"( [--endpoints=A,B --trainer_id=0 --trainers=2] JOB_FLAGS
+
+Trains a model: as one of a job's trainers, or with no endpoints in this process alone.)";
+
+struct ClusterFlags {
+  std::optional<std::vector<std::string>> endpoints;
+  std::optional<int> trainer_id;
+  std::optional<int> trainers;
+  std::optional<absl::Duration> timeout;
+};
+
+void AddClusterFlags(FlagSet& flags, ClusterFlags& cluster) {
+  flags.BeginSection("Cluster flags");
+  flags.Add(
+      "endpoints", &cluster.endpoints,
+      "Every pserver's host:port, in the same order for all processes. [$GRADWIRE_ENDPOINTS]");
+  flags.Add("trainer_id", &cluster.trainer_id, "This trainer's number, from 0. [$RANK]");
+  flags.Add("trainers", &cluster.trainers, "The number of trainers. [$WORLD_SIZE]");
+  flags.Add("timeout", &cluster.timeout,
+            "How long to wait for a peer that is absent or silent. [$GRADWIRE_TIMEOUT, or 60s]");
+}
+
+// Leaves a value that is set as it is.
+template <typename T>
+absl::Status ReadVariable(const char* name, std::optional<T>& value) {
+  const char* text = std::getenv(name);
+  std::string ignored;
+  if (value || text == nullptr || absl::ParseFlag<T>(text, &value.emplace(), &ignored)) {
+    return absl::OkStatus();
+  }
+  return Invalid("the environment variable ", name, " cannot be '", text, "'");
+}
+
+absl::Status ResolveCluster(ClusterFlags flags, SessionOptions& cluster) {
+  const bool id_flag = flags.trainer_id.has_value();
+  GW_RETURN_IF_ERROR(ReadVariable(env::kEndpoints, flags.endpoints));
+  GW_RETURN_IF_ERROR(ReadVariable(env::kRank, flags.trainer_id));
+  GW_RETURN_IF_ERROR(ReadVariable(env::kWorldSize, flags.trainers));
+  GW_RETURN_IF_ERROR(ReadVariable(env::kTimeout, flags.timeout));
+  const int trainers = flags.trainers.value_or(1), id = flags.trainer_id.value_or(0);
+  GW_RETURN_IF_ERROR(CheckRange("trainers", trainers, 1, kMaxTrainers));
+  cluster.timeout = flags.timeout.value_or(kDefaultTimeout);
+  GW_RETURN_IF_ERROR(CheckTimeoutFlag(cluster.timeout));
+  if (!flags.endpoints) {
+    if (!id_flag && id == 0 && trainers == 1) return absl::OkStatus();
+    return Invalid("trainer ", id, " of ", trainers, " needs --endpoints or ", env::kEndpoints,
+                   "; to train locally, leave out --trainer_id, --trainers, RANK and WORLD_SIZE");
+  }
+  GW_RETURN_IF_ERROR(CheckEndpointsFlag(*flags.endpoints));
+  if (trainers > 1 && !flags.trainer_id) return Invalid("--trainer_id is required");
+  if (id < 0 || id >= trainers) {
+    return Invalid("--trainer_id=", id, " must be from 0 to below --trainers=", trainers);
+  }
+  cluster.endpoints = *flags.endpoints;
+  cluster.trainer = id;
+  cluster.trainers = trainers;
+  return absl::OkStatus();
+}
+
+int DefaultThreads(const SessionOptions& cluster) {
+  const char* text = std::getenv(env::kThreads);
+  if (const int threads = text ? std::atoi(text) : 0; threads > 0) return std::min(threads, 1024);
+  return std::max<int>(1, UsableCores() / (AllLoopback(cluster.endpoints) ? cluster.trainers : 1));
+}
+
+Progress ProgressStyle() {
+  if (const char* style = std::getenv(env::kProgress)) {
+    return absl::string_view(style) == "bar" ? Progress::kBar : Progress::kLines;
+  }
+  return isatty(STDOUT_FILENO) ? Progress::kBar : Progress::kLines;
+}
+
+// Under `gradwire compare`, the length that it asks for beats the program's defaults but not flags.
+absl::Status FollowCompare(const FlagSet& flags, TrainRequest& request) {
+  const char* folder = std::getenv(env::kCompareDir);
+  if (folder == nullptr) return absl::OkStatus();
+  request.extra_metrics = absl::StrCat(folder, "/", env::kCompareMetricsFile);
+  request.extra_save = absl::StrCat(folder, "/", env::kCompareModelFile);
+  if (!flags.Has("eval_data")) request.options.eval_data = "none";
+  if (flags.Has("steps") || flags.Has("epochs")) return absl::OkStatus();
+  request.options.steps = request.options.epochs = std::nullopt;
+  return ReadVariable(env::kCompareSteps, request.options.steps);
+}
+
+}  // namespace
+
+int TrainerMain(int argc, char** argv, Job job) {
+  const std::string name = std::filesystem::path(argv[0]).filename();
+  TrainRequest request{.options = job.options, .data = job.data, .eval_data = job.eval_data};
+  JobOptions& options = request.options;
+  ClusterFlags cluster;
+  FlagSet flags(name, absl::StrCat("Usage: ", name, kUsage));
+  AddClusterFlags(flags, cluster);
+  AddJobFlags(flags, options);
+  const auto resolve = [&] {
+    // A length on the command line replaces the program's own, whichever way that is given.
+    if (flags.Has("steps") != flags.Has("epochs")) {
+      (flags.Has("steps") ? options.epochs : options.steps).reset();
+    }
+    GW_RETURN_IF_ERROR(ResolveCluster(cluster, request.cluster));
+    GW_RETURN_IF_ERROR(FollowCompare(flags, request));
+    return ValidateJobOptions(options, {.model = job.program.ok() && job.program->nodes().empty(),
+                                        .data = job.data == nullptr});
+  };
+  if (const auto exit = flags.Parse(std::vector<std::string>(argv + 1, argv + argc), resolve)) {
+    return *exit;
+  }
+  if (!job.program.ok()) return ReportOutcome(name, job.program.status());
+
+  request.program = *std::move(job.program);
+  request.progress = ProgressStyle();
+  if (!options.threads) options.threads = DefaultThreads(request.cluster);
+  TuneAllocatorForStreams();
+  // A message that does not parse is reported as a status.
+  google::protobuf::SetLogHandler(nullptr);
+  std::signal(SIGPIPE, SIG_IGN);
+  return ReportOutcome(name, Train(std::move(request)));
+}
+
+}  // namespace gradwire

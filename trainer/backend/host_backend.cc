@@ -1,0 +1,19 @@
+#include "trainer/backend/host_backend.h"
+
+#include <algorithm>
+
+namespace gradwire {
+
+void HostBackend::Upload(float* device, const float* staging, size_t count) {
+  std::copy_n(staging, count, device);
+}
+
+void HostBackend::Download(float* staging, const float* device, size_t count) {
+  std::copy_n(device, count, staging);
+}
+
+void HostBackend::Accumulate(float* sum, const float* term, size_t count) {
+  std::transform(sum, sum + count, term, sum, std::plus<>());
+}
+
+}  // namespace gradwire

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "trainer/backend/backend.h"
+
+namespace gradwire {
+
+// The memory and the stream of a back end that computes on the host, as soon as it is asked.
+class HostBackend : public Backend {
+ public:
+  bool shares_host_memory() const override { return true; }
+  absl::StatusOr<Floats> Allocate(size_t count) override { return AllocateHost(count); }
+  absl::StatusOr<Floats> AllocateStaging(size_t count) override { return AllocateHost(count); }
+  void Upload(float* device, const float* staging, size_t count) override;
+  void Download(float* staging, const float* device, size_t count) override;
+  void Accumulate(float* sum, const float* term, size_t count) override;
+  void Then(std::function<void()> callback) override { callback(); }
+  absl::Status Synchronize() override { return absl::OkStatus(); }
+};
+
+}  // namespace gradwire

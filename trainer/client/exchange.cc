@@ -1,0 +1,211 @@
+#include "trainer/client/exchange.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "common/base/fingerprint.h"
+#include "common/plan/limits.h"
+
+namespace gradwire {
+namespace {
+
+// Less than this waits for further gradients, unless no more are to come.
+constexpr size_t kFlushBytes = 64 << 10;
+
+Payload::Chunk Borrow(const float* tensor, const v1::Block& block) {
+  return {AsBytes(absl::MakeSpan(tensor + block.offset(), block.size()))};
+}
+
+}  // namespace
+
+Exchange::Exchange(v1::Plan plan, std::vector<float*> tensors, bool initialized)
+    : plan_(std::move(plan)),
+      tensors_(tensors.size()),
+      shards_(plan_.pservers_size(), Shard{.has_totals = initialized}),
+      landed_(plan_.trainer().blocks_size(), initialized),
+      norms_(landed_.size()),
+      missing_(initialized ? 0 : landed_.size() + shards_.size()) {
+  for (const v1::Block& block : plan_.trainer().blocks()) {
+    Tensor& tensor = tensors_[block.tensor()];
+    if (block.offset() == 0) tensor = {tensors[block.tensor()], block.id()};
+    tensor.end_block = block.id() + 1;
+  }
+}
+
+void Exchange::OpenStepIfComplete() {
+  if (!complete()) return;
+  ++step_;
+  for (Tensor& tensor : tensors_) tensor = {tensor.values, tensor.first_block, tensor.end_block};
+  std::fill(shards_.begin(), shards_.end(), Shard());
+  std::fill(landed_.begin(), landed_.end(), false);
+  commit_.reset();
+  global_norm_.reset();
+  unsettled_ = tensors_.size();
+  missing_ = landed_.size() + shards_.size();
+}
+
+Exchange::Message& Exchange::Add(uint32_t pserver, Messages& messages) const {
+  messages.push_back({pserver});
+  messages.back().header.set_step(step_);
+  return messages.back();
+}
+
+Exchange::Messages Exchange::Push(uint32_t index, const float* gradient) {
+  OpenStepIfComplete();
+  Tensor& tensor = tensors_[index];
+  GW_CHECK(!Released(tensor));
+  if (std::exchange(tensor.gradient, gradient) == nullptr) {
+    --unsettled_;
+  } else {
+    ++tensor.revision;
+    for (Shard& shard : shards_) {
+      std::erase_if(shard.unsent, [&](uint32_t id) { return BlockOf(id).tensor() == index; });
+    }
+  }
+  for (uint32_t id = tensor.first_block; id < tensor.end_block; ++id) {
+    Shard& shard = shards_[BlockOf(id).pserver()];
+    shard.unsent.push_back(id);
+    shard.unsent_bytes += BlockOf(id).size() * sizeof(float);
+  }
+  Messages messages;
+  FlushPushes(messages);
+  return messages;
+}
+
+Exchange::Messages Exchange::Commit(v1::Commit commit) {
+  OpenStepIfComplete();
+  GW_CHECK(step_ > 0 && !commit_);
+  for (const uint32_t index : commit.absent()) {
+    Tensor& tensor = tensors_[index];
+    if (!std::exchange(tensor.absent, true) && tensor.gradient == nullptr) --unsettled_;
+  }
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    if (tensors_[i].revision != 0) (*commit.mutable_revisions())[i] = tensors_[i].revision;
+  }
+  commit_ = std::move(commit);
+  Messages messages;
+  for (size_t i = 0; i < shards_.size(); ++i) *Add(i, messages).header.mutable_commit() = *commit_;
+  FlushPushes(messages);
+  return messages;
+}
+
+void Exchange::FlushPushes(Messages& messages) {
+  for (size_t i = 0; i < shards_.size(); ++i) {
+    Shard& shard = shards_[i];
+    if (shard.unsent_bytes < kFlushBytes && unsettled_ > 0) continue;
+    AddPushes(i, shard.unsent, messages);
+    shard.unsent.clear();
+    shard.unsent_bytes = 0;
+  }
+}
+
+void Exchange::AddPushes(uint32_t pserver, const std::vector<uint32_t>& ids,
+                         Messages& messages) const {
+  Message* message = nullptr;
+  for (const uint32_t id : ids) {
+    const Tensor& tensor = tensors_[BlockOf(id).tensor()];
+    if (tensor.gradient == nullptr || tensor.absent) continue;
+    if (message == nullptr || message->payload.size() >= kMessageTargetBytes) {
+      message = &Add(pserver, messages);
+    }
+    message->header.mutable_push()->add_blocks(id);
+    message->header.mutable_push()->add_revisions(tensor.revision);
+    message->payload.Append(Borrow(tensor.gradient, BlockOf(id)));
+  }
+}
+
+bool Exchange::Released(const Tensor& tensor) const {
+  return step_ == 0 || (commit_ && (tensor.absent || tensor.gradient != nullptr));
+}
+
+absl::Status Exchange::ReceiveValues(uint32_t pserver, uint64_t step, const v1::Values& values,
+                                     const Payload& payload) {
+  if (step < step_) return absl::OkStatus();
+  if (step > step_ || (step > 0 && !commit_))
+    return Invalid("values of step ", step, " came early");
+  size_t bytes = 0;
+  for (const uint32_t id : values.blocks()) {
+    if (id >= landed_.size() || BlockOf(id).pserver() != pserver) {
+      return Invalid("block ", id, " is not its own");
+    }
+    if (!Released(tensors_[BlockOf(id).tensor()])) {
+      return Invalid("block ", id, " came before its gradient was sent");
+    }
+    bytes += BlockOf(id).size() * sizeof(float);
+  }
+  if (bytes != payload.size()) {
+    return Invalid("its blocks take ", bytes, " bytes, but its payload has ", payload.size());
+  }
+
+  PayloadReader reader(payload);
+  for (const uint32_t id : values.blocks()) {
+    const v1::Block& block = BlockOf(id);
+    if (landed_[id]) {
+      reader.Skip(block.size() * sizeof(float));
+      continue;
+    }
+    reader.CopyTo(tensors_[block.tensor()].values + block.offset(), block.size() * sizeof(float));
+    landed_[id] = true;
+    --missing_;
+  }
+  if (values.has_totals() && !std::exchange(shards_[pserver].has_totals, true)) {
+    totals_ = values.totals();
+    --missing_;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Exchange::Messages> Exchange::ReceiveNorms(uint32_t pserver, uint64_t step,
+                                                          const v1::BlockNorms& norms) {
+  const auto& blocks = plan_.pservers(pserver).blocks();
+  if (step > step_) return Invalid("norms of step ", step, " came early");
+  if (norms.sums_size() != blocks.size()) return Invalid("it sent ", norms.sums_size(), " norms");
+  Messages messages;
+  if (step < step_ || std::exchange(shards_[pserver].has_norms, true)) return messages;
+  for (int i = 0; i < blocks.size(); ++i) norms_[blocks[i].id()] = norms.sums(i);
+  for (size_t i = 0; i < shards_.size(); ++i) {
+    if (!shards_[i].has_norms && !plan_.pservers(i).blocks().empty()) return messages;
+  }
+  global_norm_ = std::accumulate(norms_.begin(), norms_.end(), 0.0);
+  for (size_t i = 0; i < shards_.size(); ++i) AddGlobalNorm(i, messages);
+  return messages;
+}
+
+void Exchange::AddGlobalNorm(uint32_t pserver, Messages& messages) const {
+  if (!global_norm_ || shards_[pserver].has_totals) return;
+  Add(pserver, messages).header.mutable_global_norm()->set_sum(*global_norm_);
+}
+
+Exchange::Messages Exchange::InitialValues(uint32_t pserver) const {
+  Messages messages;
+  Add(pserver, messages).header.mutable_initialize();
+  for (const v1::Block& block : plan_.pservers(pserver).blocks()) {
+    if (messages.back().payload.size() >= kMessageTargetBytes) Add(pserver, messages);
+    messages.back().header.mutable_initialize()->add_blocks(block.id());
+    messages.back().payload.Append(Borrow(tensors_[block.tensor()].values, block));
+  }
+  return messages;
+}
+
+Exchange::Messages Exchange::CatchUp(uint32_t pserver) {
+  Messages messages;
+  if (complete()) return messages;
+  std::vector<uint32_t> wanted;
+  for (const v1::Block& block : plan_.pservers(pserver).blocks()) {
+    if (!landed_[block.id()]) wanted.push_back(block.id());
+  }
+  Add(pserver, messages).header.mutable_pull()->mutable_blocks()->Add(wanted.begin(), wanted.end());
+  if (commit_) *Add(pserver, messages).header.mutable_commit() = *commit_;
+  AddPushes(pserver, wanted, messages);
+  AddGlobalNorm(pserver, messages);
+  // The pserver may have these gradients already, and then the step can end, and the trainer
+  // overwrite them, while they are still being sent.
+  for (Message& message : messages) {
+    Payload copy;
+    for (const Payload::Chunk& chunk : message.payload.chunks()) copy.AppendCopy(chunk.bytes);
+    message.payload = std::move(copy);
+  }
+  return messages;
+}
+
+}  // namespace gradwire

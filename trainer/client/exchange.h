@@ -1,0 +1,93 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "common/base/payload.h"
+#include "common/base/status.h"
+#include "proto/pserver.pb.h"
+
+namespace gradwire {
+
+// One trainer's view of the open step: what it has contributed, and what has come back. It knows
+// pservers by position, and nothing of streams or time. Step 0 is the sharing of initial values.
+class Exchange {
+ public:
+  // Its envelope has a step but no generation.
+  struct Message {
+    uint32_t pserver = 0;
+    v1::TrainerMessage header;
+    Payload payload;
+  };
+  using Messages = std::vector<Message>;
+
+  // `tensors` are as for a ParameterStore. If `initialized`, they hold version 0 already.
+  Exchange(v1::Plan plan, std::vector<float*> tensors, bool initialized);
+
+  // The first of these after a complete step opens the next.
+  Messages Push(uint32_t tensor, const float* gradient);
+  Messages Commit(v1::Commit commit);
+
+  // An error means that the pserver broke the protocol.
+  absl::Status ReceiveValues(uint32_t pserver, uint64_t step, const v1::Values& values,
+                             const Payload& payload);
+  absl::StatusOr<Messages> ReceiveNorms(uint32_t pserver, uint64_t step,
+                                        const v1::BlockNorms& norms);
+
+  // Version 0 of a pserver's shard.
+  Messages InitialValues(uint32_t pserver) const;
+  // All that a new stream must carry for the step to complete.
+  Messages CatchUp(uint32_t pserver);
+
+  const v1::Plan& plan() const { return plan_; }
+  uint64_t step() const { return step_; }
+  bool complete() const { return missing_ == 0; }
+  // Of a complete step.
+  const v1::StepTotals& totals() const { return totals_; }
+
+ private:
+  struct Tensor {
+    float* values = nullptr;
+    // Its blocks' ids are [first_block, end_block).
+    uint32_t first_block = 0;
+    uint32_t end_block = 0;
+    // In the open step.
+    const float* gradient = nullptr;
+    uint32_t revision = 0;
+    bool absent = false;
+  };
+
+  struct Shard {
+    // Pushed, and waiting for company so that small tensors share a message.
+    std::vector<uint32_t> unsent;
+    size_t unsent_bytes = 0;
+    bool has_totals = false;
+    bool has_norms = false;
+  };
+
+  const v1::Block& BlockOf(uint32_t id) const { return plan_.trainer().blocks(id); }
+  void OpenStepIfComplete();
+  Message& Add(uint32_t pserver, Messages& messages) const;
+  void AddPushes(uint32_t pserver, const std::vector<uint32_t>& ids, Messages& messages) const;
+  void AddGlobalNorm(uint32_t pserver, Messages& messages) const;
+  void FlushPushes(Messages& messages);
+  // Whether the trainer has let go of the tensor for this step.
+  bool Released(const Tensor& tensor) const;
+
+  const v1::Plan plan_;
+  std::vector<Tensor> tensors_;
+  std::vector<Shard> shards_;
+  uint64_t step_ = 0;
+  std::optional<v1::Commit> commit_;
+  // The tensors that have neither been pushed nor declared absent.
+  size_t unsettled_ = 0;
+  // By block id.
+  std::vector<bool> landed_;
+  std::vector<double> norms_;
+  std::optional<double> global_norm_;
+  // Blocks and totals.
+  size_t missing_ = 0;
+  v1::StepTotals totals_;
+};
+
+}  // namespace gradwire

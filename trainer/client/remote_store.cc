@@ -1,0 +1,146 @@
+#include "trainer/client/remote_store.h"
+
+#include <algorithm>
+#include <functional>
+#include <thread>
+
+#include "common/base/clock.h"
+#include "common/base/mutex.h"
+#include "common/rpc/transport.h"
+
+namespace gradwire {
+namespace {
+
+class RemoteStore : public ParameterStore {
+ public:
+  RemoteStore(SessionOptions options, v1::Plan plan, std::vector<float*> tensors)
+      : endpoints_(options.endpoints),
+        session_(std::move(options), std::move(plan), std::move(tensors), clock_.Now()),
+        streams_(endpoints_.size()),
+        thread_([this] { Serve(); }) {}
+
+  ~RemoteStore() override {
+    RemoteStore::Abort(absl::CancelledError("it left without finishing"));
+    thread_.join();
+  }
+
+  absl::Status Start() override { return AwaitVersion(0).status(); }
+
+  void Push(uint32_t tensor, const float* gradient) override {
+    Post([=, this](absl::Time now) { return session_.Push(now, tensor, gradient); });
+  }
+
+  void Commit(v1::Commit commit) override {
+    Post([this, commit = std::move(commit)](absl::Time now) {
+      return session_.Commit(now, commit);
+    });
+  }
+
+  absl::StatusOr<v1::StepTotals> AwaitStep() override { return AwaitVersion(++awaited_step_); }
+
+  absl::Status Finish() override {
+    Post([this](absl::Time now) { return session_.Finish(now); });
+    MutexLock lock(mutex_);
+    while (!outcome_) lock.Wait(changed_);
+    return *outcome_;
+  }
+
+  void Abort(const absl::Status& cause) override {
+    Post([this, cause](absl::Time now) { return session_.Abort(now, cause); });
+  }
+
+ private:
+  using Command = std::function<Session::Effects(absl::Time)>;
+
+  void Post(Command command) {
+    {
+      MutexLock lock(mutex_);
+      if (outcome_) return;
+      commands_.push_back(std::move(command));
+    }
+    transport_.Wake();
+  }
+
+  // The session has the deadlines.
+  absl::StatusOr<v1::StepTotals> AwaitVersion(int64_t version) {
+    MutexLock lock(mutex_);
+    while (version_ < version && !outcome_) lock.Wait(changed_);
+    if (outcome_) return outcome_->ok() ? Refused("the job has finished") : *outcome_;
+    return totals_;
+  }
+
+  // The rest runs on the store's thread.
+
+  void Serve() {
+    absl::Time next_tick = clock_.Now();
+    while (!session_.outcome()) {
+      const absl::Time now = clock_.Now();
+      if (now >= next_tick) {
+        next_tick = now + AwakeClock::kTick;
+        Apply(session_.Tick(now));
+      } else if (const auto event = transport_.Next(next_tick - now)) {
+        Dispatch(*event);
+      }
+      for (const Command& command : TakeCommands()) Apply(command(clock_.Now()));
+      Publish();
+    }
+  }
+
+  std::vector<Command> TakeCommands() {
+    MutexLock lock(mutex_);
+    return std::exchange(commands_, {});
+  }
+
+  void Dispatch(const Transport::Event& event) {
+    const size_t pserver =
+        std::find(streams_.begin(), streams_.end(), event.stream) - streams_.begin();
+    GW_CHECK(pserver < streams_.size());
+    Apply(event.kind == Transport::Event::kFrame
+              ? session_.Received(clock_.Now(), pserver, event.frame)
+              : session_.Closed(clock_.Now(), pserver, event.status));
+  }
+
+  void Apply(const Session::Effects& effects) {
+    for (const uint32_t i : effects.connects) streams_[i] = transport_.Connect(endpoints_[i]);
+    for (const uint32_t i : effects.discards) transport_.Discard(streams_[i]);
+    for (const auto& [i, frame] : effects.sends) transport_.Send(streams_[i], frame);
+    for (const uint32_t i : effects.closes) transport_.Close(streams_[i]);
+  }
+
+  void Publish() {
+    {
+      MutexLock lock(mutex_);
+      const int64_t version = session_.idle() ? session_.step() : version_;
+      if (version == version_ && !session_.outcome()) return;
+      version_ = version;
+      totals_ = session_.totals();
+      outcome_ = session_.outcome();
+    }
+    changed_.notify_all();
+  }
+
+  const std::vector<std::string> endpoints_;
+  int64_t awaited_step_ = 0;
+  AwakeClock clock_;
+  Session session_;
+  Transport transport_{kTrainMethod};
+  std::vector<StreamId> streams_;
+
+  Mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<Command> commands_ ABSL_GUARDED_BY(mutex_);
+  int64_t version_ ABSL_GUARDED_BY(mutex_) = -1;
+  v1::StepTotals totals_ ABSL_GUARDED_BY(mutex_);
+  std::optional<absl::Status> outcome_ ABSL_GUARDED_BY(mutex_);
+
+  std::thread thread_;
+};
+
+}  // namespace
+
+std::unique_ptr<ParameterStore> NewRemoteStore(SessionOptions options, v1::Plan plan,
+                                               std::vector<float*> tensors) {
+  return std::make_unique<RemoteStore>(std::move(options), std::move(plan), std::move(tensors));
+}
+
+}  // namespace gradwire

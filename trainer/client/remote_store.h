@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "trainer/client/parameter_store.h"
+#include "trainer/client/session.h"
+
+namespace gradwire {
+
+// The store of a distributed job. A thread of its own serves the streams from the start, so
+// gradients and values travel, and heartbeats go on, whatever the trainer is doing.
+std::unique_ptr<ParameterStore> NewRemoteStore(SessionOptions options, v1::Plan plan,
+                                               std::vector<float*> tensors);
+
+}  // namespace gradwire

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace gradwire {
+
+// One field for each job flag, under the flag's name; `--help` says what they mean.
+struct JobOptions {
+  std::string model;
+  std::string data;
+  std::string eval_data;
+  int64_t batch_size = 128;
+  std::optional<int64_t> steps;
+  std::optional<int64_t> epochs;
+  uint64_t seed = 0;
+  bool shuffle = true;
+
+  std::string loss = "cross_entropy";
+  std::string optimizer = "sgd";
+  float lr = 0.01f;
+  float momentum = 0;
+  bool nesterov = false;
+  float weight_decay = 0;
+  float clip_norm = 0;
+
+  std::string mode = "sync";
+  std::string device = "auto";
+  std::string backend = "onednn";
+  std::optional<int> threads;
+  std::string transport = "auto";
+  std::string compression = "none";
+  int64_t block_bytes = 1 << 20;
+  std::string placement = "balanced";
+
+  std::string metrics;
+  std::string save;
+};
+
+}  // namespace gradwire

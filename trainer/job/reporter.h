@@ -1,0 +1,62 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/base/file.h"
+
+namespace gradwire {
+
+enum class Progress { kNone, kLines, kBar };
+
+struct StepRecord {
+  int64_t step = 0;
+  // From 1.
+  int64_t epoch = 0;
+  float loss = 0;
+  float lr = 0;
+  int64_t samples = 0;
+  double seconds = 0;
+};
+
+struct EvalRecord {
+  int64_t step = 0;
+  int64_t epoch = 0;
+  float loss = 0;
+  float accuracy = 0;
+};
+
+// Tells people how a job goes, on standard output, and programs, in metrics files.
+class Reporter {
+ public:
+  Reporter(Progress progress, int64_t total_steps)
+      : progress_(progress), total_steps_(total_steps) {}
+  ~Reporter() { ClearBar(); }
+
+  // Empties the file.
+  absl::Status AddMetricsFile(const std::string& path);
+
+  absl::Status Step(const StepRecord& record);
+  absl::Status Eval(const EvalRecord& record);
+  void Say(const std::string& line);
+
+ private:
+  absl::Status WriteMetrics(const std::string& line);
+  void ShowProgress(const StepRecord& record);
+  void ClearBar();
+
+  const Progress progress_;
+  const int64_t total_steps_;
+  std::vector<std::pair<std::string, Descriptor>> files_;
+  bool bar_shown_ = false;
+
+  // The steps since progress was last shown.
+  struct {
+    int64_t samples = 0;
+    double seconds = 0;
+    double loss_sum = 0;
+  } window_;
+  double total_seconds_ = 0;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "trainer/client/session.h"
+#include "trainer/data/data_source.h"
+#include "trainer/job/job_options.h"
+#include "trainer/job/reporter.h"
+
+namespace gradwire {
+
+// All that one trainer process does.
+struct TrainRequest {
+  // Valid. The model and the data that they name replace those below.
+  JobOptions options;
+  v1::Program program;
+  std::shared_ptr<const DataSource> data;
+  std::shared_ptr<const DataSource> eval_data;
+
+  // With no endpoints the job is local. Train fills in the settings and the instance.
+  SessionOptions cluster;
+  Progress progress = Progress::kNone;
+  // Written as well as options.metrics and options.save.
+  std::string extra_metrics;
+  std::string extra_save;
+};
+
+// Trainer 0 alone evaluates, reports and saves. It returns once the whole job has ended.
+absl::Status Train(TrainRequest request);
+
+}  // namespace gradwire

@@ -1,0 +1,3 @@
+#include "gradwire/gradwire.h"
+
+int main(int argc, char** argv) { return gradwire::TrainerMain(argc, argv); }
