@@ -1,0 +1,53 @@
+#include "tools/cli/cluster_flags.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "common/base/machine.h"
+#include "common/plan/limits.h"
+#include "common/rpc/endpoint.h"
+#include "trainer/job/environment.h"
+#include "trainer/job/job_flags.h"
+
+namespace gradwire {
+
+void ClusterFlags::AddTo(FlagSet& flags) {
+  flags.BeginSection("Cluster flags");
+  flags.Add("pservers", &launch.pservers, "The number of pservers.");
+  flags.Add("trainers", &launch.trainers, "The number of trainers.");
+  flags.Add("timeout", &launch.timeout,
+            "How long to wait for a peer that is absent or silent. [60s]");
+  flags.Add("run_dir", &run_dir,
+            "A folder for each process's log and process id. By default a temporary one, which is "
+            "kept only after a failure.");
+  AddJobFlags(flags, job);
+  flags.AcceptCommand(&launch.command);
+}
+
+absl::Status ClusterFlags::Resolve(const FlagSet& flags, absl::string_view allowed_job_flag) {
+  GW_RETURN_IF_ERROR(CheckRange("pservers", launch.pservers, 0, kMaxPservers));
+  GW_RETURN_IF_ERROR(CheckRange("trainers", launch.trainers, 1, kMaxTrainers));
+  if (launch.timeout) GW_RETURN_IF_ERROR(CheckTimeoutFlag(*launch.timeout));
+  const bool own_command = !launch.command.empty();
+  if (!own_command) launch.command = {SiblingProgram("gradwire-trainer")};
+  for (const FlagSet::Given& flag : flags.given()) {
+    if (flag.section != kJobSection) continue;
+    if (!own_command) {
+      launch.command.push_back(absl::StrCat("--", flag.name, "=", flag.value));
+    } else if (flag.name != allowed_job_flag) {
+      return Invalid("--", flag.name,
+                     " is a job flag; put it after the command, among its arguments");
+    }
+  }
+  GW_RETURN_IF_ERROR(ValidateJobOptions(job, {.model = !own_command, .data = !own_command}));
+  if (!own_command && launch.pservers == 0 && launch.trainers > 1) {
+    return Invalid("--trainers=", launch.trainers, " needs --pservers of at least 1");
+  }
+  // Otherwise each trainer would start a thread for every core.
+  if (std::getenv(env::kThreads) == nullptr) {
+    launch.environment[env::kThreads] = absl::StrCat(std::max(1, UsableCores() / launch.trainers));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace gradwire

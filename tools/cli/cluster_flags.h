@@ -1,0 +1,21 @@
+#pragma once
+
+#include "common/base/flags.h"
+#include "tools/launch/launcher.h"
+#include "trainer/job/job_options.h"
+
+namespace gradwire {
+
+// The flags that `launch` and `compare` share: the cluster, and a job or a command.
+struct ClusterFlags {
+  void AddTo(FlagSet& flags);
+  // Checks what was read, and completes `launch` but for its folder. Of the job flags, only
+  // `allowed_job_flag` may come with a command.
+  absl::Status Resolve(const FlagSet& flags, absl::string_view allowed_job_flag = "");
+
+  LaunchOptions launch{.pservers = 1, .trainers = 1};
+  std::string run_dir;
+  JobOptions job;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,15 @@
+// The subcommands of `gradwire`. Each takes the arguments after its name, and returns the exit
+// status.
+
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace gradwire {
+
+int CompareCommand(const std::vector<std::string>& arguments);
+int LaunchCommand(const std::vector<std::string>& arguments);
+int PlanCommand(const std::vector<std::string>& arguments);
+
+}  // namespace gradwire

@@ -1,0 +1,33 @@
+#include "common/base/report.h"
+#include "tools/cli/commands.h"
+
+namespace gradwire {
+namespace {
+
+constexpr char kUsage[] = R"(Usage: gradwire COMMAND [FLAGS]
+
+  launch     Run a job's pservers and trainers on this machine
+  compare    Run a job locally and distributed, and compare the losses and weights
+  plan       Show how a model is cut into blocks, and which pserver holds each
+
+`gradwire COMMAND --help` lists a command's flags.)";
+
+int Main(const std::string& command, const std::vector<std::string>& arguments) {
+  if (command == "launch") return LaunchCommand(arguments);
+  if (command == "compare") return CompareCommand(arguments);
+  if (command == "plan") return PlanCommand(arguments);
+  if (command == "--help" || command == "-h" || command == "help") {
+    Print(kUsage);
+    return 0;
+  }
+  if (!command.empty()) ReportOutcome("gradwire", Invalid("there is no command '", command, "'"));
+  Log(kUsage);
+  return kExitUsage;
+}
+
+}  // namespace
+}  // namespace gradwire
+
+int main(int argc, char** argv) {
+  return argc < 2 ? gradwire::Main("", {}) : gradwire::Main(argv[1], {argv + 2, argv + argc});
+}

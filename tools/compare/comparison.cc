@@ -1,0 +1,92 @@
+#include "tools/compare/comparison.h"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_split.h"
+#include "common/base/file.h"
+#include "common/base/report.h"
+#include "trainer/job/environment.h"
+
+namespace gradwire {
+namespace {
+
+absl::StatusOr<std::map<int64_t, double>> ReadLosses(const std::string& path) {
+  GW_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
+  std::map<int64_t, double> losses;
+  int number = 0;
+  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
+    ++number;
+    if (absl::StripAsciiWhitespace(line).empty()) continue;
+    try {
+      const auto record = nlohmann::json::parse(line.begin(), line.end());
+      if (record.at("event") != "step") continue;
+      const auto& loss = record.at("loss");
+      // A step that is replayed appears again, and its last line stands.
+      losses[record.at("step").get<int64_t>()] = loss.is_null() ? NAN : loss.get<double>();
+    } catch (const nlohmann::json::exception& error) {
+      return Invalid(path, ":", number, ": ", Printable(error.what()));
+    }
+  }
+  return losses;
+}
+
+double Difference(double a, double b) {
+  return std::isfinite(a) && std::isfinite(b) ? std::abs(a - b) : INFINITY;
+}
+
+template <typename T>
+const T& Worst(const std::vector<T>& all) {
+  return *std::max_element(all.begin(), all.end(),
+                           [](const T& a, const T& b) { return a.difference < b.difference; });
+}
+
+template <typename Map>
+absl::Status CheckSameKeys(absl::string_view noun, const Map& local, const Map& distributed) {
+  for (const auto& [key, value] : local) {
+    if (!distributed.contains(key)) return Refused("only the local run has ", noun, " ", key);
+  }
+  for (const auto& [key, value] : distributed) {
+    if (!local.contains(key)) return Refused("only the distributed run has ", noun, " ", key);
+  }
+  return local.empty() ? Refused("the runs have no ", noun, " to compare") : absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<RunResult> ReadRunResult(const std::string& folder) {
+  RunResult result;
+  GW_ASSIGN_OR_RETURN(result.losses, ReadLosses(folder + "/" + env::kCompareMetricsFile));
+  GW_ASSIGN_OR_RETURN(result.weights, ReadSafetensors(folder + "/" + env::kCompareModelFile));
+  return result;
+}
+
+const Comparison::Step& Comparison::worst_step() const { return Worst(steps); }
+const Comparison::Weights& Comparison::worst_tensor() const { return Worst(tensors); }
+
+absl::StatusOr<Comparison> Compare(const RunResult& local, const RunResult& distributed,
+                                   double delta) {
+  GW_RETURN_IF_ERROR(CheckSameKeys("step", local.losses, distributed.losses));
+  GW_RETURN_IF_ERROR(CheckSameKeys("tensor", local.weights, distributed.weights));
+  Comparison comparison{.delta = delta};
+  for (const auto& [step, loss] : local.losses) {
+    const double other = distributed.losses.at(step);
+    comparison.steps.push_back({step, loss, other, Difference(loss, other)});
+  }
+  for (const auto& [name, tensor] : local.weights) {
+    const Tensor& other = distributed.weights.at(name);
+    if (tensor.shape != other.shape) {
+      return Refused("tensor ", name, " is ", FormatShape(tensor.shape), " in the local run but ",
+                     FormatShape(other.shape), " in the distributed one");
+    }
+    double largest = 0;
+    for (size_t i = 0; i < tensor.values.size(); ++i) {
+      largest = std::max(largest, Difference(tensor.values[i], other.values[i]));
+    }
+    comparison.tensors.push_back({name, tensor.shape, largest});
+  }
+  return comparison;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "common/tensor/safetensors.h"
+
+namespace gradwire {
+
+// What one run left behind.
+struct RunResult {
+  // By step.
+  std::map<int64_t, double> losses;
+  std::map<std::string, Tensor> weights;
+};
+
+// Reads the metrics and the model that a trainer wrote into `folder`.
+absl::StatusOr<RunResult> ReadRunResult(const std::string& folder);
+
+// Differences are absolute, and infinite where either side is not finite.
+struct Comparison {
+  struct Step {
+    int64_t step;
+    double local;
+    double distributed;
+    double difference;
+  };
+  struct Weights {
+    std::string name;
+    Shape shape;
+    // The largest among its elements.
+    double difference;
+  };
+
+  // Neither is empty.
+  std::vector<Step> steps;
+  std::vector<Weights> tensors;
+  double delta = 0;
+
+  const Step& worst_step() const;
+  const Weights& worst_tensor() const;
+  bool passed() const {
+    return worst_step().difference <= delta && worst_tensor().difference <= delta;
+  }
+};
+
+// Fails if the runs do not have the same steps and tensors, or have none.
+absl::StatusOr<Comparison> Compare(const RunResult& local, const RunResult& distributed,
+                                   double delta);
+
+}  // namespace gradwire

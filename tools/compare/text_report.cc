@@ -1,0 +1,25 @@
+#include "absl/strings/str_format.h"
+#include "tools/compare/reports.h"
+
+namespace gradwire {
+
+std::string Verdict(const Comparison& comparison) {
+  return comparison.passed()
+             ? absl::StrCat("PASS: every loss and every weight is within ", comparison.delta)
+             : absl::StrCat("FAIL: the runs differ by more than ", comparison.delta);
+}
+
+std::string TextReport(const Comparison& comparison) {
+  std::string text = "step   local loss  distributed  difference\n";
+  for (const Comparison::Step& step : comparison.steps) {
+    absl::StrAppendFormat(&text, "%4d  %11.7f  %11.7f  %10.1e\n", step.step, step.local,
+                          step.distributed, step.difference);
+  }
+  absl::StrAppendFormat(&text, "largest loss difference:   %.1e at step %d\n",
+                        comparison.worst_step().difference, comparison.worst_step().step);
+  absl::StrAppendFormat(&text, "largest weight difference: %.1e in %s\n",
+                        comparison.worst_tensor().difference, comparison.worst_tensor().name);
+  return text + Verdict(comparison);
+}
+
+}  // namespace gradwire

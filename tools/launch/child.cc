@@ -1,0 +1,90 @@
+#include "tools/launch/child.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+
+namespace gradwire {
+namespace {
+
+struct Pipe {
+  Descriptor read_end;
+  Descriptor write_end;
+};
+
+absl::StatusOr<Pipe> MakePipe() {
+  int fds[2];
+  if (pipe2(fds, O_CLOEXEC)) return SystemError("cannot make a pipe");
+  return Pipe{Descriptor(fds[0]), Descriptor(fds[1])};
+}
+
+// Returns only if it fails.
+void Become(const std::vector<std::string>& command, const Environment& environment) {
+  sigset_t none;
+  sigemptyset(&none);
+  for (const int signal : {SIGPIPE, SIGTTOU}) std::signal(signal, SIG_DFL);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+  for (const auto& [name, value] : environment) {
+    value ? setenv(name.c_str(), value->c_str(), 1) : unsetenv(name.c_str());
+  }
+  std::vector<char*> arguments(command.size() + 1);
+  for (size_t i = 0; i < command.size(); ++i) arguments[i] = const_cast<char*>(command[i].c_str());
+  execvp(arguments[0], arguments.data());
+}
+
+}  // namespace
+
+absl::StatusOr<Child> Spawn(const std::vector<std::string>& command,
+                            const Environment& environment) {
+  GW_ASSIGN_OR_RETURN(Pipe out, MakePipe());
+  GW_ASSIGN_OR_RETURN(Pipe err, MakePipe());
+  // Carries errno if the program cannot be run, and just closes if it can.
+  GW_ASSIGN_OR_RETURN(Pipe failure, MakePipe());
+  const pid_t parent = getpid(), pid = fork();
+  if (pid < 0) return SystemError("cannot start " + command[0]);
+  if (pid == 0) {
+    setpgid(0, 0);
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != parent) _exit(1);
+    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    dup2(out.write_end.get(), STDOUT_FILENO);
+    dup2(err.write_end.get(), STDERR_FILENO);
+    Become(command, environment);
+    const int error = errno;
+    _exit(write(failure.write_end.get(), &error, sizeof error) > 0 ? 127 : 126);
+  }
+
+  failure.write_end = Descriptor();
+  if (int error = 0; read(failure.read_end.get(), &error, sizeof error) > 0) {
+    waitpid(pid, nullptr, 0);
+    errno = error;
+    return SystemError("cannot run " + command[0]);
+  }
+  for (const Pipe* pipe : {&out, &err}) fcntl(pipe->read_end.get(), F_SETFL, O_NONBLOCK);
+  return Child{pid, std::move(out.read_end), std::move(err.read_end)};
+}
+
+std::string SignalName(int signal) {
+  const char* name = sigabbrev_np(signal);
+  return name ? absl::StrCat("SIG", name) : absl::StrCat("signal ", signal);
+}
+
+std::string DescribeExit(int wait_status) {
+  return WIFEXITED(wait_status) ? absl::StrCat("exited with status ", WEXITSTATUS(wait_status))
+                                : "was killed by " + SignalName(WTERMSIG(wait_status));
+}
+
+std::string SiblingProgram(const std::string& name) {
+  std::error_code ignored;
+  const std::string beside =
+      std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path() / name;
+  return access(beside.c_str(), X_OK) == 0 ? beside : name;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/base/file.h"
+
+namespace gradwire {
+
+// Changes to the inherited environment. A variable with no value is removed.
+using Environment = std::map<std::string, std::optional<std::string>>;
+
+struct Child {
+  pid_t pid = 0;
+  // Its standard output and standard error; they do not block.
+  Descriptor out;
+  Descriptor err;
+};
+
+// Starts `command` in a process group of its own, with no input. It is killed if this process dies.
+// This process must have one thread.
+absl::StatusOr<Child> Spawn(const std::vector<std::string>& command,
+                            const Environment& environment);
+
+// "exited with status 3", or "was killed by SIGSEGV".
+std::string DescribeExit(int wait_status);
+
+// "SIGTERM".
+std::string SignalName(int signal);
+
+// A Gradwire program: the one beside this executable, or else the bare name, to be found on PATH.
+std::string SiblingProgram(const std::string& name);
+
+}  // namespace gradwire

@@ -1,0 +1,240 @@
+#include "tools/launch/launcher.h"
+
+#include <poll.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <deque>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "common/base/clock.h"
+#include "common/base/report.h"
+#include "common/rpc/endpoint.h"
+#include "tools/launch/line_splitter.h"
+#include "trainer/job/environment.h"
+
+namespace gradwire {
+namespace {
+
+constexpr char kLoopback[] = "127.0.0.1";
+// Between SIGTERM and SIGKILL.
+constexpr double kGraceSeconds = 3;
+// How long the process that caused a failure may take to exit after one that only echoed it.
+constexpr double kCauseSeconds = 2;
+constexpr size_t kTailLines = 10;
+
+struct Process {
+  struct Output {
+    Descriptor pipe;
+    int destination;
+    LineSplitter splitter;
+  };
+
+  std::string name;
+  bool is_trainer = false;
+  pid_t pid = 0;
+  std::vector<Output> outputs;
+  std::string log_path;
+  Descriptor log;
+  std::deque<std::string> tail;
+  // It has said that it stops because of another process.
+  bool echoed = false;
+  std::optional<int> wait_status;
+};
+
+class Launcher {
+ public:
+  Launcher(Keeper& keeper, const LaunchOptions& options) : keeper_(keeper), options_(options) {}
+
+  absl::Status Run() {
+    const absl::Status started = StartAll();
+    if (started.ok()) Supervise();
+    StopAll();
+    if (const int signal = keeper_.stop_signal()) {
+      return absl::CancelledError("stopped by " + SignalName(signal));
+    }
+    GW_RETURN_IF_ERROR(started);
+    if (culprit_ == nullptr) return absl::OkStatus();
+    std::string message =
+        absl::StrCat(culprit_->name, " ", DescribeExit(culprit_->wait_status.value_or(0)));
+    if (!culprit_->tail.empty()) {
+      absl::StrAppend(&message, ". Its last lines:\n    ", absl::StrJoin(culprit_->tail, "\n    "));
+    }
+    return absl::AbortedError(absl::StrCat(message, "\n  Its log is ", culprit_->log_path));
+  }
+
+ private:
+  absl::Status StartAll() {
+    std::vector<std::string> endpoints;
+    for (int i = 0; i < options_.pservers; ++i) {
+      GW_ASSIGN_OR_RETURN(ports_.emplace_back(), ReservePort({kLoopback, 0}));
+      endpoints.push_back(Endpoint{kLoopback, ports_.back().port}.ToString());
+    }
+    for (int i = 0; i < options_.pservers; ++i) {
+      std::vector<std::string> command = {
+          SiblingProgram("gradwire-pserver"), "--endpoints=" + absl::StrJoin(endpoints, ","),
+          "--current_endpoint=" + endpoints[i], absl::StrCat("--trainers=", options_.trainers)};
+      if (options_.timeout)
+        command.push_back("--timeout=" + absl::FormatDuration(*options_.timeout));
+      GW_RETURN_IF_ERROR(Start(absl::StrCat("pserver-", i), command, {}));
+    }
+    GW_ASSIGN_OR_RETURN(Environment environment, TrainerEnvironment(endpoints));
+    for (int i = 0; i < options_.trainers; ++i) {
+      if (!options_.alone) environment[env::kRank] = environment["LOCAL_RANK"] = absl::StrCat(i);
+      GW_RETURN_IF_ERROR(Start(absl::StrCat("trainer-", i), options_.command, environment));
+      processes_.back().is_trainer = true;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Environment> TrainerEnvironment(const std::vector<std::string>& endpoints) const {
+    Environment environment = options_.environment;
+    for (const char* name : {env::kEndpoints, env::kRank, env::kWorldSize, "LOCAL_RANK",
+                             "MASTER_ADDR", "MASTER_PORT"}) {
+      environment[name] = std::nullopt;
+    }
+    if (options_.alone) return environment;
+    // Not held, since the program that binds it may not allow for that.
+    GW_ASSIGN_OR_RETURN(const PortReservation master, ReservePort({kLoopback, 0}));
+    environment["MASTER_ADDR"] = kLoopback;
+    environment["MASTER_PORT"] = absl::StrCat(master.port);
+    environment[env::kWorldSize] = absl::StrCat(options_.trainers);
+    if (!endpoints.empty()) environment[env::kEndpoints] = absl::StrJoin(endpoints, ",");
+    if (options_.timeout) environment[env::kTimeout] = absl::FormatDuration(*options_.timeout);
+    return environment;
+  }
+
+  absl::Status Start(const std::string& name, const std::vector<std::string>& command,
+                     const Environment& environment) {
+    Process process{.name = name, .log_path = PathOf(name, ".log")};
+    GW_ASSIGN_OR_RETURN(process.log, CreateFile(process.log_path));
+    GW_ASSIGN_OR_RETURN(Child child, Spawn(command, environment));
+    process.pid = child.pid;
+    process.outputs.push_back({std::move(child.out), STDOUT_FILENO});
+    process.outputs.push_back({std::move(child.err), STDERR_FILENO});
+    processes_.push_back(std::move(process));
+    return WriteFileAtomically(PathOf(name, ".pid"), {absl::StrCat(child.pid, "\n")});
+  }
+
+  std::string PathOf(const std::string& name, const char* extension) const {
+    return absl::StrCat(options_.folder, "/", name, extension);
+  }
+
+  bool AnyRunning(bool trainers_only) const {
+    return std::any_of(processes_.begin(), processes_.end(), [&](const Process& process) {
+      return !process.wait_status && (process.is_trainer || !trainers_only);
+    });
+  }
+
+  void Supervise() {
+    while (AnyRunning(true) && culprit_ == nullptr && keeper_.stop_signal() == 0) Poll(1);
+    const double deadline = MonotonicSeconds() + kCauseSeconds;
+    while (culprit_ != nullptr && culprit_->echoed && AnyRunning(false) &&
+           keeper_.stop_signal() == 0 && MonotonicSeconds() < deadline) {
+      Poll(0.05);
+    }
+  }
+
+  // After a job that went well, this finds only pservers that are about to exit anyway, or that no
+  // trainer ever used.
+  void StopAll() {
+    stopping_ = true;
+    for (const Process& process : processes_) {
+      if (process.wait_status) continue;
+      kill(-process.pid, SIGTERM);
+      kill(-process.pid, SIGCONT);
+    }
+    const double deadline = MonotonicSeconds() + kGraceSeconds;
+    while (AnyRunning(false) && MonotonicSeconds() < deadline) Poll(0.05);
+    keeper_.KillDescendants();
+    for (Process& process : processes_) {
+      Drain(process);
+      unlink(PathOf(process.name, ".pid").c_str());
+    }
+    if (bar_shown_) keeper_.Write(STDOUT_FILENO, "\033[K");
+  }
+
+  void Poll(double seconds) {
+    std::vector<pollfd> fds = {{keeper_.stop_fd(), POLLIN}, {keeper_.children_fd(), POLLIN}};
+    for (const Process& process : processes_) {
+      for (const Process::Output& output : process.outputs)
+        fds.push_back({output.pipe.get(), POLLIN});
+    }
+    poll(fds.data(), fds.size(), seconds * 1000);
+    keeper_.stop_signal();
+    // Exits first: once the cause is known, what the others print is only an echo.
+    Reap();
+    for (Process& process : processes_) Drain(process);
+  }
+
+  void Reap() {
+    keeper_.AcknowledgeChildren();
+    int status = 0;
+    for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+      const auto process =
+          std::find_if(processes_.begin(), processes_.end(),
+                       [pid](const Process& p) { return p.pid == pid && !p.wait_status; });
+      if (process == processes_.end()) continue;
+      process->wait_status = status;
+      Drain(*process);
+      unlink(PathOf(process->name, ".pid").c_str());
+      if (status != 0 && !stopping_ &&
+          (culprit_ == nullptr || (culprit_->echoed && !process->echoed))) {
+        culprit_ = &*process;
+      }
+    }
+  }
+
+  // Reads about as much as a pipe can hold, so that one chatty process cannot starve the others.
+  void Drain(Process& process) {
+    for (Process::Output& output : process.outputs) {
+      char buffer[1 << 16];
+      for (int round = 0; round < 16 && output.pipe.valid(); ++round) {
+        const ssize_t count = read(output.pipe.get(), buffer, sizeof buffer);
+        if (count < 0) break;
+        if (count == 0) output.pipe = Descriptor();
+        const auto lines = count > 0 ? output.splitter.Feed({buffer, static_cast<size_t>(count)})
+                                     : output.splitter.Finish();
+        for (const LineSplitter::Line& line : lines) Relay(process, output.destination, line);
+      }
+    }
+  }
+
+  void Relay(Process& process, int destination, const LineSplitter::Line& line) {
+    if (!line.transient) {
+      // A full disk must not stop the job.
+      WriteAll(process.log.get(), line.text + "\n", process.log_path).IgnoreError();
+      process.tail.push_back(line.text);
+      if (process.tail.size() > kTailLines) process.tail.pop_front();
+      process.echoed |= absl::StrContains(line.text, kEchoPrefix);
+    }
+    const bool aftermath =
+        culprit_ != nullptr || keeper_.stop_signal() != 0 || (stopping_ && !process.is_trainer);
+    if (options_.quiet || aftermath || process.echoed || (line.transient && !isatty(destination)))
+      return;
+    const char* clear =
+        std::exchange(bar_shown_, line.transient) && isatty(destination) ? "\033[K" : "";
+    keeper_.Write(destination, absl::StrCat(clear, "[", process.name, "] ", line.text,
+                                            line.transient ? "\r" : "\n"));
+  }
+
+  Keeper& keeper_;
+  const LaunchOptions& options_;
+  // Held to the end, so that no other program is given a pserver's port.
+  std::vector<PortReservation> ports_;
+  std::deque<Process> processes_;
+  const Process* culprit_ = nullptr;
+  bool stopping_ = false;
+  bool bar_shown_ = false;
+};
+
+}  // namespace
+
+absl::Status Launch(Keeper& keeper, const LaunchOptions& options) {
+  return Launcher(keeper, options).Run();
+}
+
+}  // namespace gradwire

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "tools/launch/child.h"
+#include "tools/launch/keeper.h"
+
+namespace gradwire {
+
+struct LaunchOptions {
+  int pservers = 0;
+  int trainers = 1;
+  // The trainer program and its arguments.
+  std::vector<std::string> command;
+  std::optional<absl::Duration> timeout;
+  // For the trainers, beside the cluster's variables.
+  Environment environment;
+  // Run `command` once, with none of the cluster's variables.
+  bool alone = false;
+  // Gets NAME.log for each process, and NAME.pid while it runs.
+  std::string folder;
+  // Keep the processes' output to their logs.
+  bool quiet = false;
+};
+
+// Runs a job on this machine, and returns once none of its processes is left. If one fails, the
+// others are ended, and the error shows that one with its last lines and its log. CANCELLED if the
+// keeper was told to stop.
+absl::Status Launch(Keeper& keeper, const LaunchOptions& options);
+
+}  // namespace gradwire

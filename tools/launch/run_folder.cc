@@ -1,0 +1,30 @@
+#include "tools/launch/run_folder.h"
+
+#include <cstdlib>
+#include <filesystem>
+
+namespace gradwire {
+
+namespace fs = std::filesystem;
+
+RunFolder::~RunFolder() {
+  std::error_code ignored;
+  if (temporary_) fs::remove_all(path_, ignored);
+}
+
+absl::Status RunFolder::Create(const std::string& named) {
+  std::error_code error;
+  if (!named.empty()) {
+    fs::create_directories(named, error);
+    if (!error) path_ = fs::canonical(named, error);
+    return error ? Invalid("--run_dir: cannot make ", named, ": ", error.message())
+                 : absl::OkStatus();
+  }
+  const fs::path parent = fs::temp_directory_path(error);
+  path_ = fs::absolute((error ? "/tmp" : parent) / "gradwire-XXXXXX", error);
+  if (mkdtemp(path_.data()) == nullptr) return SystemError("cannot make " + path_);
+  temporary_ = true;
+  return absl::OkStatus();
+}
+
+}  // namespace gradwire
