@@ -5,6 +5,7 @@
 #include "absl/strings/str_replace.h"
 #include "common/base/clock.h"
 #include "common/base/report.h"
+#include "common/rpc/health.h"
 
 namespace gradwire {
 namespace {
@@ -50,6 +51,16 @@ Payload Adopt(grpc::ByteBuffer& buffer) {
 
 }  // namespace
 
+std::vector<std::pair<const char*, int>> SharedChannelArguments() {
+  return {
+      {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, kMaxMessageBytes},
+      // Left to size its own window, gRPC buffers hundreds of megabytes ahead of a busy reader.
+      {GRPC_ARG_HTTP2_BDP_PROBE, 0},
+      {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20},
+      {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 << 20},
+  };
+}
+
 Stream::Stream(StreamId id, std::deque<Transport::Event>& events) : id_(id), events_(events) {}
 
 Completion Stream::Bind(void (Stream::*handler)(bool)) {
@@ -70,13 +81,14 @@ void Stream::Accept(grpc::AsyncGenericService& service, grpc::ServerCompletionQu
   on_call_ = std::move(on_call);
   server_context_ = std::make_unique<grpc::GenericServerContext>();
   server_ = std::make_unique<grpc::GenericServerAsyncReaderWriter>(server_context_.get());
+  server_context_->AsyncNotifyWhenDone(&on_call_ended_);
   service.RequestCall(server_context_.get(), server_.get(), &queue, &queue, Expect(on_started_));
 }
 
 void Stream::Connect(const std::string& address, grpc::CompletionQueue& queue,
                      const std::string& method) {
   grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  for (const auto& [name, value] : SharedChannelArguments()) arguments.SetInt(name, value);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
@@ -97,8 +109,13 @@ void Stream::OnStarted(bool ok) {
   }
   started_ = true;
   if (server_) {
+    // gRPC reports the end only of a call that has started.
+    Expect(on_call_ended_);
     on_call_();
-    if (server_context_->method() != method_) {
+    const std::string& method = server_context_->method();
+    health_ = method == kHealthCheckMethod || method == kHealthWatchMethod;
+    if (health_) return Read();
+    if (method != method_) {
       return Close(absl::UnimplementedError("this server offers " + method_));
     }
     events_.push_back(
@@ -123,9 +140,23 @@ void Stream::OnRead(bool ok) {
   }
   absl::StatusOr<Frame> frame = DecodeFrame(Adopt(incoming_));
   if (!frame.ok()) Break(frame.status());
+  if (health_ && frame.ok()) return AnswerHealth(*frame);
   if (!closing_) events_.push_back({Transport::Event::kFrame, id_, "", *std::move(frame)});
   // A client gets the call's status only once it has read everything.
   if (client_ || !closing_) Read();
+}
+
+void Stream::AnswerHealth(const Frame& request) {
+  const bool known = AsksAbout(request, method_);
+  if (server_context_->method() == kHealthWatchMethod) {
+    // The answer never changes, so the call just stays open until one side ends it.
+    Send({known ? kHealthServing : kHealthServiceUnknown}, SIZE_MAX);
+  } else if (known) {
+    Send({kHealthServing}, SIZE_MAX);
+    Close(absl::OkStatus());
+  } else {
+    Close(absl::NotFoundError("no such service"));
+  }
 }
 
 void Stream::Send(const Frame& frame, size_t queue_limit) {
@@ -170,13 +201,16 @@ void Stream::OnWritten(bool ok) {
   Pump();
 }
 
+// Waiting for this keeps a health watch alive. Other calls learn of their end from their read.
+void Stream::OnCallEnded(bool) {}
+
 void Stream::OnFinished(bool) {
   writes_ended_ = true;
   if (client_) Break(FromGrpc(client_status_));
 }
 
 void Stream::Break(const absl::Status& status) {
-  if (!closing_) events_.push_back({Transport::Event::kClosed, id_, "", {}, status});
+  if (!closing_ && !health_) events_.push_back({Transport::Event::kClosed, id_, "", {}, status});
   Close(status);
 }
 

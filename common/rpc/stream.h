@@ -12,6 +12,9 @@
 
 namespace gradwire {
 
+// The channel arguments that servers and clients share.
+std::vector<std::pair<const char*, int>> SharedChannelArguments();
+
 // What a completion queue's tags point to.
 struct Completion {
   StreamId stream = 0;
@@ -46,7 +49,9 @@ class Stream {
   void OnRead(bool ok);
   void OnWritten(bool ok);
   void OnFinished(bool ok);
+  void OnCallEnded(bool ok);
   void Read();
+  void AnswerHealth(const Frame& request);
   // Starts the next write, or the end of the call.
   void Pump();
   // Closes, and tells the owner.
@@ -67,12 +72,15 @@ class Stream {
   Completion on_read_ = Bind(&Stream::OnRead);
   Completion on_written_ = Bind(&Stream::OnWritten);
   Completion on_finished_ = Bind(&Stream::OnFinished);
+  Completion on_call_ended_ = Bind(&Stream::OnCallEnded);
   int pending_ = 0;
 
   grpc::ByteBuffer incoming_;
   std::deque<Payload> outgoing_;
   size_t outgoing_bytes_ = 0;
   bool started_ = false;
+  // A call to the health service, of which the owner hears nothing.
+  bool health_ = false;
   bool writing_ = false;
   bool writes_ended_ = false;
   std::optional<absl::Status> closing_;

@@ -2,7 +2,6 @@
 
 #include <grpc/support/log.h>
 #include <grpcpp/alarm.h>
-#include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <malloc.h>
@@ -48,18 +47,21 @@ class Transport::Impl {
 
   ~Impl() {
     stopping_ = true;
-    const auto closing = [](const auto& entry) { return entry.second->closing_seconds() > 0; };
-    const double deadline = MonotonicSeconds() + kLingerSeconds;
-    while (std::any_of(streams_.begin(), streams_.end(), closing) &&
-           MonotonicSeconds() < deadline) {
-      Poll(0.01);
-    }
     if (server_) StopServer();
     for (auto& [id, stream] : streams_) stream->Cancel();
     while (!streams_.empty()) Poll(0.01);
     queue_->Shutdown();
     void* tag = nullptr;
     for (bool ok = false; queue_->Next(&tag, &ok);) continue;
+  }
+
+  void Drain() {
+    const auto closing = [](const auto& entry) { return entry.second->closing_seconds() > 0; };
+    const double deadline = MonotonicSeconds() + kLingerSeconds;
+    while (std::any_of(streams_.begin(), streams_.end(), closing) &&
+           MonotonicSeconds() < deadline) {
+      Poll(0.01);
+    }
   }
 
   absl::StatusOr<std::string> Listen(const std::string& address) {
@@ -69,17 +71,15 @@ class Transport::Impl {
     GW_ASSIGN_OR_RETURN(const PortReservation reservation, ReservePort(endpoint));
     endpoint.port = reservation.port;
 
-    grpc::EnableDefaultHealthCheckService(true);
     builder_.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    builder_.SetMaxReceiveMessageSize(kMaxMessageBytes);
+    for (const auto& [name, value] : SharedChannelArguments())
+      builder_.AddChannelArgument(name, value);
     builder_.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
     builder_.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
     builder_.AddListeningPort(endpoint.ToString(), grpc::InsecureServerCredentials());
     builder_.RegisterAsyncGenericService(&service_);
     server_ = builder_.BuildAndStart();
     if (!server_) return Refused("cannot listen on ", address, ": another process took the port");
-    server_->GetHealthCheckService()->SetServingStatus(method_.substr(1, method_.rfind('/') - 1),
-                                                       true);
     Accept();
     return endpoint.ToString();
   }
@@ -212,6 +212,8 @@ void Transport::Discard(StreamId stream) {
 void Transport::Close(StreamId stream, const absl::Status& status) { impl_->Close(stream, status); }
 
 std::optional<Transport::Event> Transport::Next(absl::Duration wait) { return impl_->Next(wait); }
+
+void Transport::Drain() { impl_->Drain(); }
 
 void Transport::Wake() { impl_->Wake(); }
 

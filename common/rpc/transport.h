@@ -28,8 +28,7 @@ class Transport {
 
   // `method` is the full name of the bidirectional RPC that the streams call.
   explicit Transport(std::string method);
-  // Gives the streams that are closing a moment to finish, and cancels the rest. Afterwards no
-  // borrowed payload is read any more.
+  // Cancels the streams that are left. Afterwards no borrowed payload is read any more.
   ~Transport();
 
   // Serves the method and gRPC's health service. Returns the address, with the port that was bound.
@@ -49,6 +48,9 @@ class Transport {
 
   // Sends what is queued, then ends the stream, on a server with `status`. No event follows.
   void Close(StreamId stream, const absl::Status& status = absl::OkStatus());
+
+  // Gives the streams that are closing up to a second to finish.
+  void Drain();
 
   // The next event, or nothing once `wait` has passed or `Wake` has been called.
   std::optional<Event> Next(absl::Duration wait);

@@ -26,6 +26,7 @@ absl::Status Service::Run() {
       CollectTasks();
     }
   }
+  transport_.Drain();
   return *outcome_;
 }
 

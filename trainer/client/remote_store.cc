@@ -84,6 +84,7 @@ class RemoteStore : public ParameterStore {
       for (const Command& command : TakeCommands()) Apply(command(clock_.Now()));
       Publish();
     }
+    transport_.Drain();
   }
 
   std::vector<Command> TakeCommands() {
