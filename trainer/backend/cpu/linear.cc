@@ -5,19 +5,35 @@
 namespace gradwire::cpu {
 namespace {
 
-// A matrix product reads the weights where they lie. An inner-product primitive would want its own
+// Matrix products read the weights where they lie. An inner-product primitive would want its own
 // arrangement, and copy them at every step.
 class LinearKernel : public Kernel {
  public:
-  LinearKernel(Device& device, const LinearOp& op) : device_(device), op_(op) {}
+  // oneDNN repacks a product's right side, so the weights go on the left, which gives the output
+  // transposed.
+  LinearKernel(Device& device, const LinearOp& op) : device_(device), op_(op) {
+    const Desc transposed = Describe({op.out, op.rows}, Tag::ab);
+    product_ = MakeProduct(device, Describe({op.out, op.in}, Tag::ab),
+                           Describe({op.in, op.rows}, Tag::ba), transposed);
+    transpose_ = MakeReorder(device, transposed, Describe({op.out, op.rows}, Tag::ba));
+    output_floats_ = FloatsOf(transposed);
+  }
+
+  Needs needs() const override {
+    return {.scratch = output_floats_ + std::max(product_.scratch(), transpose_.scratch())};
+  }
 
   void Forward(const KernelArgs& args) override {
-    const auto [rows, in, out, has_bias] = op_;
-    for (int64_t row = 0; row < rows && has_bias; ++row) {
-      std::copy_n(args.inputs[2], out, args.output + row * out);
+    float *transposed = args.scratch, *scratch = transposed + output_floats_;
+    product_.Run({{DNNL_ARG_SRC, args.inputs[1]},
+                  {DNNL_ARG_WEIGHTS, args.inputs[0]},
+                  {DNNL_ARG_DST, transposed}},
+                 scratch);
+    transpose_.Run({{DNNL_ARG_FROM, transposed}, {DNNL_ARG_TO, args.output}}, scratch);
+    for (int64_t row = 0; row < op_.rows && op_.has_bias; ++row) {
+      float* y = args.output + row * op_.out;
+      std::transform(y, y + op_.out, args.inputs[2], y, std::plus<>());
     }
-    Check(dnnl_sgemm('N', 'T', rows, out, in, 1, args.inputs[0], in, args.inputs[1], in,
-                     has_bias ? 1 : 0, args.output, out));
   }
 
   void Backward(const KernelArgs& args) override {
@@ -44,6 +60,8 @@ class LinearKernel : public Kernel {
 
   Device& device_;
   const LinearOp op_;
+  Primitive product_, transpose_;
+  size_t output_floats_ = 0;
 };
 
 }  // namespace

@@ -27,6 +27,10 @@ typename P::primitive_desc Backward(Device& device, const Hint& hint,
   return {device.engine, arguments..., hint, Attributes()};
 }
 
+dnnl::matmul::primitive_desc Product(Device& device, const Desc& a, const Desc& b, const Desc& c) {
+  return {device.engine, a, b, c, Attributes()};
+}
+
 using PoolForward = dnnl::pooling_forward;
 using PoolBackward = dnnl::pooling_backward;
 
@@ -41,6 +45,10 @@ template <typename P, typename Hint, typename... Arguments>
 typename P::primitive_desc Backward(Device& device, const Hint& hint,
                                     const Arguments&... arguments) {
   return {typename P::desc(arguments...), Attributes(), device.engine, hint};
+}
+
+dnnl::matmul::primitive_desc Product(Device& device, const Desc& a, const Desc& b, const Desc& c) {
+  return {dnnl::matmul::desc(a, b, c), Attributes(), device.engine};
 }
 
 using PoolForward = dnnl::pooling_v2_forward;
@@ -86,6 +94,10 @@ void Primitive::Run(std::initializer_list<Argument> arguments, float* scratch) {
 Primitive MakeReorder(Device& device, const Desc& from, const Desc& to) {
   return {device,
           dnnl::reorder::primitive_desc(device.engine, from, device.engine, to, Attributes())};
+}
+
+Primitive MakeProduct(Device& device, const Desc& left, const Desc& right, const Desc& result) {
+  return {device, Product(device, left, right, result)};
 }
 
 Differentiable MakeConv(Device& device, const ConvDescs& conv, bool backward_data) {

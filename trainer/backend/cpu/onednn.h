@@ -79,6 +79,7 @@ struct Differentiable {
 };
 
 Primitive MakeReorder(Device& device, const Desc& from, const Desc& to);
+Primitive MakeProduct(Device& device, const Desc& left, const Desc& right, const Desc& result);
 Differentiable MakeConv(Device& device, const ConvDescs& conv, bool backward_data);
 Differentiable MakeMaxPool(Device& device, const Desc& source, const Desc& destination,
                            const Window& window);
