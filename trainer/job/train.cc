@@ -41,7 +41,8 @@ absl::Status OpenModelAndData(TrainRequest& request) {
   } else if (!options.eval_data.empty()) {
     GW_ASSIGN_OR_RETURN(request.eval_data, OpenData(options.eval_data, Split::kTest, spec));
   } else if (!options.data.empty()) {
-    GW_ASSIGN_OR_RETURN(request.eval_data, OpenDefaultTestData(options.data, spec));
+    GW_ASSIGN_OR_RETURN(const auto beside, OpenDefaultTestData(options.data, spec));
+    if (beside) request.eval_data = beside;
   }
   if (request.data->size() < 1) return Invalid("the training data has no rows");
   if (request.eval_data && request.eval_data->size() < 1) {

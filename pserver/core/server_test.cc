@@ -1,0 +1,237 @@
+// Single messages and their answers. tests/simulation covers whole jobs.
+
+#include "pserver/core/server.h"
+
+#include <google/protobuf/text_format.h>
+
+#include <cmath>
+#include <map>
+#include <random>
+
+#include "common/base/fingerprint.h"
+#include "common/base/testing.h"
+
+namespace gradwire::pserver {
+namespace {
+
+using testing::ElementsAre;
+
+constexpr char kProgram[] = "program { tensors { name: 'w' } blocks { id: 3 size: 2 } }";
+constexpr char kPush[] = "generation: 5 step: 1 push { blocks: 3 revisions: 0 }";
+
+std::string Join(int trainer, int instance, const std::string& rest = kProgram) {
+  return absl::StrCat("join { protocol: 1 trainers: 2 endpoints: 'a:1' timeout_ms: 10000 trainer: ",
+                      trainer, " instance: ", instance, " ", rest, " }");
+}
+
+std::string Commit(const std::string& sgd = "lr: 1", const std::string& rest = "") {
+  return absl::StrCat("generation: 5 step: 1 commit { weight: 1 ", rest,
+                      " hyperparameters { groups { sgd { ", sgd, " } } } }");
+}
+
+Frame MakeFrame(const std::string& text, const std::vector<float>& payload = {}) {
+  v1::TrainerMessage message;
+  EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &message)) << text;
+  Frame frame{message.SerializeAsString()};
+  frame.payload.AppendCopy(AsBytes(absl::MakeSpan(payload)));
+  return frame;
+}
+
+// One pserver, whose tasks run at once.
+struct Harness {
+  void Apply(Effects effects) {
+    for (const auto& [stream, frame] : effects.sends) {
+      if (frame.payload.size() == 0) continue;
+      values.resize(frame.payload.size() / sizeof(float));
+      PayloadReader(frame.payload).CopyTo(values.data(), frame.payload.size());
+    }
+    for (const auto& [stream, status] : effects.closes) closed[stream] = status;
+    if (effects.exit) outcome = effects.exit;
+    for (Task& task : effects.tasks) {
+      task.Run();
+      Apply(server.TaskDone(now, std::move(task)));
+    }
+  }
+
+  void Tell(StreamId stream, const std::string& text, const std::vector<float>& payload = {}) {
+    Apply(server.Received(now, stream, MakeFrame(text, payload)));
+  }
+
+  // Returns the status with which the stream has been closed, if it has.
+  absl::Status Send(StreamId stream, const std::string& text,
+                    const std::vector<float>& payload = {}) {
+    Tell(stream, text, payload);
+    return closed[stream];
+  }
+
+  StreamId Open() {
+    Apply(server.Accepted(now, ++last_stream, "peer"));
+    return last_stream;
+  }
+
+  void Start() {
+    EXPECT_OK(Send(zero = Open(), Join(0, 10)));
+    EXPECT_OK(Send(one = Open(), Join(1, 11)));
+    EXPECT_OK(Send(zero, "generation: 5 initialize { blocks: 3 }", {10, 20}));
+  }
+
+  void FinishStep(const std::vector<float>& second = {2, 4}) {
+    Tell(zero, Commit());
+    Tell(one, Commit());
+    Tell(zero, kPush, {1, 1});
+    Tell(one, kPush, second);
+  }
+
+  absl::Status Outcome() const { return outcome.value_or(absl::UnknownError("still running")); }
+
+  absl::Time now;
+  Server server{{.endpoints = {"a:1"}, .trainers = 2, .boot_id = 7, .memory_bytes = 1 << 20}, now};
+  StreamId last_stream = 0, zero = 0, one = 0;
+  std::map<StreamId, absl::Status> closed;
+  std::vector<float> values;
+  std::optional<absl::Status> outcome;
+};
+
+struct ServerTest : testing::Test, Harness {};
+
+TEST_F(ServerTest, RefusesABadJoinAndNamesTheCause) {
+  const auto join = [&](const std::string& text) { return Send(Open(), text); };
+  EXPECT_ERROR(join("heartbeat {}"), "must begin with Join");
+  EXPECT_ERROR(join("join { protocol: 2 }"), "protocol version 2");
+  EXPECT_ERROR(join("join { protocol: 1 trainers: 3 }"),
+               "--trainers=3 but the pserver has --trainers=2");
+  EXPECT_ERROR(join(Join(2, 1)), "no trainer 2");
+  EXPECT_ERROR(join(Join(0, 1, "endpoints: 'b:2'")),
+               "a:1,b:2 but reached pserver 0 of --endpoints=a:1");
+  EXPECT_ERROR(join(Join(0, 1, "boot_id: 8")), "restarted");
+  EXPECT_ERROR(join(Join(0, 1, "program { blocks { size: 1 } }")), "belongs to no tensor");
+  EXPECT_ERROR(join(Join(0, 1, "program { tensors {} blocks { size: 1 } blocks { size: 1 } }")),
+               "out of order");
+  EXPECT_ERROR(join(Join(0, 1, "program { tensors {} blocks { size: 1000000 } }")),
+               "use more pservers");
+  Start();
+  FinishStep();
+  EXPECT_THAT(values, ElementsAre(7, 15));
+}
+
+TEST_F(ServerTest, TrainersMustAgreeAndHaveTheirOwnIds) {
+  const std::string setting = std::string(kProgram) + " settings { name: '--lr' value: ";
+  EXPECT_OK(Send(Open(), Join(0, 10, setting + "'0.1' }")));
+  EXPECT_ERROR(Send(Open(), Join(1, 11, setting + "'0.2' }")),
+               "--lr is 0.2 on trainer 1 but 0.1 on trainer 0");
+  EXPECT_ERROR(Send(Open(), Join(0, 12, setting + "'0.1' }")), "id 0 is taken by a live trainer");
+  now += absl::Seconds(11);
+  Tell(1, "heartbeat {}");
+  Apply(server.Tick(now));
+  EXPECT_ERROR(Outcome(),
+               "trainer 1 did not join within 10s (one was refused: the trainers differ");
+}
+
+TEST_F(ServerTest, AnOlderIncarnationIsFenced) {
+  const StreamId old = Open();
+  EXPECT_OK(Send(old, Join(1, 99)));
+  Apply(server.Closed(now, old, absl::OkStatus()));
+  Start();
+  Apply(server.Closed(now, one, absl::OkStatus()));
+  EXPECT_ERROR(Send(Open(), Join(1, 99, std::string(kProgram) + " incarnation: 1")),
+               "a newer process");
+  EXPECT_ERROR(Send(Open(), Join(1, 98)), "a restarted trainer cannot");
+}
+
+TEST_F(ServerTest, AMalformedMessageCostsOnlyItsStream) {
+  Start();
+  const auto refusal = [&](const std::string& text, const std::vector<float>& payload = {}) {
+    absl::Status status = Send(one, text, payload);
+    EXPECT_OK(Send(one = Open(), Join(1, 11)));
+    return status;
+  };
+  EXPECT_ERROR(refusal(kPush, {9}),
+               "malformed Push: its blocks take 8 bytes, but its payload has 4");
+  EXPECT_ERROR(refusal("generation: 5 step: 1 push { blocks: 4 }"),
+               "block 4 is not on this pserver");
+  EXPECT_ERROR(refusal("generation: 5 step: 1 push { blocks: 3 }", {9, 9}),
+               "one revision for each");
+  EXPECT_ERROR(refusal("generation: 5 step: 2 push {}"), "for step 2 while step 1 is open");
+  EXPECT_ERROR(refusal("generation: 6 step: 1 push {}"), "generation 0000000000000006");
+  EXPECT_ERROR(refusal(Commit("lr: nan")), "lr must be finite");
+  EXPECT_ERROR(refusal(Commit("lr: 1", "absent: 1")), "no tensor 1");
+  EXPECT_ERROR(refusal("generation: 5 step: 1 commit {}"), "no optimizer for tensor w");
+  EXPECT_ERROR(refusal("generation: 5 step: 1 global_norm {}"), "not published");
+  EXPECT_ERROR(refusal("generation: 5 step: 3 finish {}"), "ends at step 3");
+  EXPECT_ERROR(refusal("generation: 5 initialize {}"), "only trainer 0");
+  EXPECT_ERROR(refusal("goodbye {}"), "before Done");
+  EXPECT_ERROR(refusal(""), "no body");
+  FinishStep();
+  EXPECT_THAT(values, ElementsAre(7, 15));
+  EXPECT_FALSE(outcome);
+}
+
+TEST_F(ServerTest, NamesTheTrainerAndTensorOfANanAndSendsNothing) {
+  Start();
+  FinishStep({0, NAN});
+  EXPECT_ERROR(Outcome(), "trainer 1's gradient of w is NaN or infinite at step 1");
+  EXPECT_TRUE(absl::IsAborted(closed[zero]));
+  EXPECT_TRUE(values.empty());
+}
+
+TEST_F(ServerTest, CommitsMustAgree) {
+  Start();
+  Tell(zero, Commit("lr: 1"));
+  Tell(one, Commit("lr: 2"));
+  EXPECT_ERROR(Outcome(), "but trainer 1 has {groups { sgd { lr: 2 } }}");
+}
+
+TEST_F(ServerTest, NobodyWaitsForATrainerThatHasFinished) {
+  Start();
+  Tell(zero, "generation: 5 finish {}");
+  Tell(one, Commit());
+  EXPECT_ERROR(Outcome(), "trainer 0 has finished, but trainer 1 began step 1");
+}
+
+TEST_F(ServerTest, StreamsThatNeverJoinAreBounded) {
+  Start();
+  for (int i = 0; i < 40; ++i) Open();
+  EXPECT_ERROR(closed[last_stream], "too many streams");
+  now += absl::Seconds(11);
+  FinishStep();
+  Apply(server.Tick(now));
+  EXPECT_ERROR(closed[one + 1], "did not join in time");
+  EXPECT_FALSE(outcome);
+}
+
+TEST(ServerFuzzTest, DamagedMessagesNeverCrashIt) {
+  const Frame samples[] = {
+      MakeFrame(Join(0, 10)),
+      MakeFrame(Join(1, 11)),
+      MakeFrame(Commit()),
+      MakeFrame(Commit("lr: 1 momentum: 0.5", "absent: 0 revisions { value: 1 }")),
+      MakeFrame(kPush, {1, 2}),
+      MakeFrame("generation: 5 step: 1 pull { blocks: 3 }"),
+      MakeFrame("generation: 5 initialize { blocks: 3 }", {1, 2}),
+      MakeFrame("generation: 5 step: 1 global_norm { sum: 2 }"),
+      MakeFrame("generation: 5 step: 1 finish {}")};
+  std::mt19937 random(1);
+  int updates = 0;
+  for (int round = 0; round < 1000; ++round) {
+    Harness harness;
+    if (round % 4 != 0) harness.Start();
+    StreamId streams[] = {harness.zero, harness.one};
+    for (int i = 0; i < 60 && !harness.outcome; ++i) {
+      const int trainer = random() % 2;
+      if (streams[trainer] == 0 || !harness.closed[streams[trainer]].ok()) {
+        streams[trainer] = harness.Open();
+        if (random() % 4 != 0)
+          harness.Apply(harness.server.Received(harness.now, streams[trainer], samples[trainer]));
+      }
+      Frame frame = samples[random() % std::size(samples)];
+      if (random() % 2)
+        frame.header[random() % frame.header.size()] = random() % 2 ? random() : random() % 4;
+      harness.Apply(harness.server.Received(harness.now, streams[trainer], frame));
+    }
+    updates += !harness.values.empty();
+  }
+  EXPECT_GT(updates, 100) << "the fuzzer no longer gets as far as an update";
+}
+
+}  // namespace
+}  // namespace gradwire::pserver

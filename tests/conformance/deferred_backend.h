@@ -1,0 +1,66 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "trainer/backend/reference/reference_backend.h"
+
+namespace gradwire {
+
+// The reference kernels on a device as awkward as the interface allows: its memory is apart from
+// the host's and starts as NaN, and its stream runs nothing until it is waited for.
+class DeferredBackend : public Backend {
+ public:
+  bool shares_host_memory() const override { return false; }
+
+  absl::StatusOr<Floats> Allocate(size_t count) override {
+    GW_ASSIGN_OR_RETURN(Floats memory, AllocateHost(count));
+    std::fill_n(memory.get(), count, NAN);
+    return memory;
+  }
+  absl::StatusOr<Floats> AllocateStaging(size_t count) override { return Allocate(count); }
+
+  absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const KernelSpec& spec) override {
+    GW_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> kernel, host_->Prepare(spec));
+    return std::make_unique<DeferredKernel>(*this, std::move(kernel));
+  }
+
+  void Upload(float* device, const float* staging, size_t count) override {
+    Then([=] { std::copy_n(staging, count, device); });
+  }
+  void Download(float* staging, const float* device, size_t count) override {
+    Upload(staging, device, count);
+  }
+  void Accumulate(float* sum, const float* term, size_t count) override {
+    Then([=, this] { host_->Accumulate(sum, term, count); });
+  }
+  void Then(std::function<void()> callback) override { stream_.push_back(std::move(callback)); }
+
+  absl::Status Synchronize() override {
+    for (const std::function<void()>& work : std::exchange(stream_, {})) work();
+    return absl::OkStatus();
+  }
+
+ private:
+  class DeferredKernel : public Kernel {
+   public:
+    DeferredKernel(Backend& backend, std::unique_ptr<Kernel> kernel)
+        : backend_(backend), kernel_(std::move(kernel)) {}
+
+    void Forward(const KernelArgs& args) override {
+      backend_.Then([this, args] { kernel_->Forward(args); });
+    }
+    void Backward(const KernelArgs& args) override {
+      backend_.Then([this, args] { kernel_->Backward(args); });
+    }
+
+   private:
+    Backend& backend_;
+    const std::unique_ptr<Kernel> kernel_;
+  };
+
+  const std::unique_ptr<Backend> host_ = NewReferenceBackend();
+  std::vector<std::function<void()>> stream_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,50 @@
+#include "tests/simulation/network.h"
+
+#include <algorithm>
+
+namespace gradwire::simulation {
+
+bool Timeline::RunNext() {
+  if (agenda_.empty()) return false;
+  const auto next = agenda_.extract(agenda_.begin());
+  now_ = next.key();
+  next.mapped()();
+  return true;
+}
+
+void Connection::Send(int from, const Frame& frame) {
+  End& sender = ends_[from];
+  if (!sender.open || broken_) return;
+  const bool first = sender.first_arrival == absl::InfinitePast();
+  for (int copies = !first && timeline_.Chance(faults_.duplication) ? 2 : 1; copies > 0; --copies) {
+    const absl::Time arrival =
+        std::max(timeline_.now() + timeline_.Delay(),
+                 faults_.reordering ? sender.first_arrival : sender.last_arrival);
+    if (first) sender.first_arrival = arrival;
+    sender.last_arrival = std::max(sender.last_arrival, arrival);
+    timeline_.At(arrival, [this, alive = shared_from_this(), to = 1 - from, frame] {
+      if (timeline_.Chance(faults_.loss)) Break();
+      if (!broken_ && ends_[to].open) ends_[to].listener.on_frame(*DecodeFrame(EncodeFrame(frame)));
+    });
+  }
+}
+
+void Connection::Close(int from, const absl::Status& status) {
+  if (!std::exchange(ends_[from].open, false) || broken_) return;
+  Tell(1 - from, std::max(timeline_.now() + timeline_.Delay(), ends_[from].last_arrival), status);
+}
+
+void Connection::Break() {
+  if (std::exchange(broken_, true)) return;
+  for (const int end : {0, 1}) {
+    Tell(end, timeline_.now() + timeline_.Delay(), absl::UnavailableError("the connection broke"));
+  }
+}
+
+void Connection::Tell(int end, absl::Time time, const absl::Status& status) {
+  timeline_.At(time, [this, alive = shared_from_this(), end, status] {
+    if (std::exchange(ends_[end].open, false)) ends_[end].listener.on_closed(status);
+  });
+}
+
+}  // namespace gradwire::simulation

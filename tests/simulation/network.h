@@ -1,0 +1,78 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <random>
+
+#include "absl/time/time.h"
+#include "common/rpc/frame.h"
+
+namespace gradwire::simulation {
+
+// Simulated time, and the seeded source of every choice.
+class Timeline {
+ public:
+  explicit Timeline(uint64_t seed) : random_(seed) {}
+
+  absl::Time now() const { return now_; }
+  uint64_t Below(uint64_t limit) { return random_() % limit; }
+  bool Chance(double probability) { return Below(1'000'000) < probability * 1e6; }
+  // Mostly short, with a long tail.
+  absl::Duration Delay() { return absl::Microseconds(Below(Chance(0.1) ? 100'000 : 3'000)); }
+
+  void At(absl::Time time, std::function<void()> action) {
+    agenda_.emplace(time, std::move(action));
+  }
+  void Soon(std::function<void()> action) { At(now_ + Delay(), std::move(action)); }
+  // False if nothing is left to do.
+  bool RunNext();
+
+ private:
+  std::mt19937_64 random_;
+  absl::Time now_;
+  std::multimap<absl::Time, std::function<void()>> agenda_;
+};
+
+struct Faults {
+  // Chances for each message. A lost message takes its connection with it, as in TCP.
+  double loss = 0;
+  double duplication = 0;
+  bool reordering = false;
+};
+
+// A stream between two ends, 0 and 1. Each direction's first message arrives first, and its end
+// arrives last. A payload's bytes are read only on arrival, as late as a real transport might.
+class Connection : public std::enable_shared_from_this<Connection> {
+ public:
+  struct Listener {
+    std::function<void(const Frame&)> on_frame;
+    std::function<void(const absl::Status&)> on_closed;
+  };
+
+  Connection(Timeline& timeline, const Faults& faults) : timeline_(timeline), faults_(faults) {}
+
+  void Listen(int end, Listener listener) { ends_[end].listener = std::move(listener); }
+  void Send(int from, const Frame& frame);
+  void Close(int from, const absl::Status& status);
+  // What is in flight is lost, and each end finds out in its own time.
+  void Break();
+
+ private:
+  struct End {
+    Listener listener;
+    bool open = true;
+    // Of the messages that it sends.
+    absl::Time first_arrival = absl::InfinitePast();
+    absl::Time last_arrival = absl::InfinitePast();
+  };
+
+  void Tell(int end, absl::Time time, const absl::Status& status);
+
+  Timeline& timeline_;
+  const Faults faults_;
+  End ends_[2];
+  bool broken_ = false;
+};
+
+}  // namespace gradwire::simulation

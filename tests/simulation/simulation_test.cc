@@ -1,0 +1,78 @@
+// A failure prints its seed. To run only that seed, or more of them:
+//   bazel test //tests/simulation:simulation_test --test_env=FIRST_SEED=123 --test_env=SEEDS=1
+
+#include <cstdlib>
+
+#include "common/base/random.h"
+#include "common/base/testing.h"
+#include "tests/simulation/simulator.h"
+
+namespace gradwire::simulation {
+namespace {
+
+constexpr Faults kBadNetwork{.loss = 0.02, .duplication = 0.1, .reordering = true};
+
+void ForEachSeed(const std::function<void(const Scenario&, uint64_t)>& check) {
+  const auto setting = [](const char* name, uint64_t fallback) {
+    const char* text = std::getenv(name);
+    return text ? std::strtoull(text, nullptr, 10) : fallback;
+  };
+  const uint64_t first = setting("FIRST_SEED", 0), count = setting("SEEDS", 1000);
+  for (uint64_t seed = first; seed < first + count && !testing::Test::HasFailure(); ++seed) {
+    SCOPED_TRACE(absl::StrCat("FIRST_SEED=", seed));
+    check(Scenario(seed), seed);
+  }
+}
+
+void ExpectSuccess(const Result& result) {
+  EXPECT_EQ(result.deviation, "");
+  EXPECT_THAT(result.pservers, testing::Each(absl::OkStatus()));
+  EXPECT_THAT(result.trainers, testing::Each(absl::OkStatus()));
+}
+
+TEST(SimulationTest, EqualsTheSequentialModel) {
+  ForEachSeed(
+      [](const Scenario& scenario, uint64_t seed) { ExpectSuccess(Simulate(scenario, seed, {})); });
+}
+
+TEST(SimulationTest, LossDuplicationAndReorderingChangeNoBit) {
+  ForEachSeed([](const Scenario& scenario, uint64_t seed) {
+    ExpectSuccess(Simulate(scenario, seed, kBadNetwork));
+  });
+}
+
+TEST(SimulationTest, ACrashEndsEveryoneAndIsNamed) {
+  ForEachSeed([](const Scenario& scenario, uint64_t seed) {
+    Crash crash{.pserver = RandomAt(seed, 0) % 2 == 0,
+                .at = absl::Milliseconds(RandomAt(seed, 1) % 800),
+                .freeze = RandomAt(seed, 2) % 2 == 0};
+    crash.index =
+        RandomAt(seed, 3) % (crash.pserver ? scenario.plan.pservers_size() : scenario.trainers);
+    const Result result = Simulate(scenario, seed, seed % 2 ? kBadNetwork : Faults(), crash);
+    EXPECT_EQ(result.deviation, "");
+
+    std::string errors;
+    for (const bool pserver : {true, false}) {
+      const auto& outcomes = pserver ? result.pservers : result.trainers;
+      for (size_t i = 0; i < outcomes.size(); ++i) {
+        if (pserver == crash.pserver && i == crash.index) continue;
+        ASSERT_TRUE(outcomes[i].has_value())
+            << (pserver ? "pserver " : "trainer ") << i << " hangs";
+        absl::StrAppend(&errors, outcomes[i].value_or(absl::OkStatus()).message());
+      }
+    }
+    // A crash after the last step may go unnoticed.
+    if (errors.empty()) return;
+    EXPECT_THAT(errors, testing::HasSubstr(absl::StrCat(crash.pserver ? "pserver " : "trainer ",
+                                                        crash.index, " ")));
+  });
+}
+
+TEST(SimulationTest, NoticesAWrongResult) {
+  Scenario scenario(3);
+  scenario.versions.back()[0][0] += 1e-6f;
+  EXPECT_NE(Simulate(scenario, 3, {}).deviation, "");
+}
+
+}  // namespace
+}  // namespace gradwire::simulation
