@@ -2,6 +2,8 @@
 
 #include <grpcpp/create_channel.h>
 
+#include <atomic>
+
 #include "absl/strings/str_replace.h"
 #include "common/base/clock.h"
 #include "common/base/report.h"
@@ -25,14 +27,25 @@ absl::Status FromGrpc(const grpc::Status& status) {
   return {static_cast<absl::StatusCode>(status.error_code()), Printable(status.error_message())};
 }
 
+// Keeps a chunk alive while gRPC has it. gRPC may end the loan on any thread; the atomic restates
+// that hand-over for TSan, which cannot see into the system's library.
+class Loan {
+ public:
+  explicit Loan(std::shared_ptr<const void> owner) : owner_(std::move(owner)) { begun_ = true; }
+  ~Loan() { GW_CHECK(begun_); }
+
+ private:
+  const std::shared_ptr<const void> owner_;
+  std::atomic<bool> begun_ = false;
+};
+
 grpc::ByteBuffer Lend(const Payload& message) {
-  using Owner = std::shared_ptr<const void>;
   std::vector<grpc::Slice> slices;
   slices.reserve(message.chunks().size());
   for (const Payload::Chunk& chunk : message.chunks()) {
     slices.emplace_back(
         const_cast<char*>(chunk.bytes.data()), chunk.bytes.size(),
-        [](void* owner) { delete static_cast<Owner*>(owner); }, new Owner(chunk.owner));
+        [](void* loan) { delete static_cast<Loan*>(loan); }, new Loan(chunk.owner));
   }
   return {slices.data(), slices.size()};
 }

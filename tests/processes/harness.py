@@ -20,6 +20,8 @@ ROOT = Path.cwd()
 FOLDERS = ["tools/cli", "pserver/main", "trainer/main", "examples/own_model", "tests/processes"]
 ENVIRONMENT = {
     **os.environ,
+    # Rounding depends on the thread count, which must not depend on the machine.
+    "OMP_NUM_THREADS": "1",
     "PATH": os.pathsep.join([*(str(ROOT / folder) for folder in FOLDERS), os.environ["PATH"]]),
 }
 

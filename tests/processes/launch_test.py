@@ -28,7 +28,9 @@ def keeper_of(pid):
 
 
 def test_a_command_gets_the_cluster_and_its_output_is_prefixed_and_kept(cluster, tmp_path):
-    script = 'echo "$RANK $LOCAL_RANK $WORLD_SIZE $MASTER_ADDR:$MASTER_PORT $GRADWIRE_ENDPOINTS"; printf oops >&2'
+    script = """
+        echo "$RANK $LOCAL_RANK $WORLD_SIZE $MASTER_ADDR:$MASTER_PORT $GRADWIRE_ENDPOINTS"
+        printf oops >&2"""
     launcher = cluster.launch(2, 3, "--run_dir=run", "--", "sh", "-c", script).expect(0)
     address = r"127\.0\.0\.1:\d+"
     for rank in range(3):
@@ -47,7 +49,9 @@ def test_no_pservers_means_no_endpoints(cluster):
 def test_proxy_variables_are_ignored_but_inherited(cluster):
     proxy = f"http://{cluster.closed_port()}"
     env = dict.fromkeys(["http_proxy", "https_proxy", "grpc_proxy"], proxy)
-    script = f'echo "$http_proxy $https_proxy $grpc_proxy"; exec gradwire-trainer {" ".join(MLP)} --steps=2'
+    script = f"""
+        echo "$http_proxy $https_proxy $grpc_proxy"
+        exec gradwire-trainer {" ".join(MLP)} --steps=2"""
     launcher = cluster.launch(2, 2, "--timeout=10s", "--", "sh", "-c", script, env=env).expect(0)
     assert f"{proxy} {proxy} {proxy}" in launcher.out
 
