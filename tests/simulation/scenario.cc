@@ -138,7 +138,7 @@ void Scenario::RunSequentially() {
         weights[t][i] = assigned(t) ? merged[t][i] : weights[t][i] - sgd.lr() * change;
       }
     }
-    versions.push_back(std::move(weights));
+    versions.push_back(weights);
   }
 }
 

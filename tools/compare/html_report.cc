@@ -68,7 +68,7 @@ class Chart {
       if (std::fmod(step.step, stride) == 0)
         Text(X(step), kBottom + 18, "middle", absl::StrCat(step.step));
     }
-    Text((kLeft + kRight) / 2, kBottom + 36, "middle", "step");
+    Text((kLeft + kRight) / 2.0, kBottom + 36, "middle", "step");
   }
 
   void Rule(double y, const char* style) {

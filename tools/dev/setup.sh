@@ -34,7 +34,7 @@ install_bazel() {
     micromamba create -y -q -p "$BAZEL_HOME" --override-channels -c conda-forge "${specs[@]}"
   else
     /usr/bin/python3 -m venv --clear "$CACHE/rattler"
-    "$CACHE/rattler/bin/pip" install -q 'py-rattler==0.22.*'
+    "$CACHE/rattler/bin/pip" install -q 'py-rattler==0.30.*'
     "$CACHE/rattler/bin/python" "$CONDA_INSTALL" "$BAZEL_HOME" "${specs[@]}"
   fi
   touch "$BAZEL_HOME/complete"

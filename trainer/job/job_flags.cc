@@ -65,7 +65,7 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   if (const absl::Status status = ValidateHyperparameters(HyperparametersOf(o)); !status.ok()) {
     return Invalid("--", status.message());
   }
-  if (!o.save.empty() && !absl::EndsWith(o.save, ".safetensors")) {
+  if (!o.save.empty() && !absl::EndsWithIgnoreCase(o.save, ".safetensors")) {
     return Invalid("--save=", o.save, " must end in .safetensors");
   }
   if (needs.model || !o.model.empty()) GW_RETURN_IF_ERROR(CheckModelFlag(o.model));

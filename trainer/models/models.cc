@@ -74,7 +74,7 @@ absl::StatusOr<v1::Program> ReadTextProgram(const std::string& path) {
 }  // namespace
 
 absl::Status CheckModelFlag(const std::string& model) {
-  if (absl::EndsWith(model, ".textproto")) return absl::OkStatus();
+  if (absl::EndsWithIgnoreCase(model, ".textproto")) return absl::OkStatus();
   std::string names;
   for (const auto& built_in : kBuiltIn) {
     if (model == built_in.name) return absl::OkStatus();

@@ -28,7 +28,7 @@ TEST(ModelsTest, BuiltInsHaveTheirDocumentedShapes) {
 }
 
 TEST(ModelsTest, ReadsTextAsEditorsSaveIt) {
-  const std::string path = TempPath("tiny.textproto");
+  const std::string path = TempPath("tiny.TEXTPROTO");
   for (const char* end : {"\n", "\r\n", "\r"}) {
     ASSERT_OK(WriteFileAtomically(
         path, {"\xef\xbb\xbf# A comment", end, "inputs { name: 'x' shape: 2 } output: 'y'", end,
@@ -37,9 +37,9 @@ TEST(ModelsTest, ReadsTextAsEditorsSaveIt) {
     EXPECT_THAT(Parameters(path), testing::ElementsAre("w[3, 2]"));
   }
   ASSERT_OK(WriteFileAtomically(path, {"name: 'a'\nnodes { gelu {} }"}));
-  EXPECT_ERROR(LoadModel(path), "tiny.textproto:2:");
+  EXPECT_ERROR(LoadModel(path), "tiny.TEXTPROTO:2:");
   ASSERT_OK(WriteFileAtomically(path, {""}));
-  EXPECT_ERROR(LoadModel(path), "tiny.textproto: the program has no inputs");
+  EXPECT_ERROR(LoadModel(path), "tiny.TEXTPROTO: the program has no inputs");
 }
 
 TEST(BuilderTest, KeepsTheFirstMistake) {
