@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "common/base/file.h"
@@ -24,6 +25,8 @@ void Log(absl::string_view line) {
 std::string ErrorLine(absl::string_view program, const absl::Status& status) {
   return absl::StrCat(program, ": error: ", status.message());
 }
+
+bool IsEchoLine(absl::string_view line) { return absl::StrContains(line, ErrorLine("", Echo(""))); }
 
 int ReportOutcome(absl::string_view program, const absl::Status& status) {
   if (status.ok()) return 0;

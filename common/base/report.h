@@ -27,6 +27,9 @@ void Log(absl::string_view line);
 // "program: error: message".
 std::string ErrorLine(absl::string_view program, const absl::Status& status);
 
+// Whether `line` is the ErrorLine of an Echo.
+bool IsEchoLine(absl::string_view line);
+
 // Logs the ErrorLine unless `status` is OK, and returns the exit status.
 int ReportOutcome(absl::string_view program, const absl::Status& status);
 

@@ -31,7 +31,7 @@ void Roster::Remove(absl::Time now, StreamId stream) {
   if (const std::optional<uint32_t> trainer = TrainerOn(stream)) {
     Seat& seat = seats_[*trainer];
     seat.stream = 0;
-    if (!locked_) {
+    if (!seat.bound) {
       seat.timeout = absl::InfiniteDuration();
       seat.last_heard = now;
     }
@@ -49,7 +49,7 @@ absl::StatusOr<StreamId> Roster::Claim(absl::Time now, StreamId stream, const v1
   if (newcomer && join.incarnation() != 0) {
     return Refused("a newer process has taken trainer id ", join.trainer());
   }
-  if (newcomer && locked_) {
+  if (newcomer && seat.bound) {
     return Refused("the job began with another process as trainer ", join.trainer(),
                    ", and a restarted trainer cannot take its place");
   }

@@ -19,10 +19,14 @@ class Roster {
     StreamId stream = 0;
     uint64_t instance = 0;
     uint64_t incarnation = 0;
+    // How often it has joined again during the job.
+    uint64_t returns = 0;
     std::string peer;
     absl::Duration timeout = absl::InfiniteDuration();
     absl::Time last_heard;
     absl::Time last_sent;
+    // Its process has had a part in the weights, so no other can take its place.
+    bool bound = false;
     // Why it is empty, if that is known.
     std::string remark;
     std::optional<uint64_t> last_step;
@@ -41,10 +45,6 @@ class Roster {
 
   // Seats a trainer, and returns the older stream of the same process that this one replaces, or 0.
   absl::StatusOr<StreamId> Claim(absl::Time now, StreamId stream, const v1::Join& join);
-
-  // From now on a seat can only be taken again by the process that has it.
-  void Lock() { locked_ = true; }
-  bool locked() const { return locked_; }
 
   // The shortest among the pserver and its trainers.
   absl::Duration timeout() const;
@@ -67,7 +67,6 @@ class Roster {
   const absl::Duration own_timeout_;
   std::vector<Seat> seats_;
   std::map<StreamId, Connection> streams_;
-  bool locked_ = false;
 };
 
 }  // namespace gradwire::pserver

@@ -1,6 +1,7 @@
 #include "pserver/core/server.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "absl/strings/match.h"
 #include "common/base/fingerprint.h"
@@ -83,8 +84,8 @@ Effects Server::Tick(absl::Time now) {
   if (done_at_ && now - *done_at_ > timeout) {
     Exit(absl::OkStatus(), absl::OkStatus());
   } else if (const std::string overdue = roster_.Overdue(now); !overdue.empty()) {
-    Fail(roster_.locked() ? TimedOut(overdue, ", at step ", shard_->open_step())
-                          : TimedOut(overdue, ", before step 1"));
+    Fail(started_ ? TimedOut(overdue, ", at step ", shard_->open_step())
+                  : TimedOut(overdue, ", before step 1"));
   }
   return Flush();
 }
@@ -119,7 +120,7 @@ absl::Status Server::Handle(StreamId stream, const Frame& frame) {
     case TrainerMessage::kHeartbeat:
       return absl::OkStatus();
     case TrainerMessage::kAbort:
-      HandleAbort(*trainer, Printable(message.abort().reason()));
+      HandleAbort(*trainer, message.abort());
       return absl::OkStatus();
     case TrainerMessage::kGoodbye:
       if (!done_at_) return Invalid("malformed message: Goodbye came before Done");
@@ -144,7 +145,7 @@ absl::Status Server::HandleJoin(StreamId stream, const v1::Join& join) {
   GW_RETURN_IF_ERROR(CheckJoin(join, options_));
   Roster::Seat& seat = roster_.seats()[join.trainer()];
   // Until the job has begun, trainers that have all left bind nobody.
-  const bool new_job = !roster_.locked() && roster_.seated() == 0;
+  const bool new_job = !started_ && roster_.seated() == 0;
   if (absl::Status same = new_job ? absl::OkStatus() : CheckSameJob(join, job_); !same.ok()) {
     if (seat.stream == 0) seat.remark = absl::StrCat("one was refused: ", same.message());
     return same;
@@ -152,6 +153,10 @@ absl::Status Server::HandleJoin(StreamId stream, const v1::Join& join) {
   const uint64_t old_incarnation = seat.incarnation;
   const absl::Duration old_timeout = roster_.timeout();
   GW_ASSIGN_OR_RETURN(const StreamId replaced, roster_.Claim(now_, stream, join));
+  if (started_ && seat.incarnation == old_incarnation && std::has_single_bit(++seat.returns)) {
+    effects_.notes.push_back(
+        absl::StrCat("trainer ", join.trainer(), " has reconnected ", Count(seat.returns, "time")));
+  }
   if (replaced != 0) Close(replaced, absl::UnavailableError("a newer stream replaced this one"));
   // A new trainer 0 brings initial values of its own.
   if (new_job || (join.trainer() == 0 && seat.incarnation != old_incarnation)) {
@@ -169,7 +174,7 @@ absl::Status Server::HandleJoin(StreamId stream, const v1::Join& join) {
   welcome.set_timeout_ms(absl::ToInt64Milliseconds(roster_.timeout()));
   Send(seat, Seal(message));
   if (roster_.timeout() < old_timeout) Broadcast(Heartbeat());
-  if (roster_.locked()) Send(seat, Seal(StartedMessage()));
+  if (started_) Send(seat, Seal(StartedMessage()));
   StartIfReady();
   return absl::OkStatus();
 }
@@ -185,11 +190,12 @@ absl::Status Server::HandleInitialize(uint32_t trainer, const TrainerMessage& me
 }
 
 void Server::StartIfReady() {
-  if (roster_.locked() || generation_ == 0 || !shard_->initialized() ||
+  if (started_ || generation_ == 0 || !shard_->initialized() ||
       roster_.seated() < options_.trainers) {
     return;
   }
-  roster_.Lock();
+  started_ = true;
+  roster_.seats()[0].bound = true;
   effects_.notes.push_back(absl::StrCat("holding ", Count(job_.program().blocks_size(), "block"),
                                         " (", FormatBytes(ShardBytes(job_.program())), ") for ",
                                         Count(options_.trainers, "trainer")));
@@ -198,8 +204,9 @@ void Server::StartIfReady() {
 
 absl::Status Server::HandleStep(uint32_t trainer, const TrainerMessage& message,
                                 const Payload& payload) {
-  if (!roster_.locked()) return Invalid("the job has not started");
+  if (!started_) return Invalid("the job has not started");
   const uint64_t step = message.step();
+  if (!message.has_pull()) roster_.seats()[trainer].bound = true;
   switch (message.body_case()) {
     case TrainerMessage::kPush:
       return shard_->Push(trainer, step, message.push(), payload);
@@ -249,12 +256,13 @@ absl::Status Server::CheckNobodyGoesOn() {
                  shard_->open_step());
 }
 
-void Server::HandleAbort(uint32_t trainer, const std::string& reason) {
-  if (roster_.locked()) {
+void Server::HandleAbort(uint32_t trainer, const v1::Abort& abort) {
+  const std::string reason = Printable(abort.reason());
+  Roster::Seat& seat = roster_.seats()[trainer];
+  if (seat.bound || (started_ && abort.started())) {
     const bool relayed = absl::StartsWith(reason, kEchoPrefix);
     return Fail(Echo(relayed ? reason : absl::StrCat("trainer ", trainer, ": ", reason)));
   }
-  Roster::Seat& seat = roster_.seats()[trainer];
   seat.remark = reason;
   effects_.notes.push_back(absl::StrCat("trainer ", trainer, " left before step 1"));
   Close(seat.stream, absl::OkStatus());

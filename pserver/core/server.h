@@ -35,7 +35,7 @@ class Server {
   absl::Status HandleStep(uint32_t trainer, const v1::TrainerMessage& message,
                           const Payload& payload);
   absl::Status HandleFinish(uint32_t trainer, uint64_t step);
-  void HandleAbort(uint32_t trainer, const std::string& reason);
+  void HandleAbort(uint32_t trainer, const v1::Abort& abort);
   void HandleGoodbye(uint32_t trainer);
 
   void StartIfReady();
@@ -58,6 +58,7 @@ class Server {
   v1::Join job_;
   std::unique_ptr<Shard> shard_;
   uint64_t generation_ = 0;
+  bool started_ = false;
   std::optional<absl::Time> done_at_;
   Effects effects_;
 };

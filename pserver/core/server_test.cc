@@ -132,10 +132,21 @@ TEST_F(ServerTest, AnOlderIncarnationIsFenced) {
   EXPECT_OK(Send(old, Join(1, 99)));
   Apply(server.Closed(now, old, absl::OkStatus()));
   Start();
+  Tell(one, Commit());
   Apply(server.Closed(now, one, absl::OkStatus()));
   EXPECT_ERROR(Send(Open(), Join(1, 99, std::string(kProgram) + " incarnation: 1")),
                "a newer process");
   EXPECT_ERROR(Send(Open(), Join(1, 98)), "a restarted trainer cannot");
+}
+
+TEST_F(ServerTest, AnIdIsFreeUntilItsTrainerHasTakenPart) {
+  Start();
+  Tell(one, "abort { reason: 'a typo' }");
+  EXPECT_OK(Send(one = Open(), Join(1, 12)));
+  FinishStep();
+  EXPECT_THAT(values, ElementsAre(7, 15));
+  Tell(one, "abort { reason: 'a full disk' }");
+  EXPECT_ERROR(Outcome(), "trainer 1: a full disk");
 }
 
 TEST_F(ServerTest, AMalformedMessageCostsOnlyItsStream) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <filesystem>
 
 #include "common/base/file.h"
 #include "common/base/flags.h"
@@ -36,7 +37,7 @@ void AddFlags(FlagSet& set, Flags& flags) {
   set.Add("trainers", &flags.trainers, "The number of trainers.");
   set.Add("listen", &flags.listen,
           "The host:port to bind, if it is not --current_endpoint. With port 0 the kernel picks.");
-  set.Add("ready_file", &flags.ready_file, "Written, with the bound address, once it serves.");
+  set.Add("ready_file", &flags.ready_file, "Holds the bound address for as long as it serves.");
   set.Add("timeout", &flags.server.timeout,
           "How long to wait for an absent or silent trainer. A trainer's shorter one wins.");
   set.Add("threads", &flags.threads,
@@ -95,6 +96,11 @@ absl::Status Serve(const Flags& flags, Service& service) {
         Annotate(WriteFileAtomically(flags.ready_file, {*bound, "\n"}), "--ready_file"));
   }
   absl::Status outcome = service.Run();
+  // The next run's scripts must not take it for their own.
+  if (std::error_code ignored; std::filesystem::is_regular_file(
+          std::filesystem::symlink_status(flags.ready_file, ignored))) {
+    std::filesystem::remove(flags.ready_file, ignored);
+  }
   if (!absl::IsDeadlineExceeded(outcome)) return outcome;
   return TimedOut(outcome.message(), " (listening on ", address, ")");
 }

@@ -55,6 +55,11 @@ def test_never_passes_on_nothing_or_on_stale_results(cluster):
     compare(cluster, *MLP, "--steps=0").expect(1, "no step to compare")
     compare(cluster, *MLP, "--run_dir=run").expect(0)
     compare(cluster, "--run_dir=run", "--", "true").expect(1, "true left no results")
+    alone = ["env", "-uGRADWIRE_ENDPOINTS", "-uRANK", "-uWORLD_SIZE", "gradwire-trainer", *MLP]
+    compare(cluster, "--", *alone).expect(1, "ended without using the pservers")
+    compare(cluster, "--pservers=0", "--trainers=1", *MLP).expect(
+        2, "--pservers must be at least 1"
+    )
     compare(cluster, "--model=mlp", "--data=missing").expect(
         1, "the local run", "cannot read missing"
     )

@@ -123,6 +123,12 @@ def test_a_crashed_trainer_fails_the_job(cluster, tmp_path):
     assert not any(map(is_running, pids))
 
 
+def test_a_pserver_that_was_stopped_is_blamed(cluster, tmp_path):
+    launcher = cluster.launch(2, 2, *ENDLESS, "--run_dir=run").await_output("step 1/")
+    os.kill(int((tmp_path / "run/pserver-1.pid").read_text()), signal.SIGTERM)
+    launcher.expect(1, "stopping on SIGTERM", "run/pserver-1.log")
+
+
 def test_a_command_that_cannot_run_is_named(cluster):
     cluster.launch(1, 1, "--", "./missing").expect(1, "cannot run ./missing: No such file")
 

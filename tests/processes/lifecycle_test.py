@@ -93,6 +93,26 @@ def test_sigterm_stops_a_pserver_cleanly_and_tells_the_rest(cluster):
         process.expect(1, "pserver 1", "was stopped by SIGTERM")
 
 
+def test_sigterm_to_a_trainer_is_passed_on(cluster):
+    processes = running_job(cluster, "--timeout=1h")
+    processes["trainer 1"].popen.terminate()
+    for process in processes.values():
+        process.expect(1, "stopped by SIGTERM")
+
+
+def test_a_trainer_with_a_mistyped_endpoint_can_be_started_again(cluster):
+    cluster.plan(pservers=2, trainers=2)
+    processes = [cluster.pserver(0), cluster.pserver(1), cluster.trainer(0, *SHORT)]
+    wrong = cluster.trainer(
+        1, *SHORT, f"--endpoints={cluster.endpoints[0]},{cluster.closed_port()}"
+    )
+    processes[0].await_output("holding")
+    wrong.popen.terminate()
+    wrong.expect(1)
+    for process in [cluster.trainer(1, *SHORT), *processes]:
+        process.expect(0)
+
+
 def test_a_second_pserver_cannot_take_the_port(cluster):
     cluster.plan(pservers=1, trainers=1)
     first, (endpoint,) = cluster.pserver(0), cluster.endpoints
@@ -144,6 +164,7 @@ def test_the_bound_address_may_differ_from_the_known_one(cluster, tmp_path):
     bound = (tmp_path / "ready").read_text().strip()
     cluster.start("gradwire-trainer", f"--endpoints={bound}", *SHORT).expect(0)
     assert f"{bound}, known to the trainers as front.invalid:1" in pserver.expect(0).out
+    assert not (tmp_path / "ready").exists()
 
     lonely = cluster.start("gradwire-pserver", *flags, "--timeout=200ms")
     lonely.expect(1, "trainer 0 did not join", "listening on 127.0.0.1:", "front.invalid:1")

@@ -23,7 +23,11 @@ void Connection::Send(int from, const Frame& frame) {
     if (first) sender.first_arrival = arrival;
     sender.last_arrival = std::max(sender.last_arrival, arrival);
     timeline_.At(arrival, [this, alive = shared_from_this(), to = 1 - from, frame] {
-      if (timeline_.Chance(faults_.loss)) Break();
+      if (timeline_.Chance(faults_.loss) ||
+          (faults_.payloads_are_lost && frame.payload.size() > 0)) {
+        if (timeline_.Chance(faults_.silence)) broken_ = true;
+        Break();
+      }
       if (!broken_ && ends_[to].open) ends_[to].listener.on_frame(*DecodeFrame(EncodeFrame(frame)));
     });
   }

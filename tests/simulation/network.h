@@ -39,6 +39,10 @@ struct Faults {
   double loss = 0;
   double duplication = 0;
   bool reordering = false;
+  // The chance that neither end is told of a break.
+  double silence = 0;
+  // A message with a payload always breaks its connection.
+  bool payloads_are_lost = false;
 };
 
 // A stream between two ends, 0 and 1. Each direction's first message arrives first, and its end

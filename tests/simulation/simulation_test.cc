@@ -68,6 +68,17 @@ TEST(SimulationTest, ACrashEndsEveryoneAndIsNamed) {
   });
 }
 
+TEST(SimulationTest, ALinkThatNeverCarriesABlockIsNoHang) {
+  for (uint64_t seed = 0; seed < 40; ++seed) {
+    SCOPED_TRACE(seed);
+    const Result result =
+        Simulate(Scenario(seed), seed, {.silence = 1.0 * (seed % 2), .payloads_are_lost = true});
+    EXPECT_THAT(result.pservers, testing::Each(testing::Optional(testing::Ne(absl::OkStatus()))));
+    EXPECT_ERROR(result.trainers[0].value_or(absl::OkStatus()),
+                 seed % 2 ? "before step 1" : "times with no progress");
+  }
+}
+
 TEST(SimulationTest, NoticesAWrongResult) {
   Scenario scenario(3);
   scenario.versions.back()[0][0] += 1e-6f;

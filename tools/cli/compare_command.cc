@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "common/base/report.h"
+#include "common/plan/limits.h"
 #include "tools/cli/cluster_flags.h"
 #include "tools/cli/commands.h"
 #include "tools/compare/reports.h"
@@ -34,6 +35,7 @@ absl::StatusOr<RunResult> RunOnce(Keeper& keeper, LaunchOptions launch, const st
   }
   launch.folder = folder;
   launch.quiet = true;
+  launch.pservers_must_serve = true;
   launch.environment[env::kCompareDir] = folder;
   GW_RETURN_IF_ERROR(Launch(keeper, launch));
   absl::StatusOr<RunResult> result = ReadRunResult(folder);
@@ -91,6 +93,9 @@ int CompareCommand(const std::vector<std::string>& arguments) {
   const auto resolve = [&] {
     if (!std::isfinite(compare.delta) || compare.delta < 0) {
       return Invalid("--delta must be finite and not negative");
+    }
+    if (compare.cluster.launch.command.empty()) {
+      GW_RETURN_IF_ERROR(CheckRange("pservers", compare.cluster.launch.pservers, 1, kMaxPservers));
     }
     return compare.cluster.Resolve(flags, "steps");
   };

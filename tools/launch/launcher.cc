@@ -8,7 +8,6 @@
 #include <csignal>
 #include <deque>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "common/base/clock.h"
 #include "common/base/report.h"
@@ -24,6 +23,8 @@ constexpr char kLoopback[] = "127.0.0.1";
 constexpr double kGraceSeconds = 3;
 // How long the process that caused a failure may take to exit after one that only echoed it.
 constexpr double kCauseSeconds = 2;
+// How long a pserver may take to exit after the last trainer.
+constexpr double kFarewellSeconds = 5;
 constexpr size_t kTailLines = 10;
 
 struct Process {
@@ -52,11 +53,16 @@ class Launcher {
   absl::Status Run() {
     const absl::Status started = StartAll();
     if (started.ok()) Supervise();
+    const bool pservers_remain = AnyRunning(false);
     StopAll();
     if (const int signal = keeper_.stop_signal()) {
       return absl::CancelledError("stopped by " + SignalName(signal));
     }
     GW_RETURN_IF_ERROR(started);
+    if (culprit_ == nullptr && pservers_remain && options_.pservers_must_serve) {
+      return Refused("the trainers ended without using the pservers; does ", options_.command[0],
+                     " get and read ", env::kEndpoints, ", RANK and WORLD_SIZE?");
+    }
     if (culprit_ == nullptr) return absl::OkStatus();
     std::string message =
         absl::StrCat(culprit_->name, " ", DescribeExit(culprit_->wait_status.value_or(0)));
@@ -131,11 +137,21 @@ class Launcher {
 
   void Supervise() {
     while (AnyRunning(true) && culprit_ == nullptr && keeper_.stop_signal() == 0) Poll(1);
-    const double deadline = MonotonicSeconds() + kCauseSeconds;
-    while (culprit_ != nullptr && culprit_->echoed && AnyRunning(false) &&
-           keeper_.stop_signal() == 0 && MonotonicSeconds() < deadline) {
-      Poll(0.05);
+    if (culprit_ == nullptr && options_.pservers_must_serve) {
+      PollWhile(kFarewellSeconds, [&] { return keeper_.stop_signal() == 0; });
     }
+    const auto only_echoes = [&] { return culprit_ != nullptr && culprit_->echoed; };
+    PollWhile(kCauseSeconds, [&] { return only_echoes() && keeper_.stop_signal() == 0; });
+    // A pserver that is told to stop fails the job, but itself exits with 0.
+    for (const Process& process : processes_) {
+      if (only_echoes() && !process.is_trainer && process.wait_status == 0) culprit_ = &process;
+    }
+  }
+
+  // Also stops when no process is left.
+  void PollWhile(double seconds, const std::function<bool()>& condition) {
+    const double deadline = MonotonicSeconds() + seconds;
+    while (AnyRunning(false) && condition() && MonotonicSeconds() < deadline) Poll(0.05);
   }
 
   // After a job that went well, this finds only pservers that are about to exit anyway, or that no
@@ -147,8 +163,7 @@ class Launcher {
       kill(-process.pid, SIGTERM);
       kill(-process.pid, SIGCONT);
     }
-    const double deadline = MonotonicSeconds() + kGraceSeconds;
-    while (AnyRunning(false) && MonotonicSeconds() < deadline) Poll(0.05);
+    PollWhile(kGraceSeconds, [] { return true; });
     keeper_.KillDescendants();
     for (Process& process : processes_) {
       Drain(process);
@@ -204,17 +219,17 @@ class Launcher {
   }
 
   void Relay(Process& process, int destination, const LineSplitter::Line& line) {
+    const bool echo = destination == STDERR_FILENO && IsEchoLine(line.text);
     if (!line.transient) {
       // A full disk must not stop the job.
       WriteAll(process.log.get(), line.text + "\n", process.log_path).IgnoreError();
       process.tail.push_back(line.text);
       if (process.tail.size() > kTailLines) process.tail.pop_front();
-      process.echoed |= absl::StrContains(line.text, kEchoPrefix);
+      process.echoed |= echo;
     }
     const bool aftermath =
         culprit_ != nullptr || keeper_.stop_signal() != 0 || (stopping_ && !process.is_trainer);
-    if (options_.quiet || aftermath || process.echoed || (line.transient && !isatty(destination)))
-      return;
+    if (options_.quiet || aftermath || echo || (line.transient && !isatty(destination))) return;
     const char* clear =
         std::exchange(bar_shown_, line.transient) && isatty(destination) ? "\033[K" : "";
     keeper_.Write(destination, absl::StrCat(clear, "[", process.name, "] ", line.text,

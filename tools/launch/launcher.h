@@ -24,6 +24,8 @@ struct LaunchOptions {
   std::string folder;
   // Keep the processes' output to their logs.
   bool quiet = false;
+  // Fail unless the pservers exit by themselves, as they do when they have served a whole job.
+  bool pservers_must_serve = false;
 };
 
 // Runs a job on this machine, and returns once none of its processes is left. If one fails, the

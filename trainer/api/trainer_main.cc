@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
@@ -102,6 +103,21 @@ absl::Status FollowCompare(const FlagSet& flags, TrainRequest& request) {
   return ReadVariable(env::kCompareSteps, request.options.steps);
 }
 
+std::atomic<int> stop_signal = 0;
+
+// The first signal lets the trainer tell its peers, who would otherwise wait out their timeout. A
+// second one ends it at once.
+std::function<absl::Status()> CatchStopSignals() {
+  struct sigaction action {};
+  action.sa_handler = [](int signal) { stop_signal = signal; };
+  action.sa_flags = SA_RESTART | SA_RESETHAND;
+  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
+  return [] {
+    if (stop_signal == 0) return absl::OkStatus();
+    return absl::CancelledError(stop_signal == SIGINT ? "stopped by SIGINT" : "stopped by SIGTERM");
+  };
+}
+
 }  // namespace
 
 int TrainerMain(int argc, char** argv, Job job) {
@@ -134,6 +150,7 @@ int TrainerMain(int argc, char** argv, Job job) {
   // A message that does not parse is reported as a status.
   google::protobuf::SetLogHandler(nullptr);
   std::signal(SIGPIPE, SIG_IGN);
+  if (!request.cluster.endpoints.empty()) request.interruption = CatchStopSignals();
   return ReportOutcome(name, Train(std::move(request)));
 }
 

@@ -41,6 +41,8 @@ class Exchange {
 
   const v1::Plan& plan() const { return plan_; }
   uint64_t step() const { return step_; }
+  // The blocks and totals that are still to come.
+  size_t missing() const { return missing_; }
   bool complete() const { return missing_ == 0; }
   // Of a complete step.
   const v1::StepTotals& totals() const { return totals_; }
@@ -85,7 +87,6 @@ class Exchange {
   std::vector<bool> landed_;
   std::vector<double> norms_;
   std::optional<double> global_norm_;
-  // Blocks and totals.
   size_t missing_ = 0;
   v1::StepTotals totals_;
 };

@@ -13,8 +13,10 @@ namespace {
 
 class RemoteStore : public ParameterStore {
  public:
-  RemoteStore(SessionOptions options, v1::Plan plan, std::vector<float*> tensors)
+  RemoteStore(SessionOptions options, v1::Plan plan, std::vector<float*> tensors,
+              std::function<absl::Status()> interruption)
       : endpoints_(options.endpoints),
+        interruption_(std::move(interruption)),
         session_(std::move(options), std::move(plan), std::move(tensors), clock_.Now()),
         streams_(endpoints_.size()),
         thread_([this] { Serve(); }) {}
@@ -77,7 +79,8 @@ class RemoteStore : public ParameterStore {
       const absl::Time now = clock_.Now();
       if (now >= next_tick) {
         next_tick = now + AwakeClock::kTick;
-        Apply(session_.Tick(now));
+        const absl::Status interrupted = interruption_ ? interruption_() : absl::OkStatus();
+        Apply(interrupted.ok() ? session_.Tick(now) : session_.Abort(now, interrupted));
       } else if (const auto event = transport_.Next(next_tick - now)) {
         Dispatch(*event);
       }
@@ -121,6 +124,7 @@ class RemoteStore : public ParameterStore {
   }
 
   const std::vector<std::string> endpoints_;
+  const std::function<absl::Status()> interruption_;
   int64_t awaited_step_ = 0;
   AwakeClock clock_;
   Session session_;
@@ -140,8 +144,10 @@ class RemoteStore : public ParameterStore {
 }  // namespace
 
 std::unique_ptr<ParameterStore> NewRemoteStore(SessionOptions options, v1::Plan plan,
-                                               std::vector<float*> tensors) {
-  return std::make_unique<RemoteStore>(std::move(options), std::move(plan), std::move(tensors));
+                                               std::vector<float*> tensors,
+                                               std::function<absl::Status()> interruption) {
+  return std::make_unique<RemoteStore>(std::move(options), std::move(plan), std::move(tensors),
+                                       std::move(interruption));
 }
 
 }  // namespace gradwire

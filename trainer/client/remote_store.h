@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -9,8 +10,10 @@
 namespace gradwire {
 
 // The store of a distributed job. A thread of its own serves the streams from the start, so
-// gradients and values travel, and heartbeats go on, whatever the trainer is doing.
-std::unique_ptr<ParameterStore> NewRemoteStore(SessionOptions options, v1::Plan plan,
-                                               std::vector<float*> tensors);
+// gradients and values travel, and heartbeats go on, whatever the trainer is doing. That thread
+// polls `interruption`, and aborts with its error.
+std::unique_ptr<ParameterStore> NewRemoteStore(
+    SessionOptions options, v1::Plan plan, std::vector<float*> tensors,
+    std::function<absl::Status()> interruption = nullptr);
 
 }  // namespace gradwire

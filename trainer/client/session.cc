@@ -12,6 +12,8 @@ namespace {
 using v1::PserverMessage;
 using v1::TrainerMessage;
 
+constexpr int kBreaksOfAFlappingLink = 3;
+
 // Whether a stream that ended this way may simply have broken.
 bool WorthRetrying(const absl::Status& status) {
   return status.ok() || absl::IsUnavailable(status) || absl::IsCancelled(status) ||
@@ -33,12 +35,18 @@ Session::Effects Session::Tick(absl::Time now) {
   ConnectWhereDue();
   for (size_t i = 0; i < links_.size(); ++i) {
     const Link& link = links_[i];
+    const absl::Duration timeout = std::min(options_.timeout, link.pserver_timeout);
     // Half the interval, since a tick may come late.
-    const absl::Duration interval =
-        std::min(options_.timeout, link.pserver_timeout) / (2 * kHeartbeatsPerTimeout);
+    const absl::Duration interval = timeout / (2 * kHeartbeatsPerTimeout);
     if (link.done && link.connected() && now - link.last_heard > options_.timeout) {
       effects_.closes.push_back(i);
       Retire(i);
+    } else if (!link.done && link.connected() &&
+               now - std::max(link.last_heard, link.opened) > timeout / 2) {
+      // A firewall may have dropped the connection and told neither side.
+      effects_.discards.push_back(i);
+      effects_.closes.push_back(i);
+      Retry(i);
     } else if (link.connected() && link.state != Link::kJoining &&
                now - link.last_sent >= interval) {
       TrainerMessage message;
@@ -55,8 +63,13 @@ absl::Status Session::CheckDeadlines() const {
   for (size_t i = 0; i < links_.size() && overdue.size() < 8; ++i) {
     const Link& link = links_[i];
     const bool tried = i == 0 || links_[0].boot_id != 0;
-    if (!tried || link.done || now_ - link.last_heard <= options_.timeout) continue;
-    if (link.boot_id == 0) {
+    const bool flapping = link.breaks >= kBreaksOfAFlappingLink &&
+                          now_ - link.first_break > options_.timeout && !link.connected();
+    if (!tried || link.done || (!flapping && now_ - link.last_heard <= options_.timeout)) continue;
+    if (flapping) {
+      overdue.push_back(absl::StrCat("the stream to ", Name(i), " broke ", link.breaks,
+                                     " times with no progress"));
+    } else if (link.boot_id == 0) {
       overdue.push_back(absl::StrCat(Name(i), " did not answer within ", time));
     } else if (link.last_error.empty()) {
       overdue.push_back(absl::StrCat(Name(i), " has been silent for ", time));
@@ -78,6 +91,7 @@ void Session::ConnectWhereDue() {
     if (link.state != Link::kWaiting || now_ < link.retry_at) continue;
     link.state = Link::kJoining;
     link.uploaded = false;
+    link.opened = now_;
     effects_.connects.push_back(i);
 
     TrainerMessage message;
@@ -100,13 +114,16 @@ void Session::ConnectWhereDue() {
 Session::Effects Session::Received(absl::Time now, uint32_t pserver, const Frame& frame) {
   now_ = now;
   if (outcome_) return {};
-  links_[pserver].last_heard = now;
-  links_[pserver].last_error.clear();
+  Link& link = links_[pserver];
+  link.last_heard = now;
+  link.last_error.clear();
+  const size_t missing = exchange_.missing();
   PserverMessage message;
   const absl::Status status = message.ParseFromString(frame.header)
                                   ? Handle(pserver, message, frame.payload)
                                   : Invalid("it is not a PserverMessage");
   if (!status.ok()) Fail(Annotate(status, Name(pserver) + " sent a malformed message"));
+  if (exchange_.missing() < missing || now - link.opened > options_.timeout) link.breaks = 0;
   return Flush();
 }
 
@@ -156,7 +173,6 @@ absl::Status Session::HandleWelcome(uint32_t pserver, const v1::Welcome& welcome
   link.boot_id = welcome.boot_id();
   link.incarnation = welcome.incarnation();
   link.pserver_timeout = absl::Milliseconds(static_cast<double>(welcome.timeout_ms()));
-  link.back_off = absl::ZeroDuration();
   ConnectWhereDue();
   if (options_.trainer == 0) UploadInitialValues();
   return absl::OkStatus();
@@ -185,7 +201,7 @@ absl::Status Session::HandleStarted(uint32_t pserver, uint64_t generation) {
   if (generation_ == 0) generation_ = generation;
   if (generation != generation_) return Invalid("it is of another generation");
   if (std::exchange(link.state, Link::kStarted) == Link::kStarted) return absl::OkStatus();
-  link.ever_started = true;
+  if (!std::exchange(link.ever_started, true)) link.breaks = 0;
   all_started_ = std::all_of(links_.begin(), links_.end(), [](auto& l) { return l.ever_started; });
   SendOnStarted(exchange_.CatchUp(pserver));
   if (finishing_) SendFinish(pserver);
@@ -196,19 +212,29 @@ Session::Effects Session::Closed(absl::Time now, uint32_t pserver, const absl::S
   now_ = now;
   if (outcome_) return {};
   Link& link = links_[pserver];
-  link.state = Link::kWaiting;
   if (link.done) {
     Retire(pserver);
   } else if (WorthRetrying(status)) {
-    link.retry_at = now + link.back_off;
-    link.back_off = std::min({2 * link.back_off + absl::Milliseconds(5), absl::Milliseconds(250),
-                              options_.timeout / kHeartbeatsPerTimeout});
     link.last_error = status.ok() ? "the stream ended" : std::string(status.message());
+    Retry(pserver);
   } else {
+    link.state = Link::kClosed;
     Fail(absl::IsAborted(status) ? Echo(status.message())
                                  : Annotate(status, Name(pserver) + " refused this trainer"));
   }
   return Flush();
+}
+
+void Session::Retry(uint32_t pserver) {
+  Link& link = links_[pserver];
+  if (link.state != Link::kJoining && link.breaks++ == 0) {
+    link.first_break = now_;
+    link.back_off = absl::ZeroDuration();
+  }
+  link.state = Link::kWaiting;
+  link.retry_at = now_ + link.back_off;
+  link.back_off = std::min({2 * link.back_off + absl::Milliseconds(5), absl::Milliseconds(250),
+                            options_.timeout / (2 * kHeartbeatsPerTimeout)});
 }
 
 void Session::Retire(uint32_t pserver) {
@@ -251,6 +277,7 @@ void Session::Fail(const absl::Status& cause) {
   outcome_ = cause;
   TrainerMessage message;
   message.mutable_abort()->set_reason(Printable(cause.message()));
+  message.mutable_abort()->set_started(all_started_);
   for (size_t i = 0; i < links_.size(); ++i) {
     if (!links_[i].connected()) continue;
     // A Join that is still queued has to go first.

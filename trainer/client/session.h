@@ -81,6 +81,10 @@ class Session {
     absl::Time retry_at;
     absl::Duration back_off;
     std::string last_error;
+    absl::Time opened;
+    // The streams that have broken since the link last got anywhere, and when the first did.
+    int breaks = 0;
+    absl::Time first_break;
 
     bool connected() const { return state != kWaiting && state != kClosed; }
   };
@@ -91,6 +95,8 @@ class Session {
   absl::Status HandleStarted(uint32_t pserver, uint64_t generation);
   void ConnectWhereDue();
   void UploadInitialValues();
+  // Its stream is gone, and another is to be opened.
+  void Retry(uint32_t pserver);
   void Retire(uint32_t pserver);
   absl::Status CheckDeadlines() const;
   std::string Name(uint32_t pserver) const;

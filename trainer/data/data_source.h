@@ -24,6 +24,7 @@ class DataSource {
   virtual int64_t size() const = 0;
 
   // Fills `sample` with a row in [0, size()). A row must be the same every time, on every trainer.
+  // It may be called from any thread, and from several at once.
   virtual absl::Status Read(int64_t row, Sample& sample) const = 0;
 
   // A hash of the contents, by which trainers with different data are refused. Without one, the

@@ -98,7 +98,7 @@ absl::Status IdxArray::ReadHeader(File& file) {
 absl::Status IdxArray::ReadElements(File& file) {
   byte_count_ = ElementCount(shape_) * WidthOf(type_);
   absl::Status truncated = Invalid("it is truncated: its header promises ", byte_count_,
-                                         " bytes for the shape ", FormatShape(shape_));
+                                   " bytes for the shape ", FormatShape(shape_));
   if (byte_count_ > file.Capacity()) return truncated;
   GW_ASSIGN_OR_RETURN(memory_, AllocateHost(byte_count_ / sizeof(float) + 1));
   // Asking for one more byte makes zlib check the checksum.

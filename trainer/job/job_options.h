@@ -6,7 +6,8 @@
 
 namespace gradwire {
 
-// One field for each job flag, under the flag's name; `--help` says what they mean.
+// One field for each job flag, under the flag's name; `--help` says what they mean. Fields
+// keep their order, since designated initializers depend on it.
 struct JobOptions {
   std::string model;
   std::string data;

@@ -124,7 +124,7 @@ class Trainer {
     session.settings.push_back(MakeSetting(
         "--data", absl::StrCat(Count(order_.rows, "row"), " with fingerprint ", ToHex(data_hash))));
     session.settings.push_back(MakeSetting("the number of steps", total_steps_));
-    store_ = NewRemoteStore(std::move(session), std::move(plan), tensors);
+    store_ = NewRemoteStore(std::move(session), std::move(plan), tensors, request_.interruption);
     return absl::OkStatus();
   }
 
@@ -199,6 +199,7 @@ class Trainer {
     const int64_t rows = request_.eval_data->size();
     LossTotals totals;
     for (int64_t first = 0; first < rows; first += max_rows_) {
+      GW_RETURN_IF_ERROR(request_.interruption());
       const auto labels = loader_->Load(*request_.eval_data, std::min(max_rows_, rows - first),
                                         [first](int64_t i) { return first + i; });
       if (!labels.ok()) return Annotate(labels.status(), "evaluation data");

@@ -22,6 +22,8 @@ struct TrainRequest {
   // With no endpoints the job is local. Train fills in the settings and the instance.
   SessionOptions cluster;
   Progress progress = Progress::kNone;
+  // An error once a distributed job should stop. It is called from any thread.
+  std::function<absl::Status()> interruption = absl::OkStatus;
   // Written as well as options.metrics and options.save.
   std::string extra_metrics;
   std::string extra_save;
