@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 
@@ -21,6 +22,9 @@ class ABSL_SCOPED_LOCKABLE MutexLock {
 
   // Gives up the lock while it waits. It may wake for no reason, so call it in a loop.
   void Wait(std::condition_variable& condition) { condition.wait(lock_); }
+  void WaitFor(std::condition_variable& condition, double seconds) {
+    condition.wait_for(lock_, std::chrono::duration<double>(seconds));
+  }
 
  private:
   std::unique_lock<std::mutex> lock_;

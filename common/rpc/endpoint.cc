@@ -17,6 +17,18 @@
 namespace gradwire {
 namespace {
 
+using Addresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
+
+absl::StatusOr<Addresses> Resolve(const Endpoint& endpoint, const std::string& context) {
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (const int error =
+          getaddrinfo(endpoint.host.c_str(), absl::StrCat(endpoint.port).c_str(), &hints, &found)) {
+    return Invalid(context, ": ", gai_strerror(error));
+  }
+  return Addresses(found, freeaddrinfo);
+}
+
 // On failure the result is not valid, and errno says why.
 PortReservation Bind(const addrinfo& address) {
   Descriptor fd(socket(address.ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
@@ -60,6 +72,25 @@ bool AllLoopback(const std::vector<std::string>& endpoints) {
   });
 }
 
+absl::StatusOr<std::string> LocalHostToward(const std::string& host) {
+  const std::string context = "cannot find a route to " + host;
+  GW_ASSIGN_OR_RETURN(const Addresses addresses, Resolve({host, 1}, context));
+  for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
+    // Connecting a datagram socket only chooses its route.
+    const Descriptor probe(socket(address->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    sockaddr_storage storage{};
+    sockaddr* local = reinterpret_cast<sockaddr*>(&storage);
+    socklen_t size = sizeof storage;
+    char name[NI_MAXHOST];
+    if (probe.valid() && connect(probe.get(), address->ai_addr, address->ai_addrlen) == 0 &&
+        getsockname(probe.get(), local, &size) == 0 &&
+        getnameinfo(local, size, name, sizeof name, nullptr, 0, NI_NUMERICHOST) == 0) {
+      return name;
+    }
+  }
+  return SystemError(context);
+}
+
 absl::Status CheckEndpointsFlag(const std::vector<std::string>& endpoints) {
   if (endpoints.empty() || endpoints.size() > kMaxPservers) {
     return Invalid("--endpoints must list from 1 to ", kMaxPservers, " pservers, as host:port,...");
@@ -80,15 +111,9 @@ absl::Status CheckTimeoutFlag(absl::Duration timeout) {
 
 absl::StatusOr<PortReservation> ReservePort(const Endpoint& endpoint) {
   const std::string context = "cannot listen on " + endpoint.ToString();
-  const addrinfo hints{.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (const int error =
-          getaddrinfo(endpoint.host.c_str(), absl::StrCat(endpoint.port).c_str(), &hints, &found)) {
-    return Invalid(context, ": ", gai_strerror(error));
-  }
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> addresses(found, freeaddrinfo);
+  GW_ASSIGN_OR_RETURN(const Addresses addresses, Resolve(endpoint, context));
   PortReservation reservation;
-  for (const addrinfo* address = found; address != nullptr; address = address->ai_next) {
+  for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
     if (PortReservation bound = Bind(*address); bound.socket.valid()) {
       reservation = std::move(bound);
     } else if (errno == EADDRINUSE) {

@@ -23,6 +23,9 @@ absl::StatusOr<Endpoint> ParseEndpoint(absl::string_view text);
 // Whether every one is written as a loopback address, so that the whole job shares this machine.
 bool AllLoopback(const std::vector<std::string>& endpoints);
 
+// The address from which this machine would reach `host`. It sends nothing.
+absl::StatusOr<std::string> LocalHostToward(const std::string& host);
+
 // Checks of the flags that pservers and trainers share. The errors name the flag.
 absl::Status CheckEndpointsFlag(const std::vector<std::string>& endpoints);
 absl::Status CheckTimeoutFlag(absl::Duration timeout);

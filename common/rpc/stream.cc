@@ -77,10 +77,12 @@ std::vector<std::pair<const char*, int>> SharedChannelArguments() {
 Stream::Stream(StreamId id, std::deque<Transport::Event>& events) : id_(id), events_(events) {}
 
 Completion Stream::Bind(void (Stream::*handler)(bool)) {
-  return {id_, [this, handler](bool ok) {
+  return {id_,
+          [this, handler](bool ok) {
             --pending_;
             (this->*handler)(ok);
-          }};
+          },
+          handler == &Stream::OnWritten};
 }
 
 Completion* Stream::Expect(Completion& completion) {

@@ -19,6 +19,7 @@ std::vector<std::pair<const char*, int>> SharedChannelArguments();
 struct Completion {
   StreamId stream = 0;
   std::function<void(bool ok)> handle;
+  bool is_write = false;
 };
 
 // It has at most one read and one write under way, as gRPC demands. It must stay alive until

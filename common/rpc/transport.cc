@@ -117,6 +117,7 @@ class Transport::Impl {
   }
 
   size_t queue_limit = SIZE_MAX;
+  bool wake_after_writes = false;
 
  private:
   Stream& Add() {
@@ -137,6 +138,7 @@ class Transport::Impl {
     }
     const Completion& completion = *static_cast<Completion*>(tag);
     const StreamId id = completion.stream;
+    woken_ |= wake_after_writes && completion.is_write;
     completion.handle(ok);
     if (const Stream* stream = Find(id); stream != nullptr && stream->idle()) streams_.erase(id);
     return true;
@@ -214,6 +216,8 @@ void Transport::Close(StreamId stream, const absl::Status& status) { impl_->Clos
 std::optional<Transport::Event> Transport::Next(absl::Duration wait) { return impl_->Next(wait); }
 
 void Transport::Drain() { impl_->Drain(); }
+
+void Transport::WakeAfterWrites() { impl_->wake_after_writes = true; }
 
 void Transport::Wake() { impl_->Wake(); }
 

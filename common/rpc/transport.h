@@ -55,6 +55,8 @@ class Transport {
   // The next event, or nothing once `wait` has passed or `Wake` has been called.
   std::optional<Event> Next(absl::Duration wait);
   void Wake();
+  // Makes `Next` also return whenever a write has ended, and so may have let go of its payload.
+  void WakeAfterWrites();
 
  private:
   class Impl;

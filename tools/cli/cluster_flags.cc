@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "common/base/environment.h"
 #include "common/base/machine.h"
 #include "common/plan/limits.h"
 #include "common/rpc/endpoint.h"
-#include "trainer/job/environment.h"
 #include "trainer/job/job_flags.h"
 
 namespace gradwire {

@@ -8,6 +8,7 @@
 
 namespace gradwire {
 
+int BenchCommand(const std::vector<std::string>& arguments);
 int CompareCommand(const std::vector<std::string>& arguments);
 int LaunchCommand(const std::vector<std::string>& arguments);
 int PlanCommand(const std::vector<std::string>& arguments);

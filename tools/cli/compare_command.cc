@@ -2,13 +2,13 @@
 
 #include <cmath>
 
+#include "common/base/environment.h"
 #include "common/base/report.h"
 #include "common/plan/limits.h"
 #include "tools/cli/cluster_flags.h"
 #include "tools/cli/commands.h"
 #include "tools/compare/reports.h"
 #include "tools/launch/run_folder.h"
-#include "trainer/job/environment.h"
 
 namespace gradwire {
 namespace {

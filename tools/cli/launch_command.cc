@@ -2,11 +2,11 @@
 
 #include <cstdlib>
 
+#include "common/base/environment.h"
 #include "common/base/report.h"
 #include "tools/cli/cluster_flags.h"
 #include "tools/cli/commands.h"
 #include "tools/launch/run_folder.h"
-#include "trainer/job/environment.h"
 
 namespace gradwire {
 namespace {

@@ -1,4 +1,5 @@
 #include "common/base/report.h"
+#include "common/base/version.h"
 #include "tools/cli/commands.h"
 
 namespace gradwire {
@@ -9,6 +10,7 @@ constexpr char kUsage[] = R"(Usage: gradwire COMMAND [FLAGS]
   launch     Run a job's pservers and trainers on this machine
   compare    Run a job locally and distributed, and compare the losses and weights
   plan       Show how a model is cut into blocks, and which pserver holds each
+  bench      Measure the speed of a collective
 
 `gradwire COMMAND --help` lists a command's flags.)";
 
@@ -16,6 +18,11 @@ int Main(const std::string& command, const std::vector<std::string>& arguments) 
   if (command == "launch") return LaunchCommand(arguments);
   if (command == "compare") return CompareCommand(arguments);
   if (command == "plan") return PlanCommand(arguments);
+  if (command == "bench") return BenchCommand(arguments);
+  if (command == "--version") {
+    Print(absl::StrCat("gradwire ", kVersion));
+    return 0;
+  }
   if (command == "--help" || command == "-h" || command == "help") {
     Print(kUsage);
     return 0;

@@ -5,9 +5,9 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_split.h"
+#include "common/base/environment.h"
 #include "common/base/file.h"
 #include "common/base/report.h"
-#include "trainer/job/environment.h"
 
 namespace gradwire {
 namespace {

@@ -10,10 +10,10 @@
 
 #include "absl/strings/str_join.h"
 #include "common/base/clock.h"
+#include "common/base/environment.h"
 #include "common/base/report.h"
 #include "common/rpc/endpoint.h"
 #include "tools/launch/line_splitter.h"
-#include "trainer/job/environment.h"
 
 namespace gradwire {
 namespace {
@@ -89,7 +89,7 @@ class Launcher {
     }
     GW_ASSIGN_OR_RETURN(Environment environment, TrainerEnvironment(endpoints));
     for (int i = 0; i < options_.trainers; ++i) {
-      if (!options_.alone) environment[env::kRank] = environment["LOCAL_RANK"] = absl::StrCat(i);
+      if (!options_.alone) environment[env::kRank] = environment[env::kLocalRank] = absl::StrCat(i);
       GW_RETURN_IF_ERROR(Start(absl::StrCat("trainer-", i), options_.command, environment));
       processes_.back().is_trainer = true;
     }
@@ -98,15 +98,15 @@ class Launcher {
 
   absl::StatusOr<Environment> TrainerEnvironment(const std::vector<std::string>& endpoints) const {
     Environment environment = options_.environment;
-    for (const char* name : {env::kEndpoints, env::kRank, env::kWorldSize, "LOCAL_RANK",
-                             "MASTER_ADDR", "MASTER_PORT"}) {
+    for (const char* name : {env::kEndpoints, env::kRank, env::kWorldSize, env::kLocalRank,
+                             env::kMasterAddr, env::kMasterPort}) {
       environment[name] = std::nullopt;
     }
     if (options_.alone) return environment;
     // Not held, since the program that binds it may not allow for that.
     GW_ASSIGN_OR_RETURN(const PortReservation master, ReservePort({kLoopback, 0}));
-    environment["MASTER_ADDR"] = kLoopback;
-    environment["MASTER_PORT"] = absl::StrCat(master.port);
+    environment[env::kMasterAddr] = kLoopback;
+    environment[env::kMasterPort] = absl::StrCat(master.port);
     environment[env::kWorldSize] = absl::StrCat(options_.trainers);
     if (!endpoints.empty()) environment[env::kEndpoints] = absl::StrJoin(endpoints, ",");
     if (options_.timeout) environment[env::kTimeout] = absl::FormatDuration(*options_.timeout);

@@ -7,12 +7,12 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "common/base/environment.h"
 #include "common/base/machine.h"
 #include "common/base/report.h"
 #include "common/rpc/endpoint.h"
 #include "common/rpc/transport.h"
 #include "gradwire/gradwire.h"
-#include "trainer/job/environment.h"
 #include "trainer/job/job_flags.h"
 #include "trainer/job/train.h"
 
@@ -39,17 +39,6 @@ void AddClusterFlags(FlagSet& flags, ClusterFlags& cluster) {
   flags.Add("trainers", &cluster.trainers, "The number of trainers. [$WORLD_SIZE]");
   flags.Add("timeout", &cluster.timeout,
             "How long to wait for a peer that is absent or silent. [$GRADWIRE_TIMEOUT, or 60s]");
-}
-
-// Leaves a value that is set as it is.
-template <typename T>
-absl::Status ReadVariable(const char* name, std::optional<T>& value) {
-  const char* text = std::getenv(name);
-  std::string ignored;
-  if (value || text == nullptr || absl::ParseFlag<T>(text, &value.emplace(), &ignored)) {
-    return absl::OkStatus();
-  }
-  return Invalid("the environment variable ", name, " cannot be '", text, "'");
 }
 
 absl::Status ResolveCluster(ClusterFlags flags, SessionOptions& cluster) {

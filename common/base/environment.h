@@ -1,0 +1,48 @@
+// The environment variables through which launchers speak to a program. The docs say what they
+// mean.
+
+#pragma once
+
+#include <cstdlib>
+#include <optional>
+#include <string>
+
+#include "absl/flags/marshalling.h"
+#include "common/base/status.h"
+
+namespace gradwire::env {
+
+inline constexpr char kEndpoints[] = "GRADWIRE_ENDPOINTS";
+inline constexpr char kRank[] = "RANK";
+inline constexpr char kWorldSize[] = "WORLD_SIZE";
+inline constexpr char kLocalRank[] = "LOCAL_RANK";
+inline constexpr char kMasterAddr[] = "MASTER_ADDR";
+inline constexpr char kMasterPort[] = "MASTER_PORT";
+inline constexpr char kListen[] = "GRADWIRE_LISTEN";
+inline constexpr char kAdvertise[] = "GRADWIRE_ADVERTISE";
+inline constexpr char kTimeout[] = "GRADWIRE_TIMEOUT";
+inline constexpr char kThreads[] = "OMP_NUM_THREADS";
+inline constexpr char kProgress[] = "GRADWIRE_PROGRESS";
+inline constexpr char kCompareDir[] = "GRADWIRE_COMPARE_DIR";
+inline constexpr char kCompareSteps[] = "GRADWIRE_COMPARE_STEPS";
+
+// What trainer 0 writes into the folder that kCompareDir names.
+inline constexpr char kCompareMetricsFile[] = "metrics.jsonl";
+inline constexpr char kCompareModelFile[] = "model.safetensors";
+
+}  // namespace gradwire::env
+
+namespace gradwire {
+
+// Leaves a value that is set as it is.
+template <typename T>
+absl::Status ReadVariable(const char* name, std::optional<T>& value) {
+  const char* text = std::getenv(name);
+  std::string ignored;
+  if (value || text == nullptr || absl::ParseFlag<T>(text, &value.emplace(), &ignored)) {
+    return absl::OkStatus();
+  }
+  return Invalid("the environment variable ", name, " cannot be '", text, "'");
+}
+
+}  // namespace gradwire

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "common/base/mutex.h"
+#include "common/base/status.h"
+#include "common/collective/array.h"
+#include "proto/collective.pb.h"
+
+namespace gradwire::collective {
+
+using Announce = v1::Announce;
+
+// One member's call, shared between its caller and the engine.
+class Operation {
+ public:
+  // Fixed before the engine sees it.
+  uint64_t channel = 0;
+  // Ranks in the world, in the group's order.
+  std::vector<int> members;
+  // Without the two arrays, which the engine adds.
+  Announce announce;
+  std::optional<Array> input;
+  std::optional<Array> output;
+
+  // The rest is thread-safe.
+
+  // Somebody has begun to wait for it.
+  std::atomic<bool> awaited = false;
+  std::atomic<bool> cancelled = false;
+
+  void Complete(absl::StatusOr<Result> result);
+  // Null if it is not complete in time. The result never changes.
+  const absl::StatusOr<Result>* WaitFor(absl::Duration timeout);
+
+ private:
+  Mutex mutex_;
+  std::condition_variable completed_;
+  std::optional<absl::StatusOr<Result>> result_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace gradwire::collective

@@ -1,0 +1,33 @@
+// How ranks find each other. Each function waits at most the options' timeout, and its error names
+// the ranks that are absent.
+
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/collective/communicator.h"
+#include "common/rpc/transport.h"
+
+namespace gradwire::collective {
+
+inline constexpr char kExchangeMethod[] = "/gradwire.v1.Collective/Exchange";
+
+// Returns every rank's address, by way of rank 0 at the master address. The port is free again
+// before any rank gets past ConnectMesh, so the program can use it for something else.
+absl::StatusOr<std::vector<std::string>> ExchangeThroughMaster(const Options& options,
+                                                               const std::string& address);
+
+struct Mesh {
+  // By rank; this one's own stream is 0.
+  std::vector<StreamId> streams;
+  std::vector<absl::Duration> timeouts;
+  // What ranks that were ready sooner have sent already.
+  std::vector<Transport::Event> backlog;
+};
+
+// Gives this rank a stream to every other. `transport` listens on this rank's address.
+absl::StatusOr<Mesh> ConnectMesh(const Options& options, const std::vector<std::string>& addresses,
+                                 Transport& transport);
+
+}  // namespace gradwire::collective
