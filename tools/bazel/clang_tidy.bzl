@@ -17,6 +17,7 @@ def _clang_tidy_impl(target, ctx):
         args.add_all(context.defines, format_each = "-D%s")
         args.add_all(context.quote_includes, before_each = "-iquote")
         args.add_all(context.includes, format_each = "-I%s")
+        args.add_all(context.system_includes, before_each = "-isystem")
         ctx.actions.run_shell(
             inputs = depset([source, ctx.file._config], transitive = [context.headers]),
             outputs = [report],

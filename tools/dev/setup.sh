@@ -12,7 +12,7 @@ readonly BAZEL_VERSION BAZEL_HOME=$CACHE/bazel-$BAZEL_VERSION
 declare -rA PACKAGES=(
   [build]="ca-certificates g++ pkg-config protobuf-compiler libprotobuf-dev libgrpc++-dev
     libabsl-dev libc-ares-dev libre2-dev libssl-dev libdnnl-dev libhwy-dev libxxhash-dev zlib1g-dev
-    nlohmann-json3-dev libgtest-dev libgmock-dev"
+    nlohmann-json3-dev libgtest-dev libgmock-dev pybind11-dev python3-dev"
   [data]="dataset-fashion-mnist"
   [python]="python3-venv"
   [lint]="clang-format clang-tidy libomp-dev shellcheck git"

@@ -1,0 +1,155 @@
+"""Connections, groups and calls that are under way."""
+
+import atexit
+import math
+import operator
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gradwire import _native
+from gradwire._arrays import Staged
+from gradwire._errors import CollectiveError
+
+# In the order of proto/collective.proto.
+OPS = ["sum", "mean", "max", "min", "product", "band", "bor", "bxor"]
+
+
+class Handle:
+    """A call that is under way. Leave its arrays alone until it has completed."""
+
+    def __init__(
+        self, world: "World", work: _native.Work, finish: Callable[[_native.Result], Any]
+    ) -> None:
+        self._world, self._work = world, work
+        self._finish: Callable[[_native.Result], Any] | None = finish
+        self._value: Any = None
+        self._lock = threading.Lock()
+
+    def wait(self, timeout: float | None = None) -> Any:
+        """Returns the call's result or raises its error. After a TimeoutError it still goes on."""
+        self._world.check_process()
+        result = self._work.wait(math.inf if timeout is None else timeout)
+        if result is None:
+            raise TimeoutError(f"the call did not complete within {timeout} s")
+        with self._lock:
+            if self._finish is not None:
+                self._value, self._finish = self._finish(result), None
+                self._world.lent.pop(self._work, None)
+        return self._value
+
+    def is_completed(self) -> bool:
+        """If so, the results are in place. It raises the error of a call that has failed."""
+        if self._work.done():
+            self.wait()
+        return self._finish is None
+
+
+class World:
+    """One process's connections to the ranks of a job."""
+
+    def __init__(
+        self,
+        options: _native.Options,
+        timeout: float,
+        exchange: Callable[[str], list[str]] | None = None,
+    ) -> None:
+        self.connection = _native.Connection(options, timeout, exchange)
+        self.rank = options.rank
+        self.group = Group(self, self.connection.world(), range(options.world_size))
+        # The device of received tensors, if the rank has one.
+        self.device: str | None = None
+        # The memory that native calls may still use.
+        self.lent: dict[_native.Work, object] = {}
+        # Calls whose caller has not waited, and whose errors are still to be raised.
+        self.detached: list[Handle] = []
+        self._pid = os.getpid()
+        _worlds.add(self)
+
+    def check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise CollectiveError("a process group cannot be used in a forked child")
+
+    def close(self, *, wait: bool = True) -> None:
+        try:
+            if wait and os.getpid() == self._pid:
+                for handle in self.detached:
+                    handle.wait()
+        finally:
+            self.connection.close()
+            self.detached.clear()
+            self.lent.clear()
+            _worlds.discard(self)
+
+
+class Group:
+    """Some of a job's ranks, as `dist.new_group` makes them."""
+
+    def __init__(self, world: World, native: _native.Group | None, ranks: Sequence[int]) -> None:
+        self._world, self._native = world, native
+        self.ranks = tuple(ranks)
+        """The members' ranks in the world."""
+        self.rank = -1 if native is None else self.ranks.index(world.rank)
+        """This process's position among them, or -1."""
+
+    def __repr__(self) -> str:
+        return f"Group(ranks={list(self.ranks)})"
+
+    def _start(
+        self,
+        kind: str,
+        source: Staged | None = None,
+        *,
+        output: Staged | None = None,
+        finish: Callable[[_native.Result], Any] | None = None,
+        root: int = 0,
+        op: str = "sum",
+        tag: int = 0,
+        ragged: bool = False,
+        splits: Sequence[int] = (),
+        label: str = "",
+    ) -> Handle:
+        """Begins a call of common/collective/group.h. `finish` makes its value from its result."""
+        world = self._world
+        world.check_process()
+        if self._native is None:
+            raise ValueError(f"rank {world.rank} is not in {self}")
+        if not isinstance(op, str) or op.lower() not in OPS:
+            raise ValueError(f"op must be one of {', '.join(OPS)}, not {op!r}")
+        for work in list(world.lent):
+            if work.done():
+                world.lent.pop(work, None)
+        work = self._native.start(
+            kind,
+            source.raw if source else None,
+            output.raw if output else None,
+            operator.index(root),
+            OPS.index(op.lower()),
+            tag,
+            ragged,
+            splits,
+            label,
+            source.place if source else "",
+        )
+        world.lent[work] = (source, output)
+        return Handle(world, work, finish or (lambda _: output.write_back() if output else None))
+
+
+_worlds: set[World] = set()
+
+
+@atexit.register
+def _close_all() -> None:
+    # After an uncaught exception, nothing should hold up the exit.
+    for world in list(_worlds):
+        world.close(wait=not hasattr(sys, "last_value"))
+
+
+def _abandon_all() -> None:
+    for world in _worlds:
+        world.connection.abandon()
+
+
+os.register_at_fork(after_in_child=_abandon_all)

@@ -1,0 +1,234 @@
+"""A `torch.distributed` process group over Gradwire's collectives, with connections of its own."""
+
+import concurrent.futures
+import datetime
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as c10d
+from torch import Tensor
+
+from gradwire import _native
+from gradwire._arrays import Staged, from_result, split_rows
+from gradwire._group import Handle, World
+from gradwire._world import exchange_through_store
+
+NAME = "gradwire"
+_OPS = {
+    "SUM": "sum",
+    "AVG": "mean",
+    "MAX": "max",
+    "MIN": "min",
+    "PRODUCT": "product",
+    "BAND": "band",
+    "BOR": "bor",
+    "BXOR": "bxor",
+}
+
+
+def _op_of(options: Any) -> str:
+    op = c10d.ReduceOp.SUM if options is None else options.reduceOp
+    for name, ours in _OPS.items():
+        if op == getattr(c10d.ReduceOp, name):
+            return ours
+    raise ValueError(f"the {NAME} back end has only the reductions {', '.join(_OPS)}")
+
+
+def _only(items: list[Any]) -> Any:
+    if len(items) != 1:
+        raise ValueError(f"the {NAME} back end takes one tensor for each rank, not {len(items)}")
+    return items[0]
+
+
+def _joined(tensors: list[Tensor]) -> Staged:
+    return Staged(torch.cat([tensor.detach().reshape(-1) for tensor in tensors]))
+
+
+def _fill(outputs: list[Tensor]) -> Callable[[_native.Result], None]:
+    """Copies each rank's rows of a result to that rank's tensor."""
+
+    def finish(result: _native.Result) -> None:
+        if result.has_array:
+            for output, part in zip(
+                outputs, split_rows(from_result(result, "cpu"), result.rows), strict=True
+            ):
+                if output.dtype != part.dtype or output.numel() != part.numel():
+                    raise ValueError(
+                        f"an output of {output.dtype} {list(output.shape)} cannot hold {part.dtype} {list(part.shape)}"
+                    )
+                output.detach().copy_(part.reshape(output.shape))
+
+    return finish
+
+
+def _master_host(store: Any) -> str:
+    """A host that all ranks can reach, by which each finds out its own address."""
+    while isinstance(store, c10d.PrefixStore):
+        store = store.underlying_store
+    return str(getattr(store, "host", "") or os.environ.get("MASTER_ADDR", "127.0.0.1"))
+
+
+class Work(c10d.Work):
+    def __init__(
+        self, handles: list[Handle], outputs: list[Tensor], waiter: concurrent.futures.Executor
+    ) -> None:
+        super().__init__()
+        self._handles, self._outputs, self._waiter = handles, outputs, waiter
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        for handle in self._handles:
+            handle.wait(timeout.total_seconds() if timeout else None)
+        return True
+
+    def is_completed(self) -> bool:
+        return all(handle.is_completed() for handle in self._handles)
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def get_future(self) -> Any:
+        # Only an exception in a `then` makes a future that C++ sees as failed.
+        ended = torch.futures.Future()
+        future = ended.then(lambda _: self.result())
+        self._waiter.submit(self.wait).add_done_callback(lambda _: ended.set_result(None))
+        return future
+
+
+class ProcessGroup(c10d.ProcessGroup):
+    """PyTorch calls these methods, with ranks counted within the group."""
+
+    def __init__(self, store: Any, rank: int, size: int, timeout: datetime.timedelta) -> None:
+        super().__init__(rank, size)
+        options = _native.Options.from_environment()
+        options.rank, options.world_size, options.master_addr = rank, size, _master_host(store)
+        # A store may outlive a group of the same name, so each rank counts its visits.
+        visit = c10d.PrefixStore(str(store.add(f"gradwire/visits/{rank}", 1)), store)
+        attempt = c10d.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), visit)
+        exchange = functools.partial(exchange_through_store, attempt, rank, size)
+        self._world = World(options, timeout.total_seconds(), exchange)
+        self._waiter = concurrent.futures.ThreadPoolExecutor(1, NAME)
+        self._start = self._world.group._start
+        self._name = self._description = ""
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    # The base class keeps these two in its C++ back ends, of which this group has none.
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def shutdown(self) -> None:
+        self._world.close()
+        self._waiter.shutdown()
+
+    abort = shutdown
+
+    def _work(self, outputs: list[Tensor], *handles: Handle) -> Work:
+        return Work(list(handles), outputs, self._waiter)
+
+    def _in_place(self, kind: str, tensors: Tensor | list[Tensor], **options: Any) -> Work:
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        staged = [Staged(tensor) for tensor in tensors]
+        return self._work(tensors, *(self._start(kind, s, output=s, **options) for s in staged))
+
+    def _into(self, kind: str, output: Tensor, source: Staged | None, **options: Any) -> Handle:
+        return self._start(kind, source and source.flat(), output=Staged(output).flat(), **options)
+
+    def barrier(self, opts: Any = None) -> Work:
+        return self._work([], self._start("barrier"))
+
+    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
+        return self._in_place("all_reduce", tensors, op=_op_of(opts))
+
+    allreduce_coalesced = allreduce
+
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
+        return self._in_place("reduce", tensors, op=_op_of(opts), root=opts.rootRank)
+
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work:
+        return self._in_place("broadcast", tensors, root=opts.rootRank)
+
+    def allgather(
+        self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None
+    ) -> Work:
+        source, parts = Staged(_only(tensors)), _only(outputs)
+        return self._work(
+            parts, self._start("all_gather", source, ragged=True, finish=_fill(parts))
+        )
+
+    def gather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
+        source, parts = Staged(_only(tensors)), outputs[0] if outputs else []
+        return self._work(
+            parts, self._start("gather", source, root=opts.rootRank, finish=_fill(parts))
+        )
+
+    def scatter(self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Work:
+        source = _joined(tensors[0]) if self.rank() == opts.rootRank else None
+        return self._work(
+            outputs, self._into("scatter", _only(outputs), source, root=opts.rootRank)
+        )
+
+    def reduce_scatter(
+        self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any = None
+    ) -> Work:
+        source = _joined(_only(tensors))
+        return self._work(
+            outputs, self._into("reduce_scatter", _only(outputs), source, op=_op_of(opts))
+        )
+
+    def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> Work:
+        splits = [tensor.numel() for tensor in tensors]
+        handle = self._start(
+            "all_to_all", _joined(tensors), ragged=True, splits=splits, finish=_fill(outputs)
+        )
+        return self._work(outputs, handle)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        return self._work([output], self._into("all_gather", output, Staged(tensor)))
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        return self._work(
+            [output], self._into("reduce_scatter", output, Staged(tensor), op=_op_of(opts))
+        )
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        output_splits: list[int],
+        splits: list[int],
+        opts: Any = None,
+    ) -> Work:
+        handle = self._start(
+            "all_to_all", Staged(tensor), output=Staged(output), ragged=True, splits=splits
+        )
+        return self._work([output], handle)
+
+    # Their names in earlier versions of PyTorch.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    alltoall_base = all_to_all_single
+
+    def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> Work:
+        return self._work(
+            tensors, self._start("send", Staged(_only(tensors)).flat(), root=dst, tag=tag)
+        )
+
+    def recv(self, tensors: list[Tensor], src: int, tag: int = 0) -> Work:
+        return self._work(tensors, self._into("recv", _only(tensors), None, root=src, tag=tag))
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
+        raise NotImplementedError(f"the {NAME} back end needs recv's `src`")

@@ -1,0 +1,186 @@
+"""Ranks that disagree, leave, die, freeze or are interrupted; and the ways to start them."""
+
+import json
+import signal
+import sys
+
+import numpy as np
+import pytest
+
+from gradwire import InvalidCallError, dist
+from gradwire import functional as F
+
+
+def test_every_rank_hears_what_differs_and_can_go_on():
+    @dist.launcher(3)
+    def worker():
+        odd, x, messages = dist.get_rank() == 1, np.zeros((2, 3), np.float32), []
+        for call in [
+            lambda: dist.all_reduce(x.T.copy() if odd else x),
+            lambda: dist.all_gather(x.astype(np.int32) if odd else x),
+            lambda: dist.all_reduce(x, "max" if odd else "sum"),
+            lambda: dist.barrier() if odd else dist.all_reduce(x),
+            lambda: dist.broadcast(x, src=int(odd)),
+            lambda: dist.broadcast(np.zeros(1 << 20, np.float32) if odd else x),
+            lambda: dist.broadcast_object_list([None] * (1 + odd)),
+            lambda: F.scatter(x),
+        ]:
+            with pytest.raises(InvalidCallError) as error:
+                call()
+            messages.append(str(error.value))
+        return messages, F.all_reduce_sum(np.ones(())).item()
+
+    outcomes = worker()
+    assert outcomes[0] == outcomes[1] == outcomes[2]
+    messages, total = outcomes[0]
+    assert total == 3
+    for message, expected in zip(
+        messages,
+        [
+            "shape: ranks 0, 2: all_reduce(sum) of float32 [2, 3]; rank 1: all_reduce(sum) of",
+            "dtype: ranks 0, 2: all_gather of float32 [2, 3]; rank 1: all_gather of int32 [2, 3]",
+            "operation: ranks 0, 2: all_reduce(sum) of float32 [2, 3]; rank 1: all_reduce(max)",
+            "call: ranks 0, 2: all_reduce(sum) of float32 [2, 3]; rank 1: barrier",
+            "root: ranks 0, 2: broadcast of float32 [2, 3] from rank 0; rank 1:",
+            "rank 1 has room for float32 [1048576] but would get float32 [2, 3]",
+            "rank 1: broadcast_object_list(2 objects)",
+            "2 rows cannot be split evenly among 3 ranks",
+        ],
+        strict=True,
+    ):
+        assert expected in message
+
+
+LOOP = """
+    dist.init()
+    x = np.zeros(4 << 20, np.float32)
+    while True:
+        dist.all_reduce(x)
+        print("going")
+"""
+
+
+@pytest.mark.parametrize(
+    ("how", "timeout", "symptom"),
+    [
+        (signal.SIGKILL, "1h", "rank 1 has died"),
+        (signal.SIGSTOP, "4s", "rank 1 has been silent for 4s"),
+    ],
+)
+def test_a_dead_or_frozen_rank_is_named(scripts, how, timeout, symptom):
+    ranks = scripts.ranks(3, LOOP, GRADWIRE_TIMEOUT=timeout)
+    ranks.pop(1).await_output("going").popen.send_signal(how)
+    for rank in ranks:
+        rank.expect(1, "CollectiveError", symptom)
+
+
+def test_a_rank_that_exits_early_is_named_with_what_the_others_did(scripts):
+    first, leaver, last = scripts.ranks(
+        3,
+        """
+        dist.init()
+        if dist.get_rank() != 1:
+            dist.all_reduce(np.zeros(2))
+        """,
+    )
+    leaver.expect(0)
+    for rank in (first, last):
+        rank.expect(
+            1, "rank 1 has exited", "all_reduce(sum) of float64 [2]", "has not made the call"
+        )
+
+
+def test_a_deadlock_is_explained_but_a_slow_rank_is_waited_for(scripts):
+    source = """
+        dist.init()
+        time.sleep(4.5 * dist.get_rank())
+        dist.barrier()
+        print("met")
+        F.remote_recv(0) if dist.get_rank() else dist.barrier()
+    """
+    for rank in scripts.ranks(2, source, GRADWIRE_TIMEOUT="3s"):
+        rank.expect(1, "rank 0: barrier, without rank 1; rank 1: recv from rank 0, without rank 0")
+        assert rank.out == "met\n"
+
+
+def test_ctrl_c_ends_a_wait(scripts):
+    source = """
+        dist.init()
+        time.sleep(600 * dist.get_rank())
+        waiting = dist.barrier(async_op=True)
+        print("waiting")
+        waiting.wait()
+    """
+    rank = scripts.ranks(2, source)[0].await_output("waiting")
+    rank.popen.send_signal(signal.SIGINT)
+    rank.expect(-signal.SIGINT, "KeyboardInterrupt")
+
+
+def test_ctrl_c_ends_a_rendezvous_and_a_timeout_names_the_absent(scripts):
+    port = scripts.cluster.closed_port().split(":")[1]
+    init = f"dist.init(master_addr='127.0.0.1', master_port={port}, world_size=3"
+    interrupt = "import threading; threading.Timer(0.3, os.kill, [os.getpid(), 2]).start()"
+    scripts.run(f"{interrupt}\n{init}, rank=0, timeout=3600)").expect(
+        -signal.SIGINT, "KeyboardInterrupt"
+    )
+    scripts.run(f"{init}, rank=0, timeout=0.5)").expect(1, "ranks 1, 2 did not join within 500ms")
+    scripts.run(f"{init}, rank=1, timeout=0.5)").expect(
+        1, f"rank 0 did not answer at 127.0.0.1:{port}"
+    )
+
+
+def test_a_forked_child_raises_and_the_parent_goes_on(scripts):
+    source = """
+        dist.init()
+        if os.fork() == 0:
+            dist.barrier()
+        os.wait()
+        print(F.all_reduce_sum(np.ones(())))
+    """
+    for rank in scripts.ranks(2, source):
+        assert rank.expect(0, "cannot be used in a forked child").out == "2.0\n"
+
+
+def test_forgetting_init_is_an_error_and_not_a_world_of_one(scripts):
+    scripts.ranks(2, "dist.all_reduce(np.ones(1))")[0].expect(1, "dist.init() has not been called")
+
+
+def test_a_send_is_delivered_even_if_its_rank_exits_at_once(scripts):
+    source = """
+        dist.init()
+        if dist.get_rank() == 0:
+            F.remote_send(np.ones(1 << 20), 1)
+        else:
+            time.sleep(0.5)
+            print(F.remote_recv(0).sum())
+    """
+    assert [rank.expect(0).out for rank in scripts.ranks(2, source)] == ["", "1048576.0\n"]
+
+
+TWICE = """
+    for _ in range(2):
+        dist.init()
+        os.write(1, f"{dist.get_rank()} of {dist.all_gather_object(dist.get_rank())}\\n".encode())
+        dist.shutdown()
+"""
+
+
+def test_gradwire_launch_starts_a_script(scripts):
+    out = scripts.cluster.launch(0, 3, "--", *scripts.write(TWICE), env=scripts.env).expect(0).out
+    assert [out.count(f"[trainer-{rank}] {rank} of [0, 1, 2]\n") for rank in range(3)] == [2, 2, 2]
+
+
+def test_torchrun_starts_a_script_although_it_holds_the_port(scripts):
+    port = scripts.cluster.closed_port().split(":")[1]
+    flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [sys.executable, "-m", "torch.distributed.run", *flags, scripts.write(TWICE)[1]]
+    out = scripts.cluster.start(*command, env=scripts.env).expect(0).out
+    assert sorted(out.splitlines()) == ["0 of [0, 1]"] * 2 + ["1 of [0, 1]"] * 2
+
+
+def test_the_benchmark_prints_one_line_of_json(cluster):
+    flags = ["--size=1MB", "--workers=3", "--steps=5"]
+    line = json.loads(cluster.start("gradwire", "bench", "all_reduce", *flags).expect(0).out)
+    assert (line["size"], line["steps"], len(line["peak_rss_mib"])) == (1 << 20, 5, 3)
+    assert 0 < line["p10_ms"] <= line["median_ms"] <= line["p90_ms"]
+    cluster.start("gradwire", "bench", "all_reduce", "--size=big").expect(2, "such as 4096, 4KB")

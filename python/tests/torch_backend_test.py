@@ -1,0 +1,147 @@
+"""The same programs on the back ends "gloo" and "gradwire"."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as c10d
+
+from gradwire import dist
+
+
+def on_both_backends(size, program):
+    """Returns what `program(rank, size)` gives on each rank, for gloo and for Gradwire."""
+
+    @dist.launcher(size)
+    def worker():
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        import gradwire.torch  # noqa: F401
+
+        rank, outcomes = dist.get_rank(), []
+        store = c10d.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), size, rank == 0)
+        for backend in ("gloo", "gradwire"):
+            c10d.init_process_group(
+                backend, store=c10d.PrefixStore(backend, store), rank=rank, world_size=size
+            )
+            assert c10d.get_backend() == backend
+            outcomes.append(program(rank, size))
+            c10d.barrier()
+            c10d.destroy_process_group()
+        dist.barrier()
+        return outcomes
+
+    return zip(*worker(), strict=True)
+
+
+def plain(value):
+    if isinstance(value, torch.Tensor):
+        return str(value.dtype), tuple(value.shape), value.tolist()
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def mmengine_calls(rank, size):
+    import numpy as np
+    from mmengine import dist as mm
+
+    seen = {}
+    for dtype in (torch.int64, torch.float32):
+        x = torch.arange(6, dtype=dtype).reshape(2, 3) * (rank + 1) - 2
+        for op in ("sum", "mean", "max", "min", "product"):
+            mm.all_reduce(seen.setdefault((dtype, op), x.clone()), op)
+        seen[dtype, "gathers"] = mm.all_gather(x), mm.gather(x, dst=size - 1)
+        mm.broadcast(seen.setdefault((dtype, "broadcast"), x.clone().t()), src=1)
+    np.random.seed(rank)
+    seen["seed"] = mm.sync_random_seed()
+    mm.broadcast_object_list(seen.setdefault("list", ["x" * rank, {rank: None}]), src=1)
+    mixed = {"a": torch.tensor([rank, 1]), "b": torch.full([2, 2], rank / 2)}
+    mm.all_reduce_dict(seen.setdefault("dict", mixed), "mean")
+    seen["objects"] = (
+        mm.all_gather_object([rank] * rank),
+        mm.gather_object({"r": "y" * rank}, dst=1),
+    )
+    seen["results"] = [
+        mm.collect_results(list(range(13))[rank::size], 13, d) for d in ("cpu", "gpu")
+    ]
+    return plain(seen)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_mmengine_gives_what_it_gives_on_gloo(size, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    gloo, ours = on_both_backends(size, mmengine_calls)
+    assert ours == gloo
+    assert ours[0]["results"] == [list(range(13))] * 2
+
+
+def torch_calls(rank, size):
+    x, seen = torch.arange(2.0 * size) + 10 * rank, {}
+
+    def out(name, count):
+        return seen.setdefault(name, torch.zeros(count))
+
+    work = c10d.all_reduce(out("async", 3).add_(rank), async_op=True)
+    seen["future"] = work.get_future().wait()
+    c10d.reduce(reduced := x.clone(), dst=1, op=c10d.ReduceOp.MAX)
+    seen["reduce"] = reduced if rank == 1 else None
+    c10d.scatter(out("scatter", 2), list(x.chunk(size)) if rank == 1 else None, src=1)
+    c10d.all_gather_into_tensor(out("gather", 2 * size * size), x)
+    c10d.reduce_scatter_tensor(out("reduce_scatter", 2), x)
+    c10d.reduce_scatter(out("reduce_scatter_list", 2), list(x.chunk(size)))
+    c10d.all_to_all_single(out("all_to_all", 2 * size), x)
+    c10d.all_to_all_single(
+        out("uneven", size * rank), x[: sum(range(size))], [rank] * size, list(range(size))
+    )
+    sends = [c10d.isend(x + tag, (rank + 1) % size, tag=tag) for tag in (1, 2)]
+    for tag in (2, 1):
+        c10d.recv(out(f"recv {tag}", 2 * size), (rank - 1) % size, tag=tag)
+    for send in sends:
+        send.wait()
+    pair = c10d.new_group([0, size - 1])
+    if rank in (0, size - 1):
+        c10d.broadcast(out("pair", 1).add_(rank), src=size - 1, group=pair)
+    return plain(seen)
+
+
+def test_torch_distributed_gives_what_it_gives_on_gloo():
+    gloo, ours = on_both_backends(3, torch_calls)
+    assert ours == gloo
+
+
+def train_with_ddp(rank, size):
+    torch.manual_seed(rank)
+    nn = torch.nn
+    model = nn.Sequential(nn.Linear(300, 400), nn.BatchNorm1d(400), nn.ReLU(), nn.Linear(400, 3))
+    model.unused = nn.Parameter(torch.ones(2))
+    ddp = nn.parallel.DistributedDataParallel(
+        model, bucket_cap_mb=0.001, find_unused_parameters=True
+    )
+    optimizer = torch.optim.SGD(ddp.parameters(), lr=0.1, momentum=0.9)
+    for _ in range(5):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(ddp(torch.randn(8, 300)), torch.randint(3, [8])).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+# A sum of two has one order, and gloo adds three in another order than by rank.
+@pytest.mark.parametrize(("size", "tolerance"), [(2, 0), (3, 1e-5)])
+def test_ddp_trains_to_the_weights_that_it_does_on_gloo(size, tolerance):
+    gloo, ours = on_both_backends(size, train_with_ddp)
+    torch.testing.assert_close(ours, gloo, rtol=0, atol=tolerance)
+    assert torch.equal(ours[0]["0.weight"], ours[-1]["0.weight"])
+
+
+def test_a_rank_that_dies_under_ddp_is_named(scripts):
+    source = """
+        import torch, gradwire.torch
+        torch.distributed.init_process_group("gradwire")
+        dist.init()  # Beside PyTorch's store, which holds MASTER_PORT.
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        loss = model(torch.ones(2)).sum()
+        dist.barrier()
+        F.remote_recv(0) if dist.get_rank() else F.remote_send(np.ones(1), 1)
+        os._exit(9) if dist.get_rank() else loss.backward()
+    """
+    scripts.ranks(2, source)[0].expect(1, "rank 1 has died")
