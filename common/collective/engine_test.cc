@@ -128,8 +128,11 @@ struct RandomCall {
   explicit RandomCall(World& world, uint64_t channel = 0)
       : kind(static_cast<Announce::Kind>(1 + world.random() % 8)),
         root(world.random() % world.size()) {
-    constexpr int kSizes[] = {0, 3, 5'000, 20'000, 70'001};
-    inputs.assign(world.size(), Values(kSizes[world.random() % 5] * world.size()));
+    // Empty, eager, of one chunk, and now and then of more than a window.
+    constexpr int kSizes[] = {0, 3, 5'000, 20'000, 300'001};
+    inputs.assign(
+        world.size(),
+        Values((world.random() % 40 == 0 ? 1'400'000 : kSizes[world.random() % 5]) * world.size()));
     for (Values& values : inputs)
       std::iota(values.begin(), values.end(), world.random() % 1'000'000);
     buffers = inputs;

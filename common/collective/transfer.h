@@ -11,7 +11,8 @@
 
 namespace gradwire::collective {
 
-inline constexpr size_t kChunkBytes = 256 << 10;
+// Each costs a round trip; see SharedChannelArguments.
+inline constexpr size_t kChunkBytes = 1 << 20;
 
 using Body = v1::PeerMessage::BodyCase;
 

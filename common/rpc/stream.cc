@@ -68,6 +68,7 @@ std::vector<std::pair<const char*, int>> SharedChannelArguments() {
   return {
       {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, kMaxMessageBytes},
       // Left to size its own window, gRPC buffers hundreds of megabytes ahead of a busy reader.
+      // Without, a sender is held to the message that is being read and 64 KiB more.
       {GRPC_ARG_HTTP2_BDP_PROBE, 0},
       {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20},
       {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 << 20},
