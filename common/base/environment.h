@@ -7,8 +7,7 @@
 #include <optional>
 #include <string>
 
-#include "absl/flags/marshalling.h"
-#include "common/base/status.h"
+#include "common/base/flags.h"
 
 namespace gradwire::env {
 
@@ -42,7 +41,7 @@ absl::Status ReadVariable(const char* name, std::optional<T>& value) {
   if (value || text == nullptr || absl::ParseFlag<T>(text, &value.emplace(), &ignored)) {
     return absl::OkStatus();
   }
-  return Invalid("the environment variable ", name, " cannot be '", text, "'");
+  return Invalid("the environment variable ", name, " needs ", Expected<T>(), ", not '", text, "'");
 }
 
 }  // namespace gradwire

@@ -89,11 +89,11 @@ absl::Status FlagSet::Read(absl::Span<const std::string> arguments) {
     const Flag* flag = Find(name);
     if (flag == nullptr && !value && absl::StartsWith(name, "no")) {
       flag = Find(name.substr(2));
-      if (flag != nullptr && flag->expected != kBool) flag = nullptr;
+      if (flag != nullptr && flag->expected != kExpectedBool) flag = nullptr;
       value = "false";
     }
     if (flag == nullptr) return UnknownFlag(name);
-    if (!value && flag->expected == kBool) value = "true";
+    if (!value && flag->expected == kExpectedBool) value = "true";
     if (!value) {
       if (i + 1 == arguments.size() || absl::StartsWith(arguments[i + 1], "--")) {
         return Invalid("--", name, " needs ", flag->expected);

@@ -17,6 +17,19 @@
 
 namespace gradwire {
 
+inline constexpr absl::string_view kExpectedBool = "true or false";
+
+// What a value of this type looks like, for errors.
+template <typename T>
+absl::string_view Expected() {
+  if (std::is_same_v<T, bool>) return kExpectedBool;
+  if (std::is_unsigned_v<T>) return "a whole number from 0";
+  if (std::is_integral_v<T>) return "a whole number";
+  if (std::is_floating_point_v<T>) return "a number";
+  if (std::is_same_v<T, absl::Duration>) return "a duration with its unit, such as 30s";
+  return "a value";
+}
+
 // Takes `--name=value`, `--name value`, and `--name` or `--noname` for a bool. A dash in a name
 // counts as an underscore. The last of repeated flags wins.
 class FlagSet {
@@ -71,17 +84,7 @@ class FlagSet {
     std::function<bool(absl::string_view)> read;
     std::string section;
   };
-  static constexpr absl::string_view kBool = "true or false";
 
-  template <typename T>
-  static absl::string_view Expected() {
-    if (std::is_same_v<T, bool>) return kBool;
-    if (std::is_unsigned_v<T>) return "a whole number from 0";
-    if (std::is_integral_v<T>) return "a whole number";
-    if (std::is_floating_point_v<T>) return "a number";
-    if (std::is_same_v<T, absl::Duration>) return "a duration with its unit, such as 30s";
-    return "a value";
-  }
   template <typename T>
   static bool Read(absl::string_view text, T* value) {
     std::string ignored;

@@ -211,6 +211,9 @@ std::string Describe(const Announce& announce) {
     const Spec& spec = announce.has_input() ? announce.input() : announce.output();
     absl::StrAppend(&text, " of ", Format(spec.type(), ShapeOf(spec)));
   }
+  if (kind == Announce::SEND && announce.has_input()) {
+    return absl::StrCat(text, " to rank ", announce.receiver());
+  }
   if (FromRoot(kind) || ToRoot(kind))
     absl::StrAppend(&text, ToRoot(kind) ? " to" : " from", " rank ", announce.root());
   return text;

@@ -109,6 +109,10 @@ Communicator::Communicator(const std::shared_ptr<Driver>& driver, int world_size
 
 Communicator::~Communicator() { state_->driver->Close(); }
 
+const std::vector<std::string>& Communicator::addresses() const {
+  return state_->driver->addresses();
+}
+
 absl::StatusOr<Group> Communicator::NewGroup(const std::vector<int>& ranks) {
   const std::set<int> distinct(ranks.begin(), ranks.end());
   if (!distinct.contains(world_.rank()) || distinct.size() != ranks.size() ||

@@ -45,6 +45,8 @@ class Communicator {
   ~Communicator();
 
   const Group& world() const { return world_; }
+  // Where each rank listens; empty in a world of one.
+  const std::vector<std::string>& addresses() const;
 
   // A group of some ranks, in that order, among them this one. It takes no communication. Members
   // that make several groups of the same ranks must make them in the same order.

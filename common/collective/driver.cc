@@ -7,6 +7,7 @@ namespace gradwire::collective {
 Driver::Driver(int rank, std::unique_ptr<Transport> transport, Mesh mesh)
     : rank_(rank),
       streams_(mesh.streams),
+      addresses_(mesh.addresses),
       timeout_(mesh.timeouts[rank]),
       engine_(rank, mesh.timeouts, clock_.Now()),
       transport_(std::move(transport)) {

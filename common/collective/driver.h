@@ -18,6 +18,7 @@ class Driver {
   ~Driver() { Close(); }
 
   int rank() const { return rank_; }
+  const std::vector<std::string>& addresses() const { return addresses_; }
   void Submit(std::shared_ptr<Operation> operation);
   // Fails the calls that are under way, and waits a little for the peers to hear of it.
   void Close();
@@ -29,6 +30,7 @@ class Driver {
 
   const int rank_;
   const std::vector<StreamId> streams_;
+  const std::vector<std::string> addresses_;
   const absl::Duration timeout_;
   AwakeClock clock_;
   Engine engine_;

@@ -120,9 +120,9 @@ void Engine::Advance(Channel& channel) {
   Run& run = *channel.run;
   if (channel.sequence >= channel.broken_at) return Fail(channel, channel.failure);
   if (run.operation->cancelled || left_) {
-    return Fail(channel, absl::CancelledError(absl::StrCat("rank ", rank_,
-                                                           left_ ? " exited during " : " gave up ",
-                                                           Describe(*run.announces[run.me]))));
+    return Fail(channel, absl::CancelledError(absl::StrCat(
+                             "rank ", rank_, left_ ? " exited during " : " gave up ",
+                             Describe(*run.announces[run.me]), " (", WhoDidWhat(run), ")")));
   }
   const auto awaits_anyone = [&] {
     for (size_t i = 0; i < run.announces.size(); ++i) {
@@ -248,12 +248,17 @@ absl::Status Engine::CheckPeersAreThere(const Run& run) const {
     if (!fate.empty() && run.Awaits(i)) gone.push_back(absl::StrCat("rank ", ranks[i], " ", fate));
   }
   if (gone.empty()) return absl::OkStatus();
+  return absl::UnavailableError(
+      absl::StrCat(absl::StrJoin(gone, "; "), " (", WhoDidWhat(run), ")"));
+}
+
+std::string Engine::WhoDidWhat(const Run& run) {
+  const std::vector<int>& ranks = run.operation->members;
   std::vector<std::string> doing(ranks.size(), "has not made the call");
   for (size_t i = 0; i < ranks.size(); ++i) {
     if (run.announces[i]) doing[i] = Describe(*run.announces[i]);
   }
-  return absl::UnavailableError(
-      absl::StrCat(absl::StrJoin(gone, "; "), " (", ListByRank(ranks, doing), ")"));
+  return ListByRank(ranks, doing);
 }
 
 void Engine::Break(Channel& channel, uint64_t sequence, const absl::Status& cause) {
@@ -310,11 +315,12 @@ void Engine::UpdatePresence(absl::Time now) {
   for (const auto& [id, channel] : active_) {
     Run& run = *channel->run;
     const auto awaited = [](const std::shared_ptr<Operation>& operation) {
-      return operation->awaited.load();
+      return operation->awaited();
     };
-    if (!run.awaited_since &&
-        (awaited(run.operation) ||
-         std::any_of(channel->queue.begin(), channel->queue.end(), awaited))) {
+    if (!awaited(run.operation) &&
+        std::none_of(channel->queue.begin(), channel->queue.end(), awaited)) {
+      run.awaited_since.reset();
+    } else if (!run.awaited_since) {
       run.awaited_since = now;
     }
     if (run.ended || run.transfer || now - run.awaited_since.value_or(now) <= peers_[rank_].timeout)

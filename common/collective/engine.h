@@ -91,6 +91,7 @@ class Engine {
   void Deliver(Channel& channel);
   void OnAllAnnounced(Channel& channel);
   absl::Status CheckPeersAreThere(const Run& run) const;
+  static std::string WhoDidWhat(const Run& run);
   void Break(Channel& channel, uint64_t sequence, const absl::Status& cause);
   // Ends the run in a way that the other members cannot know of, and tells them.
   void Fail(Channel& channel, const absl::Status& cause);

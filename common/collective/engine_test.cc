@@ -31,7 +31,7 @@ class World {
     operation->input = Array{DType::kInt32, {static_cast<int64_t>(values.size())}, values.data()};
     if (kind == Announce::ALL_REDUCE || kind == Announce::BROADCAST)
       operation->output = operation->input;
-    operation->awaited = true;
+    operation->waiters = 1;
     engines[rank].Submit(operation);
     Flush(rank);
     return operation;

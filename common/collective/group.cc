@@ -34,6 +34,7 @@ Work Group::Start(Call call, CallOptions options) const {
   announce.set_kind(call.kind);
   announce.set_op(static_cast<Announce::Op>(call.op));
   announce.set_root(call.root);
+  if (call.kind == Announce::SEND) announce.set_receiver(ranks_[1]);
   announce.set_label(std::move(options.label));
   announce.set_note(std::move(options.note));
   announce.set_ragged(options.ragged);

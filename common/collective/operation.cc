@@ -12,14 +12,18 @@ void Operation::Complete(absl::StatusOr<Result> result) {
   completed_.notify_all();
 }
 
+bool Operation::awaited() const { return waiters > 0 || MonotonicSeconds() - last_wait_ < 0.1; }
+
 const absl::StatusOr<Result>* Operation::WaitFor(absl::Duration timeout) {
-  if (timeout > absl::ZeroDuration()) awaited = true;
   const double deadline = MonotonicSeconds() + absl::ToDoubleSeconds(timeout);
   MutexLock lock(mutex_);
   while (!result_) {
     const double left = deadline - MonotonicSeconds();
     if (left <= 0) return nullptr;
+    ++waiters;
     lock.WaitFor(completed_, std::min(left, 3600.0));
+    last_wait_ = MonotonicSeconds();
+    --waiters;
   }
   return &*result_;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <cmath>
 #include <optional>
 #include <vector>
 
@@ -28,15 +29,17 @@ class Operation {
 
   // The rest is thread-safe.
 
-  // Somebody has begun to wait for it.
-  std::atomic<bool> awaited = false;
+  std::atomic<int> waiters = 0;
   std::atomic<bool> cancelled = false;
 
+  // Somebody is waiting for it, or was a moment ago, since a caller may wait in slices.
+  bool awaited() const;
   void Complete(absl::StatusOr<Result> result);
   // Null if it is not complete in time. The result never changes.
   const absl::StatusOr<Result>* WaitFor(absl::Duration timeout);
 
  private:
+  std::atomic<double> last_wait_ = -INFINITY;
   Mutex mutex_;
   std::condition_variable completed_;
   std::optional<absl::StatusOr<Result>> result_ ABSL_GUARDED_BY(mutex_);

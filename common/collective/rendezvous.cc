@@ -182,7 +182,7 @@ absl::StatusOr<Mesh> ConnectMesh(const Options& options, const std::vector<std::
   own.mutable_hello()->set_job(Fingerprint(absl::StrJoin(addresses, ",")));
   const Frame hello{own.SerializeAsString()};
   Mesh mesh{std::vector<StreamId>(options.world_size),
-            std::vector(options.world_size, options.timeout)};
+            std::vector(options.world_size, options.timeout), addresses};
   std::vector<int> absent;
   for (int rank = 0; rank < options.world_size; ++rank) {
     if (rank != options.rank) absent.push_back(rank);

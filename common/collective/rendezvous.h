@@ -22,6 +22,7 @@ struct Mesh {
   // By rank; this one's own stream is 0.
   std::vector<StreamId> streams;
   std::vector<absl::Duration> timeouts;
+  std::vector<std::string> addresses;
   // What ranks that were ready sooner have sent already.
   std::vector<Transport::Event> backlog;
 };

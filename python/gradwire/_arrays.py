@@ -105,7 +105,7 @@ def from_result(result: _native.Result, place: str, rows: slice | None = None) -
     """Wraps the result's memory. `place` is "numpy", or the device of a PyTorch tensor."""
     if not result.has_array:
         return None
-    name, data = DTYPES[result.dtype], np.frombuffer(result, np.uint8)
+    name, data = DTYPES[result.dtype], np.frombuffer(memoryview(result), np.uint8)
     if place == "numpy":
         dtype = importlib.import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name
         return data.view(dtype).reshape(result.shape)[rows or ...]

@@ -1,6 +1,7 @@
 """Connections, groups and calls that are under way."""
 
 import atexit
+import contextlib
 import math
 import operator
 import os
@@ -12,6 +13,7 @@ from typing import Any
 from gradwire import _native
 from gradwire._arrays import Staged
 from gradwire._errors import CollectiveError
+from gradwire._sockets import let_go, new_sockets, open_sockets
 
 # In the order of proto/collective.proto.
 OPS = ["sum", "mean", "max", "min", "product", "band", "bor", "bxor"]
@@ -31,20 +33,24 @@ class Handle:
     def wait(self, timeout: float | None = None) -> Any:
         """Returns the call's result or raises its error. After a TimeoutError it still goes on."""
         self._world.check_process()
-        result = self._work.wait(math.inf if timeout is None else timeout)
-        if result is None:
-            raise TimeoutError(f"the call did not complete within {timeout} s")
-        with self._lock:
-            if self._finish is not None:
-                self._value, self._finish = self._finish(result), None
-                self._world.lent.pop(self._work, None)
-        return self._value
+        value = self._complete(math.inf if timeout is None else timeout)
+        self._world.settle()
+        return value
 
     def is_completed(self) -> bool:
         """If so, the results are in place. It raises the error of a call that has failed."""
         if self._work.done():
             self.wait()
         return self._finish is None
+
+    def _complete(self, timeout: float) -> Any:
+        result = self._work.wait(timeout)
+        if result is None:
+            raise TimeoutError(f"the call did not complete within {timeout} s")
+        with self._lock:
+            if self._finish is not None:
+                self._value, self._finish = self._finish(result), None
+        return self._value
 
 
 class World:
@@ -56,13 +62,16 @@ class World:
         timeout: float,
         exchange: Callable[[str], list[str]] | None = None,
     ) -> None:
+        before = open_sockets()
         self.connection = _native.Connection(options, timeout, exchange)
+        self.sockets = new_sockets(before, self.connection.addresses())
+        self.on_close: Callable[[], None] = lambda: None
         self.rank = options.rank
         self.group = Group(self, self.connection.world(), range(options.world_size))
         # The device of received tensors, if the rank has one.
         self.device: str | None = None
-        # The memory that native calls may still use.
-        self.lent: dict[_native.Work, object] = {}
+        # The calls that may not have ended, with the memory that they use.
+        self.pending: dict[Handle, object] = {}
         # Calls whose caller has not waited, and whose errors are still to be raised.
         self.detached: list[Handle] = []
         self._pid = os.getpid()
@@ -72,6 +81,15 @@ class World:
         if os.getpid() != self._pid:
             raise CollectiveError("a process group cannot be used in a forked child")
 
+    def settle(self) -> None:
+        """Puts the results of the calls that have ended in place, even if nobody waits for them."""
+        for handle in list(self.pending):
+            if handle._work.done():
+                # Its own `wait` raises the error again.
+                with contextlib.suppress(Exception):
+                    handle._complete(0)
+                self.pending.pop(handle, None)
+
     def close(self, *, wait: bool = True) -> None:
         try:
             if wait and os.getpid() == self._pid:
@@ -80,7 +98,8 @@ class World:
         finally:
             self.connection.close()
             self.detached.clear()
-            self.lent.clear()
+            self.pending.clear()
+            self.on_close()
             _worlds.discard(self)
 
 
@@ -118,9 +137,7 @@ class Group:
             raise ValueError(f"rank {world.rank} is not in {self}")
         if not isinstance(op, str) or op.lower() not in OPS:
             raise ValueError(f"op must be one of {', '.join(OPS)}, not {op!r}")
-        for work in list(world.lent):
-            if work.done():
-                world.lent.pop(work, None)
+        world.settle()
         work = self._native.start(
             kind,
             source.raw if source else None,
@@ -133,8 +150,9 @@ class Group:
             label,
             source.place if source else "",
         )
-        world.lent[work] = (source, output)
-        return Handle(world, work, finish or (lambda _: output.write_back() if output else None))
+        handle = Handle(world, work, finish or (lambda _: output.write_back() if output else None))
+        world.pending[handle] = (source, output)
+        return handle
 
 
 _worlds: set[World] = set()
@@ -150,6 +168,7 @@ def _close_all() -> None:
 def _abandon_all() -> None:
     for world in _worlds:
         world.connection.abandon()
+        let_go(world.sockets)
 
 
 os.register_at_fork(after_in_child=_abandon_all)

@@ -27,7 +27,7 @@ _GRACE_SECONDS = 3
 # How long to wait for the cause, after a rank has only reported that another failed.
 _CAUSE_SECONDS = 1
 # The rank needs the parent's import path before it can import anything of ours.
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from gradwire._rank import main; main(int(sys.argv[1]))"
+_BOOT = "import sys; sys.path[:] = sys.argv[2:]; import gradwire._rank as r; r.main(sys.argv[1])"
 
 
 @dataclasses.dataclass

@@ -23,7 +23,8 @@ def _die_with_parent(descriptor: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def main(descriptor: int) -> None:
+def main(argument: str) -> None:
+    descriptor = int(argument)
     os.set_inheritable(descriptor, False)
     pipe = Connection(descriptor)
     sys.argv, use_gpu, pickled_call = pipe.recv()

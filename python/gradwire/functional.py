@@ -115,5 +115,5 @@ def remote_send(x: Any, dst: int, group: Group | None = None) -> None:
 
 
 def remote_recv(src: int, group: Group | None = None) -> Any:
-    """The next array that `src` sends, with its shape and dtype. A tensor lands on this rank's device."""
+    """The next array that `src` sends. A tensor lands on this rank's device."""
     return _call("recv", None, group, root=src)

@@ -154,14 +154,16 @@ PYBIND11_MODULE(_native, module) {
       .def_readonly("rows", &Result::rows)
       .def_readonly("note", &Result::note);
 
-  py::class_<Work>(module, "Work").def("wait", Wait).def("done", [](const Work& work) {
-    return work.WaitFor(absl::ZeroDuration());
-  });
+  py::class_<Work>(module, "Work")
+      .def("wait", Wait)
+      .def("cancel", &Work::Cancel)
+      .def("done", [](const Work& work) { return work.WaitFor(absl::ZeroDuration()); });
 
   py::class_<Group>(module, "Group").def("start", Start);
 
   py::class_<Connection>(module, "Connection")
       .def(py::init(&Connect))
+      .def("addresses", [](const Connection& c) { return c.Get().addresses(); })
       .def("world", [](const Connection& c) { return c.Get().world(); })
       .def("new_group",
            [](const Connection& c, const std::vector<int>& ranks) {

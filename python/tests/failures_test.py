@@ -141,6 +141,42 @@ def test_a_forked_child_raises_and_the_parent_goes_on(scripts):
         assert rank.expect(0, "cannot be used in a forked child").out == "2.0\n"
 
 
+def test_a_forked_child_does_not_hide_its_ranks_death(scripts, tmp_path):
+    source = """
+        dist.init()
+        if dist.get_rank() == 1:
+            if os.fork() == 0:
+                while not os.path.exists("over"):
+                    time.sleep(0.05)
+            os._exit(9)
+        dist.barrier()
+    """
+    try:
+        scripts.ranks(2, source, GRADWIRE_TIMEOUT="1h")[0].expect(1, "rank 1 has died")
+    finally:
+        (tmp_path / "over").touch()
+
+
+def test_a_wait_that_has_ended_is_no_deadlock(scripts):
+    source = """
+        dist.init()
+        groups = [dist.new_group(), dist.new_group()][:: 1 if dist.get_rank() else -1]
+        first = dist.barrier(groups[0], async_op=True)
+        try:
+            first.wait(0.1)
+        except TimeoutError:
+            time.sleep(4)
+        dist.barrier(groups[1])
+        first.wait()
+    """
+    for rank in scripts.ranks(2, source, GRADWIRE_TIMEOUT="3s"):
+        rank.expect(0)
+
+
+def test_a_timeout_with_no_unit_says_what_it_needs(scripts):
+    scripts.ranks(1, "dist.init()", GRADWIRE_TIMEOUT="3")[0].expect(1, "such as 30s, not '3'")
+
+
 def test_forgetting_init_is_an_error_and_not_a_world_of_one(scripts):
     scripts.ranks(2, "dist.all_reduce(np.ones(1))")[0].expect(1, "dist.init() has not been called")
 
@@ -155,6 +191,18 @@ def test_a_send_is_delivered_even_if_its_rank_exits_at_once(scripts):
             print(F.remote_recv(0).sum())
     """
     assert [rank.expect(0).out for rank in scripts.ranks(2, source)] == ["", "1048576.0\n"]
+
+
+def test_a_rank_can_bind_one_address_and_be_known_by_another(scripts):
+    source = """
+        if os.environ["RANK"] == "1":
+            os.environ.update(GRADWIRE_LISTEN="127.0.0.2", GRADWIRE_ADVERTISE=os.environ["KNOWN"])
+        dist.init(timeout=5)
+        dist.barrier()
+    """
+    for rank in scripts.ranks(3, source, KNOWN="127.0.0.2"):
+        rank.expect(0)
+    scripts.ranks(3, source, KNOWN="127.0.0.3")[2].expect(1, "cannot reach rank 1 at 127.0.0.3:")
 
 
 TWICE = """

@@ -98,6 +98,14 @@ def torch_calls(rank, size):
         c10d.recv(out(f"recv {tag}", 2 * size), (rank - 1) % size, tag=tag)
     for send in sends:
         send.wait()
+    ring = [
+        c10d.P2POp(c10d.isend, x, (rank + 1) % size),
+        c10d.P2POp(c10d.irecv, out("batch", 2 * size), (rank - 1) % size),
+    ]
+    for work in c10d.batch_isend_irecv(ring):
+        work.wait()
+    c10d.all_gather([out(f"unawaited {i}", 2 * size) for i in range(size)], x, async_op=True)
+    c10d.barrier()
     pair = c10d.new_group([0, size - 1])
     if rank in (0, size - 1):
         c10d.broadcast(out("pair", 1).add_(rank), src=size - 1, group=pair)
@@ -131,6 +139,56 @@ def test_ddp_trains_to_the_weights_that_it_does_on_gloo(size, tolerance):
     gloo, ours = on_both_backends(size, train_with_ddp)
     torch.testing.assert_close(ours, gloo, rtol=0, atol=tolerance)
     assert torch.equal(ours[0]["0.weight"], ours[-1]["0.weight"])
+
+
+def train_with_hook_and_shards(rank, size):
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    hooked = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(40, 40))
+    hooked.register_comm_hook(
+        powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook
+    )
+    sharded = fully_shard(torch.nn.Linear(40, 40), mesh=init_device_mesh("cpu", (size,)))
+    torch.manual_seed(rank)
+    for model in (hooked, sharded):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(4):
+            optimizer.zero_grad()
+            model(torch.randn(8, 40)).square().mean().backward()
+            optimizer.step()
+    return hooked.module.weight.detach(), sharded.weight.full_tensor().detach()
+
+
+def test_hooks_that_wait_and_sharded_models_train_as_on_gloo():
+    gloo, ours = on_both_backends(2, train_with_hook_and_shards)
+    torch.testing.assert_close(ours, gloo, rtol=0, atol=0)
+
+
+def test_the_groups_timeout_ends_a_wait_in_the_wrong_group(scripts):
+    source = """
+        import datetime, torch, gradwire.torch
+        c10d = torch.distributed
+        c10d.init_process_group("gradwire")
+        groups = [c10d.new_group(timeout=datetime.timedelta(seconds=3)) for _ in range(2)]
+        if c10d.get_rank() == 0:
+            c10d.barrier(groups[0])
+        c10d.barrier()
+    """
+    scripts.ranks(2, source)[0].expect(1, "timed out after 3 s", "rank 1: has not made the call")
+
+
+def test_a_rank_that_raises_exits_although_a_future_is_pending(scripts):
+    source = """
+        import torch, gradwire.torch
+        torch.distributed.init_process_group("gradwire")
+        time.sleep(600 * torch.distributed.get_rank())
+        torch.distributed.all_reduce(torch.ones(1), async_op=True).get_future()
+        raise KeyError("no good")
+    """
+    scripts.ranks(2, source)[0].expect(1, "no good")
 
 
 def test_a_rank_that_dies_under_ddp_is_named(scripts):

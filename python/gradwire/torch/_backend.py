@@ -1,6 +1,5 @@
 """A `torch.distributed` process group over Gradwire's collectives, with connections of its own."""
 
-import concurrent.futures
 import datetime
 import functools
 import os
@@ -15,6 +14,7 @@ from gradwire import _native
 from gradwire._arrays import Staged, from_result, split_rows
 from gradwire._group import Handle, World
 from gradwire._world import exchange_through_store
+from gradwire.torch._work import Completer, Work
 
 NAME = "gradwire"
 _OPS = {
@@ -56,9 +56,8 @@ def _fill(outputs: list[Tensor]) -> Callable[[_native.Result], None]:
                 outputs, split_rows(from_result(result, "cpu"), result.rows), strict=True
             ):
                 if output.dtype != part.dtype or output.numel() != part.numel():
-                    raise ValueError(
-                        f"an output of {output.dtype} {list(output.shape)} cannot hold {part.dtype} {list(part.shape)}"
-                    )
+                    room, got = (f"{t.dtype} {list(t.shape)}" for t in (output, part))
+                    raise ValueError(f"an output of {room} cannot hold {got}")
                 output.detach().copy_(part.reshape(output.shape))
 
     return finish
@@ -71,34 +70,7 @@ def _master_host(store: Any) -> str:
     return str(getattr(store, "host", "") or os.environ.get("MASTER_ADDR", "127.0.0.1"))
 
 
-class Work(c10d.Work):
-    def __init__(
-        self, handles: list[Handle], outputs: list[Tensor], waiter: concurrent.futures.Executor
-    ) -> None:
-        super().__init__()
-        self._handles, self._outputs, self._waiter = handles, outputs, waiter
-
-    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        for handle in self._handles:
-            handle.wait(timeout.total_seconds() if timeout else None)
-        return True
-
-    def is_completed(self) -> bool:
-        return all(handle.is_completed() for handle in self._handles)
-
-    def result(self) -> list[Tensor]:
-        self.wait()
-        return self._outputs
-
-    def get_future(self) -> Any:
-        # Only an exception in a `then` makes a future that C++ sees as failed.
-        ended = torch.futures.Future()
-        future = ended.then(lambda _: self.result())
-        self._waiter.submit(self.wait).add_done_callback(lambda _: ended.set_result(None))
-        return future
-
-
-class ProcessGroup(c10d.ProcessGroup):
+class ProcessGroup(c10d.ProcessGroup):  # type: ignore[misc]
     """PyTorch calls these methods, with ranks counted within the group."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: datetime.timedelta) -> None:
@@ -110,12 +82,20 @@ class ProcessGroup(c10d.ProcessGroup):
         attempt = c10d.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), visit)
         exchange = functools.partial(exchange_through_store, attempt, rank, size)
         self._world = World(options, timeout.total_seconds(), exchange)
-        self._waiter = concurrent.futures.ThreadPoolExecutor(1, NAME)
+        self._completer, self._deadline = Completer(), timeout.total_seconds()
+        self._world.on_close = self._completer.stop
         self._start = self._world.group._start
         self._name = self._description = ""
 
     def getBackendName(self) -> str:
         return NAME
+
+    # PyTorch asks a group's back end what it can do. This group is its own.
+    supports_coalescing = False
+    supports_splitting = False
+
+    def _get_backend(self, device: torch.device) -> "ProcessGroup":
+        return self
 
     # The base class keeps these two in its C++ back ends, of which this group has none.
     def setGroupName(self, name: str) -> None:
@@ -132,12 +112,11 @@ class ProcessGroup(c10d.ProcessGroup):
 
     def shutdown(self) -> None:
         self._world.close()
-        self._waiter.shutdown()
 
     abort = shutdown
 
     def _work(self, outputs: list[Tensor], *handles: Handle) -> Work:
-        return Work(list(handles), outputs, self._waiter)
+        return Work(list(handles), outputs, self._completer, self._deadline)
 
     def _in_place(self, kind: str, tensors: Tensor | list[Tensor], **options: Any) -> Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
@@ -196,13 +175,25 @@ class ProcessGroup(c10d.ProcessGroup):
         )
         return self._work(outputs, handle)
 
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None
+    ) -> Work:
+        pairs = zip(outputs, tensors, strict=True)
+        return self._work(outputs, *(self._into("all_gather", out, Staged(x)) for out, x in pairs))
+
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self._work([output], self._into("all_gather", output, Staged(tensor)))
+        return self.all_gather_single_coalesced([output], [tensor], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None
+    ) -> Work:
+        pairs, op = zip(outputs, tensors, strict=True), _op_of(opts)
+        return self._work(
+            outputs, *(self._into("reduce_scatter", out, Staged(x), op=op) for out, x in pairs)
+        )
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self._work(
-            [output], self._into("reduce_scatter", output, Staged(tensor), op=_op_of(opts))
-        )
+        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     def all_to_all_single(
         self,
@@ -221,6 +212,8 @@ class ProcessGroup(c10d.ProcessGroup):
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
     alltoall_base = all_to_all_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def send(self, tensors: list[Tensor], dst: int, tag: int = 0) -> Work:
         return self._work(
