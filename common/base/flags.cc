@@ -38,6 +38,18 @@ std::string HelpEntry(const std::string& name, const std::string& text) {
 
 }  // namespace
 
+void FlagSet::Add(const std::string& name, std::vector<int64_t>* values, std::string help) {
+  const auto read = [values](absl::string_view text) {
+    values->clear();
+    for (const absl::string_view part : absl::StrSplit(text, ',', absl::SkipEmpty())) {
+      if (!Read(part, &values->emplace_back())) return false;
+    }
+    return true;
+  };
+  AddFlag({name, std::move(help), absl::StrJoin(*values, ","), "whole numbers with commas between",
+           read});
+}
+
 void FlagSet::AddFlag(Flag flag) {
   GW_CHECK(Find(flag.name) == nullptr);
   flag.section = section_;

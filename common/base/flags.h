@@ -59,6 +59,8 @@ class FlagSet {
              Expected<T>(),
              [value](absl::string_view text) { return Read(text, &value->emplace()); }});
   }
+  // Separated by commas.
+  void Add(const std::string& name, std::vector<int64_t>* values, std::string help);
 
   // Lets the command line end in `-- COMMAND...`.
   void AcceptCommand(std::vector<std::string>* command) { command_ = command; }

@@ -11,23 +11,74 @@ absl::Status CheckNotNegative(absl::string_view name, float value) {
   return Invalid(name, " must be finite and not negative, not ", value);
 }
 
+template <typename Kind>
+absl::Status CheckRates(const Kind& kind) {
+  GW_RETURN_IF_ERROR(CheckNotNegative("lr", kind.lr()));
+  return CheckNotNegative("weight_decay", kind.weight_decay());
+}
+
+absl::Status Validate(const v1::Optimizer& optimizer) {
+  switch (optimizer.kind_case()) {
+    case v1::Optimizer::kSgd:
+      GW_RETURN_IF_ERROR(CheckNotNegative("momentum", optimizer.sgd().momentum()));
+      if (optimizer.sgd().nesterov() && optimizer.sgd().momentum() == 0) {
+        return Invalid("nesterov needs a momentum above 0");
+      }
+      return CheckRates(optimizer.sgd());
+    case v1::Optimizer::kAdam:
+      for (const double beta : {optimizer.adam().beta1(), optimizer.adam().beta2()}) {
+        if (!(beta >= 0 && beta < 1)) return Invalid("beta must be from 0 to below 1, not ", beta);
+      }
+      GW_RETURN_IF_ERROR(CheckNotNegative("eps", optimizer.adam().eps()));
+      return CheckRates(optimizer.adam());
+    case v1::Optimizer::kAdagrad:
+      GW_RETURN_IF_ERROR(CheckNotNegative("eps", optimizer.adagrad().eps()));
+      return CheckRates(optimizer.adagrad());
+    case v1::Optimizer::KIND_NOT_SET:
+      break;
+  }
+  return Invalid("optimizer is not one that this version knows");
+}
+
+UpdateRule RuleOf(const v1::Optimizer& optimizer, uint64_t count) {
+  if (optimizer.has_sgd()) {
+    const v1::Sgd& sgd = optimizer.sgd();
+    return {Sgd{sgd.momentum(), sgd.nesterov()}, sgd.lr(), sgd.weight_decay()};
+  }
+  if (optimizer.has_adagrad()) {
+    const v1::Adagrad& adagrad = optimizer.adagrad();
+    return {Adagrad{adagrad.eps()}, adagrad.lr(), adagrad.weight_decay()};
+  }
+  const v1::Adam& given = optimizer.adam();
+  Adam adam{.eps = given.eps()};
+  adam.mean_gain = 1 - given.beta1();
+  adam.square_keep = given.beta2();
+  adam.square_gain = 1 - given.beta2();
+  adam.root_correction = std::sqrt(1 - std::pow(given.beta2(), count));
+  if (given.decoupled()) adam.shrink = 1 - double{given.lr()} * given.weight_decay();
+  const float lr = given.lr() / (1 - std::pow(given.beta1(), count));
+  return {adam, lr, given.decoupled() ? 0 : given.weight_decay()};
+}
+
 }  // namespace
 
 absl::Status ValidateHyperparameters(const v1::Hyperparameters& hyperparameters) {
-  for (const v1::Optimizer& group : hyperparameters.groups()) {
-    if (!group.has_sgd()) return Invalid("optimizer is not one that this version knows");
-    const v1::Sgd& sgd = group.sgd();
-    GW_RETURN_IF_ERROR(CheckNotNegative("lr", sgd.lr()));
-    GW_RETURN_IF_ERROR(CheckNotNegative("momentum", sgd.momentum()));
-    GW_RETURN_IF_ERROR(CheckNotNegative("weight_decay", sgd.weight_decay()));
-    if (sgd.nesterov() && sgd.momentum() == 0) return Invalid("nesterov needs a momentum above 0");
-  }
+  for (const v1::Optimizer& group : hyperparameters.groups()) GW_RETURN_IF_ERROR(Validate(group));
   return CheckNotNegative("clip_norm", hyperparameters.clip_norm());
 }
 
-SgdRule RuleFor(const v1::Hyperparameters& hyperparameters, uint32_t group, double sum_of_squares) {
-  const v1::Sgd& sgd = hyperparameters.groups(group).sgd();
-  SgdRule rule{sgd.lr(), sgd.momentum(), sgd.nesterov(), sgd.weight_decay()};
+absl::Status CheckSameKinds(const v1::Hyperparameters& before, const v1::Hyperparameters& now) {
+  for (int i = 0; i < std::min(before.groups_size(), now.groups_size()); ++i) {
+    if (before.groups(i).kind_case() != now.groups(i).kind_case()) {
+      return Invalid("group ", i, " has changed its kind of optimizer");
+    }
+  }
+  return absl::OkStatus();
+}
+
+UpdateRule RuleFor(const v1::Hyperparameters& hyperparameters, uint32_t group, uint64_t count,
+                   double sum_of_squares) {
+  UpdateRule rule = RuleOf(hyperparameters.groups(group), count);
   if (hyperparameters.clip_norm() > 0) {
     rule.scale = std::min(1.0, hyperparameters.clip_norm() / (std::sqrt(sum_of_squares) + 1e-6));
   }

@@ -11,9 +11,13 @@ namespace gradwire {
 // An error's message begins with the name of the field, which is also that of its flag.
 absl::Status ValidateHyperparameters(const v1::Hyperparameters& hyperparameters);
 
-// The update of a tensor in `group`. `sum_of_squares` is that of the whole model's merged gradient,
-// and is read only if the step clips.
-SgdRule RuleFor(const v1::Hyperparameters& hyperparameters, uint32_t group, double sum_of_squares);
+// That no group has changed its kind of optimizer, whose state would mean nothing to another.
+absl::Status CheckSameKinds(const v1::Hyperparameters& before, const v1::Hyperparameters& now);
+
+// The `count`th update, from 1, of a tensor in `group`. `sum_of_squares` is that of the whole
+// model's merged gradient, and is read only if the step clips.
+UpdateRule RuleFor(const v1::Hyperparameters& hyperparameters, uint32_t group, uint64_t count,
+                   double sum_of_squares);
 
 // The error of an update whose result is not finite, because of `trainer`'s gradient if that is
 // set.

@@ -23,36 +23,63 @@ struct KernelsTest : testing::TestWithParam<int64_t> {
   void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
 };
 
-TEST_P(KernelsTest, SgdHasTheBitsOfTheScalarFormula) {
-  for (const SgdRule rule : {SgdRule{0.1f}, SgdRule{0.1f, 0.9f}, SgdRule{0.1f, 0, false, 0.01f},
-                             SgdRule{0.1f, 0.9f, true, 0.01f, 0.3f}}) {
+const UpdateRule kRules[] = {{Sgd{}, 0.1f},
+                             {Sgd{0.9f}, 0.1f},
+                             {Sgd{}, 0.1f, 0.01f},
+                             {Sgd{0.9f, true}, 0.1f, 0.01f, 0.3f},
+                             {Adam{0.1f, 0.999f, 0.001f, 0.3f, 1e-8f}, 0.1f, 0.01f},
+                             {Adam{0.1f, 0.999f, 0.001f, 0.3f, 1e-8f, 0.99f}, 0.1f, 0, 0.3f},
+                             {Adagrad{1e-10f}, 0.1f, 0.01f}};
+
+void UpdateOne(const UpdateRule& rule, float merged, float& weight, float& first, float& second) {
+  float change = merged * rule.scale + rule.weight_decay * weight;
+  if (const auto* adam = std::get_if<Adam>(&rule.kind)) {
+    first += adam->mean_gain * (change - first);
+    second = adam->square_keep * second + adam->square_gain * (change * change);
+    weight *= adam->shrink;
+    change = first / (std::sqrt(second) / adam->root_correction + adam->eps);
+  } else if (const auto* adagrad = std::get_if<Adagrad>(&rule.kind)) {
+    first += change * change;
+    change /= std::sqrt(first) + adagrad->eps;
+  } else if (const Sgd sgd = std::get<Sgd>(rule.kind); sgd.momentum != 0) {
+    first = sgd.momentum * first + change;
+    change = sgd.nesterov ? change + sgd.momentum * first : first;
+  }
+  weight -= rule.lr * change;
+}
+
+TEST_P(KernelsTest, UpdatesHaveTheBitsOfTheScalarFormulas) {
+  for (const UpdateRule& rule : kRules) {
     for (const size_t size : {1, 15, 16, 17, 103}) {
-      const std::vector<float> a = Noise(size, 1), b = Noise(size, 2);
-      std::vector<float> weights = Noise(size, 3), velocity = Noise(size, 4);
-      std::vector<float> expected = weights, expected_velocity = velocity;
-      for (size_t i = 0; i < size; ++i) {
-        float change = (a[i] * 0.7f + b[i] * 0.2f) * rule.scale + rule.weight_decay * expected[i];
-        if (rule.momentum != 0) {
-          const float v = expected_velocity[i] = rule.momentum * expected_velocity[i] + change;
-          change = rule.nesterov ? change + rule.momentum * v : v;
+      std::vector<std::vector<float>> state = {Noise(size, 0), std::vector<float>(size),
+                                               std::vector<float>(size)};
+      auto expected = state;
+      for (const int step : {1, 2, 3}) {
+        const std::vector<float> a = Noise(size, step), b = Noise(size, 10 + step);
+        for (size_t i = 0; i < size; ++i) {
+          UpdateOne(rule, a[i] * 0.7f + b[i] * 0.2f, expected[0][i], expected[1][i],
+                    expected[2][i]);
         }
-        expected[i] -= rule.lr * change;
+        EXPECT_TRUE(ApplyUpdate(
+            rule, {{a.data(), 0.7f}, {b.data(), 0.2f}},
+            {state[0].data(), state[0].data(), {state[1].data(), state[2].data()}, size}));
+        EXPECT_EQ(state, expected);
       }
-      EXPECT_TRUE(ApplySgd(rule, {{a.data(), 0.7f}, {b.data(), 0.2f}},
-                           {weights.data(), weights.data(), velocity.data(), size}));
-      EXPECT_EQ(weights, expected);
-      EXPECT_EQ(velocity, expected_velocity);
     }
   }
 }
 
-TEST_P(KernelsTest, SgdNoticesOneBadElementAnywhere) {
-  for (const float bad : {NAN, INFINITY, -INFINITY}) {
-    for (size_t i = 0; i < 35; ++i) {
-      std::vector<float> gradient(35), weights(35);
-      gradient[i] = bad;
-      EXPECT_FALSE(
-          ApplySgd({0.1f}, {{gradient.data(), 1}}, {weights.data(), weights.data(), nullptr, 35}));
+TEST_P(KernelsTest, UpdatesNoticeOneBadElementAnywhere) {
+  for (const UpdateRule& rule : kRules) {
+    // The square of the last one overflows, which would freeze its weight for good.
+    for (const float bad : {NAN, INFINITY, -INFINITY, rule.kind.index() == 0 ? NAN : 1e30f}) {
+      for (size_t i = 0; i < 35; ++i) {
+        std::vector<float> gradient(35), weights(35), first(35), second(35);
+        gradient[i] = bad;
+        EXPECT_FALSE(
+            ApplyUpdate(rule, {{gradient.data(), 1}},
+                        {weights.data(), weights.data(), {first.data(), second.data()}, 35}));
+      }
     }
   }
 }

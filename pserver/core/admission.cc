@@ -50,9 +50,9 @@ absl::Status CheckProgram(const v1::PserverProgram& program, const ServerOptions
       return Invalid("block ", block.id(), " has ", block.size(), " elements");
     }
   }
-  // The weights, the velocity and each trainer's gradients, with their bookkeeping.
+  // The weights, two optimizer states and each trainer's gradients, with their bookkeeping.
   const uint64_t needed =
-      (options.trainers + 2) * (ShardBytes(program) + uint64_t{192} * program.blocks_size());
+      (options.trainers + 3) * (ShardBytes(program) + uint64_t{192} * program.blocks_size());
   if (needed > options.memory_bytes) {
     return Exhausted("a shard of ", FormatBytes(ShardBytes(program)), " needs up to ",
                      FormatBytes(needed), ", and the pserver has ",

@@ -192,6 +192,14 @@ TEST_F(ServerTest, CommitsMustAgree) {
   EXPECT_ERROR(Outcome(), "but trainer 1 has {groups { sgd { lr: 2 } }}");
 }
 
+TEST_F(ServerTest, AGroupKeepsItsKindOfOptimizer) {
+  Start();
+  FinishStep();
+  const std::string commit = "generation: 5 step: 2 commit { hyperparameters { groups { adam { ";
+  EXPECT_ERROR(Send(zero, commit + "} } } }"), "group 0 has changed its kind of optimizer");
+  EXPECT_ERROR(Send(one, commit + "beta2: 1 } } } }"), "beta must be from 0 to below 1");
+}
+
 TEST_F(ServerTest, NobodyWaitsForATrainerThatHasFinished) {
   Start();
   Tell(zero, "generation: 5 finish {}");

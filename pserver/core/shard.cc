@@ -136,6 +136,9 @@ absl::Status Shard::Push(uint32_t trainer, uint64_t step, const v1::Push& push,
 
 absl::Status Shard::CheckCommit(uint32_t trainer, const v1::Commit& commit) const {
   GW_RETURN_IF_ERROR(ValidateHyperparameters(commit.hyperparameters()));
+  if (previous_.hyperparameters != nullptr) {
+    GW_RETURN_IF_ERROR(CheckSameKinds(*previous_.hyperparameters, commit.hyperparameters()));
+  }
   if (!std::isfinite(commit.weight()) || commit.weight() < 0) {
     return Invalid("its weight is ", commit.weight());
   }
@@ -246,10 +249,10 @@ Task::Item Shard::MakeItem(Task::Kind kind, size_t index) {
   }
   if (kind == Task::kSumSquares) return item;
 
-  item.rule =
-      RuleFor(*open_.hyperparameters, TensorOf(index).group(), open_.global_norm.value_or(0));
+  item.rule = RuleFor(*open_.hyperparameters, TensorOf(index).group(), ++block.updates,
+                      open_.global_norm.value_or(0));
   item.weights = block.weights;
-  item.velocity = block.velocity;
+  item.slots = block.slots;
   return item;
 }
 
@@ -285,7 +288,7 @@ void Shard::TaskDone(Task task) {
     }
     Block& block = blocks_[item.index];
     if (item.new_weights) block.weights = std::move(item.new_weights);
-    if (item.velocity) block.velocity = std::move(item.velocity);
+    if (item.slots[0]) block.slots = std::move(item.slots);
     block.version = open_.step;
     ++open_.updated;
     AppendValues(open_.step, item.index, output_.messages);

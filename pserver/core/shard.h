@@ -60,7 +60,9 @@ class Shard {
 
   struct Block {
     Floats weights;
-    Floats velocity;
+    // The optimizer's state, and how many updates it has seen.
+    std::array<Floats, kMaxSlots> slots;
+    uint64_t updates = 0;
     uint64_t version = 0;
     // By trainer.
     std::vector<Contribution> contributions;

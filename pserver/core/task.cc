@@ -8,13 +8,15 @@ namespace {
 
 absl::Status Update(Gradients gradients, BufferPool& pool, Task::Item& item) {
   GW_ASSIGN_OR_RETURN(item.new_weights, pool.Take(item.size));
-  if (item.rule.momentum != 0 && !item.velocity) {
-    GW_ASSIGN_OR_RETURN(item.velocity, pool.Take(item.size));
-    std::fill_n(item.velocity.get(), item.size, 0.0f);
+  UpdateBuffers buffers{item.weights.get(), item.new_weights.get(), {}, item.size};
+  for (size_t i = 0; i < item.rule.slots(); ++i) {
+    if (!item.slots[i]) {
+      GW_ASSIGN_OR_RETURN(item.slots[i], pool.Take(item.size));
+      std::fill_n(item.slots[i].get(), item.size, 0.0f);
+    }
+    buffers.slots[i] = item.slots[i].get();
   }
-  item.finite =
-      ApplySgd(item.rule, gradients,
-               {item.weights.get(), item.new_weights.get(), item.velocity.get(), item.size});
+  item.finite = ApplyUpdate(item.rule, gradients, buffers);
   // The gradients are needed further only to say who is to blame.
   if (item.finite) item.parts.clear();
   return absl::OkStatus();

@@ -27,10 +27,10 @@ struct Task {
     std::vector<Part> parts;
 
     // kUpdate. The old weights stay as they are, since a stream may still be sending them.
-    SgdRule rule;
+    UpdateRule rule;
     Floats weights;
-    // Made if the rule needs it and it is null.
-    Floats velocity;
+    // Those that the rule needs are made if they are null.
+    std::array<Floats, kMaxSlots> slots;
 
     // Results.
     Floats new_weights;

@@ -29,7 +29,7 @@ def test_wide_mlp_equals_a_local_run(cluster):
 
 
 def test_a_pservers_memory_is_bounded(cluster):
-    # Momentum and clipping are the worst case: every gradient is held until the norm is known.
+    # Momentum and clipping are SGD's worst case: every gradient is held until the norm is known.
     cluster.plan(pservers=2, trainers=2)
     pservers = [cluster.pserver(i) for i in range(2)]
     trainers = [cluster.trainer(i, *WIDE_MLP, "--momentum=0.9", "--clip_norm=1") for i in range(2)]

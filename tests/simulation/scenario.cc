@@ -71,7 +71,16 @@ v1::Hyperparameters Scenario::HyperparametersOf(uint64_t step) const {
   hyperparameters.set_average(Draw({kOptimizer, 0}, 2));
   hyperparameters.set_clip_norm(Draw({kOptimizer, 1, step}, 3) == 0 ? 0.5f : 0);
   for (uint64_t group = 0; group < 2; ++group) {
-    v1::Sgd& sgd = *hyperparameters.add_groups()->mutable_sgd();
+    v1::Optimizer& optimizer = *hyperparameters.add_groups();
+    if (Draw({kOptimizer, 5, group}, 3) == 0) {
+      v1::Adam& adam = *optimizer.mutable_adam();
+      adam.set_lr(0.1f / step);
+      adam.set_beta1(0.75);
+      adam.set_beta2(0.5);
+      adam.set_eps(1e-8f);
+      continue;
+    }
+    v1::Sgd& sgd = *optimizer.mutable_sgd();
     sgd.set_lr(0.1f / (step + group));
     sgd.set_momentum(Draw({kOptimizer, 2, group}, 2) * 0.9f);
     sgd.set_nesterov(sgd.momentum() > 0 && Draw({kOptimizer, 3, group}, 2));
@@ -98,6 +107,8 @@ void Scenario::RunSequentially() {
   totals.resize(steps + 1);
   Tensors velocities;
   for (const std::vector<float>& values : versions[0]) velocities.emplace_back(values.size());
+  Tensors second_moments = velocities;
+  std::vector<int> updates(velocities.size());
   const auto assigned = [&](size_t t) {
     return plan.trainer().tensors(t).rule() == v1::TensorSpec::RULE_ASSIGN;
   };
@@ -130,7 +141,21 @@ void Scenario::RunSequentially() {
     const float scale = clip > 0 ? std::min(1.0, clip / (std::sqrt(squares) + 1e-6)) : 1;
 
     for (size_t t = 0; t < merged.size(); ++t) {
-      const v1::Sgd& sgd = hyperparameters.groups(t % 2).sgd();
+      const v1::Optimizer& optimizer = hyperparameters.groups(t % 2);
+      updates[t] += !merged[t].empty();
+      if (optimizer.has_adam() && !assigned(t)) {
+        const float lr = optimizer.adam().lr() / (1 - std::pow(0.75, updates[t]));
+        const float root = std::sqrt(1 - std::pow(0.5, updates[t]));
+        for (size_t i = 0; i < merged[t].size(); ++i) {
+          const float gradient = merged[t][i] * scale;
+          const float mean = velocities[t][i] += 0.25f * (gradient - velocities[t][i]);
+          const float square = second_moments[t][i] =
+              0.5f * second_moments[t][i] + 0.5f * (gradient * gradient);
+          weights[t][i] -= lr * (mean / (std::sqrt(square) / root + 1e-8f));
+        }
+        continue;
+      }
+      const v1::Sgd& sgd = optimizer.sgd();
       for (size_t i = 0; i < merged[t].size(); ++i) {
         const float gradient = merged[t][i] * scale + sgd.weight_decay() * weights[t][i];
         const float velocity = velocities[t][i] = sgd.momentum() * velocities[t][i] + gradient;

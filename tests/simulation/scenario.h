@@ -10,7 +10,8 @@ namespace gradwire::simulation {
 using Tensors = std::vector<std::vector<float>>;
 
 // A random job, and what one sequential program computes for it. It uses all that the protocol
-// offers: groups, clipping, averaging, changing rates, absent tensors and assigned ones.
+// offers: groups with and without state, clipping, averaging, changing rates, absent tensors and
+// assigned ones.
 class Scenario {
  public:
   // With 0 trainers, their number is random too.

@@ -41,7 +41,8 @@ class LocalStore : public ParameterStore {
     float* weights = nullptr;
     size_t size = 0;
     const float* gradient = nullptr;
-    Floats velocity;
+    std::array<Floats, kMaxSlots> slots;
+    uint64_t updates = 0;
   };
 
   bool IsOptimized(uint32_t tensor) const {
@@ -66,19 +67,21 @@ class LocalStore : public ParameterStore {
   absl::Status Update() {
     const v1::Hyperparameters& hyperparameters = commit_.hyperparameters();
     GW_RETURN_IF_ERROR(ValidateHyperparameters(hyperparameters));
+    GW_RETURN_IF_ERROR(CheckSameKinds(std::exchange(previous_, hyperparameters), hyperparameters));
     for (const uint32_t tensor : commit_.absent()) tensors_[tensor].gradient = nullptr;
     const double squares = hyperparameters.clip_norm() > 0 ? SumOfAllSquares() : 0;
 
-    std::vector<SgdRule> rules(tensors_.size());
+    std::vector<UpdateRule> rules(tensors_.size());
     for (size_t i = 0; i < tensors_.size(); ++i) {
       Tensor& tensor = tensors_[i];
       if (!IsOptimized(i)) {
         if (tensor.gradient != nullptr) std::copy_n(tensor.gradient, tensor.size, tensor.weights);
         continue;
       }
-      rules[i] = RuleFor(hyperparameters, program_.tensors(i).group(), squares);
-      if (rules[i].momentum != 0 && !tensor.velocity) {
-        GW_ASSIGN_OR_RETURN(tensor.velocity, AllocateHost(tensor.size));
+      rules[i] = RuleFor(hyperparameters, program_.tensors(i).group(), ++tensor.updates, squares);
+      for (size_t slot = 0; slot < rules[i].slots(); ++slot) {
+        if (tensor.slots[slot]) continue;
+        GW_ASSIGN_OR_RETURN(tensor.slots[slot], AllocateHost(tensor.size));
       }
     }
 
@@ -88,9 +91,11 @@ class LocalStore : public ParameterStore {
       if (!IsOptimized(block.tensor())) return;
       const Tensor& tensor = tensors_[block.tensor()];
       float* weights = tensor.weights + block.offset();
-      float* velocity = tensor.velocity ? tensor.velocity.get() + block.offset() : nullptr;
-      spoiled[i] = !ApplySgd(rules[block.tensor()], {GradientOf(block)},
-                             {weights, weights, velocity, block.size()});
+      UpdateBuffers buffers{weights, weights, {}, block.size()};
+      const UpdateRule& rule = rules[block.tensor()];
+      for (size_t slot = 0; slot < rule.slots(); ++slot)
+        buffers.slots[slot] = tensor.slots[slot].get() + block.offset();
+      spoiled[i] = !ApplyUpdate(rule, {GradientOf(block)}, buffers);
     });
     const auto first = std::find(spoiled.begin(), spoiled.end(), true);
     if (first == spoiled.end()) return absl::OkStatus();
@@ -104,6 +109,7 @@ class LocalStore : public ParameterStore {
   std::vector<Tensor> tensors_;
   ThreadPool pool_;
   v1::Commit commit_;
+  v1::Hyperparameters previous_;
   uint64_t step_ = 0;
   absl::Status status_;
 };

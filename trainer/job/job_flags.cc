@@ -3,8 +3,8 @@
 #include <charconv>
 
 #include "absl/strings/match.h"
-#include "common/optimizer/hyperparameters.h"
 #include "common/plan/limits.h"
+#include "trainer/job/recipe.h"
 #include "trainer/models/models.h"
 
 namespace gradwire {
@@ -25,12 +25,18 @@ void AddJobFlags(FlagSet& flags, JobOptions& o) {
   flags.Add("seed", &o.seed, "Decides the initial weights and the order of the rows.");
   flags.Add("shuffle", &o.shuffle, "Shuffle the rows anew in each epoch.");
   flags.Add("loss", &o.loss, "cross_entropy; the mean over the global batch.");
-  flags.Add("optimizer", &o.optimizer, "sgd, with PyTorch's formulas.");
-  flags.Add("lr", &o.lr, "The learning rate.");
+  flags.Add("optimizer", &o.optimizer, "sgd, adam, adamw or adagrad, with PyTorch's formulas.");
+  flags.Add("lr", &o.lr, "The learning rate. [0.001 for adam and adamw, else 0.01]");
   flags.Add("momentum", &o.momentum, "SGD's momentum.");
   flags.Add("nesterov", &o.nesterov, "Use Nesterov's momentum.");
-  flags.Add("weight_decay", &o.weight_decay, "Adds this times the weights to the gradient.");
+  flags.Add("weight_decay", &o.weight_decay, "As in PyTorch, but 0 by default for adamw too.");
   flags.Add("clip_norm", &o.clip_norm, "Clip the merged gradient to this global norm; 0 does not.");
+  flags.Add("lr_schedule", &o.lr_schedule,
+            "constant, piecewise, or cosine, which falls toward 0 over the job.");
+  flags.Add("lr_milestones", &o.lr_milestones,
+            "For piecewise: the steps after which the rate is multiplied by --lr_gamma.");
+  flags.Add("lr_gamma", &o.lr_gamma, "For piecewise: the factor at each milestone.");
+  flags.Add("warmup_steps", &o.warmup_steps, "The rate grows linearly over this many steps.");
   flags.Add("mode", &o.mode, "sync: each step waits for every trainer.");
   flags.Add("device", &o.device, "auto or cpu.");
   flags.Add("backend", &o.backend, "onednn, or reference for slow, plain loops.");
@@ -55,16 +61,13 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   GW_RETURN_IF_ERROR(CheckRange("threads", o.threads.value_or(1), 1, 1024));
   GW_RETURN_IF_ERROR(CheckRange("block_bytes", o.block_bytes, sizeof(float), kMaxBlockBytes));
   GW_RETURN_IF_ERROR(CheckChoice("loss", o.loss, {"cross_entropy"}));
-  GW_RETURN_IF_ERROR(CheckChoice("optimizer", o.optimizer, {"sgd"}));
   GW_RETURN_IF_ERROR(CheckChoice("mode", o.mode, {"sync"}));
   GW_RETURN_IF_ERROR(CheckChoice("device", o.device, {"auto", "cpu"}));
   GW_RETURN_IF_ERROR(CheckChoice("backend", o.backend, {"onednn", "reference"}));
   GW_RETURN_IF_ERROR(CheckChoice("transport", o.transport, {"auto", "tcp"}));
   GW_RETURN_IF_ERROR(CheckChoice("compression", o.compression, {"none"}));
   GW_RETURN_IF_ERROR(CheckChoice("placement", o.placement, {"balanced", "round_robin", "hash"}));
-  if (const absl::Status status = ValidateHyperparameters(HyperparametersOf(o)); !status.ok()) {
-    return Invalid("--", status.message());
-  }
+  GW_RETURN_IF_ERROR(ValidateRecipe(o));
   if (!o.save.empty() && !absl::EndsWithIgnoreCase(o.save, ".safetensors")) {
     return Invalid("--save=", o.save, " must end in .safetensors");
   }
@@ -73,17 +76,6 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
     return Invalid("--data is required; use a folder of IDX files, or synthetic");
   }
   return absl::OkStatus();
-}
-
-v1::Hyperparameters HyperparametersOf(const JobOptions& options) {
-  v1::Hyperparameters hyperparameters;
-  hyperparameters.set_clip_norm(options.clip_norm);
-  v1::Sgd& sgd = *hyperparameters.add_groups()->mutable_sgd();
-  sgd.set_lr(options.lr);
-  sgd.set_momentum(options.momentum);
-  sgd.set_nesterov(options.nesterov);
-  sgd.set_weight_decay(options.weight_decay);
-  return hyperparameters;
 }
 
 TranspileOptions TranspileOptionsOf(const JobOptions& options, int pservers) {
@@ -99,7 +91,11 @@ std::vector<v1::Setting> SettingsOf(const JobOptions& o) {
           MakeSetting("--shuffle", o.shuffle ? "true" : "false"),
           MakeSetting("--loss", o.loss),
           MakeSetting("--optimizer", o.optimizer),
-          MakeSetting("--lr", FormatFloat(o.lr)),
+          MakeSetting("--lr", FormatFloat(BaseRate(o))),
+          MakeSetting("--lr_schedule", o.lr_schedule),
+          MakeSetting("--lr_milestones", absl::StrJoin(o.lr_milestones, ",")),
+          MakeSetting("--lr_gamma", FormatFloat(o.lr_gamma)),
+          MakeSetting("--warmup_steps", o.warmup_steps),
           MakeSetting("--momentum", FormatFloat(o.momentum)),
           MakeSetting("--nesterov", o.nesterov ? "true" : "false"),
           MakeSetting("--weight_decay", FormatFloat(o.weight_decay)),

@@ -24,7 +24,6 @@ struct JobNeeds {
 absl::Status ValidateJobOptions(const JobOptions& options, JobNeeds needs);
 
 // These take valid options.
-v1::Hyperparameters HyperparametersOf(const JobOptions& options);
 TranspileOptions TranspileOptionsOf(const JobOptions& options, int pservers);
 // The flags on which all trainers must agree, apart from the model, the data and the length.
 std::vector<v1::Setting> SettingsOf(const JobOptions& options);

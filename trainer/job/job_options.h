@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace gradwire {
 
@@ -20,11 +21,15 @@ struct JobOptions {
 
   std::string loss = "cross_entropy";
   std::string optimizer = "sgd";
-  float lr = 0.01f;
+  std::optional<float> lr;
   float momentum = 0;
   bool nesterov = false;
   float weight_decay = 0;
   float clip_norm = 0;
+  std::string lr_schedule = "constant";
+  std::vector<int64_t> lr_milestones;
+  float lr_gamma = 0.1f;
+  int64_t warmup_steps = 0;
 
   std::string mode = "sync";
   std::string device = "auto";

@@ -15,6 +15,7 @@
 #include "trainer/data/batches.h"
 #include "trainer/job/batch_loader.h"
 #include "trainer/job/job_flags.h"
+#include "trainer/job/recipe.h"
 #include "trainer/models/models.h"
 #include "trainer/ops/initializer.h"
 #include "trainer/ops/loss.h"
@@ -159,7 +160,8 @@ class Trainer {
     v1::Commit commit;
     commit.set_weight(1);
     commit.set_samples(part.size);
-    *commit.mutable_hyperparameters() = HyperparametersOf(options_);
+    const float lr = RateAt(options_, step, total_steps_);
+    *commit.mutable_hyperparameters() = HyperparametersOf(options_, lr);
     if (part.size > 0) {
       GW_RETURN_IF_ERROR(Contribute(step, part, std::move(commit)));
     } else {
@@ -171,7 +173,7 @@ class Trainer {
     return reporter_.Step({.step = step,
                            .epoch = order_.EpochOf(step) + 1,
                            .loss = static_cast<float>(totals.loss_sum() / totals.samples()),
-                           .lr = options_.lr,
+                           .lr = lr,
                            .samples = static_cast<int64_t>(totals.samples()),
                            .seconds = MonotonicSeconds() - start});
   }
