@@ -43,12 +43,6 @@ absl::StatusOr<Draft> CreateDraft(const std::string& path) {
   return draft;
 }
 
-absl::Status WritePieces(int fd, absl::Span<const absl::string_view> pieces,
-                         const std::string& path) {
-  for (absl::string_view piece : pieces) GW_RETURN_IF_ERROR(WriteAll(fd, piece, path));
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 Descriptor::~Descriptor() {
@@ -92,12 +86,23 @@ absl::Status WriteAll(int fd, absl::string_view bytes, absl::string_view path) {
 
 absl::Status WriteFileAtomically(const std::string& path,
                                  absl::Span<const absl::string_view> pieces) {
+  return StreamFileAtomically(path, [pieces](const WriteBytes& write) {
+    for (const absl::string_view piece : pieces) GW_RETURN_IF_ERROR(write(piece));
+    return absl::OkStatus();
+  });
+}
+
+absl::Status StreamFileAtomically(const std::string& path,
+                                  const std::function<absl::Status(const WriteBytes&)>& produce) {
+  const auto produce_into = [&](const Descriptor& file) {
+    return produce([&](absl::string_view bytes) { return WriteAll(file.get(), bytes, path); });
+  };
   if (IsDeviceOrPipe(path)) {
     GW_ASSIGN_OR_RETURN(const Descriptor file, CreateFile(path));
-    return WritePieces(file.get(), pieces, path);
+    return produce_into(file);
   }
   GW_ASSIGN_OR_RETURN(const Draft draft, CreateDraft(path));
-  absl::Status status = WritePieces(draft.file.get(), pieces, path);
+  absl::Status status = produce_into(draft.file);
   if (status.ok() &&
       (fsync(draft.file.get()) || rename(draft.path.c_str(), draft.target.c_str()))) {
     status = SystemError("cannot write " + path);

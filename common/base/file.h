@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <utility>
 
@@ -40,6 +41,11 @@ absl::Status WriteAll(int fd, absl::string_view bytes, absl::string_view path);
 // before. A symbolic link is followed, and a device or a pipe is simply written to.
 absl::Status WriteFileAtomically(const std::string& path,
                                  absl::Span<const absl::string_view> pieces);
+
+// The same with what `produce` writes, unless it fails.
+using WriteBytes = std::function<absl::Status(absl::string_view)>;
+absl::Status StreamFileAtomically(const std::string& path,
+                                  const std::function<absl::Status(const WriteBytes&)>& produce);
 
 // Whether WriteFileAtomically(path) could work, so that a job can fail before it trains.
 absl::Status CheckWritable(const std::string& path);

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "common/base/status.h"
 
@@ -38,6 +39,9 @@ std::string FormatBytes(double bytes);
 
 // "1 block", "2 blocks".
 std::string Count(int64_t count, absl::string_view noun);
+
+// "a, b, c and 7 more", with each name made Printable.
+std::string ListSome(const std::vector<std::string>& names);
 
 // A peer's text, cut short and with its control characters escaped.
 std::string Printable(absl::string_view text);

@@ -18,7 +18,7 @@ absl::Status Cut(const v1::Program& program, int64_t block_size, v1::TrainerProg
     if (!names.insert(parameter.name()).second) {
       return Invalid("two parameters are named ", parameter.name());
     }
-    const int64_t size = ElementCount(shape);
+    const int64_t size = parameter.role() == v1::Parameter::FROZEN ? 0 : ElementCount(shape);
     if (trainer.blocks_size() + (size + block_size - 1) / block_size > kMaxBlocks) {
       return Invalid("blocks of ", block_size * sizeof(float),
                      " bytes cut the model into more than ", kMaxBlocks,
@@ -31,7 +31,9 @@ absl::Status Cut(const v1::Program& program, int64_t block_size, v1::TrainerProg
       block.set_offset(offset);
       block.set_size(std::min(block_size, size - offset));
     }
-    trainer.add_tensors()->set_name(parameter.name());
+    v1::TensorSpec& tensor = *trainer.add_tensors();
+    tensor.set_name(parameter.name());
+    if (parameter.role() == v1::Parameter::STATISTIC) tensor.set_rule(v1::TensorSpec::RULE_ASSIGN);
   }
   return absl::OkStatus();
 }

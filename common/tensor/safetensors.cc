@@ -6,6 +6,8 @@
 
 #include "common/base/file.h"
 #include "common/base/fingerprint.h"
+#include "common/base/report.h"
+#include "common/tensor/half.h"
 
 namespace gradwire {
 namespace {
@@ -14,24 +16,37 @@ static_assert(std::endian::native == std::endian::little);
 
 using nlohmann::json;
 
-absl::StatusOr<Tensor> ParseTensor(const json& entry, absl::string_view data) {
-  if (entry.at("dtype") != "F32") {
-    return Invalid("its type is ", entry.at("dtype").get<std::string>(), ", not F32");
-  }
+template <typename T>
+absl::StatusOr<Tensor> ParseTensor(const json& entry, absl::string_view data, size_t& claimed) {
   Tensor tensor{.shape = entry.at("shape").get<Shape>()};
   GW_RETURN_IF_ERROR(ValidateShape(tensor.shape));
   const auto [begin, end] = entry.at("data_offsets").get<std::pair<uint64_t, uint64_t>>();
   const size_t count = ElementCount(tensor.shape);
-  if (begin > end || end - begin != count * sizeof(float)) {
+  if (begin > end || end - begin != count * sizeof(T)) {
     return Invalid("its offsets do not fit shape ", FormatShape(tensor.shape));
   }
   if (end > data.size()) return Invalid("the file ends inside it");
+  claimed += end - begin;
+  if (claimed > data.size()) return Invalid("it overlaps another");
   tensor.values.resize(count);
-  std::memcpy(tensor.values.data(), data.data() + begin, end - begin);
+  for (size_t i = 0; i < count; ++i) {
+    T value;
+    std::memcpy(&value, data.data() + begin + i * sizeof value, sizeof value);
+    tensor.values[i] = static_cast<float>(value);
+  }
   return tensor;
 }
 
-absl::StatusOr<std::map<std::string, Tensor>> Parse(absl::string_view bytes) {
+absl::StatusOr<Tensor> ParseFloats(const std::string& type, const json& entry,
+                                   absl::string_view data, size_t& claimed) {
+  if (type == "F32") return ParseTensor<float>(entry, data, claimed);
+  if (type == "F64") return ParseTensor<double>(entry, data, claimed);
+  if (type == "F16") return ParseTensor<Float16>(entry, data, claimed);
+  if (type == "BF16") return ParseTensor<BFloat16>(entry, data, claimed);
+  return Invalid("its type ", Printable(type), " is not supported");
+}
+
+absl::StatusOr<std::map<std::string, Tensor>> Parse(absl::string_view bytes, Metadata* metadata) {
   uint64_t header_size = 0;
   if (bytes.size() < sizeof header_size) return Invalid("too short for a safetensors file");
   std::memcpy(&header_size, bytes.data(), sizeof header_size);
@@ -43,11 +58,14 @@ absl::StatusOr<std::map<std::string, Tensor>> Parse(absl::string_view bytes) {
   std::map<std::string, Tensor> tensors;
   size_t claimed = 0;
   for (const auto& [name, entry] : header.get_ref<const json::object_t&>()) {
-    if (name == "__metadata__") continue;
-    absl::StatusOr<Tensor> tensor = ParseTensor(entry, bytes);
-    if (!tensor.ok()) return Annotate(tensor.status(), "tensor " + name);
-    claimed += tensor->values.size() * sizeof(float);
-    if (claimed > bytes.size()) return Invalid("tensor ", name, " overlaps another");
+    if (name == "__metadata__") {
+      if (metadata != nullptr && !entry.is_null()) *metadata = entry.get<Metadata>();
+      continue;
+    }
+    const std::string type = entry.at("dtype");
+    if (type == "BOOL" || type[0] == 'I' || type[0] == 'U') continue;
+    absl::StatusOr<Tensor> tensor = ParseFloats(type, entry, bytes, claimed);
+    if (!tensor.ok()) return Annotate(tensor.status(), "tensor " + Printable(name));
     tensors[name] = *std::move(tensor);
   }
   return tensors;
@@ -56,8 +74,10 @@ absl::StatusOr<std::map<std::string, Tensor>> Parse(absl::string_view bytes) {
 }  // namespace
 
 absl::Status WriteSafetensors(const std::string& path,
-                              const std::map<std::string, TensorView>& tensors) {
+                              const std::map<std::string, TensorView>& tensors,
+                              const Metadata& metadata) {
   json header = json::object();
+  if (!metadata.empty()) header["__metadata__"] = metadata;
   std::vector<absl::string_view> pieces(2);
   uint64_t offset = 0;
   for (const auto& [name, tensor] : tensors) {
@@ -73,14 +93,15 @@ absl::Status WriteSafetensors(const std::string& path,
   return WriteFileAtomically(path, pieces);
 }
 
-absl::StatusOr<std::map<std::string, Tensor>> ReadSafetensors(const std::string& path) {
+absl::StatusOr<std::map<std::string, Tensor>> ReadSafetensors(const std::string& path,
+                                                              Metadata* metadata) {
   GW_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
   try {
-    auto tensors = Parse(bytes);
+    auto tensors = Parse(bytes, metadata);
     if (!tensors.ok()) return Annotate(tensors.status(), path);
     return tensors;
   } catch (const json::exception& error) {
-    return Invalid(path, ": malformed safetensors header: ", error.what());
+    return Invalid(path, ": malformed safetensors header: ", Printable(error.what()));
   }
 }
 

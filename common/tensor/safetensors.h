@@ -20,10 +20,15 @@ struct Tensor {
   std::vector<float> values;
 };
 
-// Atomic and durable. The bytes depend on nothing but the names, shapes and values.
-absl::Status WriteSafetensors(const std::string& path,
-                              const std::map<std::string, TensorView>& tensors);
+using Metadata = std::map<std::string, std::string>;
 
-absl::StatusOr<std::map<std::string, Tensor>> ReadSafetensors(const std::string& path);
+// Atomic and durable. The bytes depend on nothing but the arguments.
+absl::Status WriteSafetensors(const std::string& path,
+                              const std::map<std::string, TensorView>& tensors,
+                              const Metadata& metadata = {});
+
+// Floats of other widths are converted. Integer tensors, such as step counters, are left out.
+absl::StatusOr<std::map<std::string, Tensor>> ReadSafetensors(const std::string& path,
+                                                              Metadata* metadata = nullptr);
 
 }  // namespace gradwire

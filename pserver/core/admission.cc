@@ -76,6 +76,7 @@ absl::Status CheckJoin(const v1::Join& join, const ServerOptions& options) {
   }
   GW_RETURN_IF_ERROR(CheckCluster(join, options));
   if (join.instance() == 0) return Invalid("Join has no instance");
+  if (join.address().size() > 512) return Invalid("Join's address is too long");
   const absl::Duration timeout = absl::Milliseconds(static_cast<double>(join.timeout_ms()));
   if (timeout < kMinTimeout || timeout > kMaxTimeout) {
     return Invalid("Join's timeout of ", join.timeout_ms(), " ms is out of range");

@@ -22,6 +22,8 @@ class Roster {
     // How often it has joined again during the job.
     uint64_t returns = 0;
     std::string peer;
+    // From its Join.
+    std::string address;
     absl::Duration timeout = absl::InfiniteDuration();
     absl::Time last_heard;
     absl::Time last_sent;

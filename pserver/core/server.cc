@@ -13,9 +13,9 @@ namespace {
 using v1::PserverMessage;
 using v1::TrainerMessage;
 
-PserverMessage StartedMessage() {
+PserverMessage StartedMessage(const std::vector<Roster::Seat>& seats) {
   PserverMessage message;
-  message.mutable_started();
+  for (const Roster::Seat& seat : seats) message.mutable_started()->add_addresses(seat.address);
   return message;
 }
 
@@ -153,6 +153,7 @@ absl::Status Server::HandleJoin(StreamId stream, const v1::Join& join) {
   const uint64_t old_incarnation = seat.incarnation;
   const absl::Duration old_timeout = roster_.timeout();
   GW_ASSIGN_OR_RETURN(const StreamId replaced, roster_.Claim(now_, stream, join));
+  seat.address = join.address();
   if (started_ && seat.incarnation == old_incarnation && std::has_single_bit(++seat.returns)) {
     effects_.notes.push_back(
         absl::StrCat("trainer ", join.trainer(), " has reconnected ", Count(seat.returns, "time")));
@@ -174,7 +175,7 @@ absl::Status Server::HandleJoin(StreamId stream, const v1::Join& join) {
   welcome.set_timeout_ms(absl::ToInt64Milliseconds(roster_.timeout()));
   Send(seat, Seal(message));
   if (roster_.timeout() < old_timeout) Broadcast(Heartbeat());
-  if (started_) Send(seat, Seal(StartedMessage()));
+  if (started_) Send(seat, Seal(StartedMessage(roster_.seats())));
   StartIfReady();
   return absl::OkStatus();
 }
@@ -199,7 +200,7 @@ void Server::StartIfReady() {
   effects_.notes.push_back(absl::StrCat("holding ", Count(job_.program().blocks_size(), "block"),
                                         " (", FormatBytes(ShardBytes(job_.program())), ") for ",
                                         Count(options_.trainers, "trainer")));
-  Broadcast(Seal(StartedMessage()));
+  Broadcast(Seal(StartedMessage(roster_.seats())));
 }
 
 absl::Status Server::HandleStep(uint32_t trainer, const TrainerMessage& message,

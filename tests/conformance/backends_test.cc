@@ -1,152 +1,145 @@
-// Finite differences check the reference back end, and the others are held to it.
+// Finite differences check the gradient rules on the reference back end, and the others are held to
+// it.
 
-#include <cmath>
-#include <random>
+#include <barrier>
+#include <future>
+#include <set>
 
 #include "common/base/testing.h"
 #include "tests/conformance/deferred_backend.h"
+#include "tests/conformance/probe.h"
+#include "tests/conformance/random_program.h"
 #include "trainer/backend/cpu/cpu_backend.h"
-#include "trainer/executor/executor.h"
 #include "trainer/models/builder.h"
 #include "trainer/models/models.h"
-#include "trainer/ops/initializer.h"
+#include "trainer/ops/compile.h"
 
 namespace gradwire {
 namespace {
 
-using Tensors = std::vector<std::vector<float>>;
+constexpr uint32_t kPrograms = 500;
 
-// A chain of convolutions, pools and ReLUs with random sizes, then linear layers that share a
-// weight.
-v1::Program RandomProgram(uint32_t seed) {
-  std::mt19937 random(seed);
-  const auto pick = [&](int64_t low, int64_t high) {
-    return low + int64_t(random() % (high - low + 1));
-  };
-  ProgramBuilder model("random");
-  auto x = model.Input("x", {pick(1, 3), pick(3, 9), pick(3, 9)});
-  for (int layer = pick(0, 5); layer > 0; --layer) {
-    const int64_t kernel = pick(1, std::min<int64_t>({3, x.shape[1], x.shape[2]}));
-    if (const int kind = pick(0, 3); kind == 0) {
-      x = model.Relu(x);
-    } else if (kind == 1) {
-      x = model.MaxPool(x, {kernel, pick(1, 3), pick(0, kernel / 2)});
-    } else {
-      x = model.Conv(
-          absl::StrCat("conv", layer), x,
-          {pick(0, 3) ? pick(1, 4) : 17, kernel, pick(1, 2), pick(0, 2), pick(0, 1) == 1});
-    }
-  }
-  x = model.Linear("fc", model.Flatten(x), 3);
-  const auto shared = model.Parameter("shared", {3, 3}, 1);
-  return Must(model.Build(model.Linear(model.Relu(model.Linear(x, shared)), shared)));
+Loss LossFor(uint32_t seed, const v1::Program& program) {
+  const Loss loss = static_cast<Loss>(seed % 3);
+  return Compile(program, {}, loss).ok() ? loss : Loss::kMse;
 }
 
-// A program with fixed inputs and weights. Its objective is a fixed weighted sum of the output.
-class Probe {
- public:
-  Probe(const v1::Program& program, Backend& backend)
-      : executor_(Must(Executor::Create(program, backend, 5))) {
-    for (int i = 0; i < program.parameters_size(); ++i) {
-      Initialize(program.parameters(i), 1, executor_->parameter(i));
+TEST(RandomProgramTest, CoversEveryOperatorAndFunction) {
+  std::set<int> ops = {v1::Node::kIdentity}, functions;
+  std::set<size_t> kernels;
+  for (uint32_t seed = 0; seed < kPrograms; ++seed) {
+    const v1::Program program = RandomProgram(seed);
+    for (const v1::Node& node : program.nodes()) ops.insert(node.op_case());
+    const Graph graph = Must(Compile(program, {2, true}, Loss::kMse));
+    for (const Graph::Instruction& instruction : graph.instructions) {
+      kernels.insert(instruction.op.index());
+      const auto* unary = std::get_if<UnaryOp>(&instruction.op);
+      if (unary != nullptr && unary->backward) functions.insert(unary->function.kind);
     }
-    std::mt19937 random(1);
-    for (float& value : executor_->input(0)) value = std::normal_distribution<float>()(random);
   }
-
-  absl::Span<float> parameter(int index) { return executor_->parameter(index); }
-
-  double Objective(int rows) {
-    executor_->ParametersChanged();
-    const absl::Span<const float> output = Must(executor_->Forward(rows));
-    output_.assign(output.begin(), output.end());
-    double sum = 0;
-    for (size_t i = 0; i < output.size(); ++i) {
-      sum += double{output[i]} * (executor_->output_gradient()[i] = std::cos(i));
-    }
-    return sum;
-  }
-
-  // Each parameter's gradient, then the output. A parameter is spoiled as soon as its gradient is
-  // handed over, as a pserver's answer may do.
-  Tensors Run(int rows) {
-    Objective(rows);
-    Tensors results(executor_->graph().parameter_count), saved = results;
-    EXPECT_OK(executor_->Backward([&](int index, const float* gradient) {
-      const absl::Span<float> values = parameter(index);
-      results[index].assign(gradient, gradient + values.size());
-      saved[index].assign(values.begin(), values.end());
-      std::fill(values.begin(), values.end(), NAN);
-    }));
-    for (size_t i = 0; i < saved.size(); ++i) {
-      std::copy(saved[i].begin(), saved[i].end(), parameter(i).begin());
-    }
-    results.push_back(output_);
-    return results;
-  }
-
- private:
-  const std::unique_ptr<Executor> executor_;
-  std::vector<float> output_;
-};
+  EXPECT_EQ(ops.size(), v1::Node::descriptor()->FindOneofByName("op")->field_count());
+  EXPECT_EQ(functions.size(), v1::Unary::Function_MAX);
+  EXPECT_EQ(kernels.size(), std::variant_size_v<Op>);
+}
 
 TEST(ReferenceTest, GradientsMatchFiniteDifferences) {
-  int checked = 0, kinks = 0;
+  Probe::Checked checked;
   const auto backend = NewReferenceBackend();
-  for (uint32_t seed = 0; seed < 60; ++seed) {
+  for (uint32_t seed = 0; seed < kPrograms && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
     const v1::Program program = RandomProgram(seed);
-    Probe probe(program, *backend);
-    const Tensors gradients = probe.Run(2);
-    const double middle = probe.Objective(2);
-    for (int p = 0; p < program.parameters_size(); ++p) {
-      for (size_t i = 0; i < gradients[p].size(); i += 1 + gradients[p].size() / 12) {
-        constexpr float kStep = 1.0f / 256;
-        float& weight = probe.parameter(p)[i];
-        const float original = std::exchange(weight, weight + kStep);
-        const double right = (probe.Objective(2) - middle) / kStep;
-        weight = original - kStep;
-        const double left = (middle - probe.Objective(2)) / kStep;
-        weight = original;
-        // Across a ReLU's or a pool's kink there is no one slope. The shared weight's curvature
-        // also parts the two sides, but leaves their mean exact.
-        if (std::abs(right - left) > (program.parameters(p).name() == "shared" ? 2e-2 : 4e-4)) {
-          ++kinks;
-          continue;
-        }
-        ++checked;
-        ASSERT_NEAR(gradients[p][i], (left + right) / 2, 3e-4 + std::abs(right - left) / 2)
-            << "seed " << seed << ", " << program.parameters(p).name() << "[" << i << "]";
-      }
-    }
+    Probe probe(program, *backend, {.loss = LossFor(seed, program)});
+    probe.Choose(3);
+    probe.ExpectTrueGradients(checked);
   }
-  EXPECT_GT(checked, 10 * kinks);
+  EXPECT_GT(checked.smooth, 10 * checked.kinks);
 }
 
-void ExpectConformance(const v1::Program& program, Backend& backend, float tolerance) {
+void ExpectConformance(const v1::Program& program, Loss loss, Backend& backend, float tolerance) {
   const auto reference = NewReferenceBackend();
-  Probe expected_probe(program, *reference), actual_probe(program, backend);
+  Probe expected(program, *reference, {.loss = loss}), actual(program, backend, {.loss = loss});
   // A larger batch moves the arena, and a repeated one reuses its kernels.
   for (const int rows : {2, 5, 1, 2}) {
-    const Tensors expected = expected_probe.Run(rows), actual = actual_probe.Run(rows);
-    for (size_t t = 0; t < expected.size(); ++t) {
-      ASSERT_FALSE(expected[t].empty());
-      ASSERT_THAT(actual[t], testing::Pointwise(testing::FloatNear(tolerance), expected[t]))
-          << "tensor " << t << " with " << rows << " rows of " << program.DebugString();
-    }
+    expected.Choose(rows);
+    actual.Choose(rows);
+    ExpectClose(actual.Train(), expected.Train(), tolerance);
   }
+  ExpectClose({actual.Predict()}, {expected.Predict()}, tolerance);
 }
 
 TEST(ConformanceTest, OneDnnMatchesTheReference) {
-  for (uint32_t seed = 0; seed < 150 && !HasFailure(); ++seed) {
-    ExpectConformance(RandomProgram(seed), *NewCpuBackend(1 + seed % 2), 1e-5);
+  for (uint32_t seed = 0; seed < kPrograms && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    const v1::Program program = RandomProgram(seed);
+    ExpectConformance(program, LossFor(seed, program), *NewCpuBackend(1 + seed % 2), 1e-5);
   }
-  ExpectConformance(Must(LoadModel("lenet")), *NewCpuBackend(2), 1e-5);
+  Notes notes;
+  ExpectConformance(Must(LoadModel("lenet", {}, notes)), Loss::kCrossEntropy, *NewCpuBackend(2),
+                    1e-5);
+}
+
+TEST(ConformanceTest, OneDnnMatchesItOnTensorsThatThreadsDivide) {
+  ProgramBuilder model("large");
+  const auto x = model.Input("x", {3, 31, 29});
+  auto y =
+      model.Sigmoid(model.BatchNorm("bn", model.Conv("conv", x, {.channels = 20, .kernel = 1})));
+  y = model.Mul(y, model.Reshape(model.GlobalAveragePool(y), {20, 1, 1}));
+  v1::Node pool, norm;
+  pool.mutable_average_pool()->add_kernel(2);
+  pool.mutable_average_pool()->add_stride(1);
+  norm.mutable_layer_norm()->set_axis(2);
+  y = model.Apply(norm, {model.Apply(pool, {y.name}).name, model.Parameter("scale", {28}, 1).name});
+  ExpectConformance(Must(model.Build(model.Mul(y, model.Relu(y)))), Loss::kMse, *NewCpuBackend(3),
+                    1e-5);
 }
 
 TEST(ConformanceTest, TheExecutorWorksWithSeparateMemoryAndALateStream) {
-  for (uint32_t seed = 0; seed < 20 && !HasFailure(); ++seed) {
+  for (uint32_t seed = 0; seed < 100 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
     DeferredBackend backend;
-    ExpectConformance(RandomProgram(seed), backend, 0);
+    ExpectConformance(RandomProgram(seed), Loss::kMse, backend, 0);
+  }
+}
+
+// What trainers with 3, 2 and 0 samples contribute together.
+Probe::Tensors TrainInParts(const v1::Program& program) {
+  absl::Span<double> posted[3];
+  std::barrier meeting(3);
+  const auto train = [&](int trainer) {
+    const auto all_reduce = [&](absl::Span<double> values) {
+      posted[trainer] = values;
+      meeting.arrive_and_wait();
+      std::vector<double> sums(values.size());
+      for (size_t i = 0; i < sums.size(); ++i) sums[i] = posted[0][i] + posted[1][i] + posted[2][i];
+      meeting.arrive_and_wait();
+      std::copy(sums.begin(), sums.end(), values.begin());
+      return absl::OkStatus();
+    };
+    DeferredBackend backend;
+    Probe probe(program, backend, {.loss = Loss::kMse, .all_reduce = all_reduce});
+    probe.Choose(std::min(5, 3 * trainer), trainer == 2 ? 0 : 3 - trainer, 5);
+    return probe.Train();
+  };
+  auto second = std::async(std::launch::async, train, 1),
+       idle = std::async(std::launch::async, train, 2);
+  Probe::Tensors total = train(0);
+  const Probe::Tensors more = second.get();
+  for (size_t t = 0; t < total.size(); ++t) {
+    if (t + 1 < total.size() && program.parameters(t).role() == v1::Parameter::STATISTIC) continue;
+    std::transform(more[t].begin(), more[t].end(), total[t].begin(), total[t].begin(),
+                   std::plus<>());
+  }
+  return total;
+}
+
+TEST(ConformanceTest, TheTrainersPartsAddUpToTheWholeBatch) {
+  for (uint32_t seed = 0; seed < kPrograms && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    const v1::Program program = RandomProgram(seed);
+    const auto backend = NewReferenceBackend();
+    Probe whole(program, *backend);
+    whole.Choose(5);
+    ExpectClose(TrainInParts(program), whole.Train(), 1e-6);
   }
 }
 

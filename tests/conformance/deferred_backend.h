@@ -20,8 +20,8 @@ class DeferredBackend : public Backend {
   }
   absl::StatusOr<Floats> AllocateStaging(size_t count) override { return Allocate(count); }
 
-  absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const KernelSpec& spec) override {
-    GW_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> kernel, host_->Prepare(spec));
+  absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const Op& op) override {
+    GW_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> kernel, host_->Prepare(op));
     return std::make_unique<DeferredKernel>(*this, std::move(kernel));
   }
 
@@ -30,9 +30,6 @@ class DeferredBackend : public Backend {
   }
   void Download(float* staging, const float* device, size_t count) override {
     Upload(staging, device, count);
-  }
-  void Accumulate(float* sum, const float* term, size_t count) override {
-    Then([=, this] { host_->Accumulate(sum, term, count); });
   }
   void Then(std::function<void()> callback) override { stream_.push_back(std::move(callback)); }
 
@@ -47,11 +44,9 @@ class DeferredBackend : public Backend {
     DeferredKernel(Backend& backend, std::unique_ptr<Kernel> kernel)
         : backend_(backend), kernel_(std::move(kernel)) {}
 
-    void Forward(const KernelArgs& args) override {
-      backend_.Then([this, args] { kernel_->Forward(args); });
-    }
-    void Backward(const KernelArgs& args) override {
-      backend_.Then([this, args] { kernel_->Backward(args); });
+    Needs needs() const override { return kernel_->needs(); }
+    void Run(const KernelArgs& args) override {
+      backend_.Then([this, args] { kernel_->Run(args); });
     }
 
    private:

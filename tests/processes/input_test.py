@@ -70,7 +70,7 @@ def test_a_pserver_outlives_trainers_with_bad_files(cluster, tmp_path):
     pserver = cluster.pserver(0)
     for flag, message in [
         ("--data=cut", "cut/train-images-idx3-ubyte.gz: it is truncated"),
-        ("--data=mislabelled", "train-labels-idx1-ubyte: label 10 of row 10 is out of range"),
+        ("--data=mislabelled", "train-labels-idx1-ubyte: row 10: label 10 is out of range"),
         ("--data=missing", "cannot read missing"),
         ("--eval_data=good", "good holds no t10k-images"),
         ("--model=wide_mlp", "[28, 28], but the model takes [3, 224, 224]"),

@@ -9,6 +9,8 @@ constexpr char kUsage[] = R"(Usage: gradwire COMMAND [FLAGS]
 
   launch     Run a job's pservers and trainers on this machine
   compare    Run a job locally and distributed, and compare the losses and weights
+  eval       Measure a saved model's loss and accuracy
+  predict    Write a saved model's outputs
   plan       Show how a model is cut into blocks, and which pserver holds each
   bench      Measure the speed of a collective
 
@@ -17,6 +19,8 @@ constexpr char kUsage[] = R"(Usage: gradwire COMMAND [FLAGS]
 int Main(const std::string& command, const std::vector<std::string>& arguments) {
   if (command == "launch") return LaunchCommand(arguments);
   if (command == "compare") return CompareCommand(arguments);
+  if (command == "eval") return EvalCommand(arguments);
+  if (command == "predict") return PredictCommand(arguments);
   if (command == "plan") return PlanCommand(arguments);
   if (command == "bench") return BenchCommand(arguments);
   if (command == "--version") {

@@ -6,7 +6,7 @@
 #include "common/tensor/shape.h"
 #include "tools/cli/commands.h"
 #include "trainer/job/job_flags.h"
-#include "trainer/models/models.h"
+#include "trainer/job/workload.h"
 
 namespace gradwire {
 namespace {
@@ -14,8 +14,8 @@ namespace {
 constexpr char kProgram[] = "gradwire plan";
 constexpr char kUsage[] = R"(Usage: gradwire plan --pservers=2 --model=MODEL [JOB_FLAGS]
 
-Shows the blocks that a model's tensors are cut into, their pservers, and the bytes on each. Of the
-job flags, only --model, --block_bytes and --placement matter here.)";
+Shows the blocks that a model's tensors are cut into, their pservers, and the bytes on each. Frozen
+tensors have none. A model that takes its sizes from the data needs --data too.)";
 
 std::string BlockTable(const v1::TrainerProgram& program) {
   std::vector<std::string> labels;
@@ -43,8 +43,10 @@ std::string LoadLine(const std::string& label,
 }
 
 absl::Status ShowPlan(const JobOptions& job, int pservers) {
-  GW_ASSIGN_OR_RETURN(const v1::Program program, LoadModel(job.model));
-  GW_ASSIGN_OR_RETURN(const v1::Plan plan, Transpile(program, TranspileOptionsOf(job, pservers)));
+  Workload workload;
+  GW_RETURN_IF_ERROR(workload.Open(job, Workload::kPlanning));
+  GW_ASSIGN_OR_RETURN(const v1::Plan plan,
+                      Transpile(workload.program, TranspileOptionsOf(job, pservers)));
   std::string text = BlockTable(plan.trainer());
   for (int i = 0; i < pservers; ++i) {
     text += LoadLine(absl::StrCat("pserver ", i), plan.pservers(i).blocks());

@@ -12,8 +12,11 @@ readonly BAZEL_VERSION BAZEL_HOME=$CACHE/bazel-$BAZEL_VERSION
 declare -rA PACKAGES=(
   [build]="ca-certificates g++ pkg-config protobuf-compiler libprotobuf-dev libgrpc++-dev
     libabsl-dev libc-ares-dev libre2-dev libssl-dev libdnnl-dev libhwy-dev libxxhash-dev zlib1g-dev
-    nlohmann-json3-dev libgtest-dev libgmock-dev pybind11-dev python3-dev"
+    nlohmann-json3-dev libonnx-dev libzip-dev libfast-float-dev libgtest-dev libgmock-dev
+    pybind11-dev python3-dev"
   [data]="dataset-fashion-mnist"
+  [testdata]="libonnx-testdata"
+  [fuzz]="clang libclang-rt-dev libomp-dev"
   [python]="python3-venv"
   [lint]="clang-format clang-tidy libomp-dev shellcheck git"
 )

@@ -1,14 +1,12 @@
 #include <google/protobuf/stubs/logging.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
 
 #include "common/base/environment.h"
-#include "common/base/machine.h"
 #include "common/base/report.h"
 #include "common/rpc/endpoint.h"
 #include "common/rpc/transport.h"
@@ -28,6 +26,8 @@ struct ClusterFlags {
   std::optional<int> trainer_id;
   std::optional<int> trainers;
   std::optional<absl::Duration> timeout;
+  std::optional<std::string> listen;
+  std::optional<std::string> advertise;
 };
 
 void AddClusterFlags(FlagSet& flags, ClusterFlags& cluster) {
@@ -39,9 +39,19 @@ void AddClusterFlags(FlagSet& flags, ClusterFlags& cluster) {
   flags.Add("trainers", &cluster.trainers, "The number of trainers. [$WORLD_SIZE]");
   flags.Add("timeout", &cluster.timeout,
             "How long to wait for a peer that is absent or silent. [$GRADWIRE_TIMEOUT, or 60s]");
+  flags.Add("listen", &cluster.listen,
+            "The host to bind for batch normalization's collectives. [$GRADWIRE_LISTEN, or this "
+            "one's address toward the first pserver]");
+  flags.Add("advertise", &cluster.advertise,
+            "The host by which other trainers reach this one. [$GRADWIRE_ADVERTISE, or the same]");
 }
 
-absl::Status ResolveCluster(ClusterFlags flags, SessionOptions& cluster) {
+absl::Status ResolveCluster(ClusterFlags flags, TrainRequest& request) {
+  GW_RETURN_IF_ERROR(ReadVariable(env::kListen, flags.listen));
+  GW_RETURN_IF_ERROR(ReadVariable(env::kAdvertise, flags.advertise));
+  request.listen = flags.listen.value_or("");
+  request.advertise = flags.advertise.value_or("");
+  SessionOptions& cluster = request.cluster;
   const bool id_flag = flags.trainer_id.has_value();
   GW_RETURN_IF_ERROR(ReadVariable(env::kEndpoints, flags.endpoints));
   GW_RETURN_IF_ERROR(ReadVariable(env::kRank, flags.trainer_id));
@@ -65,12 +75,6 @@ absl::Status ResolveCluster(ClusterFlags flags, SessionOptions& cluster) {
   cluster.trainer = id;
   cluster.trainers = trainers;
   return absl::OkStatus();
-}
-
-int DefaultThreads(const SessionOptions& cluster) {
-  const char* text = std::getenv(env::kThreads);
-  if (const int threads = text ? std::atoi(text) : 0; threads > 0) return std::min(threads, 1024);
-  return std::max<int>(1, UsableCores() / (AllLoopback(cluster.endpoints) ? cluster.trainers : 1));
 }
 
 Progress ProgressStyle() {
@@ -122,7 +126,7 @@ int TrainerMain(int argc, char** argv, Job job) {
     if (flags.Has("steps") != flags.Has("epochs")) {
       (flags.Has("steps") ? options.epochs : options.steps).reset();
     }
-    GW_RETURN_IF_ERROR(ResolveCluster(cluster, request.cluster));
+    GW_RETURN_IF_ERROR(ResolveCluster(cluster, request));
     GW_RETURN_IF_ERROR(FollowCompare(flags, request));
     return ValidateJobOptions(options, {.model = job.program.ok() && job.program->nodes().empty(),
                                         .data = job.data == nullptr});
@@ -134,7 +138,9 @@ int TrainerMain(int argc, char** argv, Job job) {
 
   request.program = *std::move(job.program);
   request.progress = ProgressStyle();
-  if (!options.threads) options.threads = DefaultThreads(request.cluster);
+  if (!options.threads)
+    options.threads =
+        DefaultThreads(AllLoopback(request.cluster.endpoints) ? request.cluster.trainers : 1);
   TuneAllocatorForStreams();
   // A message that does not parse is reported as a status.
   google::protobuf::SetLogHandler(nullptr);

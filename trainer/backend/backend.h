@@ -11,47 +11,39 @@
 
 namespace gradwire {
 
-// How an activation is arranged in device memory. Any value but kPlain, which is row-major, has a
-// meaning only to the back end that chose it. A layout never changes a tensor's size, and a
-// gradient has the layout of its value. Inputs, parameters and the program's output are plain.
-enum class Layout : int { kPlain = 0 };
-
-struct KernelSpec {
-  Op op;
-  // Of the first input.
-  Layout input_layout = Layout::kPlain;
-  // Whether Backward may be asked for the first input's gradient.
-  bool wants_input_gradient = false;
-};
-
-// All in device memory.
+// All in device memory, in the order that trainer/ops/ops.h gives. The output of a UnaryOp or a
+// BinaryOp may lie where an input of its size does; no others overlap.
 struct KernelArgs {
-  std::vector<const float*> inputs;
-  float* output = nullptr;
-  // Keeps its contents from Forward to Backward.
-  float* saved = nullptr;
+  std::vector<const void*> inputs;
+  std::vector<void*> outputs;
   // Keeps nothing between calls.
   float* scratch = nullptr;
+  StepInfo step;
 
-  const float* output_gradient = nullptr;
-  // Backward overwrites these. The first is null if it is not wanted.
-  std::vector<float*> input_gradients;
+  template <typename T = float>
+  const T* in(size_t index) const {
+    return static_cast<const T*>(inputs[index]);
+  }
+  template <typename T = float>
+  T* out(size_t index = 0) const {
+    return static_cast<T*>(outputs[index]);
+  }
 };
 
-// One operator at one shape. Forward and Backward add work to the back end's stream.
+// One operator at one shape.
 class Kernel {
  public:
+  // In floats.
   struct Needs {
-    Layout output_layout = Layout::kPlain;
-    // In floats.
-    size_t saved = 0;
     size_t scratch = 0;
+    // The size of a MaxPoolOp's second output.
+    size_t saved = 0;
   };
 
   virtual ~Kernel() = default;
   virtual Needs needs() const { return {}; }
-  virtual void Forward(const KernelArgs& args) = 0;
-  virtual void Backward(const KernelArgs& args) = 0;
+  // Adds work to the back end's stream.
+  virtual void Run(const KernelArgs& args) = 0;
 };
 
 // Used from one thread. Work on the stream runs in order, at any time until Synchronize returns,
@@ -66,12 +58,11 @@ class Backend {
   // Host memory that Upload and Download can use.
   virtual absl::StatusOr<Floats> AllocateStaging(size_t count) = 0;
 
-  virtual absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const KernelSpec& spec) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const Op& op) = 0;
 
   // These add work to the stream.
   virtual void Upload(float* device, const float* staging, size_t count) = 0;
   virtual void Download(float* staging, const float* device, size_t count) = 0;
-  virtual void Accumulate(float* sum, const float* term, size_t count) = 0;
   // `callback` may run on another thread, and must not call the back end.
   virtual void Then(std::function<void()> callback) = 0;
 

@@ -12,8 +12,4 @@ void HostBackend::Download(float* staging, const float* device, size_t count) {
   std::copy_n(device, count, staging);
 }
 
-void HostBackend::Accumulate(float* sum, const float* term, size_t count) {
-  std::transform(sum, sum + count, term, sum, std::plus<>());
-}
-
 }  // namespace gradwire

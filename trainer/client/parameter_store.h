@@ -17,6 +17,8 @@ class ParameterStore {
 
   // Waits until every trainer is there, and leaves trainer 0's values in the tensors.
   virtual absl::Status Start() = 0;
+  // After Start: what each trainer gave as its address. Empty in a local job.
+  virtual std::vector<std::string> Addresses() { return {}; }
 
   // `gradient` is not copied, and must stay as it is until AwaitStep returns. Before the Commit, a
   // second Push replaces the first. It may be called from another thread.

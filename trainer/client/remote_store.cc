@@ -28,6 +28,11 @@ class RemoteStore : public ParameterStore {
 
   absl::Status Start() override { return AwaitVersion(0).status(); }
 
+  std::vector<std::string> Addresses() override {
+    MutexLock lock(mutex_);
+    return addresses_;
+  }
+
   void Push(uint32_t tensor, const float* gradient) override {
     Post([=, this](absl::Time now) { return session_.Push(now, tensor, gradient); });
   }
@@ -116,6 +121,7 @@ class RemoteStore : public ParameterStore {
       MutexLock lock(mutex_);
       const int64_t version = session_.idle() ? session_.step() : version_;
       if (version == version_ && !session_.outcome()) return;
+      if (version_ < 0) addresses_ = session_.addresses();
       version_ = version;
       totals_ = session_.totals();
       outcome_ = session_.outcome();
@@ -136,6 +142,7 @@ class RemoteStore : public ParameterStore {
   std::vector<Command> commands_ ABSL_GUARDED_BY(mutex_);
   int64_t version_ ABSL_GUARDED_BY(mutex_) = -1;
   v1::StepTotals totals_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::string> addresses_ ABSL_GUARDED_BY(mutex_);
   std::optional<absl::Status> outcome_ ABSL_GUARDED_BY(mutex_);
 
   std::thread thread_;

@@ -102,6 +102,7 @@ void Session::ConnectWhereDue() {
     join.mutable_endpoints()->Add(options_.endpoints.begin(), options_.endpoints.end());
     join.set_pserver(i);
     join.set_instance(options_.instance);
+    join.set_address(options_.address);
     join.set_incarnation(link.incarnation);
     join.set_boot_id(link.boot_id);
     join.set_timeout_ms(absl::ToInt64Milliseconds(options_.timeout));
@@ -132,7 +133,7 @@ absl::Status Session::Handle(uint32_t pserver, const PserverMessage& message,
   Link& link = links_[pserver];
   if (message.has_welcome()) return HandleWelcome(pserver, message.welcome());
   if (link.state == Link::kJoining) return Invalid("a stream must begin with Welcome");
-  if (message.has_started()) return HandleStarted(pserver, message.generation());
+  if (message.has_started()) return HandleStarted(pserver, message.generation(), message.started());
   if (message.has_heartbeat()) {
     link.pserver_timeout =
         absl::Milliseconds(static_cast<double>(message.heartbeat().timeout_ms()));
@@ -196,11 +197,13 @@ void Session::UploadInitialValues() {
   }
 }
 
-absl::Status Session::HandleStarted(uint32_t pserver, uint64_t generation) {
+absl::Status Session::HandleStarted(uint32_t pserver, uint64_t generation,
+                                    const v1::Started& started) {
   Link& link = links_[pserver];
   if (generation_ == 0) generation_ = generation;
   if (generation != generation_) return Invalid("it is of another generation");
   if (std::exchange(link.state, Link::kStarted) == Link::kStarted) return absl::OkStatus();
+  if (pserver == 0) addresses_.assign(started.addresses().begin(), started.addresses().end());
   if (!std::exchange(link.ever_started, true)) link.breaks = 0;
   all_started_ = std::all_of(links_.begin(), links_.end(), [](auto& l) { return l.ever_started; });
   SendOnStarted(exchange_.CatchUp(pserver));

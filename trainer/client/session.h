@@ -19,6 +19,8 @@ struct SessionOptions {
   uint64_t instance = 0;
   absl::Duration timeout = kDefaultTimeout;
   std::vector<v1::Setting> settings;
+  // For the other trainers to learn.
+  std::string address;
 };
 
 // A trainer's side of proto/pserver.proto. Each call takes an event and returns what to do about
@@ -59,6 +61,8 @@ class Session {
   bool idle() const { return !outcome_ && !finishing_ && all_started_ && exchange_.complete(); }
   uint64_t step() const { return exchange_.step(); }
   const v1::StepTotals& totals() const { return exchange_.totals(); }
+  // Each trainer's address, once the job has started.
+  const std::vector<std::string>& addresses() const { return addresses_; }
   // Set once the session is over and its streams are closed. Later calls do nothing.
   const std::optional<absl::Status>& outcome() const { return outcome_; }
 
@@ -92,7 +96,7 @@ class Session {
   // An error means that the pserver broke the protocol.
   absl::Status Handle(uint32_t pserver, const v1::PserverMessage& message, const Payload& payload);
   absl::Status HandleWelcome(uint32_t pserver, const v1::Welcome& welcome);
-  absl::Status HandleStarted(uint32_t pserver, uint64_t generation);
+  absl::Status HandleStarted(uint32_t pserver, uint64_t generation, const v1::Started& started);
   void ConnectWhereDue();
   void UploadInitialValues();
   // Its stream is gone, and another is to be opened.
@@ -112,6 +116,7 @@ class Session {
   absl::Time now_;
   std::vector<Link> links_;
   uint64_t generation_ = 0;
+  std::vector<std::string> addresses_;
   bool all_started_ = false;
   bool finishing_ = false;
   std::optional<absl::Status> outcome_;

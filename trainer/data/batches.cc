@@ -33,7 +33,10 @@ int64_t BatchOrder::SizeOf(int64_t step) const {
 
 int64_t BatchOrder::RowOf(int64_t step, int64_t index) const {
   const int64_t position = (step - 1) % steps_per_epoch() * batch_size + index;
-  return shuffle ? Permute(RandomAt(seed, EpochOf(step)), rows, position) : position;
+  if (!shuffle) return position;
+  const int64_t first = position - position % window;
+  return first + Permute(RandomAt(seed, EpochOf(step)) + first, std::min(window, rows - first),
+                         position - first);
 }
 
 BatchPart PartOf(int64_t batch_size, int trainer, int trainers) {

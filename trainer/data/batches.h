@@ -11,6 +11,8 @@ struct BatchOrder {
   int64_t batch_size = 0;
   bool shuffle = false;
   uint64_t seed = 0;
+  // As in DataSource.
+  int64_t window = rows;
 
   // An epoch's last, shorter batch is kept.
   int64_t steps_per_epoch() const { return (rows - 1) / batch_size + 1; }

@@ -10,10 +10,14 @@ namespace gradwire {
 
 // Where a data source puts one row.
 struct Sample {
-  // One for each of the program's inputs, in order, with room for exactly one sample.
+  // Both have one entry for each of the program's inputs, in order. Of the two, the one that suits
+  // the input's type has room for exactly one sample, and the other is empty.
   absl::Span<const absl::Span<float>> inputs;
-  // A class, from 0.
+  absl::Span<const absl::Span<int64_t>> ids;
+  // For cross entropy: a class, from 0.
   int64_t label = 0;
+  // For the other losses: one value for each of the model's outputs.
+  absl::Span<float> target;
 };
 
 // Numbered rows. Every trainer has a source with all the rows, and reads its part of each batch.
@@ -30,6 +34,10 @@ class DataSource {
   // A hash of the contents, by which trainers with different data are refused. Without one, the
   // size and 64 evenly spaced rows are hashed.
   virtual std::optional<uint64_t> fingerprint() const { return std::nullopt; }
+
+  // Training takes the rows in runs of this many, one after another, and shuffles only within each.
+  // A source that cannot jump about then needs only one run at hand.
+  virtual int64_t window() const { return size(); }
 };
 
 }  // namespace gradwire

@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <filesystem>
 #include <numeric>
+#include <set>
 
 #include "common/base/file.h"
 #include "common/base/testing.h"
 #include "trainer/data/batches.h"
-#include "trainer/data/open.h"
+#include "trainer/data/dataset.h"
 
 namespace gradwire {
 namespace {
@@ -41,6 +42,13 @@ TEST(BatchesTest, TheOrderChangesWithSeedAndEpochOnly) {
   EXPECT_NE(Epoch({100, 7, true, 1}, 0), Epoch({100, 7, true, 2}, 0));
 }
 
+TEST(BatchesTest, RowsStayWithinTheirWindow) {
+  const std::vector<int64_t> rows = Epoch({100, 7, true, 1, 30}, 3);
+  for (size_t i = 0; i < rows.size(); ++i) EXPECT_EQ(rows[i] / 30, i / 30);
+  EXPECT_EQ(std::set(rows.begin(), rows.end()).size(), 100u);
+  EXPECT_FALSE(std::is_sorted(rows.begin() + 90, rows.end()));
+}
+
 TEST(BatchesTest, PartsAreContiguous) {
   EXPECT_THAT(PartOf(8, 1, 3), testing::FieldsAre(3, 3));
   EXPECT_THAT(PartOf(8, 2, 3), testing::FieldsAre(6, 2));
@@ -60,15 +68,18 @@ struct IdxTest : testing::Test {
     return Must(ReadFile(TempPath("scratch.gz")));
   }
 
-  absl::StatusOr<std::shared_ptr<DataSource>> Open() {
-    return OpenData(folder, Split::kTrain, spec);
+  absl::StatusOr<Source> Open(Split split = Split::kTrain) {
+    GW_ASSIGN_OR_RETURN(const Dataset dataset, Dataset::Open(folder, split));
+    std::vector<std::string> notes;
+    return dataset.Bind(spec, notes);
   }
 
   // The inputs of the last row, then its label.
   std::vector<float> LastRow() {
     std::vector<float> values(2);
     const absl::Span<float> input = absl::MakeSpan(values);
-    Sample sample{{&input, 1}};
+    const absl::Span<int64_t> no_ids;
+    Sample sample{{&input, 1}, {&no_ids, 1}};
     EXPECT_OK(Must(Open())->Read(1, sample));
     values.push_back(sample.label);
     return values;
@@ -78,7 +89,7 @@ struct IdxTest : testing::Test {
       TempPath(testing::UnitTest::GetInstance()->current_test_info()->name());
   const std::string images = "\0\0\x08\x03\0\0\0\x02\0\0\0\x01\0\0\0\x02\1\2\x33\xff"s;
   const std::string labels = "\0\0\x08\x01\0\0\0\x02\0\x02"s;
-  SampleSpec spec{{{2}}, 3};
+  SampleSpec spec{.inputs = {{"x", {2}}}, .outputs = 3};
 };
 
 TEST_F(IdxTest, ReadsPlainAndGzippedFilesAlike) {
@@ -89,7 +100,7 @@ TEST_F(IdxTest, ReadsPlainAndGzippedFilesAlike) {
   const auto fingerprint = Must(Open())->fingerprint();
   Write("train-images.idx3-ubyte", Gzip(images));
   EXPECT_EQ(Must(Open())->fingerprint(), fingerprint);
-  EXPECT_EQ(Must(OpenDefaultTestData(folder, spec)), nullptr);
+  EXPECT_FALSE(Dataset::HasTestSet(folder));
 }
 
 TEST_F(IdxTest, ReadsWiderTypesAsTheyAre) {
@@ -112,9 +123,9 @@ TEST_F(IdxTest, NamesWhatElseIsWrong) {
   Write("train-images-idx3-ubyte", images);
   EXPECT_ERROR(Open(), "no train-labels-idx1-ubyte");
   Write("train-labels-idx1-ubyte", "\0\0\x08\x01\0\0\0\x02\0\x03"s);
-  EXPECT_ERROR(Open(), "train-labels-idx1-ubyte: label 3 of row 1 is out of range");
+  EXPECT_ERROR(Open(), "train-labels-idx1-ubyte: row 1: label 3 is out of range");
   Write("train-labels-idx1-ubyte", "\0\0\x08\x01\0\0\0\x01\0"s);
-  EXPECT_ERROR(Open(), "there are 2 images");
+  EXPECT_ERROR(Open(), "it has 1 row, but");
   Write("train-labels-idx1-ubyte", labels + "x");
   EXPECT_ERROR(Open(), "holds more than");
   Write("train-labels-idx1-ubyte", "<html>");
@@ -126,8 +137,10 @@ TEST_F(IdxTest, NamesWhatElseIsWrong) {
   Write("train-labels-idx1-ubyte", damaged);
   EXPECT_ERROR(Open(), "corrupt");
   Write("t10k-labels-idx1-ubyte", labels);
-  EXPECT_ERROR(OpenDefaultTestData(folder, spec), "no t10k-images");
-  spec.inputs = {{3}};
+  EXPECT_TRUE(Dataset::HasTestSet(folder));
+  EXPECT_ERROR(Open(Split::kTest), "no t10k-images");
+  Write("train-labels-idx1-ubyte", labels);
+  spec.inputs = {{"x", {3}}};
   EXPECT_ERROR(Open(), "shape [1, 2], but the model takes [3]");
   Write("other-train-images-idx3-ubyte", images);
   EXPECT_ERROR(Open(), "several candidates");

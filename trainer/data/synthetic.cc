@@ -11,15 +11,23 @@ namespace {
 
 class SyntheticData : public DataSource {
  public:
-  SyntheticData(int64_t classes, Split split) : classes_(classes), split_(split) {}
+  SyntheticData(SampleSpec spec, Split split) : spec_(std::move(spec)), split_(split) {}
 
   int64_t size() const override { return split_ == Split::kTrain ? 10'240 : 1'024; }
   std::optional<uint64_t> fingerprint() const override { return key(); }
 
   absl::Status Read(int64_t row, Sample& sample) const override {
     const uint64_t row_key = RandomAt(key(), row);
-    sample.label = row_key % classes_;
+    sample.label = row_key % std::max<int64_t>(2, spec_.outputs);
+    for (size_t i = 0; i < sample.target.size(); ++i) sample.target[i] = int64_t(i) == sample.label;
     for (size_t i = 0; i < sample.inputs.size(); ++i) {
+      // Half of the ids are the class's.
+      for (size_t j = 0; j < sample.ids[i].size(); ++j) {
+        const uint64_t noise = RandomAt(RandomAt(row_key, i), j);
+        const uint64_t id = noise >> 63 ? noise : RandomAt(RandomAt(sample.label, i), j);
+        sample.ids[i][j] = id % spec_.inputs[i].id_limit;
+      }
+      if (spec_.inputs[i].ids) continue;
       // A wide input is scaled down, so that the usual learning rates suit it too.
       const float bound = std::min(1.0, std::sqrt(800.0 / sample.inputs[i].size()));
       FillUniform(RandomAt(sample.label, i), bound / 2, sample.inputs[i]);
@@ -31,14 +39,14 @@ class SyntheticData : public DataSource {
  private:
   uint64_t key() const { return RandomAt(~uint64_t{0}, split_ == Split::kTrain); }
 
-  const int64_t classes_;
+  const SampleSpec spec_;
   const Split split_;
 };
 
 }  // namespace
 
-std::shared_ptr<DataSource> NewSyntheticData(int64_t classes, Split split) {
-  return std::make_shared<SyntheticData>(classes, split);
+Source NewSyntheticData(SampleSpec spec, Split split) {
+  return std::make_shared<SyntheticData>(std::move(spec), split);
 }
 
 }  // namespace gradwire

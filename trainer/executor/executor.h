@@ -6,39 +6,64 @@
 #include <vector>
 
 #include "absl/types/span.h"
+#include "proto/program.pb.h"
 #include "trainer/executor/schedule.h"
 
 namespace gradwire {
 
-// Runs a program forward and backward on a back end. Every span and pointer here is host memory,
-// which stays where it is for the executor's life. The first Forward at each batch size prepares
-// its kernels; later ones allocate no tensor.
+// One trainer's samples, in host memory that the back end can upload.
+struct Batch {
+  StepInfo step;
+  // One for each of the program's inputs, as floats or ids, and the labels as LossOp takes them.
+  std::vector<Floats> inputs;
+  Floats labels;
+  // Each sample's row in the data, for errors.
+  std::vector<int64_t> rows;
+};
+
+struct ExecutorOptions {
+  // The most samples in a batch.
+  int64_t max_rows = 1;
+  Loss loss = Loss::kCrossEntropy;
+  // If set, batch normalization is over the global batch. It adds up the values of all trainers.
+  std::function<absl::Status(absl::Span<double>)> all_reduce;
+};
+
+// Runs a program on a back end. Every span and pointer here is host memory. The first pass of each
+// kind at each batch size prepares its kernels; later ones allocate no tensor.
 class Executor {
  public:
-  // `backend` must outlive it. A batch has at most `max_rows` samples.
-  static absl::StatusOr<std::unique_ptr<Executor>> Create(const v1::Program& program,
-                                                          Backend& backend, int64_t max_rows);
+  enum Pass { kTrain, kEvaluate, kPredict };
 
-  // The shapes are those of `max_rows` samples.
-  const Graph& graph() const { return graph_; }
-  // The parameters that the output does not depend on, which get no gradient.
-  const std::vector<int>& unused_parameters() const { return unused_parameters_; }
+  struct Result {
+    // Over the samples; 0 for kPredict.
+    double loss_sum = 0;
+    // Empty for kTrain. Valid until the next pass.
+    absl::Span<const float> output;
+  };
 
-  absl::Span<float> input(int index) const { return inputs_[index].span(); }
+  // `backend` must outlive it. The program's initial values are not used.
+  static absl::StatusOr<std::unique_ptr<Executor>> Create(v1::Program program, Backend& backend,
+                                                          ExecutorOptions options);
+
+  // It stays where it is for the executor's life, and starts as zeros.
   absl::Span<float> parameter(int index) const { return parameters_[index].span(); }
   // Call it after writing to parameters.
   void ParametersChanged();
 
-  // Runs on the first `rows` samples of each input, and returns the output.
-  absl::StatusOr<absl::Span<const float>> Forward(int64_t rows);
+  // With room for `max_rows` samples.
+  absl::StatusOr<Batch> NewBatch();
 
-  // To be filled between Forward and Backward.
-  absl::Span<float> output_gradient() const { return output_gradient_.span().first(output_size_); }
+  // `batch` must stay as it is until the next pass, or until Backward returns. For kTrain it may
+  // have no samples, and then the two passes only take part in the all-reduces.
+  absl::StatusOr<Result> Forward(const Batch& batch, Pass pass);
 
-  // Calls `on_gradient`, perhaps on another thread, as soon as a parameter's gradient is complete
-  // and the parameter is read no more. The gradient stays valid until the next Backward.
-  using OnGradient = std::function<void(int parameter, const float* gradient)>;
-  absl::Status Backward(const OnGradient& on_gradient);
+  // These follow a Forward for kTrain. The others are frozen, unused or without samples.
+  bool Contributes(int parameter) const;
+  // Calls `on_contribution`, perhaps on another thread, as soon as a parameter's gradient or new
+  // value is complete and the parameter is read no more. It stays valid until the next kTrain.
+  using OnContribution = std::function<void(int parameter, const float* values)>;
+  absl::Status Backward(const OnContribution& on_contribution);
 
  private:
   // A tensor on the host and on the device: the same memory, if the back end allows.
@@ -50,28 +75,43 @@ class Executor {
     absl::Span<float> span() const { return {host.get(), size}; }
   };
 
-  Executor(v1::Program program, Graph graph, Backend& backend);
+  struct Prepared {
+    Schedule schedule;
+    // By buffer, for the constants and what the host computes.
+    std::map<int, Mirror> mirrors;
+  };
+
+  Executor(v1::Program program, Backend& backend, ExecutorOptions options)
+      : program_(std::move(program)), backend_(backend), options_(std::move(options)) {}
   absl::Status AllocateTensors();
-  absl::StatusOr<Mirror> AllocateMirror(const Graph::Value& value);
-  void Upload(const Mirror& mirror, size_t count);
-  absl::Status UseSchedule(int64_t rows);
-  float* Address(Schedule::Place place) const;
-  const KernelArgs& ArgsFor(const Schedule::Step& step);
+  absl::StatusOr<Mirror> AllocateMirror(size_t size, absl::string_view what);
+  void Upload(const Mirror& mirror);
+  absl::StatusOr<Prepared> Prepare(Pass pass, int64_t rows);
+  const Graph& graph() const { return prepared_->schedule.graph; }
+  absl::Status Feed();
+  float* OnHost(int buffer) const;
+  float* OnDevice(int buffer) const;
+  // A buffer on the host: in place, or downloaded into `staging`. It waits for the stream.
+  absl::StatusOr<float*> Fetch(int buffer, Mirror& staging);
+  absl::Status Run(size_t index);
+  absl::Status AllReduce(int buffer);
 
   const v1::Program program_;
-  const Graph graph_;
   Backend& backend_;
-  std::vector<int> unused_parameters_;
-  std::vector<Mirror> inputs_, parameters_, gradients_;
-  // On the host only; their twins are in the arena.
-  Mirror output_, output_gradient_;
-  size_t output_size_ = 0;
+  const ExecutorOptions options_;
+  std::vector<Mirror> parameters_, contributions_;
+  // The inputs, then the labels. They are null if the device reads the batch where it lies.
+  std::vector<Mirror> feeds_;
+  Mirror output_, sums_;
 
-  // By batch size. They share the arena.
-  std::map<int64_t, Schedule> schedules_;
-  const Schedule* schedule_ = nullptr;
+  // They share the arena.
+  std::map<std::pair<Pass, int64_t>, Prepared> all_prepared_;
   Floats arena_;
   size_t arena_size_ = 0;
+
+  // Of the pass under way.
+  const Prepared* prepared_ = nullptr;
+  const Batch* batch_ = nullptr;
   KernelArgs args_;
 };
 

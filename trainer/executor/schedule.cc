@@ -1,111 +1,125 @@
 #include "trainer/executor/schedule.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace gradwire {
 namespace {
 
-using Place = Schedule::Place;
+using Buffer = Graph::Buffer;
 
-class Scheduler {
- public:
-  Scheduler(const Graph& graph, Backend& backend)
-      : graph_(graph), backend_(backend), storage_(graph.values.size()), owner_(storage_.size()) {
-    std::iota(owner_.begin(), owner_.end(), 0);
-    for (int i = 0; i < graph.input_count; ++i) storage_[i].value = {Place::kInput, size_t(i)};
-    for (size_t i = 0; i < size_t(graph.parameter_count); ++i) {
-      storage_[graph.input_count + i] = {{Place::kParameter, i}, {Place::kParameterGradient, i}};
-    }
-  }
-
-  absl::StatusOr<Schedule> Make() {
-    for (const Graph::Node& node : graph_.nodes) {
-      GW_RETURN_IF_ERROR(
-          Annotate(AddForward(node), "node '" + graph_.values[node.output].name + "'"));
-    }
-    for (size_t i = nodes_.size(); i-- > 0;) AddBackward(*nodes_[i], schedule_.steps[i]);
-    schedule_.output = StorageOf(graph_.output).value;
-    schedule_.output_gradient = StorageOf(graph_.output).gradient;
-    schedule_.scratch = Reserve(scratch_size_);
-    return std::move(schedule_);
-  }
-
- private:
-  struct Storage {
-    Place value;
-    Place gradient;
-    Layout layout = Layout::kPlain;
-    bool read = false;
-    bool has_gradient = false;
-  };
-
-  Storage& StorageOf(int value) { return storage_[owner_[value]]; }
-  size_t SizeOf(int value) const { return ElementCount(graph_.values[value].shape); }
-
-  Place Reserve(size_t count) {
-    return {Place::kArena,
-            std::exchange(schedule_.arena_size, schedule_.arena_size + AlignedCount(count))};
-  }
-
-  absl::Status AddForward(const Graph::Node& node) {
-    const int x = node.inputs[0];
-    const Layout layout = StorageOf(x).layout;
-    if (std::holds_alternative<FlattenOp>(node.op) && layout == Layout::kPlain) {
-      owner_[node.output] = owner_[x];
-      return absl::OkStatus();
-    }
-    Schedule::Step step;
-    GW_ASSIGN_OR_RETURN(step.kernel,
-                        backend_.Prepare({node.op, layout, graph_.values[x].needs_gradient}));
-    const Kernel::Needs needs = step.kernel->needs();
-    scratch_size_ = std::max(scratch_size_, needs.scratch);
-    step.saved = Reserve(needs.saved);
-    for (const int input : node.inputs) {
-      step.inputs.push_back(StorageOf(input).value);
-      // The first reader going forward is the last going backward.
-      if (!std::exchange(StorageOf(input).read, true) && graph_.IsParameter(input)) {
-        step.finished_parameters.push_back(input - graph_.input_count);
-      }
-    }
-    Storage& output = StorageOf(node.output);
-    output.layout = needs.output_layout;
-    step.output = output.value = Reserve(SizeOf(node.output));
-    if (graph_.values[node.output].needs_gradient) {
-      step.output_gradient = output.gradient = Reserve(SizeOf(node.output));
-    }
-    nodes_.push_back(&node);
-    schedule_.steps.push_back(std::move(step));
-    return absl::OkStatus();
-  }
-
-  void AddBackward(const Graph::Node& node, Schedule::Step& step) {
-    for (const int input : node.inputs) {
-      Storage& storage = StorageOf(input);
-      Place place = storage.gradient;
-      if (place.region != Place::kNowhere && std::exchange(storage.has_gradient, true)) {
-        place = Reserve(SizeOf(input));
-        step.accumulations.push_back({storage.gradient, place, SizeOf(input)});
-      }
-      step.input_gradients.push_back(place);
-    }
-  }
-
-  const Graph& graph_;
-  Backend& backend_;
-  std::vector<Storage> storage_;
-  // The value whose storage each value uses: itself, unless it is only another shape for it.
-  std::vector<int> owner_;
-  // One for each step.
-  std::vector<const Graph::Node*> nodes_;
-  size_t scratch_size_ = 0;
-  Schedule schedule_;
+// A piece of the arena that is in use from one instruction to another, both included.
+struct Lease {
+  size_t size = 0;
+  size_t first = 0;
+  size_t last = 0;
+  size_t offset = 0;
 };
+
+// Largest first, each into the lowest gap that is free for its whole time. Returns the size.
+size_t Place(std::vector<Lease>& leases) {
+  std::vector<Lease*> waiting, placed;
+  for (Lease& lease : leases) {
+    if (lease.size > 0) waiting.push_back(&lease);
+  }
+  std::stable_sort(waiting.begin(), waiting.end(),
+                   [](const Lease* a, const Lease* b) { return a->size > b->size; });
+  size_t total = 0;
+  for (Lease* lease : waiting) {
+    for (const Lease* other : placed) {
+      if (other->last < lease->first || other->first > lease->last) continue;
+      if (lease->offset + lease->size <= other->offset) break;
+      lease->offset = std::max(lease->offset, other->offset + other->size);
+    }
+    const auto after = std::partition_point(placed.begin(), placed.end(), [&](const Lease* other) {
+      return other->offset <= lease->offset;
+    });
+    placed.insert(after, lease);
+    total = std::max(total, lease->offset + lease->size);
+  }
+  return total;
+}
+
+// The last instruction that touches each buffer.
+std::vector<size_t> LastUses(const Graph& graph) {
+  std::vector<size_t> last(graph.buffers.size());
+  for (size_t i = 0; i < graph.instructions.size(); ++i) {
+    for (const int buffer : graph.instructions[i].inputs) last[buffer] = i;
+    for (const int buffer : graph.instructions[i].outputs) last[buffer] = i;
+  }
+  // The host reads these between the two passes.
+  for (const int buffer : {graph.output, graph.losses}) {
+    if (buffer != Graph::kNone) last[buffer] = std::max(last[buffer], graph.forward_count);
+  }
+  return last;
+}
+
+// An input that an elementwise instruction can overwrite, which saves memory traffic.
+int Overwritable(const Graph& graph, size_t index, const std::vector<size_t>& last_uses) {
+  const Graph::Instruction& instruction = graph.instructions[index];
+  const bool binary = std::holds_alternative<BinaryOp>(instruction.op);
+  if (!binary && !std::holds_alternative<UnaryOp>(instruction.op)) return Graph::kNone;
+  for (size_t i = 0; i < (binary ? 2 : 1); ++i) {
+    const int input = instruction.inputs[i];
+    if (graph.buffers[input].kind == Buffer::kTemporary && last_uses[input] == index &&
+        graph.buffers[input].size == graph.buffers[instruction.outputs[0]].size) {
+      return input;
+    }
+  }
+  return Graph::kNone;
+}
+
+void LayOut(Schedule& schedule, const std::vector<size_t>& last_uses) {
+  const Graph& graph = schedule.graph;
+  // Each step's scratch memory, then the buffers.
+  std::vector<Lease> leases;
+  for (size_t i = 0; i < schedule.steps.size(); ++i) {
+    leases.push_back({AlignedCount(schedule.steps[i].kernel->needs().scratch), i, i});
+  }
+  std::vector<size_t> lease_of(graph.buffers.size());
+  for (size_t i = 0; i < graph.instructions.size(); ++i) {
+    for (const int output : graph.instructions[i].outputs) {
+      if (graph.buffers[output].kind != Buffer::kTemporary) continue;
+      const int input = Overwritable(graph, i, last_uses);
+      lease_of[output] = input == Graph::kNone ? leases.size() : lease_of[input];
+      if (input == Graph::kNone) leases.push_back({AlignedCount(graph.buffers[output].size), i});
+      leases[lease_of[output]].last = last_uses[output];
+    }
+  }
+  schedule.arena_size = Place(leases);
+  for (size_t i = 0; i < schedule.steps.size(); ++i) schedule.steps[i].scratch = leases[i].offset;
+  for (const size_t lease : lease_of) {
+    schedule.offsets.push_back(lease < leases.size() ? leases[lease].offset : 0);
+  }
+}
+
+void MarkFinished(Schedule& schedule, const std::vector<size_t>& last_uses) {
+  const Graph& graph = schedule.graph;
+  for (size_t buffer = 0; buffer < graph.buffers.size(); ++buffer) {
+    if (graph.buffers[buffer].kind != Buffer::kParameter) continue;
+    const int parameter = graph.buffers[buffer].index, given = graph.contributions[parameter];
+    if (given == Graph::kNone) continue;
+    const size_t last = std::max({last_uses[buffer], last_uses[given], graph.forward_count - 1});
+    schedule.steps[std::min(last, schedule.steps.size() - 1)].finished_parameters.push_back(
+        parameter);
+  }
+}
 
 }  // namespace
 
-absl::StatusOr<Schedule> MakeSchedule(const Graph& graph, Backend& backend) {
-  return Scheduler(graph, backend).Make();
+absl::StatusOr<Schedule> MakeSchedule(Graph graph, Backend& backend) {
+  Schedule schedule{std::move(graph)};
+  for (const Graph::Instruction& instruction : schedule.graph.instructions) {
+    absl::StatusOr<std::unique_ptr<Kernel>> kernel = backend.Prepare(instruction.op);
+    if (!kernel.ok()) return Annotate(kernel.status(), "node '" + instruction.node + "'");
+    if (std::holds_alternative<MaxPoolOp>(instruction.op) && instruction.outputs.size() == 2) {
+      schedule.graph.buffers[instruction.outputs[1]].size = (*kernel)->needs().saved;
+    }
+    schedule.steps.push_back({*std::move(kernel)});
+  }
+  const std::vector<size_t> last_uses = LastUses(schedule.graph);
+  LayOut(schedule, last_uses);
+  MarkFinished(schedule, last_uses);
+  return schedule;
 }
 
 }  // namespace gradwire

@@ -8,46 +8,24 @@
 
 namespace gradwire {
 
-// A graph's kernels, the reverse pass over them, and where each tensor lies. It holds no memory.
+// A graph's kernels, and where its temporary buffers lie in one arena. Buffers that are never alive
+// at the same time share their place. It holds no memory, and counts in floats.
 struct Schedule {
-  struct Place {
-    enum Region { kNowhere, kInput, kParameter, kParameterGradient, kArena };
-
-    Region region = kNowhere;
-    // Which input or parameter, or the offset into the arena in floats.
-    size_t index = 0;
-  };
-
-  // A value that several kernels read gets its later gradients in `term`, to be added to `sum`.
-  struct Accumulation {
-    Place sum;
-    Place term;
-    size_t count = 0;
-  };
-
   struct Step {
     std::unique_ptr<Kernel> kernel;
-    std::vector<Place> inputs;
-    Place output;
-    Place saved;
-
-    // Nowhere if the kernel takes no part in the reverse pass.
-    Place output_gradient;
-    std::vector<Place> input_gradients;
-    std::vector<Accumulation> accumulations;
-    // After this kernel's Backward these have their whole gradient, and are read no more.
+    size_t scratch = 0;
+    // After it these have their whole contribution, and are read no more.
     std::vector<int> finished_parameters;
   };
 
-  // In forward order.
+  Graph graph;
+  // One for each instruction.
   std::vector<Step> steps;
-  Place output;
-  Place output_gradient;
-  Place scratch;
-  // In floats.
+  // One for each buffer.
+  std::vector<size_t> offsets;
   size_t arena_size = 0;
 };
 
-absl::StatusOr<Schedule> MakeSchedule(const Graph& graph, Backend& backend);
+absl::StatusOr<Schedule> MakeSchedule(Graph graph, Backend& backend);
 
 }  // namespace gradwire

@@ -1,54 +1,47 @@
 #include "trainer/job/batch_loader.h"
 
-#include <algorithm>
-
-#include "common/base/fingerprint.h"
-
 namespace gradwire {
 
-SampleSpec SampleSpecOf(const Graph& graph) {
-  SampleSpec spec{.classes = graph.values[graph.output].shape[1]};
-  for (int i = 0; i < graph.input_count; ++i) {
-    spec.inputs.emplace_back(graph.values[i].shape.begin() + 1, graph.values[i].shape.end());
+absl::StatusOr<std::unique_ptr<BatchLoader>> BatchLoader::Start(Executor& executor,
+                                                                const SampleSpec& spec,
+                                                                const DataSource& data,
+                                                                int64_t count, Choose choose) {
+  std::unique_ptr<BatchLoader> loader(new BatchLoader(spec, data, count, std::move(choose)));
+  for (Batch& batch : loader->batches_) {
+    GW_ASSIGN_OR_RETURN(batch, executor.NewBatch());
   }
-  return spec;
+  loader->BeginLoading();
+  return loader;
 }
 
-BatchLoader::BatchLoader(Executor& executor)
-    : executor_(executor), spec_(SampleSpecOf(executor.graph())), inputs_(spec_.inputs.size()) {}
-
-absl::StatusOr<absl::Span<const int64_t>> BatchLoader::Load(
-    const DataSource& data, int64_t count, const std::function<int64_t(int64_t)>& row_of) {
-  labels_.clear();
-  for (int64_t i = 0; i < count; ++i) {
-    for (size_t input = 0; input < inputs_.size(); ++input) {
-      const size_t size = ElementCount(spec_.inputs[input]);
-      inputs_[input] = executor_.input(input).subspan(i * size, size);
-    }
-    const int64_t row = row_of(i);
-    Sample sample{inputs_};
-    if (const absl::Status status = data.Read(row, sample); !status.ok()) {
-      return Annotate(status, absl::StrCat("row ", row));
-    }
-    if (sample.label < 0 || sample.label >= spec_.classes) {
-      return LabelOutOfRange(row, sample.label, spec_.classes);
-    }
-    labels_.push_back(sample.label);
-  }
-  return labels_;
+void BatchLoader::BeginLoading() {
+  if (next_ == count_) return;
+  const auto done = std::make_shared<std::promise<absl::Status>>();
+  loaded_ = done->get_future();
+  thread_.Schedule([this, done, index = next_] { done->set_value(Load(index)); });
 }
 
-absl::StatusOr<uint64_t> BatchLoader::FingerprintOf(const DataSource& data) {
-  if (const std::optional<uint64_t> own = data.fingerprint()) return *own;
-  const int64_t count = std::min<int64_t>(64, data.size());
-  uint64_t hash = data.size();
-  for (int64_t i = 0; i < count; ++i) {
-    GW_ASSIGN_OR_RETURN(const auto label,
-                        Load(data, 1, [&](int64_t) { return data.size() / count * i; }));
-    hash = Fingerprint(AsBytes(label), hash);
-    for (const absl::Span<float> input : inputs_) hash = Fingerprint(AsBytes(input), hash);
+absl::Status BatchLoader::Load(int64_t index) {
+  Batch& batch = batches_[index % 2];
+  choose_(index, batch);
+  std::vector<void*> inputs;
+  inputs.reserve(batch.inputs.size());
+  for (const Floats& input : batch.inputs) inputs.push_back(input.get());
+  SampleWriter writer(spec_, std::move(inputs), batch.labels.get());
+  for (size_t i = 0; i < batch.rows.size(); ++i) {
+    if (const absl::Status status = writer.Read(data_, batch.rows[i], i); !status.ok()) {
+      return Annotate(status, absl::StrCat("row ", batch.rows[i]));
+    }
   }
-  return hash;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<const Batch*> BatchLoader::Next() {
+  GW_CHECK(loaded_.valid());
+  GW_RETURN_IF_ERROR(loaded_.get());
+  const Batch* batch = &batches_[next_++ % 2];
+  BeginLoading();
+  return batch;
 }
 
 }  // namespace gradwire

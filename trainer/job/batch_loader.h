@@ -1,34 +1,44 @@
 #pragma once
 
 #include <functional>
-#include <vector>
+#include <future>
 
-#include "trainer/data/open.h"
+#include "common/base/thread_pool.h"
+#include "trainer/data/sample_spec.h"
 #include "trainer/executor/executor.h"
 
 namespace gradwire {
 
-SampleSpec SampleSpecOf(const Graph& graph);
-
-// Reads rows straight into an executor's inputs.
+// Reads each batch on a thread of its own, while the one before is in use.
 class BatchLoader {
  public:
-  explicit BatchLoader(Executor& executor);
+  // Sets the `step` and the `rows` of batch `index`.
+  using Choose = std::function<void(int64_t index, Batch& batch)>;
 
-  // Reads row `row_of(i)` as sample i for each i below `count`, and returns their labels, which
-  // are in range and stay valid until the next call.
-  absl::StatusOr<absl::Span<const int64_t>> Load(const DataSource& data, int64_t count,
-                                                 const std::function<int64_t(int64_t)>& row_of);
+  // It gives `count` batches. `spec` and `data` must outlive it.
+  static absl::StatusOr<std::unique_ptr<BatchLoader>> Start(Executor& executor,
+                                                            const SampleSpec& spec,
+                                                            const DataSource& data, int64_t count,
+                                                            Choose choose);
 
-  // The source's own fingerprint, or else one of a few of its rows.
-  absl::StatusOr<uint64_t> FingerprintOf(const DataSource& data);
+  // Valid until the next call.
+  absl::StatusOr<const Batch*> Next();
 
  private:
-  Executor& executor_;
-  const SampleSpec spec_;
-  // Those of the sample that was read last.
-  std::vector<absl::Span<float>> inputs_;
-  std::vector<int64_t> labels_;
+  BatchLoader(const SampleSpec& spec, const DataSource& data, int64_t count, Choose choose)
+      : spec_(spec), data_(data), count_(count), choose_(std::move(choose)) {}
+  void BeginLoading();
+  absl::Status Load(int64_t index);
+
+  const SampleSpec& spec_;
+  const DataSource& data_;
+  const int64_t count_;
+  const Choose choose_;
+  Batch batches_[2];
+  int64_t next_ = 0;
+  std::future<absl::Status> loaded_;
+  // Last, so that it has stopped before the rest is gone.
+  ThreadPool thread_{1};
 };
 
 }  // namespace gradwire

@@ -2,29 +2,59 @@
 
 #include <charconv>
 
-#include "absl/strings/match.h"
+#include "common/base/environment.h"
+#include "common/base/machine.h"
 #include "common/plan/limits.h"
 #include "trainer/job/recipe.h"
 #include "trainer/models/models.h"
 
 namespace gradwire {
 
-void AddJobFlags(FlagSet& flags, JobOptions& o) {
-  flags.BeginSection(kJobSection);
-  flags.Add("model", &o.model, "mlp, lenet, wide_mlp, or a .textproto file that holds a Program.");
+void AddInferenceFlags(FlagSet& flags, JobOptions& o) {
+  flags.Add("model", &o.model,
+            "mlp, lenet, wide_mlp, se_resnext50, word2vec; an .onnx or .textproto file; or a "
+            ".safetensors file that --save wrote.");
   flags.Add(
       "data", &o.data,
-      "A folder of MNIST-style IDX files, gzipped or not; one IDX file of images; or synthetic.");
+      "A file or a glob of .npz, .npy, CSV, TSV, IDX, CIFAR or running text, gzipped or not; a "
+      "folder of IDX, CIFAR or .npy files; or synthetic.");
+  flags.Add("label_column", &o.label_column,
+            "The labels' columns, by name or from 0 (-1 is the last), or their array. By default "
+            "the one named label, or else the last.");
+  flags.Add("header", &o.header, "Whether a table's first line of numbers only names its columns.");
+  flags.Add("loss", &o.loss,
+            "cross_entropy, bce_with_logits or mse; the mean over the global batch. By default a "
+            "saved model's own, or cross_entropy.");
+  flags.Add("classes", &o.classes, "Of a built-in image model. [1000 for se_resnext50, else 10]");
+  flags.Add("vocabulary_size", &o.vocabulary_size, "The most words that word2vec knows.");
+  flags.Add("init_from", &o.init_from, "A .safetensors or .onnx file with weights to start from.");
+  flags.Add("device", &o.device, "auto or cpu.");
+  flags.Add("backend", &o.backend, "onednn, or reference for slow, plain loops.");
   flags.Add(
-      "eval_data", &o.eval_data,
-      "The same, evaluated after each epoch and at the end, or none. By default the t10k files "
-      "in the --data folder.");
+      "threads", &o.threads,
+      "Compute threads of each trainer. By default OMP_NUM_THREADS, or else the cores, shared "
+      "among the trainers if all endpoints are loopback.");
   flags.Add("batch_size", &o.batch_size, "The global batch, which the trainers divide.");
+}
+
+void AddJobFlags(FlagSet& flags, JobOptions& o) {
+  flags.BeginSection(kJobSection);
+  AddInferenceFlags(flags, o);
+  flags.Add("eval_data", &o.eval_data,
+            "As --data, evaluated after each epoch and at the end, or none. By default the test "
+            "files in the --data folder.");
   flags.Add("steps", &o.steps, "Stop after this many steps.");
   flags.Add("epochs", &o.epochs, "Stop after this many passes over the data. With neither, 1.");
   flags.Add("seed", &o.seed, "Decides the initial weights and the order of the rows.");
   flags.Add("shuffle", &o.shuffle, "Shuffle the rows anew in each epoch.");
-  flags.Add("loss", &o.loss, "cross_entropy; the mean over the global batch.");
+  flags.Add("shuffle_window", &o.shuffle_window,
+            "Stream text, and shuffle it within each run of this many rows. By default only text "
+            "of more than 256 MiB is streamed.");
+  flags.Add("init_except", &o.init_except,
+            "Tensors that --init_from leaves alone: names, modules or patterns, with commas.");
+  flags.Add("freeze", &o.freeze, "Tensors that stay as they start, named in the same way.");
+  flags.Add("batch_norm", &o.batch_norm,
+            "global normalizes by the whole batch's statistics, and local by each trainer's own.");
   flags.Add("optimizer", &o.optimizer, "sgd, adam, adamw or adagrad, with PyTorch's formulas.");
   flags.Add("lr", &o.lr, "The learning rate. [0.001 for adam and adamw, else 0.01]");
   flags.Add("momentum", &o.momentum, "SGD's momentum.");
@@ -38,19 +68,13 @@ void AddJobFlags(FlagSet& flags, JobOptions& o) {
   flags.Add("lr_gamma", &o.lr_gamma, "For piecewise: the factor at each milestone.");
   flags.Add("warmup_steps", &o.warmup_steps, "The rate grows linearly over this many steps.");
   flags.Add("mode", &o.mode, "sync: each step waits for every trainer.");
-  flags.Add("device", &o.device, "auto or cpu.");
-  flags.Add("backend", &o.backend, "onednn, or reference for slow, plain loops.");
-  flags.Add(
-      "threads", &o.threads,
-      "Compute threads of each trainer. By default OMP_NUM_THREADS, or else the cores, shared "
-      "among the trainers if all endpoints are loopback.");
   flags.Add("transport", &o.transport, "auto or tcp; both mean gRPC over TCP.");
   flags.Add("compression", &o.compression, "none.");
   flags.Add("block_bytes", &o.block_bytes, "Tensors are cut into blocks of at most this size.");
   flags.Add("placement", &o.placement,
             "How blocks get their pservers: balanced, round_robin or hash.");
   flags.Add("metrics", &o.metrics, "A JSON Lines file for each step's and evaluation's figures.");
-  flags.Add("save", &o.save, "A .safetensors file for the final weights.");
+  flags.Add("save", &o.save, "A .safetensors or .onnx file for the final model.");
 }
 
 absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
@@ -60,7 +84,13 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   GW_RETURN_IF_ERROR(CheckRange("epochs", o.epochs.value_or(0), 0, kMaxCount));
   GW_RETURN_IF_ERROR(CheckRange("threads", o.threads.value_or(1), 1, 1024));
   GW_RETURN_IF_ERROR(CheckRange("block_bytes", o.block_bytes, sizeof(float), kMaxBlockBytes));
-  GW_RETURN_IF_ERROR(CheckChoice("loss", o.loss, {"cross_entropy"}));
+  GW_RETURN_IF_ERROR(CheckRange("shuffle_window", o.shuffle_window.value_or(1), 1, kMaxCount));
+  GW_RETURN_IF_ERROR(CheckRange("classes", o.classes.value_or(1), 1, INT32_MAX));
+  GW_RETURN_IF_ERROR(CheckRange("vocabulary_size", o.vocabulary_size, 2, INT32_MAX));
+  if (!o.loss.empty()) {
+    GW_RETURN_IF_ERROR(CheckChoice("loss", o.loss, {"cross_entropy", "bce_with_logits", "mse"}));
+  }
+  GW_RETURN_IF_ERROR(CheckChoice("batch_norm", o.batch_norm, {"global", "local"}));
   GW_RETURN_IF_ERROR(CheckChoice("mode", o.mode, {"sync"}));
   GW_RETURN_IF_ERROR(CheckChoice("device", o.device, {"auto", "cpu"}));
   GW_RETURN_IF_ERROR(CheckChoice("backend", o.backend, {"onednn", "reference"}));
@@ -68,14 +98,26 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   GW_RETURN_IF_ERROR(CheckChoice("compression", o.compression, {"none"}));
   GW_RETURN_IF_ERROR(CheckChoice("placement", o.placement, {"balanced", "round_robin", "hash"}));
   GW_RETURN_IF_ERROR(ValidateRecipe(o));
-  if (!o.save.empty() && !absl::EndsWithIgnoreCase(o.save, ".safetensors")) {
-    return Invalid("--save=", o.save, " must end in .safetensors");
+  for (const auto& [flag, path] : {std::pair{"save", &o.save}, {"init_from", &o.init_from}}) {
+    if (path->empty() || HoldsWeights(*path)) continue;
+    return Invalid("--", flag, "=", *path, " must end in .safetensors or .onnx");
+  }
+  if (o.init_from.empty() && !o.init_except.empty())
+    return Invalid("--init_except needs --init_from");
+  if (o.classes && (!IsBuiltIn(o.model) || o.model == "word2vec")) {
+    return Invalid("--classes is only for the built-in image models");
   }
   if (needs.model || !o.model.empty()) GW_RETURN_IF_ERROR(CheckModelFlag(o.model));
   if (needs.data && o.data.empty()) {
-    return Invalid("--data is required; use a folder of IDX files, or synthetic");
+    return Invalid("--data is required; give a file, a glob, a folder, or synthetic");
   }
   return absl::OkStatus();
+}
+
+int DefaultThreads(int processes) {
+  const char* text = std::getenv(env::kThreads);
+  if (const int threads = text ? std::atoi(text) : 0; threads > 0) return std::min(threads, 1024);
+  return std::max(1, UsableCores() / processes);
 }
 
 TranspileOptions TranspileOptionsOf(const JobOptions& options, int pservers) {
@@ -89,7 +131,9 @@ std::vector<v1::Setting> SettingsOf(const JobOptions& o) {
   return {MakeSetting("--batch_size", o.batch_size),
           MakeSetting("--seed", o.seed),
           MakeSetting("--shuffle", o.shuffle ? "true" : "false"),
-          MakeSetting("--loss", o.loss),
+          MakeSetting("--freeze", absl::StrJoin(o.freeze, ",")),
+          MakeSetting("--batch_norm", o.batch_norm),
+          MakeSetting("--label_column", absl::StrJoin(o.label_column, ",")),
           MakeSetting("--optimizer", o.optimizer),
           MakeSetting("--lr", FormatFloat(BaseRate(o))),
           MakeSetting("--lr_schedule", o.lr_schedule),

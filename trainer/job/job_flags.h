@@ -11,7 +11,9 @@ namespace gradwire {
 
 inline constexpr char kJobSection[] = "Job flags";
 
-// Adds them under kJobSection.
+// Those that also matter to a model that is only run.
+void AddInferenceFlags(FlagSet& flags, JobOptions& options);
+// Adds all of them under kJobSection.
 void AddJobFlags(FlagSet& flags, JobOptions& options);
 
 // What a command line must name, because the program has none of its own.
@@ -23,9 +25,12 @@ struct JobNeeds {
 // It reads no file, and an error names the flag.
 absl::Status ValidateJobOptions(const JobOptions& options, JobNeeds needs);
 
+// OMP_NUM_THREADS, or else the cores divided among this many processes. For `main` to call.
+int DefaultThreads(int processes);
+
 // These take valid options.
 TranspileOptions TranspileOptionsOf(const JobOptions& options, int pservers);
-// The flags on which all trainers must agree, apart from the model, the data and the length.
+// The flags on which all trainers must agree, apart from those that the workload settles.
 std::vector<v1::Setting> SettingsOf(const JobOptions& options);
 
 v1::Setting MakeSetting(const std::string& name, const absl::AlphaNum& value);

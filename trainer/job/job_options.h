@@ -19,7 +19,7 @@ struct JobOptions {
   uint64_t seed = 0;
   bool shuffle = true;
 
-  std::string loss = "cross_entropy";
+  std::string loss;
   std::string optimizer = "sgd";
   std::optional<float> lr;
   float momentum = 0;
@@ -42,6 +42,17 @@ struct JobOptions {
 
   std::string metrics;
   std::string save;
+
+  std::vector<std::string> label_column;
+  std::optional<bool> header;
+  std::optional<int64_t> shuffle_window;
+
+  std::optional<int64_t> classes;
+  int64_t vocabulary_size = 10'000;
+  std::string init_from;
+  std::vector<std::string> init_except;
+  std::vector<std::string> freeze;
+  std::string batch_norm = "global";
 };
 
 }  // namespace gradwire

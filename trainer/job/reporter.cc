@@ -27,6 +27,12 @@ void DrawTransient(const std::string& text) {
 
 }  // namespace
 
+std::string Scores::ToJson() const {
+  return absl::StrCat(R"("loss": )", Json(loss),
+                      accuracy ? R"(, "accuracy": )" + Json(*accuracy) : "",
+                      auc ? R"(, "auc": )" + Json(*auc) : "");
+}
+
 absl::Status Reporter::AddMetricsFile(const std::string& path) {
   GW_ASSIGN_OR_RETURN(Descriptor file, CreateFile(path));
   files_.emplace_back(path, std::move(file));
@@ -47,11 +53,12 @@ absl::Status Reporter::Step(const StepRecord& r) {
 }
 
 absl::Status Reporter::Eval(const EvalRecord& r) {
-  Say(absl::StrFormat("epoch %d  step %d  eval loss %.4f  accuracy %.2f%%", r.epoch, r.step, r.loss,
-                      100 * r.accuracy));
+  const auto& [loss, accuracy, auc] = r.scores;
+  Say(absl::StrFormat("epoch %d  step %d  eval loss %.4f%s%s", r.epoch, r.step, loss,
+                      accuracy ? absl::StrFormat("  accuracy %.2f%%", 100 * *accuracy) : "",
+                      auc ? absl::StrFormat("  AUC %.4f", *auc) : ""));
   return WriteMetrics(
-      absl::StrFormat(R"({"event": "eval", "step": %d, "loss": %s, "accuracy": %s})", r.step,
-                      Json(r.loss), Json(r.accuracy)));
+      absl::StrFormat(R"({"event": "eval", "step": %d, %s})", r.step, r.scores.ToJson()));
 }
 
 void Reporter::Say(const std::string& line) {

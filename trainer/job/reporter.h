@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,11 +20,21 @@ struct StepRecord {
   double seconds = 0;
 };
 
+struct Scores {
+  float loss = 0;
+  // Not for mse.
+  std::optional<float> accuracy;
+  // For two classes, if both occur.
+  std::optional<float> auc;
+
+  // As JSON members: "loss": 0.5, "accuracy": 0.75.
+  std::string ToJson() const;
+};
+
 struct EvalRecord {
   int64_t step = 0;
   int64_t epoch = 0;
-  float loss = 0;
-  float accuracy = 0;
+  Scores scores;
 };
 
 // Tells people how a job goes, on standard output, and programs, in metrics files.

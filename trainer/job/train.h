@@ -21,6 +21,9 @@ struct TrainRequest {
 
   // With no endpoints the job is local. Train fills in the settings and the instance.
   SessionOptions cluster;
+  // The hosts that it binds, and that its peers use, for collectives. Both have defaults.
+  std::string listen;
+  std::string advertise;
   Progress progress = Progress::kNone;
   // An error once a distributed job should stop. It is called from any thread.
   std::function<absl::Status()> interruption = absl::OkStatus;

@@ -1,5 +1,6 @@
 #include "trainer/job/train.h"
 
+#include <atomic>
 #include <cmath>
 
 #include "common/base/testing.h"
@@ -41,12 +42,24 @@ TEST(TrainTest, NamesTheRowThatADataSourceGetsWrong) {
                  sample.label = -1;
                  return absl::OkStatus();
                })),
-               "label -1 of row 7 is out of range");
+               "row 7: label -1 is out of range");
   EXPECT_ERROR(Train(Request([](Sample& sample) {
                  sample.inputs[0][0] = NAN;
                  return absl::OkStatus();
                })),
                "the loss is NaN or infinite at step 2");
+}
+
+TEST(TrainTest, ReadsTheNextBatchBeforeTheLastHasBeenUsed) {
+  // Step 1 fails on its loss, and by then the rows of step 2 have been asked for.
+  std::atomic<bool> asked = false;
+  TrainRequest request = Request([&](Sample&) {
+    asked = true;
+    return absl::OkStatus();
+  });
+  request.program.mutable_parameters(1)->set_constant(3e38);
+  EXPECT_ERROR(Train(request), "at step 1");
+  EXPECT_TRUE(asked);
 }
 
 TEST(TrainTest, AParameterWithNoGradientDoesNotDecay) {

@@ -2,108 +2,194 @@
 
 #include <cmath>
 
-#include "trainer/ops/graph.h"
-#include "trainer/ops/shape_rules.h"
+#include "trainer/ops/compile.h"
 
 namespace gradwire {
+namespace {
 
-using Value = ProgramBuilder::Value;
-using Weight = ProgramBuilder::Weight;
+int64_t ChannelsOf(const ProgramBuilder::Value& x) { return x.shape.empty() ? 1 : x.shape[0]; }
 
-Value ProgramBuilder::Input(const std::string& name, const Shape& shape) {
-  status_.Update(Annotate(ValidateShape(shape), "input '" + name + "'"));
-  v1::Input& input = *program_.add_inputs();
+v1::Node UnaryNode(v1::Unary::Function function) {
+  v1::Node node;
+  node.mutable_unary()->set_function(function);
+  return node;
+}
+
+v1::Node BinaryNode(v1::Binary::Function function) {
+  v1::Node node;
+  node.mutable_binary()->set_function(function);
+  return node;
+}
+
+}  // namespace
+
+ProgramBuilder::ProgramBuilder(const std::string& name) : lowering_(std::make_unique<Lowering>()) {
+  program_.set_name(name);
+}
+
+ProgramBuilder::~ProgramBuilder() = default;
+
+auto ProgramBuilder::Input(const v1::Input& input) -> Value {
+  status_.Update(Annotate(lowering_->Add(input), "input '" + input.name() + "'"));
+  *program_.add_inputs() = input;
+  return {input.name(), {input.shape().begin(), input.shape().end()}};
+}
+
+auto ProgramBuilder::Input(const std::string& name, const Shape& shape) -> Value {
+  v1::Input input;
   input.set_name(name);
   input.mutable_shape()->Add(shape.begin(), shape.end());
-  return {name, shape};
+  return Input(input);
 }
 
-Weight ProgramBuilder::Parameter(const std::string& name, const Shape& shape, float bound) {
-  status_.Update(Annotate(ValidateShape(shape), "parameter '" + name + "'"));
-  v1::Parameter& parameter = *program_.add_parameters();
+auto ProgramBuilder::AddParameter(v1::Parameter parameter, const std::string& name,
+                                  const Shape& shape) -> Weight {
   parameter.set_name(name);
   parameter.mutable_shape()->Add(shape.begin(), shape.end());
-  parameter.set_uniform(bound);
+  status_.Update(Annotate(lowering_->Add(parameter), "parameter '" + name + "'"));
+  *program_.add_parameters() = std::move(parameter);
   return {name, shape};
 }
 
-std::vector<Weight> ProgramBuilder::LayerWeights(const std::string& name, const Shape& shape,
-                                                 bool bias) {
+auto ProgramBuilder::Parameter(const std::string& name, const Shape& shape, float bound) -> Weight {
+  v1::Parameter parameter;
+  parameter.set_uniform(bound);
+  return AddParameter(parameter, name, shape);
+}
+
+std::vector<std::string> ProgramBuilder::LayerInputs(const std::string& name, const Value& x,
+                                                     const Shape& shape, bool bias) {
   double fan_in = 1;
   for (size_t i = 1; i < shape.size(); ++i) fan_in *= shape[i];
   const float bound = 1 / std::sqrt(fan_in);
-  std::vector<Weight> weights = {Parameter(name + ".weight", shape, bound)};
-  if (bias) weights.push_back(Parameter(name + ".bias", {shape[0]}, bound));
-  return weights;
+  std::vector<std::string> inputs = {x.name, Parameter(name + ".weight", shape, bound).name};
+  if (bias) inputs.push_back(Parameter(name + ".bias", {shape[0]}, bound).name);
+  return inputs;
 }
 
-Value ProgramBuilder::AddNode(const std::string& label, v1::Node node, const Value& x,
-                              const std::vector<Weight>& weights) {
+auto ProgramBuilder::AddNode(const std::string& label, v1::Node node,
+                             const std::vector<std::string>& inputs) -> Value {
   if (!status_.ok()) return {};
   node.set_output(absl::StrCat(label, ":", program_.nodes_size()));
-  node.add_inputs(x.name);
-  std::vector<Shape> shapes = {{1}};
-  shapes[0].insert(shapes[0].end(), x.shape.begin(), x.shape.end());
-  for (const Weight& weight : weights) {
-    node.add_inputs(weight.name);
-    shapes.push_back(weight.shape);
-  }
-  const absl::StatusOr<ResolvedOp> resolved = ResolveOp(node, shapes);
-  status_ = Annotate(resolved.ok() ? ValidateShape(resolved->output) : resolved.status(),
-                     "layer '" + label + "'");
+  node.mutable_inputs()->Assign(inputs.begin(), inputs.end());
+  status_ = Annotate(lowering_->Add(node), "layer '" + label + "'");
   if (!status_.ok()) return {};
   *program_.add_nodes() = node;
-  return {node.output(), {resolved->output.begin() + 1, resolved->output.end()}};
+  const gradwire::Value output = *lowering_->Find(node.output());
+  return {node.output(), {output.shape.begin() + (output.batch_axis == 0), output.shape.end()}};
 }
 
-Value ProgramBuilder::Linear(const std::string& name, const Value& x, int64_t features) {
+auto ProgramBuilder::Apply(v1::Node node, const std::vector<std::string>& inputs) -> Value {
+  const auto* op = v1::Node::descriptor()->FindFieldByNumber(node.op_case());
+  return AddNode(op == nullptr ? "node" : op->name(), std::move(node), inputs);
+}
+
+auto ProgramBuilder::Linear(const std::string& name, const Value& x, int64_t features) -> Value {
   v1::Node node;
   node.mutable_linear();
-  return AddNode(name, node, x,
-                 LayerWeights(name, {features, x.shape.empty() ? 1 : x.shape[0]}, true));
+  const int64_t in = x.shape.empty() ? 1 : x.shape.back();
+  return AddNode(name, node, LayerInputs(name, x, {features, in}, true));
 }
 
-Value ProgramBuilder::Linear(const Value& x, const Weight& weight,
-                             const std::optional<Weight>& bias) {
+auto ProgramBuilder::Linear(const Value& x, const Weight& weight, const std::optional<Weight>& bias)
+    -> Value {
   v1::Node node;
   node.mutable_linear();
-  return AddNode("linear", node, x, bias ? std::vector{weight, *bias} : std::vector{weight});
+  return Apply(
+      node, bias ? std::vector{x.name, weight.name, bias->name} : std::vector{x.name, weight.name});
 }
 
-Value ProgramBuilder::Conv(const std::string& name, const Value& x, const ConvOptions& options) {
+auto ProgramBuilder::Conv(const std::string& name, const Value& x, const ConvOptions& options)
+    -> Value {
   v1::Node node;
   node.mutable_conv()->add_stride(options.stride);
   node.mutable_conv()->add_padding(options.padding);
-  const Shape shape = {options.channels, x.shape.empty() ? 1 : x.shape[0], options.kernel,
-                       options.kernel};
-  return AddNode(name, node, x, LayerWeights(name, shape, options.bias));
+  node.mutable_conv()->add_dilation(options.dilation);
+  node.mutable_conv()->set_groups(options.groups);
+  Shape shape = {options.channels, ChannelsOf(x) / std::max<int64_t>(1, options.groups)};
+  shape.resize(x.shape.size() == 2 ? 3 : 4, options.kernel);
+  return AddNode(name, node, LayerInputs(name, x, shape, options.bias));
 }
 
-Value ProgramBuilder::Relu(const Value& x) {
+auto ProgramBuilder::BatchNorm(const std::string& name, const Value& x, float scale) -> Value {
+  const auto vector = [&](const char* suffix, float value, v1::Parameter::Role role) {
+    v1::Parameter parameter;
+    parameter.set_constant(value);
+    parameter.set_role(role);
+    return AddParameter(parameter, name + suffix, {ChannelsOf(x)}).name;
+  };
   v1::Node node;
-  node.mutable_relu();
-  return AddNode("relu", node, x);
+  node.mutable_batch_norm();
+  return AddNode(name, node,
+                 {x.name, vector(".weight", scale, v1::Parameter::TRAINED),
+                  vector(".bias", 0, v1::Parameter::TRAINED),
+                  vector(".running_mean", 0, v1::Parameter::STATISTIC),
+                  vector(".running_var", 1, v1::Parameter::STATISTIC)});
 }
 
-Value ProgramBuilder::MaxPool(const Value& x, const PoolOptions& options) {
+auto ProgramBuilder::Embedding(const std::string& name, const Value& ids, int64_t rows,
+                               int64_t features) -> Value {
+  v1::Node node;
+  node.mutable_gather();
+  return AddNode(name, node,
+                 {Parameter(name + ".weight", {rows, features}, std::sqrt(3.0f)).name, ids.name});
+}
+
+auto ProgramBuilder::Relu(const Value& x) -> Value {
+  return Apply(UnaryNode(v1::Unary::RELU), {x.name});
+}
+
+auto ProgramBuilder::Sigmoid(const Value& x) -> Value {
+  return Apply(UnaryNode(v1::Unary::SIGMOID), {x.name});
+}
+
+auto ProgramBuilder::Dropout(const Value& x, float ratio) -> Value {
+  v1::Node node;
+  node.mutable_dropout()->set_ratio(ratio);
+  return Apply(node, {x.name});
+}
+
+auto ProgramBuilder::Add(const Value& a, const Value& b) -> Value {
+  return Apply(BinaryNode(v1::Binary::ADD), {a.name, b.name});
+}
+
+auto ProgramBuilder::Mul(const Value& a, const Value& b) -> Value {
+  return Apply(BinaryNode(v1::Binary::MUL), {a.name, b.name});
+}
+
+auto ProgramBuilder::MaxPool(const Value& x, const PoolOptions& options) -> Value {
   v1::Node node;
   node.mutable_max_pool()->add_kernel(options.kernel);
   node.mutable_max_pool()->add_stride(options.stride.value_or(options.kernel));
   node.mutable_max_pool()->add_padding(options.padding);
-  return AddNode("max_pool", node, x);
+  return Apply(node, {x.name});
 }
 
-Value ProgramBuilder::Flatten(const Value& x) {
+auto ProgramBuilder::GlobalAveragePool(const Value& x) -> Value {
+  v1::Node node;
+  node.mutable_reduce()->set_mean(true);
+  for (size_t axis = 2; axis <= x.shape.size(); ++axis) node.mutable_reduce()->add_axes(axis);
+  return Apply(node, {x.name});
+}
+
+auto ProgramBuilder::Flatten(const Value& x) -> Value {
   v1::Node node;
   node.mutable_flatten();
-  return AddNode("flatten", node, x);
+  return Apply(node, {x.name});
+}
+
+auto ProgramBuilder::Reshape(const Value& x, const Shape& shape) -> Value {
+  v1::Node node;
+  node.mutable_reshape()->add_shape(-1);
+  node.mutable_reshape()->mutable_shape()->Add(shape.begin(), shape.end());
+  return Apply(node, {x.name});
 }
 
 absl::StatusOr<v1::Program> ProgramBuilder::Build(const Value& logits) const {
   GW_RETURN_IF_ERROR(status_);
   v1::Program program = program_;
   program.set_output(logits.name);
-  GW_RETURN_IF_ERROR(ResolveGraph(program, 1).status());
+  GW_RETURN_IF_ERROR(ValidateProgram(program));
   return program;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,6 +10,8 @@
 #include "proto/program.pb.h"
 
 namespace gradwire {
+
+class Lowering;
 
 // Writes a Program layer by layer, working out the parameters' shapes. The first mistake is kept,
 // and returned by Build.
@@ -35,6 +38,8 @@ class ProgramBuilder {
     int64_t stride = 1;
     int64_t padding = 0;
     bool bias = true;
+    int64_t groups = 1;
+    int64_t dilation = 1;
   };
 
   struct PoolOptions {
@@ -44,31 +49,52 @@ class ProgramBuilder {
     int64_t padding = 0;
   };
 
-  explicit ProgramBuilder(const std::string& name) { program_.set_name(name); }
+  explicit ProgramBuilder(const std::string& name);
+  ~ProgramBuilder();
 
   Value Input(const std::string& name, const std::vector<int64_t>& shape);
+  // For one of ids, of pixels or with a vocabulary.
+  Value Input(const v1::Input& input);
 
   // Layers with parameters of their own, NAME.weight and NAME.bias, which have the shapes and the
   // initial distribution that they have in PyTorch.
   Value Linear(const std::string& name, const Value& x, int64_t features);
   Value Conv(const std::string& name, const Value& x, const ConvOptions& options);
+  // Also NAME.running_mean and NAME.running_var. The weight starts as `scale`.
+  Value BatchNorm(const std::string& name, const Value& x, float scale = 1);
+  // It has no bias, and starts uniform with PyTorch's variance of 1.
+  Value Embedding(const std::string& name, const Value& ids, int64_t rows, int64_t features);
 
   // A parameter that starts uniform in [-bound, bound), for layers to share.
   Weight Parameter(const std::string& name, const std::vector<int64_t>& shape, float bound);
   Value Linear(const Value& x, const Weight& weight, const std::optional<Weight>& bias = {});
 
   Value Relu(const Value& x);
+  Value Sigmoid(const Value& x);
+  Value Dropout(const Value& x, float ratio);
+  Value Add(const Value& a, const Value& b);
+  Value Mul(const Value& a, const Value& b);
   Value MaxPool(const Value& x, const PoolOptions& options);
+  // The mean over all axes after the channels, which leaves [channels].
+  Value GlobalAveragePool(const Value& x);
   Value Flatten(const Value& x);
+  // `shape` leaves out the batch axis.
+  Value Reshape(const Value& x, const std::vector<int64_t>& shape);
+
+  // Any operator of program.proto, on the values and weights of these names.
+  Value Apply(v1::Node node, const std::vector<std::string>& inputs);
 
   absl::StatusOr<v1::Program> Build(const Value& logits) const;
 
  private:
-  std::vector<Weight> LayerWeights(const std::string& name, const std::vector<int64_t>& shape,
-                                   bool bias);
-  Value AddNode(const std::string& label, v1::Node node, const Value& x,
-                const std::vector<Weight>& weights = {});
+  Weight AddParameter(v1::Parameter parameter, const std::string& name,
+                      const std::vector<int64_t>& shape);
+  // `x`, then a new layer's weights.
+  std::vector<std::string> LayerInputs(const std::string& name, const Value& x,
+                                       const std::vector<int64_t>& shape, bool bias);
+  Value AddNode(const std::string& label, v1::Node node, const std::vector<std::string>& inputs);
 
+  const std::unique_ptr<Lowering> lowering_;
   v1::Program program_;
   absl::Status status_;
 };

@@ -9,36 +9,20 @@
 #include "absl/strings/strip.h"
 #include "common/base/file.h"
 #include "common/base/report.h"
-#include "trainer/models/builder.h"
-#include "trainer/ops/graph.h"
+#include "trainer/onnx/onnx.h"
+#include "trainer/ops/compile.h"
+#include "trainer/ops/initializer.h"
 
 namespace gradwire {
 namespace {
 
-absl::StatusOr<v1::Program> TwoLayers(const std::string& name, const Shape& image, int64_t hidden) {
-  ProgramBuilder model(name);
-  auto x = model.Flatten(model.Input("image", image));
-  x = model.Relu(model.Linear("fc1", x, hidden));
-  return model.Build(model.Linear("fc2", x, 10));
+// Of a safetensors file's metadata: its Program in text format, with no name and no initial values.
+constexpr char kProgramKey[] = "gradwire.program";
+
+bool IsOnnx(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".onnx"); }
+bool IsSafetensors(const std::string& path) {
+  return absl::EndsWithIgnoreCase(path, ".safetensors");
 }
-
-absl::StatusOr<v1::Program> Mlp() { return TwoLayers("mlp", {1, 28, 28}, 128); }
-absl::StatusOr<v1::Program> WideMlp() { return TwoLayers("wide_mlp", {3, 224, 224}, 500); }
-
-absl::StatusOr<v1::Program> Lenet() {
-  ProgramBuilder model("lenet");
-  auto x = model.Input("image", {1, 28, 28});
-  x = model.MaxPool(model.Relu(model.Conv("conv1", x, {.channels = 20, .kernel = 5})),
-                    {.kernel = 2});
-  x = model.MaxPool(model.Relu(model.Conv("conv2", x, {.channels = 50, .kernel = 5})),
-                    {.kernel = 2});
-  return model.Build(model.Linear("fc", model.Flatten(x), 10));
-}
-
-constexpr struct {
-  const char* name;
-  absl::StatusOr<v1::Program> (*build)();
-} kBuiltIn[] = {{"mlp", Mlp}, {"lenet", Lenet}, {"wide_mlp", WideMlp}};
 
 struct FirstError : google::protobuf::io::ErrorCollector {
   void AddError(int line, int column, const std::string& message) override {
@@ -47,6 +31,15 @@ struct FirstError : google::protobuf::io::ErrorCollector {
 
   std::string text;
 };
+
+absl::StatusOr<v1::Program> ParseProgram(const std::string& text, const std::string& where) {
+  FirstError error;
+  google::protobuf::TextFormat::Parser parser;
+  parser.RecordErrorsTo(&error);
+  v1::Program program;
+  if (!parser.ParseFromString(text, &program)) return Invalid(where, ":", error.text);
+  return program;
+}
 
 absl::StatusOr<v1::Program> ReadTextProgram(const std::string& path) {
   constexpr size_t kMaxBytes = 1 << 30;
@@ -60,36 +53,102 @@ absl::StatusOr<v1::Program> ReadTextProgram(const std::string& path) {
   for (size_t i = 0; i < text.size(); ++i) {
     if (text[i] == '\r' && text[i + 1] != '\n') text[i] = '\n';
   }
+  return ParseProgram(text, path);
+}
 
-  FirstError error;
-  google::protobuf::TextFormat::Parser parser;
-  parser.RecordErrorsTo(&error);
-  v1::Program program;
-  if (!parser.ParseFromString(text, &program)) return Invalid(path, ":", error.text);
-  if (program.name().empty()) program.set_name(std::filesystem::path(path).stem());
-  GW_RETURN_IF_ERROR(Annotate(ResolveGraph(program, 1).status(), path));
+absl::StatusOr<v1::Program> ReadSavedProgram(const std::string& path) {
+  Metadata metadata;
+  GW_ASSIGN_OR_RETURN(auto tensors, ReadSafetensors(path, &metadata));
+  if (!metadata.contains(kProgramKey)) {
+    return Invalid(path, ": it has weights but no graph; give it as --init_from, beside a --model");
+  }
+  GW_ASSIGN_OR_RETURN(v1::Program program,
+                      ParseProgram(metadata[kProgramKey], path + ": " + kProgramKey));
+  for (v1::Parameter& parameter : *program.mutable_parameters()) {
+    const auto node = tensors.extract(parameter.name());
+    if (!node || node.mapped().shape != Shape(parameter.shape().begin(), parameter.shape().end())) {
+      return Invalid(path, ": tensor ", Printable(parameter.name()),
+                     " is missing or has another shape");
+    }
+    GW_RETURN_IF_ERROR(SetValues(node.mapped().values, parameter));
+  }
   return program;
+}
+
+std::vector<std::string> VocabularyOf(const v1::Program& program) {
+  if (program.inputs().empty()) return {};
+  return {program.inputs(0).vocabulary().begin(), program.inputs(0).vocabulary().end()};
+}
+
+const BuiltInModel* FindBuiltIn(const std::string& model) {
+  for (const BuiltInModel& built_in : BuiltInModels()) {
+    if (model == built_in.name) return &built_in;
+  }
+  return nullptr;
 }
 
 }  // namespace
 
+bool IsBuiltIn(const std::string& model) { return FindBuiltIn(model) != nullptr; }
+bool HoldsWeights(const std::string& path) { return IsOnnx(path) || IsSafetensors(path); }
+
 absl::Status CheckModelFlag(const std::string& model) {
-  if (absl::EndsWithIgnoreCase(model, ".textproto")) return absl::OkStatus();
-  std::string names;
-  for (const auto& built_in : kBuiltIn) {
-    if (model == built_in.name) return absl::OkStatus();
-    absl::StrAppend(&names, built_in.name, ", ");
+  if (IsBuiltIn(model) || HoldsWeights(model) || absl::EndsWithIgnoreCase(model, ".textproto")) {
+    return absl::OkStatus();
   }
+  std::string names;
+  for (const BuiltInModel& built_in : BuiltInModels()) absl::StrAppend(&names, built_in.name, ", ");
   return Invalid("--model", model.empty() ? " is required" : "=" + model + " is unknown", "; use ",
-                 names, "or a .textproto file");
+                 names, "or an .onnx, .textproto or .safetensors file");
 }
 
-absl::StatusOr<v1::Program> LoadModel(const std::string& model) {
+absl::StatusOr<v1::Program> LoadModel(const std::string& model, const ModelSizes& sizes,
+                                      Notes& notes) {
   GW_RETURN_IF_ERROR(CheckModelFlag(model));
-  for (const auto& built_in : kBuiltIn) {
-    if (model == built_in.name) return built_in.build();
+  if (const BuiltInModel* built_in = FindBuiltIn(model)) return built_in->build(sizes);
+  GW_ASSIGN_OR_RETURN(v1::Program program, IsOnnx(model)          ? ImportOnnx(model, notes)
+                                           : IsSafetensors(model) ? ReadSavedProgram(model)
+                                                                  : ReadTextProgram(model));
+  if (program.name().empty()) program.set_name(std::filesystem::path(model).stem());
+  GW_RETURN_IF_ERROR(Annotate(ValidateProgram(program), model));
+  return program;
+}
+
+absl::Status SaveModel(v1::Program program, absl::Span<const absl::Span<const float>> weights,
+                       const std::string& path) {
+  if (IsOnnx(path)) return ExportOnnx(program, weights, path);
+  program.clear_name();
+  std::map<std::string, TensorView> tensors;
+  for (int i = 0; i < program.parameters_size(); ++i) {
+    v1::Parameter& parameter = *program.mutable_parameters(i);
+    parameter.clear_initializer();
+    tensors[parameter.name()] = {{parameter.shape().begin(), parameter.shape().end()}, weights[i]};
   }
-  return ReadTextProgram(model);
+  google::protobuf::TextFormat::Printer printer;
+  printer.SetSingleLineMode(true);
+  printer.SetUseShortRepeatedPrimitives(true);
+  Metadata metadata = {{"format", "pt"}};
+  printer.PrintToString(program, &metadata[kProgramKey]);
+  return WriteSafetensors(path, tensors, metadata);
+}
+
+absl::StatusOr<SavedWeights> ReadWeights(const std::string& path) {
+  SavedWeights saved;
+  v1::Program program;
+  if (IsOnnx(path)) {
+    Notes ignored;
+    GW_ASSIGN_OR_RETURN(program, ImportOnnx(path, ignored));
+    for (const v1::Parameter& p : program.parameters()) {
+      saved.tensors[p.name()] = {{p.shape().begin(), p.shape().end()},
+                                 {p.values().data().begin(), p.values().data().end()}};
+    }
+  } else {
+    Metadata metadata;
+    GW_ASSIGN_OR_RETURN(saved.tensors, ReadSafetensors(path, &metadata));
+    GW_ASSIGN_OR_RETURN(program, ParseProgram(metadata[kProgramKey], path + ": " + kProgramKey));
+  }
+  saved.vocabulary = VocabularyOf(program);
+  return saved;
 }
 
 }  // namespace gradwire

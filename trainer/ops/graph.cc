@@ -1,109 +1,86 @@
 #include "trainer/ops/graph.h"
 
 #include <algorithm>
-#include <map>
 
-#include "trainer/ops/initializer.h"
-#include "trainer/ops/shape_rules.h"
+#include "trainer/ops/moves.h"
 
 namespace gradwire {
-namespace {
 
-class Resolver {
- public:
-  absl::StatusOr<Graph> Resolve(const v1::Program& program, int64_t batch) {
-    graph_.input_count = program.inputs_size();
-    graph_.parameter_count = program.parameters_size();
-    if (program.inputs().empty()) return Invalid("the program has no inputs");
-    for (const v1::Input& input : program.inputs()) {
-      Shape shape = {batch};
-      shape.insert(shape.end(), input.shape().begin(), input.shape().end());
-      GW_RETURN_IF_ERROR(Annotate(Define({input.name(), shape}), "input '" + input.name() + "'"));
-    }
-    for (const v1::Parameter& parameter : program.parameters()) {
-      GW_RETURN_IF_ERROR(Annotate(AddParameter(parameter), "parameter '" + parameter.name() + "'"));
-    }
-    for (const v1::Node& node : program.nodes()) {
-      GW_RETURN_IF_ERROR(Annotate(AddNode(node), "node '" + node.output() + "'"));
-    }
-    GW_RETURN_IF_ERROR(Annotate(SetOutput(program.output()), "output"));
-    DropUnusedNodes();
-    return std::move(graph_);
+int Graph::AddBuffer(Buffer buffer) {
+  buffers.push_back(std::move(buffer));
+  return buffers.size() - 1;
+}
+
+int Graph::Emit(Op op, std::vector<int> inputs, const Sizes& sizes) {
+  const bool needs_gradient =
+      std::any_of(inputs.begin(), inputs.end(), [&](int i) { return buffers[i].needs_gradient; });
+  Instruction instruction{std::move(op), std::move(inputs), {}, node};
+  for (const int64_t size : sizes) {
+    // Gradients come only through an instruction's first output.
+    instruction.outputs.push_back(
+        AddBuffer({.size = size, .needs_gradient = needs_gradient && instruction.outputs.empty()}));
   }
+  instructions.push_back(std::move(instruction));
+  return instructions.back().outputs[0];
+}
 
- private:
-  absl::Status Define(Graph::Value value) {
-    if (value.name.empty()) return Invalid("it has no name");
-    GW_RETURN_IF_ERROR(ValidateShape(value.shape));
-    if (!indices_.emplace(value.name, graph_.values.size()).second) {
-      return Invalid("the name is used twice");
+int Graph::EmitSum(int buffer, const Shape& shape, const std::vector<bool>& summed, float scale) {
+  // One instruction for each run of summed axes, from the left.
+  std::vector<Around> runs;
+  int64_t outer = 1, inner = Product(shape);
+  bool open = false;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    inner /= shape[axis];
+    if (shape[axis] == 1) continue;
+    if (summed[axis]) {
+      if (!open) runs.push_back({.outer = outer});
+      runs.back().size *= shape[axis];
+      runs.back().inner = inner;
+    } else {
+      outer *= shape[axis];
     }
-    graph_.values.push_back(std::move(value));
-    return absl::OkStatus();
+    open = summed[axis];
   }
-
-  absl::StatusOr<int> Find(const std::string& name) const {
-    const auto found = indices_.find(name);
-    if (found != indices_.end()) return found->second;
-    return Invalid("'", name, "' is no input, parameter or earlier node");
+  if (runs.empty() && scale != 1) {
+    return Emit(CopyOp{{outer}, {1}, 0, outer, false, scale}, {buffer}, {outer});
   }
-
-  absl::Status AddParameter(const v1::Parameter& parameter) {
-    if (parameter.name() == "__metadata__") return Invalid("safetensors reserves the name");
-    GW_RETURN_IF_ERROR(
-        Define({parameter.name(), {parameter.shape().begin(), parameter.shape().end()}, true}));
-    return ValidateInitializer(parameter, ElementCount(graph_.values.back().shape));
+  for (const Around& run : runs) {
+    buffer = Emit(SumOp{run, std::exchange(scale, 1)}, {buffer}, {run.outer * run.inner});
   }
+  return buffer;
+}
 
-  absl::Status AddNode(const v1::Node& proto) {
-    Graph::Node node{.output = static_cast<int>(graph_.values.size())};
-    std::vector<Shape> shapes;
-    bool needs_gradient = false;
-    for (const std::string& name : proto.inputs()) {
-      GW_ASSIGN_OR_RETURN(const int input, Find(name));
-      // Anything else would mix a batch's samples, and so depend on how trainers split it.
-      if (graph_.IsParameter(input) == node.inputs.empty()) {
-        return Invalid("'", name,
-                       "' is out of place: the first input is data, and the others are parameters");
-      }
-      node.inputs.push_back(input);
-      shapes.push_back(graph_.values[input].shape);
-      needs_gradient |= graph_.values[input].needs_gradient;
-    }
-    GW_ASSIGN_OR_RETURN(const ResolvedOp resolved, ResolveOp(proto, shapes));
-    node.op = resolved.op;
-    graph_.nodes.push_back(std::move(node));
-    return Define({proto.output(), resolved.output, needs_gradient});
+int Graph::EmitChannelSums(int a, int b, const BatchNormOp& norm) {
+  const int sums = Emit(ChannelSumsOp{norm.rows, norm.channels}, {a, b}, {4 * norm.channels});
+  instructions.back().all_reduce = norm.global;
+  buffers[sums].needs_gradient = false;
+  return sums;
+}
+
+void MergeAxes(Sizes& shape, const std::vector<Sizes*>& strides) {
+  size_t kept = 0;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    const int64_t size = shape[axis];
+    if (size == 1) continue;
+    const bool joins = kept > 0 && std::all_of(strides.begin(), strides.end(), [&](Sizes* list) {
+                         return (*list)[kept - 1] == (*list)[axis] * size;
+                       });
+    if (!joins) shape[kept++] = 1;
+    shape[kept - 1] *= size;
+    for (Sizes* list : strides) (*list)[kept - 1] = (*list)[axis];
   }
-
-  absl::Status SetOutput(const std::string& name) {
-    if (name.empty()) return Invalid("the program names none");
-    GW_ASSIGN_OR_RETURN(graph_.output, Find(name));
-    const Graph::Value& output = graph_.values[graph_.output];
-    if (graph_.IsParameter(graph_.output) || output.shape.size() != 2) {
-      return Invalid("'", name, "' must have the shape [batch, classes]");
-    }
-    if (!output.needs_gradient) return Invalid("'", name, "' depends on no parameter");
-    return absl::OkStatus();
+  shape.resize(kept);
+  if (kept == 0) shape.push_back(1);
+  for (Sizes* list : strides) {
+    list->resize(kept);
+    if (kept == 0) list->push_back(1);
   }
+}
 
-  void DropUnusedNodes() {
-    std::vector<bool> used(graph_.values.size());
-    used[graph_.output] = true;
-    for (auto node = graph_.nodes.rbegin(); node != graph_.nodes.rend(); ++node) {
-      for (const int input : node->inputs) used[input] = used[input] || used[node->output];
-    }
-    std::erase_if(graph_.nodes, [&](const Graph::Node& node) { return !used[node.output]; });
-  }
-
-  Graph graph_;
-  std::map<std::string, int> indices_;
-};
-
-}  // namespace
-
-absl::StatusOr<Graph> ResolveGraph(const v1::Program& program, int64_t batch) {
-  return Resolver().Resolve(program, batch);
+Sizes DenseStrides(const Shape& shape) {
+  Sizes strides(shape.size(), 1);
+  for (size_t axis = shape.size(); axis-- > 1;) strides[axis - 1] = strides[axis] * shape[axis];
+  return strides;
 }
 
 }  // namespace gradwire

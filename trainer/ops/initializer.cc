@@ -24,6 +24,14 @@ absl::Status ValidateInitializer(const v1::Parameter& parameter, int64_t count) 
   return parameter.uniform() < 0 ? Invalid("uniform is negative") : absl::OkStatus();
 }
 
+absl::Status SetValues(absl::Span<const float> values, v1::Parameter& parameter) {
+  if (values.size() > INT32_MAX) {
+    return Exhausted("tensor ", parameter.name(), " has more than 2^31 stored values");
+  }
+  parameter.mutable_values()->mutable_data()->Assign(values.begin(), values.end());
+  return absl::OkStatus();
+}
+
 void Initialize(const v1::Parameter& parameter, uint64_t seed, absl::Span<float> values) {
   if (parameter.has_uniform()) {
     FillUniform(Fingerprint(parameter.name(), seed), parameter.uniform(), values);

@@ -1,36 +1,45 @@
-// The operators of proto/program.proto with every size worked out, which is all that a back end
-// sees of them.
+// What a back end computes. The operators of proto/program.proto and their gradients come down to
+// these, with every size worked out. Tensors are dense, row-major and float32 unless a comment says
+// otherwise. Each comment gives "inputs -> outputs", with dx for the gradient of x.
 
 #pragma once
 
 #include <cstdint>
 #include <variant>
+#include <vector>
+
+#include "trainer/ops/formulas.h"
 
 namespace gradwire {
 
-// A window's sweep along one axis.
-struct Sweep {
-  int64_t in = 0;
-  int64_t out = 0;
-  int64_t kernel = 0;
-  int64_t stride = 1;
-  int64_t padding = 0;
+using Sizes = std::vector<int64_t>;
 
-  // Where tap `k` of output `o` reads. It is in the padding if outside [0, in).
-  int64_t Source(int64_t o, int64_t k) const { return o * stride - padding + k; }
-};
-
-// Inputs: x, weight, and bias if `has_bias`.
-struct LinearOp {
-  int64_t rows = 0;
-  int64_t in = 0;
-  int64_t out = 0;
+// a [batches, m, k], b [batches, k, n], and bias [n] if `has_bias` -> [batches, m, n]. The matrices
+// of a transposed operand are stored with their two axes swapped.
+struct ProductOp {
+  int64_t batches = 1;
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  bool transpose_a = false;
+  bool transpose_b = false;
   bool has_bias = false;
 };
 
-// Inputs: x, weight, and bias if `has_bias`.
+// Images are [batch, height, width, channels], and weights [out, in / groups, height, width].
 struct ConvOp {
+  enum Pass {
+    // x, weights, and bias if `has_bias` -> y.
+    kForward,
+    // dy, weights -> dx.
+    kData,
+    // dy, x -> dweights.
+    kWeights,
+  };
+
+  Pass pass = kForward;
   int64_t batch = 0;
+  int64_t groups = 1;
   int64_t in_channels = 0;
   int64_t out_channels = 0;
   Sweep height;
@@ -38,24 +47,118 @@ struct ConvOp {
   bool has_bias = false;
 };
 
-struct ReluOp {
-  int64_t count = 0;
-};
-
+// x -> y, saved; the kernel says how large `saved` is. Backward: dy, x, y, saved -> dx.
 struct MaxPoolOp {
-  int64_t batch = 0;
-  int64_t channels = 0;
-  Sweep height;
-  Sweep width;
+  Pooling pooling;
+  bool backward = false;
 };
 
-// `spatial` is the product of the axes after the second.
-struct FlattenOp {
-  int64_t batch = 0;
-  int64_t channels = 0;
-  int64_t spatial = 0;
+// x -> y. Backward: dy -> dx.
+struct AveragePoolOp {
+  Pooling pooling;
+  bool count_padding = false;
+  bool backward = false;
 };
 
-using Op = std::variant<LinearOp, ConvOp, ReluOp, MaxPoolOp, FlattenOp>;
+// a, b [rows, channels] -> doubles [2, channels]: the columns' sums of a, and of a * b.
+struct ChannelSumsOp {
+  int64_t rows = 0;
+  int64_t channels = 0;
+};
+
+// x [rows, channels], the ChannelSums of x and x, scale, bias, running mean, running variance
+//   -> y, new running mean, new running variance.
+// Backward: dy, x, those sums, the ChannelSums of dy and x, scale -> dscale, dbias, dx.
+struct BatchNormOp {
+  int64_t rows = 0;
+  int64_t channels = 0;
+  float epsilon = 0;
+  float momentum = 0;
+  // The sums are over the global batch. dscale and dbias are then this trainer's share of theirs.
+  bool global = false;
+  bool backward = false;
+};
+
+// Gives each row of x [rows, width] a mean of 0 and a variance of 1. Backward: dy, x -> dx.
+struct NormalizeOp {
+  int64_t rows = 0;
+  int64_t width = 0;
+  float epsilon = 0;
+  bool backward = false;
+};
+
+// x -> y, along the middle axis. Backward: dy, y -> dx.
+struct SoftmaxOp {
+  Around axis;
+  bool log = false;
+  bool backward = false;
+};
+
+// x -> y. Backward: dy, and y if SlopeUsesOutput or else x -> dx.
+struct UnaryOp {
+  Function function;
+  int64_t count = 0;
+  bool backward = false;
+};
+
+// a, b -> `shape`. An operand's stride is 0 where it is broadcast, and it is dense otherwise.
+struct BinaryOp {
+  Arithmetic arithmetic = Arithmetic::kAdd;
+  Sizes shape;
+  Sizes a_strides;
+  Sizes b_strides;
+};
+
+// x -> y, or dy -> dx. The middle axis holds the samples if `batched`, and has size 1 otherwise.
+struct DropoutOp {
+  Around axis;
+  bool batched = false;
+  float ratio = 0;
+  uint64_t key = 0;
+};
+
+// x [outer, size, inner] -> [outer, inner], times `scale`.
+struct SumOp {
+  Around axis;
+  float scale = 1;
+};
+
+// x [viewed] -> `shape`: the elements at offset + index * strides, times `scale`. With `scatter` it
+// goes the other way, no stride is 0, and the elements that it does not reach become 0.
+struct CopyOp {
+  Sizes shape;
+  Sizes strides;
+  int64_t offset = 0;
+  int64_t viewed = 0;
+  bool scatter = false;
+  float scale = 1;
+};
+
+// Each input [outer, its width] -> [outer, all the widths].
+struct ConcatOp {
+  int64_t outer = 0;
+  Sizes widths;
+};
+
+// x [outer, size, inner], int64 ids [count] in [0, size) -> [outer, count, inner].
+// Backward: dy, ids -> dx, where the rows of one id are added in order.
+struct GatherOp {
+  Around axis;
+  int64_t count = 0;
+  bool backward = false;
+};
+
+// x [rows, width], labels, and for cross entropy the softmax of x -> doubles [rows] with each row's
+// loss, and if there is a second output, dx for the mean loss over the global batch. The labels are
+// int64 classes [rows] for cross entropy, and otherwise have the shape of x.
+struct LossOp {
+  Loss loss = Loss::kCrossEntropy;
+  int64_t rows = 0;
+  int64_t width = 0;
+};
+
+using Op = std::variant<ProductOp, ConvOp, MaxPoolOp, AveragePoolOp, ChannelSumsOp, BatchNormOp,
+                        NormalizeOp, SoftmaxOp, UnaryOp, BinaryOp, DropoutOp, SumOp, CopyOp,
+                        ConcatOp, GatherOp, LossOp>;
 
 }  // namespace gradwire

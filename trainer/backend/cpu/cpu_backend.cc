@@ -3,16 +3,15 @@
 #include <omp.h>
 
 #include "trainer/backend/cpu/kernels.h"
-#include "trainer/backend/host_backend.h"
 
 namespace gradwire {
 namespace {
 
 class CpuBackend : public HostBackend {
  public:
-  absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const KernelSpec& spec) override {
+  absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const Op& op) override {
     try {
-      return std::visit([&](const auto& op) { return MakeKernel(device_, op, spec); }, spec.op);
+      return std::visit([&](const auto& known) { return MakeKernel(device_, known); }, op);
     } catch (const dnnl::error& error) {
       return absl::UnimplementedError(absl::StrCat("oneDNN: ", error.what()));
     }

@@ -1,5 +1,7 @@
 #include "trainer/backend/cpu/onednn.h"
 
+#include "trainer/backend/host_backend.h"
+
 namespace gradwire::cpu {
 namespace {
 
@@ -33,6 +35,17 @@ dnnl::matmul::primitive_desc Product(Device& device, const Desc& a, const Desc& 
 
 using PoolForward = dnnl::pooling_forward;
 using PoolBackward = dnnl::pooling_backward;
+using SoftmaxForward = dnnl::softmax_forward;
+using SoftmaxBackward = dnnl::softmax_backward;
+
+auto EltwiseForward(Device& device, dnnl::algorithm algorithm, const Desc& data) {
+  return Forward<dnnl::eltwise_forward>(device, algorithm, data, data, 0.0f, 0.0f);
+}
+
+auto EltwiseBackward(Device& device, dnnl::algorithm algorithm, const Desc& data) {
+  return Backward<dnnl::eltwise_backward>(device, EltwiseForward(device, algorithm, data),
+                                          algorithm, data, data, data, 0.0f, 0.0f);
+}
 
 #else
 
@@ -53,15 +66,41 @@ dnnl::matmul::primitive_desc Product(Device& device, const Desc& a, const Desc& 
 
 using PoolForward = dnnl::pooling_v2_forward;
 using PoolBackward = dnnl::pooling_v2_backward;
+using SoftmaxForward = dnnl::softmax_v2_forward;
+using SoftmaxBackward = dnnl::softmax_v2_backward;
+
+auto EltwiseForward(Device& device, dnnl::algorithm algorithm, const Desc& data) {
+  return Forward<dnnl::eltwise_forward>(device, algorithm, data, 0.0f, 0.0f);
+}
+
+auto EltwiseBackward(Device& device, dnnl::algorithm algorithm, const Desc& data) {
+  return Backward<dnnl::eltwise_backward>(device, EltwiseForward(device, algorithm, data),
+                                          algorithm, data, data, 0.0f, 0.0f);
+}
 
 #endif
+
+// oneDNN counts a dilation from 0, and has no windows that reach past the padding.
+struct Window {
+  Window(const Sweep& height, const Sweep& width) {
+    for (const Sweep& s : {height, width}) {
+      kernel.push_back(s.kernel);
+      strides.push_back(s.stride);
+      dilation.push_back(s.dilation - 1);
+      begin.push_back(s.padding);
+      end.push_back(std::max<int64_t>(0, s.Source(s.out - 1, s.kernel - 1) + 1 - s.in));
+    }
+  }
+
+  Dims kernel, strides, dilation, begin, end;
+};
 
 }  // namespace
 
 Desc Describe(const Dims& dims, Tag tag) { return {dims, dnnl::memory::data_type::f32, tag}; }
 
-Desc Describe(const Dims& dims, Layout layout) {
-  return Describe(dims, layout == kChannelsLast ? Tag::nhwc : Tag::nchw);
+Desc Describe(const Dims& dims, const Dims& strides) {
+  return {dims, dnnl::memory::data_type::f32, strides};
 }
 
 size_t FloatsOf(const Desc& desc) { return AlignedCount((desc.get_size() + 3) / 4); }
@@ -73,7 +112,7 @@ Desc Primitive::Expects(int slot) const {
   return device_ ? descriptor_.query_md(dnnl::query::exec_arg_md, slot) : Desc();
 }
 
-void Primitive::Run(std::initializer_list<Argument> arguments, float* scratch) {
+void Primitive::Run(absl::Span<const Argument> arguments, float* scratch) {
   const auto bind = [&](int slot, const void* data) {
     dnnl::memory& memory = memories_[slot];
     if (!memory) memory = dnnl::memory(Expects(slot), device_->engine, DNNL_MEMORY_NONE);
@@ -91,6 +130,23 @@ void Primitive::Run(std::initializer_list<Argument> arguments, float* scratch) {
   }
 }
 
+std::unique_ptr<Kernel> PrimitiveKernel(Primitive primitive, const std::vector<int>& input_slots,
+                                        const std::vector<int>& output_slots) {
+  const Kernel::Needs needs{primitive.scratch(), FloatsOf(primitive.Expects(DNNL_ARG_WORKSPACE))};
+  std::vector<Primitive::Argument> arguments;
+  for (const int slot : input_slots) arguments.push_back({slot});
+  for (const int slot : output_slots) arguments.push_back({slot});
+  auto run = [primitive = std::move(primitive), arguments = std::move(arguments)](
+                 size_t inputs, const KernelArgs& args) mutable {
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (arguments[i].slot == kNoSlot) continue;
+      arguments[i].data = i < inputs ? args.inputs[i] : args.outputs[i - inputs];
+    }
+    primitive.Run(arguments, args.scratch);
+  };
+  return PlainKernel(input_slots.size(), std::move(run), needs);
+}
+
 Primitive MakeReorder(Device& device, const Desc& from, const Desc& to) {
   return {device,
           dnnl::reorder::primitive_desc(device.engine, from, device.engine, to, Attributes())};
@@ -100,33 +156,51 @@ Primitive MakeProduct(Device& device, const Desc& left, const Desc& right, const
   return {device, Product(device, left, right, result)};
 }
 
-Differentiable MakeConv(Device& device, const ConvDescs& conv, bool backward_data) {
-  const Window& w = conv.window;
-  const auto forward =
-      Forward<dnnl::convolution_forward>(device, kDirect, conv.source, conv.weights, conv.bias,
-                                         conv.destination, w.strides, w.padding, w.padding);
-  Differentiable made{.forward = {device, forward}};
-  made.backward_weights = {
-      device, Backward<dnnl::convolution_backward_weights>(
-                  device, forward, kDirect, conv.source, conv.weights, conv.bias, conv.destination,
-                  w.strides, w.padding, w.padding)};
-  if (backward_data) {
-    made.backward_data = {device, Backward<dnnl::convolution_backward_data>(
-                                      device, forward, kDirect, conv.source, conv.weights,
-                                      conv.destination, w.strides, w.padding, w.padding)};
+Primitive MakeConv(Device& device, const ConvOp& op, const Dims& weight_sizes) {
+  const Window w(op.height, op.width);
+  const Desc x = Describe({op.batch, op.in_channels, op.height.in, op.width.in}, Tag::nhwc);
+  const Desc y = Describe({op.batch, op.out_channels, op.height.out, op.width.out}, Tag::nhwc);
+  const Desc weights = Describe(weight_sizes, Tag::any);
+  const Desc bias = op.has_bias ? Describe({op.out_channels}, Tag::x) : Desc();
+  const auto forward = Forward<dnnl::convolution_forward>(device, kDirect, x, weights, bias, y,
+                                                          w.strides, w.dilation, w.begin, w.end);
+  if (op.pass == ConvOp::kData) {
+    return {device,
+            Backward<dnnl::convolution_backward_data>(device, forward, kDirect, x, weights, y,
+                                                      w.strides, w.dilation, w.begin, w.end)};
   }
-  return made;
+  if (op.pass == ConvOp::kWeights) {
+    return {device,
+            Backward<dnnl::convolution_backward_weights>(device, forward, kDirect, x, weights, y,
+                                                         w.strides, w.dilation, w.begin, w.end)};
+  }
+  return {device, forward};
 }
 
-Differentiable MakeMaxPool(Device& device, const Desc& source, const Desc& destination,
-                           const Window& w) {
-  const Dims no_dilation = {0, 0};
-  const auto forward = Forward<PoolForward>(device, kMax, source, destination, w.strides, w.kernel,
-                                            no_dilation, w.padding, w.padding);
-  const auto backward =
-      Backward<PoolBackward>(device, forward, kMax, source, destination, w.strides, w.kernel,
-                             no_dilation, w.padding, w.padding);
-  return {{device, forward}, {device, backward}};
+Primitive MakeMaxPool(Device& device, const MaxPoolOp& op) {
+  const auto& [batch, channels, height, width] = op.pooling;
+  const Window w(height, width);
+  const Desc x = Describe({batch, channels, height.in, width.in}, Tag::nhwc);
+  const Desc y = Describe({batch, channels, height.out, width.out}, Tag::nhwc);
+  const auto forward =
+      Forward<PoolForward>(device, kMax, x, y, w.strides, w.kernel, w.dilation, w.begin, w.end);
+  if (!op.backward) return {device, forward};
+  return {device, Backward<PoolBackward>(device, forward, kMax, x, y, w.strides, w.kernel,
+                                         w.dilation, w.begin, w.end)};
+}
+
+Primitive MakeSoftmax(Device& device, const SoftmaxOp& op) {
+  const auto algorithm = op.log ? dnnl::algorithm::softmax_log : dnnl::algorithm::softmax_accurate;
+  const Desc data = Describe({op.axis.outer, op.axis.size, op.axis.inner}, Tag::abc);
+  const auto forward = Forward<SoftmaxForward>(device, algorithm, data, data, 1);
+  if (!op.backward) return {device, forward};
+  return {device, Backward<SoftmaxBackward>(device, forward, algorithm, data, data, data, 1)};
+}
+
+Primitive MakeEltwise(Device& device, dnnl::algorithm algorithm, const UnaryOp& op) {
+  const Desc data = Describe({op.count}, Tag::x);
+  if (op.backward) return {device, EltwiseBackward(device, algorithm, data)};
+  return {device, EltwiseForward(device, algorithm, data)};
 }
 
 }  // namespace gradwire::cpu

@@ -3,9 +3,9 @@
 #pragma once
 
 #include <dnnl.hpp>
-#include <initializer_list>
 #include <unordered_map>
 
+#include "absl/types/span.h"
 #include "trainer/backend/backend.h"
 
 namespace gradwire::cpu {
@@ -13,9 +13,6 @@ namespace gradwire::cpu {
 using Desc = dnnl::memory::desc;
 using Dims = dnnl::memory::dims;
 using Tag = dnnl::memory::format_tag;
-
-// [batch, height, width, channels]: what convolutions write.
-inline constexpr Layout kChannelsLast{1};
 
 struct Device {
   dnnl::engine engine{dnnl::engine::kind::cpu, 0};
@@ -25,8 +22,7 @@ struct Device {
 };
 
 Desc Describe(const Dims& dims, Tag tag);
-// Four axes in that layout.
-Desc Describe(const Dims& dims, Layout layout);
+Desc Describe(const Dims& dims, const Dims& strides);
 size_t FloatsOf(const Desc& desc);
 
 // A primitive that is ready to run on raw pointers.
@@ -47,7 +43,7 @@ class Primitive {
   size_t scratch() const { return FloatsOf(Expects(DNNL_ARG_SCRATCHPAD)); }
 
   // Arguments whose data is null are left out. An error goes to the device's status.
-  void Run(std::initializer_list<Argument> arguments, float* scratch);
+  void Run(absl::Span<const Argument> arguments, float* scratch);
 
  private:
   Device* device_ = nullptr;
@@ -56,32 +52,18 @@ class Primitive {
   std::unordered_map<int, dnnl::memory> memories_;
 };
 
-struct Window {
-  Window(const Sweep& height, const Sweep& width)
-      : kernel{height.kernel, width.kernel},
-        strides{height.stride, width.stride},
-        padding{height.padding, width.padding} {}
+inline constexpr int kNoSlot = 0;
 
-  Dims kernel, strides, padding;
-};
-
-struct ConvDescs {
-  // `bias` is empty if there is none.
-  Desc source, weights, bias, destination;
-  Window window;
-};
-
-struct Differentiable {
-  Primitive forward;
-  // Empty unless it was asked for.
-  Primitive backward_data;
-  Primitive backward_weights;
-};
+// A kernel that passes its first inputs and outputs to these slots of one primitive.
+std::unique_ptr<Kernel> PrimitiveKernel(Primitive primitive, const std::vector<int>& input_slots,
+                                        const std::vector<int>& output_slots);
 
 Primitive MakeReorder(Device& device, const Desc& from, const Desc& to);
 Primitive MakeProduct(Device& device, const Desc& left, const Desc& right, const Desc& result);
-Differentiable MakeConv(Device& device, const ConvDescs& conv, bool backward_data);
-Differentiable MakeMaxPool(Device& device, const Desc& source, const Desc& destination,
-                           const Window& window);
+// It chooses the arrangement of the weights, whose sizes are `weights`.
+Primitive MakeConv(Device& device, const ConvOp& op, const Dims& weights);
+Primitive MakeMaxPool(Device& device, const MaxPoolOp& op);
+Primitive MakeSoftmax(Device& device, const SoftmaxOp& op);
+Primitive MakeEltwise(Device& device, dnnl::algorithm algorithm, const UnaryOp& op);
 
 }  // namespace gradwire::cpu

@@ -1,0 +1,161 @@
+#include "tests/fuzz/targets.h"
+
+#include <zip.h>
+#include <zlib.h>
+
+#include <filesystem>
+
+#include "common/base/file.h"
+#include "tests/conformance/random_program.h"
+#include "trainer/backend/reference/reference_backend.h"
+#include "trainer/data/dataset.h"
+#include "trainer/executor/executor.h"
+#include "trainer/models/models.h"
+#include "trainer/ops/compile.h"
+
+namespace gradwire {
+namespace {
+
+using namespace std::string_literals;
+using Seeds = std::vector<std::string>;
+
+std::string Write(const std::string& path, absl::string_view bytes) {
+  GW_CHECK(WriteAll(CreateFile(path)->get(), bytes, path).ok());
+  return path;
+}
+
+// OK if the data suits any of a few models.
+absl::Status ReadData(const std::string& path, std::optional<int64_t> window) {
+  GW_ASSIGN_OR_RETURN(const Dataset dataset,
+                      Dataset::Open(path, Split::kTrain, {.shuffle_window = window}));
+  dataset.ImageShape().IgnoreError();
+  const SampleSpec specs[] = {
+      {.inputs = {{.name = "x", .shape = {2}, .pixels = true}}, .outputs = 10},
+      {.inputs = {{"ids", {1}, true}, {"x", {1}}}, .label = SampleSpec::kNumbers, .outputs = 1},
+      {.inputs = {{"image", {3, 32, 32}}}, .outputs = 100, .labelled = false},
+      {.inputs = {{"words", {2}, true, false, dataset.Vocabulary(5).value_or(Seeds())}},
+       .outputs = 5},
+  };
+  absl::Status status = Invalid("no model takes it");
+  for (const SampleSpec& spec : specs) {
+    Notes notes;
+    const absl::StatusOr<Source> data = dataset.Bind(spec, notes);
+    if (data.ok() && Materialize(**data, spec, std::min<int64_t>((*data)->size(), 20)).ok()) {
+      status = absl::OkStatus();
+    }
+  }
+  return status;
+}
+
+absl::Status RunArrays(absl::string_view bytes, const std::string& folder) {
+  Write(folder + "/train-labels", "\0\0\x08\x01\0\0\0\x02\0\x02"s);
+  const absl::Status status = ReadData(Write(folder + "/train-images", bytes), {});
+  return ReadData(Write(folder + "/batch.bin", bytes), {}).ok() ? absl::OkStatus() : status;
+}
+
+absl::Status RunText(absl::string_view bytes, const std::string& folder) {
+  return ReadData(Write(folder + "/text.csv", bytes),
+                  bytes.size() % 4 ? std::nullopt : std::optional(7));
+}
+
+std::string Npy(const std::string& type, const std::string& rest, const std::string& data) {
+  const std::string header = "{'descr': '" + type + "', 'fortran_order': " + rest + ", }\n";
+  return "\x93NUMPY\1\0"s + char(header.size()) + '\0' + header + data;
+}
+
+std::string Gzip(const std::string& folder, const std::string& bytes) {
+  gzFile file = gzopen((folder + "/seed.gz").c_str(), "wb");
+  gzwrite(file, bytes.data(), bytes.size());
+  gzclose(file);
+  return *ReadFile(folder + "/seed.gz");
+}
+
+Seeds ArraySeeds(const std::string& folder) {
+  const std::string x = Npy(">f2", "True, 'shape': (2, 1, 2)", "\x3c\0\x40\0\0\0\x3c\0"s);
+  const std::string label = Npy("<i4", "False, 'shape': (2,)", "\1\0\0\0\2\0\0\0"s);
+  const std::string idx = "\0\0\x08\x03\0\0\0\x02\0\0\0\x01\0\0\0\x02\1\2\x33\xff"s;
+  Seeds seeds = {idx, Gzip(folder, idx), Npy("|u1", "True, 'shape': (2, 3)", "\1\2\3\4\5\6"),
+                 std::string(3073, 1), Gzip(folder, std::string(2 * 3074, 12))};
+  for (const int method : {ZIP_CM_STORE, ZIP_CM_DEFLATE}) {
+    zip_t* zip = zip_open((folder + "/seed.npz").c_str(), ZIP_CREATE | ZIP_TRUNCATE, nullptr);
+    for (const auto& [name, bytes] : {std::pair{"x.npy", &x}, {"label.npy", &label}}) {
+      const int64_t index =
+          zip_file_add(zip, name, zip_source_buffer(zip, bytes->data(), bytes->size(), 0), 0);
+      zip_set_file_compression(zip, index, method, 0);
+      zip_file_set_dostime(zip, index, 0, 33, 0);
+    }
+    zip_close(zip);
+    seeds.push_back(*ReadFile(folder + "/seed.npz"));
+  }
+  return seeds;
+}
+
+Seeds TextSeeds(const std::string& folder) {
+  return {"1,2,3\n4,5.5e-1,6\n",
+          "\xef\xbb\xbfTitle\r\n\r\n\"a\";b;label;\r\n1,5;\"2\";3;\r\n;;\r\n",
+          ",a,b,c\n0,True,-2,3\n",
+          "# a b c\n  1   2 3\r",
+          "to be or not to be, that is the question\n",
+          Gzip(folder, "7\t+8\t9")};
+}
+
+// Whatever loads must compile for any batch, and run if it is small.
+absl::Status RunModel(const std::string& path) {
+  Notes notes;
+  GW_ASSIGN_OR_RETURN(const v1::Program program, LoadModel(path, {}, notes));
+  GW_ASSIGN_OR_RETURN(const Graph graph, Compile(program, {2}, Loss::kMse));
+  int64_t floats = 0, taps = 1;
+  for (const Graph::Buffer& buffer : graph.buffers) floats += buffer.size;
+  for (const v1::Node& node : program.nodes()) {
+    for (const int64_t size :
+         (node.has_max_pool() ? node.max_pool() : node.average_pool()).kernel()) {
+      taps = std::max(taps, size);
+    }
+  }
+  if (floats > 20'000 || taps > 30) return absl::OkStatus();
+  const auto backend = NewReferenceBackend();
+  GW_ASSIGN_OR_RETURN(const auto executor, Executor::Create(program, *backend, {2, Loss::kMse}));
+  GW_ASSIGN_OR_RETURN(Batch batch, executor->NewBatch());
+  batch.step = {.rows = 2, .global_rows = 2};
+  GW_RETURN_IF_ERROR(executor->Forward(batch, Executor::kTrain).status());
+  return executor->Backward([](int, const float*) {});
+}
+
+absl::Status RunOnnx(absl::string_view bytes, const std::string& folder) {
+  return RunModel(Write(folder + "/model.onnx", bytes));
+}
+
+absl::Status RunSaved(absl::string_view bytes, const std::string& folder) {
+  const absl::Status status = RunModel(Write(folder + "/model.textproto", bytes));
+  return RunModel(Write(folder + "/model.safetensors", bytes)).ok() ? absl::OkStatus() : status;
+}
+
+Seeds ModelSeeds(const std::string& path, bool also_text) {
+  Seeds seeds;
+  for (uint32_t seed = 0; seed < 100; ++seed) {
+    v1::Program program = RandomProgram(seed);
+    std::vector<absl::Span<const float>> weights;
+    for (const v1::Parameter& p : program.parameters()) weights.emplace_back(p.values().data());
+    GW_CHECK(SaveModel(program, weights, path).ok());
+    seeds.push_back(*ReadFile(path));
+    for (v1::Parameter& parameter : *program.mutable_parameters()) parameter.set_uniform(1);
+    if (also_text) seeds.push_back(program.ShortDebugString());
+  }
+  return seeds;
+}
+
+Seeds OnnxSeeds(const std::string& folder) { return ModelSeeds(folder + "/seed.onnx", false); }
+Seeds SavedSeeds(const std::string& folder) {
+  return ModelSeeds(folder + "/seed.safetensors", true);
+}
+
+constexpr FuzzTarget kTargets[] = {{"arrays", RunArrays, ArraySeeds},
+                                   {"text", RunText, TextSeeds},
+                                   {"onnx", RunOnnx, OnnxSeeds},
+                                   {"saved", RunSaved, SavedSeeds}};
+
+}  // namespace
+
+absl::Span<const FuzzTarget> FuzzTargets() { return kTargets; }
+
+}  // namespace gradwire

@@ -1,0 +1,42 @@
+// Each operator as plain loops.
+
+#pragma once
+
+#include "trainer/backend/backend.h"
+
+namespace gradwire::reference {
+
+void Run(const ProductOp& op, const KernelArgs& args);
+void Run(const ConvOp& op, const KernelArgs& args);
+void Run(const MaxPoolOp& op, const KernelArgs& args);
+void Run(const AveragePoolOp& op, const KernelArgs& args);
+void Run(const ChannelSumsOp& op, const KernelArgs& args);
+void Run(const BatchNormOp& op, const KernelArgs& args);
+void Run(const NormalizeOp& op, const KernelArgs& args);
+void Run(const SoftmaxOp& op, const KernelArgs& args);
+void Run(const UnaryOp& op, const KernelArgs& args);
+void Run(const BinaryOp& op, const KernelArgs& args);
+void Run(const DropoutOp& op, const KernelArgs& args);
+void Run(const SumOp& op, const KernelArgs& args);
+void Run(const CopyOp& op, const KernelArgs& args);
+void Run(const ConcatOp& op, const KernelArgs& args);
+void Run(const GatherOp& op, const KernelArgs& args);
+void Run(const LossOp& op, const KernelArgs& args);
+
+std::unique_ptr<Kernel> MakeKernel(const Op& op);
+
+// Calls `visit(source, tap)` for each tap of the window at `pixel` that is not padding. `source`
+// and `pixel` count the pixels of all input and output images, and `tap` counts through the window.
+template <typename Visit>
+void ForEachTap(const Sweep& height, const Sweep& width, int64_t pixel, Visit visit) {
+  const int64_t image = pixel / width.out / height.out;
+  for (int64_t i = 0; i < height.kernel; ++i) {
+    const int64_t y = height.Source(pixel / width.out % height.out, i);
+    for (int64_t j = 0; j < width.kernel && height.Inside(y); ++j) {
+      const int64_t x = width.Source(pixel % width.out, j);
+      if (width.Inside(x)) visit((image * height.in + y) * width.in + x, i * width.kernel + j);
+    }
+  }
+}
+
+}  // namespace gradwire::reference

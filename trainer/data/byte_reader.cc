@@ -1,0 +1,47 @@
+#include "trainer/data/byte_reader.h"
+
+#include <zlib.h>
+
+#include <filesystem>
+
+namespace gradwire {
+namespace {
+
+class FileReader : public ByteReader {
+ public:
+  FileReader(gzFile file, uint64_t size) : file_(file, gzclose), size_(size) {
+    gzbuffer(file, 1 << 17);
+  }
+
+  uint64_t Capacity() override { return gzdirect(file_.get()) ? size_ : size_ * kMaxDeflateRatio; }
+
+  absl::StatusOr<size_t> Read(void* destination, size_t size) override {
+    const size_t count = gzfread(destination, 1, size, file_.get());
+    int code = Z_OK;
+    gzerror(file_.get(), &code);
+    if (code == Z_OK) return count;
+    if (code == Z_ERRNO) return SystemError("cannot read it");
+    return code == Z_BUF_ERROR ? Invalid("it is truncated: its gzip stream ends early")
+                               : Invalid("it is corrupt: its gzip stream is damaged");
+  }
+
+ private:
+  const std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
+  const uint64_t size_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ByteReader>> OpenBytes(const std::string& path) {
+  std::error_code error;
+  if (std::filesystem::is_other(path, error)) {
+    return Invalid(path, " is a pipe or a device, but data is read more than once; give a file");
+  }
+  const uint64_t size = std::filesystem::file_size(path, error);
+  if (error) return Invalid("cannot read ", path, ": ", error.message());
+  gzFile file = gzopen(path.c_str(), "rbe");
+  if (file == nullptr) return SystemError("cannot read " + path);
+  return std::make_unique<FileReader>(file, size);
+}
+
+}  // namespace gradwire

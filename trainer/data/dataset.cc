@@ -1,0 +1,173 @@
+#include "trainer/data/dataset.h"
+
+#include <cmath>
+#include <filesystem>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "trainer/data/columns.h"
+#include "trainer/data/dialect.h"
+#include "trainer/data/synthetic.h"
+
+namespace gradwire {
+namespace {
+
+constexpr char kSynthetic[] = "synthetic";
+
+bool IsFolder(const std::string& name) {
+  std::error_code ignored;
+  return name != kSynthetic && std::filesystem::is_directory(name, ignored);
+}
+
+// A lone .npy has no name.
+bool IsTable(const ArraySet& set) {
+  return set.arrays.size() == 1 && set.arrays[0].name.empty() && set.arrays[0].shape.size() == 2;
+}
+
+// A flat row is a square of one channel or three.
+absl::StatusOr<Shape> AsImage(const Shape& sample) {
+  if (sample.size() == 2) return Shape{1, sample[0], sample[1]};
+  if (sample.size() == 3 && (sample[2] > 4 || sample[0] <= 4)) return sample;
+  for (const int64_t channels : {1, 3}) {
+    const int64_t side = sample.size() == 1 ? std::llround(std::sqrt(sample[0] / channels)) : 0;
+    if (side > 0 && channels * side * side == sample[0]) return Shape{channels, side, side};
+  }
+  return Invalid("its samples of ", FormatShape(sample),
+                 " are not images of [channels, height, width], nor flattened square ones");
+}
+
+}  // namespace
+
+absl::StatusOr<Dataset> Dataset::Open(const std::string& name, Split split, DataOptions options) {
+  Dataset dataset;
+  dataset.name_ = name;
+  dataset.split_ = split;
+  dataset.options_ = std::move(options);
+  if (name == kSynthetic) return dataset;
+  GW_ASSIGN_OR_RETURN(const Paths paths, ExpandGlob(name));
+  for (const std::string& path : paths) {
+    GW_RETURN_IF_ERROR(IsFolder(path) ? dataset.AddFolder(path) : dataset.AddFile(path));
+  }
+  if (!dataset.sets_.empty() && !dataset.texts_.empty()) {
+    return Invalid(name, " matches both text, such as ", dataset.texts_[0], ", and arrays");
+  }
+  return dataset;
+}
+
+bool Dataset::HasTestSet(const std::string& name) {
+  return IsFolder(name) && (!absl::IsNotFound(FindIdxImages(name, Split::kTest).status()) ||
+                            !FindCifar(name, Split::kTest).value_or(Paths()).empty());
+}
+
+absl::Status Dataset::AddFolder(const std::string& folder) {
+  const absl::StatusOr<std::string> images = FindIdxImages(folder, split_);
+  if (images.ok()) return AddIdx(*images);
+  if (!absl::IsNotFound(images.status())) return images.status();
+  GW_ASSIGN_OR_RETURN(const Paths batches, FindCifar(folder, split_));
+  for (const std::string& path : batches) GW_RETURN_IF_ERROR(AddFile(path));
+  if (!batches.empty()) return absl::OkStatus();
+  GW_ASSIGN_OR_RETURN(const Paths arrays, FindNpy(folder));
+  if (arrays.empty()) return images.status();
+  ArraySet& set = sets_.emplace_back(ArraySet{folder});
+  for (const std::string& path : arrays) {
+    GW_ASSIGN_OR_RETURN(set.arrays.emplace_back(), ReadNpy(path));
+    set.arrays.back().name =
+        std::filesystem::path(std::string(absl::StripSuffix(path, ".gz"))).stem();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Dataset::AddIdx(const std::string& images) {
+  ArraySet& set = sets_.emplace_back(ArraySet{images});
+  GW_ASSIGN_OR_RETURN(set.arrays.emplace_back(), ReadIdx(images));
+  set.arrays.back().name = "image";
+  const absl::StatusOr<std::string> labels = FindIdxLabels(images);
+  if (!labels.ok()) {
+    set.remarks.emplace_back(labels.status().message());
+    return absl::OkStatus();
+  }
+  GW_ASSIGN_OR_RETURN(set.arrays.emplace_back(), ReadIdx(*labels));
+  set.arrays.back().name = "label";
+  return absl::OkStatus();
+}
+
+// The contents decide, except for CIFAR, which has no header.
+absl::Status Dataset::AddFile(const std::string& path) {
+  GW_ASSIGN_OR_RETURN(const auto reader, OpenBytes(path));
+  std::string start(6, ' ');
+  GW_RETURN_IF_ERROR(Annotate(reader->Read(start.data(), start.size()).status(), path));
+  ArraySet set{path};
+  if (start == "\x93NUMPY") {
+    GW_ASSIGN_OR_RETURN(set.arrays.emplace_back(), ReadNpy(path));
+    set.remarks.emplace_back(
+        "give a table with the labels as a column, an .npz, or a folder that has label.npy");
+  } else if (absl::StartsWith(start, "PK\3\4") || absl::StartsWith(start, "PK\5\6")) {
+    GW_ASSIGN_OR_RETURN(set.arrays, ReadNpz(path, set.remarks));
+  } else if (absl::EndsWithIgnoreCase(absl::StripSuffix(path, ".gz"), ".bin")) {
+    GW_ASSIGN_OR_RETURN(set.arrays, ReadCifar(path));
+  } else if (start[0] == 0 && start[1] == 0) {
+    return AddIdx(path);
+  } else {
+    texts_.push_back(path);
+    return absl::OkStatus();
+  }
+  sets_.push_back(std::move(set));
+  return absl::OkStatus();
+}
+
+std::string Dataset::LabelName() const { return absl::StrJoin(options_.label_column, ","); }
+
+absl::StatusOr<Shape> Dataset::ImageShape() const {
+  std::vector<Shape> samples;
+  if (!texts_.empty()) {
+    GW_ASSIGN_OR_RETURN(const Dialect dialect, Dialect::Sniff(texts_[0], options_.header));
+    // Less the label, the rows' numbers, both or neither.
+    for (const int64_t others : {1, 0, 2}) samples.push_back({int64_t(dialect.columns) - others});
+  } else if (sets_.empty()) {
+    return Shape();
+  } else if (const ArraySet& set = sets_[0]; IsTable(set)) {
+    samples = {{set.arrays[0].shape[1] - 1}, {set.arrays[0].shape[1]}};
+  } else {
+    GW_ASSIGN_OR_RETURN(const Array images, set.Input("image", true, set.Labels(LabelName())));
+    samples.emplace_back(images.shape.begin() + 1, images.shape.end());
+  }
+  for (const Shape& sample : samples) {
+    if (absl::StatusOr<Shape> image = AsImage(sample); image.ok()) return image;
+  }
+  return Annotate(AsImage(samples[0]).status(), name_);
+}
+
+absl::StatusOr<std::vector<std::string>> Dataset::Vocabulary(int64_t size) const {
+  if (texts_.empty()) return std::vector<std::string>();
+  return CountVocabulary(texts_, size);
+}
+
+absl::StatusOr<Source> Dataset::BindFiles(const SampleSpec& spec) const {
+  if (!texts_.empty()) {
+    return (spec.inputs[0].vocabulary.empty() ? OpenTables : OpenWords)(texts_, spec, options_);
+  }
+  std::vector<Source> parts;
+  for (const ArraySet& set : sets_) {
+    GW_ASSIGN_OR_RETURN(parts.emplace_back(),
+                        IsTable(set) ? BindTable(set.arrays[0], spec, options_.label_column)
+                                     : BindArrays(set, spec, LabelName()));
+  }
+  return Concatenate(std::move(parts));
+}
+
+absl::StatusOr<Source> Dataset::Bind(const SampleSpec& spec,
+                                     std::vector<std::string>& notes) const {
+  if (name_ == kSynthetic) return NewSyntheticData(spec, split_);
+  GW_ASSIGN_OR_RETURN(const Source stored, BindFiles(spec));
+  GW_ASSIGN_OR_RETURN(Source scaled, ScalePixels(stored, spec));
+  if (scaled != stored)
+    notes.push_back(name_ + " holds pixels up to 255, which are divided by 255");
+  if (stored->window() < stored->size() && split_ == Split::kTrain) {
+    notes.push_back(absl::StrCat(name_, " is streamed, and shuffled only within each ",
+                                 stored->window(), " rows; see --shuffle_window"));
+  }
+  return scaled;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "trainer/data/folders.h"
+#include "trainer/data/text_sources.h"
+
+namespace gradwire {
+
+// What `--data` or `--eval_data` names, before it is matched with a model.
+class Dataset {
+ public:
+  // `name` is `synthetic`, a file, a glob or a folder. Binary files are read into memory here.
+  static absl::StatusOr<Dataset> Open(const std::string& name, Split split,
+                                      DataOptions options = {});
+  // Whether the training data `name` comes with a test set, which Open(name, kTest) gives.
+  static bool HasTestSet(const std::string& name);
+
+  // For the models that take their sizes from the data. Synthetic data gives empty ones.
+  absl::StatusOr<Shape> ImageShape() const;
+  absl::StatusOr<std::vector<std::string>> Vocabulary(int64_t size) const;
+
+  // `notes` gets what a user should know about how the data is read.
+  absl::StatusOr<Source> Bind(const SampleSpec& spec, std::vector<std::string>& notes) const;
+
+ private:
+  absl::Status AddFolder(const std::string& folder);
+  absl::Status AddFile(const std::string& path);
+  absl::Status AddIdx(const std::string& images);
+  absl::StatusOr<Source> BindFiles(const SampleSpec& spec) const;
+  std::string LabelName() const;
+
+  std::string name_;
+  Split split_ = Split::kTrain;
+  DataOptions options_;
+  // One of these holds the files, or none if the data is synthetic.
+  std::vector<ArraySet> sets_;
+  Paths texts_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,32 @@
+// Data in text files, which are read one after another.
+
+#pragma once
+
+#include <optional>
+
+#include "trainer/data/array_source.h"
+
+namespace gradwire {
+
+// The flags of the same names.
+struct DataOptions {
+  std::vector<std::string> label_column;
+  std::optional<bool> header;
+  std::optional<int64_t> shuffle_window;
+};
+
+// CSV and its kin. What fits one window is parsed at once. Otherwise a row is parsed when it is
+// read, so each trainer parses only its own.
+absl::StatusOr<Source> OpenTables(const std::vector<std::string>& paths, const SampleSpec& spec,
+                                  const DataOptions& options);
+
+// Running text, for a model whose one input has a vocabulary. Each word is the label of the words
+// before it.
+absl::StatusOr<Source> OpenWords(const std::vector<std::string>& paths, const SampleSpec& spec,
+                                 const DataOptions& options);
+
+// "<unk>", then the commonest words, in order of frequency and then of bytes; `size` at most.
+absl::StatusOr<std::vector<std::string>> CountVocabulary(const std::vector<std::string>& paths,
+                                                         int64_t size);
+
+}  // namespace gradwire

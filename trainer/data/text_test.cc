@@ -1,0 +1,177 @@
+#include <random>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
+#include "common/base/file.h"
+#include "common/base/testing.h"
+#include "trainer/data/dataset.h"
+
+namespace gradwire {
+namespace {
+
+using testing::ElementsAre;
+// Each row's inputs, then its label.
+using Table = std::vector<std::vector<double>>;
+
+std::string Write(const std::string& name, const std::string& bytes) {
+  EXPECT_OK(WriteAll(Must(CreateFile(TempPath(name))).get(), bytes, name));
+  return TempPath(name);
+}
+
+absl::StatusOr<Source> Open(const std::string& path, const SampleSpec& spec, DataOptions options) {
+  GW_ASSIGN_OR_RETURN(const Dataset dataset,
+                      Dataset::Open(path, Split::kTrain, std::move(options)));
+  std::vector<std::string> notes;
+  return dataset.Bind(spec, notes);
+}
+
+absl::StatusOr<std::vector<double>> ReadRow(const DataSource& data, const SampleSpec& spec,
+                                            int64_t row) {
+  std::vector<float> floats(spec.inputs[0].size());
+  std::vector<int64_t> ids(floats.size());
+  int64_t label = 0;
+  void* input = spec.inputs[0].ids ? static_cast<void*>(ids.data()) : floats.data();
+  GW_RETURN_IF_ERROR(SampleWriter(spec, {input}, &label).Read(data, row, 0));
+  std::vector<double> values(floats.begin(), floats.end());
+  if (spec.inputs[0].ids) values.assign(ids.begin(), ids.end());
+  values.push_back(label);
+  return values;
+}
+
+absl::StatusOr<Table> ReadAll(const std::string& path, const SampleSpec& spec,
+                              DataOptions options = {}) {
+  GW_ASSIGN_OR_RETURN(const Source data, Open(path, spec, std::move(options)));
+  Table table(data->size());
+  for (int64_t row = 0; row < data->size(); ++row) {
+    GW_ASSIGN_OR_RETURN(table[row], ReadRow(*data, spec, row));
+  }
+  return table;
+}
+
+SampleSpec Features(int64_t count) { return {.inputs = {{"x", {count}}}, .outputs = 10}; }
+
+absl::StatusOr<Table> Parse(const std::string& text, DataOptions options = {}) {
+  return ReadAll(Write("t.csv", text), Features(2), std::move(options));
+}
+
+// The table as some program or person might save it.
+std::string Disguise(const Table& table, std::mt19937& random) {
+  const auto one_of = [&](std::vector<std::string> choices) {
+    return choices[random() % choices.size()];
+  };
+  const auto sometimes = [&] { return random() % 3 == 0; };
+  const std::string delimiter = one_of({",", ";", "\t", "|", " ", ", "});
+  const std::string end = one_of({"\n", "\r\n", "\r"}), quote = one_of({"", "", "\""});
+  const bool header = sometimes(), index = header && delimiter != " " && sometimes();
+  const bool label_first = header && sometimes(), trailing = sometimes();
+  const bool decimal_comma = delimiter == ";" && sometimes();
+  std::string text = sometimes() ? "\xef\xbb\xbf" : "";
+  if (sometimes()) text += one_of({"Measurements", "sep=;", "# from the second run"}) + end + end;
+  const auto add = [&](std::vector<std::string> fields, const std::string& row_name) {
+    if (label_first) std::rotate(fields.begin(), fields.end() - 1, fields.end());
+    if (index) fields.insert(fields.begin(), row_name);
+    for (size_t i = 0; i < fields.size(); ++i)
+      text += (i ? delimiter : "") + quote + fields[i] + quote;
+    text += (trailing ? delimiter : "") + end;
+    if (random() % 8 == 0) text += one_of({"", "  ", delimiter + delimiter}) + end;
+  };
+  std::vector<std::string> fields(table[0].size(), "Label");
+  for (size_t i = 0; i + 1 < fields.size(); ++i) fields[i] = absl::StrCat("x", i);
+  if (header) add(fields, "");
+  for (size_t row = 0; row < table.size(); ++row) {
+    for (size_t i = 0; i < fields.size(); ++i) {
+      fields[i] = sometimes() ? absl::StrFormat("%+.9e", table[row][i])
+                              : absl::StrFormat("%.4f", table[row][i]);
+      if (decimal_comma) absl::StrReplaceAll({{".", ","}}, &fields[i]);
+    }
+    add(fields, absl::StrCat(row));
+  }
+  if (sometimes()) text.resize(text.size() - end.size());
+  return text;
+}
+
+TEST(TableTest, AnyDisguiseGivesTheSameRows) {
+  for (uint32_t seed = 0; seed < 3000 && !HasFailure(); ++seed) {
+    std::mt19937 random(seed);
+    Table table(1 + random() % 20, std::vector<double>(2 + random() % 6));
+    for (std::vector<double>& row : table) {
+      for (double& value : row) value = (int(random() % 4001) - 2000) / 8.0 + 0.0625;
+      row.back() = random() % 10;
+    }
+    const std::string text = Disguise(table, random);
+    DataOptions options;
+    if (seed % 2) options.shuffle_window = 1 + random() % 5;
+    const auto read = ReadAll(Write("t.csv", text), Features(table[0].size() - 1), options);
+    EXPECT_EQ(read.value_or(Table()), table) << "seed " << seed << ": " << read.status() << "\n"
+                                             << text;
+  }
+}
+
+TEST(TableTest, NamesTheFileTheLineAndTheCause) {
+  EXPECT_ERROR(Parse("a,b,c\n1,2,3\n\n4,oops,6\n"),
+               "t.csv:4: column 2 ('b'): 'oops' is not a number");
+  EXPECT_ERROR(Parse("1,oops,3\r\n4,5,6\r\n"), "t.csv:1: column 2: 'oops'");
+  EXPECT_ERROR(Parse("1,2,3\r\n4,,6\r\n"), "t.csv:2: column 2: it is empty");
+  EXPECT_ERROR(Parse("1,2,3\n4,nan,6\n"), "t.csv:2: column 2: nan is not a finite");
+  EXPECT_ERROR(Parse("1,2,3\n4,1e39,6\n"), "is not a finite float32");
+  EXPECT_ERROR(Parse("1,2,3\n4,5,6\n7,8"), "t.csv:3: it has 2 fields, but other rows have 3");
+  EXPECT_ERROR(Parse("1,2,3\n4,5,10\n"), "t.csv:2: column 3: label 10 is out of range");
+  EXPECT_ERROR(Parse("1,2,3,4\n"), "it has 4 columns, but the model takes 2 values and 1 label");
+  EXPECT_ERROR(Parse("a,b,c,d\n1,2,3\n"), "t.csv:1: the header has 4 names");
+  EXPECT_ERROR(Parse("1,234;5;6\n"), "may mark decimals or thousands");
+  EXPECT_ERROR(Parse("0,1,2\n4,5,6\n"), "say --header or --noheader");
+  EXPECT_ERROR(Parse("a,b,c\n"), "no row of numbers");
+  EXPECT_ERROR(Parse("\n\n"), "it is empty");
+  EXPECT_ERROR(Parse(std::string("\xff\xfe"
+                                 "1\0",
+                                 4)),
+               "UTF-16");
+  EXPECT_ERROR(Parse("a,b,c\n1,2,3\n", {.label_column = {"d"}}), "which are a, b, c, or 0 to 2");
+}
+
+TEST(TableTest, FlagsSettleTheLabelAndTheHeader) {
+  for (const char* label : {"b", "1", "-2"}) {
+    EXPECT_EQ(Must(Parse("a,b,c\n1,2,3\n", {.label_column = {label}})), Table({{1, 3, 2}}));
+  }
+  EXPECT_EQ(Must(Parse("0,1,2\n4,5,6\n", {.header = true})), Table({{4, 5, 6}}));
+  EXPECT_EQ(Must(Parse("0,1,2\nTrue,false,6\n", {.header = false})), Table({{0, 1, 2}, {1, 0, 6}}));
+}
+
+TEST(TableTest, AGlobIsReadInNaturalOrder) {
+  Write("day_10.csv", "10,0,1\n");
+  Write("day_2.csv", "a,b,label\n2,0,1\n");
+  EXPECT_EQ(Must(ReadAll(TempPath("day_*.csv"), Features(2))), Table({{2, 0, 1}, {10, 0, 1}}));
+  Write("day_3.csv", "b,a,label\n2,0,1\n");
+  EXPECT_ERROR(ReadAll(TempPath("day_*.csv"), Features(2)), "day_3.csv: its columns differ");
+  EXPECT_ERROR(ReadAll(TempPath("night_*.csv"), Features(2)), "no file matches");
+}
+
+TEST(TableTest, AStreamGivesAnyRowAndParsesNoOther) {
+  std::string text;
+  for (int row = 0; row < 50'000; ++row)
+    absl::StrAppend(&text, row, row == 777 ? ",bad," : ",0.5,", "1\r\n");
+  const std::string path = Write("long.csv", text);
+  const Source data = Must(Open(path, Features(2), {.shuffle_window = 3000}));
+  for (const int64_t row : {0, 778, 3000, 49'999, 5, 30'000, 9000, 9001}) {
+    EXPECT_THAT(Must(ReadRow(*data, Features(2), row)), ElementsAre(row, 0.5, 1));
+  }
+  EXPECT_ERROR(ReadRow(*data, Features(2), 777), "long.csv:778: column 2");
+  ASSERT_OK(WriteFileAtomically(path, {"1,2,3\n"}));
+  EXPECT_OK(ReadRow(*data, Features(2), 40'000));
+  EXPECT_ERROR(ReadRow(*data, Features(2), 20'000), "has changed since the job began");
+}
+
+TEST(WordsTest, EachWordIsTheLabelOfThoseBeforeIt) {
+  const std::string path = Write("words.txt", "\xef\xbb\xbfto be  or\r\n\r\nnot to\tbe to");
+  const auto vocabulary = Must(Must(Dataset::Open(path, Split::kTrain)).Vocabulary(4));
+  EXPECT_THAT(vocabulary, ElementsAre("<unk>", "to", "be", "not"));
+  const SampleSpec spec{.inputs = {{"words", {2}, true, false, vocabulary}}, .outputs = 4};
+  for (const int window : {1, 2, 3, 9}) {
+    EXPECT_EQ(Must(ReadAll(path, spec, {.shuffle_window = window})),
+              Table({{1, 2, 0}, {2, 0, 3}, {0, 3, 1}, {3, 1, 2}, {1, 2, 1}}));
+  }
+  EXPECT_ERROR(ReadAll(Write("short.txt", "to be"), spec), "needs at least 3 words");
+}
+
+}  // namespace
+}  // namespace gradwire

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "trainer/data/dataset.h"
+#include "trainer/executor/executor.h"
+#include "trainer/job/job_options.h"
+#include "trainer/models/models.h"
+
+namespace gradwire {
+
+// The model and the data of a job, checked against each other.
+struct Workload {
+  enum Purpose { kTraining, kEvaluation, kPrediction, kPlanning };
+
+  // These three start as the program's own, which valid `options` may replace.
+  v1::Program program;
+  Source data;
+  Source eval_data;
+
+  absl::Status Open(const JobOptions& options, Purpose purpose);
+
+  // Makes an executor for `program`, and moves the initial values into it. Unless `all`, only those
+  // of frozen parameters are needed.
+  absl::StatusOr<std::unique_ptr<Executor>> Load(Backend& backend, ExecutorOptions options,
+                                                 uint64_t seed, bool all);
+
+  // `program` before --freeze, with no initial values.
+  v1::Program to_save;
+  // Of `program` and its initial values.
+  uint64_t fingerprint = 0;
+  Loss loss = Loss::kCrossEntropy;
+  SampleSpec spec;
+  Notes notes;
+};
+
+std::unique_ptr<Backend> NewBackend(const JobOptions& options);
+
+}  // namespace gradwire

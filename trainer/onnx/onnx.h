@@ -1,0 +1,24 @@
+// Programs from and to ONNX files. docs/own-models.md lists the operators.
+
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "proto/program.pb.h"
+
+namespace gradwire {
+
+// The program has the file's weights as its initial values. An error lists every node that cannot
+// be trained. `notes` gets what its user should know about a file that can.
+absl::StatusOr<v1::Program> ImportOnnx(const std::string& path, std::vector<std::string>& notes);
+
+// Writes a valid program for inference, atomically, with one array of `weights` for each parameter.
+// Weights of more than `max_inline_bytes` go to PATH.data.
+absl::Status ExportOnnx(const v1::Program& program,
+                        absl::Span<const absl::Span<const float>> weights, const std::string& path,
+                        size_t max_inline_bytes = 1'900'000'000);
+
+}  // namespace gradwire
