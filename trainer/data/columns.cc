@@ -10,10 +10,11 @@ namespace gradwire {
 namespace {
 
 using Names = std::vector<std::string>;
+using Indices = std::vector<int64_t>;
 
 absl::StatusOr<int64_t> FindColumn(const std::string& wanted, int64_t count, const Names& names) {
   if (std::count(names.begin(), names.end(), wanted) > 1) {
-    return Invalid("--label_column=", wanted, ": several columns have that name");
+    return Invalid("several columns are named '", wanted, "'");
   }
   auto named = std::find(names.begin(), names.end(), wanted);
   if (named == names.end()) {
@@ -25,28 +26,35 @@ absl::StatusOr<int64_t> FindColumn(const std::string& wanted, int64_t count, con
   if (absl::SimpleAtoi(wanted, &index) && index >= -count && index < count) {
     return index < 0 ? index + count : index;
   }
-  return Invalid("--label_column=", wanted, " is none of its ", Count(count, "column"),
+  return Invalid("'", wanted, "' is none of its ", Count(count, "column"),
                  ", which are ", names.empty() ? "" : ListSome(names) + ", or ", "0 to ",
                  count - 1);
 }
 
-absl::StatusOr<std::vector<int64_t>> FindLabels(int64_t count, const Names& names, int64_t size,
-                                                const Names& wanted) {
-  std::vector<int64_t> labels;
+absl::StatusOr<Indices> FindColumns(absl::string_view flag, const Names& wanted, int64_t count,
+                                    const Names& names) {
+  Indices columns;
   for (const std::string& name : wanted) {
-    GW_ASSIGN_OR_RETURN(labels.emplace_back(), FindColumn(name, count, names));
+    const absl::StatusOr<int64_t> column = FindColumn(name, count, names);
+    if (!column.ok()) return Annotate(column.status(), flag);
+    columns.push_back(*column);
   }
-  if (!wanted.empty()) {
-    if (labels.size() == size_t(size)) return labels;
-    return Invalid("--label_column names ", Count(labels.size(), "column"), ", but the loss takes ",
-                   size);
+  return columns;
+}
+
+// Among the columns that are `kept`.
+absl::StatusOr<Indices> FindLabels(const Names& wanted, int64_t count, const Names& names,
+                                   const Indices& kept, int64_t size) {
+  GW_ASSIGN_OR_RETURN(const Indices labels, FindColumns("--label_column", wanted, count, names));
+  if (labels.size() == size_t(size)) return labels;
+  if (!labels.empty()) {
+    return Invalid("--label_column names ", Count(labels.size(), "column"), ", but the loss takes ", size);
   }
   for (const char* usual : {"label", "labels", "target", "class"}) {
-    const absl::StatusOr<int64_t> found = FindColumn(usual, count, names);
-    if (size == 1 && found.ok()) return std::vector{*found};
+    const int64_t found = FindColumn(usual, count, names).value_or(-1);
+    if (size == 1 && std::count(kept.begin(), kept.end(), found) > 0) return Indices{found};
   }
-  for (int64_t column = count - size; column < count; ++column) labels.push_back(column);
-  return labels;
+  return Indices(kept.end() - size, kept.end());
 }
 
 class Table : public DataSource {
@@ -77,28 +85,32 @@ class Table : public DataSource {
 
 }  // namespace
 
-absl::StatusOr<Columns> Columns::Map(int64_t count, const Names& names, const SampleSpec& spec,
-                                     const Names& wanted) {
+absl::StatusOr<Columns> Columns::Map(int64_t count, const Names& names, const SampleSpec& spec, const DataOptions& options) {
   int64_t features = 0;
   for (const SampleSpec::Input& input : spec.inputs) features += input.size();
-  // As pandas and R write the rows' numbers.
-  const bool indexed = !names.empty() && (names[0].empty() || names[0] == "Unnamed: 0") &&
-                       count != features + (spec.labelled ? spec.label_size() : 0);
-  const int64_t extra = count - indexed - features;
-  if (extra != spec.label_size() && (extra != 0 || spec.labelled)) {
-    return Invalid("it has ", Count(count - indexed, "column"), ", but the model takes ",
-                   Count(features, "value"), " and ", Count(spec.label_size(), "label"));
-  }
   Columns columns;
   columns.spec_ = spec;
   columns.names_ = names;
   columns.cells_.resize(count);
-  if (indexed) columns.cells_[0].input = kIgnored;
+  GW_ASSIGN_OR_RETURN(Indices ignored, FindColumns("--ignore_columns", options.ignore_columns, count, names));
+  // As pandas and R write the rows' numbers.
+  if (!names.empty() && (names[0].empty() || names[0] == "Unnamed: 0")) ignored.push_back(0);
+  for (const int64_t column : ignored) columns.cells_[column].input = kIgnored;
+  Indices kept;
+  for (int64_t column = 0; column < count; ++column) {
+    if (!columns.Ignores(column)) kept.push_back(column);
+  }
+  const int64_t extra = kept.size() - features;
+  if (extra != spec.label_size() && (extra != 0 || spec.labelled)) {
+    return Invalid("it has ", Count(kept.size(), "column"), ignored.empty() ? "" : " that are not ignored",
+                   ", but the model takes ", Count(features, "value"), " and ",
+                   Count(spec.label_size(), "label"), extra > spec.label_size() ? "; see --ignore_columns" : "");
+  }
   if (extra > 0) {
-    GW_ASSIGN_OR_RETURN(const auto labels, FindLabels(count, names, extra, wanted));
+    GW_ASSIGN_OR_RETURN(const Indices labels, FindLabels(options.label_column, count, names, kept, extra));
     for (int64_t i = 0; i < extra; ++i) {
       Cell& cell = columns.cells_[labels[i]];
-      if (cell.input != 0) return Invalid("--label_column repeats a column, or names the index");
+      if (cell.input != 0) return Invalid("--label_column repeats a column, or names an ignored one");
       cell = {spec.labelled ? kLabel : kIgnored, false, i};
     }
   }
@@ -136,8 +148,8 @@ std::string Columns::Describe(size_t column) const {
                       names_.empty() ? "" : " ('" + Printable(names_[column]) + "')");
 }
 
-absl::StatusOr<Source> BindTable(const Array& table, const SampleSpec& spec, const Names& labels) {
-  absl::StatusOr<Columns> columns = Columns::Map(table.shape[1], {}, spec, labels);
+absl::StatusOr<Source> BindTable(const Array& table, const SampleSpec& spec, const DataOptions& options) {
+  absl::StatusOr<Columns> columns = Columns::Map(table.shape[1], {}, spec, options);
   if (!columns.ok()) return Annotate(columns.status(), table.origin);
   return Materialize(Table(table, *std::move(columns)), spec, table.rows());
 }

@@ -2,16 +2,26 @@
 
 #pragma once
 
+#include <optional>
+
 #include "trainer/data/array_source.h"
 
 namespace gradwire {
 
+// The flags of the same names.
+struct DataOptions {
+  std::vector<std::string> label_column;
+  std::vector<std::string> ignore_columns;
+  std::optional<bool> header;
+  std::optional<int64_t> shuffle_window;
+};
+
 class Columns {
  public:
-  // `names` is the header, if there is one. `labels` is `--label_column`.
+  // `names` is the header, if there is one.
   static absl::StatusOr<Columns> Map(int64_t count, const std::vector<std::string>& names,
                                      const SampleSpec& spec,
-                                     const std::vector<std::string>& labels);
+                                     const DataOptions& options);
 
   bool Ignores(size_t column) const { return cells_[column].input == kIgnored; }
   bool HoldsIds(size_t column) const { return cells_[column].ids; }
@@ -39,6 +49,6 @@ class Columns {
 
 // An array of two axes as a table.
 absl::StatusOr<Source> BindTable(const Array& table, const SampleSpec& spec,
-                                 const std::vector<std::string>& labels);
+                                 const DataOptions& options);
 
 }  // namespace gradwire

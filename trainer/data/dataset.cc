@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <filesystem>
+#include <set>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
@@ -143,6 +144,16 @@ absl::StatusOr<std::vector<std::string>> Dataset::Vocabulary(int64_t size) const
   return CountVocabulary(texts_, size);
 }
 
+absl::Status Dataset::CheckSameOrder(const Dataset& other) const {
+  if (texts_.empty() || other.texts_.empty()) return absl::OkStatus();
+  const auto names = Dialect::Sniff(texts_[0], options_.header).value_or(Dialect()).names;
+  const auto others = Dialect::Sniff(other.texts_[0], options_.header).value_or(Dialect()).names;
+  if (names == others || std::set(names.begin(), names.end()) != std::set(others.begin(), others.end())) {
+    return absl::OkStatus();
+  }
+  return Invalid(texts_[0], ": its columns are those of ", other.texts_[0], " in another order");
+}
+
 absl::StatusOr<Source> Dataset::BindFiles(const SampleSpec& spec) const {
   if (!texts_.empty()) {
     return (spec.inputs[0].vocabulary.empty() ? OpenTables : OpenWords)(texts_, spec, options_);
@@ -150,7 +161,7 @@ absl::StatusOr<Source> Dataset::BindFiles(const SampleSpec& spec) const {
   std::vector<Source> parts;
   for (const ArraySet& set : sets_) {
     GW_ASSIGN_OR_RETURN(parts.emplace_back(),
-                        IsTable(set) ? BindTable(set.arrays[0], spec, options_.label_column)
+                        IsTable(set) ? BindTable(set.arrays[0], spec, options_)
                                      : BindArrays(set, spec, LabelName()));
   }
   return Concatenate(std::move(parts));

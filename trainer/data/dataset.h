@@ -21,6 +21,9 @@ class Dataset {
   absl::StatusOr<Shape> ImageShape() const;
   absl::StatusOr<std::vector<std::string>> Vocabulary(int64_t size) const;
 
+  // Columns go by position, so two tables must not have the same names in different orders.
+  absl::Status CheckSameOrder(const Dataset& other) const;
+
   // `notes` gets what a user should know about how the data is read.
   absl::StatusOr<Source> Bind(const SampleSpec& spec, std::vector<std::string>& notes) const;
 

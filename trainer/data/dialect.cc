@@ -43,7 +43,7 @@ struct Census {
       const std::optional<double> number = dialect.Number(field);
       words += !number && !field.empty() && !MeansMissing(field);
       if (!number) continue;
-      counting &= last ? *number == *last + 1 : *number == 0 || *number == 1;
+      counting &= last ? *number == *last + 1 : *number == 0;
       last = number;
       ++numbers;
     }
@@ -53,8 +53,8 @@ struct Census {
     return field == "NA" || field == "N/A" || field == "?" || absl::EqualsIgnoreCase(field, "null");
   }
 
-  // Names may be numbers too, if they count up.
-  bool IsText() const { return words > 0 && (numbers == 0 || (numbers > 1 && counting)); }
+  // Names may be numbers too, if they count up from 0.
+  bool IsText() const { return words > 0 && (numbers == 0 || (numbers > words && counting)); }
 
   Fields fields;
   size_t numbers = 0;

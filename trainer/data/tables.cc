@@ -151,7 +151,7 @@ absl::StatusOr<Source> OpenTables(const std::vector<std::string>& paths, const S
   }
   const Dialect& first = tables->dialects[0];
   absl::StatusOr<Columns> columns =
-      Columns::Map(first.columns, first.names, spec, options.label_column);
+      Columns::Map(first.columns, first.names, spec, options);
   if (!columns.ok())
     return Annotate(columns.status(), absl::StrCat(paths[0], ":", first.first_line));
   tables->columns = *std::move(columns);

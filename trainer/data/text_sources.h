@@ -2,18 +2,9 @@
 
 #pragma once
 
-#include <optional>
-
-#include "trainer/data/array_source.h"
+#include "trainer/data/columns.h"
 
 namespace gradwire {
-
-// The flags of the same names.
-struct DataOptions {
-  std::vector<std::string> label_column;
-  std::optional<bool> header;
-  std::optional<int64_t> shuffle_window;
-};
 
 // CSV and its kin. What fits one window is parsed at once. Otherwise a row is parsed when it is
 // read, so each trainer parses only its own.

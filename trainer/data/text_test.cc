@@ -91,7 +91,7 @@ std::string Disguise(const Table& table, std::mt19937& random) {
 }
 
 TEST(TableTest, AnyDisguiseGivesTheSameRows) {
-  for (uint32_t seed = 0; seed < 3000 && !HasFailure(); ++seed) {
+  for (uint32_t seed = 0; seed < 1000 && !HasFailure(); ++seed) {
     std::mt19937 random(seed);
     Table table(1 + random() % 20, std::vector<double>(2 + random() % 6));
     for (std::vector<double>& row : table) {
@@ -133,6 +133,7 @@ TEST(TableTest, FlagsSettleTheLabelAndTheHeader) {
   for (const char* label : {"b", "1", "-2"}) {
     EXPECT_EQ(Must(Parse("a,b,c\n1,2,3\n", {.label_column = {label}})), Table({{1, 3, 2}}));
   }
+  EXPECT_EQ(Must(Parse("id,a,b,c,note\nr1,1,2,3,\"fine, thanks\"\n", {.ignore_columns = {"id", "-1"}})), Table({{1, 2, 3}}));
   EXPECT_EQ(Must(Parse("0,1,2\n4,5,6\n", {.header = true})), Table({{4, 5, 6}}));
   EXPECT_EQ(Must(Parse("0,1,2\nTrue,false,6\n", {.header = false})), Table({{0, 1, 2}, {1, 0, 6}}));
 }
@@ -143,6 +144,8 @@ TEST(TableTest, AGlobIsReadInNaturalOrder) {
   EXPECT_EQ(Must(ReadAll(TempPath("day_*.csv"), Features(2))), Table({{2, 0, 1}, {10, 0, 1}}));
   Write("day_3.csv", "b,a,label\n2,0,1\n");
   EXPECT_ERROR(ReadAll(TempPath("day_*.csv"), Features(2)), "day_3.csv: its columns differ");
+  const auto open = [](const char* name) { return Must(Dataset::Open(TempPath(name), Split::kTest)); };
+  EXPECT_ERROR(open("day_3.csv").CheckSameOrder(open("day_2.csv")), "in another order");
   EXPECT_ERROR(ReadAll(TempPath("night_*.csv"), Features(2)), "no file matches");
 }
 

@@ -21,6 +21,7 @@ void AddInferenceFlags(FlagSet& flags, JobOptions& o) {
   flags.Add("label_column", &o.label_column,
             "The labels' columns, by name or from 0 (-1 is the last), or their array. By default "
             "the one named label, or else the last.");
+  flags.Add("ignore_columns", &o.ignore_columns, "A table's columns to leave out, named likewise.");
   flags.Add("header", &o.header, "Whether a table's first line of numbers only names its columns.");
   flags.Add("loss", &o.loss,
             "cross_entropy, bce_with_logits or mse; the mean over the global batch. By default a "
@@ -133,6 +134,7 @@ std::vector<v1::Setting> SettingsOf(const JobOptions& o) {
           MakeSetting("--shuffle", o.shuffle ? "true" : "false"),
           MakeSetting("--freeze", absl::StrJoin(o.freeze, ",")),
           MakeSetting("--batch_norm", o.batch_norm),
+          MakeSetting("--ignore_columns", absl::StrJoin(o.ignore_columns, ",")),
           MakeSetting("--label_column", absl::StrJoin(o.label_column, ",")),
           MakeSetting("--optimizer", o.optimizer),
           MakeSetting("--lr", FormatFloat(BaseRate(o))),

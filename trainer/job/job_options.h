@@ -44,6 +44,7 @@ struct JobOptions {
   std::string save;
 
   std::vector<std::string> label_column;
+  std::vector<std::string> ignore_columns;
   std::optional<bool> header;
   std::optional<int64_t> shuffle_window;
 

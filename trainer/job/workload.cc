@@ -13,7 +13,7 @@ namespace gradwire {
 namespace {
 
 DataOptions DataOptionsOf(const JobOptions& options) {
-  return {options.label_column, options.header, options.shuffle_window};
+  return {options.label_column, options.ignore_columns, options.header, options.shuffle_window};
 }
 
 // For each buffer, the size of the smallest table that its ids reach.
@@ -82,7 +82,7 @@ v1::Program Outline(v1::Program& program, uint64_t& hash) {
   return outline;
 }
 
-absl::Status OpenEvalData(const JobOptions& options, Workload& workload) {
+absl::Status OpenEvalData(const JobOptions& options, const Dataset& training, Workload& workload) {
   const bool beside = options.eval_data.empty() && Dataset::HasTestSet(options.data);
   if (options.eval_data == "none") {
     workload.eval_data = nullptr;
@@ -90,6 +90,7 @@ absl::Status OpenEvalData(const JobOptions& options, Workload& workload) {
     GW_ASSIGN_OR_RETURN(const Dataset dataset,
                         Dataset::Open(beside ? options.data : options.eval_data, Split::kTest,
                                       DataOptionsOf(options)));
+    GW_RETURN_IF_ERROR(dataset.CheckSameOrder(training));
     GW_ASSIGN_OR_RETURN(workload.eval_data, dataset.Bind(workload.spec, workload.notes));
   }
   if (!workload.eval_data || workload.eval_data->size() > 0) return absl::OkStatus();
@@ -123,7 +124,7 @@ absl::Status Workload::Open(const JobOptions& options, Purpose purpose) {
   }
   if (data->size() < 1) return Invalid("the training data has no rows");
   if (data->window() < 1) return Invalid("the training data's window has no rows");
-  return purpose == kTraining ? OpenEvalData(options, *this) : absl::OkStatus();
+  return purpose == kTraining ? OpenEvalData(options, dataset, *this) : absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<Executor>> Workload::Load(Backend& backend, ExecutorOptions options,
