@@ -185,3 +185,23 @@ def test_trainer_0_may_evaluate_for_longer_than_the_timeout(cluster, tmp_path):
     job = [*MLP, "--batch_size=10240", "--epochs=2", "--metrics=m.jsonl"]
     cluster.launch(2, 2, "--timeout=2s", "--", "slow_eval_trainer", *job).expect(0)
     assert [e["step"] for e in read_events(tmp_path / "m.jsonl", "eval")] == [1, 2]
+
+
+def test_a_trainer_that_dies_in_batch_normalization_is_named(cluster, tmp_path):
+    (tmp_path / "bn.textproto").write_text("""
+        inputs { name: "x" shape: 2 }
+        parameters { name: "w" shape: 2 constant: 1 }
+        parameters { name: "mean" shape: 2 constant: 0 role: STATISTIC }
+        parameters { name: "var" shape: 2 constant: 1 role: STATISTIC }
+        nodes { inputs: ["x", "w", "w", "mean", "var"] output: "y" batch_norm {} }
+        output: "y"
+    """)
+    job = [*ENDLESS, "--model=bn.textproto", "--timeout=2s"]
+    cluster.plan(pservers=1, trainers=2)
+    pserver = cluster.pserver(0)
+    first, second = cluster.trainer(0, *job), cluster.trainer(1, *job)
+    first.await_output("step 1/")
+    second.popen.kill()
+    first.expect(1)
+    assert "rank 1" in first.err or "trainer 1" in first.err
+    pserver.expect(1)

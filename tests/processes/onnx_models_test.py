@@ -1,5 +1,7 @@
 """Models from PyTorch's exporters train to PyTorch's weights, and go back as ONNX."""
 
+import copy
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -193,6 +195,76 @@ def test_what_an_exporter_has_optimized_away_is_said(cluster, tmp_path):
     export(model, inputs, tmp_path / "model.onnx", "old, defaults")
     assert (
         "folded parameters into onnx::Conv" in cluster.start("gradwire-trainer", *job).expect(0).out
+    )
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(7, 4), nn.Linear(4, 7)
+        self.head.weight = self.table.weight
+
+    def forward(self, words):
+        return self.head(self.table(words).clamp(min=-0.5)).mean(1)
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(7, 4)
+        self.layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+        self.head = nn.Linear(4, 7)
+
+    def forward(self, words):
+        return self.head(self.layer(self.table(words)).mean(1))
+
+
+@pytest.mark.parametrize(("kind", "exporter"), [(Decoder, "old, defaults"), (Encoder, "old")])
+def test_a_tied_head_and_pytorchs_own_attention(cluster, tmp_path, kind, exporter):
+    torch.manual_seed(0)
+    model, inputs, label = kind(), {"words": torch.randint(7, (8, 3))}, torch.randint(7, (8,))
+    export(model, inputs, tmp_path / "model.onnx", exporter)
+    write_npz(tmp_path / "data.npz", inputs, label)
+    job = ["--model=model.onnx", "--data=data.npz", "--steps=3", "--lr=0.1", "--momentum=0.9"]
+    cluster.launch(1, 2, *job, "--save=out.safetensors").expect(0)
+    _, trained = train(model, inputs, label, "cross_entropy", batch_size=8, steps=3, lr=0.1)
+    assert_same_weights(tmp_path / "out.safetensors", trained, 1e-5)
+
+
+class Twice(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.first, self.bn = nn.Linear(3, 3), nn.BatchNorm1d(3)
+        self.second, self.power = copy.deepcopy(self.first), nn.Parameter(torch.tensor(3.0))
+        self.kind = kind
+
+    def forward(self, x):
+        if self.kind == "power":
+            return self.first(x).pow(self.power)
+        if self.kind == "clones":
+            return self.second(self.first(x).tanh())
+        return self.bn(self.first(x).tanh()) + self.bn(x.tanh())
+
+
+@pytest.mark.parametrize(
+    ("kind", "exporter", "message"),
+    [
+        ("power", "new", "'power' is a parameter, but only a constant is supported"),
+        ("clones", "new, defaults", "the exporter merged"),
+        ("shared", "new, defaults", "the exporter merged running statistics"),
+    ],
+)
+def test_a_file_that_would_train_as_another_model_still_runs(
+    cluster, tmp_path, kind, exporter, message
+):
+    model, inputs = Twice(kind), {"x": torch.randn(4, 3)}
+    export(model, inputs, tmp_path / "model.onnx", exporter)
+    write_npz(tmp_path / "data.npz", inputs, torch.zeros(4))
+    flags = ["--model=model.onnx", "--data=data.npz"]
+    cluster.start("gradwire-trainer", *flags).expect(1, message)
+    cluster.start("gradwire", "predict", *flags, "--output=p.npy").expect(0)
+    np.testing.assert_allclose(
+        np.load(tmp_path / "p.npy"), model.eval()(inputs["x"]).detach(), atol=1e-5
     )
 
 

@@ -36,6 +36,7 @@ absl::Status Infer(JobOptions job, Workload::Purpose purpose,
   if (!job.threads) job.threads = DefaultThreads(1);
   Workload workload;
   GW_RETURN_IF_ERROR(workload.Open(job, purpose));
+  for (const std::string& note : workload.notes) Log("note: " + note);
   const int64_t rows = std::min(job.batch_size, workload.data->size());
   const std::unique_ptr<Backend> backend = NewBackend(job);
   GW_ASSIGN_OR_RETURN(const auto executor, workload.Load(*backend, {rows}, job.seed, true));

@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "common/base/report.h"
+#include "trainer/data/dialect.h"
 
 namespace gradwire {
 namespace {
@@ -26,9 +27,8 @@ absl::StatusOr<int64_t> FindColumn(const std::string& wanted, int64_t count, con
   if (absl::SimpleAtoi(wanted, &index) && index >= -count && index < count) {
     return index < 0 ? index + count : index;
   }
-  return Invalid("'", wanted, "' is none of its ", Count(count, "column"),
-                 ", which are ", names.empty() ? "" : ListSome(names) + ", or ", "0 to ",
-                 count - 1);
+  return Invalid("'", wanted, "' is none of its ", Count(count, "column"), ", which are ",
+                 names.empty() ? "" : ListSome(names) + ", or ", "0 to ", count - 1);
 }
 
 absl::StatusOr<Indices> FindColumns(absl::string_view flag, const Names& wanted, int64_t count,
@@ -42,19 +42,20 @@ absl::StatusOr<Indices> FindColumns(absl::string_view flag, const Names& wanted,
   return columns;
 }
 
-// Among the columns that are `kept`.
+// Among the columns that are `kept`. None if nothing says which.
 absl::StatusOr<Indices> FindLabels(const Names& wanted, int64_t count, const Names& names,
                                    const Indices& kept, int64_t size) {
   GW_ASSIGN_OR_RETURN(const Indices labels, FindColumns("--label_column", wanted, count, names));
   if (labels.size() == size_t(size)) return labels;
   if (!labels.empty()) {
-    return Invalid("--label_column names ", Count(labels.size(), "column"), ", but the loss takes ", size);
+    return Invalid("--label_column names ", Count(labels.size(), "column"), ", but the loss takes ",
+                   size);
   }
-  for (const char* usual : {"label", "labels", "target", "class"}) {
+  for (const char* usual : kLabelNames) {
     const int64_t found = FindColumn(usual, count, names).value_or(-1);
     if (size == 1 && std::count(kept.begin(), kept.end(), found) > 0) return Indices{found};
   }
-  return Indices(kept.end() - size, kept.end());
+  return Indices();
 }
 
 class Table : public DataSource {
@@ -85,14 +86,16 @@ class Table : public DataSource {
 
 }  // namespace
 
-absl::StatusOr<Columns> Columns::Map(int64_t count, const Names& names, const SampleSpec& spec, const DataOptions& options) {
+absl::StatusOr<Columns> Columns::Map(int64_t count, const Names& names, const SampleSpec& spec,
+                                     const DataOptions& options) {
   int64_t features = 0;
   for (const SampleSpec::Input& input : spec.inputs) features += input.size();
   Columns columns;
   columns.spec_ = spec;
   columns.names_ = names;
   columns.cells_.resize(count);
-  GW_ASSIGN_OR_RETURN(Indices ignored, FindColumns("--ignore_columns", options.ignore_columns, count, names));
+  GW_ASSIGN_OR_RETURN(Indices ignored,
+                      FindColumns("--ignore_columns", options.ignore_columns, count, names));
   // As pandas and R write the rows' numbers.
   if (!names.empty() && (names[0].empty() || names[0] == "Unnamed: 0")) ignored.push_back(0);
   for (const int64_t column : ignored) columns.cells_[column].input = kIgnored;
@@ -102,15 +105,27 @@ absl::StatusOr<Columns> Columns::Map(int64_t count, const Names& names, const Sa
   }
   const int64_t extra = kept.size() - features;
   if (extra != spec.label_size() && (extra != 0 || spec.labelled)) {
-    return Invalid("it has ", Count(kept.size(), "column"), ignored.empty() ? "" : " that are not ignored",
-                   ", but the model takes ", Count(features, "value"), " and ",
-                   Count(spec.label_size(), "label"), extra > spec.label_size() ? "; see --ignore_columns" : "");
+    return Invalid("it has ", Count(kept.size(), "column"),
+                   ignored.empty() ? "" : " that are not ignored", ", but the model takes ",
+                   Count(features, "value"), " and ", Count(spec.label_size(), "label"),
+                   extra > spec.label_size() ? "; see --ignore_columns" : "");
   }
   if (extra > 0) {
-    GW_ASSIGN_OR_RETURN(const Indices labels, FindLabels(options.label_column, count, names, kept, extra));
+    GW_ASSIGN_OR_RETURN(Indices labels,
+                        FindLabels(options.label_column, count, names, kept, extra));
+    if (labels.empty() && !spec.labelled && !names.empty()) {
+      return Invalid(
+          "it has ", Count(extra, "column"),
+          " more than the model takes; say which with --ignore_columns or --label_column");
+    }
+    if (labels.empty()) {
+      labels.assign(kept.end() - extra, kept.end());
+      columns.guessed_ = labels[0];
+    }
     for (int64_t i = 0; i < extra; ++i) {
       Cell& cell = columns.cells_[labels[i]];
-      if (cell.input != 0) return Invalid("--label_column repeats a column, or names an ignored one");
+      if (cell.input != 0)
+        return Invalid("--label_column repeats a column, or names an ignored one");
       cell = {spec.labelled ? kLabel : kIgnored, false, i};
     }
   }
@@ -148,7 +163,8 @@ std::string Columns::Describe(size_t column) const {
                       names_.empty() ? "" : " ('" + Printable(names_[column]) + "')");
 }
 
-absl::StatusOr<Source> BindTable(const Array& table, const SampleSpec& spec, const DataOptions& options) {
+absl::StatusOr<Source> BindTable(const Array& table, const SampleSpec& spec,
+                                 const DataOptions& options) {
   absl::StatusOr<Columns> columns = Columns::Map(table.shape[1], {}, spec, options);
   if (!columns.ok()) return Annotate(columns.status(), table.origin);
   return Materialize(Table(table, *std::move(columns)), spec, table.rows());

@@ -20,8 +20,7 @@ class Columns {
  public:
   // `names` is the header, if there is one.
   static absl::StatusOr<Columns> Map(int64_t count, const std::vector<std::string>& names,
-                                     const SampleSpec& spec,
-                                     const DataOptions& options);
+                                     const SampleSpec& spec, const DataOptions& options);
 
   bool Ignores(size_t column) const { return cells_[column].input == kIgnored; }
   bool HoldsIds(size_t column) const { return cells_[column].ids; }
@@ -30,6 +29,8 @@ class Columns {
   void PutId(size_t column, int64_t id, Sample& sample) const {
     sample.ids[cells_[column].input][cells_[column].offset] = id;
   }
+  // The first column of the labels, if they were taken to be last because nothing said otherwise.
+  std::optional<size_t> guessed() const { return guessed_; }
   // "column 3 ('age')", counting from 1.
   std::string Describe(size_t column) const;
 
@@ -45,6 +46,7 @@ class Columns {
   SampleSpec spec_;
   std::vector<std::string> names_;
   std::vector<Cell> cells_;
+  std::optional<size_t> guessed_;
 };
 
 // An array of two axes as a table.

@@ -148,21 +148,24 @@ absl::Status Dataset::CheckSameOrder(const Dataset& other) const {
   if (texts_.empty() || other.texts_.empty()) return absl::OkStatus();
   const auto names = Dialect::Sniff(texts_[0], options_.header).value_or(Dialect()).names;
   const auto others = Dialect::Sniff(other.texts_[0], options_.header).value_or(Dialect()).names;
-  if (names == others || std::set(names.begin(), names.end()) != std::set(others.begin(), others.end())) {
+  if (names == others ||
+      std::set(names.begin(), names.end()) != std::set(others.begin(), others.end())) {
     return absl::OkStatus();
   }
   return Invalid(texts_[0], ": its columns are those of ", other.texts_[0], " in another order");
 }
 
-absl::StatusOr<Source> Dataset::BindFiles(const SampleSpec& spec) const {
+absl::StatusOr<Source> Dataset::BindFiles(const SampleSpec& spec,
+                                          std::vector<std::string>& notes) const {
   if (!texts_.empty()) {
-    return (spec.inputs[0].vocabulary.empty() ? OpenTables : OpenWords)(texts_, spec, options_);
+    return spec.inputs[0].vocabulary.empty() ? OpenTables(texts_, spec, options_, notes)
+                                             : OpenWords(texts_, spec, options_);
   }
   std::vector<Source> parts;
   for (const ArraySet& set : sets_) {
-    GW_ASSIGN_OR_RETURN(parts.emplace_back(),
-                        IsTable(set) ? BindTable(set.arrays[0], spec, options_)
-                                     : BindArrays(set, spec, LabelName()));
+    GW_ASSIGN_OR_RETURN(parts.emplace_back(), IsTable(set)
+                                                  ? BindTable(set.arrays[0], spec, options_)
+                                                  : BindArrays(set, spec, LabelName()));
   }
   return Concatenate(std::move(parts));
 }
@@ -170,7 +173,7 @@ absl::StatusOr<Source> Dataset::BindFiles(const SampleSpec& spec) const {
 absl::StatusOr<Source> Dataset::Bind(const SampleSpec& spec,
                                      std::vector<std::string>& notes) const {
   if (name_ == kSynthetic) return NewSyntheticData(spec, split_);
-  GW_ASSIGN_OR_RETURN(const Source stored, BindFiles(spec));
+  GW_ASSIGN_OR_RETURN(const Source stored, BindFiles(spec, notes));
   GW_ASSIGN_OR_RETURN(Source scaled, ScalePixels(stored, spec));
   if (scaled != stored)
     notes.push_back(name_ + " holds pixels up to 255, which are divided by 255");

@@ -31,7 +31,7 @@ class Dataset {
   absl::Status AddFolder(const std::string& folder);
   absl::Status AddFile(const std::string& path);
   absl::Status AddIdx(const std::string& images);
-  absl::StatusOr<Source> BindFiles(const SampleSpec& spec) const;
+  absl::StatusOr<Source> BindFiles(const SampleSpec& spec, std::vector<std::string>& notes) const;
   std::string LabelName() const;
 
   std::string name_;

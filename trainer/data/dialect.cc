@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -120,6 +121,42 @@ void SetNames(const Fields& fields, Dialect& dialect) {
   dialect.names[0] = std::string(absl::StripPrefix(dialect.names[0], "# "));
 }
 
+template <typename Names>
+bool NamesALabel(const Names& names) {
+  return std::any_of(names.begin(), names.end(), [](absl::string_view name) {
+    return std::any_of(std::begin(kLabelNames), std::end(kLabelNames), [&](const char* usual) {
+      return absl::EqualsIgnoreCase(absl::StripPrefix(name, "# "), usual);
+    });
+  });
+}
+
+// Takes a line of text before the rows as the header, or as a title. Returns false if it can only
+// be a row, and a bad one. `near_miss` gets the error for a header that does not fit, should none
+// follow.
+bool TakeText(const Census& census, bool whole, Dialect& dialect, absl::Status& near_miss) {
+  const Fields& fields = census.fields;
+  const bool distinct = std::set(fields.begin(), fields.end()).size() == fields.size();
+  // What looked like the header may have been a title.
+  if (!dialect.names.empty() && (!whole || !distinct || NamesALabel(dialect.names))) return false;
+  const bool off_by_one =
+      fields.size() + 1 == dialect.columns || fields.size() == dialect.columns + 1;
+  if (whole) {
+    SetNames(fields, dialect);
+  } else if (NamesALabel(fields) || (dialect.delimiter != ' ' && census.words > 2 && off_by_one)) {
+    near_miss = Invalid("the header has ", Count(census.words + census.numbers, "name"),
+                        ", but the rows have ", Count(dialect.columns, "field"));
+  }
+  return true;
+}
+
+// Whether the rows end in a column that is named but empty, as the labels of a test set may be.
+bool HasEmptyLastColumn(const Census& header, const Lines& lines, Dialect dialect) {
+  ++dialect.columns;
+  const Census last(dialect, lines.back().text);
+  return header.words == dialect.columns && last.fields.size() == dialect.columns &&
+         NamesALabel(Fields{header.fields.back()});
+}
+
 // Titles and a header come before the first row.
 absl::Status FindFirstRow(const std::string& path, const Lines& lines, std::optional<bool> header,
                           Dialect& dialect) {
@@ -128,21 +165,18 @@ absl::Status FindFirstRow(const std::string& path, const Lines& lines, std::opti
     const std::string where = absl::StrCat(path, ":", line.number);
     Census census(dialect, line.text);
     Fields& fields = census.fields;
-    if (dialect.delimiter == ' ' && fields[0] == "#") fields.erase(fields.begin());
+    if (dialect.delimiter == ' ' && fields[0] == "#" && fields.size() > 1)
+      fields.erase(fields.begin());
+    if (dialect.names.empty() && HasEmptyLastColumn(census, lines, dialect)) ++dialect.columns;
     const bool whole =
         fields.size() == dialect.columns && std::count(fields.begin() + 1, fields.end(), "") == 0;
+    const bool sparse = census.words > 0 && 2 * (census.words + census.numbers) < dialect.columns;
     dialect.first_line = line.number;
-    if (census.IsText() ||
-        (census.words > 0 && 2 * (census.words + census.numbers) < dialect.columns)) {
-      if (whole && header == false) return absl::OkStatus();
-      // A row of units may follow the header. Between spaces, a title looks like one too.
-      const bool spaces = dialect.delimiter == ' ';
-      if (whole && (spaces || dialect.names.empty())) SetNames(fields, dialect);
-      if (!spaces && census.words > 2 &&
-          (fields.size() + 1 == dialect.columns || fields.size() == dialect.columns + 1)) {
-        near_miss = Invalid(where, ": the header has ", fields.size(), " names, but the rows have ",
-                            Count(dialect.columns, "field"));
-      }
+    if (census.IsText() || sparse || (whole && NamesALabel(fields))) {
+      absl::Status miss;
+      if ((whole && header == false) || !TakeText(census, whole, dialect, miss))
+        return absl::OkStatus();
+      near_miss.Update(Annotate(miss, where));
       continue;
     }
     if (!dialect.names.empty()) return absl::OkStatus();

@@ -10,6 +10,9 @@ namespace gradwire {
 
 using Fields = std::vector<absl::string_view>;
 
+// The names that mark a column as the label, in order of preference.
+inline constexpr const char* kLabelNames[] = {"label", "labels", "target", "targets", "class"};
+
 // How one file writes its table.
 struct Dialect {
   // From the file's first lines. `header` is the flag.

@@ -66,9 +66,10 @@ absl::StatusOr<Array> ParseNpy(ByteReader& reader) {
   if (descr.size() < 5) return Invalid("its header has no type");
   Array::Type type{descr[2] == 'b' ? 'u' : descr[2], size_t(descr[3] - '0')};
   if (descr[0] != descr[4] || !type.Valid()) {
-    return absl::UnimplementedError(absl::StrCat("its type ",
-                                                 Printable(descr.substr(0, descr.find(','))),
-                                                 " is not a plain number; convert it with astype"));
+    return absl::UnimplementedError(absl::StrCat(
+        "its type ",
+        descr[0] == '[' ? "of named fields" : Printable(descr.substr(0, descr.find(','))),
+        " is not a plain number; convert it with astype"));
   }
   GW_ASSIGN_OR_RETURN(const Shape shape, ParseShape(ValueOf(header, "shape")));
   if (shape.empty()) return absl::UnimplementedError("it is a scalar");

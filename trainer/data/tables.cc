@@ -136,7 +136,7 @@ absl::StatusOr<TextSummary> Scan(const std::shared_ptr<const Tables>& tables) {
 }  // namespace
 
 absl::StatusOr<Source> OpenTables(const std::vector<std::string>& paths, const SampleSpec& spec,
-                                  const DataOptions& options) {
+                                  const DataOptions& options, std::vector<std::string>& notes) {
   const auto tables = std::make_shared<Tables>();
   tables->paths = paths;
   for (const std::string& path : paths) {
@@ -150,11 +150,14 @@ absl::StatusOr<Source> OpenTables(const std::vector<std::string>& paths, const S
     tables->dialects.push_back(dialect);
   }
   const Dialect& first = tables->dialects[0];
-  absl::StatusOr<Columns> columns =
-      Columns::Map(first.columns, first.names, spec, options);
+  absl::StatusOr<Columns> columns = Columns::Map(first.columns, first.names, spec, options);
   if (!columns.ok())
     return Annotate(columns.status(), absl::StrCat(paths[0], ":", first.first_line));
   tables->columns = *std::move(columns);
+  if (const std::optional<size_t> label = tables->columns.guessed()) {
+    notes.push_back(absl::StrCat(paths[0], ": the label is taken to be last, in ",
+                                 tables->columns.Describe(*label), "; see --label_column"));
+  }
 
   GW_ASSIGN_OR_RETURN(TextSummary summary, Scan(tables));
   if (const int64_t window = summary.Window(options.shuffle_window); window < summary.rows) {

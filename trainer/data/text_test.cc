@@ -118,6 +118,10 @@ TEST(TableTest, NamesTheFileTheLineAndTheCause) {
   EXPECT_ERROR(Parse("1,2,3\n4,5,10\n"), "t.csv:2: column 3: label 10 is out of range");
   EXPECT_ERROR(Parse("1,2,3,4\n"), "it has 4 columns, but the model takes 2 values and 1 label");
   EXPECT_ERROR(Parse("a,b,c,d\n1,2,3\n"), "t.csv:1: the header has 4 names");
+  EXPECT_ERROR(Parse("label,a,\n1,2,3\n"), "t.csv:1: the header has 2 names");
+  EXPECT_ERROR(Parse("a,b,c\n#N/A,#N/A,#N/A\n1,2,3\n"), "t.csv:2: column 1 ('a'): '#N/A'");
+  EXPECT_ERROR(Parse("a,b,c\noops\n1,2,3\n"), "t.csv:2: it has 1 field");
+  EXPECT_ERROR(Parse("a,b,label\n1,2,\n"), "t.csv:2: column 3 ('label'): it is empty");
   EXPECT_ERROR(Parse("1,234;5;6\n"), "may mark decimals or thousands");
   EXPECT_ERROR(Parse("0,1,2\n4,5,6\n"), "say --header or --noheader");
   EXPECT_ERROR(Parse("a,b,c\n"), "no row of numbers");
@@ -133,9 +137,23 @@ TEST(TableTest, FlagsSettleTheLabelAndTheHeader) {
   for (const char* label : {"b", "1", "-2"}) {
     EXPECT_EQ(Must(Parse("a,b,c\n1,2,3\n", {.label_column = {label}})), Table({{1, 3, 2}}));
   }
-  EXPECT_EQ(Must(Parse("id,a,b,c,note\nr1,1,2,3,\"fine, thanks\"\n", {.ignore_columns = {"id", "-1"}})), Table({{1, 2, 3}}));
+  EXPECT_EQ(
+      Must(Parse("id,a,b,c,note\nr1,1,2,3,\"fine, thanks\"\n", {.ignore_columns = {"id", "-1"}})),
+      Table({{1, 2, 3}}));
   EXPECT_EQ(Must(Parse("0,1,2\n4,5,6\n", {.header = true})), Table({{4, 5, 6}}));
   EXPECT_EQ(Must(Parse("0,1,2\nTrue,false,6\n", {.header = false})), Table({{0, 1, 2}, {1, 0, 6}}));
+}
+
+TEST(TableTest, FindsTheLabelUnderATitleAndAmongNumberedNames) {
+  EXPECT_EQ(Must(Parse("By Bob, lab A, final\nlabel,a,b\n1,2,3\n")), Table({{2, 3, 1}}));
+  EXPECT_EQ(Must(Parse("label,400,410\n1,2,3\n")), Table({{2, 3, 1}}));
+}
+
+TEST(TableTest, PredictionDropsOnlyAColumnThatItKnowsForTheLabel) {
+  SampleSpec spec = Features(2);
+  spec.labelled = false;
+  EXPECT_EQ(Must(ReadAll(Write("t.csv", "a,b,label\n1,2,\n"), spec)), Table({{1, 2, 0}}));
+  EXPECT_ERROR(ReadAll(Write("t.csv", "id,a,b\n7,1,2\n"), spec), "say which with --ignore_columns");
 }
 
 TEST(TableTest, AGlobIsReadInNaturalOrder) {
@@ -144,7 +162,9 @@ TEST(TableTest, AGlobIsReadInNaturalOrder) {
   EXPECT_EQ(Must(ReadAll(TempPath("day_*.csv"), Features(2))), Table({{2, 0, 1}, {10, 0, 1}}));
   Write("day_3.csv", "b,a,label\n2,0,1\n");
   EXPECT_ERROR(ReadAll(TempPath("day_*.csv"), Features(2)), "day_3.csv: its columns differ");
-  const auto open = [](const char* name) { return Must(Dataset::Open(TempPath(name), Split::kTest)); };
+  const auto open = [](const char* name) {
+    return Must(Dataset::Open(TempPath(name), Split::kTest));
+  };
   EXPECT_ERROR(open("day_3.csv").CheckSameOrder(open("day_2.csv")), "in another order");
   EXPECT_ERROR(ReadAll(TempPath("night_*.csv"), Features(2)), "no file matches");
 }
@@ -168,12 +188,14 @@ TEST(WordsTest, EachWordIsTheLabelOfThoseBeforeIt) {
   const std::string path = Write("words.txt", "\xef\xbb\xbfto be  or\r\n\r\nnot to\tbe to");
   const auto vocabulary = Must(Must(Dataset::Open(path, Split::kTrain)).Vocabulary(4));
   EXPECT_THAT(vocabulary, ElementsAre("<unk>", "to", "be", "not"));
-  const SampleSpec spec{.inputs = {{"words", {2}, true, false, vocabulary}}, .outputs = 4};
+  SampleSpec spec{.inputs = {{"words", {2}, true, false, vocabulary}}, .outputs = 4};
   for (const int window : {1, 2, 3, 9}) {
     EXPECT_EQ(Must(ReadAll(path, spec, {.shuffle_window = window})),
               Table({{1, 2, 0}, {2, 0, 3}, {0, 3, 1}, {3, 1, 2}, {1, 2, 1}}));
   }
   EXPECT_ERROR(ReadAll(Write("short.txt", "to be"), spec), "needs at least 3 words");
+  spec.labelled = false;
+  EXPECT_EQ(Must(ReadAll(TempPath("short.txt"), spec)), Table({{1, 2, 0}}));
 }
 
 }  // namespace

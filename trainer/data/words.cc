@@ -17,6 +17,8 @@ struct Corpus {
   std::unordered_map<std::string, int32_t> ids;
   // The words before a label.
   int64_t context = 0;
+  // The last words are a row too, whose label is unknown.
+  bool open_ended = false;
 };
 
 struct WordWindow : DataSource {
@@ -45,7 +47,7 @@ class WordCursor : public Cursor {
     window->ids = overlap_;
     while (window->size() < rows) {
       GW_ASSIGN_OR_RETURN(const absl::string_view word, files_.Next());
-      if (word.empty()) return window;
+      if (word.empty() && (!corpus_->open_ended || std::exchange(ended_, true))) return window;
       const auto found = corpus_->ids.find(std::string(word));
       window->ids.push_back(found == corpus_->ids.end() ? 0 : found->second);
     }
@@ -57,6 +59,7 @@ class WordCursor : public Cursor {
   const std::shared_ptr<const Corpus> corpus_;
   TextFiles files_;
   std::vector<int32_t> overlap_;
+  bool ended_ = false;
 };
 
 template <typename Visit>
@@ -80,16 +83,17 @@ absl::StatusOr<Source> OpenWords(const std::vector<std::string>& paths, const Sa
   const auto corpus = std::make_shared<Corpus>();
   corpus->paths = paths;
   corpus->context = spec.inputs[0].size();
+  corpus->open_ended = !spec.labelled;
   for (size_t i = 0; i < vocabulary.size(); ++i) corpus->ids.emplace(vocabulary[i], i);
 
-  TextSummary summary{ListSome(paths), -corpus->context, 1};
+  TextSummary summary{ListSome(paths), corpus->open_ended - corpus->context, 1};
   GW_RETURN_IF_ERROR(ForEachWord(paths, [&](absl::string_view word) {
     ++summary.rows;
     summary.bytes += word.size() + 1;
     summary.fingerprint = Fingerprint(word, summary.fingerprint);
   }));
   if (summary.rows < 1) {
-    return Invalid(summary.name, ": it needs at least ", corpus->context + 1, " words");
+    return Invalid(summary.name, ": it needs at least ", corpus->context + spec.labelled, " words");
   }
   if (const int64_t window = summary.Window(options.shuffle_window); window < summary.rows) {
     return NewWindowedSource(std::move(summary), window,

@@ -47,7 +47,8 @@ SampleSpec SampleSpecOf(const v1::Program& program, const Graph& graph, Loss los
   return spec;
 }
 
-absl::Status OpenProgram(const JobOptions& options, const Dataset& dataset, Workload& workload) {
+absl::Status OpenProgram(const JobOptions& options, const Dataset& dataset, Use use,
+                         Workload& workload) {
   SavedWeights start;
   if (!options.init_from.empty()) {
     GW_ASSIGN_OR_RETURN(start, ReadWeights(options.init_from));
@@ -60,7 +61,7 @@ absl::Status OpenProgram(const JobOptions& options, const Dataset& dataset, Work
   if (!options.model.empty()) {
     const ModelSizes sizes{options.classes, options.vocabulary_size,
                            [&] { return dataset.ImageShape(); }, vocabulary};
-    GW_ASSIGN_OR_RETURN(workload.program, LoadModel(options.model, sizes, workload.notes));
+    GW_ASSIGN_OR_RETURN(workload.program, LoadModel(options.model, sizes, workload.notes, use));
   }
   GW_RETURN_IF_ERROR(ValidateProgram(workload.program));
   if (options.init_from.empty()) return absl::OkStatus();
@@ -100,12 +101,14 @@ absl::Status OpenEvalData(const JobOptions& options, const Dataset& training, Wo
 }  // namespace
 
 absl::Status Workload::Open(const JobOptions& options, Purpose purpose) {
+  const bool trains = purpose == kTraining || purpose == kPlanning;
   Dataset dataset;
   if (!options.data.empty()) {
-    const Split split = purpose == kTraining || purpose == kPlanning ? Split::kTrain : Split::kTest;
+    const Split split = trains ? Split::kTrain : Split::kTest;
     GW_ASSIGN_OR_RETURN(dataset, Dataset::Open(options.data, split, DataOptionsOf(options)));
   }
-  GW_RETURN_IF_ERROR(OpenProgram(options, dataset, *this));
+  GW_RETURN_IF_ERROR(
+      OpenProgram(options, dataset, trains ? Use::kTraining : Use::kInference, *this));
   if (!options.loss.empty()) program.set_loss(options.loss);
   if (program.loss().empty()) program.set_loss("cross_entropy");
   GW_ASSIGN_OR_RETURN(loss, ParseLoss(program.loss()));

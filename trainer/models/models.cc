@@ -9,7 +9,6 @@
 #include "absl/strings/strip.h"
 #include "common/base/file.h"
 #include "common/base/report.h"
-#include "trainer/onnx/onnx.h"
 #include "trainer/ops/compile.h"
 #include "trainer/ops/initializer.h"
 
@@ -103,10 +102,10 @@ absl::Status CheckModelFlag(const std::string& model) {
 }
 
 absl::StatusOr<v1::Program> LoadModel(const std::string& model, const ModelSizes& sizes,
-                                      Notes& notes) {
+                                      Notes& notes, Use use) {
   GW_RETURN_IF_ERROR(CheckModelFlag(model));
   if (const BuiltInModel* built_in = FindBuiltIn(model)) return built_in->build(sizes);
-  GW_ASSIGN_OR_RETURN(v1::Program program, IsOnnx(model)          ? ImportOnnx(model, notes)
+  GW_ASSIGN_OR_RETURN(v1::Program program, IsOnnx(model)          ? ImportOnnx(model, notes, use)
                                            : IsSafetensors(model) ? ReadSavedProgram(model)
                                                                   : ReadTextProgram(model));
   if (program.name().empty()) program.set_name(std::filesystem::path(model).stem());
@@ -137,7 +136,7 @@ absl::StatusOr<SavedWeights> ReadWeights(const std::string& path) {
   v1::Program program;
   if (IsOnnx(path)) {
     Notes ignored;
-    GW_ASSIGN_OR_RETURN(program, ImportOnnx(path, ignored));
+    GW_ASSIGN_OR_RETURN(program, ImportOnnx(path, ignored, Use::kInference));
     for (const v1::Parameter& p : program.parameters()) {
       saved.tensors[p.name()] = {{p.shape().begin(), p.shape().end()},
                                  {p.values().data().begin(), p.values().data().end()}};

@@ -8,6 +8,7 @@
 
 #include "common/tensor/safetensors.h"
 #include "trainer/models/built_in.h"
+#include "trainer/onnx/onnx.h"
 
 namespace gradwire {
 
@@ -21,7 +22,7 @@ bool HoldsWeights(const std::string& path);
 // A valid program. An error names the file, and the line or node. `notes` gets what a user should
 // know about it.
 absl::StatusOr<v1::Program> LoadModel(const std::string& model, const ModelSizes& sizes,
-                                      Notes& notes);
+                                      Notes& notes, Use use = Use::kTraining);
 
 // As safetensors or ONNX, with one array for each parameter. LoadModel reads either back.
 absl::Status SaveModel(v1::Program program, absl::Span<const absl::Span<const float>> weights,

@@ -138,8 +138,14 @@ class Exporter {
   }
 
   NodeProto& Pool(const char* op_type, const v1::Pool& pool, const Names& in) {
-    NodeProto& node = Add(op_type, in, "ceil_mode", pool.ceil());
-    SetWindow(node, *rules::PoolSweeps(pool, TypeOf(in[0])), TypeOf(in[0]).rank());
+    const std::array<Sweep, 2> sweeps = *rules::PoolSweeps(pool, TypeOf(in[0]));
+    // Only where it adds a window, since this opset's shape inference keeps one that is all
+    // padding.
+    const bool ceil = std::any_of(sweeps.begin(), sweeps.end(), [](const Sweep& s) {
+      return s.Source(s.out - 1, s.kernel - 1) >= s.in + s.padding_end;
+    });
+    NodeProto& node = Add(op_type, in, "ceil_mode", ceil);
+    SetWindow(node, sweeps, TypeOf(in[0]).rank());
     return node;
   }
 
@@ -261,6 +267,12 @@ void AddInterface(const v1::Program& program, onnx::ModelProto& model) {
   v1::Program interface;
   *interface.mutable_inputs() = program.inputs();
   interface.set_loss(program.loss());
+  for (const v1::Parameter& parameter : program.parameters()) {
+    if (parameter.role() != v1::Parameter::FROZEN) continue;
+    v1::Parameter& frozen = *interface.add_parameters();
+    frozen.set_name(parameter.name());
+    frozen.set_role(parameter.role());
+  }
   std::string text;
   google::protobuf::TextFormat::PrintToString(interface, &text);
   SetEntry(*model.add_metadata_props(), kInterfaceKey, text);

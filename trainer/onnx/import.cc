@@ -40,8 +40,11 @@ bool Honours(const Converter& converter, const AttributeProto& attribute) {
 // Goes on past whatever it cannot take, so that one error can list it all.
 class Importer {
  public:
-  Importer(onnx::ModelProto& model, int64_t opset, const std::filesystem::path& folder)
-      : model_(model), graph_(*model.mutable_graph()), translator_(opset, folder) {}
+  Importer(onnx::ModelProto& model, int64_t opset, const std::filesystem::path& folder, Use use)
+      : model_(model),
+        graph_(*model.mutable_graph()),
+        use_(use),
+        translator_(opset, folder, use == Use::kTraining && IsFromPyTorch(model)) {}
 
   absl::StatusOr<v1::Program> Run(std::vector<std::string>& notes) {
     AddInitializers(notes);
@@ -65,7 +68,10 @@ class Importer {
 
  private:
   std::string Hint() const {
-    const auto about_batch = [](const std::string& p) { return absl::StrContains(p, "batch"); };
+    const auto about_batch = [](const std::string& p) {
+      return absl::StrContains(p, "batch]") || absl::StrContains(p, "batch, ") ||
+             absl::StrContains(p, "batch axis");
+    };
     if (translator_.fixed_batch() == 0 ||
         std::none_of(problems_.begin(), problems_.end(), about_batch)) {
       return "";
@@ -91,7 +97,7 @@ class Importer {
       initializers.push_back({*std::move(tensor)});
     }
     const bool readable = problems_.empty();
-    if (const absl::Status status = RecoverWeights(model_, initializers, notes);
+    if (const absl::Status status = RecoverWeights(model_, use_, initializers, notes);
         !status.ok() && readable) {
       problems_.emplace_back(status.message());
     }
@@ -153,6 +159,7 @@ class Importer {
 
   onnx::ModelProto& model_;
   onnx::GraphProto& graph_;
+  const Use use_;
   Translator translator_;
   std::vector<std::string> problems_;
   // ONNX names.
@@ -167,6 +174,11 @@ absl::Status ReadInterface(const onnx::ModelProto& model, v1::Program& program) 
       return Invalid("its ", kInterfaceKey, " is damaged, or from a newer release");
     }
     program.set_loss(interface.loss());
+    std::set<std::string> frozen;
+    for (const v1::Parameter& saved : interface.parameters()) frozen.insert(saved.name());
+    for (v1::Parameter& parameter : *program.mutable_parameters()) {
+      if (frozen.contains(parameter.name())) parameter.set_role(v1::Parameter::FROZEN);
+    }
     for (v1::Input& input : *program.mutable_inputs()) {
       for (const v1::Input& saved : interface.inputs()) {
         if (saved.name() != input.name()) continue;
@@ -178,7 +190,7 @@ absl::Status ReadInterface(const onnx::ModelProto& model, v1::Program& program) 
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::Program> Import(std::string bytes, const std::filesystem::path& folder,
+absl::StatusOr<v1::Program> Import(std::string bytes, const std::filesystem::path& folder, Use use,
                                    std::vector<std::string>& notes) {
   if (absl::StartsWith(bytes, "PK")) {
     return Invalid("it is a zip file, as torch.save writes; use torch.onnx.export");
@@ -193,7 +205,7 @@ absl::StatusOr<v1::Program> Import(std::string bytes, const std::filesystem::pat
     if (IsStandard(set.domain())) opset = set.version();
   }
   if (opset < 1) return Invalid("it names no version of the standard operators");
-  GW_ASSIGN_OR_RETURN(v1::Program program, Importer(model, opset, folder).Run(notes));
+  GW_ASSIGN_OR_RETURN(v1::Program program, Importer(model, opset, folder, use).Run(notes));
   GW_RETURN_IF_ERROR(ReadInterface(model, program));
   return program;
 }
@@ -201,10 +213,11 @@ absl::StatusOr<v1::Program> Import(std::string bytes, const std::filesystem::pat
 }  // namespace
 }  // namespace onnx_io
 
-absl::StatusOr<v1::Program> ImportOnnx(const std::string& path, std::vector<std::string>& notes) {
+absl::StatusOr<v1::Program> ImportOnnx(const std::string& path, std::vector<std::string>& notes,
+                                       Use use) {
   GW_ASSIGN_OR_RETURN(std::string bytes, ReadFile(path, INT_MAX));
   absl::StatusOr<v1::Program> program =
-      onnx_io::Import(std::move(bytes), std::filesystem::path(path).parent_path(), notes);
+      onnx_io::Import(std::move(bytes), std::filesystem::path(path).parent_path(), use, notes);
   if (!program.ok()) return Annotate(program.status(), path);
   return program;
 }

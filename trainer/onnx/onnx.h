@@ -11,9 +11,13 @@
 
 namespace gradwire {
 
+// A file that has been optimized for inference may be unfit for training only.
+enum class Use { kTraining, kInference };
+
 // The program has the file's weights as its initial values. An error lists every node that cannot
 // be trained. `notes` gets what its user should know about a file that can.
-absl::StatusOr<v1::Program> ImportOnnx(const std::string& path, std::vector<std::string>& notes);
+absl::StatusOr<v1::Program> ImportOnnx(const std::string& path, std::vector<std::string>& notes,
+                                       Use use = Use::kTraining);
 
 // Writes a valid program for inference, atomically, with one array of `weights` for each parameter.
 // Weights of more than `max_inline_bytes` go to PATH.data.

@@ -113,14 +113,14 @@ Name Range(Translator& t) {
   return t.EmitIds(ids, {int64_t(ids.size())});
 }
 
-// Equal and Where, as the exporters use them on shapes.
+// Equal, Mod and Where, as the exporters use them on shapes.
 Name Choose(Translator& t) {
-  const bool equal = t.node().op_type() == "Equal";
+  const bool where = t.node().op_type() == "Where", mod = t.node().op_type() == "Mod";
   std::vector<Ids> in;
   Shape shape;
-  for (int i = 0; i < (equal ? 2 : 3); ++i) {
+  for (int i = 0; i < (where ? 3 : 2); ++i) {
     GW_ASSIGN_OR_RETURN(const Value value, t.TypeOf(t.In(i)));
-    GW_ASSIGN_OR_RETURN(in.emplace_back(), t.Sizes(i));
+    GW_ASSIGN_OR_RETURN(in.emplace_back(), mod ? t.Integers(i) : t.Sizes(i));
     if (value.rank() == 0) continue;
     if (!shape.empty() && shape != value.shape) return Invalid("its inputs differ in shape");
     shape = value.shape;
@@ -128,7 +128,9 @@ Name Choose(Translator& t) {
   Ids out(ElementCount(shape));
   for (size_t i = 0; i < out.size(); ++i) {
     const auto at = [&](int input) { return in[input][i % in[input].size()]; };
-    out[i] = equal ? at(0) == at(1) : at(0) != 0 ? at(1) : at(2);
+    if (mod && at(1) < 1) return Invalid("only a positive divisor is supported");
+    out[i] = where ? at(at(0) != 0 ? 1 : 2) : mod ? at(0) % at(1) : at(0) == at(1);
+    if (mod && out[i] < 0 && !t.Int("fmod", 0)) out[i] += at(1);
   }
   return t.EmitIds(out, shape);
 }
@@ -387,6 +389,7 @@ Name Pad(Translator& t) {
     std::vector<std::string> parts = {"", name, ""};
     for (const int side : {0, 1}) {
       sizes[axis] = pads[side * axes.size() + i];
+      if (sizes[axis] < 0) return Invalid("negative pads are not supported");
       if (sizes[axis] == 0) continue;
       GW_ASSIGN_OR_RETURN(parts[2 * side], t.EmitExpand(t.EmitFloat(value), sizes));
     }
@@ -406,6 +409,7 @@ constexpr Converter kConverters[] = {
     {"Flatten", Flatten, 1, "axis:i"},
     {"Gather", Gather, 2, "axis:i"},
     {"Identity", Identity, 1},
+    {"Mod", Choose, 2, "fmod:i"},
     {"Pad", Pad, 4, "mode:s pads:I value:f"},
     {"Range", Range, 3},
     {"Reshape", Reshape, 2, "allowzero:i"},

@@ -75,8 +75,14 @@ absl::Status UnsupportedType(int64_t type) {
 
 absl::StatusOr<v1::Constant> ReadTensor(const TensorProto& tensor, const fs::path& folder) {
   const int type = tensor.data_type();
-  if (type != TensorProto::FLOAT && !HoldsIds(type)) return UnsupportedType(type);
   v1::Constant constant;
+  // The older exporter writes some of Python's numbers as they are, and then casts them.
+  if (type == TensorProto::DOUBLE && tensor.dims().empty() &&
+      tensor.raw_data().size() == sizeof(double)) {
+    AddRaw<double>(tensor.raw_data(), *constant.mutable_floats());
+    return constant;
+  }
+  if (type != TensorProto::FLOAT && !HoldsIds(type)) return UnsupportedType(type);
   *constant.mutable_shape() = tensor.dims();
   const Shape shape(tensor.dims().begin(), tensor.dims().end());
   if (std::count(shape.begin(), shape.end(), 0) > 0) return constant;

@@ -145,7 +145,12 @@ absl::StatusOr<float> Translator::Number(int input) {
     if (const auto floats = lowering_.ConstantFloats(value)) return floats->front();
     for (const v1::Parameter& parameter : program_.parameters()) {
       if (parameter.name() != In(input)) continue;
-      settings_.insert(parameter.name());
+      const bool trained = parameter.role() == v1::Parameter::TRAINED;
+      if (trained && own_weights_) {
+        return Invalid("its input '", Printable(parameter.name()),
+                       "' is a parameter, but only a constant is supported there");
+      }
+      if (trained) settings_.insert(parameter.name());
       return parameter.values().data(0);
     }
   }

@@ -20,8 +20,9 @@ inline constexpr int64_t kBatch = 1'099'511'627'791;
 // hand, and the means to say what it comes down to.
 class Translator {
  public:
-  Translator(int64_t opset, std::filesystem::path folder)
-      : opset_(opset), folder_(std::move(folder)) {}
+  // Unless `own_weights`, a trained initializer may turn out to be an operator's setting.
+  Translator(int64_t opset, std::filesystem::path folder, bool own_weights)
+      : opset_(opset), folder_(std::move(folder)), own_weights_(own_weights) {}
 
   absl::Status AddInput(const onnx::ValueInfoProto& input);
   absl::Status AddInitializer(Initializer initializer);
@@ -75,6 +76,7 @@ class Translator {
 
   const int64_t opset_;
   const std::filesystem::path folder_;
+  const bool own_weights_;
   int64_t fixed_batch_ = 0;
   const onnx::NodeProto* node_ = nullptr;
   v1::Program program_;

@@ -66,6 +66,11 @@ bool UsesBatchStatistics(const NodeProto& batch_norm) {
   return batch_norm.output_size() > 1;
 }
 
+bool IsOneValue(const v1::Constant& tensor) {
+  const auto& floats = tensor.floats();
+  return std::adjacent_find(floats.begin(), floats.end(), std::not_equal_to()) == floats.end();
+}
+
 class Recovery {
  public:
   Recovery(onnx::ModelProto& model, std::list<Initializer>& initializers, Names& notes)
@@ -74,7 +79,7 @@ class Recovery {
       by_name_[initializer.tensor.name()] = &initializer;
   }
 
-  absl::Status Run(bool from_pytorch) {
+  absl::Status Run(bool from_pytorch, Use use) {
     if (from_pytorch) ReadSignature();
     if (!targets_.empty()) {
       SeparateNormalizations();
@@ -83,8 +88,8 @@ class Recovery {
       SeparateIdentities();
     }
     if (from_pytorch) RestoreTransposedWeights();
-    GW_RETURN_IF_ERROR(AssignRoles());
-    return from_pytorch ? CheckWhatIsLost() : absl::OkStatus();
+    GW_RETURN_IF_ERROR(AssignRoles(use));
+    return from_pytorch && use == Use::kTraining ? CheckWhatIsLost() : absl::OkStatus();
   }
 
  private:
@@ -120,17 +125,23 @@ class Recovery {
     }
   }
 
+  // The module's tensors that the node's line of source names, if the file still has it.
+  Names TensorsInSource(const NodeProto& node) const {
+    Names named;
+    const std::string source = Metadata(node, kNodeMetadata, "pkg.torch.onnx.fx_node");
+    for (const absl::string_view word : absl::StrSplit(source, absl::ByAnyChar("%(), "))) {
+      const auto target = targets_.find(std::string(word));
+      if (target != targets_.end()) named.push_back(target->second);
+    }
+    return named;
+  }
+
   // Fresh scales and biases are all equal, and so get merged. The node's source names the real
   // ones.
   void SeparateNormalizations() {
     for (NodeProto& node : *graph_.mutable_node()) {
       if (!absl::EndsWith(node.op_type(), "Normalization")) continue;
-      Names named;
-      const std::string source = Metadata(node, kNodeMetadata, "pkg.torch.onnx.fx_node");
-      for (const absl::string_view word : absl::StrSplit(source, absl::ByAnyChar("%(), "))) {
-        const auto target = targets_.find(std::string(word));
-        if (target != targets_.end()) named.push_back(target->second);
-      }
+      const Names named = TensorsInSource(node);
       for (int i = 1; named.size() + 1 == size_t(node.input_size()) && i < node.input_size(); ++i) {
         if (const Initializer* merged = Find(node.input(i))) {
           Add(merged->tensor, named[i - 1]);
@@ -188,13 +199,34 @@ class Recovery {
     return "";
   }
 
+  // The older exporter leaves no other trace of a tie.
+  std::optional<std::string> TiedTo(const v1::Constant& weight, const Initializer& folded) const {
+    const auto same = [](const auto& a, const auto& b) {
+      return std::equal(a.begin(), a.end(), b.begin(), b.end());
+    };
+    for (const Initializer& other : initializers_) {
+      if (&other != &folded && same(other.tensor.shape(), weight.shape()) &&
+          same(other.tensor.floats(), weight.floats()) && !IsOneValue(weight) &&
+          IsTable(other.tensor.name())) {
+        return other.tensor.name();
+      }
+    }
+    return {};
+  }
+
+  bool IsTable(const std::string& name) const {
+    return std::any_of(graph_.node().begin(), graph_.node().end(), [&](const NodeProto& node) {
+      return node.op_type() == "Gather" && !node.input().empty() && node.input(0) == name;
+    });
+  }
+
   void RestoreTransposedWeights() {
     google::protobuf::RepeatedPtrField<NodeProto> nodes;
     for (const NodeProto& node : graph_.node()) {
       const bool product =
           node.op_type() == "MatMul" && node.input_size() == 2 && node.output_size() == 1;
       const Initializer* folded = product ? Find(node.input(1)) : nullptr;
-      const std::string name = folded == nullptr ? "" : WeightBehind(node);
+      std::string name = folded == nullptr ? "" : WeightBehind(node);
       if (!name.empty() && folded->tensor.shape_size() == 2 && !folded->tensor.floats().empty()) {
         v1::Constant weight = folded->tensor;
         const int64_t rows = weight.shape(0), columns = weight.shape(1);
@@ -202,6 +234,7 @@ class Recovery {
         for (int64_t i = 0; i < rows * columns; ++i) {
           weight.set_floats(i % columns * rows + i / columns, folded->tensor.floats(i));
         }
+        if (targets_.empty()) name = TiedTo(weight, *folded).value_or(name);
         Add(std::move(weight), name);
         by_name_.erase(node.input(1));
         initializers_.remove_if([&](const Initializer& other) { return &other == folded; });
@@ -222,7 +255,7 @@ class Recovery {
                        [&](const std::string& source) { return parameters_.contains(source); });
   }
 
-  absl::Status AssignRoles() {
+  absl::Status AssignRoles(Use use) {
     for (auto& [tensor, role] : initializers_) {
       const std::string& name = tensor.name();
       if (tensor.floats().empty()) continue;
@@ -237,7 +270,8 @@ class Recovery {
     for (const NodeProto& node : graph_.node()) {
       if (node.op_type() != "BatchNormalization" || node.input_size() != 5) continue;
       // The newer exporter writes training_mode=0 in either mode.
-      const bool updates = UsesBatchStatistics(node) || updated_.contains(node.input(3));
+      const bool updates =
+          use == Use::kTraining && (UsesBatchStatistics(node) || updated_.contains(node.input(3)));
       fixed += !updates;
       for (const int i : {3, 4}) {
         Initializer* statistic = Find(node.input(i));
@@ -245,11 +279,15 @@ class Recovery {
           return Invalid("node '", Printable(node.name()), "' (BatchNormalization): its running ",
                          "statistics must be initializers");
         }
+        if (use == Use::kTraining && parameters_.contains(node.input(i))) {
+          return Invalid("the exporter merged running statistics with ", Printable(node.input(i)),
+                         "; ", kAdvice);
+        }
         if (statistic == nullptr || statistic->tensor.floats().empty()) continue;
         statistic->role = updates ? v1::Parameter::STATISTIC : v1::Parameter::FROZEN;
       }
     }
-    if (fixed > 0) {
+    if (fixed > 0 && use == Use::kTraining) {
       notes_.push_back(absl::StrCat(Count(fixed, "batch normalization"),
                                     " exported for inference will use the stored statistics, and "
                                     "leave them as they are"));
@@ -257,17 +295,20 @@ class Recovery {
     return absl::OkStatus();
   }
 
-  // A tensor of one repeated value that several nodes read may stand for several of the module's.
+  // A tensor that several nodes read may be tied, or stand for several of the module's. It does if
+  // it is one repeated value, or a reader's source names a tensor that is gone.
   std::string MergedTensor() const {
     std::map<std::string, int> readers;
     for (const NodeProto& node : graph_.node()) {
+      for (const std::string& input : node.input()) ++readers[input];
+    }
+    for (const NodeProto& node : graph_.node()) {
+      const Names named = TensorsInSource(node);
+      const bool renamed =
+          std::any_of(named.begin(), named.end(), [&](auto& name) { return !Find(name); });
       for (const std::string& input : node.input()) {
-        if (!parameters_.contains(input) || Find(input) == nullptr || ++readers[input] != 2)
-          continue;
-        const auto& floats = Find(input)->tensor.floats();
-        if (std::adjacent_find(floats.begin(), floats.end(), std::not_equal_to()) == floats.end()) {
-          return input;
-        }
+        if (!parameters_.contains(input) || Find(input) == nullptr || readers[input] < 2) continue;
+        if (renamed || IsOneValue(Find(input)->tensor)) return input;
       }
     }
     return "";
@@ -295,13 +336,15 @@ class Recovery {
     }
     if (!renamed.empty()) {
       notes_.push_back(absl::StrCat("the exporter folded parameters into ", ListSome(renamed),
-                                    ", which are trained and saved under those names. To keep the "
-                                    "module's own, ",
+                                    ", which are trained and saved in their place, so the result "
+                                    "may differ from the module's. To keep its own, ",
                                     kAdvice));
     }
     if (!missing.empty()) {
       notes_.push_back(absl::StrCat("the file lacks ", ListSome(missing),
-                                    " (unused, tied or folded), and so will a saved model"));
+                                    ", and so will a saved model. Unless they are unused or tied, "
+                                    "the exporter has optimized them away; to train them, ",
+                                    kAdvice));
     }
     return absl::OkStatus();
   }
@@ -318,9 +361,9 @@ class Recovery {
 
 }  // namespace
 
-absl::Status RecoverWeights(onnx::ModelProto& model, std::list<Initializer>& initializers,
+absl::Status RecoverWeights(onnx::ModelProto& model, Use use, std::list<Initializer>& initializers,
                             Names& notes) {
-  return Recovery(model, initializers, notes).Run(model.producer_name() == "pytorch");
+  return Recovery(model, initializers, notes).Run(IsFromPyTorch(model), use);
 }
 
 }  // namespace gradwire::onnx_io

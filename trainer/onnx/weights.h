@@ -7,6 +7,7 @@
 #include <list>
 #include <optional>
 
+#include "trainer/onnx/onnx.h"
 #include "trainer/onnx/tensors.h"
 
 namespace gradwire::onnx_io {
@@ -17,9 +18,13 @@ struct Initializer {
   std::optional<v1::Parameter::Role> role;
 };
 
+inline bool IsFromPyTorch(const onnx::ModelProto& model) {
+  return model.producer_name() == "pytorch";
+}
+
 // Sets the roles, and may change both the initializers and the nodes. An error means that training
 // the file would not be training the model that it came from.
-absl::Status RecoverWeights(onnx::ModelProto& model, std::list<Initializer>& initializers,
+absl::Status RecoverWeights(onnx::ModelProto& model, Use use, std::list<Initializer>& initializers,
                             std::vector<std::string>& notes);
 
 }  // namespace gradwire::onnx_io
