@@ -1,9 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
+
+#include "absl/status/status.h"
 
 namespace gradwire::collective {
 
@@ -24,13 +27,17 @@ enum class ReduceOp { kSum, kMean, kMax, kMin, kProduct, kBitAnd, kBitOr, kBitXo
 
 size_t SizeOf(DType type);
 
-// Contiguous row-major elements in host memory. Any size may be 0, and no axes mean one element.
+// Contiguous row-major elements. Any size may be 0, and no axes mean one element.
 struct Array {
   DType type = DType::kFloat32;
   std::vector<int64_t> shape;
   void* data = nullptr;
   // Keeps `data` alive. If it is null, the caller does, until the call is done.
   std::shared_ptr<void> owner;
+  // For memory that the host cannot touch, such as a GPU's: copies between it and the host, in
+  // either direction, and returns when that is done. An input is read when the call is made, and an
+  // output is written by its first Wait.
+  std::function<absl::Status(void* to, const void* from, size_t bytes)> copy;
 
   size_t bytes() const;
 };

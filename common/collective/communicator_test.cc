@@ -1,5 +1,6 @@
 // Ranks as threads, over real gRPC.
 
+#include <cstring>
 #include <latch>
 #include <thread>
 
@@ -52,6 +53,37 @@ TEST_F(CommunicatorTest, CallsOverlapAcrossGroupsAndPairs) {
       const Work sent = world.Send(View(large), (rank + 1) % size);
       EXPECT_TRUE(Floats(world.Recv((rank + size - 1) % size)) == large);
       EXPECT_OK(sent.Wait());
+    });
+  }
+}
+
+// Its address is no use to the host, so only its `copy` reaches the values.
+Array OnDevice(std::vector<float>& values) {
+  Array array = View(values);
+  array.data = reinterpret_cast<void*>(8);
+  array.copy = [&values, device = array.data](void* to, const void* from, size_t bytes) {
+    std::memcpy(to == device ? values.data() : to, from == device ? values.data() : from, bytes);
+    return absl::OkStatus();
+  };
+  return array;
+}
+
+TEST_F(CommunicatorTest, DeviceArraysAreStagedThroughTheHost) {
+  for (const int size : {1, 3}) {
+    OnEachRank(size, [size](Communicator& communicator, int rank) {
+      const Group& world = communicator.world();
+      std::vector<float> values(100'000, rank + 1);
+      Array array = OnDevice(values);
+      EXPECT_EQ(Must(world.AllReduce(array, ReduceOp::kSum, {.output = array}).Wait()).array.data,
+                array.data);
+      EXPECT_TRUE(values == std::vector<float>(values.size(), size * (size + 1) / 2.0f));
+      values.back() = rank;
+      EXPECT_OK(world.Broadcast(array, size - 1, {.output = array}).Wait());
+      EXPECT_EQ(values.back(), size - 1);
+      if (rank == 0) array.copy = [](void*, const void*, size_t) { return Invalid("no device"); };
+      EXPECT_ERROR(world.AllGather(array).Wait(),
+                   rank == 0 ? "no device" : "could not copy from its device");
+      EXPECT_OK(world.Barrier().Wait());
     });
   }
 }

@@ -4,10 +4,40 @@
 
 #include "common/base/fingerprint.h"
 #include "common/collective/driver.h"
+#include "common/tensor/host_memory.h"
 
 namespace gradwire::collective {
 
-absl::StatusOr<Result> Work::Wait() const { return *operation_->WaitFor(absl::InfiniteDuration()); }
+namespace {
+
+// Replaces an array in device memory with one on the host.
+absl::Status Stage(std::optional<Array>& array, bool with_values) {
+  if (!array || !array->copy) return absl::OkStatus();
+  GW_ASSIGN_OR_RETURN(const Floats memory, AllocateHost(array->bytes() / sizeof(float) + 1));
+  if (with_values && array->bytes() > 0)
+    GW_RETURN_IF_ERROR(array->copy(memory.get(), array->data, array->bytes()));
+  array = Array{array->type, array->shape, memory.get(), memory};
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Result> Work::Wait() const {
+  Operation& operation = *operation_;
+  const absl::StatusOr<Result>& outcome = *operation.WaitFor(absl::InfiniteDuration());
+  GW_RETURN_IF_ERROR(operation.staging_status);
+  GW_ASSIGN_OR_RETURN(Result result, outcome);
+  if (!operation.device_output || result.array.data == nullptr) return result;
+  const Array& output = *operation.device_output;
+  std::call_once(operation.copied, [&] {
+    if (output.bytes() > 0)
+      operation.copy_status = output.copy(output.data, result.array.data, output.bytes());
+  });
+  GW_RETURN_IF_ERROR(operation.copy_status);
+  result.array = output;
+  return result;
+}
+
 bool Work::WaitFor(absl::Duration timeout) const { return operation_->WaitFor(timeout) != nullptr; }
 void Work::Cancel() const { operation_->cancelled = true; }
 
@@ -39,6 +69,16 @@ Work Group::Start(Call call, CallOptions options) const {
   announce.set_note(std::move(options.note));
   announce.set_ragged(options.ragged);
   announce.mutable_splits()->Add(options.splits.begin(), options.splits.end());
+  if (operation->output && operation->output->copy) operation->device_output = operation->output;
+  absl::Status staged = Stage(operation->input, true);
+  staged.Update(Stage(operation->output, false));
+  if (!staged.ok()) {
+    // The label differs from the other members', so the call fails for them too.
+    announce.set_label(absl::StrCat("rank ", driver_->rank(), " could not copy from its device"));
+    operation->input = Array{.shape = {0}};
+    operation->output.reset();
+    operation->staging_status = staged;
+  }
   driver_->Submit(operation);
   return Work(std::move(operation));
 }

@@ -26,11 +26,17 @@ class Operation {
   Announce announce;
   std::optional<Array> input;
   std::optional<Array> output;
+  // The caller's output, if `output` only stands in for it on the host.
+  std::optional<Array> device_output;
+  absl::Status staging_status;
 
   // The rest is thread-safe.
 
   std::atomic<int> waiters = 0;
   std::atomic<bool> cancelled = false;
+  // Of the copy to `device_output`.
+  std::once_flag copied;
+  absl::Status copy_status;
 
   // Somebody is waiting for it, or was a moment ago, since a caller may wait in slices.
   bool awaited() const;

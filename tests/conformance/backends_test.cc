@@ -9,20 +9,12 @@
 #include "tests/conformance/deferred_backend.h"
 #include "tests/conformance/probe.h"
 #include "tests/conformance/random_program.h"
+#include "tests/conformance/suite.h"
 #include "trainer/backend/cpu/cpu_backend.h"
-#include "trainer/models/builder.h"
-#include "trainer/models/models.h"
 #include "trainer/ops/compile.h"
 
 namespace gradwire {
 namespace {
-
-constexpr uint32_t kPrograms = 500;
-
-Loss LossFor(uint32_t seed, const v1::Program& program) {
-  const Loss loss = static_cast<Loss>(seed % 3);
-  return Compile(program, {}, loss).ok() ? loss : Loss::kMse;
-}
 
 TEST(RandomProgramTest, CoversEveryOperatorAndFunction) {
   std::set<int> ops = {v1::Node::kIdentity}, functions;
@@ -55,42 +47,9 @@ TEST(ReferenceTest, GradientsMatchFiniteDifferences) {
   EXPECT_GT(checked.smooth, 10 * checked.kinks);
 }
 
-void ExpectConformance(const v1::Program& program, Loss loss, Backend& backend, float tolerance) {
-  const auto reference = NewReferenceBackend();
-  Probe expected(program, *reference, {.loss = loss}), actual(program, backend, {.loss = loss});
-  // A larger batch moves the arena, and a repeated one reuses its kernels.
-  for (const int rows : {2, 5, 1, 2}) {
-    expected.Choose(rows);
-    actual.Choose(rows);
-    ExpectClose(actual.Train(), expected.Train(), tolerance);
-  }
-  ExpectClose({actual.Predict()}, {expected.Predict()}, tolerance);
-}
-
 TEST(ConformanceTest, OneDnnMatchesTheReference) {
-  for (uint32_t seed = 0; seed < kPrograms && !HasFailure(); ++seed) {
-    SCOPED_TRACE(seed);
-    const v1::Program program = RandomProgram(seed);
-    ExpectConformance(program, LossFor(seed, program), *NewCpuBackend(1 + seed % 2), 1e-5);
-  }
-  Notes notes;
-  ExpectConformance(Must(LoadModel("lenet", {}, notes)), Loss::kCrossEntropy, *NewCpuBackend(2),
-                    1e-5);
-}
-
-TEST(ConformanceTest, OneDnnMatchesItOnTensorsThatThreadsDivide) {
-  ProgramBuilder model("large");
-  const auto x = model.Input("x", {3, 31, 29});
-  auto y =
-      model.Sigmoid(model.BatchNorm("bn", model.Conv("conv", x, {.channels = 20, .kernel = 1})));
-  y = model.Mul(y, model.Reshape(model.GlobalAveragePool(y), {20, 1, 1}));
-  v1::Node pool, norm;
-  pool.mutable_average_pool()->add_kernel(2);
-  pool.mutable_average_pool()->add_stride(1);
-  norm.mutable_layer_norm()->set_axis(2);
-  y = model.Apply(norm, {model.Apply(pool, {y.name}).name, model.Parameter("scale", {28}, 1).name});
-  ExpectConformance(Must(model.Build(model.Mul(y, model.Relu(y)))), Loss::kMse, *NewCpuBackend(3),
-                    1e-5);
+  ExpectConformance(*NewCpuBackend(1));
+  ExpectConformance(*NewCpuBackend(3));
 }
 
 TEST(ConformanceTest, TheExecutorWorksWithSeparateMemoryAndALateStream) {

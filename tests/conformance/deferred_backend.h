@@ -18,7 +18,7 @@ class DeferredBackend : public Backend {
     std::fill_n(memory.get(), count, NAN);
     return memory;
   }
-  absl::StatusOr<Floats> AllocateStaging(size_t count) override { return Allocate(count); }
+  absl::StatusOr<Floats> AllocateStaging(size_t count) override { return AllocateHost(count); }
 
   absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const Op& op) override {
     GW_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> kernel, host_->Prepare(op));
@@ -31,8 +31,19 @@ class DeferredBackend : public Backend {
   void Download(float* staging, const float* device, size_t count) override {
     Upload(staging, device, count);
   }
-  void Then(std::function<void()> callback) override { stream_.push_back(std::move(callback)); }
+  void UploadAhead(float* device, const float* staging, size_t count) override {
+    uploads_.emplace_back([=] { std::copy_n(staging, count, device); });
+  }
+  void AwaitUploads() override {
+    for (std::function<void()>& upload : std::exchange(uploads_, {})) Then(std::move(upload));
+  }
+  void DownloadBehind(float* staging, const float* device, size_t count,
+                      std::function<void()> done) override {
+    Download(staging, device, count);
+    Then(std::move(done));
+  }
 
+  absl::Status Wait() override { return Synchronize(); }
   absl::Status Synchronize() override {
     for (const std::function<void()>& work : std::exchange(stream_, {})) work();
     return absl::OkStatus();
@@ -41,7 +52,7 @@ class DeferredBackend : public Backend {
  private:
   class DeferredKernel : public Kernel {
    public:
-    DeferredKernel(Backend& backend, std::unique_ptr<Kernel> kernel)
+    DeferredKernel(DeferredBackend& backend, std::unique_ptr<Kernel> kernel)
         : backend_(backend), kernel_(std::move(kernel)) {}
 
     Needs needs() const override { return kernel_->needs(); }
@@ -50,12 +61,14 @@ class DeferredBackend : public Backend {
     }
 
    private:
-    Backend& backend_;
+    DeferredBackend& backend_;
     const std::unique_ptr<Kernel> kernel_;
   };
 
+  void Then(std::function<void()> work) { stream_.push_back(std::move(work)); }
+
   const std::unique_ptr<Backend> host_ = NewReferenceBackend();
-  std::vector<std::function<void()>> stream_;
+  std::vector<std::function<void()>> stream_, uploads_;
 };
 
 }  // namespace gradwire

@@ -22,8 +22,19 @@ void Train(const Scenario& scenario, uint32_t trainer, ParameterStore& store, Te
       if (!scenario.IsAbsent(trainer, step, t)) store.Push(t, gradients[t].data());
     }
     if (step % 2 == 1) store.Commit(scenario.CommitOf(trainer, step));
-    const absl::StatusOr<v1::StepTotals> totals = store.AwaitStep();
+    // Each block is announced once, with its new values in place.
+    Tensors announced = gradients;
+    int count = 0;
+    const auto copy = [&](const v1::Block& block) {
+      const auto first = weights[block.tensor()].begin() + block.offset();
+      std::copy_n(first, block.size(), announced[block.tensor()].begin() + block.offset());
+      ++count;
+    };
+    const bool listens = step % 3 != 1;
+    const auto totals = store.AwaitStep(listens ? ParameterStore::OnBlock(copy) : nullptr);
     ASSERT_OK(totals);
+    EXPECT_TRUE(!listens ||
+                (announced == weights && count == scenario.plan.trainer().blocks_size()));
     EXPECT_EQ(totals->loss_sum(), scenario.totals[step].loss_sum());
     EXPECT_TRUE(weights == scenario.versions[step]) << "step " << step;
   }

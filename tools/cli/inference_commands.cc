@@ -4,6 +4,7 @@
 #include "common/base/fingerprint.h"
 #include "common/base/report.h"
 #include "tools/cli/commands.h"
+#include "trainer/job/device.h"
 #include "trainer/job/evaluation.h"
 #include "trainer/job/job_flags.h"
 #include "trainer/job/workload.h"
@@ -38,8 +39,9 @@ absl::Status Infer(JobOptions job, Workload::Purpose purpose,
   GW_RETURN_IF_ERROR(workload.Open(job, purpose));
   for (const std::string& note : workload.notes) Log("note: " + note);
   const int64_t rows = std::min(job.batch_size, workload.data->size());
-  const std::unique_ptr<Backend> backend = NewBackend(job);
-  GW_ASSIGN_OR_RETURN(const auto executor, workload.Load(*backend, {rows}, job.seed, true));
+  GW_ASSIGN_OR_RETURN(const OpenedDevice device, OpenDevice(job, 0));
+  Log("device: " + device.name);
+  GW_ASSIGN_OR_RETURN(const auto executor, workload.Load(*device.backend, {rows}, job.seed, true));
   return use({*executor, workload.spec, *workload.data, rows});
 }
 

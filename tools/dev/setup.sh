@@ -15,7 +15,7 @@ declare -rA PACKAGES=(
     nlohmann-json3-dev libonnx-dev libzip-dev libfast-float-dev libgtest-dev libgmock-dev
     pybind11-dev python3-dev"
   [data]="dataset-fashion-mnist"
-  [testdata]="libonnx-testdata"
+  [testdata]="libonnx-testdata libblas-dev"
   [fuzz]="clang libclang-rt-dev libomp-dev"
   [python]="python3-venv"
   [lint]="clang-format clang-tidy libomp-dev shellcheck git"

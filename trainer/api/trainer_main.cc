@@ -74,6 +74,9 @@ absl::Status ResolveCluster(ClusterFlags flags, TrainRequest& request) {
   cluster.endpoints = *flags.endpoints;
   cluster.trainer = id;
   cluster.trainers = trainers;
+  std::optional<int> local_rank;
+  GW_RETURN_IF_ERROR(ReadVariable(env::kLocalRank, local_rank));
+  request.local_rank = std::max(0, local_rank.value_or(id));
   return absl::OkStatus();
 }
 

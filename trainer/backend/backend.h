@@ -46,7 +46,22 @@ class Kernel {
   virtual void Run(const KernelArgs& args) = 0;
 };
 
-// Used from one thread. Work on the stream runs in order, at any time until Synchronize returns,
+// A kernel that calls `run(op, args)`.
+template <typename T, typename Body>
+std::unique_ptr<Kernel> PlainKernel(const T& op, Body run, Kernel::Needs needs = {}) {
+  struct Plain : Kernel {
+    Plain(T op, Body run, Needs needs) : op(std::move(op)), run(std::move(run)), wanted(needs) {}
+    Needs needs() const override { return wanted; }
+    void Run(const KernelArgs& args) override { run(op, args); }
+
+    const T op;
+    Body run;
+    const Needs wanted;
+  };
+  return std::make_unique<Plain>(op, std::move(run), needs);
+}
+
+// Used from one thread. Work on the stream runs in order, at any time until it is waited for,
 // and what it refers to must stay alive and unchanged until it has run.
 class Backend {
  public:
@@ -55,7 +70,7 @@ class Backend {
   // If true, the host can use device memory directly, and nothing needs staging.
   virtual bool shares_host_memory() const = 0;
   virtual absl::StatusOr<Floats> Allocate(size_t count) = 0;
-  // Host memory that Upload and Download can use.
+  // Zeros in host memory that copies can use.
   virtual absl::StatusOr<Floats> AllocateStaging(size_t count) = 0;
 
   virtual absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const Op& op) = 0;
@@ -63,10 +78,19 @@ class Backend {
   // These add work to the stream.
   virtual void Upload(float* device, const float* staging, size_t count) = 0;
   virtual void Download(float* staging, const float* device, size_t count) = 0;
-  // `callback` may run on another thread, and must not call the back end.
-  virtual void Then(std::function<void()> callback) = 0;
 
-  // Waits for the stream, and returns the first error of any work on it.
+  // Copies beside the stream. An upload may start at once, so no work may be using its destination.
+  // The stream sees it from the next AwaitUploads on.
+  virtual void UploadAhead(float* device, const float* staging, size_t count) = 0;
+  virtual void AwaitUploads() = 0;
+  // It follows the stream's work so far, and later work must leave its source alone. Then `done`
+  // runs, perhaps on another thread, and must not call the back end.
+  virtual void DownloadBehind(float* staging, const float* device, size_t count,
+                              std::function<void()> done) = 0;
+
+  // Each returns the first error of any work. Wait is for the stream, and Synchronize for the
+  // downloads beside it too.
+  virtual absl::Status Wait() = 0;
   virtual absl::Status Synchronize() = 0;
 };
 

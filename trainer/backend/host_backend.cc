@@ -12,4 +12,10 @@ void HostBackend::Download(float* staging, const float* device, size_t count) {
   std::copy_n(device, count, staging);
 }
 
+void HostBackend::DownloadBehind(float* staging, const float* device, size_t count,
+                                 std::function<void()> done) {
+  if (staging != device) Download(staging, device, count);
+  done();
+}
+
 }  // namespace gradwire

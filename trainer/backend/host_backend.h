@@ -12,23 +12,14 @@ class HostBackend : public Backend {
   absl::StatusOr<Floats> AllocateStaging(size_t count) override { return AllocateHost(count); }
   void Upload(float* device, const float* staging, size_t count) override;
   void Download(float* staging, const float* device, size_t count) override;
-  void Then(std::function<void()> callback) override { callback(); }
+  void UploadAhead(float* device, const float* staging, size_t count) override {
+    Upload(device, staging, count);
+  }
+  void AwaitUploads() override {}
+  void DownloadBehind(float* staging, const float* device, size_t count,
+                      std::function<void()> done) override;
+  absl::Status Wait() override { return Synchronize(); }
   absl::Status Synchronize() override { return absl::OkStatus(); }
 };
-
-// A kernel that calls `run(op, args)`.
-template <typename T, typename Body>
-std::unique_ptr<Kernel> PlainKernel(const T& op, Body run, Kernel::Needs needs = {}) {
-  struct Plain : Kernel {
-    Plain(T op, Body run, Needs needs) : op(std::move(op)), run(std::move(run)), wanted(needs) {}
-    Needs needs() const override { return wanted; }
-    void Run(const KernelArgs& args) override { run(op, args); }
-
-    const T op;
-    Body run;
-    const Needs wanted;
-  };
-  return std::make_unique<Plain>(op, std::move(run), needs);
-}
 
 }  // namespace gradwire

@@ -38,6 +38,7 @@ void Exchange::OpenStepIfComplete() {
   for (Tensor& tensor : tensors_) tensor = {tensor.values, tensor.first_block, tensor.end_block};
   std::fill(shards_.begin(), shards_.end(), Shard());
   std::fill(landed_.begin(), landed_.end(), false);
+  arrivals_.clear();
   commit_.reset();
   global_norm_.reset();
   unsettled_ = tensors_.size();
@@ -146,6 +147,7 @@ absl::Status Exchange::ReceiveValues(uint32_t pserver, uint64_t step, const v1::
     }
     reader.CopyTo(tensors_[block.tensor()].values + block.offset(), block.size() * sizeof(float));
     landed_[id] = true;
+    arrivals_.push_back(id);
     --missing_;
   }
   if (values.has_totals() && !std::exchange(shards_[pserver].has_totals, true)) {

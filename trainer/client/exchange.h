@@ -44,6 +44,8 @@ class Exchange {
   // The blocks and totals that are still to come.
   size_t missing() const { return missing_; }
   bool complete() const { return missing_ == 0; }
+  // The ids of the step's blocks that have come, in that order.
+  const std::vector<uint32_t>& arrivals() const { return arrivals_; }
   // Of a complete step.
   const v1::StepTotals& totals() const { return totals_; }
 
@@ -83,6 +85,7 @@ class Exchange {
   std::optional<v1::Commit> commit_;
   // The tensors that have neither been pushed nor declared absent.
   size_t unsettled_ = 0;
+  std::vector<uint32_t> arrivals_;
   // By block id.
   std::vector<bool> landed_;
   std::vector<double> norms_;

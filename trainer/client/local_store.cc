@@ -26,10 +26,11 @@ class LocalStore : public ParameterStore {
   absl::Status Finish() override { return status_; }
   void Abort(const absl::Status& cause) override { status_.Update(cause); }
 
-  absl::StatusOr<v1::StepTotals> AwaitStep() override {
+  absl::StatusOr<v1::StepTotals> AwaitStep(const OnBlock& on_block) override {
     ++step_;
     if (status_.ok()) status_ = Update();
     GW_RETURN_IF_ERROR(status_);
+    if (on_block) std::for_each(program_.blocks().begin(), program_.blocks().end(), on_block);
     v1::StepTotals totals;
     totals.set_loss_sum(commit_.loss_sum());
     totals.set_samples(commit_.samples());

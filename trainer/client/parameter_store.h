@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "common/base/status.h"
 #include "proto/pserver.pb.h"
 
@@ -25,7 +27,9 @@ class ParameterStore {
   virtual void Push(uint32_t tensor, const float* gradient) = 0;
   // The store fills in the revisions.
   virtual void Commit(v1::Commit commit) = 0;
-  virtual absl::StatusOr<v1::StepTotals> AwaitStep() = 0;
+  // Meanwhile it calls `on_block`, if that is set, with each block that has its new values.
+  using OnBlock = std::function<void(const v1::Block&)>;
+  virtual absl::StatusOr<v1::StepTotals> AwaitStep(const OnBlock& on_block) = 0;
 
   // Waits until every trainer has finished.
   virtual absl::Status Finish() = 0;

@@ -26,7 +26,7 @@ class RemoteStore : public ParameterStore {
     thread_.join();
   }
 
-  absl::Status Start() override { return AwaitVersion(0).status(); }
+  absl::Status Start() override { return AwaitVersion(0, nullptr).status(); }
 
   std::vector<std::string> Addresses() override {
     MutexLock lock(mutex_);
@@ -43,7 +43,9 @@ class RemoteStore : public ParameterStore {
     });
   }
 
-  absl::StatusOr<v1::StepTotals> AwaitStep() override { return AwaitVersion(++awaited_step_); }
+  absl::StatusOr<v1::StepTotals> AwaitStep(const OnBlock& on_block) override {
+    return AwaitVersion(++awaited_step_, on_block);
+  }
 
   absl::Status Finish() override {
     Post([this](absl::Time now) { return session_.Finish(now); });
@@ -69,11 +71,20 @@ class RemoteStore : public ParameterStore {
   }
 
   // The session has the deadlines.
-  absl::StatusOr<v1::StepTotals> AwaitVersion(int64_t version) {
-    MutexLock lock(mutex_);
-    while (version_ < version && !outcome_) lock.Wait(changed_);
-    if (outcome_) return outcome_->ok() ? Refused("the job has finished") : *outcome_;
-    return totals_;
+  absl::StatusOr<v1::StepTotals> AwaitVersion(int64_t version, const OnBlock& on_block) {
+    while (true) {
+      std::vector<const v1::Block*> blocks;
+      {
+        MutexLock lock(mutex_);
+        wants_blocks_ = on_block != nullptr;
+        while (version_ < version && !outcome_ && (!wants_blocks_ || arrived_.empty()))
+          lock.Wait(changed_);
+        if (outcome_) return outcome_->ok() ? Refused("the job has finished") : *outcome_;
+        blocks.swap(arrived_);
+        if (!wants_blocks_ || blocks.empty()) return totals_;
+      }
+      for (const v1::Block* block : blocks) on_block(*block);
+    }
   }
 
   // The rest runs on the store's thread.
@@ -119,8 +130,15 @@ class RemoteStore : public ParameterStore {
   void Publish() {
     {
       MutexLock lock(mutex_);
+      const Exchange& exchange = session_.exchange();
+      if (std::exchange(published_step_, exchange.step()) != exchange.step()) published_blocks_ = 0;
+      const bool more = published_blocks_ < exchange.arrivals().size();
+      while (published_blocks_ < exchange.arrivals().size()) {
+        arrived_.push_back(
+            &exchange.plan().trainer().blocks(exchange.arrivals()[published_blocks_++]));
+      }
       const int64_t version = session_.idle() ? session_.step() : version_;
-      if (version == version_ && !session_.outcome()) return;
+      if (version == version_ && !session_.outcome() && !(more && wants_blocks_)) return;
       if (version_ < 0) addresses_ = session_.addresses();
       version_ = version;
       totals_ = session_.totals();
@@ -136,11 +154,16 @@ class RemoteStore : public ParameterStore {
   Session session_;
   Transport transport_{kTrainMethod};
   std::vector<StreamId> streams_;
+  // How many of that step's arrivals have been published.
+  uint64_t published_step_ = 0;
+  size_t published_blocks_ = 0;
 
   Mutex mutex_;
   std::condition_variable changed_;
   std::vector<Command> commands_ ABSL_GUARDED_BY(mutex_);
   int64_t version_ ABSL_GUARDED_BY(mutex_) = -1;
+  std::vector<const v1::Block*> arrived_ ABSL_GUARDED_BY(mutex_);
+  bool wants_blocks_ ABSL_GUARDED_BY(mutex_) = false;
   v1::StepTotals totals_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> addresses_ ABSL_GUARDED_BY(mutex_);
   std::optional<absl::Status> outcome_ ABSL_GUARDED_BY(mutex_);

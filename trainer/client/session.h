@@ -60,6 +60,7 @@ class Session {
   // The job has started, and the tensors hold version `step()`.
   bool idle() const { return !outcome_ && !finishing_ && all_started_ && exchange_.complete(); }
   uint64_t step() const { return exchange_.step(); }
+  const Exchange& exchange() const { return exchange_; }
   const v1::StepTotals& totals() const { return exchange_.totals(); }
   // Each trainer's address, once the job has started.
   const std::vector<std::string>& addresses() const { return addresses_; }

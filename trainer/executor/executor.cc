@@ -60,13 +60,17 @@ absl::StatusOr<Batch> Executor::NewBatch() {
   return batch;
 }
 
-void Executor::Upload(const Mirror& mirror) {
+void Executor::Upload(const Mirror& mirror, size_t offset, size_t count) {
   if (mirror.device == mirror.host) return;
-  backend_.Upload(mirror.device.get(), mirror.host.get(), mirror.size);
+  backend_.UploadAhead(mirror.device.get() + offset, mirror.host.get() + offset, count);
 }
 
 void Executor::ParametersChanged() {
-  for (const Mirror& parameter : parameters_) Upload(parameter);
+  for (const Mirror& parameter : parameters_) Upload(parameter, 0, parameter.size);
+}
+
+void Executor::ParameterChanged(int index, size_t offset, size_t count) {
+  Upload(parameters_[index], offset, count);
 }
 
 absl::StatusOr<Executor::Prepared> Executor::Prepare(Pass pass, int64_t rows) {
@@ -97,7 +101,7 @@ absl::StatusOr<Executor::Prepared> Executor::Prepare(Pass pass, int64_t rows) {
   for (const auto& [index, mirror] : prepared.mirrors) {
     if (buffers[index].kind != Buffer::kConstant) continue;
     std::memcpy(mirror.host.get(), buffers[index].words.data(), mirror.size * sizeof(float));
-    Upload(mirror);
+    Upload(mirror, 0, mirror.size);
   }
   return prepared;
 }
@@ -155,14 +159,14 @@ absl::StatusOr<float*> Executor::Fetch(int buffer, Mirror& staging) {
   if (!backend_.shares_host_memory() || batch_->step.rows == 0) {
     if (staging.size < size) {
       // The stream may still be uploading from the old one.
-      GW_RETURN_IF_ERROR(backend_.Synchronize());
+      GW_RETURN_IF_ERROR(backend_.Wait());
       GW_ASSIGN_OR_RETURN(staging.host, backend_.AllocateStaging(size));
       staging.size = size;
     }
     if (batch_->step.rows > 0) backend_.Download(staging.host.get(), data, size);
     data = staging.host.get();
   }
-  GW_RETURN_IF_ERROR(backend_.Synchronize());
+  GW_RETURN_IF_ERROR(backend_.Wait());
   if (batch_->step.rows == 0) std::fill_n(data, size, 0.0f);
   return data;
 }
@@ -203,6 +207,7 @@ absl::StatusOr<Executor::Result> Executor::Forward(const Batch& batch, Pass pass
   batch_ = &batch;
   args_.step = batch.step;
   if (rows > 0) GW_RETURN_IF_ERROR(Feed());
+  backend_.AwaitUploads();
   for (size_t i = 0; i < graph().forward_count; ++i) GW_RETURN_IF_ERROR(Run(i));
 
   Result result;
@@ -230,10 +235,8 @@ absl::Status Executor::Backward(const OnContribution& on_contribution) {
     for (const int index : prepared_->schedule.steps[i].finished_parameters) {
       if (!status.ok() || !Contributes(index)) break;
       const Mirror& given = contributions_[index];
-      if (given.device != given.host) {
-        backend_.Download(given.host.get(), given.device.get(), given.size);
-      }
-      backend_.Then(
+      backend_.DownloadBehind(
+          given.host.get(), given.device.get(), given.size,
           [&on_contribution, index, host = given.host.get()] { on_contribution(index, host); });
     }
   }

@@ -48,8 +48,10 @@ class Executor {
 
   // It stays where it is for the executor's life, and starts as zeros.
   absl::Span<float> parameter(int index) const { return parameters_[index].span(); }
-  // Call it after writing to parameters.
+  // Call one of these after writing to parameters, between passes. The values start on their way to
+  // the device, and must stay as they are until the next Forward returns.
   void ParametersChanged();
+  void ParameterChanged(int index, size_t offset, size_t count);
 
   // With room for `max_rows` samples.
   absl::StatusOr<Batch> NewBatch();
@@ -85,7 +87,7 @@ class Executor {
       : program_(std::move(program)), backend_(backend), options_(std::move(options)) {}
   absl::Status AllocateTensors();
   absl::StatusOr<Mirror> AllocateMirror(size_t size, absl::string_view what);
-  void Upload(const Mirror& mirror);
+  void Upload(const Mirror& mirror, size_t offset, size_t count);
   absl::StatusOr<Prepared> Prepare(Pass pass, int64_t rows);
   const Graph& graph() const { return prepared_->schedule.graph; }
   absl::Status Feed();

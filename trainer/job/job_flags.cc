@@ -5,6 +5,7 @@
 #include "common/base/environment.h"
 #include "common/base/machine.h"
 #include "common/plan/limits.h"
+#include "trainer/job/device.h"
 #include "trainer/job/recipe.h"
 #include "trainer/models/models.h"
 
@@ -29,8 +30,19 @@ void AddInferenceFlags(FlagSet& flags, JobOptions& o) {
   flags.Add("classes", &o.classes, "Of a built-in image model. [1000 for se_resnext50, else 10]");
   flags.Add("vocabulary_size", &o.vocabulary_size, "The most words that word2vec knows.");
   flags.Add("init_from", &o.init_from, "A .safetensors or .onnx file with weights to start from.");
-  flags.Add("device", &o.device, "auto or cpu.");
-  flags.Add("backend", &o.backend, "onednn, or reference for slow, plain loops.");
+  flags.Add("device", &o.device,
+            "auto, cpu, cuda or cuda:N. With cuda, the trainers of a machine take its visible GPUs "
+            "in turn. auto is cuda if that works, and else cpu.");
+  flags.Add(
+      "deterministic", &o.deterministic,
+      "On a GPU, use only convolutions that give the same bits in every run, and round little.");
+  flags.Add("tf32", &o.tf32,
+            "On a GPU, allow products with 10 bits of precision, which are faster.");
+  flags.Add("gpu_memory_fraction", &o.gpu_memory_fraction,
+            "The share of its GPU's memory that a trainer's tensors may take.");
+  flags.Add("cuda_plugin", &o.cuda_plugin,
+            "The CUDA back end. By default libgradwire_cuda.so, beside this program or on PATH.");
+  flags.Add("backend", &o.backend, "On the CPU: onednn, or reference for slow, plain loops.");
   flags.Add(
       "threads", &o.threads,
       "Compute threads of each trainer. By default OMP_NUM_THREADS, or else the cores, shared "
@@ -93,7 +105,7 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   }
   GW_RETURN_IF_ERROR(CheckChoice("batch_norm", o.batch_norm, {"global", "local"}));
   GW_RETURN_IF_ERROR(CheckChoice("mode", o.mode, {"sync"}));
-  GW_RETURN_IF_ERROR(CheckChoice("device", o.device, {"auto", "cpu"}));
+  GW_RETURN_IF_ERROR(ValidateDevice(o));
   GW_RETURN_IF_ERROR(CheckChoice("backend", o.backend, {"onednn", "reference"}));
   GW_RETURN_IF_ERROR(CheckChoice("transport", o.transport, {"auto", "tcp"}));
   GW_RETURN_IF_ERROR(CheckChoice("compression", o.compression, {"none"}));

@@ -54,6 +54,11 @@ struct JobOptions {
   std::vector<std::string> init_except;
   std::vector<std::string> freeze;
   std::string batch_norm = "global";
+
+  bool deterministic = true;
+  bool tf32 = false;
+  double gpu_memory_fraction = 1;
+  std::string cuda_plugin;
 };
 
 }  // namespace gradwire

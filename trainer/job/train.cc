@@ -12,6 +12,7 @@
 #include "trainer/client/remote_store.h"
 #include "trainer/data/batches.h"
 #include "trainer/job/batch_loader.h"
+#include "trainer/job/device.h"
 #include "trainer/job/evaluation.h"
 #include "trainer/job/job_flags.h"
 #include "trainer/job/peers.h"
@@ -89,7 +90,9 @@ class Trainer {
         return peers_->AllReduce(sums, step_);
       };
     }
-    backend_ = NewBackend(options_);
+    GW_ASSIGN_OR_RETURN(OpenedDevice device, OpenDevice(options_, request_.local_rank));
+    if (request_.progress != Progress::kNone) Print("device: " + device.name);
+    backend_ = std::move(device.backend);
     GW_ASSIGN_OR_RETURN(executor_, workload_.Load(*backend_, std::move(executor), options_.seed,
                                                   cluster_.trainer == 0));
     return absl::OkStatus();
@@ -199,8 +202,13 @@ class Trainer {
     GW_RETURN_IF_ERROR(executor_->Backward([&](int tensor, const float* values) {
       if (Pushes(tensor)) store_->Push(tensor, values);
     }));
-    GW_ASSIGN_OR_RETURN(const v1::StepTotals totals, store_->AwaitStep());
-    executor_->ParametersChanged();
+    ParameterStore::OnBlock upload;
+    if (!backend_->shares_host_memory()) {
+      upload = [this](const v1::Block& block) {
+        executor_->ParameterChanged(block.tensor(), block.offset(), block.size());
+      };
+    }
+    GW_ASSIGN_OR_RETURN(const v1::StepTotals totals, store_->AwaitStep(upload));
     return reporter_.Step({.step = step_,
                            .epoch = order_.EpochOf(step_) + 1,
                            .loss = static_cast<float>(totals.loss_sum() / totals.samples()),

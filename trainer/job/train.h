@@ -24,6 +24,8 @@ struct TrainRequest {
   // The hosts that it binds, and that its peers use, for collectives. Both have defaults.
   std::string listen;
   std::string advertise;
+  // Its number among the trainers of its machine, which decides its GPU.
+  int local_rank = 0;
   Progress progress = Progress::kNone;
   // An error once a distributed job should stop. It is called from any thread.
   std::function<absl::Status()> interruption = absl::OkStatus;

@@ -3,8 +3,6 @@
 #include <algorithm>
 
 #include "common/base/fingerprint.h"
-#include "trainer/backend/cpu/cpu_backend.h"
-#include "trainer/backend/reference/reference_backend.h"
 #include "trainer/models/fine_tuning.h"
 #include "trainer/ops/compile.h"
 #include "trainer/ops/initializer.h"
@@ -147,11 +145,6 @@ absl::StatusOr<std::unique_ptr<Executor>> Workload::Load(Backend& backend, Execu
   }
   executor->ParametersChanged();
   return executor;
-}
-
-std::unique_ptr<Backend> NewBackend(const JobOptions& options) {
-  return options.backend == "reference" ? NewReferenceBackend()
-                                        : NewCpuBackend(options.threads.value_or(1));
 }
 
 }  // namespace gradwire

@@ -32,6 +32,4 @@ struct Workload {
   Notes notes;
 };
 
-std::unique_ptr<Backend> NewBackend(const JobOptions& options);
-
 }  // namespace gradwire

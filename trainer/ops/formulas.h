@@ -1,10 +1,11 @@
-// The arithmetic of single elements, which the back ends share.
+// The arithmetic of single elements, which the back ends share, on the host and on a GPU.
 
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 
+#include "common/base/portable.h"
 #include "common/base/random.h"
 
 namespace gradwire {
@@ -25,7 +26,7 @@ struct Around {
   int64_t size = 1;
   int64_t inner = 1;
 
-  constexpr int64_t count() const { return outer * size * inner; }
+  GW_PORTABLE int64_t count() const { return outer * size * inner; }
 };
 
 // A window's sweep along one axis.
@@ -38,14 +39,19 @@ struct Sweep {
   int64_t padding_end = 0;
   int64_t dilation = 1;
 
-  constexpr int64_t span() const { return (kernel - 1) * dilation + 1; }
+  GW_PORTABLE int64_t span() const { return (kernel - 1) * dilation + 1; }
   // Where tap `k` of output `o` reads.
-  constexpr int64_t Source(int64_t o, int64_t k) const {
+  GW_PORTABLE int64_t Source(int64_t o, int64_t k) const {
     return o * stride - padding + k * dilation;
   }
-  constexpr bool Inside(int64_t source) const { return source >= 0 && source < in; }
+  // The output whose tap `k` reads `source`. If there is none, it is outside [0, out).
+  GW_PORTABLE int64_t Reader(int64_t source, int64_t k) const {
+    const int64_t start = source + padding - k * dilation;
+    return start % stride == 0 ? start / stride : -1;
+  }
+  GW_PORTABLE bool Inside(int64_t source) const { return source >= 0 && source < in; }
   // How many values the mean at output `o` divides by.
-  constexpr int64_t Taps(int64_t o, bool count_padding) const {
+  GW_PORTABLE int64_t Taps(int64_t o, bool count_padding) const {
     int64_t taps = 0;
     for (int64_t k = 0; k < kernel; ++k) {
       taps += count_padding ? Source(o, k) < in + padding_end : Inside(Source(o, k));
@@ -68,7 +74,7 @@ enum class Loss { kCrossEntropy, kBceWithLogits, kMse };
 enum class Arithmetic { kAdd = 1, kSub, kMul, kDiv };
 
 template <typename T>
-constexpr T Combine(Arithmetic arithmetic, T a, T b) {
+GW_PORTABLE T Combine(Arithmetic arithmetic, T a, T b) {
   if (arithmetic == Arithmetic::kAdd) return a + b;
   if (arithmetic == Arithmetic::kSub) return a - b;
   return arithmetic == Arithmetic::kMul ? a * b : a / b;
@@ -100,12 +106,12 @@ struct Function {
   float alpha = 0;
   float beta = 0;
 
-  constexpr bool SlopeUsesOutput() const {
+  GW_PORTABLE bool SlopeUsesOutput() const {
     return kind == kRelu || kind == kSigmoid || kind == kTanh || kind == kExp || kind == kSqrt;
   }
 
   template <typename T>
-  constexpr T Of(T x) const {
+  GW_PORTABLE T Of(T x) const {
     switch (kind) {
       case kRelu:
         return x <= 0 ? 0 : x;
@@ -145,7 +151,7 @@ struct Function {
 
   // The gradient of the input, from that of the output. `v` is as SlopeUsesOutput says.
   template <typename T>
-  constexpr T Back(T dy, T v) const {
+  GW_PORTABLE T Back(T dy, T v) const {
     switch (kind) {
       case kRelu:
         return v <= 0 ? 0 : dy;
@@ -187,11 +193,11 @@ struct Function {
   }
 
   template <typename T>
-  static constexpr T Sigmoid(T x) {
+  static GW_PORTABLE T Sigmoid(T x) {
     return 1 / (1 + std::exp(-x));
   }
   template <typename T>
-  static constexpr T Softplus(T x) {
+  static GW_PORTABLE T Softplus(T x) {
     return (x <= 0 ? 0 : x) + std::log1p(std::exp(-std::fabs(x)));
   }
 
@@ -199,19 +205,19 @@ struct Function {
   static constexpr double kRoot2OverPi = M_2_SQRTPI * M_SQRT1_2, kCubic = 0.044715;
 
   template <typename T>
-  static constexpr T GeluTanh(T x) {
+  static GW_PORTABLE T GeluTanh(T x) {
     return std::tanh(T(kRoot2OverPi) * (x + T(kCubic) * x * x * x));
   }
   template <typename T>
-  static constexpr T Clip(T x, T low, T high) {
+  static GW_PORTABLE T Clip(T x, T low, T high) {
     x = x < low ? low : x;
     return x > high ? high : x;
   }
 };
 
 // What dropout multiplies element `index` of a tensor around its samples by.
-constexpr float DropoutFactor(uint64_t key, float ratio, const Around& axis, int64_t first_sample,
-                              int64_t index) {
+GW_PORTABLE float DropoutFactor(uint64_t key, float ratio, const Around& axis, int64_t first_sample,
+                                int64_t index) {
   const int64_t row = index / axis.inner, sample = first_sample + row % axis.size;
   const uint64_t place = (sample * axis.outer + row / axis.size) * axis.inner + index % axis.inner;
   return (RandomAt(key, place) >> 40) < ratio * 0x1p24f ? 0 : 1 / (1 - ratio);
@@ -220,16 +226,16 @@ constexpr float DropoutFactor(uint64_t key, float ratio, const Around& axis, int
 // One channel of a batch normalization. Its sums are doubles, in which the squares of floats are
 // exact, so the variance survives the subtraction and hardly depends on how the batch is divided.
 struct Moments {
-  constexpr Moments(double sum, double squares, double count, float epsilon)
+  GW_PORTABLE Moments(double sum, double squares, double count, float epsilon)
       : count(count),
         mean(sum / count),
         variance(squares / count < mean * mean ? 0 : squares / count - mean * mean),
         inverse(1 / std::sqrt(variance + epsilon)) {}
 
   // A single value has no unbiased estimate, and counts as a variance of 0.
-  constexpr double Unbiased() const { return count > 1 ? variance * count / (count - 1) : 0; }
+  GW_PORTABLE double Unbiased() const { return count > 1 ? variance * count / (count - 1) : 0; }
   // The sum of dy times the normalized x.
-  constexpr double ScaleGradient(double dy_sum, double dy_x_sum) const {
+  GW_PORTABLE double ScaleGradient(double dy_sum, double dy_x_sum) const {
     return (dy_x_sum - mean * dy_sum) * inverse;
   }
 
@@ -241,19 +247,19 @@ struct Moments {
 };
 
 // How many values a channel's sums are over, when this trainer has `rows` of them.
-constexpr int64_t SummedRows(int64_t rows, bool global, const StepInfo& step) {
+GW_PORTABLE int64_t SummedRows(int64_t rows, bool global, const StepInfo& step) {
   return global ? rows / step.rows * step.global_rows : rows;
 }
 
-constexpr float Blend(float running, double batch, float momentum) {
+GW_PORTABLE float Blend(float running, double batch, float momentum) {
   return (1 - double{momentum}) * running + momentum * batch;
 }
 
 // For the losses that compare element with element.
-constexpr double ElementLoss(Loss loss, double x, double label) {
+GW_PORTABLE double ElementLoss(Loss loss, double x, double label) {
   return loss == Loss::kMse ? (x - label) * (x - label) : Function::Softplus(x) - x * label;
 }
-constexpr double ElementLossSlope(Loss loss, double x, double label) {
+GW_PORTABLE double ElementLossSlope(Loss loss, double x, double label) {
   return loss == Loss::kMse ? 2 * (x - label) : Function::Sigmoid(x) - label;
 }
 

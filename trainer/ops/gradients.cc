@@ -101,7 +101,13 @@ class Differentiator {
   void Back(const NormalizeOp& op) { Give(0, Reversed(op), {dy_, In(0)}); }
   void Back(const SoftmaxOp& op) { Give(0, Reversed(op), {dy_, y_}); }
   void Back(const DropoutOp& op) { Give(0, op, {dy_}); }
-  void Back(const GatherOp& op) { Give(0, Reversed(op), {dy_, In(1)}); }
+
+  // In that order, one id's rows can be added up with no atomics.
+  void Back(const GatherOp& op) {
+    const int order = graph_.AddBuffer({.kind = Graph::Buffer::kFromHost, .size = 2 * op.count});
+    graph_.id_instructions.push_back({SortIdsOp{op.count}, {In(1)}, order, graph_.node});
+    Give(0, Reversed(op), {dy_, In(1), order});
+  }
 
   void Back(const UnaryOp& op) {
     Give(0, Reversed(op), {dy_, op.function.SlopeUsesOutput() ? y_ : In(0)});

@@ -57,6 +57,14 @@ struct Runner {
     return {};
   }
 
+  Outcome operator()(const SortIdsOp& op) const {
+    std::iota(out(), out() + op.count, 0);
+    std::sort(out(), out() + op.count, [ids = in(0)](int64_t a, int64_t b) {
+      return std::pair(ids[a], a) < std::pair(ids[b], b);
+    });
+    return {};
+  }
+
   Outcome operator()(const ToFloatOp& op) const {
     std::copy_n(in(0), op.count, static_cast<float*>(output));
     return {};

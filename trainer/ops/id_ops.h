@@ -17,12 +17,17 @@ struct CheckIdsOp {
   int64_t size = 0;
 };
 
+// ids -> their positions, sorted by id and then by position.
+struct SortIdsOp {
+  int64_t count = 0;
+};
+
 // ids -> floats.
 struct ToFloatOp {
   int64_t count = 0;
 };
 
-using IdOp = std::variant<BinaryOp, CopyOp, ConcatOp, GatherOp, CheckIdsOp, ToFloatOp>;
+using IdOp = std::variant<BinaryOp, CopyOp, ConcatOp, GatherOp, CheckIdsOp, SortIdsOp, ToFloatOp>;
 
 struct IdError {
   std::string message;

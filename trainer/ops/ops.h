@@ -141,7 +141,7 @@ struct ConcatOp {
 };
 
 // x [outer, size, inner], int64 ids [count] in [0, size) -> [outer, count, inner].
-// Backward: dy, ids -> dx, where the rows of one id are added in order.
+// Backward: dy, ids, their positions sorted by id and then by position -> dx.
 struct GatherOp {
   Around axis;
   int64_t count = 0;

@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include "trainer/backend/cpu/kernels.h"
+#include "trainer/backend/host_backend.h"
 
 namespace gradwire {
 namespace {

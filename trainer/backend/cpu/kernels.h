@@ -3,7 +3,6 @@
 #pragma once
 
 #include "trainer/backend/cpu/onednn.h"
-#include "trainer/backend/host_backend.h"
 #include "trainer/backend/reference/kernels.h"
 
 namespace gradwire::cpu {

@@ -1,5 +1,6 @@
 // oneDNN's batch normalization keeps its sums to itself, so they could not be shared by trainers.
 
+#include "trainer/backend/batch_norm.h"
 #include "trainer/backend/cpu/kernels.h"
 #include "trainer/backend/cpu/loops.h"
 
@@ -29,66 +30,29 @@ GW_WIDE void AddChannelSums(const float* a, const float* b, int64_t rows, int64_
   }
 }
 
-// For each channel: out = (x - mean) * x_factor + shift, and backward + dy * dy_factor.
-struct Line {
-  Line(float* memory, int64_t channels)
-      : mean(memory),
-        x_factor(mean + channels),
-        shift(x_factor + channels),
-        dy_factor(shift + channels) {}
-
-  float *mean, *x_factor, *shift, *dy_factor;
-};
-
-GW_WIDE void ApplyLine(Line line, const float* x, const float* dy, int64_t rows, int64_t channels,
-                       float* out) {
+GW_WIDE void ApplyLines(ChannelLines lines, const float* x, const float* dy, int64_t rows,
+                        int64_t channels, float* out) {
   for (int64_t i = 0; i < rows * channels; i += channels) {
     if (dy == nullptr) {
 #pragma omp simd
-      for (int64_t c = 0; c < channels; ++c) {
-        out[i + c] = (x[i + c] - line.mean[c]) * line.x_factor[c] + line.shift[c];
-      }
+      for (int64_t c = 0; c < channels; ++c) out[i + c] = lines.At(c, x[i + c]);
     } else {
 #pragma omp simd
-      for (int64_t c = 0; c < channels; ++c) {
-        out[i + c] = (x[i + c] - line.mean[c]) * line.x_factor[c] + line.shift[c] +
-                     dy[i + c] * line.dy_factor[c];
-      }
+      for (int64_t c = 0; c < channels; ++c)
+        out[i + c] = lines.At(c, x[i + c]) + dy[i + c] * lines.dy_factor[c];
     }
   }
 }
 
 void RunBatchNorm(const BatchNormOp& op, const KernelArgs& args) {
   const int64_t channels = op.channels;
-  const Line line(args.scratch, channels);
-  const double* sums = args.in<double>(op.backward ? 2 : 1);
-  for (int64_t c = 0; c < channels; ++c) {
-    const Moments m(sums[c], sums[channels + c], SummedRows(op.rows, op.global, args.step),
-                    op.epsilon);
-    double x_factor = m.inverse * args.in(op.backward ? 4 : 2)[c], shift = 0;
-    if (op.backward) {
-      const double dbias = args.in<double>(3)[c];
-      const double dscale = m.ScaleGradient(dbias, args.in<double>(3)[channels + c]);
-      args.out(0)[c] = dscale * op.rows / m.count;
-      args.out(1)[c] = dbias * op.rows / m.count;
-      line.dy_factor[c] = x_factor;
-      shift = -x_factor * dbias / m.count;
-      x_factor *= -m.inverse * dscale / m.count;
-    } else {
-      shift = args.in(3)[c];
-      args.out(1)[c] = Blend(args.in(4)[c], m.mean, op.momentum);
-      args.out(2)[c] = Blend(args.in(5)[c], m.Unbiased(), op.momentum);
-    }
-    line.mean[c] = m.mean;
-    line.x_factor[c] = x_factor;
-    // With what the mean loses as a float.
-    line.shift[c] = shift + (line.mean[c] - m.mean) * x_factor;
-  }
+  const BatchNormChannel channel(op, args);
+  for (int64_t c = 0; c < channels; ++c) channel(c);
   ForRanges(op.rows, channels, [&](int64_t begin, int64_t end) {
     const int64_t first = begin * channels;
-    ApplyLine(line, args.in(op.backward ? 1 : 0) + first,
-              op.backward ? args.in(0) + first : nullptr, end - begin, channels,
-              args.out(op.backward ? 2 : 0) + first);
+    ApplyLines(channel.lines, args.in(op.backward ? 1 : 0) + first,
+               op.backward ? args.in(0) + first : nullptr, end - begin, channels,
+               args.out(op.backward ? 2 : 0) + first);
   });
 }
 
@@ -115,7 +79,7 @@ std::unique_ptr<Kernel> MakeKernel(Device&, const ChannelSumsOp& op) {
 }
 
 std::unique_ptr<Kernel> MakeKernel(Device&, const BatchNormOp& op) {
-  return PlainKernel(op, RunBatchNorm, {4 * static_cast<size_t>(op.channels)});
+  return PlainKernel(op, RunBatchNorm, {ChannelLines::kFloatsPerChannel * op.channels});
 }
 
 std::unique_ptr<Kernel> MakeKernel(Device&, const NormalizeOp& op) {

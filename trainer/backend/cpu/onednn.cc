@@ -1,7 +1,5 @@
 #include "trainer/backend/cpu/onednn.h"
 
-#include "trainer/backend/host_backend.h"
-
 namespace gradwire::cpu {
 namespace {
 

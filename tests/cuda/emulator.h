@@ -1,0 +1,56 @@
+// A stand-in for the CUDA runtime, cuBLAS and cuDNN's computing functions, under which the whole
+// CUDA back end runs on the host. It is as awkward as CUDA's rules allow, and aborts when one is
+// broken.
+//
+// - Device memory starts as NaN, and faults if it is touched outside a stream's work.
+// - A stream runs nothing until something waits for it, unless it is made restless.
+// - Our kernels run thread by thread over their launch geometry, last thread first.
+// - Matrix products go to the system's column-major BLAS with their arguments unchanged.
+// - Descriptors are the real cuDNN's, and convolutions compute from what it says that they hold.
+//
+// It is for one thread.
+
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <functional>
+#include <initializer_list>
+#include <optional>
+
+namespace gradwire::emulator {
+
+// Streams are numbered in the order in which a back end makes them.
+enum StreamNumber { kKernels, kUploads, kDownloads };
+
+struct Settings {
+  size_t memory = size_t{4} << 30;
+  // If set, it seeds a choice of work to run after each call, as early as the waits allow.
+  std::optional<unsigned> restless;
+  // Faults, as if a line were missing from the back end.
+  std::optional<StreamNumber> drop_waits_by;
+  std::optional<StreamNumber> drop_host_waits_for;
+  // The launch that fails, from 1.
+  int failing_launch = 0;
+};
+
+struct Observations {
+  // Allocating and freeing wait for the whole device.
+  int device_wide_waits = 0;
+  int heuristics = 0;
+  int launches = 0;
+  bool tf32 = false;
+  bool inexact_algorithm = false;
+  // The most work that was left on the stream of kernels when a host callback ran.
+  size_t most_kernels_behind_a_callback = 0;
+};
+
+// Both are global. The GPUs are those of CUDA_VISIBLE_DEVICES, or two.
+Settings& settings();
+Observations& observations();
+
+// For the stand-ins themselves.
+void Enqueue(cudaStream_t stream, std::function<void()> work);
+void CheckOnDevice(std::initializer_list<const void*> pointers, size_t alignment);
+
+}  // namespace gradwire::emulator

@@ -1,0 +1,73 @@
+// What the kernels share.
+
+#pragma once
+
+#include <cublas_v2.h>
+#include <cudnn.h>
+
+#include "trainer/backend/cuda/launch.h"
+#include "trainer/backend/cuda/plugin.h"
+
+namespace gradwire::cuda {
+
+// OK, or an error that names the call.
+absl::Status ToStatus(cudaError_t code, const char* call);
+absl::Status ToStatus(cublasStatus_t code, const char* call);
+absl::Status ToStatus(cudnnStatus_t code, const char* call);
+#define GW_CUDA(function, ...) ::gradwire::cuda::ToStatus(function(__VA_ARGS__), #function)
+
+// Owns a handle such as a cudaStream_t. Nothing can be done about a failure to destroy one.
+template <typename T, auto kDestroy>
+class Handle {
+ public:
+  Handle() = default;
+  Handle(const Handle&) = delete;
+  Handle& operator=(const Handle&) = delete;
+  ~Handle() {
+    if (handle_ != nullptr) kDestroy(handle_);
+  }
+
+  // For the call that creates it.
+  T* out() { return &handle_; }
+  operator T() const { return handle_; }  // NOLINT: it stands for the handle.
+
+ private:
+  T handle_ = nullptr;
+};
+
+using Stream = Handle<cudaStream_t, cudaStreamDestroy>;
+
+struct Device {
+  template <typename Body>
+  void Run(int64_t count, const Body& body) {
+    status.Update(GW_CUDA(Launch, stream, Geometry(count), body));
+  }
+  void Zero(float* values, int64_t count) {
+    status.Update(GW_CUDA(cudaMemsetAsync, values, 0, count * sizeof(float), stream));
+  }
+
+  CudaOptions options;
+  // All kernels run on it, the libraries' too.
+  Stream stream;
+  Handle<cublasHandle_t, cublasDestroy> cublas;
+  Handle<cudnnHandle_t, cudnnDestroy> cudnn;
+  // The first error of any work.
+  absl::Status status;
+};
+
+// Reduces along the middle axis in levels, whose order depends only on the shape.
+class Reduction {
+ public:
+  explicit Reduction(Around axis);
+
+  // In floats.
+  size_t scratch() const { return scratch_; }
+  // Returns [outer, inner] results, which lie in `scratch`.
+  const Pair* Run(Device& device, Reduce::Source source, float* scratch) const;
+
+ private:
+  Around axis_;
+  size_t scratch_ = 0;
+};
+
+}  // namespace gradwire::cuda

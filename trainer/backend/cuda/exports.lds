@@ -1,0 +1,4 @@
+{
+  global: Gradwire*;
+  local: *;
+};
