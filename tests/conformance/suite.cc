@@ -42,7 +42,10 @@ void ExpectConformance(const v1::Program& program, Loss loss, Backend& backend, 
 
 void ExpectConformance(Backend& backend) {
   constexpr float kTolerance = 1e-5;
-  for (uint32_t seed = 0; seed < kPrograms && !testing::Test::HasFailure(); ++seed) {
+  // One odd shape should not hide the others.
+  const testing::TestResult& result =
+      *testing::UnitTest::GetInstance()->current_test_info()->result();
+  for (uint32_t seed = 0; seed < kPrograms && result.total_part_count() < 40; ++seed) {
     SCOPED_TRACE(seed);
     const v1::Program program = RandomProgram(seed);
     ExpectConformance(program, LossFor(seed, program), backend, kTolerance);

@@ -1,5 +1,8 @@
-"""Checks the CUDA back end on a GPU, and prints one verdict. It runs in the folder that pack.py makes,
-and needs only Python; with PyTorch, the benchmarks run beside it."""
+"""Checks the CUDA back end on a GPU, and prints one verdict.
+
+It runs in the folder that pack.py makes, and needs only Python. With PyTorch, the benchmarks run
+beside it.
+"""
 
 import argparse
 import array
@@ -11,10 +14,11 @@ import struct
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-PATIENCE = 900
+PATIENCE = 300
 # Pservers and trainers. The first is one process.
 CLUSTERS = [(0, 1), (1, 2), (3, 2), (2, 4)]
 
@@ -24,7 +28,7 @@ class Failure(Exception):
 
 
 def library_path():
-    """Ours, the user's, then the CUDA libraries where PyTorch's packages and the toolkit put them."""
+    """Ours, the user's, then CUDA's, where PyTorch's packages and the toolkit put them."""
     nvidia = importlib.util.find_spec("nvidia")
     roots = nvidia.submodule_search_locations if nvidia else []
     from_pip = [folder for root in roots for folder in sorted(Path(root).glob("*/lib"))]
@@ -108,7 +112,10 @@ class Check:
 
     def cases(self):
         folders = sorted((HERE / "cases").iterdir())
-        folders += sorted(self.options.cases.resolve().iterdir()) if self.options.cases else []
+        if self.options.cases:
+            folders += sorted(
+                spec.parent for spec in self.options.cases.resolve().glob("*/case.json")
+            )
         for folder in folders:
             self.case(folder)
         return f"{len(folders)} cases train to PyTorch's weights on {len(CLUSTERS)} clusters"
@@ -165,10 +172,13 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         check = Check(options, Path(scratch))
         for part in ["device", *options.only]:
+            start = time.monotonic()
             try:
-                print(f"ok      {part}: {getattr(check, part)()}", flush=True)
-            except (Failure, subprocess.TimeoutExpired) as error:
-                print(f"FAILED  {part}: {error}", flush=True)
+                report = getattr(check, part)()
+                print(f"ok      {part} ({time.monotonic() - start:.0f} s): {report}", flush=True)
+            except Exception as error:
+                # A timeout has the output so far.
+                print(f"FAILED  {part}: {error} {getattr(error, 'output', '')}"[:4000], flush=True)
                 failed.append(part)
                 if part == "device":
                     break

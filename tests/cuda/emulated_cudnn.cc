@@ -141,7 +141,7 @@ cudnnStatus_t Rank(int wanted, int* count, Performance* ranked) {
 
 cudnnStatus_t Workspace(size_t* bytes) {
   *bytes = kWorkspaceBytes;
-  return CUDNN_STATUS_SUCCESS;
+  return settings().no_convolution_algorithms ? CUDNN_STATUS_NOT_SUPPORTED : CUDNN_STATUS_SUCCESS;
 }
 
 using Image = cudnnTensorDescriptor_t;

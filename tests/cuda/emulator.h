@@ -32,6 +32,7 @@ struct Settings {
   std::optional<StreamNumber> drop_host_waits_for;
   // The launch that fails, from 1.
   int failing_launch = 0;
+  bool no_convolution_algorithms = false;
 };
 
 struct Observations {

@@ -38,6 +38,15 @@ TEST(CudaTest, MatchesTheReferenceWhenStreamsRunLate) {
   EXPECT_FALSE(observations().tf32 || observations().inexact_algorithm);
 }
 
+TEST(CudaTest, MatchesItWhenCudnnRefusesEveryConvolution) {
+  testing::internal::CaptureStderr();
+  ExpectConformance(*Open({.no_convolution_algorithms = true}));
+  EXPECT_THAT(
+      testing::internal::GetCapturedStderr(),
+      testing::HasSubstr(
+          "a slow kernel computes the weight gradient of a convolution from [2, 1, 28, 28]"));
+}
+
 TEST(CudaTest, MatchesItWhenTheyRunEarly) {
   for (uint32_t seed = 0; seed < 100 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);

@@ -77,6 +77,9 @@ def main():
     shutil.copyfile("tests/cuda/check.py", folder / "check.py")
     for script in ("tools/bench/se_resnext.py", "tests/processes/se_resnext.py"):
         shutil.copyfile(script, folder / script)
+    # Otherwise an installed package of the same name would win.
+    for package in ("tools", "tools/bench", "tests", "tests/processes"):
+        (folder / package / "__init__.py").touch()
     if options.archive:
         archive = Path(shutil.make_archive(folder, "gztar", folder.parent, folder.name))
         size = archive.stat().st_size

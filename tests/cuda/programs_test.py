@@ -1,6 +1,5 @@
-"""The programs with the CUDA back end on the emulator, and with the real one where no GPU is seen."""
+"""The programs with the emulated CUDA plugin, and with the real one where no GPU is seen."""
 
-import os
 import sys
 
 import pytest
@@ -38,7 +37,8 @@ def test_with_no_gpu_auto_says_why_and_cuda_fails(cluster, plugin):
         (["--device=gpu"], 2, "use auto, cpu, cuda or cuda:N"),
         (["--gpu_memory_fraction=0"], 2, "must be above 0"),
         (["--device=cuda:5"], 1, "--device=cuda:5: this process sees only 2 GPUs"),
-        (["--device=cuda", "--cuda_plugin=missing.so"], 1, "the CUDA plugin does not load"),
+        (["--gpu_memory_fraction=1e-12"], 1, "is out of memory"),
+        (["--cuda_plugin=missing.so"], 1, "the CUDA plugin does not load"),
         (["--gpu_memory_fraction=1e-4"], 1, "and --gpu_memory_fraction allows 429.5 kB"),
         (["--model=wide_mlp", "--batch_size=10240"], 1, "is out of memory: 6.2 GB are needed"),
     ],
@@ -49,9 +49,8 @@ def test_errors_name_their_cause(cluster, flags, status, message):
 
 
 def test_the_packed_check_passes_on_the_emulator_and_fails_with_no_gpu(cluster, tmp_path):
-    script = f"import os, runpy; os.chdir({str(ROOT)!r}); runpy.run_module('tests.cuda.pack', run_name='__main__')"
-    pack = [sys.executable, "-B", "-c", script, ROOT, tmp_path / "made/gpu-check", "--archive"]
-    cluster.start(*pack, env={"PYTHONPATH": os.fspath(ROOT)}).expect(0)
+    pack = [sys.executable, "-B", "-m", "tests.cuda.pack", ".", tmp_path / "made/gpu-check"]
+    cluster.start("env", f"--chdir={ROOT}", *pack, "--archive").expect(0)
     cluster.start("tar", "xzf", "made/gpu-check.tar.gz").expect(0)
     check = [sys.executable, "gpu-check/check.py"]
     out = cluster.start(*check, env=NO_GPU).expect(1).out

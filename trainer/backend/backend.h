@@ -89,7 +89,7 @@ class Backend {
                               std::function<void()> done) = 0;
 
   // Each returns the first error of any work. Wait is for the stream, and Synchronize for the
-  // downloads beside it too.
+  // copies beside it too.
   virtual absl::Status Wait() = 0;
   virtual absl::Status Synchronize() = 0;
 };

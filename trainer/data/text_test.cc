@@ -71,7 +71,7 @@ std::string Disguise(const Table& table, std::mt19937& random) {
     if (label_first) std::rotate(fields.begin(), fields.end() - 1, fields.end());
     if (index) fields.insert(fields.begin(), row_name);
     for (size_t i = 0; i < fields.size(); ++i)
-      text += (i ? delimiter : "") + quote + fields[i] + quote;
+      absl::StrAppend(&text, i ? delimiter : "", quote, fields[i], quote);
     text += (trailing ? delimiter : "") + end;
     if (random() % 8 == 0) text += one_of({"", "  ", delimiter + delimiter}) + end;
   };

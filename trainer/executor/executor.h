@@ -46,6 +46,9 @@ class Executor {
   static absl::StatusOr<std::unique_ptr<Executor>> Create(v1::Program program, Backend& backend,
                                                           ExecutorOptions options);
 
+  // Copies may still be using its memory.
+  ~Executor() { backend_.Synchronize().IgnoreError(); }
+
   // It stays where it is for the executor's life, and starts as zeros.
   absl::Span<float> parameter(int index) const { return parameters_[index].span(); }
   // Call one of these after writing to parameters, between passes. The values start on their way to

@@ -38,7 +38,9 @@ absl::StatusOr<OpenedDevice> OpenDevice(const JobOptions& o, int local_rank) {
         {GpuOf(o.device), local_rank, o.gpu_memory_fraction, o.deterministic, o.tf32});
     if (gpu.ok() && o.device == "auto") gpu->name += ", since it is usable";
     if (gpu.ok()) return gpu;
-    if (o.device != "auto") return Annotate(gpu.status(), "--device=" + o.device);
+    // A GPU that is there but full must not turn one trainer of a job into a slow one.
+    if (o.device != "auto" || !absl::IsFailedPrecondition(gpu.status()))
+      return Annotate(gpu.status(), "--device=" + o.device);
     absl::StrAppend(&name, ", since ", gpu.status().message());
   }
   return OpenedDevice{NewCpuBackend(o.threads.value_or(1)), name};

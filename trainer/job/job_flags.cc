@@ -32,7 +32,7 @@ void AddInferenceFlags(FlagSet& flags, JobOptions& o) {
   flags.Add("init_from", &o.init_from, "A .safetensors or .onnx file with weights to start from.");
   flags.Add("device", &o.device,
             "auto, cpu, cuda or cuda:N. With cuda, the trainers of a machine take its visible GPUs "
-            "in turn. auto is cuda if that works, and else cpu.");
+            "in turn. auto is cuda if there is a GPU, and else cpu.");
   flags.Add(
       "deterministic", &o.deterministic,
       "On a GPU, use only convolutions that give the same bits in every run, and round little.");

@@ -29,7 +29,7 @@ absl::Status Peers::AllReduce(absl::Span<double> values, int64_t step) const {
     if (!request_.interruption().ok()) work.Cancel();
   }
   const absl::Status status = work.Wait().status();
-  if (status.ok()) return status;
+  if (status.ok()) return absl::OkStatus();
   GW_RETURN_IF_ERROR(request_.interruption());
   return Echo(absl::StrCat("batch normalization at step ", step, ": ", status.message()));
 }

@@ -46,7 +46,7 @@ struct Operand {
 template <Arithmetic kArithmetic>
 [[gnu::always_inline]] inline void Zip(Operand a, Operand b, int64_t count, float* out) {
   const float a0 = a.data[0], b0 = b.data[0];
-  if (a.repeated) {
+  if (a.repeated) {  // NOLINT: the check does not look inside OpenMP loops.
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) out[i] = Combine(kArithmetic, a0, b.data[i]);
   } else if (b.repeated) {

@@ -132,6 +132,7 @@ std::unique_ptr<Kernel> PrimitiveKernel(Primitive primitive, const std::vector<i
                                         const std::vector<int>& output_slots) {
   const Kernel::Needs needs{primitive.scratch(), FloatsOf(primitive.Expects(DNNL_ARG_WORKSPACE))};
   std::vector<Primitive::Argument> arguments;
+  arguments.reserve(input_slots.size() + output_slots.size());
   for (const int slot : input_slots) arguments.push_back({slot});
   for (const int slot : output_slots) arguments.push_back({slot});
   auto run = [primitive = std::move(primitive), arguments = std::move(arguments)](

@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <tuple>
 
+#include "absl/strings/str_format.h"
 #include "absl/types/span.h"
+#include "common/base/report.h"
 #include "trainer/backend/cuda/kernels.h"
 
 namespace gradwire::cuda {
@@ -19,6 +21,27 @@ Sweep Framing(const Sweep& s) {
 }
 Sweep Unframing(const Sweep& s) {
   return {.in = Framing(s).out, .out = s.in, .padding = -s.padding};
+}
+
+int64_t OutputCount(const ConvOp& op) {
+  const Sweep &h = op.height, &w = op.width;
+  if (op.pass == ConvOp::kForward) return op.batch * h.out * w.out * op.out_channels;
+  if (op.pass == ConvOp::kData) return op.batch * h.in * w.in * op.in_channels;
+  return op.out_channels * (op.in_channels / op.groups) * h.kernel * w.kernel;
+}
+
+void RunBias(Device& device, const ConvOp& op, const KernelArgs& args) {
+  if (op.has_bias) device.Run(OutputCount(op), AddBias{op.out_channels, args.in(2), args.out()});
+}
+
+std::string Describe(const ConvOp& op) {
+  constexpr const char* kPasses[] = {"forward pass", "input gradient", "weight gradient"};
+  const Sweep &h = op.height, &w = op.width;
+  return absl::StrFormat(
+      "the %s of a convolution from [%d, %d, %d, %d] to %d channels (kernel %dx%d, stride %dx%d, "
+      "dilation %dx%d, %d groups)",
+      kPasses[op.pass], op.batch, op.in_channels, h.in, w.in, op.out_channels, h.kernel, w.kernel,
+      h.stride, w.stride, h.dilation, w.dilation, op.groups);
 }
 
 // The three passes differ in their functions' names and in the order of their arguments. All take
@@ -75,7 +98,7 @@ class ConvKernel : public Kernel {
     if (std::max(pixels * op_.batch, 1.0 * weights_) > INT32_MAX) {
       return Exhausted("cuDNN takes tensors of at most 2^31 elements; lower --batch_size");
     }
-    GW_RETURN_IF_ERROR(Describe());
+    GW_RETURN_IF_ERROR(SetDescriptors());
     return ChooseAlgorithm();
   }
 
@@ -89,7 +112,11 @@ class ConvKernel : public Kernel {
     const bool to_weights = op_.pass == ConvOp::kWeights;
     float* const x = to_data ? args.out() : const_cast<float*>(args.in(forward ? 0 : 1));
     float* const y = forward ? args.out() : const_cast<float*>(args.in(0));
-    if (!to_weights) device_.Run(weights_, Copy{channels_last_, false, args.in(1), weights});
+    // With one tap or one channel, both orders are the same.
+    const bool arranges = taps_ > 1 && group_in_ > 1;
+    if (!arranges) weights = to_weights ? args.out() : const_cast<float*>(args.in(1));
+    if (arranges && !to_weights)
+      device_.Run(weights_, Copy{channels_last_, false, args.in(1), weights});
     if (framed_ && !to_data) Move(Framing(op_.height), Framing(op_.width), x, frame);
 
     const auto [a_type, b_type, out_type] = Types();
@@ -101,12 +128,10 @@ class ConvKernel : public Kernel {
                         frame + FrameFloats(), workspace_bytes_, &zero, out_type, out),
                  "cuDNN's convolution"));
 
-    if (to_weights) device_.Run(weights_, Copy{channels_last_, true, weights, args.out()});
+    if (arranges && to_weights)
+      device_.Run(weights_, Copy{channels_last_, true, weights, args.out()});
     if (framed_ && to_data) Move(Unframing(op_.height), Unframing(op_.width), frame, x);
-    if (op_.has_bias) {
-      device_.Run(op_.batch * op_.height.out * op_.width.out * op_.out_channels,
-                  AddBias{op_.out_channels, args.in(2), y});
-    }
+    RunBias(device_, op_, args);
   }
 
  private:
@@ -126,7 +151,7 @@ class ConvKernel : public Kernel {
                 Reframe{op_.in_channels, height, width, from, to});
   }
 
-  absl::Status Describe() {
+  absl::Status SetDescriptors() {
     const Sweep &h = op_.height, &w = op_.width;
     GW_RETURN_IF_ERROR(GW_CUDA(cudnnCreateTensorDescriptor, x_.out()));
     GW_RETURN_IF_ERROR(GW_CUDA(cudnnCreateTensorDescriptor, y_.out()));
@@ -154,9 +179,10 @@ class ConvKernel : public Kernel {
     const auto [a, b, out] = Types();
     typename P::Ranked ranked[32];
     int count = 0;
-    GW_RETURN_IF_ERROR(
-        ToStatus(P::Rank(device_.cudnn, a, b, conv_, out, std::size(ranked), &count, ranked),
-                 "cuDNN's heuristics"));
+    // Without a ranking, the exact ones are still worth a try.
+    if (P::Rank(device_.cudnn, a, b, conv_, out, std::size(ranked), &count, ranked) !=
+        CUDNN_STATUS_SUCCESS)
+      count = 0;
     std::vector<typename P::Algorithm> candidates;
     for (const auto& one : absl::MakeSpan(ranked, count)) {
       const bool exact = std::count(std::begin(P::kExact), std::end(P::kExact), one.algo) > 0;
@@ -181,10 +207,7 @@ class ConvKernel : public Kernel {
       if (bytes <= kModest) break;
     }
     if (workspace_bytes_ != SIZE_MAX) return absl::OkStatus();
-    return Annotate(refusal,
-                    device_.options.deterministic
-                        ? "no deterministic algorithm suits this convolution; try --nodeterministic"
-                        : "no algorithm suits this convolution");
+    return absl::UnimplementedError(refusal.message());
   }
 
   Device& device_;
@@ -205,8 +228,15 @@ class ConvKernel : public Kernel {
 template <typename P>
 Made Make(Device& device, const ConvOp& op) {
   auto kernel = std::make_unique<ConvKernel<P>>(device, op);
-  GW_RETURN_IF_ERROR(kernel->Prepare());
-  return kernel;
+  const absl::Status status = kernel->Prepare();
+  if (status.ok()) return kernel;
+  if (!absl::IsUnimplemented(status)) return Annotate(status, Describe(op));
+  Log(absl::StrCat("warning: a slow kernel computes ", Describe(op),
+                   ", since no algorithm suits it: ", status.message()));
+  return PlainKernel(op, [&device](const ConvOp& op, const KernelArgs& args) {
+    device.Run(OutputCount(op), DirectConv{op, args.in(0), args.in(1), args.out()});
+    RunBias(device, op, args);
+  });
 }
 
 }  // namespace

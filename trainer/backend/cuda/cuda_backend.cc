@@ -22,7 +22,7 @@ absl::StatusOr<int> ChooseGpu(const CudaOptions& options) {
   if (code == cudaErrorNoDevice || (code == cudaSuccess && count == 0)) {
     return Refused("no GPU is visible; is CUDA_VISIBLE_DEVICES set?");
   }
-  GW_RETURN_IF_ERROR(ToStatus(code, "cudaGetDeviceCount"));
+  if (code != cudaSuccess) return Refused(ToStatus(code, "CUDA does not start").message());
   const int gpu = options.gpu.value_or(options.local_rank % count);
   if (gpu >= count) return Refused("this process sees only ", Count(count, "GPU"));
   return gpu;
@@ -114,6 +114,7 @@ class CudaBackend : public Backend {
   }
 
   absl::Status Synchronize() override {
+    Record(GW_CUDA(cudaStreamSynchronize, uploads_));
     Record(GW_CUDA(cudaStreamSynchronize, downloads_));
     callbacks_.clear();
     return Wait();

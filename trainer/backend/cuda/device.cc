@@ -14,9 +14,10 @@ absl::Status ToStatus(cudaError_t code, const char* call) {
   if (code == cudaSuccess) return absl::OkStatus();
   // Otherwise the next launch would report it again.
   cudaGetLastError();
-  return {code == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
-                                            : absl::StatusCode::kInternal,
-          absl::StrCat(call, ": ", cudaGetErrorString(code))};
+  const std::string text = absl::StrCat(call, ": ", cudaGetErrorString(code));
+  if (code == cudaErrorNoKernelImageForDevice || code == cudaErrorUnsupportedPtxVersion)
+    return Refused(text);
+  return code == cudaErrorMemoryAllocation ? Exhausted(text) : absl::InternalError(text);
 }
 
 absl::Status ToStatus(cublasStatus_t code, const char* call) {
@@ -26,7 +27,9 @@ absl::Status ToStatus(cublasStatus_t code, const char* call) {
 
 absl::Status ToStatus(cudnnStatus_t code, const char* call) {
   if (code == CUDNN_STATUS_SUCCESS) return absl::OkStatus();
-  return absl::InternalError(absl::StrCat(call, ": ", cudnnGetErrorString(code)));
+  char reason[512] = {};
+  cudnnGetLastErrorString(reason, sizeof reason);
+  return absl::InternalError(absl::StrCat(call, ": ", cudnnGetErrorString(code), " ", reason));
 }
 
 Reduction::Reduction(Around axis) : axis_(axis) {

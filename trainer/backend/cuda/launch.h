@@ -6,6 +6,7 @@
 #include <cuda_runtime_api.h>
 
 #include "trainer/backend/batch_norm.h"
+#include "trainer/backend/cuda/bodies/conv.h"
 #include "trainer/backend/cuda/bodies/elementwise.h"
 #include "trainer/backend/cuda/bodies/loss.h"
 #include "trainer/backend/cuda/bodies/moves.h"
@@ -48,6 +49,7 @@ cudaError_t Launch(cudaStream_t stream, Geometry geometry, const Body& body);
   GW_INSTANTIATE_LAUNCH(BatchNormElement); \
   GW_INSTANTIATE_LAUNCH(Binary);           \
   GW_INSTANTIATE_LAUNCH(Copy);             \
+  GW_INSTANTIATE_LAUNCH(DirectConv);       \
   GW_INSTANTIATE_LAUNCH(Dropout);          \
   GW_INSTANTIATE_LAUNCH(Gather);           \
   GW_INSTANTIATE_LAUNCH(LossElement);      \

@@ -40,16 +40,19 @@ absl::StatusOr<OpenedDevice> OpenCudaPlugin(const std::string& given, const Cuda
                       given.empty() ? FindPlugin() : fs::absolute(given).string());
   // It is never unloaded, since memory that it has handed out may outlive its back end.
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  const auto code =
+      given.empty() ? absl::StatusCode::kFailedPrecondition : absl::StatusCode::kInvalidArgument;
   if (library == nullptr) {
-    return Refused("the CUDA plugin does not load: ", dlerror(),
-                   "; LD_LIBRARY_PATH can name the folders of cuBLAS and cuDNN");
+    return absl::Status(code,
+                        absl::StrCat("the CUDA plugin does not load: ", dlerror(),
+                                     "; LD_LIBRARY_PATH can name the folders of cuBLAS and cuDNN"));
   }
   const auto version =
       reinterpret_cast<decltype(&GradwireCudaVersion)>(dlsym(library, "GradwireCudaVersion"));
   const auto open =
       reinterpret_cast<decltype(&GradwireOpenCuda)>(dlsym(library, "GradwireOpenCuda"));
   if (version == nullptr || open == nullptr || absl::string_view(version()) != kVersion) {
-    return Refused(path, " is not the CUDA plugin of Gradwire ", kVersion);
+    return absl::Status(code, absl::StrCat(path, " is not the CUDA plugin of Gradwire ", kVersion));
   }
   absl::StatusOr<OpenedDevice> opened;
   open(options, &opened);

@@ -27,8 +27,9 @@ struct OpenedDevice {
   std::string name;
 };
 
-// Loads the plugin at `path`, or if that is empty the one beside this program or on PATH. An error
-// says what is missing.
+// Loads the plugin at `path`, or if that is empty the one beside this program or on PATH.
+// FAILED_PRECONDITION says what the machine lacks. Any other error is one of a GPU that is there,
+// or of `path`.
 absl::StatusOr<OpenedDevice> OpenCudaPlugin(const std::string& path, const CudaOptions& options);
 
 // What the plugin exports.
