@@ -1,6 +1,8 @@
 #include "common/base/file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -65,6 +67,22 @@ absl::StatusOr<std::string> ReadFile(const std::string& path, size_t max_bytes) 
     if (bytes.size() > max_bytes) return Exhausted(path, " is larger than ", max_bytes, " bytes");
   }
   return bytes;
+}
+
+absl::StatusOr<MappedFile> MapFile(const std::string& path) {
+  if (std::error_code ignored; !fs::is_regular_file(path, ignored) || fs::is_empty(path, ignored)) {
+    GW_ASSIGN_OR_RETURN(std::string bytes, ReadFile(path));
+    const auto owner = std::make_shared<const std::string>(std::move(bytes));
+    return MappedFile{*owner, owner};
+  }
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  struct stat about {};
+  if (!file.valid() || fstat(file.get(), &about) != 0) return SystemError("cannot read " + path);
+  const size_t size = about.st_size;
+  void* memory = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.get(), 0);
+  if (memory == MAP_FAILED) return SystemError("cannot read " + path);
+  return MappedFile{{static_cast<const char*>(memory), size},
+                    {memory, [size](void* mapped) { munmap(mapped, size); }}};
 }
 
 absl::StatusOr<Descriptor> CreateFile(const std::string& path) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <utility>
 
@@ -31,6 +32,14 @@ class Descriptor {
 // Every error below names the file.
 
 absl::StatusOr<std::string> ReadFile(const std::string& path, size_t max_bytes = SIZE_MAX);
+
+// A file's bytes, of which only the pages in use take memory. The file must not be changed in
+// place.
+struct MappedFile {
+  absl::string_view bytes;
+  std::shared_ptr<const void> owner;
+};
+absl::StatusOr<MappedFile> MapFile(const std::string& path);
 
 // Creates or empties `path` for writing, and makes its folder if need be.
 absl::StatusOr<Descriptor> CreateFile(const std::string& path);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/base/report.h"
@@ -151,6 +152,22 @@ absl::Status CheckRange(absl::string_view flag, int64_t value, int64_t min, int6
   if (value < min) return Invalid("--", flag, " must be at least ", min, ", not ", value);
   if (value > max) return Invalid("--", flag, " must be at most ", max, ", not ", value);
   return absl::OkStatus();
+}
+
+absl::StatusOr<int64_t> ParseBytes(absl::string_view flag, absl::string_view text, int64_t min) {
+  absl::string_view digits = text;
+  double unit = 1, power = 1, number = 0;
+  for (const char* name : {"KB", "MB", "GB", "TB"}) {
+    power *= 1024;
+    if (!absl::EndsWithIgnoreCase(text, name)) continue;
+    digits.remove_suffix(2);
+    unit = power;
+  }
+  if (absl::SimpleAtod(digits, &number) && number * unit >= min && number * unit < 0x1p62) {
+    return number * unit;
+  }
+  return Invalid("--", flag, " needs ", Count(min, "byte"),
+                 " or more, such as 4096, 4KB or 256MB, not '", text, "'");
 }
 
 absl::Status CheckChoice(absl::string_view flag, absl::string_view value,

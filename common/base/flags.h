@@ -109,5 +109,7 @@ class FlagSet {
 absl::Status CheckRange(absl::string_view flag, int64_t value, int64_t min, int64_t max);
 absl::Status CheckChoice(absl::string_view flag, absl::string_view value,
                          absl::Span<const absl::string_view> choices);
+// A number of bytes, with KB, MB, GB or TB as powers of 1024.
+absl::StatusOr<int64_t> ParseBytes(absl::string_view flag, absl::string_view text, int64_t min);
 
 }  // namespace gradwire

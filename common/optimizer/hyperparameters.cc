@@ -34,6 +34,13 @@ absl::Status Validate(const v1::Optimizer& optimizer) {
     case v1::Optimizer::kAdagrad:
       GW_RETURN_IF_ERROR(CheckNotNegative("eps", optimizer.adagrad().eps()));
       return CheckRates(optimizer.adagrad());
+    case v1::Optimizer::kFtrl:
+      if (const float beta = optimizer.ftrl().beta(); !std::isfinite(beta) || beta <= 0) {
+        return Invalid("ftrl_beta must be finite and above 0, not ", beta);
+      }
+      GW_RETURN_IF_ERROR(CheckNotNegative("ftrl_l1", optimizer.ftrl().l1()));
+      GW_RETURN_IF_ERROR(CheckNotNegative("ftrl_l2", optimizer.ftrl().l2()));
+      return CheckRates(optimizer.ftrl());
     case v1::Optimizer::KIND_NOT_SET:
       break;
   }
@@ -48,6 +55,11 @@ UpdateRule RuleOf(const v1::Optimizer& optimizer, uint64_t count) {
   if (optimizer.has_adagrad()) {
     const v1::Adagrad& adagrad = optimizer.adagrad();
     return {Adagrad{adagrad.eps()}, adagrad.lr(), adagrad.weight_decay()};
+  }
+  if (optimizer.has_ftrl()) {
+    const v1::Ftrl& ftrl = optimizer.ftrl();
+    return {Ftrl{ftrl.beta(), ftrl.lr() * ftrl.l1(), ftrl.lr() * ftrl.l2()}, ftrl.lr(),
+            ftrl.weight_decay()};
   }
   const v1::Adam& given = optimizer.adam();
   Adam adam{.eps = given.eps()};
@@ -84,6 +96,8 @@ UpdateRule RuleFor(const v1::Hyperparameters& hyperparameters, uint32_t group, u
   }
   return rule;
 }
+
+uint32_t StatesOf(const v1::Optimizer& optimizer) { return RuleOf(optimizer, 1).slots(); }
 
 absl::Status NotFinite(absl::string_view tensor, uint64_t step, std::optional<uint32_t> trainer) {
   if (!trainer)

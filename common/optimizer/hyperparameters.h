@@ -19,6 +19,9 @@ absl::Status CheckSameKinds(const v1::Hyperparameters& before, const v1::Hyperpa
 UpdateRule RuleFor(const v1::Hyperparameters& hyperparameters, uint32_t group, uint64_t count,
                    double sum_of_squares);
 
+// How many numbers of state a valid optimizer keeps for each weight.
+uint32_t StatesOf(const v1::Optimizer& optimizer);
+
 // The error of an update whose result is not finite, because of `trainer`'s gradient if that is
 // set.
 absl::Status NotFinite(absl::string_view tensor, uint64_t step, std::optional<uint32_t> trainer);

@@ -35,6 +35,9 @@ struct Elements {
   HWY_INLINE hn::Vec<D> Times(float factor, hn::Vec<D> x) const {
     return hn::Mul(hn::Set(d, factor), x);
   }
+  HWY_INLINE hn::Vec<D> Descend(float lr, hn::Vec<D> direction) const {
+    return hn::Sub(weight, Times(lr, direction));
+  }
   HWY_INLINE hn::Vec<D> Load(const float* array) const { return hn::LoadU(d, array + i); }
   HWY_INLINE hn::Vec<D> Store(hn::Vec<D> x, float* array) {
     hn::StoreU(x, d, array + i);
@@ -43,19 +46,21 @@ struct Elements {
   }
 };
 
-// These update the state, and return what the rate multiplies.
+// These update the state, and return the new weights.
 
 template <typename D>
-HWY_INLINE hn::Vec<D> Direction(const Sgd& sgd, const UpdateBuffers& buffers, Elements<D>& v) {
-  if (sgd.momentum == 0) return v.gradient;
+HWY_INLINE hn::Vec<D> Step(const Sgd& sgd, float lr, const UpdateBuffers& buffers, Elements<D>& v) {
+  if (sgd.momentum == 0) return v.Descend(lr, v.gradient);
   float* velocities = buffers.slots[0];
   const auto velocity =
       v.Store(hn::Add(v.Times(sgd.momentum, v.Load(velocities)), v.gradient), velocities);
-  return sgd.nesterov ? hn::Add(v.gradient, v.Times(sgd.momentum, velocity)) : velocity;
+  return v.Descend(lr,
+                   sgd.nesterov ? hn::Add(v.gradient, v.Times(sgd.momentum, velocity)) : velocity);
 }
 
 template <typename D>
-HWY_INLINE hn::Vec<D> Direction(const Adam& adam, const UpdateBuffers& buffers, Elements<D>& v) {
+HWY_INLINE hn::Vec<D> Step(const Adam& adam, float lr, const UpdateBuffers& buffers,
+                           Elements<D>& v) {
   const auto [means, squares] = buffers.slots;
   const auto old_mean = v.Load(means);
   const auto mean =
@@ -65,15 +70,32 @@ HWY_INLINE hn::Vec<D> Direction(const Adam& adam, const UpdateBuffers& buffers, 
                               squares);
   v.weight = v.Times(adam.shrink, v.weight);
   const auto root = hn::Div(hn::Sqrt(square), hn::Set(v.d, adam.root_correction));
-  return hn::Div(mean, hn::Add(root, hn::Set(v.d, adam.eps)));
+  return v.Descend(lr, hn::Div(mean, hn::Add(root, hn::Set(v.d, adam.eps))));
 }
 
 template <typename D>
-HWY_INLINE hn::Vec<D> Direction(const Adagrad& adagrad, const UpdateBuffers& buffers,
-                                Elements<D>& v) {
+HWY_INLINE hn::Vec<D> Step(const Adagrad& adagrad, float lr, const UpdateBuffers& buffers,
+                           Elements<D>& v) {
   float* sums = buffers.slots[0];
   const auto sum = v.Store(hn::Add(v.Load(sums), hn::Mul(v.gradient, v.gradient)), sums);
-  return hn::Div(v.gradient, hn::Add(hn::Sqrt(sum), hn::Set(v.d, adagrad.eps)));
+  return v.Descend(lr, hn::Div(v.gradient, hn::Add(hn::Sqrt(sum), hn::Set(v.d, adagrad.eps))));
+}
+
+template <typename D>
+HWY_INLINE hn::Vec<D> Step(const Ftrl& ftrl, float lr, const UpdateBuffers& buffers,
+                           Elements<D>& v) {
+  const auto [sums, linears] = buffers.slots;
+  const auto old_sum = v.Load(sums);
+  const auto root = hn::Sqrt(v.Store(hn::Add(old_sum, hn::Mul(v.gradient, v.gradient)), sums));
+  const auto old_linear = hn::IfThenElse(hn::Eq(old_sum, hn::Zero(v.d)),
+                                         v.Times(-ftrl.beta, v.weight), v.Load(linears));
+  const auto linear = v.Store(hn::Sub(hn::Add(old_linear, v.Times(lr, v.gradient)),
+                                      hn::Mul(hn::Sub(root, hn::Sqrt(old_sum)), v.weight)),
+                              linears);
+  const auto l1 = hn::Set(v.d, ftrl.l1);
+  const auto excess = hn::Sub(hn::CopySign(l1, linear), linear);
+  return hn::IfThenElseZero(hn::Gt(hn::Abs(linear), l1),
+                            hn::Div(excess, hn::Add(root, hn::Set(v.d, ftrl.beta + ftrl.l2))));
 }
 
 // Updates whole vectors from `next` on, and advances it. The arguments are copies, so that the
@@ -87,28 +109,69 @@ HWY_INLINE bool UpdateVectors(D d, const Kind kind, const UpdateRule rule, Gradi
     v.gradient = v.Times(rule.scale, Merge(d, gradients, v.i));
     if (rule.weight_decay != 0)
       v.gradient = hn::Add(v.gradient, v.Times(rule.weight_decay, v.weight));
-    const auto direction = Direction(kind, buffers, v);
-    v.Store(hn::Sub(v.weight, v.Times(rule.lr, direction)), buffers.new_weights);
+    v.Store(Step(kind, rule.lr, buffers, v), buffers.new_weights);
   }
   next = v.i;
   return hn::AllFalse(d, hn::IsNaN(v.poison));
 }
 
 template <typename Kind>
-bool UpdateAs(const Kind& kind, const UpdateRule& rule, Gradients gradients,
-              const UpdateBuffers& buffers) {
+HWY_INLINE bool UpdateRun(const Kind& kind, const UpdateRule& rule, Gradients gradients,
+                          const UpdateBuffers& buffers) {
   size_t next = 0;
   const bool body = UpdateVectors(hn::ScalableTag<float>(), kind, rule, gradients, buffers, next);
+  if (next == buffers.size) return body;
+  const bool rest = UpdateVectors(hn::CappedTag<float, 4>(), kind, rule, gradients, buffers, next);
   const bool tail = UpdateVectors(hn::CappedTag<float, 1>(), kind, rule, gradients, buffers, next);
-  return body && tail;
+  return body && rest && tail;
 }
 
+// A class and not a lambda, which would lose the instruction set.
+struct RunUpdater {
+  template <typename Kind>
+  bool operator()(const Kind& kind) const {
+    return UpdateRun(kind, rule, gradients, buffers);
+  }
+
+  const UpdateRule& rule;
+  Gradients gradients;
+  const UpdateBuffers& buffers;
+};
+
+struct RowUpdater {
+  template <typename Kind>
+  bool operator()(const Kind& kind) const {
+    constexpr size_t kAhead = 16, kLine = 16, kMostLines = 4;
+    const size_t wanted = std::min((1 + slots) * width, kLine * kMostLines);
+    bool finite = true;
+    for (size_t i = 0; i < rows.size(); ++i) {
+      const float* soon = i + kAhead < rows.size() ? rows[i + kAhead] : nullptr;
+      for (size_t at = 0; soon != nullptr && at < wanted; at += kLine)
+        __builtin_prefetch(soon + at);
+      float* row = rows[i];
+      if (row == nullptr) continue;
+      const WeightedGradient own{gradient.values + i * width, gradient.weight};
+      UpdateBuffers buffers{row, row, {}, width};
+      for (size_t slot = 0; slot < slots; ++slot) buffers.slots[slot] = row + (slot + 1) * width;
+      finite &= UpdateRun(kind, rule, {&own, 1}, buffers);
+    }
+    return finite;
+  }
+
+  const UpdateRule& rule;
+  size_t slots;
+  WeightedGradient gradient;
+  absl::Span<float* const> rows;
+  size_t width;
+};
+
 bool Update(const UpdateRule& rule, Gradients gradients, const UpdateBuffers& buffers) {
-  if (const auto* adam = std::get_if<Adam>(&rule.kind))
-    return UpdateAs(*adam, rule, gradients, buffers);
-  if (const auto* sgd = std::get_if<Sgd>(&rule.kind))
-    return UpdateAs(*sgd, rule, gradients, buffers);
-  return UpdateAs(std::get<Adagrad>(rule.kind), rule, gradients, buffers);
+  return std::visit(RunUpdater{rule, gradients, buffers}, rule.kind);
+}
+
+bool UpdateRows(const UpdateRule& rule, WeightedGradient gradient, absl::Span<float* const> rows,
+                size_t width) {
+  return std::visit(RowUpdater{rule, rule.slots(), gradient, rows, width}, rule.kind);
 }
 
 // Element i goes to sum i % 16 at every width.
@@ -140,15 +203,21 @@ HWY_AFTER_NAMESPACE();
 namespace gradwire {
 
 HWY_EXPORT(Update);
+HWY_EXPORT(UpdateRows);
 HWY_EXPORT(Squares);
 
 size_t UpdateRule::slots() const {
   if (const auto* sgd = std::get_if<Sgd>(&kind)) return sgd->momentum != 0;
-  return std::holds_alternative<Adam>(kind) ? 2 : 1;
+  return std::holds_alternative<Adagrad>(kind) ? 1 : 2;
 }
 
 bool ApplyUpdate(const UpdateRule& rule, Gradients gradients, const UpdateBuffers& buffers) {
   return HWY_DYNAMIC_DISPATCH(Update)(rule, gradients, buffers);
+}
+
+bool ApplyToRows(const UpdateRule& rule, WeightedGradient gradient, absl::Span<float* const> rows,
+                 size_t width) {
+  return HWY_DYNAMIC_DISPATCH(UpdateRows)(rule, gradient, rows, width);
 }
 
 double SumOfSquares(Gradients gradients, size_t size) {

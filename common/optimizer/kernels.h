@@ -41,9 +41,16 @@ struct Adagrad {
   float eps = 0;
 };
 
+// The two penalties are multiplied by the rate.
+struct Ftrl {
+  float beta = 1;
+  float l1 = 0;
+  float l2 = 0;
+};
+
 // One update of one tensor.
 struct UpdateRule {
-  std::variant<Sgd, Adam, Adagrad> kind;
+  std::variant<Sgd, Adam, Adagrad, Ftrl> kind;
   float lr = 0;
   // Adds this times the weights to the gradient.
   float weight_decay = 0;
@@ -67,6 +74,11 @@ struct UpdateBuffers {
 
 // Merges and updates in one pass. Returns false if a new weight or state is NaN or infinite.
 bool ApplyUpdate(const UpdateRule& rule, Gradients gradients, const UpdateBuffers& buffers);
+
+// The same for scattered rows, each `width` weights and then as many of each state. `gradient` has
+// one row for each of them, and a null row is skipped.
+bool ApplyToRows(const UpdateRule& rule, WeightedGradient gradient, absl::Span<float* const> rows,
+                 size_t width);
 
 // Of the merged gradient.
 double SumOfSquares(Gradients gradients, size_t size);

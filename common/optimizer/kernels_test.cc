@@ -2,6 +2,7 @@
 
 #include <hwy/targets.h>
 
+#include <algorithm>
 #include <cmath>
 #include <random>
 
@@ -29,10 +30,18 @@ const UpdateRule kRules[] = {{Sgd{}, 0.1f},
                              {Sgd{0.9f, true}, 0.1f, 0.01f, 0.3f},
                              {Adam{0.1f, 0.999f, 0.001f, 0.3f, 1e-8f}, 0.1f, 0.01f},
                              {Adam{0.1f, 0.999f, 0.001f, 0.3f, 1e-8f, 0.99f}, 0.1f, 0, 0.3f},
-                             {Adagrad{1e-10f}, 0.1f, 0.01f}};
+                             {Adagrad{1e-10f}, 0.1f, 0.01f},
+                             {Ftrl{0.5f, 0.2f, 0.1f}, 0.1f}};
 
 void UpdateOne(const UpdateRule& rule, float merged, float& weight, float& first, float& second) {
   float change = merged * rule.scale + rule.weight_decay * weight;
+  if (const auto* ftrl = std::get_if<Ftrl>(&rule.kind)) {
+    if (first == 0) second = -ftrl->beta * weight;
+    const float old_root = std::sqrt(first), root = std::sqrt(first += change * change);
+    second = second + rule.lr * change - (root - old_root) * weight;
+    weight = (std::clamp(second, -ftrl->l1, ftrl->l1) - second) / (root + (ftrl->beta + ftrl->l2));
+    return;
+  }
   if (const auto* adam = std::get_if<Adam>(&rule.kind)) {
     first += adam->mean_gain * (change - first);
     second = adam->square_keep * second + adam->square_gain * (change * change);
@@ -64,6 +73,25 @@ TEST_P(KernelsTest, UpdatesHaveTheBitsOfTheScalarFormulas) {
             rule, {{a.data(), 0.7f}, {b.data(), 0.2f}},
             {state[0].data(), state[0].data(), {state[1].data(), state[2].data()}, size}));
         EXPECT_EQ(state, expected);
+      }
+    }
+  }
+}
+
+TEST_P(KernelsTest, RowsHaveTheBitsOfTheScalarFormulas) {
+  for (const UpdateRule& rule : kRules) {
+    for (const size_t width : {1, 4, 16, 29}) {
+      std::vector<float> row = Noise(width, 0);
+      row.resize(3 * width);
+      std::vector<float> expected = row;
+      for (const int step : {1, 2}) {
+        const std::vector<float> gradients = Noise(2 * width, step);
+        for (size_t i = 0; i < width; ++i) {
+          UpdateOne(rule, gradients[width + i] * 0.5f, expected[i], expected[width + i],
+                    expected[2 * width + i]);
+        }
+        EXPECT_TRUE(ApplyToRows(rule, {gradients.data(), 0.5f}, {nullptr, row.data()}, width));
+        EXPECT_EQ(row, expected);
       }
     }
   }

@@ -13,6 +13,9 @@ inline constexpr int64_t kMaxBlockBytes = 64 << 20;
 inline constexpr int kMaxBlocks = 1 << 20;
 inline constexpr int kMaxPservers = 1024;
 inline constexpr int kMaxTrainers = 1024;
+inline constexpr int kMaxTables = 4096;
+inline constexpr int kMaxRowWidth = 1 << 16;
+inline constexpr size_t kMaxRowBytes = 96 << 20;
 
 // Blocks share a message until it holds this much.
 inline constexpr size_t kMessageTargetBytes = 256 << 10;

@@ -38,6 +38,32 @@ absl::Status Cut(const v1::Program& program, int64_t block_size, v1::TrainerProg
   return absl::OkStatus();
 }
 
+absl::Status AddTables(const v1::Program& program, const TranspileOptions& options,
+                       v1::TrainerProgram& trainer) {
+  if (program.tables_size() > kMaxTables)
+    return Invalid("a model has at most ", kMaxTables, " tables");
+  for (const v1::Table& table : program.tables()) {
+    if (table.width() < 1 || table.width() > kMaxRowWidth) {
+      return Invalid("table ", table.name(), ": its width must be from 1 to ", kMaxRowWidth);
+    }
+    const size_t index = trainer.tables_size();
+    const auto optimizer = index < options.table_optimizers.size()
+                               ? options.table_optimizers[index]
+                               : TranspileOptions::TableOptimizer();
+    v1::TableSpec& spec = *trainer.add_tables();
+    spec.set_name(table.name());
+    spec.set_width(table.width());
+    spec.set_group(optimizer.group);
+    spec.set_states(optimizer.states);
+    if (table.frozen()) continue;
+    spec.set_uniform(table.uniform());
+    spec.set_constant(table.constant());
+    spec.set_key(Fingerprint(table.name(), options.seed));
+    *spec.mutable_limits() = table.limits();
+  }
+  return absl::OkStatus();
+}
+
 void Balance(int pservers, v1::TrainerProgram& trainer) {
   std::vector<v1::Block*> blocks(trainer.mutable_blocks()->pointer_begin(),
                                  trainer.mutable_blocks()->pointer_end());
@@ -51,7 +77,7 @@ void Balance(int pservers, v1::TrainerProgram& trainer) {
   }
 }
 
-void Place(const TranspileOptions& options, v1::TrainerProgram& trainer) {
+void PlaceBlocks(const TranspileOptions& options, v1::TrainerProgram& trainer) {
   if (options.placement == Placement::kBalanced) return Balance(options.pservers, trainer);
   for (v1::Block& block : *trainer.mutable_blocks()) {
     const uint64_t key = options.placement == Placement::kHash
@@ -74,9 +100,14 @@ absl::StatusOr<v1::Plan> Transpile(const v1::Program& program, const TranspileOp
   v1::TrainerProgram& trainer = *plan.mutable_trainer();
   *trainer.mutable_program() = program;
   GW_RETURN_IF_ERROR(Cut(program, options.block_bytes / 4, trainer));
-  Place(options, trainer);
+  PlaceBlocks(options, trainer);
+  GW_RETURN_IF_ERROR(AddTables(program, options, trainer));
   for (int i = 0; i < options.pservers; ++i) {
-    *plan.add_pservers()->mutable_tensors() = trainer.tensors();
+    v1::PserverProgram& pserver = *plan.add_pservers();
+    *pserver.mutable_tensors() = trainer.tensors();
+    *pserver.mutable_tables() = trainer.tables();
+    pserver.set_relaxed(options.relaxed);
+    pserver.set_table_memory(options.table_memory);
   }
   for (const v1::Block& block : trainer.blocks()) {
     *plan.mutable_pservers(block.pserver())->add_blocks() = block;

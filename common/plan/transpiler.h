@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "proto/plan.pb.h"
@@ -21,10 +22,23 @@ struct TranspileOptions {
   // Rounded down to whole floats; from 4 bytes to 64 MiB.
   int64_t block_bytes = 1 << 20;
   Placement placement = Placement::kBalanced;
+  // The job's, from which tables draw their new rows.
+  uint64_t seed = 0;
+  // As in PserverProgram.
+  bool relaxed = false;
+  uint64_t table_memory = 0;
+  // For each of the program's tables. One that has none here is in group 0, with room for any
+  // state.
+  struct TableOptimizer {
+    uint32_t group = 0;
+    uint32_t states = 2;
+  };
+  std::vector<TableOptimizer> table_optimizers;
 };
 
 // Cuts the program's parameters into blocks and places them. A pure function, so each trainer works
-// out the same plan. It looks only at the parameters, and leaves the graph to the executor.
+// out the same plan. It looks only at the parameters and tables, and leaves the graph to the
+// executor.
 absl::StatusOr<v1::Plan> Transpile(const v1::Program& program, const TranspileOptions& options);
 
 }  // namespace gradwire

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "common/base/file.h"
+#include "absl/strings/strip.h"
 #include "common/base/fingerprint.h"
 #include "common/base/report.h"
 #include "common/tensor/half.h"
@@ -16,90 +16,159 @@ static_assert(std::endian::native == std::endian::little);
 
 using nlohmann::json;
 
+// What follows the header, and how much of it the tensors so far take.
+struct Data {
+  // Of a tensor with this many elements of `size` bytes.
+  absl::StatusOr<absl::string_view> Claim(const json& entry, size_t count, size_t size) {
+    const auto [begin, end] = entry.at("data_offsets").get<std::pair<uint64_t, uint64_t>>();
+    if (begin > end || end - begin != count * size) {
+      return Invalid("its offsets do not fit shape ", FormatShape(entry.at("shape").get<Shape>()));
+    }
+    if (end > bytes.size()) return Invalid("the file ends inside it");
+    claimed += end - begin;
+    if (claimed > bytes.size()) return Invalid("it overlaps another");
+    return bytes.substr(begin, end - begin);
+  }
+
+  absl::string_view bytes;
+  size_t claimed = 0;
+};
+
 template <typename T>
-absl::StatusOr<Tensor> ParseTensor(const json& entry, absl::string_view data, size_t& claimed) {
+absl::StatusOr<Tensor> ParseTensor(const json& entry, Data& data) {
   Tensor tensor{.shape = entry.at("shape").get<Shape>()};
   GW_RETURN_IF_ERROR(ValidateShape(tensor.shape));
-  const auto [begin, end] = entry.at("data_offsets").get<std::pair<uint64_t, uint64_t>>();
   const size_t count = ElementCount(tensor.shape);
-  if (begin > end || end - begin != count * sizeof(T)) {
-    return Invalid("its offsets do not fit shape ", FormatShape(tensor.shape));
-  }
-  if (end > data.size()) return Invalid("the file ends inside it");
-  claimed += end - begin;
-  if (claimed > data.size()) return Invalid("it overlaps another");
+  GW_ASSIGN_OR_RETURN(const absl::string_view bytes, data.Claim(entry, count, sizeof(T)));
   tensor.values.resize(count);
   for (size_t i = 0; i < count; ++i) {
     T value;
-    std::memcpy(&value, data.data() + begin + i * sizeof value, sizeof value);
+    std::memcpy(&value, bytes.data() + i * sizeof value, sizeof value);
     tensor.values[i] = static_cast<float>(value);
   }
   return tensor;
 }
 
-absl::StatusOr<Tensor> ParseFloats(const std::string& type, const json& entry,
-                                   absl::string_view data, size_t& claimed) {
-  if (type == "F32") return ParseTensor<float>(entry, data, claimed);
-  if (type == "F64") return ParseTensor<double>(entry, data, claimed);
-  if (type == "F16") return ParseTensor<Float16>(entry, data, claimed);
-  if (type == "BF16") return ParseTensor<BFloat16>(entry, data, claimed);
+bool HoldsFloats(const std::string& type) {
+  return type != "BOOL" && type[0] != 'I' && type[0] != 'U';
+}
+
+absl::StatusOr<Tensor> ParseFloats(const std::string& type, const json& entry, Data& data) {
+  if (type == "F32") return ParseTensor<float>(entry, data);
+  if (type == "F64") return ParseTensor<double>(entry, data);
+  if (type == "F16") return ParseTensor<Float16>(entry, data);
+  if (type == "BF16") return ParseTensor<BFloat16>(entry, data);
   return Invalid("its type ", Printable(type), " is not supported");
 }
 
-absl::StatusOr<std::map<std::string, Tensor>> Parse(absl::string_view bytes, Metadata* metadata) {
+template <typename T>
+std::vector<T> CopyOf(absl::string_view bytes) {
+  std::vector<T> values(bytes.size() / sizeof(T));
+  std::copy(bytes.begin(), bytes.end(), reinterpret_cast<char*>(values.data()));
+  return values;
+}
+
+absl::StatusOr<SavedTable> ParseTable(const json& ids, const json& rows, Data& data,
+                                      const MappedFile& file) {
+  const Shape shape = rows.at("shape").get<Shape>();
+  if ((ids.at("dtype") != "U64" && ids.at("dtype") != "I64") || rows.at("dtype") != "F32" ||
+      shape.size() != 2 || ids.at("shape").get<Shape>() != Shape{shape[0]}) {
+    return Invalid("it needs 64-bit ids, and a float32 row for each");
+  }
+  GW_RETURN_IF_ERROR(ValidateShape({shape[0] == 0 ? 1 : shape[0], shape[1]}));
+  const size_t count = shape[0], floats = count * shape[1];
+  GW_ASSIGN_OR_RETURN(const absl::string_view keys, data.Claim(ids, count, sizeof(uint64_t)));
+  GW_ASSIGN_OR_RETURN(const absl::string_view values, data.Claim(rows, floats, sizeof(float)));
+  if (reinterpret_cast<uintptr_t>(keys.data()) % alignof(uint64_t) != 0 ||
+      reinterpret_cast<uintptr_t>(values.data()) % alignof(float) != 0) {
+    return SavedTable::Of(shape[1], CopyOf<uint64_t>(keys), CopyOf<float>(values));
+  }
+  return SavedTable{shape[1],
+                    {reinterpret_cast<const uint64_t*>(keys.data()), count},
+                    {reinterpret_cast<const float*>(values.data()), floats},
+                    file.owner};
+}
+
+absl::StatusOr<Safetensors> Parse(const MappedFile& file) {
+  absl::string_view bytes = file.bytes;
   uint64_t header_size = 0;
   if (bytes.size() < sizeof header_size) return Invalid("too short for a safetensors file");
   std::memcpy(&header_size, bytes.data(), sizeof header_size);
   bytes.remove_prefix(sizeof header_size);
   if (header_size > bytes.size()) return Invalid("not a safetensors file, or cut short");
   const json header = json::parse(bytes.begin(), bytes.begin() + header_size);
-  bytes.remove_prefix(header_size);
+  Data data{bytes.substr(header_size)};
 
-  std::map<std::string, Tensor> tensors;
-  size_t claimed = 0;
+  Safetensors contents;
   for (const auto& [name, entry] : header.get_ref<const json::object_t&>()) {
     if (name == "__metadata__") {
-      if (metadata != nullptr && !entry.is_null()) *metadata = entry.get<Metadata>();
+      if (!entry.is_null()) contents.metadata = entry.get<Metadata>();
       continue;
     }
-    const std::string type = entry.at("dtype");
-    if (type == "BOOL" || type[0] == 'I' || type[0] == 'U') continue;
-    absl::StatusOr<Tensor> tensor = ParseFloats(type, entry, bytes, claimed);
-    if (!tensor.ok()) return Annotate(tensor.status(), "tensor " + Printable(name));
-    tensors[name] = *std::move(tensor);
+    const std::string type = entry.at("dtype"), stem(absl::StripSuffix(name, ".rows"));
+    if (const auto ids = header.find(stem + ".ids");
+        stem != name && ids != header.end() && !HoldsFloats(ids->at("dtype"))) {
+      const absl::StatusOr<SavedTable> table = ParseTable(*ids, entry, data, file);
+      if (!table.ok()) return Annotate(table.status(), "table " + Printable(stem));
+      contents.tables[stem] = *table;
+    } else if (HoldsFloats(type)) {
+      absl::StatusOr<Tensor> tensor = ParseFloats(type, entry, data);
+      if (!tensor.ok()) return Annotate(tensor.status(), "tensor " + Printable(name));
+      contents.tensors[name] = *std::move(tensor);
+    }
   }
-  return tensors;
+  return contents;
 }
 
 }  // namespace
 
+SavedTable SavedTable::Of(int64_t width, std::vector<uint64_t> ids, std::vector<float> values) {
+  const auto owner = std::make_shared<const std::pair<decltype(ids), decltype(values)>>(
+      std::move(ids), std::move(values));
+  return {width, owner->first, owner->second, owner};
+}
+
 absl::Status WriteSafetensors(const std::string& path,
                               const std::map<std::string, TensorView>& tensors,
-                              const Metadata& metadata) {
+                              const Metadata& metadata,
+                              const std::map<std::string, StreamedTable>& tables) {
   json header = json::object();
   if (!metadata.empty()) header["__metadata__"] = metadata;
-  std::vector<absl::string_view> pieces(2);
   uint64_t offset = 0;
+  const auto declare = [&](const std::string& name, const char* type, json shape, uint64_t bytes) {
+    const uint64_t begin = std::exchange(offset, offset + bytes);
+    header[name] = {
+        {"dtype", type}, {"shape", std::move(shape)}, {"data_offsets", {begin, offset}}};
+  };
+  // The ids come first, which aligns them.
+  for (const auto& [name, table] : tables) {
+    declare(name + ".ids", "U64", json::array({table.rows}), 8 * table.rows);
+  }
+  for (const auto& [name, table] : tables) {
+    declare(name + ".rows", "F32", {table.rows, table.width}, 4 * table.rows * table.width);
+  }
   for (const auto& [name, tensor] : tensors) {
-    pieces.push_back(AsBytes(tensor.values));
-    const uint64_t begin = std::exchange(offset, offset + pieces.back().size());
-    header[name] = {{"dtype", "F32"}, {"shape", tensor.shape}, {"data_offsets", {begin, offset}}};
+    declare(name, "F32", tensor.shape, 4 * tensor.values.size());
   }
   std::string text = header.dump(-1, ' ', false, json::error_handler_t::replace);
   text.resize((text.size() + 7) / 8 * 8, ' ');
   const uint64_t header_size = text.size();
-  pieces[0] = AsBytes(absl::MakeSpan(&header_size, 1));
-  pieces[1] = text;
-  return WriteFileAtomically(path, pieces);
+  return StreamFileAtomically(path, [&](const WriteBytes& write) {
+    GW_RETURN_IF_ERROR(write(AsBytes(absl::MakeSpan(&header_size, 1))));
+    GW_RETURN_IF_ERROR(write(text));
+    for (const auto& [name, table] : tables) GW_RETURN_IF_ERROR(table.write_ids(write));
+    for (const auto& [name, table] : tables) GW_RETURN_IF_ERROR(table.write_values(write));
+    for (const auto& [name, tensor] : tensors) GW_RETURN_IF_ERROR(write(AsBytes(tensor.values)));
+    return absl::OkStatus();
+  });
 }
 
-absl::StatusOr<std::map<std::string, Tensor>> ReadSafetensors(const std::string& path,
-                                                              Metadata* metadata) {
-  GW_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
+absl::StatusOr<Safetensors> ReadSafetensors(const std::string& path) {
+  GW_ASSIGN_OR_RETURN(const MappedFile file, MapFile(path));
   try {
-    auto tensors = Parse(bytes, metadata);
-    if (!tensors.ok()) return Annotate(tensors.status(), path);
-    return tensors;
+    auto contents = Parse(file);
+    if (!contents.ok()) return Annotate(contents.status(), path);
+    return contents;
   } catch (const json::exception& error) {
     return Invalid(path, ": malformed safetensors header: ", Printable(error.what()));
   }

@@ -1,4 +1,4 @@
-// float32 tensors in the safetensors format.
+// float32 tensors, and tables of rows, in the safetensors format.
 
 #pragma once
 
@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/types/span.h"
+#include "common/base/file.h"
 #include "common/tensor/shape.h"
 
 namespace gradwire {
@@ -22,13 +23,39 @@ struct Tensor {
 
 using Metadata = std::map<std::string, std::string>;
 
+// The uint64 tensor NAME.ids and the float32 tensor NAME.rows. They stay in their file.
+struct SavedTable {
+  int64_t width = 0;
+  absl::Span<const uint64_t> ids;
+  absl::Span<const float> values;
+  std::shared_ptr<const void> owner;
+
+  // With memory of its own.
+  static SavedTable Of(int64_t width, std::vector<uint64_t> ids, std::vector<float> values);
+};
+using SavedTables = std::map<std::string, SavedTable>;
+
+// One that is written piece by piece.
+struct StreamedTable {
+  uint64_t rows = 0;
+  int64_t width = 0;
+  std::function<absl::Status(const WriteBytes&)> write_ids;
+  std::function<absl::Status(const WriteBytes&)> write_values;
+};
+
 // Atomic and durable. The bytes depend on nothing but the arguments.
 absl::Status WriteSafetensors(const std::string& path,
                               const std::map<std::string, TensorView>& tensors,
-                              const Metadata& metadata = {});
+                              const Metadata& metadata = {},
+                              const std::map<std::string, StreamedTable>& tables = {});
+
+struct Safetensors {
+  std::map<std::string, Tensor> tensors;
+  SavedTables tables;
+  Metadata metadata;
+};
 
 // Floats of other widths are converted. Integer tensors, such as step counters, are left out.
-absl::StatusOr<std::map<std::string, Tensor>> ReadSafetensors(const std::string& path,
-                                                              Metadata* metadata = nullptr);
+absl::StatusOr<Safetensors> ReadSafetensors(const std::string& path);
 
 }  // namespace gradwire

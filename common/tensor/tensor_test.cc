@@ -80,7 +80,7 @@ TEST(SafetensorsTest, RoundTripsAndSurvivesAnyDamage) {
   const std::string path = TempPath("model.safetensors");
   const std::vector<float> w = {1, 2, 3, 4, 5, 6}, b = {-1};
   ASSERT_OK(WriteSafetensors(path, {{"w", {{2, 3}, w}}, {"b", {{}, b}}}));
-  const auto tensors = Must(ReadSafetensors(path));
+  const auto tensors = Must(ReadSafetensors(path)).tensors;
   EXPECT_EQ(tensors.at("w").shape, Shape({2, 3}));
   EXPECT_EQ(tensors.at("w").values, w);
   EXPECT_EQ(tensors.at("b").values, b);

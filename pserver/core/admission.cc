@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "common/base/report.h"
+#include "common/table/table_set.h"
 
 namespace gradwire::pserver {
 namespace {
@@ -29,6 +30,11 @@ absl::Status CheckCluster(const v1::Join& join, const ServerOptions& options) {
   return absl::OkStatus();
 }
 
+// The weights, two optimizer states and each trainer's gradients, with their bookkeeping.
+uint64_t DenseMemory(const v1::PserverProgram& program, const ServerOptions& options) {
+  return (options.trainers + 3) * (ShardBytes(program) + uint64_t{192} * program.blocks_size());
+}
+
 absl::Status CheckProgram(const v1::PserverProgram& program, const ServerOptions& options) {
   if (program.blocks_size() > kMaxBlocks || program.tensors_size() > kMaxBlocks) {
     return Exhausted("a model has at most ", kMaxBlocks, " blocks");
@@ -50,9 +56,12 @@ absl::Status CheckProgram(const v1::PserverProgram& program, const ServerOptions
       return Invalid("block ", block.id(), " has ", block.size(), " elements");
     }
   }
-  // The weights, two optimizer states and each trainer's gradients, with their bookkeeping.
-  const uint64_t needed =
-      (options.trainers + 3) * (ShardBytes(program) + uint64_t{192} * program.blocks_size());
+  if (program.tables_size() > kMaxTables)
+    return Exhausted("a model has at most ", kMaxTables, " tables");
+  for (const v1::TableSpec& table : program.tables()) {
+    GW_RETURN_IF_ERROR(Annotate(ValidateTableSpec(table), "table " + Printable(table.name())));
+  }
+  const uint64_t needed = DenseMemory(program, options);
   if (needed > options.memory_bytes) {
     return Exhausted("a shard of ", FormatBytes(ShardBytes(program)), " needs up to ",
                      FormatBytes(needed), ", and the pserver has ",
@@ -67,6 +76,12 @@ uint64_t ShardBytes(const v1::PserverProgram& program) {
   uint64_t bytes = 0;
   for (const v1::Block& block : program.blocks()) bytes += block.size() * sizeof(float);
   return bytes;
+}
+
+uint64_t TableMemory(const v1::PserverProgram& program, const ServerOptions& options) {
+  const uint64_t left = options.memory_bytes - DenseMemory(program, options);
+  return program.table_memory() != 0 ? std::min(program.table_memory(), left)
+                                     : DefaultTableMemory(left / options.memory_sharers);
 }
 
 absl::Status CheckJoin(const v1::Join& join, const ServerOptions& options) {
@@ -105,7 +120,7 @@ absl::Status CheckSameJob(const v1::Join& join, const v1::Join& first) {
   if (differences.empty() &&
       join.program().SerializeAsString() != first.program().SerializeAsString()) {
     differences.push_back(absl::StrCat("trainers ", join.trainer(), " and ", first.trainer(),
-                                       " have different tensors or blocks"));
+                                       " have different tensors, tables or modes"));
   }
   if (differences.empty()) return absl::OkStatus();
   return Refused("the trainers differ: ", absl::StrJoin(differences, "; "));

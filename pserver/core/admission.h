@@ -21,6 +21,8 @@ struct ServerOptions {
   absl::Duration timeout = kDefaultTimeout;
   // A shard that could need more is refused.
   uint64_t memory_bytes = UINT64_MAX;
+  // How many pservers share that memory.
+  uint32_t memory_sharers = 1;
 };
 
 // The protocol, the cluster, and a well-formed program that fits in memory. Addresses are not
@@ -31,5 +33,8 @@ absl::Status CheckJoin(const v1::Join& join, const ServerOptions& options);
 absl::Status CheckSameJob(const v1::Join& join, const v1::Join& first);
 
 uint64_t ShardBytes(const v1::PserverProgram& program);
+
+// What the tables of a program that has passed CheckJoin may take.
+uint64_t TableMemory(const v1::PserverProgram& program, const ServerOptions& options);
 
 }  // namespace gradwire::pserver

@@ -25,9 +25,11 @@ PserverMessage DoneMessage() {
   return message;
 }
 
-// An honest trainer leaves at most one step's values unread, and the answer to one Pull.
+// An honest trainer leaves at most one step's values unread, and the answer to one Pull and to one
+// question.
 size_t QueueLimit(const v1::PserverProgram& program) {
-  return 3 * (ShardBytes(program) + size_t{512} * program.blocks_size()) + (4 << 20);
+  return 3 * (ShardBytes(program) + size_t{512} * program.blocks_size()) + (8 << 20) +
+         (program.tables().empty() ? 0 : 2 * kMaxRowBytes);
 }
 
 }  // namespace
@@ -84,7 +86,7 @@ Effects Server::Tick(absl::Time now) {
   if (done_at_ && now - *done_at_ > timeout) {
     Exit(absl::OkStatus(), absl::OkStatus());
   } else if (const std::string overdue = roster_.Overdue(now); !overdue.empty()) {
-    Fail(started_ ? TimedOut(overdue, ", at step ", shard_->open_step())
+    Fail(started_ ? TimedOut(overdue, ", at step ", shard_->steps_done() + 1)
                   : TimedOut(overdue, ", before step 1"));
   }
   return Flush();
@@ -162,7 +164,7 @@ absl::Status Server::HandleJoin(StreamId stream, const v1::Join& join) {
   // A new trainer 0 brings initial values of its own.
   if (new_job || (join.trainer() == 0 && seat.incarnation != old_incarnation)) {
     job_ = join;
-    shard_ = std::make_unique<Shard>(join.program(), options_.trainers);
+    shard_ = std::make_unique<Shard>(join.program(), options_);
     generation_ = 0;
     effects_.queue_limit = QueueLimit(join.program());
   }
@@ -207,22 +209,23 @@ absl::Status Server::HandleStep(uint32_t trainer, const TrainerMessage& message,
                                 const Payload& payload) {
   if (!started_) return Invalid("the job has not started");
   const uint64_t step = message.step();
-  if (!message.has_pull()) roster_.seats()[trainer].bound = true;
+  if (!message.has_pull() && (!message.has_question() || message.question().has_claim())) {
+    roster_.seats()[trainer].bound = true;
+  }
   switch (message.body_case()) {
     case TrainerMessage::kPush:
       return shard_->Push(trainer, step, message.push(), payload);
+    case TrainerMessage::kPushRows:
+      return shard_->PushRows(trainer, step, message.push_rows(), payload);
     case TrainerMessage::kCommit:
       GW_RETURN_IF_ERROR(shard_->Commit(trainer, step, message.commit()));
       break;
     case TrainerMessage::kGlobalNorm:
-      return shard_->SetGlobalNorm(step, message.global_norm().sum());
-    case TrainerMessage::kPull: {
-      GW_ASSIGN_OR_RETURN(auto replies, shard_->Pull(step, message.pull()));
-      for (Shard::Message& reply : replies) {
-        Send(roster_.seats()[trainer], Seal(std::move(reply.header), std::move(reply.payload)));
-      }
-      return absl::OkStatus();
-    }
+      return shard_->SetGlobalNorm(trainer, step, message.global_norm().sum());
+    case TrainerMessage::kPull:
+      return shard_->Pull(trainer, step, message.pull());
+    case TrainerMessage::kQuestion:
+      return shard_->Answer(trainer, message.question(), payload);
     default:
       GW_RETURN_IF_ERROR(HandleFinish(trainer, step));
   }
@@ -231,22 +234,27 @@ absl::Status Server::HandleStep(uint32_t trainer, const TrainerMessage& message,
 }
 
 absl::Status Server::HandleFinish(uint32_t trainer, uint64_t step) {
-  if (step + 1 != shard_->open_step() || shard_->HasCommitted(trainer)) {
-    return Invalid("it ends at step ", step, " while step ", shard_->open_step(), " is open");
+  if (step + 1 != shard_->open_step(trainer) || shard_->HasCommitted(trainer)) {
+    return Invalid("it ends at step ", step, " while step ", shard_->open_step(trainer),
+                   " is open");
   }
+  shard_->Leave(trainer);
   std::vector<Roster::Seat>& seats = roster_.seats();
   seats[trainer].last_step = step;
   if (done_at_) {
     Send(seats[trainer], Seal(DoneMessage()));
   } else if (std::all_of(seats.begin(), seats.end(), [](auto& seat) { return seat.last_step; })) {
     done_at_ = now_;
-    effects_.notes.push_back("the job finished after " + Count(step, "step"));
+    effects_.notes.push_back(
+        "the job finished after " + Count(shard_->steps_done(), "step") +
+        (job_.program().tables().empty() ? "" : ", with " + shard_->rows().Describe() + " here"));
     Broadcast(Seal(DoneMessage()));
   }
   return absl::OkStatus();
 }
 
 absl::Status Server::CheckNobodyGoesOn() {
+  if (job_.program().relaxed()) return absl::OkStatus();
   std::optional<uint32_t> finished, going_on;
   for (uint32_t trainer = 0; trainer < options_.trainers; ++trainer) {
     if (roster_.seats()[trainer].last_step) finished = trainer;
@@ -254,7 +262,7 @@ absl::Status Server::CheckNobodyGoesOn() {
   }
   if (!finished || !going_on) return absl::OkStatus();
   return Refused("trainer ", *finished, " has finished, but trainer ", *going_on, " began step ",
-                 shard_->open_step());
+                 shard_->open_step(*going_on));
 }
 
 void Server::HandleAbort(uint32_t trainer, const v1::Abort& abort) {
@@ -322,7 +330,12 @@ Effects Server::Flush() {
       Fail(output.failure);
     } else {
       for (Shard::Message& message : output.messages) {
-        Broadcast(Seal(std::move(message.header), std::move(message.payload)));
+        const Frame frame = Seal(std::move(message.header), std::move(message.payload));
+        if (message.to) {
+          Send(roster_.seats()[*message.to], frame);
+        } else {
+          Broadcast(frame);
+        }
       }
       effects_.tasks = std::move(output.tasks);
     }

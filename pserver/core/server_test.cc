@@ -114,6 +114,45 @@ TEST_F(ServerTest, RefusesABadJoinAndNamesTheCause) {
   EXPECT_THAT(values, ElementsAre(7, 15));
 }
 
+TEST_F(ServerTest, RefusesBadQuestionsAndPartsAndGoesOn) {
+  const std::string program = "program { relaxed: true tables { name: 't' width: 1 } }";
+  EXPECT_ERROR(Send(Open(), Join(0, 10, "program { tables { width: 0 } }")), "width must be");
+  EXPECT_OK(Send(one = Open(), Join(1, 11, program)));
+  EXPECT_OK(Send(zero = Open(), Join(0, 10, program)));
+  EXPECT_OK(Send(zero, "generation: 5 initialize {}"));
+  const auto send = [&](const std::string& text, const std::vector<float>& payload = {}) {
+    Tell(zero = Open(), Join(0, 10, program));
+    return Send(zero, text, payload);
+  };
+  const auto ask = [&](const std::string& body) {
+    return send("generation: 5 question { " + body + " }");
+  };
+  EXPECT_ERROR(ask(""), "asks nothing");
+  EXPECT_ERROR(ask("read_rows { rows { count: 1 } }"), "too short");
+  EXPECT_ERROR(ask("scan_rows { bucket: 256 }"), "bucket 256 of table 0 is not");
+  EXPECT_ERROR(ask("scan_rows { count: 4000000000 }"), "an answer holds");
+  EXPECT_ERROR(ask("claim { turn: 2 }"), "claim 2 follows claim 0");
+  EXPECT_ERROR(send(Commit("lr: 1 momentum: 0.5")), "no room for its optimizer's state");
+  EXPECT_OK(Send(one, Commit("lr: 1", "part: 0")));
+  EXPECT_ERROR(send(Commit("lr: 1", "part: 0")), "part 0 has been applied already");
+  EXPECT_OK(send("generation: 5 step: 1 commit { refresh: 1 }"));
+  Tell(one, "generation: 5 step: 1 finish {}");
+  EXPECT_ERROR(Outcome(), "trainer 0 waits for step 1, which no trainer is left to complete");
+}
+
+TEST_F(ServerTest, NamesTheTrainerOfARowThatIsNotFinite) {
+  const std::string program = "program { tables { name: 't' width: 1 } }";
+  Tell(zero = Open(), Join(0, 10, program));
+  Tell(one = Open(), Join(1, 11, program));
+  Tell(zero, "generation: 5 initialize {}");
+  for (const StreamId stream : {zero, one}) {
+    Tell(stream, Commit("lr: 1", "rows: true"));
+    Tell(stream, "generation: 5 step: 1 push_rows { rows { count: 1 } }",
+         {0, 0, stream == one ? NAN : 1});
+  }
+  EXPECT_ERROR(Outcome(), "trainer 1's gradient of table t is NaN or infinite at step 1");
+}
+
 TEST_F(ServerTest, TrainersMustAgreeAndHaveTheirOwnIds) {
   const std::string setting = std::string(kProgram) + " settings { name: '--lr' value: ";
   EXPECT_OK(Send(Open(), Join(0, 10, setting + "'0.1' }")));

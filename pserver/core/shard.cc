@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <numeric>
 
 #include "common/base/fingerprint.h"
@@ -10,41 +11,28 @@
 #include "common/plan/limits.h"
 
 namespace gradwire::pserver {
-namespace {
 
-bool IsAbsent(const v1::Commit& commit, uint32_t tensor) {
-  return std::binary_search(commit.absent().begin(), commit.absent().end(), tensor);
-}
-
-uint32_t RevisionOf(const v1::Commit& commit, uint32_t tensor) {
-  const auto found = commit.revisions().find(tensor);
-  return found == commit.revisions().end() ? 0 : found->second;
-}
-
-// The Values message of `step` at the end of `messages`, which is added if need be.
-Shard::Message& LastValues(uint64_t step, std::vector<Shard::Message>& messages) {
-  if (messages.empty() || !messages.back().header.has_values() ||
-      messages.back().header.step() != step) {
-    messages.emplace_back().header.set_step(step);
-  }
-  return messages.back();
-}
-
-Shard::Message NormsMessage(uint64_t step, const v1::BlockNorms& norms) {
-  Shard::Message message;
-  message.header.set_step(step);
-  *message.header.mutable_block_norms() = norms;
-  return message;
-}
-
-}  // namespace
-
-Shard::Shard(v1::PserverProgram program, uint32_t trainers)
+Shard::Shard(v1::PserverProgram program, const ServerOptions& options)
     : program_(std::move(program)),
-      trainers_(trainers),
-      blocks_(program_.blocks_size(), Block{.contributions = std::vector<Contribution>(trainers)}),
-      uninitialized_(blocks_.size()) {
-  OpenStep(1);
+      trainers_(options.trainers),
+      blocks_(program_.blocks_size()),
+      uninitialized_(blocks_.size()),
+      rows_(program_.tables(), {options.index, static_cast<uint32_t>(options.endpoints.size())},
+            TableMemory(program_, options)),
+      progress_(trainers_) {
+  const uint32_t size = program_.relaxed() ? 1 : trainers_;
+  for (uint32_t first = 0; first < trainers_; first += size) {
+    lanes_.emplace_back(first, size, blocks_.size());
+  }
+}
+
+bool Shard::HasCommitted(uint32_t trainer) const {
+  const Lane& lane = LaneOf(trainer);
+  return lane.open.commits[trainer - lane.first].has_value();
+}
+
+uint64_t Shard::steps_done() const {
+  return program_.relaxed() ? progress_.updates() / trainers_ : lanes_[0].previous.step;
 }
 
 const v1::TensorSpec& Shard::TensorOf(size_t index) const {
@@ -84,13 +72,11 @@ absl::StatusOr<Floats> Shard::Receive(size_t index, PayloadReader& reader) {
   return values;
 }
 
-absl::Status Shard::CheckNotAhead(uint64_t step) const {
-  if (step <= open_.step) return absl::OkStatus();
-  return Invalid("it is for step ", step, " while step ", open_.step, " is open");
-}
-
 absl::Status Shard::Initialize(const v1::Initialize& initialize, const Payload& payload) {
-  GW_ASSIGN_OR_RETURN(const auto indices, Locate(initialize.blocks(), &payload));
+  const bool has_rows = !initialize.rows().empty();
+  GW_ASSIGN_OR_RETURN(const auto indices,
+                      Locate(initialize.blocks(), has_rows ? nullptr : &payload));
+  GW_RETURN_IF_ERROR(rows_.Initialize(initialize, payload));
   PayloadReader reader(payload);
   for (const size_t index : indices) {
     if (blocks_[index].weights) {
@@ -105,13 +91,14 @@ absl::Status Shard::Initialize(const v1::Initialize& initialize, const Payload& 
 
 absl::Status Shard::Push(uint32_t trainer, uint64_t step, const v1::Push& push,
                          const Payload& payload) {
-  GW_RETURN_IF_ERROR(CheckNotAhead(step));
+  Lane& lane = LaneOf(trainer);
+  GW_RETURN_IF_ERROR(lane.CheckNotAhead(step));
   GW_ASSIGN_OR_RETURN(const auto indices, Locate(push.blocks(), &payload));
   if (push.revisions_size() != push.blocks_size()) {
     return Invalid("it needs one revision for each block");
   }
-  if (step < open_.step) return absl::OkStatus();
-  const std::optional<v1::Commit>& commit = open_.commits[trainer];
+  if (step < lane.open.step) return absl::OkStatus();
+  const std::optional<v1::Commit>& commit = lane.open.commits[trainer - lane.first];
   for (size_t i = 0; commit && i < indices.size(); ++i) {
     const uint32_t tensor = program_.blocks(indices[i]).tensor();
     if (!IsAbsent(*commit, tensor) && push.revisions(i) > RevisionOf(*commit, tensor)) {
@@ -121,8 +108,8 @@ absl::Status Shard::Push(uint32_t trainer, uint64_t step, const v1::Push& push,
 
   PayloadReader reader(payload);
   for (size_t i = 0; i < indices.size(); ++i) {
-    Block& block = blocks_[indices[i]];
-    Contribution& contribution = block.contributions[trainer];
+    Lane::Block& block = lane.blocks[indices[i]];
+    Lane::Contribution& contribution = block.contributions[trainer - lane.first];
     if (block.sealed || (contribution.values && contribution.revision >= push.revisions(i))) {
       reader.Skip(program_.blocks(indices[i]).size() * sizeof(float));
       continue;
@@ -130,15 +117,32 @@ absl::Status Shard::Push(uint32_t trainer, uint64_t step, const v1::Push& push,
     GW_ASSIGN_OR_RETURN(contribution.values, Receive(indices[i], reader));
     contribution.revision = push.revisions(i);
   }
-  Advance(indices);
+  Advance(lane, indices);
+  return absl::OkStatus();
+}
+
+absl::Status Shard::PushRows(uint32_t trainer, uint64_t step, const v1::PushRows& push,
+                             const Payload& payload) {
+  Lane& lane = LaneOf(trainer);
+  GW_RETURN_IF_ERROR(lane.CheckNotAhead(step));
+  std::optional<std::vector<OwnedRows>>& rows = lane.open.rows[trainer - lane.first];
+  if (step < lane.open.step || rows) return absl::OkStatus();
+  GW_ASSIGN_OR_RETURN(rows, rows_.Parse(push.rows(), payload, RowContents::kGradients));
+  AdvanceRows(lane);
+  Conclude(lane);
+  ReleaseRefreshes();
   return absl::OkStatus();
 }
 
 absl::Status Shard::CheckCommit(uint32_t trainer, const v1::Commit& commit) const {
-  GW_RETURN_IF_ERROR(ValidateHyperparameters(commit.hyperparameters()));
-  if (previous_.hyperparameters != nullptr) {
-    GW_RETURN_IF_ERROR(CheckSameKinds(*previous_.hyperparameters, commit.hyperparameters()));
+  if (!program_.relaxed() && (commit.has_part() || commit.has_refresh())) {
+    return Invalid("only a relaxed job has parts and refreshes");
   }
+  if (commit.has_refresh()) return absl::OkStatus();
+  if (commit.has_part()) GW_RETURN_IF_ERROR(progress_.CheckPart(commit.part()));
+  GW_RETURN_IF_ERROR(ValidateHyperparameters(commit.hyperparameters()));
+  GW_RETURN_IF_ERROR(CheckSameKinds(hyperparameters_, commit.hyperparameters()));
+  GW_RETURN_IF_ERROR(rows_.tables().CheckOptimizers(commit.hyperparameters()));
   if (!std::isfinite(commit.weight()) || commit.weight() < 0) {
     return Invalid("its weight is ", commit.weight());
   }
@@ -146,6 +150,7 @@ absl::Status Shard::CheckCommit(uint32_t trainer, const v1::Commit& commit) cons
       *commit.absent().rbegin() >= static_cast<size_t>(program_.tensors_size())) {
     return Invalid("there is no tensor ", *commit.absent().rbegin());
   }
+  const Lane& lane = LaneOf(trainer);
   for (size_t i = 0; i < blocks_.size(); ++i) {
     const v1::TensorSpec& spec = TensorOf(i);
     if (spec.rule() == v1::TensorSpec::RULE_OPTIMIZE &&
@@ -154,7 +159,7 @@ absl::Status Shard::CheckCommit(uint32_t trainer, const v1::Commit& commit) cons
     }
     const uint32_t tensor = program_.blocks(i).tensor();
     if (!IsAbsent(commit, tensor) &&
-        blocks_[i].contributions[trainer].revision > RevisionOf(commit, tensor)) {
+        lane.blocks[i].contributions[trainer - lane.first].revision > RevisionOf(commit, tensor)) {
       return Invalid("it names a revision of ", Printable(spec.name()), " that has been replaced");
     }
   }
@@ -162,84 +167,107 @@ absl::Status Shard::CheckCommit(uint32_t trainer, const v1::Commit& commit) cons
 }
 
 absl::Status Shard::Commit(uint32_t trainer, uint64_t step, const v1::Commit& commit) {
-  GW_RETURN_IF_ERROR(CheckNotAhead(step));
-  if (step < open_.step || HasCommitted(trainer)) return absl::OkStatus();
-  v1::Commit sorted = commit;
-  std::sort(sorted.mutable_absent()->begin(), sorted.mutable_absent()->end());
-  GW_RETURN_IF_ERROR(CheckCommit(trainer, sorted));
-  open_.commits[trainer] = std::move(sorted);
+  Lane& lane = LaneOf(trainer);
+  GW_RETURN_IF_ERROR(lane.CheckNotAhead(step));
+  if (step < lane.open.step || HasCommitted(trainer)) return absl::OkStatus();
+  v1::Commit kept;
+  if (commit.has_refresh()) {
+    kept.set_refresh(commit.refresh());
+  } else {
+    kept = commit;
+    std::sort(kept.mutable_absent()->begin(), kept.mutable_absent()->end());
+  }
+  GW_RETURN_IF_ERROR(CheckCommit(trainer, kept));
+  std::vector<std::optional<v1::Commit>>& commits = lane.open.commits;
+  commits[trainer - lane.first] = std::move(kept);
+  lane.open.held = commit.has_refresh();
   const auto present = [](const auto& entry) { return entry.has_value(); };
-  if (std::all_of(open_.commits.begin(), open_.commits.end(), present)) OnAllCommitted();
+  if (!lane.open.held && std::all_of(commits.begin(), commits.end(), present)) OnAllCommitted(lane);
+  ReleaseRefreshes();
   return absl::OkStatus();
 }
 
-void Shard::OnAllCommitted() {
-  const v1::Hyperparameters& first = open_.commits[0]->hyperparameters();
-  const std::string expected = first.SerializeAsString();
-  double weights = 0;
-  for (uint32_t trainer = 0; trainer < trainers_; ++trainer) {
-    const v1::Commit& commit = *open_.commits[trainer];
-    if (commit.hyperparameters().SerializeAsString() != expected) {
-      output_.failure =
-          Refused("the trainers disagree at step ", open_.step, ": trainer 0 has {",
-                  Printable(first.ShortDebugString()), "} but trainer ", trainer, " has {",
-                  Printable(commit.hyperparameters().ShortDebugString()), "}");
-      return;
-    }
-    weights += commit.weight();
-    open_.totals.set_loss_sum(open_.totals.loss_sum() + commit.loss_sum());
-    open_.totals.set_samples(open_.totals.samples() + commit.samples());
+void Shard::OnAllCommitted(Lane& lane) {
+  if (const absl::Status status = lane.Tally(); !status.ok()) return output_.failure.Update(status);
+  const v1::Commit& commit = *lane.open.commits[0];
+  if (!commit.has_refresh()) hyperparameters_ = commit.hyperparameters();
+  // Now, since the first block may leave long before the last.
+  if (program_.relaxed()) {
+    lane.open.totals.set_complete_steps(progress_.CompleteStepsWith(lane.first, commit));
   }
-  open_.hyperparameters = &first;
-  if (first.average() && weights > 0) open_.weight_divisor = weights;
-  if (first.clip_norm() > 0) open_.norms.mutable_sums()->Resize(blocks_.size(), 0);
-  Advance(AllIndices());
-  FinishStepIfDone();
+  if (lane.clips()) lane.open.norms.mutable_sums()->Resize(blocks_.size(), 0);
+  Advance(lane, AllIndices());
+  AdvanceRows(lane);
+  Conclude(lane);
 }
 
-void Shard::Advance(const std::vector<size_t>& indices) {
-  if (open_.hyperparameters == nullptr) return;
+void Shard::ReleaseRefreshes() {
+  const Lane* waiting = nullptr;
+  bool anyone_works = false;
+  for (Lane& lane : lanes_) {
+    if (!lane.open.held) {
+      anyone_works |= !progress_.HasLeft(lane.first);
+    } else if (const v1::Commit& commit = *lane.open.commits[0];
+               progress_.CompleteStepsWith(lane.first, commit) < commit.refresh()) {
+      waiting = &lane;
+    } else {
+      anyone_works = true;
+      lane.open.held = false;
+      OnAllCommitted(lane);
+    }
+  }
+  if (waiting == nullptr || anyone_works) return;
+  output_.failure.Update(Refused("trainer ", waiting->first, " waits for step ",
+                                 waiting->open.commits[0]->refresh(),
+                                 ", which no trainer is left to complete"));
+}
+
+void Shard::Leave(uint32_t trainer) {
+  progress_.Leave(trainer);
+  ReleaseRefreshes();
+}
+
+void Shard::Advance(Lane& lane, const std::vector<size_t>& indices) {
+  if (lane.open.hyperparameters == nullptr) return;
   std::vector<size_t> sealed;
   for (const size_t index : indices) {
-    Block& block = blocks_[index];
-    const uint32_t tensor = program_.blocks(index).tensor();
-    bool complete = !block.sealed;
-    for (uint32_t trainer = 0; complete && trainer < trainers_; ++trainer) {
-      const v1::Commit& commit = *open_.commits[trainer];
-      const Contribution& contribution = block.contributions[trainer];
-      complete = IsAbsent(commit, tensor) ||
-                 (contribution.values && contribution.revision == RevisionOf(commit, tensor));
-    }
-    if (!complete) continue;
+    Lane::Block& block = lane.blocks[index];
+    if (block.sealed || !lane.IsComplete(index, program_.blocks(index).tensor())) continue;
     block.sealed = true;
     sealed.push_back(index);
   }
-  Schedule(open_.hyperparameters->clip_norm() > 0 ? Task::kSumSquares : Task::kUpdate, sealed);
+  if (lane.clips()) return Schedule(lane, Task::kSumSquares, sealed);
+  QueueUpdates(lane, std::move(sealed));
 }
 
-void Shard::Schedule(Task::Kind kind, const std::vector<size_t>& indices) {
+void Shard::QueueUpdates(Lane& lane, std::vector<size_t> indices) {
+  for (const size_t index : indices) blocks_[index].queue.push_back(lane.first);
+  std::erase_if(indices, [this](size_t index) { return blocks_[index].queue.size() > 1; });
+  Schedule(lane, Task::kUpdate, indices);
+}
+
+void Shard::Schedule(Lane& lane, Task::Kind kind, const std::vector<size_t>& indices) {
   size_t bytes = kMessageTargetBytes;
   for (const size_t index : indices) {
     if (bytes >= kMessageTargetBytes) {
-      output_.tasks.push_back({kind, pool_});
+      output_.tasks.push_back({kind, lane.first, pool_});
       bytes = 0;
     }
-    output_.tasks.back().items.push_back(MakeItem(kind, index));
+    output_.tasks.back().items.push_back(MakeItem(lane, kind, index));
     bytes += program_.blocks(index).size() * sizeof(float);
   }
 }
 
-Task::Item Shard::MakeItem(Task::Kind kind, size_t index) {
-  Block& block = blocks_[index];
+Task::Item Shard::MakeItem(Lane& lane, Task::Kind kind, size_t index) {
+  std::vector<Lane::Contribution>& contributions = lane.blocks[index].contributions;
   Task::Item item{.index = index, .size = program_.blocks(index).size()};
-  for (uint32_t trainer = 0; trainer < trainers_; ++trainer) {
-    const v1::Commit& commit = *open_.commits[trainer];
-    if (IsAbsent(commit, program_.blocks(index).tensor())) continue;
-    item.parts.push_back({trainer, block.contributions[trainer].values,
-                          static_cast<float>(commit.weight() / open_.weight_divisor)});
+  for (uint32_t member = 0; member < lane.size; ++member) {
+    if (IsAbsent(*lane.open.commits[member], program_.blocks(index).tensor())) continue;
+    item.parts.push_back(
+        {lane.first + member, contributions[member].values, lane.WeightOf(member)});
   }
   if (kind == Task::kUpdate) {
-    std::fill(block.contributions.begin(), block.contributions.end(), Contribution());
+    std::fill(contributions.begin(), contributions.end(), Lane::Contribution());
   }
   if (item.parts.empty()) return item;
   if (TensorOf(index).rule() == v1::TensorSpec::RULE_ASSIGN) {
@@ -249,96 +277,179 @@ Task::Item Shard::MakeItem(Task::Kind kind, size_t index) {
   }
   if (kind == Task::kSumSquares) return item;
 
-  item.rule = RuleFor(*open_.hyperparameters, TensorOf(index).group(), ++block.updates,
-                      open_.global_norm.value_or(0));
+  Block& block = blocks_[index];
+  item.rule = RuleFor(*lane.open.hyperparameters, TensorOf(index).group(), ++block.updates,
+                      lane.open.global_norm.value_or(0));
   item.weights = block.weights;
   item.slots = block.slots;
   return item;
 }
 
-absl::Status Shard::SetGlobalNorm(uint64_t step, double sum_of_squares) {
-  GW_RETURN_IF_ERROR(CheckNotAhead(step));
-  if (step < open_.step || open_.global_norm || blocks_.empty()) return absl::OkStatus();
-  if (!open_.norms_published) return Invalid("this shard has not published its norms");
+void Shard::AdvanceRows(Lane& lane) {
+  Lane::Step& open = lane.open;
+  if (!has_tables() || open.hyperparameters == nullptr || open.merged_rows) return;
+  std::vector<RowContribution> contributions;
+  for (uint32_t member = 0; member < lane.size; ++member) {
+    if (open.commits[member]->rows() && !open.rows[member]) return;
+  }
+  for (uint32_t member = 0; member < lane.size; ++member) {
+    if (!open.commits[member]->rows()) continue;
+    contributions.push_back({lane.first + member, lane.WeightOf(member)});
+    for (const OwnedRows& rows : *open.rows[member])
+      contributions.back().tables.push_back(rows.view());
+  }
+  open.merged_rows = rows_.tables().Merge(contributions);
+  if (!lane.clips()) return UpdateRows(lane);
+  const auto sums = rows_.tables().SumsOfSquares(*open.merged_rows, open.step);
+  if (!sums.ok()) return output_.failure.Update(sums.status());
+  for (size_t table = 0; table < rows_.tables().size(); ++table) {
+    const Range buckets = rows_.place().Buckets(table);
+    const auto first = sums->begin() + table * kBuckets;
+    open.norms.mutable_sums()->Add(first + buckets.begin, first + buckets.end);
+  }
+  ++open.summed;
+}
+
+void Shard::UpdateRows(Lane& lane) {
+  Lane::Step& open = lane.open;
+  ++open.updated;
+  if (open.commits[0]->has_refresh()) return;
+  output_.failure.Update(
+      rows_.tables().Apply(*open.merged_rows, {*open.hyperparameters, open.global_norm.value_or(0),
+                                               open.step, ++row_updates_ / lanes_.size()}));
+}
+
+absl::Status Shard::SetGlobalNorm(uint32_t trainer, uint64_t step, double sum_of_squares) {
+  Lane& lane = LaneOf(trainer);
+  GW_RETURN_IF_ERROR(lane.CheckNotAhead(step));
+  if (step < lane.open.step || lane.open.global_norm || (blocks_.empty() && !has_tables())) {
+    return absl::OkStatus();
+  }
+  if (!lane.open.norms_published) return Invalid("this shard has not published its norms");
   if (!std::isfinite(sum_of_squares) || sum_of_squares < 0) {
     return Invalid("its sum is ", sum_of_squares);
   }
-  open_.global_norm = sum_of_squares;
-  Schedule(Task::kUpdate, AllIndices());
+  lane.open.global_norm = sum_of_squares;
+  QueueUpdates(lane, AllIndices());
+  if (has_tables()) UpdateRows(lane);
+  Conclude(lane);
+  ReleaseRefreshes();
   return absl::OkStatus();
 }
 
-absl::Status Shard::Blame(const Task::Item& item) const {
+absl::Status Shard::Blame(const Lane& lane, const Task::Item& item) const {
   const std::string tensor = Printable(TensorOf(item.index).name());
   for (const Task::Part& part : item.parts) {
     if (!AllFinite({part.values.get(), item.size}))
-      return NotFinite(tensor, open_.step, part.trainer);
+      return NotFinite(tensor, lane.open.step, part.trainer);
   }
-  return NotFinite(tensor, open_.step, std::nullopt);
+  return NotFinite(tensor, lane.open.step, std::nullopt);
 }
 
 void Shard::TaskDone(Task task) {
   if (!task.status.ok()) return output_.failure.Update(task.status);
+  Lane& lane = LaneOf(task.lane);
+  std::map<uint32_t, std::vector<size_t>> next_in_line;
   for (Task::Item& item : task.items) {
-    if (!item.finite) return output_.failure.Update(Blame(item));
+    if (!item.finite) return output_.failure.Update(Blame(lane, item));
     if (task.kind == Task::kSumSquares) {
-      open_.norms.set_sums(item.index, item.sum_of_squares);
-      ++open_.summed;
+      lane.open.norms.set_sums(item.index, item.sum_of_squares);
+      ++lane.open.summed;
       continue;
     }
     Block& block = blocks_[item.index];
     if (item.new_weights) block.weights = std::move(item.new_weights);
     if (item.slots[0]) block.slots = std::move(item.slots);
-    block.version = open_.step;
-    ++open_.updated;
-    AppendValues(open_.step, item.index, output_.messages);
+    block.queue.erase(block.queue.begin());
+    if (!block.queue.empty()) next_in_line[block.queue.front()].push_back(item.index);
+    lane.blocks[item.index].version = lane.open.step;
+    ++lane.open.updated;
+    SendValues(AudienceOf(lane), lane.open.step, item.index);
   }
-  if (task.kind == Task::kSumSquares && open_.summed == blocks_.size()) {
-    open_.norms_published = true;
-    output_.messages.push_back(NormsMessage(open_.step, open_.norms));
+  for (const auto& [next, indices] : next_in_line) Schedule(LaneOf(next), Task::kUpdate, indices);
+  Conclude(lane);
+  ReleaseRefreshes();
+}
+
+void Shard::Conclude(Lane& lane) {
+  Lane::Step& open = lane.open;
+  const size_t units = blocks_.size() + has_tables();
+  if (open.hyperparameters == nullptr) return;
+  if (units > 0 && open.summed == units && !std::exchange(open.norms_published, true)) {
+    SendNorms(AudienceOf(lane), open);
   }
-  FinishStepIfDone();
+  if (open.updated < units) return;
+  if (program_.relaxed()) progress_.Record(lane.first, *open.commits[0]);
+  if (lane.first == 0 && rows_.place().pserver == 0) progress_.MoveReportsTo(open.totals);
+  *LastValues(AudienceOf(lane), open.step).header.mutable_values()->mutable_totals() = open.totals;
+  lane.OpenNextStep();
 }
 
-void Shard::FinishStepIfDone() {
-  if (open_.updated < blocks_.size()) return;
-  *LastValues(open_.step, output_.messages).header.mutable_values()->mutable_totals() =
-      open_.totals;
-  previous_ = std::move(open_);
-  OpenStep(previous_.step + 1);
+std::optional<uint32_t> Shard::AudienceOf(const Lane& lane) const {
+  return program_.relaxed() ? std::optional(lane.first) : std::nullopt;
 }
 
-void Shard::OpenStep(uint64_t step) {
-  open_ = Step{.step = step, .commits = std::vector<std::optional<v1::Commit>>(trainers_)};
-  for (Block& block : blocks_) block.sealed = false;
-}
-
-void Shard::AppendValues(uint64_t step, size_t index, std::vector<Message>& messages) const {
-  if (!messages.empty() && messages.back().payload.size() >= kMessageTargetBytes) {
-    messages.emplace_back().header.set_step(step);
+Shard::Message& Shard::LastValues(std::optional<uint32_t> to, uint64_t step) {
+  std::vector<Message>& messages = output_.messages;
+  if (messages.empty() || !messages.back().header.has_values() ||
+      messages.back().header.step() != step || messages.back().to != to) {
+    messages.push_back({.to = to});
+    messages.back().header.set_step(step);
     messages.back().header.mutable_values();
   }
-  Message& message = LastValues(step, messages);
+  return messages.back();
+}
+
+void Shard::SendValues(std::optional<uint32_t> to, uint64_t step, size_t index) {
+  if (const Message& last = LastValues(to, step); last.payload.size() >= kMessageTargetBytes) {
+    Message next{.header = last.header, .to = to};
+    next.header.mutable_values()->Clear();
+    output_.messages.push_back(std::move(next));
+  }
+  Message& message = output_.messages.back();
   const v1::Block& block = program_.blocks(index);
   const Floats& weights = blocks_[index].weights;
   message.header.mutable_values()->add_blocks(block.id());
   message.payload.Append({AsBytes(absl::MakeSpan(weights.get(), block.size())), weights});
 }
 
-absl::StatusOr<std::vector<Shard::Message>> Shard::Pull(uint64_t step, const v1::Pull& pull) const {
-  GW_RETURN_IF_ERROR(CheckNotAhead(step));
+void Shard::SendNorms(std::optional<uint32_t> to, const Lane::Step& step) {
+  v1::PserverMessage& header = output_.messages.emplace_back(Message{.to = to}).header;
+  header.set_step(step.step);
+  *header.mutable_block_norms() = step.norms;
+}
+
+absl::Status Shard::Pull(uint32_t trainer, uint64_t step, const v1::Pull& pull) {
+  const Lane& lane = LaneOf(trainer);
+  GW_RETURN_IF_ERROR(lane.CheckNotAhead(step));
   GW_ASSIGN_OR_RETURN(const auto indices, Locate(pull.blocks(), nullptr));
-  std::vector<Message> messages;
-  if (step < previous_.step) return messages;
-  const Step& record = step == open_.step ? open_ : previous_;
-  if (record.norms_published) messages.push_back(NormsMessage(step, record.norms));
+  if (step < lane.previous.step) return absl::OkStatus();
+  const Lane::Step& record = step == lane.open.step ? lane.open : lane.previous;
+  if (record.norms_published) SendNorms(trainer, record);
   for (const size_t index : indices) {
-    if (blocks_[index].version == step) AppendValues(step, index, messages);
+    if (lane.blocks[index].version == step) SendValues(trainer, step, index);
   }
-  if (step == previous_.step) {
-    *LastValues(step, messages).header.mutable_values()->mutable_totals() = record.totals;
+  if (step == lane.previous.step) {
+    *LastValues(trainer, step).header.mutable_values()->mutable_totals() = record.totals;
   }
-  return messages;
+  return absl::OkStatus();
+}
+
+absl::Status Shard::Answer(uint32_t trainer, const v1::Question& question, const Payload& payload) {
+  Message message{.to = trainer};
+  v1::Answer& answer = *message.header.mutable_answer();
+  answer.set_ticket(question.ticket());
+  if (!question.has_claim()) {
+    GW_ASSIGN_OR_RETURN(message.payload, rows_.Answer(question, payload, answer));
+  } else if (!program_.relaxed() || rows_.place().pserver != 0) {
+    return Invalid("only pserver 0 of a relaxed job has parts to claim");
+  } else {
+    GW_ASSIGN_OR_RETURN(const auto part, progress_.Claim(trainer, question.claim().turn()));
+    if (!part) return absl::OkStatus();
+    answer.set_part(*part);
+  }
+  output_.messages.push_back(std::move(message));
+  return absl::OkStatus();
 }
 
 }  // namespace gradwire::pserver

@@ -41,6 +41,8 @@ struct Task {
   void Run();
 
   Kind kind = kUpdate;
+  // The first trainer of those whose step it belongs to.
+  uint32_t lane = 0;
   // Buffers are taken only when the task runs, so that waiting tasks cost no memory.
   BufferPool pool;
   std::vector<Item> items;

@@ -71,6 +71,7 @@ absl::Status Resolve(Flags& flags) {
   }
   server.boot_id = RandomId();
   server.memory_bytes = UsableMemoryBytes();
+  if (AllLoopback(server.endpoints)) server.memory_sharers = server.endpoints.size();
   return CheckRange("threads", *flags.threads, 1, 1024);
 }
 

@@ -52,7 +52,8 @@ void ExpectConformance(Backend& backend) {
   }
   ExpectConformance(LargeProgram(), Loss::kMse, backend, kTolerance);
   Notes notes;
-  ExpectConformance(Must(LoadModel("lenet", {}, notes)), Loss::kCrossEntropy, backend, kTolerance);
+  ExpectConformance(Must(LoadModel("lenet", {}, notes)).program, Loss::kCrossEntropy, backend,
+                    kTolerance);
 }
 
 }  // namespace gradwire

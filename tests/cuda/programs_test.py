@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.processes.harness import MLP, ROOT
+from tests.processes.harness import MLP, ROOT, read_losses
 
 EMULATED = ROOT / "tests/cuda/libgradwire_emulated.so"
 REAL = ROOT / "trainer/backend/cuda/libgradwire_cuda.so"
@@ -58,3 +58,15 @@ def test_the_packed_check_passes_on_the_emulator_and_fails_with_no_gpu(cluster, 
     parts = ["conformance", "cases", "compare"]
     out = cluster.start(*check, f"--plugin={EMULATED}", "--only", *parts).expect(0).out
     assert out.endswith("PASS: conformance, cases, compare\n") and "[  PASSED  ] 4 tests" in out
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_tables_train_on_the_device_as_on_the_host(cluster, tmp_path, mode):
+    job = [*JOB, "--model=deepfm", "--lr=0.5", "--steps=4", f"--mode={mode}", "--metrics=m.jsonl"]
+    losses = []
+    for device in ("cpu", "cuda"):
+        cluster.launch(2, 1, *job, f"--device={device}", env={"CUDA_VISIBLE_DEVICES": "0"}).expect(
+            0
+        )
+        losses.append(read_losses(tmp_path / "m.jsonl"))
+    assert losses[1] == pytest.approx(losses[0], abs=1e-5)

@@ -10,6 +10,8 @@
 #include "trainer/backend/reference/reference_backend.h"
 #include "trainer/data/dataset.h"
 #include "trainer/executor/executor.h"
+#include "trainer/executor/id_preparer.h"
+#include "trainer/models/builder.h"
 #include "trainer/models/models.h"
 #include "trainer/ops/compile.h"
 
@@ -102,7 +104,8 @@ Seeds TextSeeds(const std::string& folder) {
 // Whatever loads must compile for any batch, and run if it is small.
 absl::Status RunModel(const std::string& path) {
   Notes notes;
-  GW_ASSIGN_OR_RETURN(const v1::Program program, LoadModel(path, {}, notes));
+  GW_ASSIGN_OR_RETURN(const Model model, LoadModel(path, {}, notes));
+  const v1::Program& program = model.program;
   GW_ASSIGN_OR_RETURN(const Graph graph, Compile(program, {2}, Loss::kMse));
   int64_t floats = 0, taps = 1;
   for (const Graph::Buffer& buffer : graph.buffers) floats += buffer.size;
@@ -114,11 +117,22 @@ absl::Status RunModel(const std::string& path) {
   }
   if (floats > 20'000 || taps > 30) return absl::OkStatus();
   const auto backend = NewReferenceBackend();
-  GW_ASSIGN_OR_RETURN(const auto executor, Executor::Create(program, *backend, {2, Loss::kMse}));
+  const auto read = [&](absl::Span<const RowQuery> queries, bool) {
+    for (const RowQuery& query : queries) {
+      const auto found = model.tables.find(program.tables(query.table).name());
+      if (found != model.tables.end()) ReadSavedRows(found->second, query.ids, query.values);
+    }
+    return absl::OkStatus();
+  };
+  GW_ASSIGN_OR_RETURN(const auto executor,
+                      Executor::Create(program, *backend, {2, Loss::kMse, nullptr, read}));
   GW_ASSIGN_OR_RETURN(Batch batch, executor->NewBatch());
   batch.step = {.rows = 2, .global_rows = 2};
+  for (IdLists& lists : batch.lists) lists = {{1, 2, 1}, {1, 2, 3}, {3, 3}};
+  GW_RETURN_IF_ERROR(IdPreparer(program).Prepare(batch));
   GW_RETURN_IF_ERROR(executor->Forward(batch, Executor::kTrain).status());
-  return executor->Backward([](int, const float*) {});
+  GW_RETURN_IF_ERROR(executor->Backward([](int, const float*) {}));
+  return executor->RowGradients().status();
 }
 
 absl::Status RunOnnx(absl::string_view bytes, const std::string& folder) {
@@ -146,11 +160,41 @@ Seeds ModelSeeds(const std::string& path, bool also_text) {
 
 Seeds OnnxSeeds(const std::string& folder) { return ModelSeeds(folder + "/seed.onnx", false); }
 Seeds SavedSeeds(const std::string& folder) {
-  return ModelSeeds(folder + "/seed.safetensors", true);
+  const std::string path = folder + "/seed.safetensors";
+  Seeds seeds = ModelSeeds(path, true);
+  ProgramBuilder model("lists");
+  const v1::Program program =
+      *model.Build(model.Lookup(model.Table("t", 2, 1), model.List("x"), v1::Lookup::MEAN));
+  const auto scan = [](const RowScan&) { return OwnedRows{0, {2, 1}, {1, 2, 3, 4}}; };
+  GW_CHECK(SaveModel(program, {}, path, {{2}, scan}).ok());
+  // Often enough to get their share of the damage.
+  seeds.insert(seeds.end(), 20, *ReadFile(path));
+  seeds.insert(seeds.end(), 10, program.ShortDebugString());
+  return seeds;
+}
+
+absl::Status RunRecords(absl::string_view bytes, const std::string& folder) {
+  const DataOptions options{.shuffle_window = bytes.size() % 4 ? std::nullopt : std::optional(1)};
+  GW_ASSIGN_OR_RETURN(const Dataset dataset,
+                      Dataset::Open(Write(folder + "/records", bytes), Split::kTrain, options));
+  GW_ASSIGN_OR_RETURN(const Schema schema, dataset.FindFields());
+  if (schema.inputs.empty()) return Invalid("it has no fields");
+  const SampleSpec spec{schema.inputs, SampleSpec::kProbabilities, 1, bytes.size() % 3 != 0};
+  Notes notes;
+  GW_ASSIGN_OR_RETURN(const Source data, dataset.Bind(spec, notes));
+  return Materialize(*data, spec, std::min<int64_t>(data->size(), 20)).status();
+}
+
+Seeds RecordSeeds(const std::string& folder) {
+  return {"+1 qid:1 3:1 18446744073709551615:0.5 # note\n-1\n",
+          "click:1 dense_a:0.5 dense_a:2 u:7 u:9:0.5\r\n0 v:\n",
+          "1\t-1\t2.5" + std::string(12, '\t') + "68fd1e64" + std::string(25, '\t') + "a\n",
+          Gzip(folder, "label" + std::string(39, ',') + "\n0" + std::string(39, ',') + "\"ff\"")};
 }
 
 constexpr FuzzTarget kTargets[] = {{"arrays", RunArrays, ArraySeeds},
                                    {"text", RunText, TextSeeds},
+                                   {"records", RunRecords, RecordSeeds},
                                    {"onnx", RunOnnx, OnnxSeeds},
                                    {"saved", RunSaved, SavedSeeds}};
 

@@ -5,11 +5,29 @@
 
 #include "common/base/random.h"
 #include "common/plan/transpiler.h"
+#include "common/table/buckets.h"
 
 namespace gradwire::simulation {
 namespace {
 
-enum Name : uint64_t { kShape, kSize, kRule, kValue, kAbsent, kWeight, kOptimizer };
+enum Name : uint64_t { kShape, kSize, kRule, kValue, kAbsent, kWeight, kOptimizer, kTable, kId };
+
+// One weight, at its tensor's `count`th update.
+void Update(const v1::Optimizer& optimizer, int count, float gradient, float& weight, float& first,
+            float& second) {
+  if (optimizer.has_adam()) {
+    const float lr = optimizer.adam().lr() / (1 - std::pow(0.75, count));
+    const float root = std::sqrt(1 - std::pow(0.5, count));
+    first += 0.25f * (gradient - first);
+    second = 0.5f * second + 0.5f * (gradient * gradient);
+    weight -= lr * (first / (std::sqrt(second) / root + 1e-8f));
+    return;
+  }
+  const v1::Sgd& sgd = optimizer.sgd();
+  gradient += sgd.weight_decay() * weight;
+  first = sgd.momentum() * first + gradient;
+  weight -= sgd.lr() * (sgd.nesterov() ? gradient + sgd.momentum() * first : first);
+}
 
 }  // namespace
 
@@ -23,17 +41,114 @@ Scenario::Scenario(uint64_t seed, uint32_t trainer_count) : seed_(seed) {
     program.add_parameters()->set_name("t" + std::to_string(i));
     program.mutable_parameters(i)->add_shape(1 + Draw({kSize, i}, large ? 120'000 : 40));
   }
+  AddTables(program);
   plan = *Transpile(program, {.pservers = static_cast<int>(1 + Draw({kShape, 4}, 4)),
                               .block_bytes = static_cast<int64_t>(4 + Draw({kShape, 5}, 100)) *
                                              (large ? 2000 : 1),
-                              .placement = static_cast<Placement>(Draw({kShape, 6}, 3))});
+                              .placement = static_cast<Placement>(Draw({kShape, 6}, 3)),
+                              .table_optimizers = {{0}, {1}, {0}}});
   for (int i = 0; i < program.parameters_size(); ++i) {
     v1::TensorSpec& spec = *plan.mutable_trainer()->mutable_tensors(i);
     spec.set_group(i % 2);
     if (Draw({kRule, uint64_t(i)}, 5) == 0) spec.set_rule(v1::TensorSpec::RULE_ASSIGN);
     for (v1::PserverProgram& pserver : *plan.mutable_pservers()) *pserver.mutable_tensors(i) = spec;
   }
+  StartTables();
   RunSequentially();
+}
+
+void Scenario::AddTables(v1::Program& program) const {
+  for (uint64_t i = 0, count = Draw({kTable}, 2) * (1 + Draw({kTable, 9}, 3)); i < count; ++i) {
+    v1::Table& table = *program.add_tables();
+    table.set_name("table" + std::to_string(i));
+    table.set_width(1 + Draw({kTable, i, 0}, 20));
+    table.set_constant(0.25);
+    v1::TableLimits& limits = *table.mutable_limits();
+    limits.set_admit_after(Draw({kTable, i, 1}, 2) * Draw({kTable, i, 2}, 7));
+    limits.set_expire_after(Draw({kTable, i, 3}, 2) * Draw({kTable, i, 4}, 5));
+    limits.set_max_rows(Draw({kTable, i, 5}, 2) * (256 + Draw({kTable, i, 6}, 2400)));
+  }
+}
+
+// The ids crowd into a few buckets, so that those fill up.
+void Scenario::StartTables() {
+  for (uint64_t id = UINT64_MAX - 2000; ids_.size() < 60; ++id) {
+    if (BucketOf(id) % 64 == 1) ids_.push_back(id);
+  }
+  std::sort(ids_.begin(), ids_.end(), InSavedOrder);
+  tables.emplace_back();
+  for (const v1::TableSpec& spec : plan.trainer().tables()) {
+    OwnedRows& rows = starting_rows.emplace_back(OwnedRows{uint32_t(starting_rows.size())});
+    TableModel& model = tables[0].emplace_back(spec);
+    for (const uint64_t id : ids_) {
+      if (Draw({kId, rows.table, id}, 5) != 0) continue;
+      const std::vector<float> values(spec.width(), id % 7);
+      model.Assign(id, values);
+      rows.ids.push_back(id);
+      rows.values.insert(rows.values.end(), values.begin(), values.end());
+    }
+  }
+}
+
+TableRows Scenario::RowsRead(uint32_t trainer, uint64_t step) const {
+  TableRows all;
+  for (uint32_t table = 0; table < tables[0].size(); ++table) {
+    if (step <= steps && Draw({kAbsent, trainer, step, table, kTable}, 5) == 0) continue;
+    OwnedRows& rows = all.emplace_back(OwnedRows{table});
+    for (const uint64_t id : ids_) {
+      if (step <= steps && Draw({kId, trainer, step, table, id}, 4) != 0) continue;
+      const std::vector<float> values = tables[step - 1][table].Read(id, step <= steps);
+      rows.ids.push_back(id);
+      rows.values.insert(rows.values.end(), values.begin(), values.end());
+      rows.sightings.push_back(1 + (id + step) % 3);
+    }
+  }
+  return all;
+}
+
+TableRows Scenario::RowGradients(uint32_t trainer, uint64_t step) const {
+  TableRows all = RowsRead(trainer, step);
+  for (OwnedRows& rows : all) {
+    for (size_t i = 0; i < rows.values.size(); ++i) {
+      rows.values[i] = rows.values[i] / (trainer + 3) + 0.1f / (step + i % 5);
+    }
+  }
+  return all;
+}
+
+void Scenario::MergeRows(uint32_t trainer, uint64_t step, float weight, MergedRows& merged) const {
+  for (const OwnedRows& rows : RowGradients(trainer, step)) {
+    const size_t width = plan.trainer().tables(rows.table).width();
+    for (size_t i = 0; i < rows.ids.size(); ++i) {
+      auto& [gradient, sightings] = merged[rows.table][rows.ids[i]];
+      gradient.resize(width);
+      for (size_t j = 0; j < width; ++j) gradient[j] += weight * rows.values[i * width + j];
+      sightings += rows.sightings[i];
+    }
+  }
+}
+
+void Scenario::UpdateTables(uint64_t step, const MergedRows& merged, float scale,
+                            std::vector<int>& updates) {
+  std::vector<bool> used(merged.size());
+  for (uint32_t trainer = 0; trainer < trainers; ++trainer) {
+    if (!CommitOf(trainer, step).rows()) continue;
+    for (const OwnedRows& rows : RowGradients(trainer, step)) used[rows.table] = true;
+  }
+  std::vector<TableModel> models = tables.back();
+  for (size_t t = 0; t < models.size(); ++t) {
+    const v1::Optimizer optimizer = HyperparametersOf(step).groups(t % 2);
+    updates[t] += used[t];
+    for (const auto& [id, given] : merged[t]) {
+      TableModel::Row* row = models[t].See(id, given.second, step);
+      for (size_t i = 0; row != nullptr && i < row->values.size(); ++i) {
+        Update(optimizer, updates[t], given.first[i] * scale, row->values[i], row->first[i],
+               row->second[i]);
+      }
+    }
+    models[t].EndStep(step);
+  }
+  tables.push_back(std::move(models));
 }
 
 uint64_t Scenario::Draw(std::initializer_list<uint64_t> name, uint64_t range) const {
@@ -94,6 +209,7 @@ v1::Commit Scenario::CommitOf(uint32_t trainer, uint64_t step) const {
   commit.set_samples(1 + Draw({kWeight, trainer, step}, 3));
   commit.set_weight(commit.samples());
   commit.set_loss_sum(1.0 / (trainer + step));
+  commit.set_rows(!plan.trainer().tables().empty() && Draw({kAbsent, trainer, step}, 8) != 0);
   *commit.mutable_hyperparameters() = HyperparametersOf(step);
   for (int i = plan.trainer().tensors_size(); i-- > 0;) {
     if (IsAbsent(trainer, step, i)) commit.add_absent(i);
@@ -108,7 +224,7 @@ void Scenario::RunSequentially() {
   Tensors velocities;
   for (const std::vector<float>& values : versions[0]) velocities.emplace_back(values.size());
   Tensors second_moments = velocities;
-  std::vector<int> updates(velocities.size());
+  std::vector<int> updates(velocities.size()), table_updates(tables[0].size());
   const auto assigned = [&](size_t t) {
     return plan.trainer().tensors(t).rule() == v1::TensorSpec::RULE_ASSIGN;
   };
@@ -120,10 +236,12 @@ void Scenario::RunSequentially() {
       totals[step].set_loss_sum(totals[step].loss_sum() + CommitOf(trainer, step).loss_sum());
     }
     Tensors weights = versions.back(), merged(weights.size());
+    MergedRows rows(table_updates.size());
     for (uint32_t trainer = 0; trainer < trainers; ++trainer) {
       const Tensors gradients = Gradients(trainer, step, weights);
       const float weight = CommitOf(trainer, step).weight() /
                            (hyperparameters.average() ? double(totals[step].samples()) : 1);
+      if (CommitOf(trainer, step).rows()) MergeRows(trainer, step, weight, rows);
       for (size_t t = 0; t < weights.size(); ++t) {
         if (IsAbsent(trainer, step, t)) continue;
         if (assigned(t) && merged[t].empty()) merged[t] = gradients[t];
@@ -137,32 +255,23 @@ void Scenario::RunSequentially() {
     for (size_t t = 0; t < merged.size(); ++t) {
       for (const double value : merged[t]) squares += assigned(t) ? 0 : value * value;
     }
+    for (const auto& table : rows) {
+      for (const auto& [id, given] : table) {
+        for (const double value : given.first) squares += value * value;
+      }
+    }
     const float clip = hyperparameters.clip_norm();
     const float scale = clip > 0 ? std::min(1.0, clip / (std::sqrt(squares) + 1e-6)) : 1;
 
     for (size_t t = 0; t < merged.size(); ++t) {
-      const v1::Optimizer& optimizer = hyperparameters.groups(t % 2);
       updates[t] += !merged[t].empty();
-      if (optimizer.has_adam() && !assigned(t)) {
-        const float lr = optimizer.adam().lr() / (1 - std::pow(0.75, updates[t]));
-        const float root = std::sqrt(1 - std::pow(0.5, updates[t]));
-        for (size_t i = 0; i < merged[t].size(); ++i) {
-          const float gradient = merged[t][i] * scale;
-          const float mean = velocities[t][i] += 0.25f * (gradient - velocities[t][i]);
-          const float square = second_moments[t][i] =
-              0.5f * second_moments[t][i] + 0.5f * (gradient * gradient);
-          weights[t][i] -= lr * (mean / (std::sqrt(square) / root + 1e-8f));
-        }
-        continue;
-      }
-      const v1::Sgd& sgd = optimizer.sgd();
-      for (size_t i = 0; i < merged[t].size(); ++i) {
-        const float gradient = merged[t][i] * scale + sgd.weight_decay() * weights[t][i];
-        const float velocity = velocities[t][i] = sgd.momentum() * velocities[t][i] + gradient;
-        const float change = sgd.nesterov() ? gradient + sgd.momentum() * velocity : velocity;
-        weights[t][i] = assigned(t) ? merged[t][i] : weights[t][i] - sgd.lr() * change;
+      if (assigned(t) && !merged[t].empty()) weights[t] = merged[t];
+      for (size_t i = 0; !assigned(t) && i < merged[t].size(); ++i) {
+        Update(hyperparameters.groups(t % 2), updates[t], merged[t][i] * scale, weights[t][i],
+               velocities[t][i], second_moments[t][i]);
       }
     }
+    UpdateTables(step, rows, scale, table_updates);
     versions.push_back(weights);
   }
 }
@@ -171,6 +280,26 @@ std::vector<float*> Pointers(Tensors& tensors) {
   std::vector<float*> pointers(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) pointers[i] = tensors[i].data();
   return pointers;
+}
+
+std::vector<Rows> Views(const TableRows& tables) {
+  std::vector<Rows> views;
+  for (const OwnedRows& rows : tables) views.push_back(rows.view());
+  return views;
+}
+
+std::vector<RowQuery> QueriesInto(TableRows& tables) {
+  std::vector<RowQuery> queries;
+  for (OwnedRows& rows : tables) {
+    std::fill(rows.values.begin(), rows.values.end(), NAN);
+    queries.push_back({rows.table, rows.ids, rows.values.data()});
+  }
+  return queries;
+}
+
+bool SameValues(const TableRows& a, const TableRows& b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(),
+                    [](auto& x, auto& y) { return x.values == y.values; });
 }
 
 }  // namespace gradwire::simulation

@@ -5,6 +5,7 @@
 
 #include "common/base/random.h"
 #include "common/base/testing.h"
+#include "tests/simulation/relaxed.h"
 #include "tests/simulation/simulator.h"
 
 namespace gradwire::simulation {
@@ -77,6 +78,42 @@ TEST(SimulationTest, ALinkThatNeverCarriesABlockIsNoHang) {
     EXPECT_ERROR(result.trainers[0].value_or(absl::OkStatus()),
                  seed % 2 ? "before step 1" : "times with no progress");
   }
+}
+
+TEST(SimulationTest, TheScenariosEvictAndExpire) {
+  size_t evictions = 0, expiries = 0;
+  for (uint64_t seed = 0; seed < 100; ++seed) {
+    const Scenario scenario(seed);
+    for (const TableModel& table : scenario.tables.back()) {
+      evictions += table.evictions;
+      expiries += table.expiries;
+    }
+  }
+  EXPECT_GT(std::min(evictions, expiries), 100);
+}
+
+TEST(SimulationTest, SspNeverPassesItsBoundAndAppliesEachPartOnce) {
+  int reached = 0, all = 0;
+  ForEachSeed([&](const Scenario& scenario, uint64_t seed) {
+    const RelaxedJob job{
+        scenario.plan.pservers_size(), scenario.trainers,         2 * scenario.steps, seed % 4,
+        RandomAt(seed, 0) % 3 != 0,    RandomAt(seed, 1) % 2 == 0};
+    const RelaxedResult result = SimulateRelaxed(job, seed, seed % 3 ? kBadNetwork : Faults());
+    ExpectSuccess(result);
+    EXPECT_LE(result.furthest_ahead, result.reported_staleness);
+    EXPECT_LE(result.reported_staleness, job.staleness);
+    reached += job.staleness > 0 && result.furthest_ahead == job.staleness;
+    ++all;
+  });
+  // It is no sync in disguise.
+  EXPECT_GE(reached, all / 5);
+}
+
+TEST(SimulationTest, AsyncRunsAheadAndItsTotalsAreExact) {
+  const RelaxedResult result = SimulateRelaxed({2, 2, 10'000}, 1, kBadNetwork);
+  ExpectSuccess(result);
+  EXPECT_GT(result.furthest_ahead, 3);
+  EXPECT_GT(result.parts[0], 2 * result.parts[1]);
 }
 
 TEST(SimulationTest, NoticesAWrongResult) {

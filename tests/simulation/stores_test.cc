@@ -13,10 +13,23 @@
 namespace gradwire::simulation {
 namespace {
 
+void ExpectRows(const Scenario& scenario, uint32_t trainer, uint64_t step, ParameterStore& store) {
+  TableRows read = scenario.RowsRead(trainer, step);
+  EXPECT_OK(store.ReadRows(QueriesInto(read), step <= scenario.steps));
+  EXPECT_TRUE(SameValues(read, scenario.RowsRead(trainer, step))) << "step " << step;
+}
+
+StoreContents ContentsOf(const Scenario& scenario, Tensors& weights) {
+  return {scenario.plan, Pointers(weights), Views(scenario.starting_rows)};
+}
+
 void Train(const Scenario& scenario, uint32_t trainer, ParameterStore& store, Tensors& weights) {
   ASSERT_OK(store.Start());
   for (uint64_t step = 1; step <= scenario.steps; ++step) {
     const Tensors gradients = scenario.Gradients(trainer, step, weights);
+    ExpectRows(scenario, trainer, step, store);
+    const TableRows rows = scenario.RowGradients(trainer, step);
+    if (scenario.CommitOf(trainer, step).rows()) store.PushRows(Views(rows));
     if (step % 2 == 0) store.Commit(scenario.CommitOf(trainer, step));
     for (size_t t = 0; t < weights.size(); ++t) {
       if (!scenario.IsAbsent(trainer, step, t)) store.Push(t, gradients[t].data());
@@ -38,6 +51,7 @@ void Train(const Scenario& scenario, uint32_t trainer, ParameterStore& store, Te
     EXPECT_EQ(totals->loss_sum(), scenario.totals[step].loss_sum());
     EXPECT_TRUE(weights == scenario.versions[step]) << "step " << step;
   }
+  ExpectRows(scenario, trainer, scenario.steps + 1, store);
   EXPECT_OK(store.Finish());
 }
 
@@ -46,8 +60,7 @@ TEST(StoresTest, TheLocalStoreEqualsTheSequentialModel) {
     SCOPED_TRACE(seed);
     const Scenario scenario(seed, 1);
     Tensors weights = scenario.StartingValues(0);
-    Train(scenario, 0, *NewLocalStore(scenario.plan.trainer(), Pointers(weights), 1 + seed % 3),
-          weights);
+    Train(scenario, 0, *NewLocalStore(ContentsOf(scenario, weights), 1 + seed % 3), weights);
   }
 }
 
@@ -68,8 +81,8 @@ TEST(StoresTest, RemoteStoresEqualTheSequentialModel) {
     for (uint32_t i = 0; i < scenario.trainers; ++i) {
       threads.emplace_back([&, i] {
         Tensors weights = scenario.StartingValues(i);
-        const auto store = NewRemoteStore({endpoints, i, scenario.trainers, i + 1}, scenario.plan,
-                                          Pointers(weights));
+        const auto store =
+            NewRemoteStore({endpoints, i, scenario.trainers, i + 1}, ContentsOf(scenario, weights));
         Train(scenario, i, *store, weights);
       });
     }

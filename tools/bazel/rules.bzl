@@ -1,12 +1,14 @@
 """The project's build rules: native rules with its warnings and conventions filled in."""
 
-# Contraction into fused multiply-adds would make results depend on the instruction set.
+# Contraction into fused multiply-adds would make results depend on the instruction set. With
+# interposition, position-independent code would inline no function that a header declares.
 _COPTS = [
     "-std=c++20",
     "-Wall",
     "-Wextra",
     "-Wno-missing-field-initializers",
     "-ffp-contract=off",
+    "-fno-semantic-interposition",
 ]
 
 def gw_library(name, copts = [], **kwargs):

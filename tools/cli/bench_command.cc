@@ -1,56 +1,122 @@
 #include <unistd.h>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "common/base/clock.h"
 #include "common/base/environment.h"
 #include "common/base/flags.h"
+#include "common/base/machine.h"
 #include "common/base/report.h"
-#include "common/plan/limits.h"
 #include "common/rpc/transport.h"
 #include "tools/bench/all_reduce.h"
+#include "tools/bench/sparse.h"
 #include "tools/cli/commands.h"
 #include "tools/launch/launcher.h"
 #include "tools/launch/run_folder.h"
+#include "trainer/job/recipe.h"
 
 namespace gradwire {
 namespace {
 
 constexpr char kProgram[] = "gradwire bench";
-constexpr char kUsage[] = R"(Usage: gradwire bench all_reduce [FLAGS]
+constexpr char kUsage[] = R"(Usage: gradwire bench all_reduce|sparse [FLAGS]
 
-Starts ranks on this machine, times their in-place sum of a float32 array, and prints one line of
-JSON.)";
-// Set for the ranks, which are this same command: when they were launched.
-constexpr char kLaunched[] = "GRADWIRE_BENCH_LAUNCHED";
+Starts processes on this machine, times their steps, and prints one line of JSON. all_reduce sums a
+float32 array in place. sparse fills a table, and then pulls and updates the rows of batches of ids.)";
+// Set for the ranks, which are this same command: when they were launched, and the run's folder.
+constexpr char kLaunched[] = "GRADWIRE_BENCH_LAUNCHED", kFolder[] = "GRADWIRE_BENCH_FOLDER";
+constexpr char kAllReduceSection[] = "Flags of all_reduce", kSparseSection[] = "Flags of sparse";
 
-absl::StatusOr<int64_t> ParseSize(absl::string_view text) {
-  const int shift = absl::EndsWithIgnoreCase(text, "KB")   ? 10
-                    : absl::EndsWithIgnoreCase(text, "MB") ? 20
-                    : absl::EndsWithIgnoreCase(text, "GB") ? 30
-                                                           : 0;
-  uint32_t number = 0;
-  if (!absl::SimpleAtoi(text.substr(0, text.size() - (shift ? 2 : 0)), &number) ||
-      (int64_t{number} << shift) < 4) {
-    return Invalid("--size needs 4 bytes or more, such as 4096, 4KB or 256MB, not '", text, "'");
+struct Bench {
+  void AddTo(FlagSet& flags) {
+    flags.Add("workers", &launch.trainers, "The number of ranks.");
+    flags.Add("trainers", &launch.trainers, "The same as --workers.");
+    flags.Add("steps", &timing.steps, "Timed steps.");
+    flags.Add("warmup", &timing.warmup, "Untimed steps after the first.");
+    flags.Add("transport", &transport, "auto or tcp; both mean gRPC over TCP.");
+    flags.BeginSection(kAllReduceSection);
+    flags.Add("size", &size,
+              "Of the array, in bytes or with KB, MB or GB, which are powers of 1024.");
+    flags.BeginSection(kSparseSection);
+    flags.Add("pservers", &launch.pservers, "The number of pservers.");
+    flags.Add("rows", &sparse.rows, "Of the table.");
+    flags.Add("width", &sparse.width, "Of a row.");
+    flags.Add("ids", &sparse.ids, "In each trainer's batch.");
+    flags.Add("zipf", &sparse.zipf, "The exponent of the ids' distribution; 0 makes it uniform.");
+    flags.Add("optimizer", &sparse.job.optimizer, "sgd, adagrad, adam or ftrl.");
+    flags.Add("mode", &sparse.job.mode, "async or sync.");
   }
-  return int64_t{number} << shift;
+
+  absl::Status Resolve(const FlagSet& flags) {
+    if (workload != "all_reduce" && workload != "sparse") {
+      return Invalid("the workload must be all_reduce or sparse");
+    }
+    for (const FlagSet::Given& flag : flags.given()) {
+      if (flag.section != (workload == "sparse" ? kAllReduceSection : kSparseSection)) continue;
+      return Invalid("--", flag.name, " is not for ", workload);
+    }
+    GW_ASSIGN_OR_RETURN(bytes, ParseBytes("size", size, sizeof(float)));
+    GW_RETURN_IF_ERROR(CheckRange("workers", launch.trainers, 1, kMaxTrainers));
+    GW_RETURN_IF_ERROR(CheckRange("pservers", launch.pservers, 1, kMaxPservers));
+    GW_RETURN_IF_ERROR(CheckRange("steps", timing.steps, 1, 1 << 24));
+    GW_RETURN_IF_ERROR(CheckRange("warmup", timing.warmup, 0, 1 << 24));
+    GW_RETURN_IF_ERROR(CheckRange("rows", sparse.rows, 1, int64_t{1} << 32));
+    GW_RETURN_IF_ERROR(CheckRange("width", sparse.width, 1, 1024));
+    GW_RETURN_IF_ERROR(CheckRange("ids", sparse.ids, 1, 1 << 21));
+    if (sparse.zipf != 0 && !(sparse.zipf > 1 && sparse.zipf <= 10)) {
+      return Invalid("--zipf must be 0, or above 1 and at most 10");
+    }
+    GW_RETURN_IF_ERROR(CheckChoice("transport", transport, {"auto", "tcp"}));
+    GW_RETURN_IF_ERROR(CheckChoice("mode", sparse.job.mode, {"async", "sync"}));
+    if (workload != "sparse") launch.pservers = 0;
+    return ValidateRecipe(sparse.job);
+  }
+
+  std::string workload;
+  LaunchOptions launch{
+      .pservers = 2, .trainers = 2, .command = {"/proc/self/exe", "bench"}, .quiet = true};
+  Timing timing;
+  std::string transport = "tcp";
+  std::string size = "1MB";
+  int64_t bytes = 0;
+  SparseBench sparse;
+};
+
+absl::StatusOr<Figures> RunSparse(const Bench& bench, const collective::Group& world) {
+  std::optional<std::vector<std::string>> endpoints;
+  std::optional<std::string> folder;
+  GW_RETURN_IF_ERROR(ReadVariable(env::kEndpoints, endpoints));
+  GW_RETURN_IF_ERROR(ReadVariable(kFolder, folder));
+  if (!endpoints || !folder) return Invalid(kLaunched, " is for the benchmark's own processes");
+  const SessionOptions cluster{*endpoints, uint32_t(world.rank()), uint32_t(world.size()),
+                               RandomId()};
+  return RunSparseBench(bench.sparse, bench.timing, cluster, world, [&](Figures& figures) {
+    for (int i = 0; i < bench.launch.pservers; ++i) {
+      std::string pid = ReadFile(absl::StrCat(*folder, "/pserver-", i, ".pid")).value_or("");
+      absl::StripAsciiWhitespace(&pid);
+      figures["peak_rss_mib"][absl::StrCat("server", i)] = PeakMemoryMib(pid);
+    }
+  });
 }
 
-absl::Status RunRank(const AllReduceBench& bench) {
+absl::Status RunRank(const Bench& bench) {
   TuneAllocatorForStreams();
   GW_ASSIGN_OR_RETURN(const auto options, collective::Options::FromEnvironment());
   GW_ASSIGN_OR_RETURN(const auto communicator, collective::Communicator::Connect(options));
-  GW_ASSIGN_OR_RETURN(const std::string line, RunAllReduceBench(bench, communicator->world()));
-  if (!line.empty()) Print(line);
+  const collective::Group& world = communicator->world();
+  GW_ASSIGN_OR_RETURN(const Figures figures,
+                      bench.workload == "sparse"
+                          ? RunSparse(bench, world)
+                          : RunAllReduceBench(bench.bytes, bench.timing, world));
+  if (world.rank() == 0) Print(figures.dump());
   return absl::OkStatus();
 }
 
 absl::Status RunRanks(Keeper& keeper, LaunchOptions launch) {
   RunFolder folder;
   GW_RETURN_IF_ERROR(folder.Create(""));
-  launch.folder = folder.path();
+  launch.environment[kFolder] = launch.folder = folder.path();
   launch.environment[kLaunched] = absl::StrFormat("%.6f", MonotonicSeconds());
   const absl::Status status = Launch(keeper, launch);
   if (absl::IsAborted(status)) folder.Keep();
@@ -63,37 +129,25 @@ absl::Status RunRanks(Keeper& keeper, LaunchOptions launch) {
 }  // namespace
 
 int BenchCommand(const std::vector<std::string>& arguments) {
-  AllReduceBench bench;
-  LaunchOptions launch{.trainers = 2, .command = {"/proc/self/exe", "bench"}, .quiet = true};
-  std::string size = "1MB", transport = "tcp";
-  std::optional<double> launched;
+  Bench bench;
   FlagSet flags(kProgram, kUsage);
-  flags.Add("size", &size,
-            "Of the array, in bytes or with KB, MB or GB, which are powers of 1024.");
-  flags.Add("workers", &launch.trainers, "The number of ranks.");
-  flags.Add("trainers", &launch.trainers, "The same as --workers.");
-  flags.Add("steps", &bench.steps, "Timed steps.");
-  flags.Add("warmup", &bench.warmup, "Untimed steps after the first.");
-  flags.Add("transport", &transport, "auto or tcp; both mean gRPC over TCP.");
+  bench.AddTo(flags);
   const bool named = !arguments.empty() && !absl::StartsWith(arguments[0], "-");
+  if (named) bench.workload = arguments[0];
+  std::optional<double> launched;
   const auto resolve = [&] {
-    if (!named || arguments[0] != "all_reduce") return Invalid("the workload must be all_reduce");
-    GW_ASSIGN_OR_RETURN(bench.bytes, ParseSize(size));
-    GW_RETURN_IF_ERROR(CheckRange("workers", launch.trainers, 1, kMaxTrainers));
-    GW_RETURN_IF_ERROR(CheckRange("steps", bench.steps, 1, 1 << 24));
-    GW_RETURN_IF_ERROR(CheckRange("warmup", bench.warmup, 0, 1 << 24));
-    GW_RETURN_IF_ERROR(CheckChoice("transport", transport, {"auto", "tcp"}));
+    GW_RETURN_IF_ERROR(bench.Resolve(flags));
     return ReadVariable(kLaunched, launched);
   };
   if (const auto exit = flags.Parse(absl::MakeSpan(arguments).subspan(named), resolve))
     return *exit;
   if (launched) {
-    bench.launched = *launched;
+    bench.timing.launched = *launched;
     return ReportOutcome(kProgram, RunRank(bench));
   }
-  launch.command.insert(launch.command.end(), arguments.begin(), arguments.end());
+  bench.launch.command.insert(bench.launch.command.end(), arguments.begin(), arguments.end());
   return Keeper::Run(
-      [&](Keeper& keeper) { return keeper.Report(kProgram, RunRanks(keeper, launch)); });
+      [&](Keeper& keeper) { return keeper.Report(kProgram, RunRanks(keeper, bench.launch)); });
 }
 
 }  // namespace gradwire

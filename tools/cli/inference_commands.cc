@@ -41,7 +41,10 @@ absl::Status Infer(JobOptions job, Workload::Purpose purpose,
   const int64_t rows = std::min(job.batch_size, workload.data->size());
   GW_ASSIGN_OR_RETURN(const OpenedDevice device, OpenDevice(job, 0));
   Log("device: " + device.name);
-  GW_ASSIGN_OR_RETURN(const auto executor, workload.Load(*device.backend, {rows}, job.seed, true));
+  GW_ASSIGN_OR_RETURN(
+      const auto executor,
+      workload.Load(*device.backend, {.max_rows = rows, .read_rows = workload.SavedRowReader()},
+                    job.seed, true));
   return use({*executor, workload.spec, *workload.data, rows});
 }
 

@@ -3,6 +3,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/report.h"
 #include "common/plan/limits.h"
+#include "common/table/buckets.h"
 #include "common/tensor/shape.h"
 #include "tools/cli/commands.h"
 #include "trainer/job/job_flags.h"
@@ -15,7 +16,8 @@ constexpr char kProgram[] = "gradwire plan";
 constexpr char kUsage[] = R"(Usage: gradwire plan --pservers=2 --model=MODEL [JOB_FLAGS]
 
 Shows the blocks that a model's tensors are cut into, their pservers, and the bytes on each. Frozen
-tensors have none. A model that takes its sizes from the data needs --data too.)";
+tensors have none. A table's rows come with training, so it shows their buckets. A model that
+takes its sizes from the data needs --data too.)";
 
 std::string BlockTable(const v1::TrainerProgram& program) {
   std::vector<std::string> labels;
@@ -34,6 +36,22 @@ std::string BlockTable(const v1::TrainerProgram& program) {
   return text;
 }
 
+std::string TableLines(const v1::TrainerProgram& program, uint32_t pservers) {
+  std::string text;
+  for (int table = 0; table < program.tables_size(); ++table) {
+    absl::StrAppend(&text, "table ", program.tables(table).name(), " [any, ",
+                    program.tables(table).width(), "], buckets by pserver:");
+    for (uint32_t pserver = 0; pserver < pservers; ++pserver) {
+      const Range buckets = Place{pserver, pservers}.Buckets(table);
+      absl::StrAppend(
+          &text, " ",
+          buckets.size() == 0 ? "none" : absl::StrCat(buckets.begin, "-", buckets.end - 1));
+    }
+    text += "\n";
+  }
+  return text;
+}
+
 std::string LoadLine(const std::string& label,
                      const google::protobuf::RepeatedPtrField<v1::Block>& blocks) {
   uint64_t bytes = 0;
@@ -47,7 +65,7 @@ absl::Status ShowPlan(const JobOptions& job, int pservers) {
   GW_RETURN_IF_ERROR(workload.Open(job, Workload::kPlanning));
   GW_ASSIGN_OR_RETURN(const v1::Plan plan,
                       Transpile(workload.program, TranspileOptionsOf(job, pservers)));
-  std::string text = BlockTable(plan.trainer());
+  std::string text = BlockTable(plan.trainer()) + TableLines(plan.trainer(), pservers);
   for (int i = 0; i < pservers; ++i) {
     text += LoadLine(absl::StrCat("pserver ", i), plan.pservers(i).blocks());
   }

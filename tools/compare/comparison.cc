@@ -36,6 +36,12 @@ double Difference(double a, double b) {
   return std::isfinite(a) && std::isfinite(b) ? std::abs(a - b) : INFINITY;
 }
 
+double LargestDifference(absl::Span<const float> a, absl::Span<const float> b) {
+  double largest = 0;
+  for (size_t i = 0; i < a.size(); ++i) largest = std::max(largest, Difference(a[i], b[i]));
+  return largest;
+}
+
 template <typename T>
 const T& Worst(const std::vector<T>& all) {
   return *std::max_element(all.begin(), all.end(),
@@ -50,7 +56,7 @@ absl::Status CheckSameKeys(absl::string_view noun, const Map& local, const Map& 
   for (const auto& [key, value] : distributed) {
     if (!local.contains(key)) return Refused("only the distributed run has ", noun, " ", key);
   }
-  return local.empty() ? Refused("the runs have no ", noun, " to compare") : absl::OkStatus();
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -58,7 +64,9 @@ absl::Status CheckSameKeys(absl::string_view noun, const Map& local, const Map& 
 absl::StatusOr<RunResult> ReadRunResult(const std::string& folder) {
   RunResult result;
   GW_ASSIGN_OR_RETURN(result.losses, ReadLosses(folder + "/" + env::kCompareMetricsFile));
-  GW_ASSIGN_OR_RETURN(result.weights, ReadSafetensors(folder + "/" + env::kCompareModelFile));
+  GW_ASSIGN_OR_RETURN(Safetensors model, ReadSafetensors(folder + "/" + env::kCompareModelFile));
+  result.weights = std::move(model.tensors);
+  result.tables = std::move(model.tables);
   return result;
 }
 
@@ -69,6 +77,10 @@ absl::StatusOr<Comparison> Compare(const RunResult& local, const RunResult& dist
                                    double delta) {
   GW_RETURN_IF_ERROR(CheckSameKeys("step", local.losses, distributed.losses));
   GW_RETURN_IF_ERROR(CheckSameKeys("tensor", local.weights, distributed.weights));
+  GW_RETURN_IF_ERROR(CheckSameKeys("table", local.tables, distributed.tables));
+  if (local.losses.empty()) return Refused("the runs have no step to compare");
+  if (local.weights.empty() && local.tables.empty())
+    return Refused("the runs have no tensor to compare");
   Comparison comparison{.delta = delta};
   for (const auto& [step, loss] : local.losses) {
     const double other = distributed.losses.at(step);
@@ -80,11 +92,19 @@ absl::StatusOr<Comparison> Compare(const RunResult& local, const RunResult& dist
       return Refused("tensor ", name, " is ", FormatShape(tensor.shape), " in the local run but ",
                      FormatShape(other.shape), " in the distributed one");
     }
-    double largest = 0;
-    for (size_t i = 0; i < tensor.values.size(); ++i) {
-      largest = std::max(largest, Difference(tensor.values[i], other.values[i]));
+    comparison.tensors.push_back(
+        {name, tensor.shape, LargestDifference(tensor.values, other.values)});
+  }
+  for (const auto& [name, table] : local.tables) {
+    const SavedTable& other = distributed.tables.at(name);
+    if (table.ids != other.ids || table.width != other.width) {
+      return Refused("table ", name, " has other ids or another width in the local run, with ",
+                     Count(table.ids.size(), "row"), ", than in the distributed one, with ",
+                     other.ids.size());
     }
-    comparison.tensors.push_back({name, tensor.shape, largest});
+    comparison.tensors.push_back({name,
+                                  {int64_t(table.ids.size()), table.width},
+                                  LargestDifference(table.values, other.values)});
   }
   return comparison;
 }

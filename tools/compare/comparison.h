@@ -13,6 +13,7 @@ struct RunResult {
   // By step.
   std::map<int64_t, double> losses;
   std::map<std::string, Tensor> weights;
+  SavedTables tables;
 };
 
 // Reads the metrics and the model that a trainer wrote into `folder`.

@@ -5,12 +5,15 @@
 
 #include "common/base/fingerprint.h"
 #include "common/plan/limits.h"
+#include "common/table/wire.h"
 
 namespace gradwire {
 namespace {
 
 // Less than this waits for further gradients, unless no more are to come.
 constexpr size_t kFlushBytes = 64 << 10;
+// Of a table's initial rows.
+constexpr size_t kPieceBytes = 1 << 20;
 
 Payload::Chunk Borrow(const float* tensor, const v1::Block& block) {
   return {AsBytes(absl::MakeSpan(tensor + block.offset(), block.size()))};
@@ -18,16 +21,17 @@ Payload::Chunk Borrow(const float* tensor, const v1::Block& block) {
 
 }  // namespace
 
-Exchange::Exchange(v1::Plan plan, std::vector<float*> tensors, bool initialized)
-    : plan_(std::move(plan)),
-      tensors_(tensors.size()),
+Exchange::Exchange(StoreContents contents, bool initialized)
+    : plan_(std::move(contents.plan)),
+      tensors_(contents.tensors.size()),
+      initial_rows_(std::move(contents.rows)),
       shards_(plan_.pservers_size(), Shard{.has_totals = initialized}),
       landed_(plan_.trainer().blocks_size(), initialized),
-      norms_(landed_.size()),
+      norms_(landed_.size() + size_t{kBuckets} * plan_.trainer().tables_size()),
       missing_(initialized ? 0 : landed_.size() + shards_.size()) {
   for (const v1::Block& block : plan_.trainer().blocks()) {
     Tensor& tensor = tensors_[block.tensor()];
-    if (block.offset() == 0) tensor = {tensors[block.tensor()], block.id()};
+    if (block.offset() == 0) tensor = {contents.tensors[block.tensor()], block.id()};
     tensor.end_block = block.id() + 1;
   }
 }
@@ -40,6 +44,9 @@ void Exchange::OpenStepIfComplete() {
   std::fill(landed_.begin(), landed_.end(), false);
   arrivals_.clear();
   commit_.reset();
+  row_gradients_.reset();
+  totals_.Clear();
+  totals_.set_complete_steps(UINT64_MAX);
   global_norm_.reset();
   unsettled_ = tensors_.size();
   missing_ = landed_.size() + shards_.size();
@@ -73,9 +80,29 @@ Exchange::Messages Exchange::Push(uint32_t index, const float* gradient) {
   return messages;
 }
 
+Exchange::Messages Exchange::PushRows(std::vector<Rows> gradients) {
+  OpenStepIfComplete();
+  GW_CHECK(!row_gradients_);
+  row_gradients_ = std::move(gradients);
+  Messages messages;
+  for (size_t i = 0; i < shards_.size(); ++i) AddRowPush(i, messages);
+  return messages;
+}
+
+void Exchange::AddRowPush(uint32_t pserver, Messages& messages) const {
+  if (!row_gradients_ || shards_[pserver].has_totals) return;
+  Message& message = Add(pserver, messages);
+  RowRuns& runs = *message.header.mutable_push_rows()->mutable_rows();
+  for (const Rows& rows : *row_gradients_) {
+    AppendRows(rows, PlaceOf(pserver).Run(rows.table, rows.ids), plan_.trainer().tables(rows.table),
+               RowContents::kGradients, runs, message.payload);
+  }
+}
+
 Exchange::Messages Exchange::Commit(v1::Commit commit) {
   OpenStepIfComplete();
   GW_CHECK(step_ > 0 && !commit_);
+  for (size_t i = 0; commit.has_refresh() && i < tensors_.size(); ++i) commit.add_absent(i);
   for (const uint32_t index : commit.absent()) {
     Tensor& tensor = tensors_[index];
     if (!std::exchange(tensor.absent, true) && tensor.gradient == nullptr) --unsettled_;
@@ -147,11 +174,13 @@ absl::Status Exchange::ReceiveValues(uint32_t pserver, uint64_t step, const v1::
     }
     reader.CopyTo(tensors_[block.tensor()].values + block.offset(), block.size() * sizeof(float));
     landed_[id] = true;
-    arrivals_.push_back(id);
+    arrivals_.push_back(&block);
     --missing_;
   }
   if (values.has_totals() && !std::exchange(shards_[pserver].has_totals, true)) {
-    totals_ = values.totals();
+    const uint64_t complete = std::min(totals_.complete_steps(), values.totals().complete_steps());
+    if (pserver == 0) totals_ = values.totals();
+    totals_.set_complete_steps(complete);
     --missing_;
   }
   return absl::OkStatus();
@@ -161,12 +190,23 @@ absl::StatusOr<Exchange::Messages> Exchange::ReceiveNorms(uint32_t pserver, uint
                                                           const v1::BlockNorms& norms) {
   const auto& blocks = plan_.pservers(pserver).blocks();
   if (step > step_) return Invalid("norms of step ", step, " came early");
-  if (norms.sums_size() != blocks.size()) return Invalid("it sent ", norms.sums_size(), " norms");
+  std::vector<size_t> places;
+  for (const v1::Block& block : blocks) places.push_back(block.id());
+  const int tables = plan_.trainer().tables_size();
+  for (int table = 0; table < tables; ++table) {
+    const Range buckets = PlaceOf(pserver).Buckets(table);
+    for (size_t bucket = buckets.begin; bucket < buckets.end; ++bucket) {
+      places.push_back(landed_.size() + size_t{kBuckets} * table + bucket);
+    }
+  }
+  if (size_t(norms.sums_size()) != places.size())
+    return Invalid("it sent ", norms.sums_size(), " norms");
   Messages messages;
   if (step < step_ || std::exchange(shards_[pserver].has_norms, true)) return messages;
-  for (int i = 0; i < blocks.size(); ++i) norms_[blocks[i].id()] = norms.sums(i);
+  for (size_t i = 0; i < places.size(); ++i) norms_[places[i]] = norms.sums(i);
   for (size_t i = 0; i < shards_.size(); ++i) {
-    if (!shards_[i].has_norms && !plan_.pservers(i).blocks().empty()) return messages;
+    if (!shards_[i].has_norms && (tables > 0 || !plan_.pservers(i).blocks().empty()))
+      return messages;
   }
   global_norm_ = std::accumulate(norms_.begin(), norms_.end(), 0.0);
   for (size_t i = 0; i < shards_.size(); ++i) AddGlobalNorm(i, messages);
@@ -186,6 +226,20 @@ Exchange::Messages Exchange::InitialValues(uint32_t pserver) const {
     messages.back().header.mutable_initialize()->add_blocks(block.id());
     messages.back().payload.Append(Borrow(tensors_[block.tensor()].values, block));
   }
+  uint32_t pieces = 0;
+  for (const Rows& rows : initial_rows_) {
+    const v1::TableSpec& spec = plan_.trainer().tables(rows.table);
+    const size_t piece_rows = kPieceBytes / (8 + 4 * spec.width());
+    for (Range run = PlaceOf(pserver).Run(rows.table, rows.ids); run.begin < run.end;
+         run.begin += piece_rows) {
+      Message& message = Add(pserver, messages);
+      v1::Initialize& initialize = *message.header.mutable_initialize();
+      initialize.set_piece(pieces++);
+      AppendRows(rows, {run.begin, std::min(run.end, run.begin + piece_rows)}, spec,
+                 RowContents::kValues, *initialize.mutable_rows(), message.payload);
+    }
+  }
+  for (Message& message : messages) message.header.mutable_initialize()->set_pieces(pieces);
   return messages;
 }
 
@@ -199,6 +253,7 @@ Exchange::Messages Exchange::CatchUp(uint32_t pserver) {
   Add(pserver, messages).header.mutable_pull()->mutable_blocks()->Add(wanted.begin(), wanted.end());
   if (commit_) *Add(pserver, messages).header.mutable_commit() = *commit_;
   AddPushes(pserver, wanted, messages);
+  AddRowPush(pserver, messages);
   AddGlobalNorm(pserver, messages);
   // The pserver may have these gradients already, and then the step can end, and the trainer
   // overwrite them, while they are still being sent.

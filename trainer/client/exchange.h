@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "common/base/payload.h"
-#include "common/base/status.h"
-#include "proto/pserver.pb.h"
+#include "common/table/buckets.h"
+#include "trainer/client/parameter_store.h"
 
 namespace gradwire {
 
@@ -21,11 +21,12 @@ class Exchange {
   };
   using Messages = std::vector<Message>;
 
-  // `tensors` are as for a ParameterStore. If `initialized`, they hold version 0 already.
-  Exchange(v1::Plan plan, std::vector<float*> tensors, bool initialized);
+  // If `initialized`, the contents are version 0 already.
+  Exchange(StoreContents contents, bool initialized);
 
   // The first of these after a complete step opens the next.
   Messages Push(uint32_t tensor, const float* gradient);
+  Messages PushRows(std::vector<Rows> gradients);
   Messages Commit(v1::Commit commit);
 
   // An error means that the pserver broke the protocol.
@@ -44,8 +45,8 @@ class Exchange {
   // The blocks and totals that are still to come.
   size_t missing() const { return missing_; }
   bool complete() const { return missing_ == 0; }
-  // The ids of the step's blocks that have come, in that order.
-  const std::vector<uint32_t>& arrivals() const { return arrivals_; }
+  // The step's blocks that have come since the last call, in that order.
+  std::vector<const v1::Block*> TakeArrivals() { return std::exchange(arrivals_, {}); }
   // Of a complete step.
   const v1::StepTotals& totals() const { return totals_; }
 
@@ -70,9 +71,11 @@ class Exchange {
   };
 
   const v1::Block& BlockOf(uint32_t id) const { return plan_.trainer().blocks(id); }
+  Place PlaceOf(uint32_t pserver) const { return {pserver, static_cast<uint32_t>(shards_.size())}; }
   void OpenStepIfComplete();
   Message& Add(uint32_t pserver, Messages& messages) const;
   void AddPushes(uint32_t pserver, const std::vector<uint32_t>& ids, Messages& messages) const;
+  void AddRowPush(uint32_t pserver, Messages& messages) const;
   void AddGlobalNorm(uint32_t pserver, Messages& messages) const;
   void FlushPushes(Messages& messages);
   // Whether the trainer has let go of the tensor for this step.
@@ -80,14 +83,17 @@ class Exchange {
 
   const v1::Plan plan_;
   std::vector<Tensor> tensors_;
+  const std::vector<Rows> initial_rows_;
   std::vector<Shard> shards_;
   uint64_t step_ = 0;
   std::optional<v1::Commit> commit_;
   // The tensors that have neither been pushed nor declared absent.
   size_t unsettled_ = 0;
-  std::vector<uint32_t> arrivals_;
+  std::optional<std::vector<Rows>> row_gradients_;
+  std::vector<const v1::Block*> arrivals_;
   // By block id.
   std::vector<bool> landed_;
+  // The blocks', then the buckets'.
   std::vector<double> norms_;
   std::optional<double> global_norm_;
   size_t missing_ = 0;

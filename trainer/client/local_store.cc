@@ -3,25 +3,40 @@
 #include <algorithm>
 #include <numeric>
 
+#include "common/base/machine.h"
 #include "common/base/thread_pool.h"
 #include "common/optimizer/hyperparameters.h"
+#include "common/table/table_set.h"
 #include "common/tensor/host_memory.h"
 
 namespace gradwire {
 namespace {
 
+uint64_t TableMemory(const v1::Plan& plan) {
+  const uint64_t given = plan.pservers(0).table_memory();
+  return given != 0 ? given : DefaultTableMemory(UsableMemoryBytes());
+}
+
 class LocalStore : public ParameterStore {
  public:
-  LocalStore(v1::TrainerProgram program, std::vector<float*> tensors, int threads)
-      : program_(std::move(program)), tensors_(tensors.size()), pool_(threads - 1) {
-    for (size_t i = 0; i < tensors.size(); ++i) tensors_[i].weights = tensors[i];
+  LocalStore(StoreContents contents, int threads)
+      : program_(contents.plan.trainer()),
+        tensors_(contents.tensors.size()),
+        tables_(program_.tables(), TableMemory(contents.plan)),
+        rows_(std::move(contents.rows)),
+        pool_(threads - 1) {
+    for (size_t i = 0; i < tensors_.size(); ++i) tensors_[i].weights = contents.tensors[i];
     for (const v1::Block& block : program_.blocks()) tensors_[block.tensor()].size += block.size();
   }
 
-  absl::Status Start() override { return absl::OkStatus(); }
+  absl::Status Start() override {
+    for (const Rows& rows : std::exchange(rows_, {})) GW_RETURN_IF_ERROR(tables_.Assign(rows));
+    return absl::OkStatus();
+  }
   void Push(uint32_t tensor, const float* gradient) override {
     tensors_[tensor].gradient = gradient;
   }
+  void PushRows(std::vector<Rows> gradients) override { rows_ = std::move(gradients); }
   void Commit(v1::Commit commit) override { commit_ = std::move(commit); }
   absl::Status Finish() override { return status_; }
   void Abort(const absl::Status& cause) override { status_.Update(cause); }
@@ -37,6 +52,21 @@ class LocalStore : public ParameterStore {
     return totals;
   }
 
+  absl::Status ReadRows(absl::Span<const RowQuery> queries, bool training) override {
+    for (const RowQuery& query : queries)
+      tables_[query.table].Read(query.ids, training, query.values);
+    return status_;
+  }
+  absl::StatusOr<OwnedRows> ScanRows(const RowScan& scan) override {
+    GW_RETURN_IF_ERROR(status_);
+    return tables_[scan.table].Scan(scan);
+  }
+  absl::StatusOr<std::vector<std::vector<v1::TableCount>>> CountRows() override {
+    GW_RETURN_IF_ERROR(status_);
+    return std::vector<std::vector<v1::TableCount>>{tables_.Count()};
+  }
+  absl::StatusOr<uint64_t> Claim() override { return Refused("a local job has no parts to claim"); }
+
  private:
   struct Tensor {
     float* weights = nullptr;
@@ -51,17 +81,22 @@ class LocalStore : public ParameterStore {
            program_.tensors(tensor).rule() == v1::TensorSpec::RULE_OPTIMIZE;
   }
 
-  WeightedGradient GradientOf(const v1::Block& block) const {
-    const bool unit = commit_.hyperparameters().average() && commit_.weight() > 0;
-    return {tensors_[block.tensor()].gradient + block.offset(), unit ? 1 : commit_.weight()};
+  float Weight() const {
+    return commit_.hyperparameters().average() && commit_.weight() > 0 ? 1 : commit_.weight();
   }
 
-  double SumOfAllSquares() {
+  WeightedGradient GradientOf(const v1::Block& block) const {
+    return {tensors_[block.tensor()].gradient + block.offset(), Weight()};
+  }
+
+  absl::StatusOr<double> SumOfAllSquares(absl::Span<const MergedRows> rows) {
     std::vector<double> sums(program_.blocks_size());
     pool_.ParallelFor(sums.size(), [&](size_t i) {
       const v1::Block& block = program_.blocks(i);
       if (IsOptimized(block.tensor())) sums[i] = SumOfSquares({GradientOf(block)}, block.size());
     });
+    GW_ASSIGN_OR_RETURN(const std::vector<double> buckets, tables_.SumsOfSquares(rows, step_));
+    sums.insert(sums.end(), buckets.begin(), buckets.end());
     return std::accumulate(sums.begin(), sums.end(), 0.0);
   }
 
@@ -70,8 +105,18 @@ class LocalStore : public ParameterStore {
     GW_RETURN_IF_ERROR(ValidateHyperparameters(hyperparameters));
     GW_RETURN_IF_ERROR(CheckSameKinds(std::exchange(previous_, hyperparameters), hyperparameters));
     for (const uint32_t tensor : commit_.absent()) tensors_[tensor].gradient = nullptr;
-    const double squares = hyperparameters.clip_norm() > 0 ? SumOfAllSquares() : 0;
+    GW_RETURN_IF_ERROR(tables_.CheckOptimizers(hyperparameters));
+    if (!commit_.rows()) rows_.clear();
+    const std::vector<MergedRows> rows = tables_.Merge({{0, Weight(), std::exchange(rows_, {})}});
+    double squares = 0;
+    if (hyperparameters.clip_norm() > 0) {
+      GW_ASSIGN_OR_RETURN(squares, SumOfAllSquares(rows));
+    }
+    GW_RETURN_IF_ERROR(UpdateTensors(hyperparameters, squares));
+    return tables_.Apply(rows, {hyperparameters, squares, step_, step_});
+  }
 
+  absl::Status UpdateTensors(const v1::Hyperparameters& hyperparameters, double squares) {
     std::vector<UpdateRule> rules(tensors_.size());
     for (size_t i = 0; i < tensors_.size(); ++i) {
       Tensor& tensor = tensors_[i];
@@ -108,6 +153,9 @@ class LocalStore : public ParameterStore {
 
   const v1::TrainerProgram program_;
   std::vector<Tensor> tensors_;
+  TableSet tables_;
+  // The initial ones, and then each step's gradients.
+  std::vector<Rows> rows_;
   ThreadPool pool_;
   v1::Commit commit_;
   v1::Hyperparameters previous_;
@@ -117,9 +165,8 @@ class LocalStore : public ParameterStore {
 
 }  // namespace
 
-std::unique_ptr<ParameterStore> NewLocalStore(v1::TrainerProgram program,
-                                              std::vector<float*> tensors, int threads) {
-  return std::make_unique<LocalStore>(std::move(program), std::move(tensors), threads);
+std::unique_ptr<ParameterStore> NewLocalStore(StoreContents contents, int threads) {
+  return std::make_unique<LocalStore>(std::move(contents), threads);
 }
 
 }  // namespace gradwire

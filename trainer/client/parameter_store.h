@@ -1,18 +1,35 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 
 #include "common/base/status.h"
+#include "common/table/rows.h"
 #include "proto/pserver.pb.h"
 
 namespace gradwire {
 
+// What a store is made with.
+struct StoreContents {
+  v1::Plan plan;
+  // One array for each tensor of the plan.
+  std::vector<float*> tensors;
+  // What the tables start with. Only trainer 0's count, and they must stay until Start returns.
+  std::vector<Rows> rows;
+};
+
+// How many of a relaxed job's steps must be complete in the weights for a part of `step`.
+inline uint64_t StepsNeededFor(uint64_t step, uint64_t staleness) {
+  return step - 1 - std::min(step - 1, staleness);
+}
+
 // Keeps a trainer's tensors up to date, step by step. It writes into memory that the trainer gave
 // it when it was made, one array for each tensor of the plan.
 //
-// A step is one Commit and a Push for each tensor that is not absent, in any order, and then
-// AwaitStep. Once a tensor has both its Push and the Commit, it may be overwritten at any moment
-// until AwaitStep returns. After an error every call that returns a status fails.
+// A step is one Commit, a Push for each tensor that is not absent, and a PushRows if the commit
+// says so, in any order, and then AwaitStep. Once a tensor has both its Push and the Commit, it may
+// be overwritten at any moment until AwaitStep returns. After an error every call that returns a
+// status fails.
 class ParameterStore {
  public:
   virtual ~ParameterStore() = default;
@@ -25,11 +42,22 @@ class ParameterStore {
   // `gradient` is not copied, and must stay as it is until AwaitStep returns. Before the Commit, a
   // second Push replaces the first. It may be called from another thread.
   virtual void Push(uint32_t tensor, const float* gradient) = 0;
+  // In order of table. They must stay as they are until AwaitStep returns.
+  virtual void PushRows(std::vector<Rows> gradients) = 0;
   // The store fills in the revisions.
   virtual void Commit(v1::Commit commit) = 0;
   // Meanwhile it calls `on_block`, if that is set, with each block that has its new values.
   using OnBlock = std::function<void(const v1::Block&)>;
   virtual absl::StatusOr<v1::StepTotals> AwaitStep(const OnBlock& on_block) = 0;
+
+  // These are for the time between two steps. The queries are in order of table.
+  virtual absl::Status ReadRows(absl::Span<const RowQuery> queries, bool training) = 0;
+  virtual absl::StatusOr<OwnedRows> ScanRows(const RowScan& scan) = 0;
+  // By pserver, and then by table.
+  virtual absl::StatusOr<std::vector<std::vector<v1::TableCount>>> CountRows() = 0;
+
+  // The next part of a relaxed job. One thread may call it, at any time.
+  virtual absl::StatusOr<uint64_t> Claim() = 0;
 
   // Waits until every trainer has finished.
   virtual absl::Status Finish() = 0;

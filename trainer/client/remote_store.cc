@@ -2,22 +2,24 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
 #include <thread>
 
 #include "common/base/clock.h"
 #include "common/base/mutex.h"
 #include "common/rpc/transport.h"
+#include "trainer/client/row_questions.h"
 
 namespace gradwire {
 namespace {
 
 class RemoteStore : public ParameterStore {
  public:
-  RemoteStore(SessionOptions options, v1::Plan plan, std::vector<float*> tensors,
+  RemoteStore(SessionOptions options, StoreContents contents,
               std::function<absl::Status()> interruption)
       : endpoints_(options.endpoints),
         interruption_(std::move(interruption)),
-        session_(std::move(options), std::move(plan), std::move(tensors), clock_.Now()),
+        session_(std::move(options), std::move(contents), clock_.Now()),
         streams_(endpoints_.size()),
         thread_([this] { Serve(); }) {}
 
@@ -37,6 +39,13 @@ class RemoteStore : public ParameterStore {
     Post([=, this](absl::Time now) { return session_.Push(now, tensor, gradient); });
   }
 
+  void PushRows(std::vector<Rows> gradients) override {
+    if (const absl::Status size = CheckPushSize(plan(), gradients); !size.ok()) return Abort(size);
+    Post([this, gradients = std::move(gradients)](absl::Time now) {
+      return session_.PushRows(now, gradients);
+    });
+  }
+
   void Commit(v1::Commit commit) override {
     Post([this, commit = std::move(commit)](absl::Time now) {
       return session_.Commit(now, commit);
@@ -45,6 +54,42 @@ class RemoteStore : public ParameterStore {
 
   absl::StatusOr<v1::StepTotals> AwaitStep(const OnBlock& on_block) override {
     return AwaitVersion(++awaited_step_, on_block);
+  }
+
+  absl::Status ReadRows(absl::Span<const RowQuery> queries, bool training) override {
+    GW_ASSIGN_OR_RETURN(const auto questions, AskToRead(plan(), queries, training));
+    uint64_t ticket = Ask(questions);
+    for (const Question& question : questions) {
+      GW_ASSIGN_OR_RETURN(const Answer answer, AwaitAnswer(ticket++));
+      GW_RETURN_IF_ERROR(TakeRead(plan(), queries, question.pserver, answer));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<OwnedRows> ScanRows(const RowScan& scan) override {
+    GW_ASSIGN_OR_RETURN(const Answer answer, AwaitAnswer(Ask({AskToScan(plan(), scan)})));
+    return TakeScan(plan(), scan, answer);
+  }
+
+  absl::StatusOr<std::vector<std::vector<v1::TableCount>>> CountRows() override {
+    std::vector<std::vector<v1::TableCount>> counts;
+    for (uint32_t pserver = 0; pserver < endpoints_.size(); ++pserver) {
+      Question question{pserver};
+      question.body.mutable_count_rows();
+      GW_ASSIGN_OR_RETURN(const Answer answer, AwaitAnswer(Ask({question})));
+      if (answer.body.counts_size() != plan().trainer().tables_size()) {
+        return Invalid("pserver ", pserver, " counted ", answer.body.counts_size(), " tables");
+      }
+      counts.emplace_back(answer.body.counts().begin(), answer.body.counts().end());
+    }
+    return counts;
+  }
+
+  absl::StatusOr<uint64_t> Claim() override {
+    Question question;
+    question.body.mutable_claim()->set_turn(++claims_);
+    GW_ASSIGN_OR_RETURN(const Answer answer, AwaitAnswer(Ask({question})));
+    return answer.body.part();
   }
 
   absl::Status Finish() override {
@@ -61,6 +106,9 @@ class RemoteStore : public ParameterStore {
  private:
   using Command = std::function<Session::Effects(absl::Time)>;
 
+  // It never changes, so any thread may read it.
+  const v1::Plan& plan() const { return session_.plan(); }
+
   void Post(Command command) {
     {
       MutexLock lock(mutex_);
@@ -68,6 +116,34 @@ class RemoteStore : public ParameterStore {
       commands_.push_back(std::move(command));
     }
     transport_.Wake();
+  }
+
+  // Returns the first one's ticket, which the others' follow.
+  uint64_t Ask(std::vector<Question> questions) {
+    uint64_t first = 0;
+    {
+      MutexLock lock(mutex_);
+      first = next_ticket_;
+      for (Question& question : questions) {
+        question.body.set_ticket(next_ticket_++);
+        commands_.emplace_back([this, question = std::move(question)](absl::Time now) {
+          return session_.Ask(now, question);
+        });
+      }
+    }
+    transport_.Wake();
+    return first;
+  }
+
+  absl::StatusOr<Answer> AwaitAnswer(uint64_t ticket) {
+    MutexLock lock(mutex_);
+    while (!answers_.contains(ticket) && !outcome_) lock.Wait(changed_);
+    if (outcome_) return WhyOver(*outcome_);
+    return std::move(answers_.extract(ticket).mapped());
+  }
+
+  static absl::Status WhyOver(const absl::Status& outcome) {
+    return outcome.ok() ? Refused("the job has finished") : outcome;
   }
 
   // The session has the deadlines.
@@ -79,7 +155,7 @@ class RemoteStore : public ParameterStore {
         wants_blocks_ = on_block != nullptr;
         while (version_ < version && !outcome_ && (!wants_blocks_ || arrived_.empty()))
           lock.Wait(changed_);
-        if (outcome_) return outcome_->ok() ? Refused("the job has finished") : *outcome_;
+        if (outcome_) return WhyOver(*outcome_);
         blocks.swap(arrived_);
         if (!wants_blocks_ || blocks.empty()) return totals_;
       }
@@ -120,25 +196,27 @@ class RemoteStore : public ParameterStore {
               : session_.Closed(clock_.Now(), pserver, event.status));
   }
 
-  void Apply(const Session::Effects& effects) {
+  void Apply(Session::Effects effects) {
     for (const uint32_t i : effects.connects) streams_[i] = transport_.Connect(endpoints_[i]);
     for (const uint32_t i : effects.discards) transport_.Discard(streams_[i]);
     for (const auto& [i, frame] : effects.sends) transport_.Send(streams_[i], frame);
     for (const uint32_t i : effects.closes) transport_.Close(streams_[i]);
+    if (effects.answers.empty()) return;
+    {
+      MutexLock lock(mutex_);
+      for (Answer& answer : effects.answers) answers_[answer.body.ticket()] = std::move(answer);
+    }
+    changed_.notify_all();
   }
 
   void Publish() {
+    const std::vector<const v1::Block*> arrivals = session_.TakeArrivals();
     {
       MutexLock lock(mutex_);
-      const Exchange& exchange = session_.exchange();
-      if (std::exchange(published_step_, exchange.step()) != exchange.step()) published_blocks_ = 0;
-      const bool more = published_blocks_ < exchange.arrivals().size();
-      while (published_blocks_ < exchange.arrivals().size()) {
-        arrived_.push_back(
-            &exchange.plan().trainer().blocks(exchange.arrivals()[published_blocks_++]));
-      }
+      arrived_.insert(arrived_.end(), arrivals.begin(), arrivals.end());
       const int64_t version = session_.idle() ? session_.step() : version_;
-      if (version == version_ && !session_.outcome() && !(more && wants_blocks_)) return;
+      if (version == version_ && !session_.outcome() && (arrivals.empty() || !wants_blocks_))
+        return;
       if (version_ < 0) addresses_ = session_.addresses();
       version_ = version;
       totals_ = session_.totals();
@@ -150,17 +228,17 @@ class RemoteStore : public ParameterStore {
   const std::vector<std::string> endpoints_;
   const std::function<absl::Status()> interruption_;
   int64_t awaited_step_ = 0;
+  uint64_t claims_ = 0;
   AwakeClock clock_;
   Session session_;
   Transport transport_{kTrainMethod};
   std::vector<StreamId> streams_;
-  // How many of that step's arrivals have been published.
-  uint64_t published_step_ = 0;
-  size_t published_blocks_ = 0;
 
   Mutex mutex_;
   std::condition_variable changed_;
   std::vector<Command> commands_ ABSL_GUARDED_BY(mutex_);
+  uint64_t next_ticket_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<uint64_t, Answer> answers_ ABSL_GUARDED_BY(mutex_);
   int64_t version_ ABSL_GUARDED_BY(mutex_) = -1;
   std::vector<const v1::Block*> arrived_ ABSL_GUARDED_BY(mutex_);
   bool wants_blocks_ ABSL_GUARDED_BY(mutex_) = false;
@@ -173,10 +251,9 @@ class RemoteStore : public ParameterStore {
 
 }  // namespace
 
-std::unique_ptr<ParameterStore> NewRemoteStore(SessionOptions options, v1::Plan plan,
-                                               std::vector<float*> tensors,
+std::unique_ptr<ParameterStore> NewRemoteStore(SessionOptions options, StoreContents contents,
                                                std::function<absl::Status()> interruption) {
-  return std::make_unique<RemoteStore>(std::move(options), std::move(plan), std::move(tensors),
+  return std::make_unique<RemoteStore>(std::move(options), std::move(contents),
                                        std::move(interruption));
 }
 

@@ -13,7 +13,7 @@ namespace gradwire {
 // gradients and values travel, and heartbeats go on, whatever the trainer is doing. That thread
 // polls `interruption`, and aborts with its error.
 std::unique_ptr<ParameterStore> NewRemoteStore(
-    SessionOptions options, v1::Plan plan, std::vector<float*> tensors,
+    SessionOptions options, StoreContents contents,
     std::function<absl::Status()> interruption = nullptr);
 
 }  // namespace gradwire

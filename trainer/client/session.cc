@@ -22,9 +22,9 @@ bool WorthRetrying(const absl::Status& status) {
 
 }  // namespace
 
-Session::Session(SessionOptions options, v1::Plan plan, std::vector<float*> tensors, absl::Time now)
+Session::Session(SessionOptions options, StoreContents contents, absl::Time now)
     : options_(std::move(options)),
-      exchange_(std::move(plan), std::move(tensors), options_.trainer == 0),
+      exchange_(std::move(contents), options_.trainer == 0),
       now_(now),
       links_(options_.endpoints.size(), Link{.last_heard = now, .retry_at = now}) {}
 
@@ -118,13 +118,14 @@ Session::Effects Session::Received(absl::Time now, uint32_t pserver, const Frame
   Link& link = links_[pserver];
   link.last_heard = now;
   link.last_error.clear();
-  const size_t missing = exchange_.missing();
+  const size_t missing = exchange_.missing() + unanswered_.size();
   PserverMessage message;
   const absl::Status status = message.ParseFromString(frame.header)
                                   ? Handle(pserver, message, frame.payload)
                                   : Invalid("it is not a PserverMessage");
   if (!status.ok()) Fail(Annotate(status, Name(pserver) + " sent a malformed message"));
-  if (exchange_.missing() < missing || now - link.opened > options_.timeout) link.breaks = 0;
+  if (exchange_.missing() + unanswered_.size() < missing || now - link.opened > options_.timeout)
+    link.breaks = 0;
   return Flush();
 }
 
@@ -150,6 +151,14 @@ absl::Status Session::Handle(uint32_t pserver, const PserverMessage& message,
     GW_ASSIGN_OR_RETURN(auto relays,
                         exchange_.ReceiveNorms(pserver, message.step(), message.block_norms()));
     SendOnStarted(std::move(relays));
+    return absl::OkStatus();
+  }
+  if (message.has_answer()) {
+    const auto asked = unanswered_.find(message.answer().ticket());
+    if (asked == unanswered_.end()) return absl::OkStatus();
+    if (asked->second.pserver != pserver) return Invalid("it answers another's question");
+    unanswered_.erase(asked);
+    effects_.answers.push_back({message.answer(), payload});
     return absl::OkStatus();
   }
   if (!message.has_done()) return Invalid("it has no body that this version knows");
@@ -207,6 +216,9 @@ absl::Status Session::HandleStarted(uint32_t pserver, uint64_t generation,
   if (!std::exchange(link.ever_started, true)) link.breaks = 0;
   all_started_ = std::all_of(links_.begin(), links_.end(), [](auto& l) { return l.ever_started; });
   SendOnStarted(exchange_.CatchUp(pserver));
+  for (const auto& [ticket, question] : unanswered_) {
+    if (question.pserver == pserver) SendQuestion(question);
+  }
   if (finishing_) SendFinish(pserver);
   return absl::OkStatus();
 }
@@ -250,6 +262,21 @@ void Session::Retire(uint32_t pserver) {
 Session::Effects Session::Push(absl::Time now, uint32_t tensor, const float* gradient) {
   now_ = now;
   if (!outcome_) SendOnStarted(exchange_.Push(tensor, gradient));
+  return Flush();
+}
+
+Session::Effects Session::PushRows(absl::Time now, std::vector<Rows> gradients) {
+  now_ = now;
+  if (!outcome_) SendOnStarted(exchange_.PushRows(std::move(gradients)));
+  return Flush();
+}
+
+Session::Effects Session::Ask(absl::Time now, Question question) {
+  now_ = now;
+  if (outcome_) return {};
+  if (links_[question.pserver].state == Link::kStarted) SendQuestion(question);
+  const uint64_t ticket = question.body.ticket();
+  unanswered_.emplace(ticket, std::move(question));
   return Flush();
 }
 
@@ -305,6 +332,12 @@ void Session::SendOnStarted(Exchange::Messages messages) {
     if (links_[message.pserver].state != Link::kStarted) continue;
     Send(message.pserver, std::move(message.header), std::move(message.payload));
   }
+}
+
+void Session::SendQuestion(const Question& question) {
+  TrainerMessage message;
+  *message.mutable_question() = question.body;
+  Send(question.pserver, std::move(message), question.payload);
 }
 
 void Session::SendFinish(uint32_t pserver) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,6 +24,19 @@ struct SessionOptions {
   std::string address;
 };
 
+struct Question {
+  uint32_t pserver = 0;
+  // With a ticket that is never used twice.
+  v1::Question body;
+  // It owns its memory.
+  Payload payload;
+};
+
+struct Answer {
+  v1::Answer body;
+  Payload payload;
+};
+
 // A trainer's side of proto/pserver.proto. Each call takes an event and returns what to do about
 // it; the class owns no thread, clock, file or socket. It has at most one stream to each pserver.
 class Session {
@@ -41,10 +55,11 @@ class Session {
     std::vector<Send> sends;
     // End these streams, after what has been sent. No event of theirs is expected.
     std::vector<uint32_t> closes;
+    // Each question gets one.
+    std::vector<Answer> answers;
   };
 
-  // `tensors` are as for a ParameterStore.
-  Session(SessionOptions options, v1::Plan plan, std::vector<float*> tensors, absl::Time now);
+  Session(SessionOptions options, StoreContents contents, absl::Time now);
 
   // Call it at once, and then several times in each heartbeat interval.
   Effects Tick(absl::Time now);
@@ -53,14 +68,17 @@ class Session {
 
   // As in ParameterStore. A step may begin, or the job finish, when `idle()`.
   Effects Push(absl::Time now, uint32_t tensor, const float* gradient);
+  Effects PushRows(absl::Time now, std::vector<Rows> gradients);
   Effects Commit(absl::Time now, v1::Commit commit);
+  Effects Ask(absl::Time now, Question question);
   Effects Finish(absl::Time now);
   Effects Abort(absl::Time now, const absl::Status& cause);
 
   // The job has started, and the tensors hold version `step()`.
   bool idle() const { return !outcome_ && !finishing_ && all_started_ && exchange_.complete(); }
   uint64_t step() const { return exchange_.step(); }
-  const Exchange& exchange() const { return exchange_; }
+  const v1::Plan& plan() const { return exchange_.plan(); }
+  std::vector<const v1::Block*> TakeArrivals() { return exchange_.TakeArrivals(); }
   const v1::StepTotals& totals() const { return exchange_.totals(); }
   // Each trainer's address, once the job has started.
   const std::vector<std::string>& addresses() const { return addresses_; }
@@ -109,6 +127,7 @@ class Session {
   // Those for a stream that has not started are dropped; it will catch up.
   void SendOnStarted(Exchange::Messages messages);
   void SendFinish(uint32_t pserver);
+  void SendQuestion(const Question& question);
   void Fail(const absl::Status& cause);
   Effects Flush() { return std::exchange(effects_, {}); }
 
@@ -118,6 +137,8 @@ class Session {
   std::vector<Link> links_;
   uint64_t generation_ = 0;
   std::vector<std::string> addresses_;
+  // By ticket.
+  std::map<uint64_t, Question> unanswered_;
   bool all_started_ = false;
   bool finishing_ = false;
   std::optional<absl::Status> outcome_;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "absl/strings/match.h"
+#include "common/base/fingerprint.h"
 #include "common/base/random.h"
 #include "common/base/report.h"
 
@@ -16,6 +17,12 @@ struct ArraySource : DataSource {
   std::optional<uint64_t> fingerprint() const override {
     uint64_t hash = labels ? labels->Hash(0) : 0;
     for (const Array& input : inputs) hash = input.Hash(hash);
+    for (const IdLists& list : lists) {
+      if (list.ends.empty()) continue;
+      hash = Fingerprint(AsBytes(absl::MakeSpan(list.ids)), hash);
+      hash = Fingerprint(AsBytes(absl::MakeSpan(list.weights)), hash);
+      hash = Fingerprint(AsBytes(absl::MakeSpan(list.ends)), hash);
+    }
     return hash;
   }
 
@@ -24,6 +31,13 @@ struct ArraySource : DataSource {
       inputs[i].ToFloats(row * sample.inputs[i].size(), sample.inputs[i]);
       inputs[i].ToIds(row * sample.ids[i].size(), sample.ids[i]);
     }
+    for (size_t i = 0; i < lists.size(); ++i) {
+      const IdLists& list = lists[i];
+      if (list.ends.empty()) continue;
+      for (size_t j = row == 0 ? 0 : list.ends[row - 1]; j < list.ends[row]; ++j) {
+        sample.lists[i].push_back({list.ids[j], list.weights[j]});
+      }
+    }
     if (labels && sample.target.empty()) sample.label = labels->At(row);
     if (labels) labels->ToFloats(row * sample.target.size(), sample.target);
     return absl::OkStatus();
@@ -31,6 +45,8 @@ struct ArraySource : DataSource {
 
   Arrays inputs;
   std::optional<Array> labels;
+  // None, or one for each input.
+  std::vector<IdLists> lists;
 };
 
 class Concatenation : public DataSource {
@@ -122,13 +138,15 @@ absl::StatusOr<ArraySource> CopyRows(const DataSource& source, const SampleSpec&
   };
   std::vector<void*> inputs;
   for (const SampleSpec::Input& input : spec.inputs) {
-    GW_ASSIGN_OR_RETURN(copy.inputs.emplace_back(), allocate(input.ids, input.size()));
+    GW_ASSIGN_OR_RETURN(copy.inputs.emplace_back(), input.list ? Array::Allocate({'u', 1}, {rows})
+                                                               : allocate(input.ids, input.size()));
     inputs.push_back(copy.inputs.back().bytes());
   }
   GW_ASSIGN_OR_RETURN(const Array labels,
                       allocate(spec.label == SampleSpec::kClass, spec.label_size()));
   copy.labels = labels;
-  SampleWriter writer(spec, inputs, labels.bytes());
+  copy.lists.resize(inputs.size());
+  SampleWriter writer(spec, inputs, labels.bytes(), absl::MakeSpan(copy.lists));
   for (int64_t i = 0; i < rows; ++i) GW_RETURN_IF_ERROR(writer.Read(source, i * stride, i));
   return copy;
 }

@@ -14,6 +14,9 @@ struct DataOptions {
   std::vector<std::string> ignore_columns;
   std::optional<bool> header;
   std::optional<int64_t> shuffle_window;
+  // Empty if it is to be worked out.
+  std::string format;
+  std::vector<std::string> dense_slots;
 };
 
 class Columns {
@@ -24,6 +27,10 @@ class Columns {
 
   bool Ignores(size_t column) const { return cells_[column].input == kIgnored; }
   bool HoldsIds(size_t column) const { return cells_[column].ids; }
+  // Nothing unless the column holds ids and the text is exactly one.
+  std::optional<int64_t> ParseId(size_t column, absl::string_view text) const {
+    return HoldsIds(column) ? spec_.inputs[cells_[column].input].ParseId(text) : std::nullopt;
+  }
   // Checks a value, and puts it where its column belongs.
   absl::Status Put(size_t column, double value, Sample& sample) const;
   void PutId(size_t column, int64_t id, Sample& sample) const {

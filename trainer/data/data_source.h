@@ -2,22 +2,31 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 
 namespace gradwire {
 
+// An entry of a list input.
+struct WeightedId {
+  uint64_t id = 0;
+  float weight = 1;
+};
+
 // Where a data source puts one row.
 struct Sample {
   // Both have one entry for each of the program's inputs, in order. Of the two, the one that suits
-  // the input's type has room for exactly one sample, and the other is empty.
+  // the input's type has room for exactly one sample, and the other is empty. For a list both are.
   absl::Span<const absl::Span<float>> inputs;
   absl::Span<const absl::Span<int64_t>> ids;
   // For cross entropy: a class, from 0.
   int64_t label = 0;
   // For the other losses: one value for each of the model's outputs.
   absl::Span<float> target;
+  // One for each input too. They start empty, and those of list inputs are to be added to.
+  absl::Span<std::vector<WeightedId>> lists;
 };
 
 // Numbered rows. Every trainer has a source with all the rows, and reads its part of each batch.

@@ -144,8 +144,17 @@ absl::StatusOr<std::vector<std::string>> Dataset::Vocabulary(int64_t size) const
   return CountVocabulary(texts_, size);
 }
 
+absl::StatusOr<Schema> Dataset::FindFields() const {
+  if (sets_.empty()) return FindSchema(texts_, options_);
+  return Invalid(name_, " holds arrays, but the model takes libsvm, Criteo's TSV or slots");
+}
+
+void Dataset::PreferFormat(const std::string& format) {
+  if (options_.format.empty()) options_.format = format;
+}
+
 absl::Status Dataset::CheckSameOrder(const Dataset& other) const {
-  if (texts_.empty() || other.texts_.empty()) return absl::OkStatus();
+  if (texts_.empty() || other.texts_.empty() || !options_.format.empty()) return absl::OkStatus();
   const auto names = Dialect::Sniff(texts_[0], options_.header).value_or(Dialect()).names;
   const auto others = Dialect::Sniff(other.texts_[0], options_.header).value_or(Dialect()).names;
   if (names == others ||
@@ -157,9 +166,15 @@ absl::Status Dataset::CheckSameOrder(const Dataset& other) const {
 
 absl::StatusOr<Source> Dataset::BindFiles(const SampleSpec& spec,
                                           std::vector<std::string>& notes) const {
+  const SampleSpec::Input* list = spec.FirstList();
   if (!texts_.empty()) {
-    return spec.inputs[0].vocabulary.empty() ? OpenTables(texts_, spec, options_, notes)
+    if (list || !options_.format.empty()) return OpenRecords(texts_, spec, options_, notes);
+    return spec.inputs[0].vocabulary.empty() ? OpenCsv(texts_, spec, options_, notes)
                                              : OpenWords(texts_, spec, options_);
+  }
+  if (list != nullptr) {
+    return Invalid(name_, " holds arrays, but the model's input '", list->name,
+                   "' is a list, which needs libsvm, Criteo's TSV or slots");
   }
   std::vector<Source> parts;
   for (const ArraySet& set : sets_) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "trainer/data/folders.h"
+#include "trainer/data/records.h"
 #include "trainer/data/text_sources.h"
 
 namespace gradwire {
@@ -20,6 +21,10 @@ class Dataset {
   // For the models that take their sizes from the data. Synthetic data gives empty ones.
   absl::StatusOr<Shape> ImageShape() const;
   absl::StatusOr<std::vector<std::string>> Vocabulary(int64_t size) const;
+  // Synthetic data has Criteo's.
+  absl::StatusOr<Schema> FindFields() const;
+  // Unless the options name one.
+  void PreferFormat(const std::string& format);
 
   // Columns go by position, so two tables must not have the same names in different orders.
   absl::Status CheckSameOrder(const Dataset& other) const;

@@ -1,9 +1,23 @@
 #include "trainer/data/sample_spec.h"
 
+#include <algorithm>
 #include <cfloat>
 #include <cmath>
 
+#include "absl/strings/numbers.h"
+
 namespace gradwire {
+
+std::optional<int64_t> SampleSpec::Input::ParseId(absl::string_view text) const {
+  if (uint64_t id = 0; any_id && absl::SimpleAtoi(text, &id)) return static_cast<int64_t>(id);
+  if (int64_t id = 0; absl::SimpleAtoi(text, &id)) return id;
+  return std::nullopt;
+}
+
+const SampleSpec::Input* SampleSpec::FirstList() const {
+  const auto found = std::find_if(inputs.begin(), inputs.end(), [](auto& i) { return i.list; });
+  return found == inputs.end() ? nullptr : &*found;
+}
 
 absl::Status SampleSpec::CheckLabel(double value) const {
   if (label == kClass && !(value >= 0 && value < outputs && value == std::floor(value))) {
@@ -25,15 +39,40 @@ absl::Status SampleSpec::CheckId(double value) {
   return Invalid(value, " is not an id, which is a whole number");
 }
 
-SampleWriter::SampleWriter(const SampleSpec& spec, std::vector<void*> inputs, void* labels)
+SampleWriter::SampleWriter(const SampleSpec& spec, std::vector<void*> inputs, void* labels,
+                           absl::Span<IdLists> lists)
     : spec_(spec),
       inputs_(std::move(inputs)),
       labels_(labels),
+      lists_(lists),
+      own_lists_(inputs_.size()),
       floats_(inputs_.size()),
-      ids_(inputs_.size()) {}
+      ids_(inputs_.size()) {
+  for (IdLists& list : lists_) {
+    list.ids.clear();
+    list.weights.clear();
+    list.ends.clear();
+  }
+}
+
+absl::Status SampleWriter::AppendLists() {
+  for (size_t i = 0; i < lists_.size(); ++i) {
+    if (!spec_.inputs[i].list) continue;
+    for (const auto& [id, weight] : own_lists_[i]) {
+      if (!std::isfinite(weight)) return Invalid("id ", id, " has the weight ", weight);
+      lists_[i].ids.push_back(id);
+      lists_[i].weights.push_back(weight);
+    }
+    if (lists_[i].ids.size() > INT32_MAX) return Exhausted("there are over 2^31 ids in memory");
+    lists_[i].ends.push_back(lists_[i].ids.size());
+  }
+  return absl::OkStatus();
+}
 
 absl::Status SampleWriter::Read(const DataSource& source, int64_t row, int64_t index) {
   for (size_t i = 0; i < inputs_.size(); ++i) {
+    own_lists_[i].clear();
+    if (spec_.inputs[i].list) continue;
     const size_t size = spec_.inputs[i].size();
     if (spec_.inputs[i].ids) {
       ids_[i] = {static_cast<int64_t*>(inputs_[i]) + index * size, size};
@@ -41,11 +80,12 @@ absl::Status SampleWriter::Read(const DataSource& source, int64_t row, int64_t i
       floats_[i] = {static_cast<float*>(inputs_[i]) + index * size, size};
     }
   }
-  Sample sample{floats_, ids_};
+  Sample sample{.inputs = floats_, .ids = ids_, .lists = absl::MakeSpan(own_lists_)};
   if (spec_.label != SampleSpec::kClass) {
     sample.target = {static_cast<float*>(labels_) + index * spec_.outputs, size_t(spec_.outputs)};
   }
   GW_RETURN_IF_ERROR(source.Read(row, sample));
+  GW_RETURN_IF_ERROR(AppendLists());
   if (!spec_.labelled) return absl::OkStatus();
   for (const float value : sample.target) GW_RETURN_IF_ERROR(spec_.CheckLabel(value));
   if (spec_.label != SampleSpec::kClass) return absl::OkStatus();

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "common/table/pooling.h"
 #include "common/tensor/shape.h"
 #include "trainer/data/data_source.h"
 
@@ -20,8 +21,14 @@ struct SampleSpec {
     std::vector<std::string> vocabulary;
     // Ids below this fit every table that they reach.
     int64_t id_limit = 1;
+    // Its ids reach no dense table, so any 64 bits will do.
+    bool any_id = false;
+    bool list = false;
+    bool signed_log = false;
 
     int64_t size() const { return ElementCount(shape); }
+    // Reads a whole number exactly.
+    std::optional<int64_t> ParseId(absl::string_view text) const;
   };
 
   enum Label { kClass, kProbabilities, kNumbers };
@@ -33,6 +40,8 @@ struct SampleSpec {
   // If false, labels are neither needed nor read.
   bool labelled = true;
 
+  // Null if it has none.
+  const Input* FirstList() const;
   int64_t label_size() const { return label == kClass ? 1 : outputs; }
   // Each says what is wrong with a value, without saying where it is.
   absl::Status CheckLabel(double value) const;
@@ -43,16 +52,22 @@ struct SampleSpec {
 // Reads samples into one array for each input and one for the labels, of floats or of int64.
 class SampleWriter {
  public:
-  // Both `spec` and the arrays must outlive it.
-  SampleWriter(const SampleSpec& spec, std::vector<void*> inputs, void* labels);
+  // `spec`, the arrays and the lists, of which there is one for each input, must outlive it.
+  SampleWriter(const SampleSpec& spec, std::vector<void*> inputs, void* labels,
+               absl::Span<IdLists> lists);
 
-  // Makes the source's `row` sample `index` of the arrays, and checks its label.
+  // Makes the source's `row` sample `index` of the arrays, and checks its label. `index` counts up
+  // from 0.
   absl::Status Read(const DataSource& source, int64_t row, int64_t index);
 
  private:
+  absl::Status AppendLists();
+
   const SampleSpec& spec_;
   const std::vector<void*> inputs_;
   void* const labels_;
+  const absl::Span<IdLists> lists_;
+  std::vector<std::vector<WeightedId>> own_lists_;
   std::vector<absl::Span<float>> floats_;
   std::vector<absl::Span<int64_t>> ids_;
 };

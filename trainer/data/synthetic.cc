@@ -22,10 +22,14 @@ class SyntheticData : public DataSource {
     for (size_t i = 0; i < sample.target.size(); ++i) sample.target[i] = int64_t(i) == sample.label;
     for (size_t i = 0; i < sample.inputs.size(); ++i) {
       // Half of the ids are the class's.
-      for (size_t j = 0; j < sample.ids[i].size(); ++j) {
+      const auto id = [&](size_t j) -> uint64_t {
         const uint64_t noise = RandomAt(RandomAt(row_key, i), j);
-        const uint64_t id = noise >> 63 ? noise : RandomAt(RandomAt(sample.label, i), j);
-        sample.ids[i][j] = id % spec_.inputs[i].id_limit;
+        return (noise >> 63 ? noise : RandomAt(RandomAt(sample.label, i), j)) %
+               spec_.inputs[i].id_limit;
+      };
+      for (size_t j = 0; j < sample.ids[i].size(); ++j) sample.ids[i][j] = id(j);
+      for (size_t j = 0; spec_.inputs[i].list && j < RandomAt(~row_key, i) % 3; ++j) {
+        sample.lists[i].push_back({id(j)});
       }
       if (spec_.inputs[i].ids) continue;
       // A wide input is scaled down, so that the usual learning rates suit it too.

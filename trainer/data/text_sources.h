@@ -6,10 +6,9 @@
 
 namespace gradwire {
 
-// CSV and its kin. What fits one window is parsed at once. Otherwise a row is parsed when it is
-// read, so each trainer parses only its own.
-absl::StatusOr<Source> OpenTables(const std::vector<std::string>& paths, const SampleSpec& spec,
-                                  const DataOptions& options, std::vector<std::string>& notes);
+// CSV and its kin.
+absl::StatusOr<Source> OpenCsv(const std::vector<std::string>& paths, const SampleSpec& spec,
+                               const DataOptions& options, std::vector<std::string>& notes);
 
 // Running text, for a model whose one input has a vocabulary. Each word is the label of the words
 // before it.

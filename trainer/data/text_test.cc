@@ -31,7 +31,7 @@ absl::StatusOr<std::vector<double>> ReadRow(const DataSource& data, const Sample
   std::vector<int64_t> ids(floats.size());
   int64_t label = 0;
   void* input = spec.inputs[0].ids ? static_cast<void*>(ids.data()) : floats.data();
-  GW_RETURN_IF_ERROR(SampleWriter(spec, {input}, &label).Read(data, row, 0));
+  GW_RETURN_IF_ERROR(SampleWriter(spec, {input}, &label, {}).Read(data, row, 0));
   std::vector<double> values(floats.begin(), floats.end());
   if (spec.inputs[0].ids) values.assign(ids.begin(), ids.end());
   values.push_back(label);

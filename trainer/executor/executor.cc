@@ -57,6 +57,7 @@ absl::StatusOr<Batch> Executor::NewBatch() {
     if (!memory.ok()) return Annotate(memory.status(), "a batch");
     (&feed == &feeds_.back() ? batch.labels : batch.inputs.emplace_back()) = *std::move(memory);
   }
+  batch.lists.resize(batch.inputs.size());
   return batch;
 }
 
@@ -133,15 +134,17 @@ float* Executor::OnDevice(int index) const {
   return prepared_->mirrors.at(index).device.get();
 }
 
-absl::Status Executor::Feed() {
+absl::Status Executor::Feed(Pass pass) {
   for (const Graph::IdInstruction& instruction : graph().id_instructions) {
     args_.inputs.clear();
     for (const int input : instruction.inputs) args_.inputs.push_back(OnHost(input));
     if (const auto error = RunIdOp(instruction.op, args_.inputs, OnHost(instruction.output))) {
-      const bool known = error->sample && size_t(*error->sample) < batch_->rows.size();
-      return Invalid(known ? absl::StrCat("row ", batch_->rows[*error->sample], ": ") : "",
-                     "node '", instruction.node, "': ", error->message);
+      return batch_->Explain(*error, instruction.node);
     }
+  }
+  GW_RETURN_IF_ERROR(embeddings_.Read(graph(), *batch_, pass == kTrain, options_.read_rows));
+  for (size_t i = 0; i < graph().lookups.size(); ++i) {
+    embeddings_.Pool(i, OnHost(graph().lookups[i].output));
   }
   for (size_t i = 0; i < graph().buffers.size() && !backend_.shares_host_memory(); ++i) {
     const Buffer& buffer = graph().buffers[i];
@@ -206,7 +209,7 @@ absl::StatusOr<Executor::Result> Executor::Forward(const Batch& batch, Pass pass
   prepared_ = &all_prepared_.at(key);
   batch_ = &batch;
   args_.step = batch.step;
-  if (rows > 0) GW_RETURN_IF_ERROR(Feed());
+  if (rows > 0) GW_RETURN_IF_ERROR(Feed(pass));
   backend_.AwaitUploads();
   for (size_t i = 0; i < graph().forward_count; ++i) GW_RETURN_IF_ERROR(Run(i));
 
@@ -242,6 +245,17 @@ absl::Status Executor::Backward(const OnContribution& on_contribution) {
   }
   status.Update(backend_.Synchronize());
   return status;
+}
+
+absl::StatusOr<std::vector<Rows>> Executor::RowGradients() {
+  if (batch_->step.rows == 0) return std::vector<Rows>();
+  for (size_t i = 0; i < graph().lookups.size(); ++i) {
+    if (graph().lookups[i].gradient == Graph::kNone) continue;
+    GW_ASSIGN_OR_RETURN(const float* gradient,
+                        Fetch(graph().lookups[i].gradient, lookup_gradient_));
+    embeddings_.AddGradient(i, gradient);
+  }
+  return embeddings_.Gradients();
 }
 
 }  // namespace gradwire

@@ -7,19 +7,10 @@
 
 #include "absl/types/span.h"
 #include "proto/program.pb.h"
+#include "trainer/executor/embeddings.h"
 #include "trainer/executor/schedule.h"
 
 namespace gradwire {
-
-// One trainer's samples, in host memory that the back end can upload.
-struct Batch {
-  StepInfo step;
-  // One for each of the program's inputs, as floats or ids, and the labels as LossOp takes them.
-  std::vector<Floats> inputs;
-  Floats labels;
-  // Each sample's row in the data, for errors.
-  std::vector<int64_t> rows;
-};
 
 struct ExecutorOptions {
   // The most samples in a batch.
@@ -27,6 +18,8 @@ struct ExecutorOptions {
   Loss loss = Loss::kCrossEntropy;
   // If set, batch normalization is over the global batch. It adds up the values of all trainers.
   std::function<absl::Status(absl::Span<double>)> all_reduce;
+  // Needed if the program has tables.
+  ReadRows read_rows;
 };
 
 // Runs a program on a back end. Every span and pointer here is host memory. The first pass of each
@@ -49,18 +42,22 @@ class Executor {
   // Copies may still be using its memory.
   ~Executor() { backend_.Synchronize().IgnoreError(); }
 
+  const v1::Program& program() const { return program_; }
+
   // It stays where it is for the executor's life, and starts as zeros.
   absl::Span<float> parameter(int index) const { return parameters_[index].span(); }
   // Call one of these after writing to parameters, between passes. The values start on their way to
   // the device, and must stay as they are until the next Forward returns.
   void ParametersChanged();
   void ParameterChanged(int index, size_t offset, size_t count);
+  // Or until this does.
+  absl::Status AwaitParameters() { return backend_.Synchronize(); }
 
   // With room for `max_rows` samples.
   absl::StatusOr<Batch> NewBatch();
 
-  // `batch` must stay as it is until the next pass, or until Backward returns. For kTrain it may
-  // have no samples, and then the two passes only take part in the all-reduces.
+  // `batch` has been through an IdPreparer, and must stay as it is until the next pass. For kTrain
+  // it may have no samples, and then the two passes only take part in the all-reduces.
   absl::StatusOr<Result> Forward(const Batch& batch, Pass pass);
 
   // These follow a Forward for kTrain. The others are frozen, unused or without samples.
@@ -69,6 +66,8 @@ class Executor {
   // value is complete and the parameter is read no more. It stays valid until the next kTrain.
   using OnContribution = std::function<void(int parameter, const float* values)>;
   absl::Status Backward(const OnContribution& on_contribution);
+  // After Backward, and valid until the next pass.
+  absl::StatusOr<std::vector<Rows>> RowGradients();
 
  private:
   // A tensor on the host and on the device: the same memory, if the back end allows.
@@ -87,13 +86,16 @@ class Executor {
   };
 
   Executor(v1::Program program, Backend& backend, ExecutorOptions options)
-      : program_(std::move(program)), backend_(backend), options_(std::move(options)) {}
+      : program_(std::move(program)),
+        backend_(backend),
+        options_(std::move(options)),
+        embeddings_(program_) {}
   absl::Status AllocateTensors();
   absl::StatusOr<Mirror> AllocateMirror(size_t size, absl::string_view what);
   void Upload(const Mirror& mirror, size_t offset, size_t count);
   absl::StatusOr<Prepared> Prepare(Pass pass, int64_t rows);
   const Graph& graph() const { return prepared_->schedule.graph; }
-  absl::Status Feed();
+  absl::Status Feed(Pass pass);
   float* OnHost(int buffer) const;
   float* OnDevice(int buffer) const;
   // A buffer on the host: in place, or downloaded into `staging`. It waits for the stream.
@@ -107,7 +109,8 @@ class Executor {
   std::vector<Mirror> parameters_, contributions_;
   // The inputs, then the labels. They are null if the device reads the batch where it lies.
   std::vector<Mirror> feeds_;
-  Mirror output_, sums_;
+  Mirror output_, sums_, lookup_gradient_;
+  Embeddings embeddings_;
 
   // They share the arena.
   std::map<std::pair<Pass, int64_t>, Prepared> all_prepared_;

@@ -50,6 +50,10 @@ std::vector<size_t> LastUses(const Graph& graph) {
   for (const int buffer : {graph.output, graph.losses}) {
     if (buffer != Graph::kNone) last[buffer] = std::max(last[buffer], graph.forward_count);
   }
+  // And these after them.
+  for (const Graph::Lookup& lookup : graph.lookups) {
+    if (lookup.gradient != Graph::kNone) last[lookup.gradient] = graph.instructions.size();
+  }
   return last;
 }
 

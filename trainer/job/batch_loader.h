@@ -6,37 +6,44 @@
 #include "common/base/thread_pool.h"
 #include "trainer/data/sample_spec.h"
 #include "trainer/executor/executor.h"
+#include "trainer/executor/id_preparer.h"
 
 namespace gradwire {
 
-// Reads each batch on a thread of its own, while the one before is in use.
+// Reads a batch and prepares its ids, on a thread of its own while the one before is in use.
 class BatchLoader {
  public:
-  // Sets the `step` and the `rows` of batch `index`.
-  using Choose = std::function<void(int64_t index, Batch& batch)>;
+  // Sets the `step`, the `rows` and the `index` of the batch that follows `count` others, or
+  // returns false if there is none.
+  using Choose = std::function<absl::StatusOr<bool>(int64_t count, Batch& batch)>;
 
-  // It gives `count` batches. `spec` and `data` must outlive it.
-  static absl::StatusOr<std::unique_ptr<BatchLoader>> Start(Executor& executor,
-                                                            const SampleSpec& spec,
-                                                            const DataSource& data, int64_t count,
-                                                            Choose choose);
+  // `executor`, `spec` and `data` must outlive it.
+  static absl::StatusOr<std::unique_ptr<BatchLoader>> Create(Executor& executor,
+                                                             const SampleSpec& spec,
+                                                             const DataSource& data, Choose choose);
 
-  // Valid until the next call.
+  // Null at the end, and otherwise valid until the next call.
   absl::StatusOr<const Batch*> Next();
+  // Begins on the next one. Without this, Next does the work itself.
+  void Prefetch();
+  // Waits for that to end.
+  void Settle() const {
+    if (loaded_.valid()) loaded_.wait();
+  }
 
  private:
-  BatchLoader(const SampleSpec& spec, const DataSource& data, int64_t count, Choose choose)
-      : spec_(spec), data_(data), count_(count), choose_(std::move(choose)) {}
-  void BeginLoading();
-  absl::Status Load(int64_t index);
+  BatchLoader(const v1::Program& program, const SampleSpec& spec, const DataSource& data,
+              Choose choose)
+      : spec_(spec), data_(data), choose_(std::move(choose)), preparer_(program) {}
+  absl::StatusOr<const Batch*> Load();
 
   const SampleSpec& spec_;
   const DataSource& data_;
-  const int64_t count_;
   const Choose choose_;
+  IdPreparer preparer_;
   Batch batches_[2];
-  int64_t next_ = 0;
-  std::future<absl::Status> loaded_;
+  int64_t count_ = 0;
+  std::future<absl::StatusOr<const Batch*>> loaded_;
   // Last, so that it has stopped before the rest is gone.
   ThreadPool thread_{1};
 };

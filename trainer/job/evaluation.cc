@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "trainer/data/batches.h"
 #include "trainer/job/batch_loader.h"
 
 namespace gradwire {
@@ -71,21 +72,24 @@ int64_t PredictedClass(absl::Span<const float> logits) {
 }
 
 absl::Status Inference::ForEachBatch(Executor::Pass pass, const Visit& visit) const {
-  const int64_t rows = data.size(), count = (rows - 1) / batch_size + 1;
+  const BatchOrder order{data.size(), batch_size};
   const auto choose = [&](int64_t index, Batch& batch) {
-    const int64_t size = std::min(batch_size, rows - index * batch_size);
+    if (index == order.steps_per_epoch()) return false;
+    const int64_t size = order.SizeOf(index + 1);
     batch.step = {.rows = size, .global_rows = size};
     batch.rows.resize(size);
-    std::iota(batch.rows.begin(), batch.rows.end(), index * batch_size);
+    std::iota(batch.rows.begin(), batch.rows.end(), order.RowOf(index + 1, 0));
+    return true;
   };
-  GW_ASSIGN_OR_RETURN(const auto loader, BatchLoader::Start(executor, spec, data, count, choose));
-  for (int64_t i = 0; i < count; ++i) {
+  GW_ASSIGN_OR_RETURN(const auto loader, BatchLoader::Create(executor, spec, data, choose));
+  while (true) {
     GW_RETURN_IF_ERROR(interruption());
     GW_ASSIGN_OR_RETURN(const Batch* batch, loader->Next());
+    if (batch == nullptr) return absl::OkStatus();
+    loader->Prefetch();
     GW_ASSIGN_OR_RETURN(const Executor::Result result, executor.Forward(*batch, pass));
     GW_RETURN_IF_ERROR(visit(*batch, result));
   }
-  return absl::OkStatus();
 }
 
 absl::StatusOr<Scores> Inference::Evaluate() const {

@@ -5,30 +5,45 @@
 #include "common/base/environment.h"
 #include "common/base/machine.h"
 #include "common/plan/limits.h"
+#include "trainer/data/records.h"
 #include "trainer/job/device.h"
 #include "trainer/job/recipe.h"
+#include "trainer/job/table_flags.h"
 #include "trainer/models/models.h"
+#include "trainer/ops/compile.h"
 
 namespace gradwire {
 
 void AddInferenceFlags(FlagSet& flags, JobOptions& o) {
   flags.Add("model", &o.model,
-            "mlp, lenet, wide_mlp, se_resnext50, word2vec; an .onnx or .textproto file; or a "
-            ".safetensors file that --save wrote.");
+            "mlp, lenet, wide_mlp, se_resnext50, word2vec, logistic, deepfm; an .onnx or "
+            ".textproto file; or a .safetensors file that --save wrote.");
+  flags.Add("data", &o.data,
+            "A file or a glob of .npz, .npy, CSV, TSV, IDX, CIFAR, libsvm, Criteo's TSV, slots or "
+            "running text, gzipped or not; a folder of IDX, CIFAR or .npy files; or synthetic.");
+  flags.Add("format", &o.format,
+            "libsvm, criteo or slots. By default a saved model's own, or else, for a model with "
+            "lists, what the first rows look like.");
   flags.Add(
-      "data", &o.data,
-      "A file or a glob of .npz, .npy, CSV, TSV, IDX, CIFAR or running text, gzipped or not; a "
-      "folder of IDX, CIFAR or .npy files; or synthetic.");
+      "dense_slots", &o.dense_slots,
+      "The slots that hold numbers and not ids. By default those whose names begin with dense.");
   flags.Add("label_column", &o.label_column,
             "The labels' columns, by name or from 0 (-1 is the last), or their array. By default "
             "the one named label, or else the last.");
-  flags.Add("ignore_columns", &o.ignore_columns, "A table's columns to leave out, named likewise.");
-  flags.Add("header", &o.header, "Whether a table's first line of numbers only names its columns.");
+  flags.Add("ignore_columns", &o.ignore_columns,
+            "The columns or slots to leave out, named likewise.");
+  flags.Add("header", &o.header,
+            "Whether a CSV file's first line of numbers only names its columns.");
   flags.Add("loss", &o.loss,
             "cross_entropy, bce_with_logits or mse; the mean over the global batch. By default a "
             "saved model's own, or cross_entropy.");
   flags.Add("classes", &o.classes, "Of a built-in image model. [1000 for se_resnext50, else 10]");
   flags.Add("vocabulary_size", &o.vocabulary_size, "The most words that word2vec knows.");
+  flags.Add("embedding_size", &o.embedding_size,
+            "The width of a built-in model's embeddings. [16 for deepfm, 32 for word2vec]");
+  flags.Add("tables", &o.tables,
+            "Embeddings that become sparse tables on the pservers: names, modules or patterns, "
+            "with commas.");
   flags.Add("init_from", &o.init_from, "A .safetensors or .onnx file with weights to start from.");
   flags.Add("device", &o.device,
             "auto, cpu, cuda or cuda:N. With cuda, the trainers of a machine take its visible GPUs "
@@ -68,11 +83,16 @@ void AddJobFlags(FlagSet& flags, JobOptions& o) {
   flags.Add("freeze", &o.freeze, "Tensors that stay as they start, named in the same way.");
   flags.Add("batch_norm", &o.batch_norm,
             "global normalizes by the whole batch's statistics, and local by each trainer's own.");
-  flags.Add("optimizer", &o.optimizer, "sgd, adam, adamw or adagrad, with PyTorch's formulas.");
+  flags.Add("optimizer", &o.optimizer,
+            "sgd, adam, adamw or adagrad, with PyTorch's formulas; or ftrl.");
   flags.Add("lr", &o.lr, "The learning rate. [0.001 for adam and adamw, else 0.01]");
   flags.Add("momentum", &o.momentum, "SGD's momentum.");
   flags.Add("nesterov", &o.nesterov, "Use Nesterov's momentum.");
   flags.Add("weight_decay", &o.weight_decay, "As in PyTorch, but 0 by default for adamw too.");
+  flags.Add("ftrl_l1", &o.ftrl_l1, "FTRL's L1 penalty, which makes weights exactly 0.");
+  flags.Add("ftrl_l2", &o.ftrl_l2, "FTRL's L2 penalty.");
+  flags.Add("ftrl_beta", &o.ftrl_beta,
+            "Added to the root of the squared gradients, by which FTRL divides.");
   flags.Add("clip_norm", &o.clip_norm, "Clip the merged gradient to this global norm; 0 does not.");
   flags.Add("lr_schedule", &o.lr_schedule,
             "constant, piecewise, or cosine, which falls toward 0 over the job.");
@@ -80,7 +100,13 @@ void AddJobFlags(FlagSet& flags, JobOptions& o) {
             "For piecewise: the steps after which the rate is multiplied by --lr_gamma.");
   flags.Add("lr_gamma", &o.lr_gamma, "For piecewise: the factor at each milestone.");
   flags.Add("warmup_steps", &o.warmup_steps, "The rate grows linearly over this many steps.");
-  flags.Add("mode", &o.mode, "sync: each step waits for every trainer.");
+  AddTableFlags(flags, o);
+  flags.Add("mode", &o.mode,
+            "sync: each step waits for every trainer. async: each trainer's part of a batch is an "
+            "update of its own, and nobody waits. ssp: the same, within --staleness.");
+  flags.Add(
+      "staleness", &o.staleness,
+      "For ssp: how many steps a trainer may be ahead of the oldest part that is not done. [1]");
   flags.Add("transport", &o.transport, "auto or tcp; both mean gRPC over TCP.");
   flags.Add("compression", &o.compression, "none.");
   flags.Add("block_bytes", &o.block_bytes, "Tensors are cut into blocks of at most this size.");
@@ -100,24 +126,33 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   GW_RETURN_IF_ERROR(CheckRange("shuffle_window", o.shuffle_window.value_or(1), 1, kMaxCount));
   GW_RETURN_IF_ERROR(CheckRange("classes", o.classes.value_or(1), 1, INT32_MAX));
   GW_RETURN_IF_ERROR(CheckRange("vocabulary_size", o.vocabulary_size, 2, INT32_MAX));
-  if (!o.loss.empty()) {
-    GW_RETURN_IF_ERROR(CheckChoice("loss", o.loss, {"cross_entropy", "bce_with_logits", "mse"}));
+  GW_RETURN_IF_ERROR(CheckRange("embedding_size", o.embedding_size.value_or(1), 1, kMaxRowWidth));
+  GW_RETURN_IF_ERROR(CheckRange("staleness", o.staleness.value_or(0), 0, kMaxCount));
+  if (const absl::Status known = ParseLoss(o.loss).status(); !o.loss.empty() && !known.ok()) {
+    return Invalid("--loss=", known.message());
   }
+  if (!o.format.empty())
+    GW_RETURN_IF_ERROR(CheckChoice("format", o.format, {kLibsvm, kCriteo, kSlots}));
   GW_RETURN_IF_ERROR(CheckChoice("batch_norm", o.batch_norm, {"global", "local"}));
-  GW_RETURN_IF_ERROR(CheckChoice("mode", o.mode, {"sync"}));
+  GW_RETURN_IF_ERROR(CheckChoice("mode", o.mode, {"sync", "async", "ssp"}));
+  if (o.staleness && o.mode != "ssp") return Invalid("--staleness is for --mode=ssp, not ", o.mode);
   GW_RETURN_IF_ERROR(ValidateDevice(o));
   GW_RETURN_IF_ERROR(CheckChoice("backend", o.backend, {"onednn", "reference"}));
   GW_RETURN_IF_ERROR(CheckChoice("transport", o.transport, {"auto", "tcp"}));
   GW_RETURN_IF_ERROR(CheckChoice("compression", o.compression, {"none"}));
   GW_RETURN_IF_ERROR(CheckChoice("placement", o.placement, {"balanced", "round_robin", "hash"}));
   GW_RETURN_IF_ERROR(ValidateRecipe(o));
+  GW_RETURN_IF_ERROR(ValidateTableFlags(o));
   for (const auto& [flag, path] : {std::pair{"save", &o.save}, {"init_from", &o.init_from}}) {
     if (path->empty() || HoldsWeights(*path)) continue;
     return Invalid("--", flag, "=", *path, " must end in .safetensors or .onnx");
   }
   if (o.init_from.empty() && !o.init_except.empty())
     return Invalid("--init_except needs --init_from");
-  if (o.classes && (!IsBuiltIn(o.model) || o.model == "word2vec")) {
+  const bool embeds = o.model == "word2vec" || o.model == "deepfm";
+  if (o.embedding_size && !embeds)
+    return Invalid("--embedding_size is only for word2vec and deepfm");
+  if (o.classes && (!IsBuiltIn(o.model) || embeds || o.model == "logistic")) {
     return Invalid("--classes is only for the built-in image models");
   }
   if (needs.model || !o.model.empty()) GW_RETURN_IF_ERROR(CheckModelFlag(o.model));
@@ -134,32 +169,44 @@ int DefaultThreads(int processes) {
 }
 
 TranspileOptions TranspileOptionsOf(const JobOptions& options, int pservers) {
-  return {pservers, options.block_bytes,
-          options.placement == "hash"          ? Placement::kHash
-          : options.placement == "round_robin" ? Placement::kRoundRobin
-                                               : Placement::kBalanced};
+  return {.pservers = pservers,
+          .block_bytes = options.block_bytes,
+          .placement = options.placement == "hash"          ? Placement::kHash
+                       : options.placement == "round_robin" ? Placement::kRoundRobin
+                                                            : Placement::kBalanced,
+          .seed = options.seed,
+          .table_memory = uint64_t(ParseBytes("", options.table_memory, 1).value_or(0))};
 }
 
 std::vector<v1::Setting> SettingsOf(const JobOptions& o) {
-  return {MakeSetting("--batch_size", o.batch_size),
-          MakeSetting("--seed", o.seed),
-          MakeSetting("--shuffle", o.shuffle ? "true" : "false"),
-          MakeSetting("--freeze", absl::StrJoin(o.freeze, ",")),
-          MakeSetting("--batch_norm", o.batch_norm),
-          MakeSetting("--ignore_columns", absl::StrJoin(o.ignore_columns, ",")),
-          MakeSetting("--label_column", absl::StrJoin(o.label_column, ",")),
-          MakeSetting("--optimizer", o.optimizer),
-          MakeSetting("--lr", FormatFloat(BaseRate(o))),
-          MakeSetting("--lr_schedule", o.lr_schedule),
-          MakeSetting("--lr_milestones", absl::StrJoin(o.lr_milestones, ",")),
-          MakeSetting("--lr_gamma", FormatFloat(o.lr_gamma)),
-          MakeSetting("--warmup_steps", o.warmup_steps),
-          MakeSetting("--momentum", FormatFloat(o.momentum)),
-          MakeSetting("--nesterov", o.nesterov ? "true" : "false"),
-          MakeSetting("--weight_decay", FormatFloat(o.weight_decay)),
-          MakeSetting("--clip_norm", FormatFloat(o.clip_norm)),
-          MakeSetting("--block_bytes", o.block_bytes),
-          MakeSetting("--placement", o.placement)};
+  std::vector<v1::Setting> settings = {
+      MakeSetting("--batch_size", o.batch_size),
+      MakeSetting("--mode", o.mode),
+      MakeSetting("--staleness", o.staleness.value_or(kDefaultStaleness)),
+      MakeSetting("--seed", o.seed),
+      MakeSetting("--shuffle", o.shuffle ? "true" : "false"),
+      MakeSetting("--freeze", absl::StrJoin(o.freeze, ",")),
+      MakeSetting("--batch_norm", o.batch_norm),
+      MakeSetting("--ignore_columns", absl::StrJoin(o.ignore_columns, ",")),
+      MakeSetting("--label_column", absl::StrJoin(o.label_column, ",")),
+      MakeSetting("--optimizer", o.optimizer),
+      MakeSetting("--lr", FormatFloat(BaseRate(o))),
+      MakeSetting("--lr_schedule", o.lr_schedule),
+      MakeSetting("--lr_milestones", absl::StrJoin(o.lr_milestones, ",")),
+      MakeSetting("--lr_gamma", FormatFloat(o.lr_gamma)),
+      MakeSetting("--warmup_steps", o.warmup_steps),
+      MakeSetting("--momentum", FormatFloat(o.momentum)),
+      MakeSetting("--nesterov", o.nesterov ? "true" : "false"),
+      MakeSetting("--weight_decay", FormatFloat(o.weight_decay)),
+      MakeSetting("--clip_norm", FormatFloat(o.clip_norm)),
+      MakeSetting("--block_bytes", o.block_bytes),
+      MakeSetting("--placement", o.placement),
+      MakeSetting("--ftrl_l1", FormatFloat(o.ftrl_l1)),
+      MakeSetting("--ftrl_l2", FormatFloat(o.ftrl_l2)),
+      MakeSetting("--ftrl_beta", FormatFloat(o.ftrl_beta))};
+  for (const auto& [name, text] : TableFlagsOf(o))
+    settings.push_back(MakeSetting("--" + name, text));
+  return settings;
 }
 
 v1::Setting MakeSetting(const std::string& name, const absl::AlphaNum& value) {

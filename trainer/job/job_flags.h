@@ -10,6 +10,7 @@
 namespace gradwire {
 
 inline constexpr char kJobSection[] = "Job flags";
+inline constexpr int64_t kDefaultStaleness = 1;
 
 // Those that also matter to a model that is only run.
 void AddInferenceFlags(FlagSet& flags, JobOptions& options);

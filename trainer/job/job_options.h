@@ -59,6 +59,22 @@ struct JobOptions {
   bool tf32 = false;
   double gpu_memory_fraction = 1;
   std::string cuda_plugin;
+
+  std::optional<int64_t> staleness;
+  std::string format;
+  std::vector<std::string> dense_slots;
+  std::optional<int64_t> embedding_size;
+  float ftrl_beta = 1;
+  float ftrl_l1 = 0;
+  float ftrl_l2 = 0;
+
+  std::vector<std::string> tables;
+  std::vector<std::string> table_optimizer;
+  std::vector<std::string> table_lr;
+  std::vector<std::string> admit_after;
+  std::vector<std::string> expire_after;
+  std::vector<std::string> max_rows;
+  std::string table_memory;
 };
 
 }  // namespace gradwire

@@ -1,5 +1,6 @@
 #include "trainer/job/recipe.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
@@ -9,14 +10,52 @@
 namespace gradwire {
 namespace {
 
-bool IsAdam(const JobOptions& options) {
-  return options.optimizer == "adam" || options.optimizer == "adamw";
+bool IsAdam(const std::string& optimizer) { return optimizer == "adam" || optimizer == "adamw"; }
+
+float RateOf(const JobOptions& options, const std::string& optimizer) {
+  return options.lr.value_or(IsAdam(optimizer) ? 0.001f : 0.01f);
+}
+
+v1::Optimizer OptimizerOf(const JobOptions& options, const std::string& name, float lr) {
+  v1::Optimizer optimizer;
+  const auto with_rates = [&](auto* kind) {
+    kind->set_lr(lr);
+    kind->set_weight_decay(options.weight_decay);
+    return kind;
+  };
+  // The constants are PyTorch's defaults.
+  if (IsAdam(name)) {
+    v1::Adam& adam = *with_rates(optimizer.mutable_adam());
+    adam.set_beta1(0.9);
+    adam.set_beta2(0.999);
+    adam.set_eps(1e-8f);
+    adam.set_decoupled(name == "adamw");
+  } else if (name == "adagrad") {
+    with_rates(optimizer.mutable_adagrad())->set_eps(1e-10f);
+  } else if (name == "ftrl") {
+    v1::Ftrl& ftrl = *with_rates(optimizer.mutable_ftrl());
+    ftrl.set_beta(options.ftrl_beta);
+    ftrl.set_l1(options.ftrl_l1);
+    ftrl.set_l2(options.ftrl_l2);
+  } else {
+    v1::Sgd& sgd = *with_rates(optimizer.mutable_sgd());
+    sgd.set_momentum(options.momentum);
+    sgd.set_nesterov(options.nesterov);
+  }
+  return optimizer;
 }
 
 }  // namespace
 
+absl::Status CheckOptimizerName(const std::string& name) {
+  if (IsAdam(name) || name == "sgd" || name == "adagrad" || name == "ftrl") return absl::OkStatus();
+  return Invalid(name, " is unknown; use sgd or adam or adamw or adagrad or ftrl");
+}
+
 absl::Status ValidateRecipe(const JobOptions& o) {
-  GW_RETURN_IF_ERROR(CheckChoice("optimizer", o.optimizer, {"sgd", "adam", "adamw", "adagrad"}));
+  if (const absl::Status known = CheckOptimizerName(o.optimizer); !known.ok()) {
+    return Invalid("--optimizer=", known.message());
+  }
   GW_RETURN_IF_ERROR(
       CheckChoice("lr_schedule", o.lr_schedule, {"constant", "piecewise", "cosine"}));
   GW_RETURN_IF_ERROR(CheckRange("warmup_steps", o.warmup_steps, 0, INT64_MAX));
@@ -32,48 +71,58 @@ absl::Status ValidateRecipe(const JobOptions& o) {
   if (!std::isfinite(o.lr_gamma) || o.lr_gamma < 0) {
     return Invalid("--lr_gamma must be finite and not negative, not ", o.lr_gamma);
   }
-  const absl::Status status = ValidateHyperparameters(HyperparametersOf(o, BaseRate(o)));
+  v1::Hyperparameters hyperparameters;
+  hyperparameters.set_clip_norm(o.clip_norm);
+  *hyperparameters.add_groups() = OptimizerOf(o, o.optimizer, BaseRate(o));
+  *hyperparameters.add_groups() = OptimizerOf(o, "ftrl", BaseRate(o));
+  const absl::Status status = ValidateHyperparameters(hyperparameters);
   return status.ok() ? absl::OkStatus() : Invalid("--", status.message());
 }
 
-float BaseRate(const JobOptions& options) {
-  return options.lr.value_or(IsAdam(options) ? 0.001f : 0.01f);
+float BaseRate(const JobOptions& options) { return RateOf(options, options.optimizer); }
+
+absl::StatusOr<Recipe> Recipe::Create(const JobOptions& options, const v1::Program& program,
+                                      int64_t total_steps) {
+  Recipe recipe(options, total_steps);
+  std::vector<Group>& groups = recipe.groups_ = {{options.optimizer, BaseRate(options)}};
+  for (const v1::Table& table : program.tables()) {
+    Group group{table.optimizer().empty() ? options.optimizer : table.optimizer()};
+    group.lr = table.has_lr() ? table.lr() : RateOf(options, group.optimizer);
+    v1::Hyperparameters alone;
+    *alone.add_groups() = OptimizerOf(options, group.optimizer, group.lr);
+    GW_RETURN_IF_ERROR(Annotate(CheckOptimizerName(group.optimizer), "table " + table.name()));
+    GW_RETURN_IF_ERROR(Annotate(ValidateHyperparameters(alone), "table " + table.name()));
+    const uint32_t index = std::find(groups.begin(), groups.end(), group) - groups.begin();
+    if (index == groups.size()) groups.push_back(group);
+    recipe.tables_.push_back({index, StatesOf(alone.groups(0))});
+  }
+  const auto is_ftrl = [](const Group& group) { return group.optimizer == "ftrl"; };
+  if ((options.ftrl_l1 != 0 || options.ftrl_l2 != 0 || options.ftrl_beta != 1) &&
+      std::none_of(groups.begin(), groups.end(), is_ftrl)) {
+    return Invalid(
+        "--ftrl_l1, --ftrl_l2 and --ftrl_beta need ftrl as --optimizer or --table_optimizer");
+  }
+  return recipe;
 }
 
-float RateAt(const JobOptions& options, int64_t step, int64_t total_steps) {
+float Recipe::Scheduled(float lr, int64_t step) const {
   const int64_t done = step - 1;
-  double rate = BaseRate(options);
-  if (step < options.warmup_steps) rate = rate * step / options.warmup_steps;
-  if (options.lr_schedule == "cosine")
-    rate *= (1 + std::cos(std::numbers::pi * done / total_steps)) / 2;
-  for (const int64_t milestone : options.lr_milestones) {
-    if (done >= milestone) rate *= options.lr_gamma;
+  double rate = lr;
+  if (step < options_.warmup_steps) rate = rate * step / options_.warmup_steps;
+  if (options_.lr_schedule == "cosine")
+    rate *= (1 + std::cos(std::numbers::pi * done / total_steps_)) / 2;
+  for (const int64_t milestone : options_.lr_milestones) {
+    if (done >= milestone) rate *= options_.lr_gamma;
   }
   return rate;
 }
 
-v1::Hyperparameters HyperparametersOf(const JobOptions& options, float lr) {
+v1::Hyperparameters Recipe::HyperparametersAt(int64_t step) const {
   v1::Hyperparameters hyperparameters;
-  hyperparameters.set_clip_norm(options.clip_norm);
-  v1::Optimizer& optimizer = *hyperparameters.add_groups();
-  const auto with_rates = [&](auto* kind) {
-    kind->set_lr(lr);
-    kind->set_weight_decay(options.weight_decay);
-    return kind;
-  };
-  // The constants are PyTorch's defaults.
-  if (IsAdam(options)) {
-    v1::Adam& adam = *with_rates(optimizer.mutable_adam());
-    adam.set_beta1(0.9);
-    adam.set_beta2(0.999);
-    adam.set_eps(1e-8f);
-    adam.set_decoupled(options.optimizer == "adamw");
-  } else if (options.optimizer == "adagrad") {
-    with_rates(optimizer.mutable_adagrad())->set_eps(1e-10f);
-  } else {
-    v1::Sgd& sgd = *with_rates(optimizer.mutable_sgd());
-    sgd.set_momentum(options.momentum);
-    sgd.set_nesterov(options.nesterov);
+  hyperparameters.set_clip_norm(options_.clip_norm);
+  for (const Group& group : groups_) {
+    *hyperparameters.add_groups() =
+        OptimizerOf(options_, group.optimizer, Scheduled(group.lr, step));
   }
   return hyperparameters;
 }

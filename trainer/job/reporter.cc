@@ -3,8 +3,11 @@
 #include <unistd.h>
 
 #include <cmath>
+#include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "common/base/report.h"
 #include "trainer/job/job_flags.h"
 
@@ -47,9 +50,43 @@ absl::Status Reporter::WriteMetrics(const std::string& line) {
 
 absl::Status Reporter::Step(const StepRecord& r) {
   ShowProgress(r);
+  std::string relaxed;
+  if (r.staleness) {
+    const auto [steps, updates, missed] = *r.staleness;
+    relaxed = absl::StrCat(R"(, "staleness": )", steps, R"(, "missed_updates": )",
+                           Json(1.0 * missed / updates));
+    staleness_ = {std::max(staleness_.steps, steps), staleness_.updates + updates,
+                  staleness_.missed_updates + missed};
+  }
+  if (r.staleness && r.step == total_steps_) {
+    Say(absl::StrFormat("staleness: at most %s ahead; an update missed %.2f others on average",
+                        Count(staleness_.steps, "step"),
+                        1.0 * staleness_.missed_updates / staleness_.updates));
+  }
   return WriteMetrics(absl::StrFormat(
-      R"({"event": "step", "step": %d, "loss": %s, "lr": %s, "samples": %d, "seconds": %.6f})",
-      r.step, Json(r.loss), Json(r.lr), r.samples, r.seconds));
+      R"({"event": "step", "step": %d, "loss": %s, "lr": %s, "samples": %d, "seconds": %.6f%s})",
+      r.step, Json(r.loss), Json(r.lr), r.samples, r.seconds, relaxed));
+}
+
+absl::Status Reporter::Tables(int64_t step, const std::vector<TableRecord>& tables) {
+  std::vector<uint64_t> rows(tables[0].counts.size()), bytes = rows;
+  for (const TableRecord& table : tables) {
+    nlohmann::ordered_json line = {{"event", "table"}, {"step", step}, {"name", table.name}};
+    for (size_t i = 0; i < table.counts.size(); ++i) {
+      line["rows"].push_back(table.counts[i].rows());
+      line["candidates"].push_back(table.counts[i].candidates());
+      line["bytes"].push_back(table.counts[i].bytes());
+      rows[i] += table.counts[i].rows();
+      bytes[i] += table.counts[i].bytes();
+    }
+    GW_RETURN_IF_ERROR(
+        WriteMetrics(line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)));
+  }
+  const auto sum = [](auto& all) { return std::accumulate(all.begin(), all.end(), uint64_t{0}); };
+  Say(absl::StrCat(Count(sum(rows), "row"), " in ", Count(tables.size(), "table"), ", ",
+                   FormatBytes(sum(bytes)),
+                   rows.size() > 1 ? "; by pserver " + absl::StrJoin(rows, ", ") : ""));
+  return absl::OkStatus();
 }
 
 absl::Status Reporter::Eval(const EvalRecord& r) {
@@ -73,7 +110,7 @@ void Reporter::ClearBar() {
 void Reporter::ShowProgress(const StepRecord& r) {
   window_.samples += r.samples;
   window_.seconds += r.seconds;
-  window_.loss_sum += double{r.loss} * r.samples;
+  if (r.samples > 0) window_.loss_sum += double{r.loss} * r.samples;
   total_seconds_ += r.seconds;
   const bool last = r.step == total_steps_;
   if (r.step > 1 && !last && window_.seconds < (progress_ == Progress::kBar ? 0.2 : 5)) return;

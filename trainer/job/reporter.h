@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/base/file.h"
+#include "proto/pserver.pb.h"
 
 namespace gradwire {
 
@@ -18,6 +19,20 @@ struct StepRecord {
   float lr = 0;
   int64_t samples = 0;
   double seconds = 0;
+
+  // Of a relaxed job, as in StepReport.
+  struct Staleness {
+    int64_t steps = 0;
+    int64_t updates = 0;
+    int64_t missed_updates = 0;
+  };
+  std::optional<Staleness> staleness;
+};
+
+struct TableRecord {
+  std::string name;
+  // By pserver.
+  std::vector<v1::TableCount> counts;
 };
 
 struct Scores {
@@ -49,6 +64,7 @@ class Reporter {
 
   absl::Status Step(const StepRecord& record);
   absl::Status Eval(const EvalRecord& record);
+  absl::Status Tables(int64_t step, const std::vector<TableRecord>& tables);
   void Say(const std::string& line);
 
  private:
@@ -68,6 +84,7 @@ class Reporter {
     double loss_sum = 0;
   } window_;
   double total_seconds_ = 0;
+  StepRecord::Staleness staleness_;
 };
 
 }  // namespace gradwire

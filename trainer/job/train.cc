@@ -1,23 +1,16 @@
 #include "trainer/job/train.h"
 
 #include <algorithm>
-#include <cmath>
 
-#include "common/base/clock.h"
 #include "common/base/fingerprint.h"
 #include "common/base/machine.h"
-#include "common/base/random.h"
 #include "common/base/report.h"
 #include "trainer/client/local_store.h"
 #include "trainer/client/remote_store.h"
-#include "trainer/data/batches.h"
-#include "trainer/job/batch_loader.h"
 #include "trainer/job/device.h"
-#include "trainer/job/evaluation.h"
 #include "trainer/job/job_flags.h"
+#include "trainer/job/loop.h"
 #include "trainer/job/peers.h"
-#include "trainer/job/recipe.h"
-#include "trainer/job/workload.h"
 
 namespace gradwire {
 namespace {
@@ -54,16 +47,22 @@ class Trainer {
         order_{workload.data->size(), options_.batch_size, options_.shuffle, options_.seed,
                workload.data->window()},
         total_steps_(TotalSteps(options_, order_.steps_per_epoch())),
-        max_rows_(std::max(PartOf(order_.SizeOf(1), cluster_.trainer, cluster_.trainers).size,
-                           workload.eval_data ? kMinEvalRows : 1)),
+        relaxed_(options_.mode != "sync" && !cluster_.endpoints.empty()),
+        max_rows_(std::max(
+            PartOf(order_.SizeOf(1), relaxed_ ? 0 : cluster_.trainer, cluster_.trainers).size,
+            workload.eval_data ? kMinEvalRows : 1)),
         reporter_(cluster_.trainer == 0 ? request_.progress : Progress::kNone, total_steps_) {}
 
   absl::Status Run() {
+    GW_ASSIGN_OR_RETURN(const Recipe recipe,
+                        Recipe::Create(options_, workload_.program, total_steps_));
     GW_RETURN_IF_ERROR(Prepare());
-    absl::Status status = Join();
-    if (status.ok()) status = RunSteps();
-    if (status.ok()) return store_->Finish();
-    if (store_ != nullptr) store_->Abort(status);
+    absl::Status status = Join(recipe);
+    if (status.ok()) status = RunSteps(recipe);
+    if (status.ok()) status = store_->Finish();
+    if (!status.ok() && store_ != nullptr) store_->Abort(status);
+    // The loader may be waiting in the store, and the store may be reading the loader's batches.
+    if (loop_ != nullptr) loop_->StopLoading();
     return status;
   }
 
@@ -83,11 +82,14 @@ class Trainer {
       GW_RETURN_IF_ERROR(Annotate(CheckWritable(path), "--metrics"));
     }
     ExecutorOptions executor{max_rows_};
-    if (cluster_.trainers > 1 && options_.batch_norm == "global" &&
+    executor.read_rows = [this](absl::Span<const RowQuery> queries, bool training) {
+      return store_->ReadRows(queries, training);
+    };
+    if (cluster_.trainers > 1 && !relaxed_ && options_.batch_norm == "global" &&
         HasStatistics(workload_.program)) {
       peers_ = std::make_unique<Peers>(request_);
       executor.all_reduce = [this](absl::Span<double> sums) {
-        return peers_->AllReduce(sums, step_);
+        return peers_->AllReduce(sums, loop_->step());
       };
     }
     GW_ASSIGN_OR_RETURN(OpenedDevice device, OpenDevice(options_, request_.local_rank));
@@ -98,23 +100,30 @@ class Trainer {
     return absl::OkStatus();
   }
 
-  absl::Status Join() {
-    if (peers_ == nullptr) return StartStore("");
+  absl::Status Join(const Recipe& recipe) {
+    if (peers_ == nullptr) return StartStore(recipe, "");
     return peers_->Connect(
-        [this](const std::string& address) -> absl::StatusOr<std::vector<std::string>> {
-          GW_RETURN_IF_ERROR(StartStore(address));
+        [&](const std::string& address) -> absl::StatusOr<std::vector<std::string>> {
+          GW_RETURN_IF_ERROR(StartStore(recipe, address));
           return store_->Addresses();
         });
   }
 
-  absl::Status StartStore(const std::string& address) {
-    const int pservers = std::max<int>(1, cluster_.endpoints.size());
-    GW_ASSIGN_OR_RETURN(v1::Plan plan,
-                        Transpile(workload_.program, TranspileOptionsOf(options_, pservers)));
-    std::vector<float*> tensors(workload_.program.parameters_size());
-    for (size_t i = 0; i < tensors.size(); ++i) tensors[i] = executor_->parameter(i).data();
+  absl::Status StartStore(const Recipe& recipe, const std::string& address) {
+    TranspileOptions transpile =
+        TranspileOptionsOf(options_, std::max<int>(1, cluster_.endpoints.size()));
+    transpile.relaxed = relaxed_;
+    transpile.table_optimizers = recipe.tables();
+    StoreContents contents;
+    GW_ASSIGN_OR_RETURN(contents.plan, Transpile(workload_.program, transpile));
+    for (int i = 0; i < workload_.program.parameters_size(); ++i) {
+      contents.tensors.push_back(executor_->parameter(i).data());
+    }
+    if (cluster_.trainer == 0) {
+      GW_ASSIGN_OR_RETURN(contents.rows, workload_.InitialRows());
+    }
     if (cluster_.endpoints.empty()) {
-      store_ = NewLocalStore(plan.trainer(), tensors, options_.threads.value_or(1));
+      store_ = NewLocalStore(std::move(contents), options_.threads.value_or(1));
       return store_->Start();
     }
 
@@ -131,11 +140,11 @@ class Trainer {
     session.settings.push_back(MakeSetting(
         "--data", absl::StrCat(Count(order_.rows, "row"), " with fingerprint ", ToHex(data_hash))));
     session.settings.push_back(MakeSetting("the number of steps", total_steps_));
-    store_ = NewRemoteStore(std::move(session), std::move(plan), tensors, request_.interruption);
+    store_ = NewRemoteStore(std::move(session), std::move(contents), request_.interruption);
     return store_->Start();
   }
 
-  absl::Status RunSteps() {
+  absl::Status RunSteps(const Recipe& recipe) {
     executor_->ParametersChanged();
     // Only now, so that a trainer that is refused leaves the file of the one that runs alone.
     for (const std::string& path : Outputs(options_.metrics, request_.extra_metrics)) {
@@ -148,91 +157,41 @@ class Trainer {
                      cluster_.endpoints.empty()
                          ? " in one process"
                          : absl::StrCat(" with ", Count(cluster_.endpoints.size(), "pserver"),
-                                        " and ", Count(cluster_.trainers, "trainer"))));
-    GW_ASSIGN_OR_RETURN(
-        loader_, BatchLoader::Start(*executor_, workload_.spec, *workload_.data, total_steps_,
-                                    std::bind_front(&Trainer::Choose, this)));
-    while (step_ < total_steps_) {
-      ++step_;
-      GW_RETURN_IF_ERROR(RunStep());
-      if (step_ < total_steps_ && step_ % order_.steps_per_epoch() == 0)
-        GW_RETURN_IF_ERROR(Evaluate());
-    }
+                                        " and ", Count(cluster_.trainers, "trainer"),
+                                        relaxed_ ? ", in " + options_.mode + " mode" : "")));
+    loop_ = std::make_unique<Loop>(Loop::Parts{request_, workload_, order_, recipe, *executor_,
+                                               *store_, reporter_, total_steps_, max_rows_,
+                                               relaxed_, !backend_->shares_host_memory()});
+    GW_RETURN_IF_ERROR(loop_->Run());
+    if (cluster_.trainer != 0) return absl::OkStatus();
+    GW_ASSIGN_OR_RETURN(const TableSource tables, CountTables());
     // First, so that the weights outlive an error in the evaluation data.
-    GW_RETURN_IF_ERROR(Save());
-    return Evaluate();
+    GW_RETURN_IF_ERROR(Save(tables));
+    return loop_->Evaluate();
   }
 
-  // On the loader's thread.
-  void Choose(int64_t index, Batch& batch) const {
-    const int64_t step = index + 1, size = order_.SizeOf(step);
-    const BatchPart part = PartOf(size, cluster_.trainer, cluster_.trainers);
-    batch.step = {RandomAt(~options_.seed, step), part.first, part.size, size};
-    batch.rows.resize(part.size);
-    for (int64_t i = 0; i < part.size; ++i) batch.rows[i] = order_.RowOf(step, part.first + i);
-  }
-
-  // Trainer 0 always has samples, and its statistics win.
-  bool Pushes(int parameter) const {
-    return executor_->Contributes(parameter) &&
-           (cluster_.trainer == 0 ||
-            workload_.program.parameters(parameter).role() != v1::Parameter::STATISTIC);
-  }
-
-  absl::Status RunStep() {
-    const double start = MonotonicSeconds();
-    GW_ASSIGN_OR_RETURN(const Batch* batch, loader_->Next());
-    GW_ASSIGN_OR_RETURN(const Executor::Result result,
-                        executor_->Forward(*batch, Executor::kTrain));
-    if (!std::isfinite(result.loss_sum)) {
-      return Invalid("the loss is NaN or infinite at step ", step_,
-                     "; check the data, or lower --lr");
+  absl::StatusOr<TableSource> CountTables() {
+    TableSource source{.scan = [this](const RowScan& scan) { return store_->ScanRows(scan); }};
+    if (workload_.program.tables().empty()) return source;
+    GW_ASSIGN_OR_RETURN(const auto by_pserver, store_->CountRows());
+    std::vector<TableRecord> records;
+    for (int i = 0; i < workload_.program.tables_size(); ++i) {
+      records.push_back({workload_.program.tables(i).name()});
+      source.rows.push_back(0);
+      for (const std::vector<v1::TableCount>& counts : by_pserver) {
+        records.back().counts.push_back(counts[i]);
+        source.rows.back() += counts[i].rows();
+      }
     }
-    // The loss is scaled by the global batch, so the trainers' gradients need only be added.
-    v1::Commit commit;
-    commit.set_weight(1);
-    commit.set_samples(batch->step.rows);
-    commit.set_loss_sum(result.loss_sum);
-    const float lr = RateAt(options_, step_, total_steps_);
-    *commit.mutable_hyperparameters() = HyperparametersOf(options_, lr);
-    for (int i = 0; i < workload_.program.parameters_size(); ++i) {
-      if (!Pushes(i)) commit.add_absent(i);
-    }
-    store_->Commit(std::move(commit));
-    GW_RETURN_IF_ERROR(executor_->Backward([&](int tensor, const float* values) {
-      if (Pushes(tensor)) store_->Push(tensor, values);
-    }));
-    ParameterStore::OnBlock upload;
-    if (!backend_->shares_host_memory()) {
-      upload = [this](const v1::Block& block) {
-        executor_->ParameterChanged(block.tensor(), block.offset(), block.size());
-      };
-    }
-    GW_ASSIGN_OR_RETURN(const v1::StepTotals totals, store_->AwaitStep(upload));
-    return reporter_.Step({.step = step_,
-                           .epoch = order_.EpochOf(step_) + 1,
-                           .loss = static_cast<float>(totals.loss_sum() / totals.samples()),
-                           .lr = lr,
-                           .samples = static_cast<int64_t>(totals.samples()),
-                           .seconds = MonotonicSeconds() - start});
+    GW_RETURN_IF_ERROR(reporter_.Tables(total_steps_, records));
+    return source;
   }
 
-  absl::Status Evaluate() {
-    if (!workload_.eval_data) return absl::OkStatus();
-    const absl::StatusOr<Scores> scores =
-        Inference{*executor_, workload_.spec, *workload_.eval_data, max_rows_,
-                  request_.interruption}
-            .Evaluate();
-    if (absl::IsCancelled(scores.status())) return scores.status();
-    if (!scores.ok()) return Annotate(scores.status(), "evaluation data");
-    return reporter_.Eval({step_, step_ == 0 ? 0 : order_.EpochOf(step_) + 1, *scores});
-  }
-
-  absl::Status Save() {
+  absl::Status Save(const TableSource& tables) {
     std::vector<absl::Span<const float>> weights(workload_.program.parameters_size());
     for (size_t i = 0; i < weights.size(); ++i) weights[i] = executor_->parameter(i);
     for (const std::string& path : Outputs(options_.save, request_.extra_save)) {
-      GW_RETURN_IF_ERROR(Annotate(SaveModel(workload_.to_save, weights, path), "--save"));
+      GW_RETURN_IF_ERROR(Annotate(SaveModel(workload_.to_save, weights, path, tables), "--save"));
       reporter_.Say("saved " + path);
     }
     return absl::OkStatus();
@@ -244,15 +203,14 @@ class Trainer {
   Workload& workload_;
   const BatchOrder order_;
   const int64_t total_steps_;
+  const bool relaxed_;
   const int64_t max_rows_;
-  // The one under way, or done last.
-  int64_t step_ = 0;
   Reporter reporter_;
   // Null unless batch normalization needs them.
   std::unique_ptr<Peers> peers_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Executor> executor_;
-  std::unique_ptr<BatchLoader> loader_;
+  std::unique_ptr<Loop> loop_;
   // Last, since it uses the executor's memory until it is gone.
   std::unique_ptr<ParameterStore> store_;
 };

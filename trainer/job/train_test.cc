@@ -69,7 +69,7 @@ TEST(TrainTest, AParameterWithNoGradientDoesNotDecay) {
     request.options.steps = steps;
     request.options.save = TempPath("line.safetensors");
     ASSERT_OK(Train(request));
-    saved.push_back(Must(ReadSafetensors(request.options.save)));
+    saved.push_back(Must(ReadSafetensors(request.options.save)).tensors);
   }
   EXPECT_EQ(saved[0]["unused"].values, saved[1]["unused"].values);
   EXPECT_NE(saved[0]["fc.weight"].values, saved[1]["fc.weight"].values);

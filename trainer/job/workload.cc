@@ -3,6 +3,9 @@
 #include <algorithm>
 
 #include "common/base/fingerprint.h"
+#include "common/base/flags.h"
+#include "common/optimizer/kernels.h"
+#include "trainer/job/table_flags.h"
 #include "trainer/models/fine_tuning.h"
 #include "trainer/ops/compile.h"
 #include "trainer/ops/initializer.h"
@@ -10,8 +13,12 @@
 namespace gradwire {
 namespace {
 
+// How many ids synthetic data gives a table.
+constexpr int64_t kSyntheticIds = 10'000;
+
 DataOptions DataOptionsOf(const JobOptions& options) {
-  return {options.label_column, options.ignore_columns, options.header, options.shuffle_window};
+  return {options.label_column,   options.ignore_columns, options.header,
+          options.shuffle_window, options.format,         options.dense_slots};
 }
 
 // For each buffer, the size of the smallest table that its ids reach.
@@ -35,14 +42,35 @@ SampleSpec SampleSpecOf(const v1::Program& program, const Graph& graph, Loss los
   const std::vector<int64_t> limits = IdLimits(graph);
   for (const v1::Input& input : program.inputs()) {
     const int64_t limit = limits[spec.inputs.size()];
-    spec.inputs.push_back({input.name(),
-                           {input.shape().begin(), input.shape().end()},
-                           input.ids(),
-                           input.pixels(),
-                           {input.vocabulary().begin(), input.vocabulary().end()},
-                           limit == INT64_MAX ? 2 : limit});
+    const bool any_id = limit == INT64_MAX && !program.tables().empty();
+    spec.inputs.push_back({.name = input.name(),
+                           .shape = {input.shape().begin(), input.shape().end()},
+                           .ids = input.ids(),
+                           .pixels = input.pixels(),
+                           .vocabulary = {input.vocabulary().begin(), input.vocabulary().end()},
+                           .id_limit = any_id               ? kSyntheticIds
+                                       : limit == INT64_MAX ? 2
+                                                            : limit,
+                           .any_id = any_id,
+                           .list = input.list(),
+                           .signed_log = input.transform() == v1::Input::SIGNED_LOG});
   }
   return spec;
+}
+
+absl::StatusOr<v1::Program> FieldsOf(const Dataset& dataset) {
+  GW_ASSIGN_OR_RETURN(const Schema schema, dataset.FindFields());
+  v1::Program fields;
+  fields.set_format(schema.format);
+  for (const SampleSpec::Input& field : schema.inputs) {
+    v1::Input& input = *fields.add_inputs();
+    input.set_name(field.name);
+    input.mutable_shape()->Add(field.shape.begin(), field.shape.end());
+    input.set_ids(field.ids);
+    input.set_list(field.list);
+    if (field.signed_log) input.set_transform(v1::Input::SIGNED_LOG);
+  }
+  return fields;
 }
 
 absl::Status OpenProgram(const JobOptions& options, const Dataset& dataset, Use use,
@@ -56,14 +84,25 @@ absl::Status OpenProgram(const JobOptions& options, const Dataset& dataset, Use 
     return start.vocabulary.empty() ? dataset.Vocabulary(options.vocabulary_size)
                                     : start.vocabulary;
   };
+  Model model{std::move(workload.program)};
   if (!options.model.empty()) {
-    const ModelSizes sizes{options.classes, options.vocabulary_size,
-                           [&] { return dataset.ImageShape(); }, vocabulary};
-    GW_ASSIGN_OR_RETURN(workload.program, LoadModel(options.model, sizes, workload.notes, use));
+    const ModelSizes sizes{
+        options.classes, options.vocabulary_size, [&] { return dataset.ImageShape(); },
+        vocabulary,      options.embedding_size,  [&] { return FieldsOf(dataset); }};
+    GW_ASSIGN_OR_RETURN(model, LoadModel(options.model, sizes, workload.notes, use));
   }
-  GW_RETURN_IF_ERROR(ValidateProgram(workload.program));
-  if (options.init_from.empty()) return absl::OkStatus();
-  return InitializeFrom(std::move(start), options.init_except, workload.program, workload.notes);
+  GW_RETURN_IF_ERROR(ValidateProgram(model.program));
+  if (!options.tables.empty()) {
+    GW_RETURN_IF_ERROR(UseTables(options.tables, model));
+    GW_RETURN_IF_ERROR(Annotate(ValidateProgram(model.program), "--tables"));
+  }
+  if (!options.init_from.empty()) {
+    GW_RETURN_IF_ERROR(
+        InitializeFrom(std::move(start), options.init_except, model, workload.notes));
+  }
+  workload.program = std::move(model.program);
+  workload.tables = std::move(model.tables);
+  return absl::OkStatus();
 }
 
 // A copy with no stored values, which may be most of the memory. Their hash goes into `hash`.
@@ -86,9 +125,9 @@ absl::Status OpenEvalData(const JobOptions& options, const Dataset& training, Wo
   if (options.eval_data == "none") {
     workload.eval_data = nullptr;
   } else if (beside || !options.eval_data.empty()) {
-    GW_ASSIGN_OR_RETURN(const Dataset dataset,
-                        Dataset::Open(beside ? options.data : options.eval_data, Split::kTest,
-                                      DataOptionsOf(options)));
+    GW_ASSIGN_OR_RETURN(Dataset dataset, Dataset::Open(beside ? options.data : options.eval_data,
+                                                       Split::kTest, DataOptionsOf(options)));
+    dataset.PreferFormat(workload.program.format());
     GW_RETURN_IF_ERROR(dataset.CheckSameOrder(training));
     GW_ASSIGN_OR_RETURN(workload.eval_data, dataset.Bind(workload.spec, workload.notes));
   }
@@ -110,9 +149,18 @@ absl::Status Workload::Open(const JobOptions& options, Purpose purpose) {
   if (!options.loss.empty()) program.set_loss(options.loss);
   if (program.loss().empty()) program.set_loss("cross_entropy");
   GW_ASSIGN_OR_RETURN(loss, ParseLoss(program.loss()));
+  if (!options.format.empty()) program.set_format(options.format);
+  if (!program.format().empty()) {
+    GW_RETURN_IF_ERROR(CheckChoice("format", program.format(), {kLibsvm, kCriteo, kSlots}));
+  }
+  if (IsOnnx(options.save) && !program.tables().empty()) {
+    return Invalid("--save: ONNX has no tables, so this model needs a .safetensors file");
+  }
+  dataset.PreferFormat(program.format());
   to_save = Outline(program, fingerprint);
   fingerprint = Fingerprint(to_save.SerializeAsString(), fingerprint);
   GW_RETURN_IF_ERROR(Freeze(options.freeze, program));
+  GW_RETURN_IF_ERROR(ApplyTableFlags(options, program));
   if (purpose == kPlanning) return absl::OkStatus();
 
   GW_ASSIGN_OR_RETURN(const Graph graph,
@@ -128,12 +176,39 @@ absl::Status Workload::Open(const JobOptions& options, Purpose purpose) {
   return purpose == kTraining ? OpenEvalData(options, dataset, *this) : absl::OkStatus();
 }
 
+absl::StatusOr<std::vector<Rows>> Workload::InitialRows() const {
+  std::vector<Rows> all;
+  for (int i = 0; i < program.tables_size(); ++i) {
+    const auto found = tables.find(program.tables(i).name());
+    if (found == tables.end()) continue;
+    if (!AllFinite(found->second.values)) {
+      return Invalid("table ", found->first, " starts with a value that is not finite");
+    }
+    all.push_back({uint32_t(i), found->second.ids, found->second.values});
+  }
+  return all;
+}
+
+ReadRows Workload::SavedRowReader() const {
+  std::vector<SavedTable> saved;
+  for (const v1::Table& table : program.tables()) {
+    const auto found = tables.find(table.name());
+    saved.push_back(found == tables.end() ? SavedTable{table.width()} : found->second);
+  }
+  return [saved = std::move(saved)](absl::Span<const RowQuery> queries, bool) {
+    for (const RowQuery& query : queries)
+      ReadSavedRows(saved[query.table], query.ids, query.values);
+    return absl::OkStatus();
+  };
+}
+
 absl::StatusOr<std::unique_ptr<Executor>> Workload::Load(Backend& backend, ExecutorOptions options,
                                                          uint64_t seed, bool all) {
   v1::Program outline = to_save;
   for (int i = 0; i < program.parameters_size(); ++i) {
     outline.mutable_parameters(i)->set_role(program.parameters(i).role());
   }
+  *outline.mutable_tables() = program.tables();
   options.loss = loss;
   GW_ASSIGN_OR_RETURN(auto executor, Executor::Create(outline, backend, std::move(options)));
   for (int i = 0; i < program.parameters_size(); ++i) {

@@ -23,7 +23,13 @@ struct Workload {
   absl::StatusOr<std::unique_ptr<Executor>> Load(Backend& backend, ExecutorOptions options,
                                                  uint64_t seed, bool all);
 
-  // `program` before --freeze, with no initial values.
+  // What the tables start with, for a store. They are valid as long as `tables` is left alone.
+  absl::StatusOr<std::vector<Rows>> InitialRows() const;
+  // Reads them where they are, for a model that is not trained.
+  ReadRows SavedRowReader() const;
+
+  SavedTables tables;
+  // `program` before --freeze and the tables' flags, with no initial values.
   v1::Program to_save;
   // Of `program` and its initial values.
   uint64_t fingerprint = 0;

@@ -135,6 +135,53 @@ auto ProgramBuilder::Embedding(const std::string& name, const Value& ids, int64_
                  {Parameter(name + ".weight", {rows, features}, std::sqrt(3.0f)).name, ids.name});
 }
 
+auto ProgramBuilder::Table(const v1::Table& table) -> Weight {
+  status_.Update(Annotate(lowering_->Add(table), "table '" + table.name() + "'"));
+  *program_.add_tables() = table;
+  return {table.name(), {table.width()}};
+}
+
+auto ProgramBuilder::Table(const std::string& name, int64_t width, float bound) -> Weight {
+  v1::Table table;
+  table.set_name(name);
+  table.set_width(width);
+  table.set_uniform(bound);
+  return Table(table);
+}
+
+auto ProgramBuilder::List(const std::string& name) -> Value {
+  v1::Input input;
+  input.set_name(name);
+  input.set_ids(true);
+  input.set_list(true);
+  return Input(input);
+}
+
+auto ProgramBuilder::Lookup(const Weight& table, const Value& ids, v1::Lookup::Pooling pooling)
+    -> Value {
+  v1::Node node;
+  node.mutable_lookup()->set_table(table.name);
+  node.mutable_lookup()->set_pooling(pooling);
+  return Apply(node, {ids.name});
+}
+
+auto ProgramBuilder::Concat(const std::vector<Value>& values) -> Value {
+  v1::Node node;
+  node.mutable_concat()->set_axis(1);
+  std::vector<std::string> names;
+  names.reserve(values.size());
+  for (const Value& value : values) names.push_back(value.name);
+  return Apply(node, names);
+}
+
+auto ProgramBuilder::Scalar(float number) -> Value {
+  v1::Constant& constant = *program_.add_constants();
+  constant.set_name(absl::StrCat("scalar:", program_.constants_size()));
+  constant.add_floats(number);
+  status_.Update(lowering_->Add(constant));
+  return {constant.name()};
+}
+
 auto ProgramBuilder::Relu(const Value& x) -> Value {
   return Apply(UnaryNode(v1::Unary::RELU), {x.name});
 }

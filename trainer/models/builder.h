@@ -65,15 +65,29 @@ class ProgramBuilder {
   // It has no bias, and starts uniform with PyTorch's variance of 1.
   Value Embedding(const std::string& name, const Value& ids, int64_t rows, int64_t features);
 
+  // A sparse table whose rows start uniform in [-bound, bound). Its shape is [width].
+  Weight Table(const std::string& name, int64_t width, float bound);
+  // For one with limits, or an optimizer of its own.
+  Weight Table(const v1::Table& table);
+  // An input with a list of weighted ids for each sample.
+  Value List(const std::string& name);
+  // The rows of ids, or a list's pooled rows.
+  Value Lookup(const Weight& table, const Value& ids,
+               v1::Lookup::Pooling pooling = v1::Lookup::SUM);
+
   // A parameter that starts uniform in [-bound, bound), for layers to share.
   Weight Parameter(const std::string& name, const std::vector<int64_t>& shape, float bound);
   Value Linear(const Value& x, const Weight& weight, const std::optional<Weight>& bias = {});
 
+  // A constant.
+  Value Scalar(float number);
   Value Relu(const Value& x);
   Value Sigmoid(const Value& x);
   Value Dropout(const Value& x, float ratio);
   Value Add(const Value& a, const Value& b);
   Value Mul(const Value& a, const Value& b);
+  // Along the first axis after the batch.
+  Value Concat(const std::vector<Value>& values);
   Value MaxPool(const Value& x, const PoolOptions& options);
   // The mean over all axes after the channels, which leaves [channels].
   Value GlobalAveragePool(const Value& x);

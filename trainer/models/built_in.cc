@@ -1,6 +1,7 @@
 #include "trainer/models/built_in.h"
 
 #include "trainer/models/builder.h"
+#include "trainer/models/click_models.h"
 
 namespace gradwire {
 namespace {
@@ -92,15 +93,15 @@ absl::StatusOr<v1::Program> Word2Vec(const ModelSizes& sizes) {
   input.set_ids(true);
   input.mutable_vocabulary()->Assign(vocabulary.begin(), vocabulary.end());
   ProgramBuilder model("word2vec");
-  const Value x = model.Flatten(model.Embedding("embedding", model.Input(input), words, 32));
+  const Value x = model.Flatten(
+      model.Embedding("embedding", model.Input(input), words, sizes.embedding_size.value_or(32)));
   return model.Build(model.Linear("fc2", model.Sigmoid(model.Linear("fc1", x, 256)), words));
 }
 
-constexpr BuiltInModel kModels[] = {{"mlp", Mlp},
-                                    {"lenet", Lenet},
-                                    {"wide_mlp", WideMlp},
-                                    {"se_resnext50", SeResNext50},
-                                    {"word2vec", Word2Vec}};
+constexpr BuiltInModel kModels[] = {{"mlp", Mlp},           {"lenet", Lenet},
+                                    {"wide_mlp", WideMlp},  {"se_resnext50", SeResNext50},
+                                    {"word2vec", Word2Vec}, {"logistic", Logistic},
+                                    {"deepfm", DeepFm}};
 
 }  // namespace
 

@@ -20,6 +20,9 @@ struct ModelSizes {
   std::function<absl::StatusOr<std::vector<std::string>>()> vocabulary = [] {
     return std::vector<std::string>();
   };
+  std::optional<int64_t> embedding_size;
+  // A program with nothing but the data's fields as its inputs, and their format.
+  std::function<absl::StatusOr<v1::Program>()> fields = [] { return v1::Program(); };
 };
 
 struct BuiltInModel {

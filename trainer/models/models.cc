@@ -17,8 +17,8 @@ namespace {
 
 // Of a safetensors file's metadata: its Program in text format, with no name and no initial values.
 constexpr char kProgramKey[] = "gradwire.program";
+constexpr char kFeaturesKey[] = "gradwire.features";
 
-bool IsOnnx(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".onnx"); }
 bool IsSafetensors(const std::string& path) {
   return absl::EndsWithIgnoreCase(path, ".safetensors");
 }
@@ -55,21 +55,36 @@ absl::StatusOr<v1::Program> ReadTextProgram(const std::string& path) {
   return ParseProgram(text, path);
 }
 
-absl::StatusOr<v1::Program> ReadSavedProgram(const std::string& path) {
-  Metadata metadata;
-  GW_ASSIGN_OR_RETURN(auto tensors, ReadSafetensors(path, &metadata));
+absl::StatusOr<Safetensors> ReadInOrder(const std::string& path) {
+  GW_ASSIGN_OR_RETURN(Safetensors file, ReadSafetensors(path));
+  for (auto& [name, table] : file.tables) {
+    GW_RETURN_IF_ERROR(Annotate(PutInOrder(table), path + ": table " + Printable(name)));
+  }
+  return file;
+}
+
+absl::StatusOr<v1::Program> ReadSavedProgram(const std::string& path, SavedTables& tables) {
+  GW_ASSIGN_OR_RETURN(Safetensors file, ReadInOrder(path));
+  Metadata& metadata = file.metadata;
   if (!metadata.contains(kProgramKey)) {
     return Invalid(path, ": it has weights but no graph; give it as --init_from, beside a --model");
   }
   GW_ASSIGN_OR_RETURN(v1::Program program,
                       ParseProgram(metadata[kProgramKey], path + ": " + kProgramKey));
   for (v1::Parameter& parameter : *program.mutable_parameters()) {
-    const auto node = tensors.extract(parameter.name());
+    const auto node = file.tensors.extract(parameter.name());
     if (!node || node.mapped().shape != Shape(parameter.shape().begin(), parameter.shape().end())) {
       return Invalid(path, ": tensor ", Printable(parameter.name()),
                      " is missing or has another shape");
     }
     GW_RETURN_IF_ERROR(SetValues(node.mapped().values, parameter));
+  }
+  for (const v1::Table& table : program.tables()) {
+    auto node = file.tables.extract(table.name());
+    if (!node || node.mapped().width != table.width()) {
+      return Invalid(path, ": table ", Printable(table.name()), " is missing or has another width");
+    }
+    tables.insert(std::move(node));
   }
   return program;
 }
@@ -89,6 +104,7 @@ const BuiltInModel* FindBuiltIn(const std::string& model) {
 }  // namespace
 
 bool IsBuiltIn(const std::string& model) { return FindBuiltIn(model) != nullptr; }
+bool IsOnnx(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".onnx"); }
 bool HoldsWeights(const std::string& path) { return IsOnnx(path) || IsSafetensors(path); }
 
 absl::Status CheckModelFlag(const std::string& model) {
@@ -101,20 +117,27 @@ absl::Status CheckModelFlag(const std::string& model) {
                  names, "or an .onnx, .textproto or .safetensors file");
 }
 
-absl::StatusOr<v1::Program> LoadModel(const std::string& model, const ModelSizes& sizes,
-                                      Notes& notes, Use use) {
-  GW_RETURN_IF_ERROR(CheckModelFlag(model));
-  if (const BuiltInModel* built_in = FindBuiltIn(model)) return built_in->build(sizes);
-  GW_ASSIGN_OR_RETURN(v1::Program program, IsOnnx(model)          ? ImportOnnx(model, notes, use)
-                                           : IsSafetensors(model) ? ReadSavedProgram(model)
-                                                                  : ReadTextProgram(model));
-  if (program.name().empty()) program.set_name(std::filesystem::path(model).stem());
-  GW_RETURN_IF_ERROR(Annotate(ValidateProgram(program), model));
-  return program;
+absl::StatusOr<Model> LoadModel(const std::string& name, const ModelSizes& sizes, Notes& notes,
+                                Use use) {
+  GW_RETURN_IF_ERROR(CheckModelFlag(name));
+  Model model;
+  v1::Program& program = model.program;
+  if (const BuiltInModel* built_in = FindBuiltIn(name)) {
+    GW_ASSIGN_OR_RETURN(program, built_in->build(sizes));
+    return model;
+  }
+  GW_ASSIGN_OR_RETURN(program, IsOnnx(name)          ? ImportOnnx(name, notes, use)
+                               : IsSafetensors(name) ? ReadSavedProgram(name, model.tables)
+                                                     : ReadTextProgram(name));
+  if (program.name().empty()) program.set_name(std::filesystem::path(name).stem());
+  GW_RETURN_IF_ERROR(Annotate(ValidateProgram(program), name));
+  return model;
 }
 
 absl::Status SaveModel(v1::Program program, absl::Span<const absl::Span<const float>> weights,
-                       const std::string& path) {
+                       const std::string& path, const TableSource& tables) {
+  GW_CHECK(tables.rows.size() == size_t(program.tables_size()) &&
+           (tables.rows.empty() || !IsOnnx(path)));
   if (IsOnnx(path)) return ExportOnnx(program, weights, path);
   program.clear_name();
   std::map<std::string, TensorView> tensors;
@@ -128,7 +151,8 @@ absl::Status SaveModel(v1::Program program, absl::Span<const absl::Span<const fl
   printer.SetUseShortRepeatedPrimitives(true);
   Metadata metadata = {{"format", "pt"}};
   printer.PrintToString(program, &metadata[kProgramKey]);
-  return WriteSafetensors(path, tensors, metadata);
+  if (!program.tables().empty()) metadata[kFeaturesKey] = DescribeFeatures(program);
+  return WriteSafetensors(path, tensors, metadata, StreamTables(program, tables));
 }
 
 absl::StatusOr<SavedWeights> ReadWeights(const std::string& path) {
@@ -142,9 +166,11 @@ absl::StatusOr<SavedWeights> ReadWeights(const std::string& path) {
                                  {p.values().data().begin(), p.values().data().end()}};
     }
   } else {
-    Metadata metadata;
-    GW_ASSIGN_OR_RETURN(saved.tensors, ReadSafetensors(path, &metadata));
-    GW_ASSIGN_OR_RETURN(program, ParseProgram(metadata[kProgramKey], path + ": " + kProgramKey));
+    GW_ASSIGN_OR_RETURN(Safetensors file, ReadInOrder(path));
+    GW_ASSIGN_OR_RETURN(program,
+                        ParseProgram(file.metadata[kProgramKey], path + ": " + kProgramKey));
+    saved.tensors = std::move(file.tensors);
+    saved.tables = std::move(file.tables);
   }
   saved.vocabulary = VocabularyOf(program);
   return saved;

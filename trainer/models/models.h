@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "common/tensor/safetensors.h"
 #include "trainer/models/built_in.h"
+#include "trainer/models/saved_tables.h"
 #include "trainer/onnx/onnx.h"
 
 namespace gradwire {
@@ -17,20 +17,29 @@ using Notes = std::vector<std::string>;
 // These go by the name, and read no file.
 absl::Status CheckModelFlag(const std::string& model);
 bool IsBuiltIn(const std::string& model);
+bool IsOnnx(const std::string& path);
 bool HoldsWeights(const std::string& path);
 
-// A valid program. An error names the file, and the line or node. `notes` gets what a user should
-// know about it.
-absl::StatusOr<v1::Program> LoadModel(const std::string& model, const ModelSizes& sizes,
-                                      Notes& notes, Use use = Use::kTraining);
+struct Model {
+  v1::Program program;
+  // What its tables start with, each in order. One that is not here starts empty.
+  SavedTables tables;
+};
 
-// As safetensors or ONNX, with one array for each parameter. LoadModel reads either back.
+// With a valid program. An error names the file, and the line or node. `notes` gets what a user
+// should know about it.
+absl::StatusOr<Model> LoadModel(const std::string& name, const ModelSizes& sizes, Notes& notes,
+                                Use use = Use::kTraining);
+
+// As safetensors or, if it has no tables, as ONNX, with one array for each parameter. LoadModel
+// reads either back.
 absl::Status SaveModel(v1::Program program, absl::Span<const absl::Span<const float>> weights,
-                       const std::string& path);
+                       const std::string& path, const TableSource& tables = {});
 
 // The tensors of a file that HoldsWeights, from anywhere.
 struct SavedWeights {
   std::map<std::string, Tensor> tensors;
+  SavedTables tables;
   // If it is a model of running text.
   std::vector<std::string> vocabulary;
 };

@@ -11,7 +11,8 @@ namespace {
 
 absl::StatusOr<v1::Program> Load(const std::string& model) {
   Notes notes;
-  return LoadModel(model, {}, notes);
+  GW_ASSIGN_OR_RETURN(Model loaded, LoadModel(model, {}, notes));
+  return std::move(loaded.program);
 }
 
 std::vector<std::string> Parameters(const std::string& model) {

@@ -247,6 +247,7 @@ class Exporter {
         return Add("Cast", in, "to", TensorProto::FLOAT);
       case v1::Node::kDropout:
       case v1::Node::kIdentity:
+      case v1::Node::kLookup:
       case v1::Node::OP_NOT_SET:
         break;
     }

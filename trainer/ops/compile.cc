@@ -37,11 +37,10 @@ void DropUnused(Graph& graph) {
     for (const int buffer : i->inputs) used[buffer] = true;
     for (const int buffer : i->outputs) used[buffer] = true;
   }
-  for (auto i = graph.id_instructions.rbegin(); i != graph.id_instructions.rend(); ++i) {
-    for (const int input : i->inputs) used[input] = used[input] || used[i->output];
-  }
+  std::erase_if(graph.lookups, [&](const Graph::Lookup& lookup) { return !used[lookup.output]; });
+  for (const Graph::Lookup& lookup : graph.lookups) used[lookup.ids] = true;
+  KeepIdInstructionsFor(graph, used);
   std::erase_if(graph.instructions, std::not_fn(is_used));
-  std::erase_if(graph.id_instructions, [&](const auto& i) { return !used[i.output]; });
   for (int& contribution : graph.contributions) {
     if (contribution != Graph::kNone && !used[contribution]) contribution = Graph::kNone;
   }

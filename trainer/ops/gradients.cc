@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "trainer/ops/moves.h"
+#include "trainer/ops/value.h"
 
 namespace gradwire {
 namespace {
@@ -31,6 +32,7 @@ class Differentiator {
       graph_.node = current_.node;
       std::visit([&](const auto& op) { Back(op); }, current_.op);
     }
+    for (Graph::Lookup& lookup : graph_.lookups) lookup.gradient = gradients_[lookup.output];
     for (size_t i = 0; i < gradients_.size(); ++i) {
       const Graph::Buffer& buffer = graph_.buffers[i];
       if (buffer.kind == Graph::Buffer::kParameter && buffer.needs_gradient) {
@@ -124,7 +126,7 @@ class Differentiator {
 
   void Back(const BinaryOp& op) {
     using enum Arithmetic;
-    const Sizes dense = DenseStrides(op.shape);
+    const Sizes dense = StridesInOrder(op.shape, RowMajor(op.shape.size()));
     const auto combine = [&](Arithmetic arithmetic, int a, int b, const Sizes& b_strides) {
       return graph_.Emit(BinaryOp{arithmetic, op.shape, dense, b_strides}, {a, b},
                          {Product(op.shape)});

@@ -57,6 +57,13 @@ int Graph::EmitChannelSums(int a, int b, const BatchNormOp& norm) {
   return sums;
 }
 
+void KeepIdInstructionsFor(Graph& graph, std::vector<bool> needed) {
+  for (auto i = graph.id_instructions.rbegin(); i != graph.id_instructions.rend(); ++i) {
+    for (const int input : i->inputs) needed[input] = needed[input] || needed[i->output];
+  }
+  std::erase_if(graph.id_instructions, [&](const auto& i) { return !needed[i.output]; });
+}
+
 void MergeAxes(Sizes& shape, const std::vector<Sizes*>& strides) {
   size_t kept = 0;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
@@ -75,12 +82,6 @@ void MergeAxes(Sizes& shape, const std::vector<Sizes*>& strides) {
     list->resize(kept);
     if (kept == 0) list->push_back(1);
   }
-}
-
-Sizes DenseStrides(const Shape& shape) {
-  Sizes strides(shape.size(), 1);
-  for (size_t axis = shape.size(); axis-- > 1;) strides[axis - 1] = strides[axis] * shape[axis];
-  return strides;
 }
 
 }  // namespace gradwire

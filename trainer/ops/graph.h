@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/tensor/shape.h"
+#include "proto/program.pb.h"
 #include "trainer/ops/id_ops.h"
 #include "trainer/ops/ops.h"
 
@@ -23,7 +24,7 @@ struct Graph {
       // What the trainer pushes for a parameter: its gradient, or a statistic's new value.
       kContribution,
       kConstant,
-      // Written by an IdInstruction.
+      // Written by an IdInstruction or a Lookup.
       kFromHost,
     };
 
@@ -55,6 +56,17 @@ struct Graph {
     std::string node;
   };
 
+  // The host reads a table's rows for it, and takes their gradient.
+  struct Lookup {
+    int table = 0;
+    // A buffer of ids, or a list input's.
+    int ids = 0;
+    bool list = false;
+    v1::Lookup::Pooling pooling = v1::Lookup::SUM;
+    int output = 0;
+    int gradient = kNone;
+  };
+
   // Adds an instruction with outputs of these sizes, and returns the first. The others follow it.
   int Emit(Op op, std::vector<int> inputs, const Sizes& sizes);
   // The sum of a buffer of that shape over the marked axes, times `scale`.
@@ -63,8 +75,9 @@ struct Graph {
   int AddBuffer(Buffer buffer);
 
   std::vector<Buffer> buffers;
-  // These run first.
+  // These two run first.
   std::vector<IdInstruction> id_instructions;
+  std::vector<Lookup> lookups;
   std::vector<Instruction> instructions;
   // The instructions up to the loss. The rest are the reverse pass.
   size_t forward_count = 0;
@@ -84,6 +97,7 @@ struct Graph {
 // least one axis is left.
 void MergeAxes(Sizes& shape, const std::vector<Sizes*>& strides);
 
-Sizes DenseStrides(const Shape& shape);
+// Drops the IdInstructions on which none of the marked buffers depends.
+void KeepIdInstructionsFor(Graph& graph, std::vector<bool> needed);
 
 }  // namespace gradwire

@@ -88,13 +88,6 @@ Value SwapLastAxes(Value value) {
   return value;
 }
 
-Value WithoutAxis(Value value, int axis) {
-  value.shape.erase(value.shape.begin() + axis);
-  value.strides.erase(value.strides.begin() + axis);
-  if (value.batch_axis > axis) --value.batch_axis;
-  return value;
-}
-
 Result Multiply(Lowering& lowering, const Value& left, const Value& right, const Value* bias) {
   if (left.rank() == 0 || right.rank() == 0) return Invalid("it cannot multiply a scalar");
   const Value a = left.rank() == 1 ? left.WithRank(2) : left;
@@ -127,8 +120,8 @@ Result Multiply(Lowering& lowering, const Value& left, const Value& right, const
   op.has_bias = bias != nullptr;
   const int buffer = lowering.graph().Emit(op, inputs, {out.count()});
   out = Lowering::Placed(out, buffer, RowMajor(out.rank()));
-  if (left.rank() == 1) out = WithoutAxis(out, out.rank() - 2);
-  return right.rank() == 1 ? WithoutAxis(out, out.rank() - 1) : out;
+  if (left.rank() == 1) out = out.WithoutAxis(out.rank() - 2);
+  return right.rank() == 1 ? out.WithoutAxis(out.rank() - 1) : out;
 }
 
 // x * factor + shift for each channel, from the stored statistics.

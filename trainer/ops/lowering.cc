@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "common/base/report.h"
+#include "common/plan/limits.h"
+#include "common/table/table.h"
 #include "trainer/ops/initializer.h"
 #include "trainer/ops/moves.h"
 #include "trainer/ops/rules.h"
@@ -40,6 +42,7 @@ constexpr Rule kRules[] = {
     {v1::Node::kConcat, rules::Concat, 1, 1 << 16, true},
     {v1::Node::kSlice, rules::Slice, 1, 1, true},
     {v1::Node::kGather, rules::Gather, 2, 2, true},
+    {v1::Node::kLookup, rules::Lookup, 1, 1, true},
     {v1::Node::kTranspose, rules::Transpose, 1, 1, true},
     {v1::Node::kFlatten, rules::Flatten, 1, 1, true},
     {v1::Node::kReshape, rules::Reshape, 1, 1, true},
@@ -72,7 +75,8 @@ Sizes BroadcastStrides(const Value& value) {
 
 absl::Status Lowering::Define(const std::string& name, const Value& value) {
   if (name.empty()) return Invalid("it has no name");
-  return values_.emplace(name, value).second ? absl::OkStatus() : Invalid("the name is used twice");
+  if (!tables_.contains(name) && values_.emplace(name, value).second) return absl::OkStatus();
+  return Invalid("the name is used twice");
 }
 
 absl::Status Lowering::DefineBuffer(const std::string& name, Value value, Buffer buffer) {
@@ -82,11 +86,17 @@ absl::Status Lowering::DefineBuffer(const std::string& name, Value value, Buffer
 }
 
 absl::Status Lowering::Add(const v1::Input& input) {
-  Value value{.shape = {options_.rows}, .ids = input.ids(), .batch_axis = 0};
+  Value value{.shape = {options_.rows}, .ids = input.ids(), .list = input.list(), .batch_axis = 0};
   value.shape.insert(value.shape.end(), input.shape().begin(), input.shape().end());
   GW_RETURN_IF_ERROR(ValidateShape(value.shape));
   if (input.ids() ? input.pixels() : !input.vocabulary().empty()) {
     return Invalid("only floats can be pixels, and only ids can have a vocabulary");
+  }
+  if (input.list() && (!input.ids() || value.rank() > 1 || !input.vocabulary().empty())) {
+    return Invalid("a list needs `ids`, and has neither a shape nor a vocabulary");
+  }
+  if (!v1::Input::Transform_IsValid(input.transform()) || (input.ids() && input.transform() != 0)) {
+    return Invalid("its transform is unknown, or it holds ids");
   }
   return DefineBuffer(input.name(), value, {.kind = Buffer::kInput, .index = input_count_++});
 }
@@ -103,6 +113,30 @@ absl::Status Lowering::Add(const v1::Parameter& parameter) {
                       {.kind = Buffer::kParameter,
                        .index = static_cast<int>(roles_.size() - 1),
                        .needs_gradient = parameter.role() == v1::Parameter::TRAINED});
+}
+
+absl::Status Lowering::Add(const v1::Table& table) {
+  const std::string& name = table.name();
+  if (name.empty()) return Invalid("it has no name");
+  if (values_.contains(name) || tables_.contains(name) || values_.contains(name + ".ids") ||
+      values_.contains(name + ".rows")) {
+    return Invalid("the name is used twice, or with .ids or .rows");
+  }
+  if (tables_.size() == kMaxTables) return Invalid("a model has at most ", kMaxTables, " tables");
+  v1::TableSpec spec;
+  spec.set_width(std::clamp<int64_t>(table.width(), 0, UINT32_MAX));
+  spec.set_uniform(table.uniform());
+  spec.set_constant(table.constant());
+  *spec.mutable_limits() = table.limits();
+  GW_RETURN_IF_ERROR(ValidateTableSpec(spec));
+  tables_.emplace(name, Table{static_cast<int>(tables_.size()), table.width(), table.frozen()});
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Lowering::Table> Lowering::FindTable(const std::string& name) const {
+  const auto found = tables_.find(name);
+  if (found != tables_.end()) return found->second;
+  return Invalid("'", name, "' is no table");
 }
 
 absl::Status Lowering::Add(const v1::Constant& constant) {
@@ -132,6 +166,9 @@ absl::Status Lowering::Add(const v1::Node& node) {
   for (const std::string& name : node.inputs()) {
     GW_ASSIGN_OR_RETURN(inputs.emplace_back(), Find(name));
     if (inputs.back().ids && !rule->takes_ids) return Invalid("'", name, "' holds ids, not floats");
+    if (inputs.back().list && !node.has_lookup()) {
+      return Invalid("'", name, "' is a list, which only a lookup can read");
+    }
   }
   graph_.node = node.output();
   GW_ASSIGN_OR_RETURN(const Value output, rule->lower(*this, node, inputs));
@@ -144,6 +181,9 @@ absl::Status Lowering::Add(const v1::Program& program) {
   }
   for (const v1::Parameter& parameter : program.parameters()) {
     GW_RETURN_IF_ERROR(Annotate(Add(parameter), "parameter '" + parameter.name() + "'"));
+  }
+  for (const v1::Table& table : program.tables()) {
+    GW_RETURN_IF_ERROR(Annotate(Add(table), "table '" + table.name() + "'"));
   }
   for (const v1::Constant& constant : program.constants()) {
     GW_RETURN_IF_ERROR(Annotate(Add(constant), "constant '" + constant.name() + "'"));

@@ -27,6 +27,7 @@ class Lowering {
 
   absl::Status Add(const v1::Input& input);
   absl::Status Add(const v1::Parameter& parameter);
+  absl::Status Add(const v1::Table& table);
   absl::Status Add(const v1::Constant& constant);
   absl::Status Add(const v1::Node& node);
   // All of them, with an error that names the piece.
@@ -56,6 +57,13 @@ class Lowering {
   int EmitCopy(const Value& from, CopyOp copy);
   absl::StatusOr<int> EmitIds(IdOp op, const std::vector<int>& inputs, int64_t size);
 
+  struct Table {
+    int index = 0;
+    int64_t width = 0;
+    bool frozen = false;
+  };
+  absl::StatusOr<Table> FindTable(const std::string& name) const;
+
   // Which parameter the value is, if it is a statistic.
   std::optional<int> StatisticOf(const Value& value) const;
 
@@ -66,6 +74,7 @@ class Lowering {
   const LoweringOptions options_;
   Graph graph_;
   std::map<std::string, Value> values_;
+  std::map<std::string, Table> tables_;
   int input_count_ = 0;
   std::vector<v1::Parameter::Role> roles_;
 };

@@ -27,6 +27,7 @@ Result Reduce(Lowering& lowering, const v1::Node& node, Inputs in);
 Result Concat(Lowering& lowering, const v1::Node& node, Inputs in);
 Result Slice(Lowering& lowering, const v1::Node& node, Inputs in);
 Result Gather(Lowering& lowering, const v1::Node& node, Inputs in);
+Result Lookup(Lowering& lowering, const v1::Node& node, Inputs in);
 Result Transpose(Lowering& lowering, const v1::Node& node, Inputs in);
 Result Flatten(Lowering& lowering, const v1::Node& node, Inputs in);
 Result Reshape(Lowering& lowering, const v1::Node& node, Inputs in);

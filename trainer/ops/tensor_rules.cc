@@ -67,10 +67,7 @@ Result Reduce(Lowering& lowering, const v1::Node& node, Inputs in) {
   const float scale = node.reduce().mean() ? 1.0 * out.count() / x.count() : 1;
   out = Lowering::Placed(out, lowering.graph().EmitSum(x.buffer, stored, summed, scale), order);
   for (int axis = x.rank() - 1; axis >= 0 && !node.reduce().keep_axes(); --axis) {
-    if (!named[axis]) continue;
-    out.shape.erase(out.shape.begin() + axis);
-    out.strides.erase(out.strides.begin() + axis);
-    if (out.batch_axis > axis) --out.batch_axis;
+    if (named[axis]) out = out.WithoutAxis(axis);
   }
   return out;
 }
@@ -141,6 +138,26 @@ Result Gather(Lowering& lowering, const v1::Node& node, Inputs in) {
                        {lowering.Plain(ids).buffer}, 2 * ids.count()));
   return Moved(lowering, GatherOp{x.AroundAxis(axis), ids.count()},
                {lowering.Plain(x).buffer, checked}, out);
+}
+
+Result Lookup(Lowering& lowering, const v1::Node& node, Inputs in) {
+  const v1::Lookup& lookup = node.lookup();
+  const Value& ids = in[0];
+  if (!ids.ids) return Invalid("its input holds floats, not ids");
+  if (!v1::Lookup::Pooling_IsValid(lookup.pooling()) || (!ids.list && lookup.pooling() != 0)) {
+    return Invalid("its pooling is unknown, or its input is no list");
+  }
+  GW_ASSIGN_OR_RETURN(const Lowering::Table table, lowering.FindTable(lookup.table()));
+  Value out = ids;
+  out.ids = out.list = false;
+  out.shape.push_back(table.width);
+  GW_RETURN_IF_ERROR(ValidateShape(out.shape));
+  const int source = lowering.Plain(ids).buffer;
+  Graph& graph = lowering.graph();
+  const int buffer = graph.AddBuffer(
+      {.kind = Graph::Buffer::kFromHost, .size = out.count(), .needs_gradient = !table.frozen});
+  graph.lookups.push_back({table.index, source, ids.list, lookup.pooling(), buffer});
+  return InRowMajor(out, buffer);
 }
 
 Result Transpose(Lowering&, const v1::Node& node, Inputs in) {

@@ -34,6 +34,14 @@ Value Value::WithRank(int wanted) const {
   return value;
 }
 
+Value Value::WithoutAxis(int axis) const {
+  Value value = *this;
+  value.shape.erase(value.shape.begin() + axis);
+  value.strides.erase(value.strides.begin() + axis);
+  if (batch_axis > axis) --value.batch_axis;
+  return value;
+}
+
 std::string Value::Describe() const {
   std::vector<std::string> sizes(rank());
   for (int i = 0; i < rank(); ++i) sizes[i] = i == batch_axis ? "batch" : absl::StrCat(shape[i]);

@@ -14,6 +14,8 @@ struct Value {
 
   Shape shape;
   bool ids = false;
+  // It is a list input, whose buffer holds nothing.
+  bool list = false;
   // The axis along which the samples lie. It may have been joined with other axes, and then
   // `batch_stride` positions in a row belong to one sample.
   int batch_axis = kUnbatched;
@@ -34,6 +36,8 @@ struct Value {
   std::vector<int> Order() const;
   // With axes of size 1 in front.
   Value WithRank(int rank) const;
+  // Of size 1.
+  Value WithoutAxis(int axis) const;
   // "[batch, 3]".
   std::string Describe() const;
 

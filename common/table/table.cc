@@ -1,0 +1,227 @@
+#include "common/table/table.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "common/plan/limits.h"
+#include "common/tensor/random_fill.h"
+
+namespace gradwire {
+namespace {
+
+// Asks for two places in a row that will be used soon.
+void PrefetchAhead(const RawVector<float*>& rows, size_t i, size_t offset) {
+  constexpr size_t kAhead = 24;
+  if (i + kAhead >= rows.size() || rows[i + kAhead] == nullptr) return;
+  __builtin_prefetch(rows[i + kAhead]);
+  __builtin_prefetch(rows[i + kAhead] + offset);
+}
+
+}  // namespace
+
+absl::Status ValidateTableLimits(const v1::TableLimits& limits) {
+  if (limits.max_rows() != 0 && limits.max_rows() < kBuckets) {
+    return Invalid("max_rows must be 0 or at least ", kBuckets, ", one for each bucket");
+  }
+  return limits.expire_after() >> 48 ? Invalid("expire_after must be below 2^48")
+                                     : absl::OkStatus();
+}
+
+absl::Status ValidateTableSpec(const v1::TableSpec& spec) {
+  if (spec.width() < 1 || spec.width() > kMaxRowWidth) {
+    return Invalid("its width must be from 1 to ", kMaxRowWidth);
+  }
+  if (spec.states() > kMaxSlots) return Invalid("no optimizer has ", spec.states(), " states");
+  if (!std::isfinite(std::abs(spec.constant()) + spec.uniform()) || spec.uniform() < 0) {
+    return Invalid("its initializer is negative or not finite");
+  }
+  return ValidateTableLimits(spec.limits());
+}
+
+Table::Table(v1::TableSpec spec, const BufferPool& pool)
+    : spec_(std::move(spec)),
+      width_(spec_.width()),
+      expire_after_(spec_.limits().expire_after()),
+      stamped_(expire_after_ != 0 || spec_.limits().max_rows() != 0),
+      rows_(width_ * (1 + spec_.states()), stamped_, pool),
+      candidates_(1, stamped_, pool) {}
+
+uint64_t Table::Records::LastSeen(const float* record) const {
+  uint64_t step = 0;
+  std::memcpy(&step, record + stamp, sizeof step);
+  return step;
+}
+
+bool Table::Alive(const Records& records, const float* record) const {
+  return record != nullptr &&
+         (expire_after_ == 0 || records.LastSeen(record) + expire_after_ > steps_);
+}
+
+void Table::Stamp(const Records& records, float* record, uint64_t step) const {
+  if (stamped_) std::memcpy(record + records.stamp, &step, sizeof step);
+}
+
+void Table::FillInitial(uint64_t id, float* values) const {
+  std::fill_n(values, width_, spec_.constant());
+  if (spec_.uniform() > 0) AddUniform(RandomAt(spec_.key(), id), spec_.uniform(), {values, width_});
+}
+
+Table::Found& Table::Find(absl::Span<const uint64_t> ids, bool may_be_old) const {
+  for (Found& found : found_) {
+    if (may_be_old && found.erasures == rows_.map.erasures() &&
+        ids == absl::MakeConstSpan(found.ids)) {
+      return found;
+    }
+  }
+  Found& found = found_[finds_++ % found_.size()];
+  found.ids.assign(ids.begin(), ids.end());
+  found.rows.resize(ids.size());
+  found.erasures = rows_.map.erasures();
+  rows_.map.Find(ids, found.rows.data());
+  return found;
+}
+
+void Table::Read(absl::Span<const uint64_t> ids, bool training, float* values) const {
+  const bool initial = training && !CountsSightings(spec_);
+  const RawVector<float*>& rows = Find(ids, false).rows;
+  for (size_t i = 0; i < ids.size(); ++i, values += width_) {
+    PrefetchAhead(rows, i, stamped_ ? rows_.stamp : width_ - 1);
+    if (Alive(rows_, rows[i])) {
+      std::memcpy(values, rows[i], width_ * sizeof(float));
+    } else if (initial) {
+      FillInitial(ids[i], values);
+    } else {
+      std::fill_n(values, width_, 0.0f);
+    }
+  }
+}
+
+OwnedRows Table::Scan(const RowScan& scan) const {
+  OwnedRows page{scan.table};
+  RawVector<uint64_t>& ids = page.ids;
+  rows_.map.ForEach(scan.bucket, [&](uint64_t id, const float* row) {
+    if (id >= scan.first && Alive(rows_, row)) ids.push_back(id);
+  });
+  if (ids.size() > scan.count) {
+    std::nth_element(ids.begin(), ids.begin() + scan.count, ids.end());
+    ids.resize(scan.count);
+  }
+  std::sort(ids.begin(), ids.end());
+  if (scan.ids_only) return page;
+  page.values.resize(ids.size() * width_);
+  Read(ids, false, page.values.data());
+  return page;
+}
+
+v1::TableCount Table::Count() const {
+  const auto count = [this](const Records& records) {
+    uint64_t alive = 0;
+    for (uint32_t bucket = 0; bucket < kBuckets; ++bucket) {
+      if (expire_after_ == 0) {
+        alive += records.map.size(bucket);
+        continue;
+      }
+      records.map.ForEach(bucket,
+                          [&](uint64_t, const float* record) { alive += Alive(records, record); });
+    }
+    return alive;
+  };
+  v1::TableCount counts;
+  counts.set_rows(count(rows_));
+  counts.set_candidates(count(candidates_));
+  counts.set_bytes(bytes());
+  return counts;
+}
+
+absl::StatusOr<float*> Table::Claim(uint64_t id) {
+  float* row = rows_.map.Find(id);
+  if (row == nullptr) {
+    GW_ASSIGN_OR_RETURN(row, rows_.map.Insert(id));
+  }
+  std::fill_n(row + width_, width_ * spec_.states(), 0.0f);
+  return row;
+}
+
+absl::Status Table::Assign(const Rows& rows) {
+  for (size_t i = 0; i < rows.ids.size(); ++i) {
+    GW_ASSIGN_OR_RETURN(float* row, Claim(rows.ids[i]));
+    std::copy_n(rows.values.data() + i * width_, width_, row);
+    Stamp(rows_, row, steps_);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<float*> Table::Admit(uint64_t id, uint32_t sightings) {
+  if (CountsSightings(spec_)) {
+    float* candidate = candidates_.map.Find(id);
+    uint32_t count = 0;
+    if (Alive(candidates_, candidate)) std::memcpy(&count, candidate, sizeof count);
+    if (uint64_t{count} + sightings < spec_.limits().admit_after()) {
+      if (candidate == nullptr) {
+        GW_ASSIGN_OR_RETURN(candidate, candidates_.map.Insert(id));
+      }
+      count += sightings;
+      std::memcpy(candidate, &count, sizeof count);
+      Stamp(candidates_, candidate, steps_ + 1);
+      return nullptr;
+    }
+    if (candidate != nullptr) candidates_.map.Erase(id);
+  }
+  GW_ASSIGN_OR_RETURN(float* row, Claim(id));
+  FillInitial(id, row);
+  return row;
+}
+
+absl::StatusOr<bool> Table::Update(const UpdateRule& rule, const Rows& gradients, float weight) {
+  bool finite = true;
+  RawVector<float*>& rows = Find(gradients.ids, true).rows;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (stamped_) PrefetchAhead(rows, i, rows_.stamp);
+    if (rows[i] == nullptr) rows[i] = rows_.map.Find(gradients.ids[i]);
+    if (!Alive(rows_, rows[i])) {
+      const uint32_t sightings = gradients.sightings.empty() ? 1 : gradients.sightings[i];
+      GW_ASSIGN_OR_RETURN(rows[i], Admit(gradients.ids[i], sightings));
+    }
+    if (rows[i] != nullptr) {
+      Stamp(rows_, rows[i], steps_ + 1);
+    } else {
+      finite &= AllFinite(gradients.values.subspan(i * width_, width_));
+    }
+  }
+  return ApplyToRows(rule, {gradients.values.data(), weight}, rows, width_) && finite;
+}
+
+void Table::Trim(Records& records, uint32_t bucket, bool sweep) const {
+  const uint64_t max_rows = spec_.limits().max_rows();
+  const size_t share =
+      max_rows == 0 ? SIZE_MAX : max_rows / kBuckets + (bucket < max_rows % kBuckets);
+  const bool crowded = records.map.size(bucket) > share;
+  if (!crowded && !sweep) return;
+  std::vector<uint64_t> gone;
+  std::vector<std::pair<uint64_t, uint64_t>> by_age;
+  records.map.ForEach(bucket, [&](uint64_t id, const float* record) {
+    if (!Alive(records, record)) return gone.push_back(id);
+    if (crowded) by_age.emplace_back(records.LastSeen(record), id);
+  });
+  if (by_age.size() > share) {
+    // More than need be, so that a full table is not searched at every step.
+    const auto kept = by_age.end() - (share - share / 8);
+    std::nth_element(by_age.begin(), kept, by_age.end());
+    for (auto old = by_age.begin(); old != kept; ++old) gone.push_back(old->second);
+  }
+  for (const uint64_t id : gone) records.map.Erase(id);
+}
+
+void Table::Settle(uint64_t steps) {
+  const bool sweeps = std::exchange(steps_, steps) != steps && expire_after_ != 0;
+  // Each bucket is swept four times in a row's life, and they take turns.
+  const uint64_t period = expire_after_ / 4 + 1;
+  for (uint32_t bucket = 0; stamped_ && bucket < kBuckets; ++bucket) {
+    const bool sweep = sweeps && (steps + bucket * period / kBuckets) % period == 0;
+    Trim(rows_, bucket, sweep);
+    Trim(candidates_, bucket, sweep);
+  }
+}
+
+}  // namespace gradwire

@@ -1,0 +1,82 @@
+#pragma once
+
+#include "common/optimizer/kernels.h"
+#include "common/table/record_map.h"
+#include "common/table/rows.h"
+#include "proto/pserver.pb.h"
+
+namespace gradwire {
+
+// An error names the field, which is also the name of its flag.
+absl::Status ValidateTableLimits(const v1::TableLimits& limits);
+absl::Status ValidateTableSpec(const v1::TableSpec& spec);
+
+inline bool CountsSightings(const v1::TableSpec& spec) { return spec.limits().admit_after() > 1; }
+
+// The rows of one table that one process holds. All that it decides, it decides for each bucket
+// from that bucket's ids alone, so it does not matter which buckets lie together. Even its const
+// methods are for one thread at a time.
+class Table {
+ public:
+  // `spec` is valid.
+  Table(v1::TableSpec spec, const BufferPool& pool);
+
+  void Read(absl::Span<const uint64_t> ids, bool training, float* values) const;
+  OwnedRows Scan(const RowScan& scan) const;
+  v1::TableCount Count() const;
+
+  // Sets rows, with fresh optimizer state.
+  absl::Status Assign(const Rows& rows);
+  // Admits and updates the rows of `gradients`, each times `weight`. False if a result is not
+  // finite.
+  absl::StatusOr<bool> Update(const UpdateRule& rule, const Rows& gradients, float weight);
+  // Expires and evicts. Call it after each update, with the number of steps that are now done.
+  void Settle(uint64_t steps);
+
+  const v1::TableSpec& spec() const { return spec_; }
+  uint64_t bytes() const { return rows_.map.bytes() + candidates_.map.bytes(); }
+
+ private:
+  // If the table has a use for it, each record ends in the step at which its id was last seen.
+  struct Records {
+    Records(size_t contents, bool stamped, const BufferPool& pool)
+        : map(contents + 2 * stamped, pool), stamp(contents) {}
+    uint64_t LastSeen(const float* record) const;
+
+    RecordMap map;
+    const size_t stamp;
+  };
+
+  // Where the rows of a recent read lie. Their update will mostly have the same ids, and finding
+  // them takes more than half of its time.
+  struct Found {
+    RawVector<uint64_t> ids;
+    RawVector<float*> rows;
+    uint64_t erasures = 0;
+  };
+
+  // If they are old, some may be null although they have rows by now.
+  Found& Find(absl::Span<const uint64_t> ids, bool may_be_old) const;
+  // An expired record is as good as gone, so it does not matter when it is swept away.
+  bool Alive(const Records& records, const float* record) const;
+  void Stamp(const Records& records, float* record, uint64_t step) const;
+  void FillInitial(uint64_t id, float* values) const;
+  // The row, with zeros as its optimizer state.
+  absl::StatusOr<float*> Claim(uint64_t id);
+  // Of an id with no live row. Null while it is not admitted.
+  absl::StatusOr<float*> Admit(uint64_t id, uint32_t sightings);
+  void Trim(Records& records, uint32_t bucket, bool sweep) const;
+
+  const v1::TableSpec spec_;
+  const size_t width_;
+  const uint64_t expire_after_;
+  const bool stamped_;
+  Records rows_;
+  // Each holds how often its id has occurred.
+  Records candidates_;
+  uint64_t steps_ = 0;
+  mutable std::array<Found, 4> found_;
+  mutable size_t finds_ = 0;
+};
+
+}  // namespace gradwire

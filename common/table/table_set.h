@@ -1,0 +1,78 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "common/table/id_set.h"
+#include "common/table/table.h"
+
+namespace gradwire {
+
+// One trainer's gradients for the tables that it used, in order of table.
+struct RowContribution {
+  uint32_t trainer = 0;
+  float weight = 1;
+  std::vector<Rows> tables;
+};
+
+// A step's gradients for one table, which refer to the contributions' memory.
+struct MergedRows {
+  // The contributions that have this table, in trainer order.
+  std::vector<std::pair<uint32_t, Rows>> parts;
+  // If there is only one, it needs no copy.
+  OwnedRows sum;
+  float weight = 1;
+
+  Rows rows() const { return parts.size() == 1 ? parts[0].second : sum.view(); }
+};
+
+// Of this much free memory, leaving some for the messages and for other processes.
+inline uint64_t DefaultTableMemory(uint64_t free) { return free / 4 * 3; }
+
+// The tables of a pserver or of a local job, and what a step does to them.
+class TableSet {
+ public:
+  using Specs = google::protobuf::RepeatedPtrField<v1::TableSpec>;
+
+  // The specs are valid. Tables that come to take more than `memory` bytes are an error.
+  TableSet(const Specs& specs, uint64_t memory);
+
+  size_t size() const { return tables_.size(); }
+  const Table& operator[](size_t table) const { return tables_[table]; }
+  std::vector<v1::TableCount> Count() const;
+
+  absl::Status Assign(const Rows& rows);
+
+  // That each table has an optimizer whose state fits its rows. `hyperparameters` are valid.
+  absl::Status CheckOptimizers(const v1::Hyperparameters& hyperparameters) const;
+  // One for each table. The contributions are in trainer order.
+  std::vector<MergedRows> Merge(absl::Span<const RowContribution> contributions);
+  // One for each bucket of each table. An error names the gradient that is not finite.
+  absl::StatusOr<std::vector<double>> SumsOfSquares(absl::Span<const MergedRows> merged,
+                                                    uint64_t step) const;
+
+  struct Step {
+    const v1::Hyperparameters& hyperparameters;
+    // As for RuleFor.
+    double sum_of_squares = 0;
+    // For errors.
+    uint64_t step = 0;
+    // How many of the job's steps are done after this one.
+    uint64_t steps_done = 0;
+  };
+  absl::Status Apply(absl::Span<const MergedRows> merged, const Step& step);
+
+ private:
+  absl::Status Blame(size_t table, const MergedRows& merged, uint64_t step) const;
+  absl::Status CheckMemory() const;
+
+  const uint64_t memory_;
+  std::deque<Table> tables_;
+  // By table: the updates so far, for Adam's bias correction.
+  std::vector<uint64_t> updates_;
+  IdSet ids_;
+  std::vector<uint32_t> positions_;
+};
+
+}  // namespace gradwire

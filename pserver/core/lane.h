@@ -1,0 +1,77 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "common/table/table_set.h"
+#include "common/tensor/host_memory.h"
+#include "proto/pserver.pb.h"
+
+namespace gradwire::pserver {
+
+// Trainers that take each step together, and the one step that they have open. A sync job has one
+// lane, and a relaxed job one for each trainer. Its lists go by a trainer's position in it.
+struct Lane {
+  struct Contribution {
+    Floats values;
+    uint32_t revision = 0;
+  };
+
+  struct Block {
+    std::vector<Contribution> contributions;
+    // Every contribution to the open step is here, and no other is taken.
+    bool sealed = false;
+    // The last step that has updated it.
+    uint64_t version = 0;
+  };
+
+  struct Step {
+    uint64_t step = 0;
+    // Their `absent` lists are sorted.
+    std::vector<std::optional<v1::Commit>> commits;
+    // A refresh that waits for other lanes.
+    bool held = false;
+    // Set once every trainer has committed.
+    const v1::Hyperparameters* hyperparameters = nullptr;
+    double weight_divisor = 1;
+    v1::StepTotals totals;
+
+    std::vector<std::optional<std::vector<OwnedRows>>> rows;
+    // Set once they are all here.
+    std::optional<std::vector<MergedRows>> merged_rows;
+
+    // The counts are of blocks, with all the tables as one more.
+    v1::BlockNorms norms;
+    size_t summed = 0;
+    bool norms_published = false;
+    std::optional<double> global_norm;
+    size_t updated = 0;
+  };
+
+  Lane(uint32_t first, uint32_t size, size_t block_count);
+
+  // Keeps of the open step what a trainer that missed its end will ask for.
+  void OpenNextStep();
+  absl::Status CheckNotAhead(uint64_t step) const;
+  // Once all have committed: adds up their figures. An error if they disagree.
+  absl::Status Tally();
+  // Whether a block, of this tensor, has every committed contribution.
+  bool IsComplete(size_t index, uint32_t tensor) const;
+  float WeightOf(uint32_t member) const {
+    return open.commits[member]->weight() / open.weight_divisor;
+  }
+  bool clips() const { return open.hyperparameters->clip_norm() > 0; }
+
+  // The id of its first trainer.
+  const uint32_t first;
+  const uint32_t size;
+  std::vector<Block> blocks;
+  Step open;
+  Step previous;
+};
+
+// For a commit whose `absent` is sorted.
+bool IsAbsent(const v1::Commit& commit, uint32_t tensor);
+uint32_t RevisionOf(const v1::Commit& commit, uint32_t tensor);
+
+}  // namespace gradwire::pserver

@@ -1,0 +1,97 @@
+#include "pserver/core/progress.h"
+
+#include <algorithm>
+
+namespace gradwire::pserver {
+namespace {
+
+constexpr size_t kMaxReports = 16'384;
+
+void AddTo(v1::StepReport& sum, const v1::StepReport& more) {
+  sum.set_step(more.step());
+  sum.set_loss_sum(sum.loss_sum() + more.loss_sum());
+  sum.set_samples(sum.samples() + more.samples());
+  sum.set_staleness(std::max(sum.staleness(), more.staleness()));
+  sum.set_updates(sum.updates() + more.updates());
+  sum.set_missed_updates(sum.missed_updates() + more.missed_updates());
+}
+
+}  // namespace
+
+absl::StatusOr<std::optional<uint64_t>> Progress::Claim(uint32_t index, uint64_t turn) {
+  Trainer& trainer = trainers_[index];
+  if (turn == 0 || turn > trainer.turn + 1) {
+    return Invalid("claim ", turn, " follows claim ", trainer.turn);
+  }
+  if (turn < trainer.turn) return std::nullopt;
+  if (std::exchange(trainer.turn, turn) != turn) trainer.part = next_part_++;
+  return trainer.part;
+}
+
+absl::Status Progress::CheckPart(uint64_t part) const {
+  const uint64_t end = std::prev(applied_.upper_bound(part))->second;
+  if (part < end) return Invalid("part ", part, " has been applied already");
+  // A trainer works on one part, and has claimed one more at most.
+  if (part == UINT64_MAX || (part > end && applied_.size() > 4 * trainers_.size())) {
+    return Invalid("too many parts before part ", part, " are missing");
+  }
+  return absl::OkStatus();
+}
+
+void Progress::MarkApplied(uint64_t part) {
+  const auto next = applied_.upper_bound(part);
+  auto run = std::prev(next);
+  if (part > run->second) run = applied_.emplace(part, part).first;
+  run->second = std::max(run->second, part + 1);
+  if (next == applied_.end() || next->first != run->second) return;
+  run->second = next->second;
+  applied_.erase(next);
+}
+
+void Progress::Record(uint32_t index, const v1::Commit& commit) {
+  Trainer& trainer = trainers_[index];
+  if (!commit.has_refresh()) {
+    if (commit.has_part()) {
+      MarkApplied(commit.part());
+    } else {
+      ++trainer.own_steps;
+    }
+    Report(commit, updates_++ - trainer.updates_seen);
+  }
+  trainer.updates_seen = updates_;
+}
+
+void Progress::Report(const v1::Commit& commit, uint64_t missed_updates) {
+  v1::StepReport update;
+  update.set_step(updates_ / trainers_.size());
+  update.set_loss_sum(commit.loss_sum());
+  update.set_samples(commit.samples());
+  update.set_staleness(commit.staleness());
+  update.set_updates(1);
+  update.set_missed_updates(missed_updates);
+  AddTo(open_report_, update);
+  if (updates_ % trainers_.size() != 0) return;
+  if (reports_.size() < kMaxReports) reports_.emplace_back();
+  AddTo(reports_.back(), std::exchange(open_report_, {}));
+}
+
+uint64_t Progress::CompleteStepsWith(uint32_t index, const v1::Commit& commit) const {
+  const bool update = !commit.has_refresh();
+  uint64_t parts = applied_.begin()->second;
+  if (update && commit.has_part() && commit.part() == parts) {
+    const auto next = applied_.find(++parts);
+    if (next != applied_.end()) parts = next->second;
+  }
+  uint64_t slowest = trainers_[index].own_steps + (update && !commit.has_part());
+  for (size_t i = 0; i < trainers_.size(); ++i) {
+    if (i != index && !trainers_[i].left) slowest = std::min(slowest, trainers_[i].own_steps);
+  }
+  return std::max(parts / trainers_.size(), slowest);
+}
+
+void Progress::MoveReportsTo(v1::StepTotals& totals) {
+  for (v1::StepReport& report : std::exchange(reports_, {}))
+    *totals.add_reports() = std::move(report);
+}
+
+}  // namespace gradwire::pserver

@@ -1,0 +1,84 @@
+#include "pserver/core/row_server.h"
+
+#include "common/base/report.h"
+#include "common/plan/limits.h"
+
+namespace gradwire::pserver {
+namespace {
+
+absl::Status CheckAnswerSize(uint64_t bytes) {
+  if (bytes <= kMaxRowBytes) return absl::OkStatus();
+  return Invalid("it asks for ", FormatBytes(bytes), " of rows, and an answer holds ",
+                 FormatBytes(kMaxRowBytes));
+}
+
+}  // namespace
+
+absl::Status RowServer::Initialize(const v1::Initialize& initialize, const Payload& payload) {
+  constexpr uint32_t kMaxPieces = 1 << 22;
+  if (initialize.pieces() > kMaxPieces || (pieces_ != 0 && initialize.pieces() != pieces_)) {
+    return Invalid("it cannot have ", initialize.pieces(), " pieces");
+  }
+  std::vector<OwnedRows> all;
+  if (!initialize.rows().empty()) {
+    if (initialize.piece() >= initialize.pieces() || !initialize.blocks().empty()) {
+      return Invalid("its rows are no piece of their own");
+    }
+    GW_ASSIGN_OR_RETURN(all, Parse(initialize.rows(), payload, RowContents::kValues));
+  }
+  pieces_ = initialize.pieces();
+  if (all.empty() || !loaded_.insert(initialize.piece()).second) return absl::OkStatus();
+  for (const OwnedRows& rows : all) GW_RETURN_IF_ERROR(tables_.Assign(rows.view()));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Payload> RowServer::Answer(const v1::Question& question, const Payload& payload,
+                                          v1::Answer& answer) const {
+  if (question.has_read_rows()) return Read(question.read_rows(), payload);
+  if (question.has_scan_rows()) return Scan(question.scan_rows());
+  if (!question.has_count_rows()) return Invalid("it asks nothing that this version knows");
+  for (v1::TableCount& count : tables_.Count()) *answer.add_counts() = std::move(count);
+  return Payload();
+}
+
+absl::StatusOr<Payload> RowServer::Read(const v1::ReadRows& read, const Payload& payload) const {
+  GW_ASSIGN_OR_RETURN(const auto wanted, Parse(read.rows(), payload, RowContents::kIds));
+  size_t size = 0;
+  for (const OwnedRows& rows : wanted) size += rows.ids.size() * specs_[rows.table].width();
+  GW_RETURN_IF_ERROR(CheckAnswerSize(size * sizeof(float)));
+  RawVector<float> values(size);
+  float* next = values.data();
+  for (const OwnedRows& rows : wanted) {
+    tables_[rows.table].Read(rows.ids, read.training(), next);
+    next += rows.ids.size() * specs_[rows.table].width();
+  }
+  Payload answer;
+  answer.Append(OwningChunk(std::move(values)));
+  return answer;
+}
+
+absl::StatusOr<Payload> RowServer::Scan(const v1::ScanRows& scan) const {
+  if (scan.table() >= tables_.size() || !place_.Buckets(scan.table()).contains(scan.bucket())) {
+    return Invalid("bucket ", scan.bucket(), " of table ", scan.table(), " is not on this pserver");
+  }
+  const uint64_t width = scan.ids_only() ? 0 : specs_[scan.table()].width();
+  GW_RETURN_IF_ERROR(CheckAnswerSize(scan.count() * (8 + 4 * width)));
+  OwnedRows page = tables_[scan.table()].Scan(
+      {scan.table(), scan.bucket(), scan.first(), scan.count(), scan.ids_only()});
+  Payload answer;
+  answer.Append(OwningChunk(std::move(page.ids)));
+  answer.Append(OwningChunk(std::move(page.values)));
+  return answer;
+}
+
+std::string RowServer::Describe() const {
+  uint64_t rows = 0, bytes = 0;
+  for (const v1::TableCount& count : tables_.Count()) {
+    rows += count.rows();
+    bytes += count.bytes();
+  }
+  return absl::StrCat(Count(rows, "row"), " of ", Count(tables_.size(), "table"), " (",
+                      FormatBytes(bytes), ")");
+}
+
+}  // namespace gradwire::pserver

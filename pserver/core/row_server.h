@@ -1,0 +1,46 @@
+#pragma once
+
+#include <set>
+
+#include "common/table/wire.h"
+
+namespace gradwire::pserver {
+
+// A pserver's buckets of the tables, and the messages that load and read them outside a step. An
+// INVALID_ARGUMENT has changed nothing.
+class RowServer {
+ public:
+  RowServer(TableSet::Specs specs, Place place, uint64_t memory)
+      : specs_(std::move(specs)), place_(place), tables_(specs_, memory) {}
+
+  absl::Status Initialize(const v1::Initialize& initialize, const Payload& payload);
+  bool initialized() const { return pieces_ == loaded_.size(); }
+
+  absl::StatusOr<std::vector<OwnedRows>> Parse(const RowRuns& runs, const Payload& payload,
+                                               RowContents contents) const {
+    return ParseRows(runs, payload, specs_, place_, contents);
+  }
+
+  // Any question but a Claim. Returns the answer's payload.
+  absl::StatusOr<Payload> Answer(const v1::Question& question, const Payload& payload,
+                                 v1::Answer& answer) const;
+
+  // "1200 rows of 3 tables (153.6 kB)".
+  std::string Describe() const;
+
+  TableSet& tables() { return tables_; }
+  const TableSet& tables() const { return tables_; }
+  Place place() const { return place_; }
+
+ private:
+  absl::StatusOr<Payload> Read(const v1::ReadRows& read, const Payload& payload) const;
+  absl::StatusOr<Payload> Scan(const v1::ScanRows& scan) const;
+
+  const TableSet::Specs specs_;
+  const Place place_;
+  TableSet tables_;
+  uint32_t pieces_ = 0;
+  std::set<uint32_t> loaded_;
+};
+
+}  // namespace gradwire::pserver

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "tests/simulation/process.h"
+
+namespace gradwire::simulation {
+
+// A relaxed job whose weights count the updates: each part adds 1 to its own element of a tensor
+// and to its own row of a table, which are used in turn, and its number to a row that all share.
+struct RelaxedJob {
+  int pservers = 1;
+  uint32_t trainers = 1;
+  uint64_t steps = 0;
+  uint64_t staleness = UINT64_MAX;
+  // The trainers claim their parts, instead of counting their own steps.
+  bool claims = true;
+  bool clips = false;
+};
+
+struct RelaxedResult : Result {
+  // The most earlier steps of which any part was missing from the weights that a trainer read.
+  uint64_t furthest_ahead = 0;
+  // The largest that the reports had.
+  uint64_t reported_staleness = 0;
+  // By trainer, of whom the last is much the slowest.
+  std::vector<uint64_t> parts;
+};
+
+// It is a deviation if the final weights or the reports do not count each part exactly once.
+RelaxedResult SimulateRelaxed(const RelaxedJob& job, uint64_t seed, const Faults& faults);
+
+}  // namespace gradwire::simulation

@@ -1,0 +1,69 @@
+#include "trainer/data/record_format.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/ascii.h"
+#include "common/base/report.h"
+#include "trainer/data/dialect.h"
+
+namespace gradwire {
+
+absl::string_view NextWord(absl::string_view& text) {
+  const auto separates = [](char c) { return absl::ascii_isspace(c); };
+  const char* begin = std::find_if_not(text.begin(), text.end(), separates);
+  const char* end =
+      std::find_if(begin, text.end(), [&](char c) { return separates(c) || c == '#'; });
+  text.remove_prefix(end - text.begin());
+  return {begin, static_cast<size_t>(end - begin)};
+}
+
+absl::StatusOr<float> ParseFloat(absl::string_view text) {
+  static const Dialect plain;
+  const std::optional<double> number = plain.Number(text);
+  if (!number) return Invalid("'", Printable(text), "' is not a number");
+  GW_RETURN_IF_ERROR(SampleSpec::CheckFloat(*number));
+  return *number;
+}
+
+SampleSpec::Input ListInput(std::string name) {
+  return {.name = std::move(name), .ids = true, .any_id = true, .list = true};
+}
+
+bool RecordFormat::IsRow(const Line& line) const {
+  absl::string_view text = line.text;
+  return !NextWord(text).empty();
+}
+
+absl::StatusOr<int64_t> RecordFormat::Inspect(const Line& line) const {
+  return 1 + 2 * std::count(line.text.begin(), line.text.end(), ':');
+}
+
+absl::Status RecordFormat::PutLabel(absl::string_view text, Sample& sample) const {
+  if (!spec_.labelled) return absl::OkStatus();
+  if (text.empty()) return Invalid("it has no label");
+  const absl::StatusOr<float> label = ParseFloat(text);
+  if (!label.ok()) return Annotate(label.status(), "the label");
+  const bool binary = spec_.label == SampleSpec::kProbabilities ||
+                      (spec_.label == SampleSpec::kClass && spec_.outputs == 2);
+  const float value = binary && *label == -1 ? 0 : *label;
+  GW_RETURN_IF_ERROR(spec_.CheckLabel(value));
+  if (spec_.label == SampleSpec::kClass) {
+    sample.label = value;
+  } else {
+    sample.target[0] = value;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RecordFormat::PutNumber(size_t input, size_t offset, absl::string_view text,
+                                     Sample& sample) const {
+  float& value = sample.inputs[input][offset] = 0;
+  if (text.empty()) return absl::OkStatus();
+  GW_ASSIGN_OR_RETURN(value, ParseFloat(text));
+  if (spec_.inputs[input].signed_log)
+    value = std::copysign(std::log1p(double{std::abs(value)}), value);
+  return absl::OkStatus();
+}
+
+}  // namespace gradwire

@@ -1,0 +1,46 @@
+// What the readers of records share.
+
+#pragma once
+
+#include "trainer/data/records.h"
+
+namespace gradwire {
+
+class RecordFormat : public LineFormat {
+ public:
+  RecordFormat(Paths paths, SampleSpec spec)
+      : LineFormat(std::move(paths)), spec_(std::move(spec)) {}
+
+  // These suit rows of words, with comments after a '#'.
+  bool IsRow(const Line& line) const override;
+  absl::StatusOr<int64_t> Inspect(const Line& line) const override;
+
+ protected:
+  // -1 counts as 0 where there are two classes.
+  absl::Status PutLabel(absl::string_view text, Sample& sample) const;
+  absl::Status PutNumber(size_t input, size_t offset, absl::string_view text, Sample& sample) const;
+
+  const SampleSpec spec_;
+};
+
+using Format = absl::StatusOr<std::shared_ptr<const LineFormat>>;
+
+// Takes the next word off `text`. It is empty at the end of the line, or at a comment.
+absl::string_view NextWord(absl::string_view& text);
+absl::StatusOr<float> ParseFloat(absl::string_view text);
+SampleSpec::Input ListInput(std::string name);
+
+// libsvm.cc
+Format NewLibsvm(const Paths& paths, const SampleSpec& spec);
+
+// criteo.cc
+bool LooksLikeCriteo(absl::string_view line);
+absl::StatusOr<std::vector<SampleSpec::Input>> CriteoInputs(const DataOptions& options);
+Format NewCriteo(const Paths& paths, const SampleSpec& spec);
+
+// slots.cc. Finding the slots takes a pass over the data.
+absl::StatusOr<std::vector<SampleSpec::Input>> SlotInputs(const Paths& paths,
+                                                          const DataOptions& options);
+Format NewSlots(const Paths& paths, const SampleSpec& spec, const DataOptions& options);
+
+}  // namespace gradwire

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <vector>
+
+#include "common/table/id_set.h"
+#include "common/table/pooling.h"
+#include "common/tensor/host_memory.h"
+#include "trainer/ops/id_ops.h"
+
+namespace gradwire {
+
+// One trainer's samples, in host memory that the back end can upload.
+struct Batch {
+  struct TableIds {
+    IdSet distinct;
+    // How often each occurs, if the table admits by that.
+    std::vector<uint32_t> sightings;
+  };
+
+  // The error of an instruction on these samples' ids.
+  absl::Status Explain(const IdError& error, const std::string& node) const {
+    const bool known = error.sample && size_t(*error.sample) < rows.size();
+    return Invalid(known ? absl::StrCat("row ", rows[*error.sample], ": ") : "", "node '", node,
+                   "': ", error.message);
+  }
+
+  StepInfo step;
+  // One for each of the program's inputs, as floats or ids, and the labels as LossOp takes them.
+  std::vector<Floats> inputs;
+  Floats labels;
+  // One for each input too, which only a list uses.
+  std::vector<IdLists> lists;
+  // Each sample's row in the data, for errors.
+  std::vector<int64_t> rows;
+  // Which of a job's batches, or of a relaxed job's parts, it is; from 0.
+  int64_t index = 0;
+
+  // What an IdPreparer adds: the ids of each table, and for each lookup, where its ids are there.
+  std::vector<TableIds> tables;
+  std::vector<std::vector<uint32_t>> positions;
+};
+
+}  // namespace gradwire
