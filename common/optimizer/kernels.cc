@@ -32,6 +32,10 @@ struct Elements {
   // x - x is 0 for a finite x and NaN for any other.
   hn::Vec<D> poison;
 
+  HWY_INLINE Elements(D tag, size_t first)
+      : d(tag), i(first), weight(hn::Zero(d)), gradient(weight), poison(weight) {}
+  HWY_INLINE bool Finite() const { return hn::AllFalse(d, hn::IsNaN(poison)); }
+
   HWY_INLINE hn::Vec<D> Times(float factor, hn::Vec<D> x) const {
     return hn::Mul(hn::Set(d, factor), x);
   }
@@ -98,39 +102,29 @@ HWY_INLINE hn::Vec<D> Step(const Ftrl& ftrl, float lr, const UpdateBuffers& buff
                             hn::Div(excess, hn::Add(root, hn::Set(v.d, ftrl.beta + ftrl.l2))));
 }
 
-// Updates whole vectors from `next` on, and advances it. The arguments are copies, so that the
-// stores cannot alias them.
+// Updates whole vectors from `v.i` on. The arguments are copies, so that the stores cannot alias
+// them.
 template <typename D, typename Kind>
-HWY_INLINE bool UpdateVectors(D d, const Kind kind, const UpdateRule rule, Gradients gradients,
-                              const UpdateBuffers buffers, size_t& next) {
-  Elements<D> v{d, next, hn::Zero(d), hn::Zero(d), hn::Zero(d)};
-  for (; v.i + hn::Lanes(d) <= buffers.size; v.i += hn::Lanes(d)) {
+HWY_INLINE void UpdateVectors(const Kind kind, const UpdateRule rule, Gradients gradients,
+                              const UpdateBuffers buffers, Elements<D>& v) {
+  for (; v.i + hn::Lanes(v.d) <= buffers.size; v.i += hn::Lanes(v.d)) {
     v.weight = v.Load(buffers.weights);
-    v.gradient = v.Times(rule.scale, Merge(d, gradients, v.i));
+    v.gradient = v.Times(rule.scale, Merge(v.d, gradients, v.i));
     if (rule.weight_decay != 0)
       v.gradient = hn::Add(v.gradient, v.Times(rule.weight_decay, v.weight));
     v.Store(Step(kind, rule.lr, buffers, v), buffers.new_weights);
   }
-  next = v.i;
-  return hn::AllFalse(d, hn::IsNaN(v.poison));
 }
 
-template <typename Kind>
-HWY_INLINE bool UpdateRun(const Kind& kind, const UpdateRule& rule, Gradients gradients,
-                          const UpdateBuffers& buffers) {
-  size_t next = 0;
-  const bool body = UpdateVectors(hn::ScalableTag<float>(), kind, rule, gradients, buffers, next);
-  if (next == buffers.size) return body;
-  const bool rest = UpdateVectors(hn::CappedTag<float, 4>(), kind, rule, gradients, buffers, next);
-  const bool tail = UpdateVectors(hn::CappedTag<float, 1>(), kind, rule, gradients, buffers, next);
-  return body && rest && tail;
-}
-
-// A class and not a lambda, which would lose the instruction set.
+// Classes and not lambdas, which would lose the instruction set.
 struct RunUpdater {
   template <typename Kind>
   bool operator()(const Kind& kind) const {
-    return UpdateRun(kind, rule, gradients, buffers);
+    Elements body(hn::ScalableTag<float>(), 0);
+    UpdateVectors(kind, rule, gradients, buffers, body);
+    Elements tail(hn::CappedTag<float, 1>(), body.i);
+    UpdateVectors(kind, rule, gradients, buffers, tail);
+    return body.Finite() && tail.Finite();
   }
 
   const UpdateRule& rule;
@@ -141,9 +135,17 @@ struct RunUpdater {
 struct RowUpdater {
   template <typename Kind>
   bool operator()(const Kind& kind) const {
+    const hn::ScalableTag<float> whole;
+    if (width % hn::Lanes(whole) == 0) return Run(whole, kind, rule);
+    if (width % 4 == 0) return Run(hn::CappedTag<float, 4>(), kind, rule);
+    return Run(hn::CappedTag<float, 1>(), kind, rule);
+  }
+
+  template <typename D, typename Kind>
+  HWY_INLINE bool Run(D d, const Kind kind, const UpdateRule own_rule) const {
     constexpr size_t kAhead = 16, kLine = 16, kMostLines = 4;
     const size_t wanted = std::min((1 + slots) * width, kLine * kMostLines);
-    bool finite = true;
+    Elements v(d, 0);
     for (size_t i = 0; i < rows.size(); ++i) {
       const float* soon = i + kAhead < rows.size() ? rows[i + kAhead] : nullptr;
       for (size_t at = 0; soon != nullptr && at < wanted; at += kLine)
@@ -151,11 +153,11 @@ struct RowUpdater {
       float* row = rows[i];
       if (row == nullptr) continue;
       const WeightedGradient own{gradient.values + i * width, gradient.weight};
-      UpdateBuffers buffers{row, row, {}, width};
-      for (size_t slot = 0; slot < slots; ++slot) buffers.slots[slot] = row + (slot + 1) * width;
-      finite &= UpdateRun(kind, rule, {&own, 1}, buffers);
+      v.i = 0;
+      UpdateVectors(kind, own_rule, {&own, 1},
+                    {row, row, {row + width, row + slots * width}, width}, v);
     }
-    return finite;
+    return v.Finite();
   }
 
   const UpdateRule& rule;

@@ -10,6 +10,17 @@
 namespace gradwire {
 namespace {
 
+// A call to the library would cost more than a short row does.
+void CopyRow(const float* from, size_t width, float* to) {
+  if (width == 16) {
+    std::memcpy(to, from, 16 * sizeof(float));
+  } else if (width == 1) {
+    *to = *from;
+  } else {
+    std::memcpy(to, from, width * sizeof(float));
+  }
+}
+
 // Asks for two places in a row that will be used soon.
 void PrefetchAhead(const RawVector<float*>& rows, size_t i, size_t offset) {
   constexpr size_t kAhead = 24;
@@ -88,7 +99,7 @@ void Table::Read(absl::Span<const uint64_t> ids, bool training, float* values) c
   for (size_t i = 0; i < ids.size(); ++i, values += width_) {
     PrefetchAhead(rows, i, stamped_ ? rows_.stamp : width_ - 1);
     if (Alive(rows_, rows[i])) {
-      std::memcpy(values, rows[i], width_ * sizeof(float));
+      CopyRow(rows[i], width_, values);
     } else if (initial) {
       FillInitial(ids[i], values);
     } else {

@@ -75,7 +75,7 @@ class Table {
   // Each holds how often its id has occurred.
   Records candidates_;
   uint64_t steps_ = 0;
-  mutable std::array<Found, 4> found_;
+  mutable std::array<Found, 8> found_;
   mutable size_t finds_ = 0;
 };
 

@@ -25,8 +25,8 @@ PserverMessage DoneMessage() {
   return message;
 }
 
-// An honest trainer leaves at most one step's values unread, and the answer to one Pull and to one
-// question.
+// An honest trainer leaves at most one step's values unread, and the answers to one Pull and to two
+// questions.
 size_t QueueLimit(const v1::PserverProgram& program) {
   return 3 * (ShardBytes(program) + size_t{512} * program.blocks_size()) + (8 << 20) +
          (program.tables().empty() ? 0 : 2 * kMaxRowBytes);

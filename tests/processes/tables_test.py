@@ -38,7 +38,7 @@ def test_deepfm_equals_local_and_the_pservers_change_no_bit(cluster, tmp_path, f
     for pservers in (1, 3):
         cluster.launch(pservers, 3, *DEEPFM, *flags, f"--save={pservers}.safetensors").expect(0)
     assert (tmp_path / "1.safetensors").read_bytes() == (tmp_path / "3.safetensors").read_bytes()
-    cluster.launch(2, 1, *DEEPFM, *flags, "--mode=async", "--save=one.safetensors").expect(0)
+    cluster.launch(2, 1, *DEEPFM, *flags, "--mode=ssp", "--save=one.safetensors").expect(0)
     cluster.start("gradwire-trainer", *DEEPFM, *flags, "--save=local.safetensors").expect(0)
     assert (tmp_path / "one.safetensors").read_bytes() == (
         tmp_path / "local.safetensors"

@@ -35,31 +35,36 @@ std::vector<Ids> DrawBatches(const SparseBench& bench, int rank) {
   return batches;
 }
 
+// It works as a trainer does: another thread prepares the next ids, and in async mode reads their
+// rows.
 class Worker {
  public:
   Worker(const SparseBench& bench, const Recipe& recipe, ParameterStore& store)
-      : width_(bench.width), store_(store) {
+      : width_(bench.width), reads_ahead_(bench.job.mode == "async"), store_(store) {
     commit_.set_weight(1);
     commit_.set_rows(true);
     *commit_.mutable_hyperparameters() = recipe.HyperparametersAt(1);
   }
 
   // For the next step.
-  void Prepare(const Ids& ids) {
+  absl::Status Prepare(const Ids& ids) {
     Prepared& next = prepared_[1 - current_];
     next.positions.resize(ids.size());
     next.distinct.Clear();
     next.distinct.Add(ids, next.positions.data());
     next.distinct.SortByBucket();
     next.distinct.Renumber(absl::MakeSpan(next.positions));
+    return reads_ahead_ ? Read(next) : absl::OkStatus();
   }
 
-  // As a trainer does, it prepares the ids that follow on another thread meanwhile.
   absl::Status Step(const Ids& following) {
-    const Prepared& batch = prepared_[current_ = 1 - current_];
-    const std::future<void> prepared = PrepareMeanwhile(following);
-    absl::Status status = Train(batch);
-    prepared.wait();
+    current_ = 1 - current_;
+    const auto task =
+        std::make_shared<std::packaged_task<absl::Status()>>([&] { return Prepare(following); });
+    std::future<absl::Status> prepared = task->get_future();
+    loader_.Schedule([task] { (*task)(); });
+    absl::Status status = Train(prepared_[current_]);
+    status.Update(prepared.get());
     return status;
   }
 
@@ -67,37 +72,34 @@ class Worker {
   struct Prepared {
     IdSet distinct;
     std::vector<uint32_t> positions;
+    Scratch values;
   };
 
-  std::future<void> PrepareMeanwhile(const Ids& ids) {
-    const auto task = std::make_shared<std::packaged_task<void()>>([&] { Prepare(ids); });
-    std::future<void> done = task->get_future();
-    loader_.Schedule([task] { (*task)(); });
-    return done;
+  absl::Status Read(Prepared& batch) {
+    GW_RETURN_IF_ERROR(batch.values.Resize(batch.distinct.ids().size() * width_));
+    return store_.ReadRows({{0, batch.distinct.ids(), batch.values.data()}}, true);
   }
 
-  absl::Status Train(const Prepared& batch) {
-    const absl::Span<const uint64_t> ids = batch.distinct.ids();
-    GW_RETURN_IF_ERROR(values_.Resize(ids.size() * width_));
-    GW_RETURN_IF_ERROR(gradients_.Resize(ids.size() * width_));
+  absl::Status Train(Prepared& batch) {
+    if (!reads_ahead_) GW_RETURN_IF_ERROR(Read(batch));
+    GW_RETURN_IF_ERROR(gradients_.Resize(batch.values.span().size()));
     GW_RETURN_IF_ERROR(spread_.Resize(batch.positions.size() * width_));
-    GW_RETURN_IF_ERROR(store_.ReadRows({{0, ids, values_.data()}}, true));
-
     const Bags bags{width_, batch.positions};
-    PoolRows(bags, values_.data(), spread_.data());
-    std::fill_n(gradients_.data(), ids.size() * width_, 0.0f);
-    AddRowGradients(bags, values_.data(), spread_.data(), gradients_.data());
+    PoolRows(bags, batch.values.data(), spread_.data());
+    std::fill_n(gradients_.data(), gradients_.span().size(), 0.0f);
+    AddRowGradients(bags, batch.values.data(), spread_.data(), gradients_.data());
     store_.Commit(commit_);
-    store_.PushRows({{0, ids, gradients_.span()}});
+    store_.PushRows({{0, batch.distinct.ids(), gradients_.span()}});
     return store_.AwaitStep(nullptr).status();
   }
 
   const size_t width_;
+  const bool reads_ahead_;
   ParameterStore& store_;
   v1::Commit commit_;
   Prepared prepared_[2];
   int current_ = 0;
-  Scratch values_, spread_, gradients_;
+  Scratch spread_, gradients_;
   ThreadPool loader_{1};
 };
 
@@ -111,7 +113,7 @@ absl::StatusOr<std::vector<double>> Fill(const SparseBench& bench, const collect
     for (size_t i = 0; i < ids.size(); ++i) ids[i] = IdOfRank(bench, first + i);
     return ids;
   };
-  worker.Prepare(fresh(0));
+  GW_RETURN_IF_ERROR(worker.Prepare(fresh(0)));
   for (int64_t round = 0; round < bench.rows;) {
     const Ids following = fresh(round += bench.ids * world.size());
     const double start = MonotonicSeconds();
@@ -159,7 +161,7 @@ absl::StatusOr<Figures> RunSparseBench(const SparseBench& bench, const Timing& t
   GW_RETURN_IF_ERROR(store->Start());
   GW_ASSIGN_OR_RETURN(std::vector<double> fill,
                       Fill(bench, world, worker.emplace(bench, recipe, *store)));
-  worker->Prepare(batches[0]);
+  GW_RETURN_IF_ERROR(worker->Prepare(batches[0]));
   GW_ASSIGN_OR_RETURN(Figures figures, TimeSteps("sparse", timing, world, [&](int index) {
                         return worker->Step(batches[(index + 1) % batches.size()]);
                       }));

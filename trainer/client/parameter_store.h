@@ -50,7 +50,8 @@ class ParameterStore {
   using OnBlock = std::function<void(const v1::Block&)>;
   virtual absl::StatusOr<v1::StepTotals> AwaitStep(const OnBlock& on_block) = 0;
 
-  // These are for the time between two steps. The queries are in order of table.
+  // These are for the time between two steps, except that in a relaxed job another thread may read
+  // rows at any time. The queries are in order of table.
   virtual absl::Status ReadRows(absl::Span<const RowQuery> queries, bool training) = 0;
   virtual absl::StatusOr<OwnedRows> ScanRows(const RowScan& scan) = 0;
   // By pserver, and then by table.

@@ -4,7 +4,7 @@
 
 #include "common/table/id_set.h"
 #include "common/table/pooling.h"
-#include "common/tensor/host_memory.h"
+#include "common/tensor/scratch.h"
 #include "trainer/ops/id_ops.h"
 
 namespace gradwire {
@@ -15,6 +15,8 @@ struct Batch {
     IdSet distinct;
     // How often each occurs, if the table admits by that.
     std::vector<uint32_t> sightings;
+    // Their rows, if they have been read ahead.
+    Scratch values;
   };
 
   // The error of an instruction on these samples' ids.
@@ -38,6 +40,7 @@ struct Batch {
   // What an IdPreparer adds: the ids of each table, and for each lookup, where its ids are there.
   std::vector<TableIds> tables;
   std::vector<std::vector<uint32_t>> positions;
+  bool read_ahead = false;
 };
 
 }  // namespace gradwire

@@ -12,6 +12,9 @@ namespace gradwire {
 // As ParameterStore::ReadRows.
 using ReadRows = std::function<absl::Status(absl::Span<const RowQuery>, bool training)>;
 
+// Reads a prepared batch's rows for training now, so that its pass will not.
+absl::Status ReadAhead(const v1::Program& program, const ReadRows& read, Batch& batch);
+
 // The tables' rows for one prepared batch, and their gradients, on the host. It holds no more than
 // the largest batch has needed.
 class Embeddings {
@@ -35,6 +38,7 @@ class Embeddings {
   };
 
   Bags BagsOf(size_t lookup) const;
+  const float* ValuesOf(int table) const;
 
   const v1::Program& program_;
   std::vector<Table> tables_;

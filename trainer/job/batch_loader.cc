@@ -5,9 +5,10 @@ namespace gradwire {
 absl::StatusOr<std::unique_ptr<BatchLoader>> BatchLoader::Create(Executor& executor,
                                                                  const SampleSpec& spec,
                                                                  const DataSource& data,
-                                                                 Choose choose) {
+                                                                 Choose choose,
+                                                                 ReadRows read_ahead) {
   std::unique_ptr<BatchLoader> loader(
-      new BatchLoader(executor.program(), spec, data, std::move(choose)));
+      new BatchLoader(executor.program(), spec, data, std::move(choose), std::move(read_ahead)));
   for (Batch& batch : loader->batches_) {
     GW_ASSIGN_OR_RETURN(batch, executor.NewBatch());
   }
@@ -35,6 +36,7 @@ absl::StatusOr<const Batch*> BatchLoader::Load() {
     }
   }
   GW_RETURN_IF_ERROR(preparer_.Prepare(batch));
+  if (read_ahead_) GW_RETURN_IF_ERROR(ReadAhead(program_, read_ahead_, batch));
   return &batch;
 }
 

@@ -17,10 +17,12 @@ class BatchLoader {
   // returns false if there is none.
   using Choose = std::function<absl::StatusOr<bool>(int64_t count, Batch& batch)>;
 
-  // `executor`, `spec` and `data` must outlive it.
+  // `executor`, `spec` and `data` must outlive it. With `read_ahead`, it also reads the tables'
+  // rows.
   static absl::StatusOr<std::unique_ptr<BatchLoader>> Create(Executor& executor,
                                                              const SampleSpec& spec,
-                                                             const DataSource& data, Choose choose);
+                                                             const DataSource& data, Choose choose,
+                                                             ReadRows read_ahead = nullptr);
 
   // Null at the end, and otherwise valid until the next call.
   absl::StatusOr<const Batch*> Next();
@@ -33,13 +35,20 @@ class BatchLoader {
 
  private:
   BatchLoader(const v1::Program& program, const SampleSpec& spec, const DataSource& data,
-              Choose choose)
-      : spec_(spec), data_(data), choose_(std::move(choose)), preparer_(program) {}
+              Choose choose, ReadRows read_ahead)
+      : program_(program),
+        spec_(spec),
+        data_(data),
+        choose_(std::move(choose)),
+        read_ahead_(std::move(read_ahead)),
+        preparer_(program) {}
   absl::StatusOr<const Batch*> Load();
 
+  const v1::Program& program_;
   const SampleSpec& spec_;
   const DataSource& data_;
   const Choose choose_;
+  const ReadRows read_ahead_;
   IdPreparer preparer_;
   Batch batches_[2];
   int64_t count_ = 0;

@@ -11,9 +11,13 @@
 namespace gradwire {
 
 absl::Status Loop::Run() {
+  ReadRows read_ahead;
+  if (parts_.relaxed && options_.mode == "async") {
+    read_ahead = std::bind_front(&ParameterStore::ReadRows, &parts_.store);
+  }
   GW_ASSIGN_OR_RETURN(
       loader_, BatchLoader::Create(parts_.executor, parts_.workload.spec, *parts_.workload.data,
-                                   std::bind_front(&Loop::Choose, this)));
+                                   std::bind_front(&Loop::Choose, this), std::move(read_ahead)));
   clock_ = MonotonicSeconds();
   return parts_.relaxed ? RunRelaxed() : RunSync();
 }
