@@ -50,11 +50,12 @@ absl::Status ValidateTableSpec(const v1::TableSpec& spec) {
   return ValidateTableLimits(spec.limits());
 }
 
-Table::Table(v1::TableSpec spec, const BufferPool& pool)
+Table::Table(v1::TableSpec spec, const BufferPool& pool, size_t remembered_ids)
     : spec_(std::move(spec)),
       width_(spec_.width()),
       expire_after_(spec_.limits().expire_after()),
       stamped_(expire_after_ != 0 || spec_.limits().max_rows() != 0),
+      remembered_ids_(remembered_ids),
       rows_(width_ * (1 + spec_.states()), stamped_, pool),
       candidates_(1, stamped_, pool) {}
 
@@ -78,14 +79,14 @@ void Table::FillInitial(uint64_t id, float* values) const {
   if (spec_.uniform() > 0) AddUniform(RandomAt(spec_.key(), id), spec_.uniform(), {values, width_});
 }
 
-Table::Found& Table::Find(absl::Span<const uint64_t> ids, bool may_be_old) const {
+Table::Found& Table::Find(absl::Span<const uint64_t> ids, bool may_be_old, Found& spare) const {
   for (Found& found : found_) {
     if (may_be_old && found.erasures == rows_.map.erasures() &&
         ids == absl::MakeConstSpan(found.ids)) {
       return found;
     }
   }
-  Found& found = found_[finds_++ % found_.size()];
+  Found& found = ids.size() > remembered_ids_ ? spare : found_[finds_++ % found_.size()];
   found.ids.assign(ids.begin(), ids.end());
   found.rows.resize(ids.size());
   found.erasures = rows_.map.erasures();
@@ -95,7 +96,8 @@ Table::Found& Table::Find(absl::Span<const uint64_t> ids, bool may_be_old) const
 
 void Table::Read(absl::Span<const uint64_t> ids, bool training, float* values) const {
   const bool initial = training && !CountsSightings(spec_);
-  const RawVector<float*>& rows = Find(ids, false).rows;
+  Found spare;
+  const RawVector<float*>& rows = Find(ids, false, spare).rows;
   for (size_t i = 0; i < ids.size(); ++i, values += width_) {
     PrefetchAhead(rows, i, stamped_ ? rows_.stamp : width_ - 1);
     if (Alive(rows_, rows[i])) {
@@ -186,7 +188,8 @@ absl::StatusOr<float*> Table::Admit(uint64_t id, uint32_t sightings) {
 
 absl::StatusOr<bool> Table::Update(const UpdateRule& rule, const Rows& gradients, float weight) {
   bool finite = true;
-  RawVector<float*>& rows = Find(gradients.ids, true).rows;
+  Found spare;
+  RawVector<float*>& rows = Find(gradients.ids, true, spare).rows;
   for (size_t i = 0; i < rows.size(); ++i) {
     if (stamped_) PrefetchAhead(rows, i, rows_.stamp);
     if (rows[i] == nullptr) rows[i] = rows_.map.Find(gradients.ids[i]);

@@ -18,8 +18,8 @@ inline bool CountsSightings(const v1::TableSpec& spec) { return spec.limits().ad
 // methods are for one thread at a time.
 class Table {
  public:
-  // `spec` is valid.
-  Table(v1::TableSpec spec, const BufferPool& pool);
+  // `spec` is valid. It remembers where the rows of its last few reads lie, of up to this many ids.
+  Table(v1::TableSpec spec, const BufferPool& pool, size_t remembered_ids = 1 << 20);
 
   void Read(absl::Span<const uint64_t> ids, bool training, float* values) const;
   OwnedRows Scan(const RowScan& scan) const;
@@ -55,8 +55,9 @@ class Table {
     uint64_t erasures = 0;
   };
 
-  // If they are old, some may be null although they have rows by now.
-  Found& Find(absl::Span<const uint64_t> ids, bool may_be_old) const;
+  // If they are old, some may be null although they have rows by now. Too many to remember
+  // go into `spare`.
+  Found& Find(absl::Span<const uint64_t> ids, bool may_be_old, Found& spare) const;
   // An expired record is as good as gone, so it does not matter when it is swept away.
   bool Alive(const Records& records, const float* record) const;
   void Stamp(const Records& records, float* record, uint64_t step) const;
@@ -71,6 +72,7 @@ class Table {
   const size_t width_;
   const uint64_t expire_after_;
   const bool stamped_;
+  const size_t remembered_ids_;
   Records rows_;
   // Each holds how often its id has occurred.
   Records candidates_;

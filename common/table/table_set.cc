@@ -11,7 +11,8 @@ namespace gradwire {
 
 TableSet::TableSet(const Specs& specs, uint64_t memory) : memory_(memory), updates_(specs.size()) {
   const BufferPool pool;
-  for (const v1::TableSpec& spec : specs) tables_.emplace_back(spec, pool);
+  for (const v1::TableSpec& spec : specs)
+    tables_.emplace_back(spec, pool, (1 << 20) / specs.size());
 }
 
 std::vector<v1::TableCount> TableSet::Count() const {
@@ -32,12 +33,12 @@ absl::Status TableSet::CheckMemory() const {
   if (bytes <= memory_) return absl::OkStatus();
   const Table& largest = *std::max_element(tables_.begin(), tables_.end(),
                                            [](auto& a, auto& b) { return a.bytes() < b.bytes(); });
-  return Exhausted("the tables have outgrown the ", FormatBytes(memory_),
-                   " of --table_memory; the largest here, ", Printable(largest.spec().name()),
-                   ", takes ", FormatBytes(largest.bytes()), " for ",
-                   gradwire::Count(largest.Count().rows(), "row"),
-                   ". Use more pservers, or limit it with --max_rows, --expire_after or "
-                   "--admit_after");
+  return Exhausted(
+      "the tables have outgrown the ", FormatBytes(memory_),
+      " of --table_memory; the largest here, ", Printable(largest.spec().name()), ", takes ",
+      FormatBytes(largest.bytes()), " for ", gradwire::Count(largest.Count().rows(), "row"),
+      ". Raise that, use more pservers, or limit the rows with --max_rows, --expire_after or "
+      "--admit_after");
 }
 
 absl::Status TableSet::CheckOptimizers(const v1::Hyperparameters& hyperparameters) const {

@@ -29,7 +29,8 @@ TEST(RandomProgramTest, CoversEveryOperatorAndFunction) {
       if (unary != nullptr && unary->backward) functions.insert(unary->function.kind);
     }
   }
-  EXPECT_EQ(ops.size(), v1::Node::descriptor()->FindOneofByName("op")->field_count());
+  // All but Lookup, which the host runs and no back end sees.
+  EXPECT_EQ(ops.size() + 1, v1::Node::descriptor()->FindOneofByName("op")->field_count());
   EXPECT_EQ(functions.size(), v1::Unary::Function_MAX);
   EXPECT_EQ(kernels.size(), std::variant_size_v<Op>);
 }

@@ -60,7 +60,7 @@ def test_the_packed_check_passes_on_the_emulator_and_fails_with_no_gpu(cluster, 
     assert out.endswith("PASS: conformance, cases, compare\n") and "[  PASSED  ] 4 tests" in out
 
 
-@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("mode", ["sync", "ssp"])
 def test_tables_train_on_the_device_as_on_the_host(cluster, tmp_path, mode):
     job = [*JOB, "--model=deepfm", "--lr=0.5", "--steps=4", f"--mode={mode}", "--metrics=m.jsonl"]
     losses = []

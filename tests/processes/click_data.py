@@ -57,7 +57,7 @@ class Saved:
 
     def deepfm(self, line):
         x, lists = self.parse(line)
-        logit = self.tensors["bias"][0] + (self.tensors["weight"][0] @ x if len(x) else 0)
+        logit = self.tensors["wide.bias"][0] + (self.tensors["wide.weight"][0] @ x if len(x) else 0)
         logit += sum(self.rows(f"linear.{name}", ids).sum() for name, ids in lists.items())
         rows = [self.rows(f"embedding.{name}", ids) for name, ids in lists.items()]
         fields = [each.sum(0) for each in rows]

@@ -105,3 +105,16 @@ def test_word2vec_trains_the_same_with_a_table(cluster, tmp_path):
         outputs.append(np.load(tmp_path / "out.npy"))
     np.testing.assert_allclose(*outputs, atol=1e-5)
     cluster.launch(2, 2, *job, "--tables=embedding", command="compare").expect(0)
+
+
+def test_ids_in_csv_are_exact_or_refused_and_the_recipe_follows_computed_ones(cluster, tmp_path):
+    export(Model(), {"ids": torch.zeros(2, 4).long()}, tmp_path / "m.onnx", "old")
+    job = ["gradwire-trainer", "--model=m.onnx", "--data=d.csv", "--tables=words"]
+    (tmp_path / "d.csv").write_text(f"a,b,c,d,label\n{2**64 - 2},{2**60 + 1},0,1,2\n")
+    cluster.start(*job, "--save=m.safetensors").expect(0)
+    saved = Saved(tmp_path / "m.safetensors")
+    assert set(saved.tables["words.weight"]) == {*range(WORDS), 2**60 + 1, 2**64 - 2, 2**64 - 1}
+    lookups = saved.features["inputs"][0]["lookups"]
+    assert sorted(lookup["ids"] == "ids" for lookup in lookups) == [False, True]
+    (tmp_path / "d.csv").write_text(f"a,b,c,d,label\n{2**60 + 1}.0,0,0,1,2\n")
+    cluster.start(*job).expect(1, "d.csv:2", "too large for an id")

@@ -195,6 +195,7 @@ def test_the_manuals_own_model_trains_on_streamed_slots(cluster, tmp_path):
         (["--table_memory=lots"], 2, "--table_memory needs"),
         (["--staleness=2"], 2, "--staleness is for --mode=ssp"),
         (["--admit_after=emb=2"], 1, "'emb' matches none of"),
+        (["--freeze=linear"], 1, "table linear.C1 is frozen but has no rows"),
         (["--ftrl_l1=1"], 1, "need ftrl"),
         (["--save=m.onnx"], 1, "ONNX has no tables"),
         (["--tables=fc1.weight"], 1, "does more with it than to pick rows"),

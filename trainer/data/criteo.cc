@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -7,6 +8,7 @@
 #include "absl/strings/strip.h"
 #include "common/base/report.h"
 #include "trainer/data/record_format.h"
+#include "trainer/data/text_reader.h"
 
 namespace gradwire {
 namespace {
@@ -32,18 +34,35 @@ absl::string_view NextField(absl::string_view& line, char delimiter) {
   return field;
 }
 
+// As opposed to a blank or a comment. With no label, a row may be nothing but its separators.
+bool HasFields(absl::string_view line) {
+  const size_t first = line.find_first_not_of(" \t,");
+  if (first == line.npos) return FieldsIn(line) == kFeatures;
+  return line[first] != '#' || LooksLikeCriteo(line);
+}
+
+bool IsHeader(absl::string_view line) {
+  const char delimiter = DelimiterOf(line);
+  const absl::string_view first = NextField(line, delimiter);
+  return absl::EqualsIgnoreCase(first, "label") || first == "I1" ||
+         NextField(line, delimiter) == "I1";
+}
+
 class Criteo : public RecordFormat {
  public:
   using RecordFormat::RecordFormat;
 
-  absl::Status MapInputs() {
+  absl::Status MapInputs(const std::vector<std::string>& ignored) {
     for (size_t i = 0; i < spec_.inputs.size(); ++i) {
       const SampleSpec::Input& input = spec_.inputs[i];
       size_t column = 0;
       while (column < kCategories && input.name != CategoryName(column)) ++column;
+      const bool left_out = std::count(ignored.begin(), ignored.end(), input.name) > 0;
+      if (left_out && input.list) continue;
       if (input.name == kNumbersName && !input.ids && input.size() == kNumbers) {
         numbers_ = i;
-      } else if (column < kCategories && input.ids && input.size() == 1) {
+        ignores_numbers_ = left_out;
+      } else if (column < kCategories && input.ids && input.size() == 1 && !left_out) {
         categories_[column] = i;
       } else {
         return Invalid(
@@ -54,35 +73,54 @@ class Criteo : public RecordFormat {
     return absl::OkStatus();
   }
 
-  // With no label, a row may be nothing but its separators.
+  // Each file's first row says whether its rows have labels.
+  absl::Status FindLayouts(std::optional<bool> header) {
+    for (const std::string& path : paths) {
+      GW_ASSIGN_OR_RETURN(TextReader reader, TextReader::Open(path, TextReader::kLines));
+      Layout& layout = layouts_.emplace_back();
+      for (bool first = true;;) {
+        GW_ASSIGN_OR_RETURN(const absl::string_view text, reader.Next());
+        if (!text.empty() && !HasFields(text)) continue;
+        layout = {reader.line(), FieldsIn(text) > kFeatures || spec_.labelled};
+        if (text.empty() || !std::exchange(first, false) || !header.value_or(IsHeader(text))) break;
+      }
+    }
+    return absl::OkStatus();
+  }
+
   bool IsRow(const Line& line) const override {
-    absl::string_view text = line.text;
-    if (text.find_first_not_of(" \t,") == text.npos) return FieldsIn(text) == kFeatures;
-    const absl::string_view first = NextField(text, DelimiterOf(text));
-    return !absl::StartsWith(first, "#") && !absl::EqualsIgnoreCase(first, "label") &&
-           first != "I1";
+    return line.number >= layouts_[line.file].first_line && HasFields(line.text) &&
+           !IsHeader(line.text);
   }
 
   absl::StatusOr<int64_t> Inspect(const Line& line) const override {
-    const size_t fields = FieldsIn(line.text);
-    const bool spare = line.text.back() == DelimiterOf(line.text);
-    if (fields == kFeatures + 1 || (fields == kFeatures && !spec_.labelled) ||
-        (fields == kFeatures + 2 && spare)) {
+    const bool labelled = layouts_[line.file].labelled;
+    const size_t fields = FieldsIn(line.text), expected = kFeatures + labelled;
+    if (fields == expected ||
+        (fields == expected + 1 && line.text.back() == DelimiterOf(line.text))) {
       return 3 * kFeatures;
     }
-    return Invalid("it has ", Count(fields, "field"), ", but Criteo's rows have a label, ",
-                   kNumbers, " numbers and ", kCategories, " categories");
+    return Invalid("it has ", Count(fields, "field"), ", but Criteo's rows have ",
+                   labelled ? "a label, " : "", kNumbers, " numbers and ", kCategories,
+                   " categories");
   }
 
   absl::Status Parse(const Line& line, Sample& sample) const override {
     absl::string_view text = line.text;
     const char delimiter = DelimiterOf(text);
-    const bool labelled = FieldsIn(text) > kFeatures;
-    GW_RETURN_IF_ERROR(PutLabel(labelled ? NextField(text, delimiter) : "", sample));
+    if (layouts_[line.file].labelled) {
+      const absl::string_view label = NextField(text, delimiter);
+      GW_RETURN_IF_ERROR(PutLabel(label, sample));
+      // Otherwise a row with no label and a separator at its end would be read one column off.
+      if (!spec_.labelled && label != "?" && spec_.label != SampleSpec::kNumbers &&
+          !spec_.CheckLabel(std::abs(ParseFloat(label).value_or(NAN))).ok()) {
+        return Invalid("it has a field for the label, but '", Printable(label), "' is none");
+      }
+    }
     for (size_t i = 0; i < kNumbers; ++i) {
       const absl::string_view field = NextField(text, delimiter);
       if (!numbers_) continue;
-      const absl::Status status = PutNumber(*numbers_, i, field, sample);
+      const absl::Status status = PutNumber(*numbers_, i, ignores_numbers_ ? "" : field, sample);
       if (!status.ok()) return Annotate(status, absl::StrCat("column I", i + 1));
     }
     for (size_t i = 0; i < kCategories; ++i) {
@@ -96,6 +134,11 @@ class Criteo : public RecordFormat {
   }
 
  private:
+  struct Layout {
+    int64_t first_line = 0;
+    bool labelled = true;
+  };
+
   absl::Status PutCategory(size_t input, absl::string_view field, Sample& sample) const {
     const bool list = spec_.inputs[input].list;
     if (field.empty())
@@ -115,6 +158,8 @@ class Criteo : public RecordFormat {
   // The inputs that take them.
   std::optional<size_t> numbers_;
   std::array<std::optional<size_t>, kCategories> categories_;
+  bool ignores_numbers_ = false;
+  std::vector<Layout> layouts_;
 };
 
 }  // namespace
@@ -136,9 +181,11 @@ absl::StatusOr<std::vector<SampleSpec::Input>> CriteoInputs(const DataOptions& o
   return inputs;
 }
 
-Format NewCriteo(const Paths& paths, const SampleSpec& spec) {
+Format NewCriteo(const Paths& paths, const SampleSpec& spec, const DataOptions& options) {
+  GW_RETURN_IF_ERROR(CriteoInputs(options).status());
   const auto format = std::make_shared<Criteo>(paths, spec);
-  GW_RETURN_IF_ERROR(format->MapInputs());
+  GW_RETURN_IF_ERROR(format->MapInputs(options.ignore_columns));
+  GW_RETURN_IF_ERROR(format->FindLayouts(options.header));
   return format;
 }
 

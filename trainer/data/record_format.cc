@@ -13,7 +13,7 @@ absl::string_view NextWord(absl::string_view& text) {
   const auto separates = [](char c) { return absl::ascii_isspace(c); };
   const char* begin = std::find_if_not(text.begin(), text.end(), separates);
   const char* end =
-      std::find_if(begin, text.end(), [&](char c) { return separates(c) || c == '#'; });
+      begin != text.end() && *begin == '#' ? begin : std::find_if(begin, text.end(), separates);
   text.remove_prefix(end - text.begin());
   return {begin, static_cast<size_t>(end - begin)};
 }
@@ -40,10 +40,11 @@ absl::StatusOr<int64_t> RecordFormat::Inspect(const Line& line) const {
 }
 
 absl::Status RecordFormat::PutLabel(absl::string_view text, Sample& sample) const {
-  if (!spec_.labelled) return absl::OkStatus();
+  if (!spec_.labelled && (text.empty() || text == "?")) return absl::OkStatus();
   if (text.empty()) return Invalid("it has no label");
   const absl::StatusOr<float> label = ParseFloat(text);
   if (!label.ok()) return Annotate(label.status(), "the label");
+  if (!spec_.labelled) return absl::OkStatus();
   const bool binary = spec_.label == SampleSpec::kProbabilities ||
                       (spec_.label == SampleSpec::kClass && spec_.outputs == 2);
   const float value = binary && *label == -1 ? 0 : *label;

@@ -11,12 +11,13 @@ class RecordFormat : public LineFormat {
   RecordFormat(Paths paths, SampleSpec spec)
       : LineFormat(std::move(paths)), spec_(std::move(spec)) {}
 
-  // These suit rows of words, with comments after a '#'.
+  // These suit rows of words, with comments from a word that begins with '#'.
   bool IsRow(const Line& line) const override;
   absl::StatusOr<int64_t> Inspect(const Line& line) const override;
 
  protected:
-  // -1 counts as 0 where there are two classes.
+  // -1 counts as 0 where there are two classes. One that is not needed must still be a number, or a
+  // line of any other format would pass for a row with no features.
   absl::Status PutLabel(absl::string_view text, Sample& sample) const;
   absl::Status PutNumber(size_t input, size_t offset, absl::string_view text, Sample& sample) const;
 
@@ -36,7 +37,7 @@ Format NewLibsvm(const Paths& paths, const SampleSpec& spec);
 // criteo.cc
 bool LooksLikeCriteo(absl::string_view line);
 absl::StatusOr<std::vector<SampleSpec::Input>> CriteoInputs(const DataOptions& options);
-Format NewCriteo(const Paths& paths, const SampleSpec& spec);
+Format NewCriteo(const Paths& paths, const SampleSpec& spec, const DataOptions& options);
 
 // slots.cc. Finding the slots takes a pass over the data.
 absl::StatusOr<std::vector<SampleSpec::Input>> SlotInputs(const Paths& paths,

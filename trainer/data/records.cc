@@ -41,10 +41,19 @@ absl::StatusOr<std::string> FindFormat(const Paths& paths, const DataOptions& op
                  "(name:value ...), which a model with lists of ids needs");
 }
 
+absl::Status CheckFlags(const std::string& format, const DataOptions& options) {
+  const char* unused = format != kSlots && !options.label_column.empty()      ? "label_column"
+                       : format != kSlots && !options.dense_slots.empty()     ? "dense_slots"
+                       : format == kLibsvm && !options.ignore_columns.empty() ? "ignore_columns"
+                       : format != kCriteo && options.header                  ? "header"
+                                                                              : nullptr;
+  return unused ? Invalid("--", unused, " means nothing for ", format, " data") : absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Schema> FindSchema(const Paths& paths, const DataOptions& options) {
-  Schema schema{kCriteo};
+  Schema schema{options.format.empty() ? kCriteo : options.format};
   if (!paths.empty()) {
     GW_ASSIGN_OR_RETURN(schema.format, FindFormat(paths, options));
   }
@@ -57,12 +66,13 @@ absl::StatusOr<Schema> FindSchema(const Paths& paths, const DataOptions& options
 absl::StatusOr<Source> OpenRecords(const Paths& paths, const SampleSpec& spec,
                                    const DataOptions& options, std::vector<std::string>& notes) {
   GW_ASSIGN_OR_RETURN(const std::string name, FindFormat(paths, options));
+  GW_RETURN_IF_ERROR(CheckFlags(name, options));
   if (spec.labelled && spec.label_size() != 1) {
     return Invalid(paths[0], ": ", name, " rows have one label, but the loss takes ",
                    spec.label_size());
   }
   const Format format = name == kLibsvm   ? NewLibsvm(paths, spec)
-                        : name == kCriteo ? NewCriteo(paths, spec)
+                        : name == kCriteo ? NewCriteo(paths, spec, options)
                                           : NewSlots(paths, spec, options);
   if (!format.ok()) return Annotate(format.status(), paths[0]);
   if (options.format.empty()) notes.push_back(paths[0] + " is read as " + name + "; see --format");

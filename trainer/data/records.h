@@ -15,7 +15,7 @@ struct Schema {
   std::vector<SampleSpec::Input> inputs;
 };
 
-// Both go by `options.format`, or else by the first rows. With no paths, it is Criteo's.
+// Both go by `options.format`, or else by the first rows. With no rows, it is Criteo's.
 absl::StatusOr<Schema> FindSchema(const Paths& paths, const DataOptions& options);
 absl::StatusOr<Source> OpenRecords(const Paths& paths, const SampleSpec& spec,
                                    const DataOptions& options, std::vector<std::string>& notes);

@@ -60,6 +60,8 @@ TEST(RecordsTest, Libsvm) {
   EXPECT_ERROR(Read("1 3:\n"), "rows:1: id 3: '' is not a number");
   EXPECT_ERROR(Read("1 3:1e39\n"), "id 3: 1e+39 is not a finite float32");
   EXPECT_ERROR(Read("1,2,3\n"), "neither libsvm");
+  EXPECT_ERROR(Read("1,2,3\n", {.format = "libsvm"}, false), "the label: '1,2,3' is not a number");
+  EXPECT_ERROR(Read("1 3:1\n", {.ignore_columns = {"3"}}), "--ignore_columns means nothing");
   EXPECT_ERROR(Read(""), "it is empty");
 }
 
@@ -87,6 +89,11 @@ TEST(RecordsTest, Criteo) {
   EXPECT_ERROR(Read(Criteo({{0, "1"}, {3, "x"}})), "rows:1: column I3: 'x' is not a number");
   EXPECT_ERROR(Read(Criteo({{0, "1"}, {16, "1ffffffffffffffff"}})), "column C3: '1fff");
   EXPECT_ERROR(Read(Criteo({{1, "1"}})), "rows:1: it has no label");
+  EXPECT_ERROR(Read(Criteo(row) + Criteo({{0, "#N/A"}})), "rows:2: the label: '#N/A' is not");
+  EXPECT_ERROR(Read(Criteo(row) + Criteo({{0, "1"}}, "\t", 39), {}, false), "rows:2: it has 39");
+  EXPECT_ERROR(Read(Criteo({{0, "17"}}), {}, false), "a field for the label, but '17' is none");
+  EXPECT_THAT(Must(Read("# made up\n" + Criteo({{0, "y"}}) + Criteo(row), {.header = true})),
+              ElementsAre(expected));
 }
 
 TEST(RecordsTest, Slots) {
@@ -103,6 +110,8 @@ TEST(RecordsTest, Slots) {
   EXPECT_ERROR(Read("y:1 u:1\n"), "rows:1: it has no label");
   EXPECT_ERROR(Read("1 click:1 u:1\n"), "two labels");
   EXPECT_ERROR(Read("1 u:1 v\n"), "'v' is not name:value");
+  EXPECT_ERROR(Read("1 u:4#5 u:1\n"), "'4#5' is not an id");
+  EXPECT_ERROR(Read("1 user:4\n", {.ignore_columns = {"usr"}}), "the data has no slot usr");
 }
 
 }  // namespace

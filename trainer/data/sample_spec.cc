@@ -35,7 +35,12 @@ absl::Status SampleSpec::CheckFloat(double value) {
 }
 
 absl::Status SampleSpec::CheckId(double value) {
-  if (std::abs(value) < 0x1p63 && value == std::floor(value)) return absl::OkStatus();
+  if (std::isfinite(value) && std::abs(value) >= 0x1p53) {
+    return Invalid(value,
+                   " is too large for an id that is not written as an integer, or that picks from "
+                   "a dense embedding");
+  }
+  if (std::isfinite(value) && value == std::floor(value)) return absl::OkStatus();
   return Invalid(value, " is not an id, which is a whole number");
 }
 

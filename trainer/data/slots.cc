@@ -18,6 +18,13 @@ bool Has(const Names& names, absl::string_view name) {
   return std::find(names.begin(), names.end(), name) != names.end();
 }
 
+bool Mentions(absl::string_view line, const std::string& slot) {
+  for (absl::string_view word = NextWord(line); !word.empty(); word = NextWord(line)) {
+    if (word.substr(0, word.find(':')) == slot) return true;
+  }
+  return false;
+}
+
 class Slots : public RecordFormat {
  public:
   Slots(const Paths& paths, const SampleSpec& spec, const DataOptions& options)
@@ -135,10 +142,13 @@ absl::StatusOr<std::vector<SampleSpec::Input>> SlotInputs(const Paths& paths,
     return absl::OkStatus();
   };
   const Slots format(paths, {}, options);
+  Names unseen = options.ignore_columns;
   GW_RETURN_IF_ERROR(ForEachRow(format, [&](const Line& line) {
     ++row;
+    std::erase_if(unseen, [&](auto& name) { return Mentions(line.text, name); });
     return format.Split(line.text, count).status();
   }));
+  if (!unseen.empty()) return Invalid("--ignore_columns: the data has no slot ", ListSome(unseen));
   for (const std::string& name : options.dense_slots) {
     if (!slots.contains(name)) return Invalid("--dense_slots: the data has no slot '", name, "'");
   }

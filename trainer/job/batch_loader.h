@@ -32,6 +32,11 @@ class BatchLoader {
   void Settle() const {
     if (loaded_.valid()) loaded_.wait();
   }
+  // The next batch's rows will be read when it is trained, after all.
+  void ForgetRows() {
+    Settle();
+    for (Batch& batch : batches_) batch.read_ahead = false;
+  }
 
  private:
   BatchLoader(const v1::Program& program, const SampleSpec& spec, const DataSource& data,

@@ -74,6 +74,7 @@ absl::Status Loop::RunRelaxed() {
     if (!EvaluationIsDue()) continue;
     GW_RETURN_IF_ERROR(Evaluate());
     // The others have gone on meanwhile.
+    loader_->ForgetRows();
     GW_RETURN_IF_ERROR(Refresh(0));
   }
   return cluster_.trainer == 0 ? Refresh(parts_.total_steps) : absl::OkStatus();

@@ -161,6 +161,10 @@ absl::Status Workload::Open(const JobOptions& options, Purpose purpose) {
   fingerprint = Fingerprint(to_save.SerializeAsString(), fingerprint);
   GW_RETURN_IF_ERROR(Freeze(options.freeze, program));
   GW_RETURN_IF_ERROR(ApplyTableFlags(options, program));
+  for (const v1::Table& table : program.tables()) {
+    if (!table.frozen() || tables.contains(table.name())) continue;
+    return Invalid("table ", table.name(), " is frozen but has no rows; see --init_from");
+  }
   if (purpose == kPlanning) return absl::OkStatus();
 
   GW_ASSIGN_OR_RETURN(const Graph graph,

@@ -27,9 +27,10 @@ class ClickModel {
     if (!numbers_.empty()) {
       const Value numbers = model_.Concat(numbers_);
       const int64_t size = numbers.shape.empty() ? 1 : numbers.shape[0];
-      terms.push_back(model_.Linear(numbers, model_.Parameter("weight", {1, size}, 0)));
+      terms.push_back(model_.Linear(numbers, model_.Parameter("wide.weight", {1, size}, 0)));
     }
-    return model_.Add(Sum(model_.Concat(terms), true), {model_.Parameter("bias", {1}, 0).name});
+    return model_.Add(Sum(model_.Concat(terms), true),
+                      {model_.Parameter("wide.bias", {1}, 0).name});
   }
 
   Value DeepFm(int64_t width) {

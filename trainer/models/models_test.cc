@@ -31,7 +31,8 @@ TEST(ModelsTest, BuiltInsHaveTheirDocumentedShapes) {
                                    "fc.weight[10, 800]", "fc.bias[10]"));
   EXPECT_THAT(Parameters("wide_mlp"), testing::Contains("fc1.weight[500, 150528]"));
   EXPECT_THAT(Parameters("mlp"), testing::Contains("fc2.weight[10, 128]"));
-  EXPECT_ERROR(Load("lenet5"), "use mlp, lenet, wide_mlp, se_resnext50, word2vec, or an .onnx");
+  EXPECT_ERROR(Load("lenet5"),
+               "use mlp, lenet, wide_mlp, se_resnext50, word2vec, logistic, deepfm, or an .onnx");
 }
 
 TEST(ModelsTest, ReadsTextAsEditorsSaveIt) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <numeric>
+#include <set>
 
 #include "absl/strings/ascii.h"
 #include "common/base/fingerprint.h"
@@ -61,13 +62,20 @@ std::string DescribeFeatures(const v1::Program& program) {
       entry["transform"] = absl::AsciiStrToLower(v1::Input::Transform_Name(input.transform()));
       entry["empty"] = program.format().empty() ? Json("error") : Json(0);
     }
+    std::set<std::string> derived = {input.name()};
     for (const v1::Node& node : program.nodes()) {
-      if (!node.has_lookup() || node.inputs(0) != input.name()) continue;
+      const auto is_derived = [&](const std::string& name) { return derived.contains(name); };
+      if (std::none_of(node.inputs().begin(), node.inputs().end(), is_derived)) continue;
+      if (!node.has_lookup()) {
+        derived.insert(node.output());
+        continue;
+      }
       const std::string pooling = v1::Lookup::Pooling_Name(node.lookup().pooling());
       entry["lookups"].push_back(
           {{"table", node.lookup().table()},
            {"pooling", input.list() ? absl::AsciiStrToLower(pooling) : "none"},
-           {"unseen", 0}});
+           {"unseen", 0},
+           {"ids", node.inputs(0)}});
     }
     inputs.push_back(std::move(entry));
   }
