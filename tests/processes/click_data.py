@@ -9,7 +9,7 @@ NAMES = ["dense"] * 13 + [f"C{i}" for i in range(1, 27)]
 
 
 def criteo_rows(count, seed, labelled=True):
-    """Ids are skewed, the same in every column, and some are above 2^63. A fifth of all is empty."""
+    """Ids are skewed, shared by the columns, and some are above 2^63. A fifth of all is empty."""
     random = np.random.default_rng(seed)
     ranks = random.zipf(1.3, (count, 26))
     numbers = random.geometric(0.1, (count, 13)) - 3

@@ -1,4 +1,4 @@
-"""`async` and `ssp` with real processes. tests/simulation holds them to their bounds under faults."""
+"""`async` and `ssp` with real processes. tests/simulation checks their bounds under faults."""
 
 import json
 import signal
