@@ -100,6 +100,9 @@ absl::StatusOr<v1::Plan> Transpile(const v1::Program& program, const TranspileOp
   v1::TrainerProgram& trainer = *plan.mutable_trainer();
   *trainer.mutable_program() = program;
   GW_RETURN_IF_ERROR(Cut(program, options.block_bytes / 4, trainer));
+  for (int i = 0; i < std::min<int>(trainer.tensors_size(), options.parameter_groups.size()); ++i) {
+    trainer.mutable_tensors(i)->set_group(options.parameter_groups[i]);
+  }
   PlaceBlocks(options, trainer);
   GW_RETURN_IF_ERROR(AddTables(program, options, trainer));
   for (int i = 0; i < options.pservers; ++i) {

@@ -34,6 +34,8 @@ struct TranspileOptions {
     uint32_t states = 2;
   };
   std::vector<TableOptimizer> table_optimizers;
+  // For each of its parameters, likewise.
+  std::vector<uint32_t> parameter_groups;
 };
 
 // Cuts the program's parameters into blocks and places them. A pure function, so each trainer works

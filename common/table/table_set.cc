@@ -41,9 +41,9 @@ absl::Status TableSet::CheckMemory() const {
       "--admit_after");
 }
 
-absl::Status TableSet::CheckOptimizers(const v1::Hyperparameters& hyperparameters) const {
-  for (const Table& table : tables_) {
-    const v1::TableSpec& spec = table.spec();
+absl::Status CheckTableOptimizers(const TableSet::Specs& specs,
+                                  const v1::Hyperparameters& hyperparameters) {
+  for (const v1::TableSpec& spec : specs) {
     if (spec.group() >= static_cast<size_t>(hyperparameters.groups_size())) {
       return Invalid("it has no optimizer for table ", Printable(spec.name()));
     }

@@ -44,8 +44,6 @@ class TableSet {
 
   absl::Status Assign(const Rows& rows);
 
-  // That each table has an optimizer whose state fits its rows. `hyperparameters` are valid.
-  absl::Status CheckOptimizers(const v1::Hyperparameters& hyperparameters) const;
   // One for each table. The contributions are in trainer order.
   std::vector<MergedRows> Merge(absl::Span<const RowContribution> contributions);
   // One for each bucket of each table. An error names the gradient that is not finite.
@@ -74,5 +72,9 @@ class TableSet {
   IdSet ids_;
   std::vector<uint32_t> positions_;
 };
+
+// That each table has an optimizer whose state fits its rows. `hyperparameters` are valid.
+absl::Status CheckTableOptimizers(const TableSet::Specs& specs,
+                                  const v1::Hyperparameters& hyperparameters);
 
 }  // namespace gradwire

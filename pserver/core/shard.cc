@@ -142,7 +142,7 @@ absl::Status Shard::CheckCommit(uint32_t trainer, const v1::Commit& commit) cons
   if (commit.has_part()) GW_RETURN_IF_ERROR(progress_.CheckPart(commit.part()));
   GW_RETURN_IF_ERROR(ValidateHyperparameters(commit.hyperparameters()));
   GW_RETURN_IF_ERROR(CheckSameKinds(hyperparameters_, commit.hyperparameters()));
-  GW_RETURN_IF_ERROR(rows_.tables().CheckOptimizers(commit.hyperparameters()));
+  GW_RETURN_IF_ERROR(CheckTableOptimizers(program_.tables(), commit.hyperparameters()));
   if (!std::isfinite(commit.weight()) || commit.weight() < 0) {
     return Invalid("its weight is ", commit.weight());
   }

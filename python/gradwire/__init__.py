@@ -1,10 +1,24 @@
-"""Gradwire's collectives, for NumPy arrays and PyTorch tensors.
+"""Gradwire's pservers and collectives, for NumPy arrays and PyTorch tensors.
 
-`gradwire.dist` has mmengine's names, `gradwire.functional` MegEngine's, and importing
-`gradwire.torch` registers a `torch.distributed` back end. Names that begin with an underscore are
-internal.
+`gradwire.Client` pushes and pulls. `gradwire.dist` has mmengine's names, `gradwire.functional`
+MegEngine's, and importing `gradwire.torch` registers a `torch.distributed` back end. Names that
+begin with an underscore are internal.
 """
 
-from gradwire._errors import CollectiveError, InvalidCallError, LaunchError
+from gradwire._client import Client
+from gradwire._errors import CollectiveError, InvalidCallError, JobError, LaunchError
+from gradwire._specs import SGD, Adagrad, Adam, AdamW, Ftrl, Table
 
-__all__ = ["CollectiveError", "InvalidCallError", "LaunchError"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Client",
+    "CollectiveError",
+    "Ftrl",
+    "InvalidCallError",
+    "JobError",
+    "LaunchError",
+    "Table",
+]

@@ -8,6 +8,7 @@
 #include "common/base/clock.h"
 #include "common/base/status.h"
 #include "gradwire/collective.h"
+#include "python/native/binding.h"
 
 namespace gradwire::collective {
 namespace {
@@ -18,11 +19,8 @@ namespace py = pybind11;
 using RawArray = std::optional<std::tuple<int, std::vector<int64_t>, uintptr_t>>;
 
 [[noreturn]] void Raise(const absl::Status& status) {
-  const char* type = absl::IsInvalidArgument(status) ? "InvalidCallError" : "CollectiveError";
-  const py::bytes bytes{std::string(status.message())};
-  PyErr_SetObject(py::module_::import("gradwire._errors").attr(type).ptr(),
-                  bytes.attr("decode")("utf-8", "replace").ptr());
-  throw py::error_already_set();
+  RaiseAs(ErrorType(absl::IsInvalidArgument(status) ? "InvalidCallError" : "CollectiveError"),
+          status);
 }
 
 template <typename T>
@@ -132,6 +130,7 @@ std::optional<Result> Wait(const Work& work, double timeout) {
 PYBIND11_MODULE(_native, module) {
   // A message that does not parse is reported as an error.
   google::protobuf::SetLogHandler(nullptr);
+  BindClient(module);
 
   py::class_<Options>(module, "Options")
       .def_static("from_environment", [] { return Unwrap(Options::FromEnvironment()); })

@@ -165,7 +165,9 @@ Seeds SavedSeeds(const std::string& folder) {
   ProgramBuilder model("lists");
   const v1::Program program =
       *model.Build(model.Lookup(model.Table("t", 2, 1), model.List("x"), v1::Lookup::MEAN));
-  const auto scan = [](const RowScan&) { return OwnedRows{0, {2, 1}, {1, 2, 3, 4}}; };
+  const auto scan = [](const RowScan& page) {
+    return page.bucket > 0 ? OwnedRows() : OwnedRows{0, {2, 1}, {1, 2, 3, 4}};
+  };
   GW_CHECK(SaveModel(program, {}, path, {{2}, scan}).ok());
   // Often enough to get their share of the damage.
   seeds.insert(seeds.end(), 20, *ReadFile(path));

@@ -105,7 +105,7 @@ class LocalStore : public ParameterStore {
     GW_RETURN_IF_ERROR(ValidateHyperparameters(hyperparameters));
     GW_RETURN_IF_ERROR(CheckSameKinds(std::exchange(previous_, hyperparameters), hyperparameters));
     for (const uint32_t tensor : commit_.absent()) tensors_[tensor].gradient = nullptr;
-    GW_RETURN_IF_ERROR(tables_.CheckOptimizers(hyperparameters));
+    GW_RETURN_IF_ERROR(CheckTableOptimizers(program_.tables(), hyperparameters));
     if (!commit_.rows()) rows_.clear();
     const std::vector<MergedRows> rows = tables_.Merge({{0, Weight(), std::exchange(rows_, {})}});
     double squares = 0;

@@ -12,32 +12,28 @@
 namespace gradwire {
 namespace {
 
-absl::Status WritePages(const TableSource& source, RowScan scan, const WriteBytes& write) {
-  uint64_t left = source.rows[scan.table];
-  while (left > 0 && scan.bucket < kBuckets) {
-    GW_ASSIGN_OR_RETURN(const OwnedRows page, source.scan(scan));
-    if (page.ids.size() > left) break;
-    left -= page.ids.size();
-    GW_RETURN_IF_ERROR(write(scan.ids_only ? AsBytes(absl::MakeSpan(page.ids))
-                                           : AsBytes(absl::MakeSpan(page.values))));
-    scan.first = page.ids.size() < scan.count ? 0 : page.ids.back() + 1;
-    if (scan.first == 0) ++scan.bucket;
-  }
-  return left == 0 ? absl::OkStatus() : Refused("a table changed while it was being saved");
+absl::Status WritePages(const TableSource& source, uint32_t table, size_t width, bool ids_only,
+                        const WriteBytes& write) {
+  uint64_t rows = 0;
+  GW_RETURN_IF_ERROR(ForEachPage(source.scan, table, width, ids_only, [&](const OwnedRows& page) {
+    rows += page.ids.size();
+    return write(ids_only ? AsBytes(absl::MakeSpan(page.ids))
+                          : AsBytes(absl::MakeSpan(page.values)));
+  }));
+  return rows == source.rows[table] ? absl::OkStatus()
+                                    : Refused("a table changed while it was being saved");
 }
 
 }  // namespace
 
 std::map<std::string, StreamedTable> StreamTables(const v1::Program& program,
                                                   const TableSource& source) {
-  constexpr int64_t kPageBytes = 8 << 20;
   std::map<std::string, StreamedTable> tables;
   for (uint32_t i = 0; i < source.rows.size(); ++i) {
     const int64_t width = program.tables(i).width();
     const auto writer = [&](bool ids_only) {
-      const uint32_t count = kPageBytes / (ids_only ? 8 : 8 + 4 * width);
-      return [&source, scan = RowScan{i, 0, 0, count, ids_only}](const WriteBytes& write) {
-        return WritePages(source, scan, write);
+      return [=, &source](const WriteBytes& write) {
+        return WritePages(source, i, width, ids_only, write);
       };
     };
     tables[program.tables(i).name()] = {source.rows[i], width, writer(true), writer(false)};

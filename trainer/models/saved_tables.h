@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "common/table/rows.h"
+#include "common/table/pages.h"
 #include "common/tensor/safetensors.h"
 #include "proto/program.pb.h"
 
@@ -12,7 +12,7 @@ namespace gradwire {
 struct TableSource {
   // By table.
   std::vector<uint64_t> rows;
-  std::function<absl::StatusOr<OwnedRows>(const RowScan&)> scan;
+  ScanRows scan;
 };
 
 // Each holds only a page of rows at a time. `source` must outlive them.

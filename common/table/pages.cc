@@ -1,0 +1,21 @@
+#include "common/table/pages.h"
+
+#include "common/base/status.h"
+#include "common/table/buckets.h"
+
+namespace gradwire {
+
+absl::Status ForEachPage(const ScanRows& scan, uint32_t table, size_t width, bool ids_only,
+                         const std::function<absl::Status(const OwnedRows&)>& visit) {
+  constexpr size_t kPageBytes = 8 << 20;
+  const uint32_t count = kPageBytes / (ids_only ? 8 : 8 + 4 * width);
+  for (RowScan next{table, 0, 0, count, ids_only}; next.bucket < kBuckets;) {
+    GW_ASSIGN_OR_RETURN(const OwnedRows page, scan(next));
+    if (!page.ids.empty()) GW_RETURN_IF_ERROR(visit(page));
+    next.first = page.ids.size() < count ? 0 : page.ids.back() + 1;
+    if (next.first == 0) ++next.bucket;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace gradwire

@@ -1,0 +1,112 @@
+// The pservers for a program that computes its own gradients. docs/client.md has an example.
+
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "proto/plan.pb.h"
+
+namespace gradwire {
+
+struct ClientOptions {
+  enum Mode { kSync, kAsync, kSsp };
+
+  // With the cluster that GRADWIRE_ENDPOINTS, RANK, WORLD_SIZE and GRADWIRE_TIMEOUT describe.
+  static absl::StatusOr<ClientOptions> FromEnvironment();
+
+  // With none, the updates are applied in this process.
+  std::vector<std::string> endpoints;
+  int trainer = 0;
+  int trainers = 1;
+  absl::Duration timeout = absl::Seconds(60);
+
+  // The rest must be the same on every trainer, and means what the job flags do.
+  Mode mode = kSync;
+  uint64_t staleness = 1;
+  uint64_t seed = 0;
+  int64_t block_bytes = 1 << 20;
+
+  // Polled from another thread while there are pservers. An error fails the job.
+  std::function<absl::Status()> interruption;
+};
+
+// What is trained. Each `group` is an index into the hyperparameters' optimizers.
+struct ClientModel {
+  struct Tensor {
+    std::string name;
+    // The client keeps this memory up to date, so it must outlive the client. Trainer 0's values
+    // are the first.
+    absl::Span<float> values;
+    uint32_t group = 0;
+  };
+  struct Table {
+    // Its `optimizer` and `lr` are not used.
+    v1::Table table;
+    uint32_t group = 0;
+  };
+
+  std::vector<Tensor> tensors;
+  std::vector<Table> tables;
+  v1::Hyperparameters hyperparameters;
+};
+
+// A step is any pushes, and then Wait. Tensors and tables go by their positions in the model. Use
+// it from one thread at a time. After an error, either the job has `failed()`, or the call's
+// arguments were wrong and nothing has changed.
+class Client {
+ public:
+  // Returns once every trainer has joined, with trainer 0's values in the tensors.
+  static absl::StatusOr<std::unique_ptr<Client>> Connect(const ClientOptions& options,
+                                                         ClientModel model);
+  // Unless it has finished, this fails the job.
+  ~Client();
+
+  // The gradient starts on its way at once, and must stay as it is until Wait returns. A second one
+  // replaces the first.
+  absl::Status Push(size_t tensor, absl::Span<const float> gradient);
+
+  // The ids may repeat and come in any order, and `values` and `gradients` have a row for each.
+  // Unless `training`, an id that has no row yet reads as zeros.
+  absl::Status PullRows(size_t table, absl::Span<const uint64_t> ids, absl::Span<float> values,
+                        bool training = true);
+  // They are copied, and all of a step's are added up.
+  absl::Status PushRows(size_t table, absl::Span<const uint64_t> ids,
+                        absl::Span<const float> gradients);
+
+  // For this step and the later ones. A group keeps its kind of optimizer.
+  absl::Status SetHyperparameters(const v1::Hyperparameters& hyperparameters);
+
+  // Ends the step, and returns when the tensors have their new values. `weight` is as in
+  // Hyperparameters.average. What no trainer has pushed stays as it is.
+  absl::Status Wait(float weight = 1);
+  // This trainer's.
+  uint64_t steps() const;
+
+  // Calls `visit` with all the ids and rows of a table, a page at a time.
+  using VisitRows = std::function<void(absl::Span<const uint64_t>, absl::Span<const float>)>;
+  absl::Status ForEachRow(size_t table, const VisitRows& visit);
+
+  // In a relaxed mode, fetches the tensors once every trainer has finished or made as many steps as
+  // this one. In sync mode it has nothing to do.
+  absl::Status CatchUp();
+
+  // Returns once every trainer has finished.
+  absl::Status Finish();
+  // Fails the job, and tells the others why.
+  void Abort(const std::string& reason);
+  bool failed() const;
+
+ private:
+  class Impl;
+  explicit Client(std::unique_ptr<Impl> impl);
+
+  const std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace gradwire
