@@ -13,7 +13,7 @@ declare -rA PACKAGES=(
   [build]="ca-certificates g++ pkg-config protobuf-compiler libprotobuf-dev libgrpc++-dev
     libabsl-dev libc-ares-dev libre2-dev libssl-dev libdnnl-dev libhwy-dev libxxhash-dev zlib1g-dev
     nlohmann-json3-dev libonnx-dev libzip-dev libfast-float-dev libgtest-dev libgmock-dev
-    pybind11-dev python3-dev"
+    pybind11-dev python3-dev patchelf"
   [data]="dataset-fashion-mnist"
   [testdata]="libonnx-testdata libblas-dev"
   [fuzz]="clang libclang-rt-dev libomp-dev"
