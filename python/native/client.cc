@@ -10,6 +10,7 @@
 #include <future>
 
 #include "common/base/fingerprint.h"
+#include "common/base/status.h"
 #include "common/base/thread_pool.h"
 #include "python/native/binding.h"
 
@@ -63,9 +64,8 @@ class PythonClient {
       model.tables.back().table.set_name(name);
     }
     Call([&] {
-      auto connected = Client::Connect(*options, std::move(model));
-      if (connected.ok()) client_ = *std::move(connected);
-      return connected.status();
+      GW_ASSIGN_OR_RETURN(client_, Client::Connect(*options, std::move(model)));
+      return absl::OkStatus();
     });
   }
 
