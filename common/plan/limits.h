@@ -16,6 +16,8 @@ inline constexpr int kMaxTrainers = 1024;
 inline constexpr int kMaxTables = 4096;
 inline constexpr int kMaxRowWidth = 1 << 16;
 inline constexpr size_t kMaxRowBytes = 96 << 20;
+// The weights, and the states of any optimizer.
+inline constexpr uint32_t kPlanes = 3;
 
 // Blocks share a message until it holds this much.
 inline constexpr size_t kMessageTargetBytes = 256 << 10;

@@ -33,6 +33,7 @@ absl::Status Cut(const v1::Program& program, int64_t block_size, v1::TrainerProg
     }
     v1::TensorSpec& tensor = *trainer.add_tensors();
     tensor.set_name(parameter.name());
+    *tensor.mutable_shape() = parameter.shape();
     if (parameter.role() == v1::Parameter::STATISTIC) tensor.set_rule(v1::TensorSpec::RULE_ASSIGN);
   }
   return absl::OkStatus();

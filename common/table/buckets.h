@@ -35,6 +35,10 @@ struct Place {
   uint32_t pserver = 0;
   uint32_t pservers = 1;
 
+  static Place Of(uint32_t table, uint32_t bucket, uint32_t pservers) {
+    return {(bucket * pservers / kBuckets + table) % pservers, pservers};
+  }
+
   // They are neighbours, so its part of a list of ids in order of bucket is one run.
   Range Buckets(uint32_t table) const;
   Range Run(uint32_t table, absl::Span<const uint64_t> ids) const;

@@ -83,4 +83,12 @@ void IdSet::Renumber(absl::Span<uint32_t> positions) const {
   for (uint32_t& position : positions) position = moved_to_[position];
 }
 
+void IdSet::Index(absl::Span<const uint64_t> ids, std::vector<uint32_t>& positions) {
+  positions.resize(ids.size());
+  Clear();
+  Add(ids, positions.data());
+  SortByBucket();
+  Renumber(absl::MakeSpan(positions));
+}
+
 }  // namespace gradwire

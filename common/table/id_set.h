@@ -20,6 +20,9 @@ class IdSet {
   void SortByBucket();
   void Renumber(absl::Span<uint32_t> positions) const;
 
+  // All of the above, for one list.
+  void Index(absl::Span<const uint64_t> ids, std::vector<uint32_t>& positions);
+
   absl::Span<const uint64_t> ids() const { return {ids_.data() + 1, ids_.size() - 1}; }
 
  private:

@@ -59,8 +59,8 @@ Table::Table(v1::TableSpec spec, const BufferPool& pool, size_t remembered_ids)
       rows_(width_ * (1 + spec_.states()), stamped_, pool),
       candidates_(1, stamped_, pool) {}
 
-uint64_t Table::Records::LastSeen(const float* record) const {
-  uint64_t step = 0;
+int64_t Table::Records::LastSeen(const float* record) const {
+  int64_t step = 0;
   std::memcpy(&step, record + stamp, sizeof step);
   return step;
 }
@@ -70,7 +70,7 @@ bool Table::Alive(const Records& records, const float* record) const {
          (expire_after_ == 0 || records.LastSeen(record) + expire_after_ > steps_);
 }
 
-void Table::Stamp(const Records& records, float* record, uint64_t step) const {
+void Table::Stamp(const Records& records, float* record, int64_t step) const {
   if (stamped_) std::memcpy(record + records.stamp, &step, sizeof step);
 }
 
@@ -110,20 +110,67 @@ void Table::Read(absl::Span<const uint64_t> ids, bool training, float* values) c
   }
 }
 
-OwnedRows Table::Scan(const RowScan& scan) const {
-  OwnedRows page{scan.table};
-  RawVector<uint64_t>& ids = page.ids;
-  rows_.map.ForEach(scan.bucket, [&](uint64_t id, const float* row) {
-    if (id >= scan.first && Alive(rows_, row)) ids.push_back(id);
+RawVector<uint64_t> Table::Lowest(const Records& records, uint32_t bucket, uint64_t first,
+                                  size_t count) const {
+  RawVector<uint64_t> ids;
+  records.map.ForEach(bucket, [&](uint64_t id, const float* record) {
+    if (id >= first && Alive(records, record)) ids.push_back(id);
   });
-  if (ids.size() > scan.count) {
-    std::nth_element(ids.begin(), ids.begin() + scan.count, ids.end());
-    ids.resize(scan.count);
+  if (ids.size() > count) {
+    std::nth_element(ids.begin(), ids.begin() + count, ids.end());
+    ids.resize(count);
   }
   std::sort(ids.begin(), ids.end());
+  return ids;
+}
+
+RowPage Table::ReadPage(const v1::RowPage& wanted) const {
+  const Records& records = wanted.candidates() ? candidates_ : rows_;
+  const size_t most = std::max(1u, wanted.count()), size = RowPage::RecordSize(wanted, spec_);
+  RowPage page{wanted, Lowest(records, wanted.bucket(), wanted.first(), most)};
+  page.header.set_count(page.ids.size());
+  page.header.set_last(page.ids.size() < most ? UINT64_MAX : page.ids.back());
+  RawVector<float*> found(page.ids.size());
+  records.map.Find(page.ids, found.data());
+  page.records.resize(found.size() * size);
+  for (size_t i = 0; i < found.size(); ++i) {
+    PrefetchAhead(found, i, records.stamp - 1);
+    std::copy_n(found[i] + (wanted.weights() ? 0 : width_), size, page.records.data() + i * size);
+    if (wanted.training()) page.ages.push_back(stamped_ ? steps_ - records.LastSeen(found[i]) : 0);
+  }
+  return page;
+}
+
+absl::Status Table::WritePage(const RowPage& page) {
+  const v1::RowPage& header = page.header;
+  Records& records = header.candidates() ? candidates_ : rows_;
+  std::vector<uint64_t> gone;
+  records.map.ForEach(header.bucket(), [&](uint64_t id, const float* record) {
+    if (id < header.first() || id > header.last()) return;
+    if (!Alive(records, record) || !std::binary_search(page.ids.begin(), page.ids.end(), id)) {
+      gone.push_back(id);
+    }
+  });
+  for (const uint64_t id : gone) records.map.Erase(id);
+  const size_t size = RowPage::RecordSize(header, spec_);
+  for (size_t i = 0; i < page.ids.size(); ++i) {
+    float* record = records.map.Find(page.ids[i]);
+    if (record == nullptr) {
+      GW_ASSIGN_OR_RETURN(record, records.map.Insert(page.ids[i]));
+      std::fill_n(record, records.stamp, 0.0f);
+      Stamp(records, record, steps_);
+    }
+    std::copy_n(page.records.data() + i * size, size, record + (header.weights() ? 0 : width_));
+    if (header.training()) Stamp(records, record, steps_ - static_cast<int64_t>(page.ages[i]));
+  }
+  return absl::OkStatus();
+}
+
+OwnedRows Table::Scan(const RowScan& scan) const {
+  OwnedRows page{scan.table, Lowest(rows_, scan.bucket, scan.first, scan.count)};
   if (scan.ids_only) return page;
-  page.values.resize(ids.size() * width_);
-  Read(ids, false, page.values.data());
+  page.values.resize(page.ids.size() * width_);
+  Read(page.ids, false, page.values.data());
   return page;
 }
 
@@ -213,7 +260,7 @@ void Table::Trim(Records& records, uint32_t bucket, bool sweep) const {
   const bool crowded = records.map.size(bucket) > share;
   if (!crowded && !sweep) return;
   std::vector<uint64_t> gone;
-  std::vector<std::pair<uint64_t, uint64_t>> by_age;
+  std::vector<std::pair<int64_t, uint64_t>> by_age;
   records.map.ForEach(bucket, [&](uint64_t id, const float* record) {
     if (!Alive(records, record)) return gone.push_back(id);
     if (crowded) by_age.emplace_back(records.LastSeen(record), id);
@@ -228,7 +275,8 @@ void Table::Trim(Records& records, uint32_t bucket, bool sweep) const {
 }
 
 void Table::Settle(uint64_t steps) {
-  const bool sweeps = std::exchange(steps_, steps) != steps && expire_after_ != 0;
+  const bool sweeps =
+      std::exchange(steps_, steps) != static_cast<int64_t>(steps) && expire_after_ != 0;
   // Each bucket is swept four times in a row's life, and they take turns.
   const uint64_t period = expire_after_ / 4 + 1;
   for (uint32_t bucket = 0; stamped_ && bucket < kBuckets; ++bucket) {

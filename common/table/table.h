@@ -2,6 +2,7 @@
 
 #include "common/optimizer/kernels.h"
 #include "common/table/record_map.h"
+#include "common/table/row_page.h"
 #include "common/table/rows.h"
 #include "proto/pserver.pb.h"
 
@@ -24,6 +25,9 @@ class Table {
   void Read(absl::Span<const uint64_t> ids, bool training, float* values) const;
   OwnedRows Scan(const RowScan& scan) const;
   v1::TableCount Count() const;
+  // `wanted` has passed CheckRowPage. Neither deals with the page's `updates`.
+  RowPage ReadPage(const v1::RowPage& wanted) const;
+  absl::Status WritePage(const RowPage& page);
 
   // Sets rows, with fresh optimizer state.
   absl::Status Assign(const Rows& rows);
@@ -41,7 +45,8 @@ class Table {
   struct Records {
     Records(size_t contents, bool stamped, const BufferPool& pool)
         : map(contents + 2 * stamped, pool), stamp(contents) {}
-    uint64_t LastSeen(const float* record) const;
+    // Below 0 if that was before the state was loaded.
+    int64_t LastSeen(const float* record) const;
 
     RecordMap map;
     const size_t stamp;
@@ -60,7 +65,10 @@ class Table {
   Found& Find(absl::Span<const uint64_t> ids, bool may_be_old, Found& spare) const;
   // An expired record is as good as gone, so it does not matter when it is swept away.
   bool Alive(const Records& records, const float* record) const;
-  void Stamp(const Records& records, float* record, uint64_t step) const;
+  void Stamp(const Records& records, float* record, int64_t step) const;
+  // A bucket's lowest live ids from `first` on, in order.
+  RawVector<uint64_t> Lowest(const Records& records, uint32_t bucket, uint64_t first,
+                             size_t count) const;
   void FillInitial(uint64_t id, float* values) const;
   // The row, with zeros as its optimizer state.
   absl::StatusOr<float*> Claim(uint64_t id);
@@ -70,13 +78,13 @@ class Table {
 
   const v1::TableSpec spec_;
   const size_t width_;
-  const uint64_t expire_after_;
+  const int64_t expire_after_;
   const bool stamped_;
   const size_t remembered_ids_;
   Records rows_;
   // Each holds how often its id has occurred.
   Records candidates_;
-  uint64_t steps_ = 0;
+  int64_t steps_ = 0;
   mutable std::array<Found, 8> found_;
   mutable size_t finds_ = 0;
 };

@@ -27,6 +27,23 @@ absl::Status TableSet::Assign(const Rows& rows) {
   return CheckMemory();
 }
 
+absl::StatusOr<Payload> TableSet::ReadPage(v1::RowPage& page) const {
+  const Table& table = tables_[page.table()];
+  GW_RETURN_IF_ERROR(CheckRowPage(page, table.spec()));
+  RowPage read = table.ReadPage(page);
+  page = read.header;
+  page.set_updates(page.training() ? updates_[page.table()] : 0);
+  return read.TakePayload();
+}
+
+absl::Status TableSet::WritePage(const v1::RowPage& header, const Payload& payload) {
+  Table& table = tables_[header.table()];
+  GW_ASSIGN_OR_RETURN(const RowPage page, RowPage::Parse(header, payload, table.spec()));
+  GW_RETURN_IF_ERROR(table.WritePage(page));
+  if (header.training()) updates_[header.table()] = header.updates();
+  return CheckMemory();
+}
+
 absl::Status TableSet::CheckMemory() const {
   uint64_t bytes = 0;
   for (const Table& table : tables_) bytes += table.bytes();

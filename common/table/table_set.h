@@ -43,6 +43,9 @@ class TableSet {
   std::vector<v1::TableCount> Count() const;
 
   absl::Status Assign(const Rows& rows);
+  // For a table that there is. An INVALID_ARGUMENT has changed nothing.
+  absl::StatusOr<Payload> ReadPage(v1::RowPage& page) const;
+  absl::Status WritePage(const v1::RowPage& header, const Payload& payload);
 
   // One for each table. The contributions are in trainer order.
   std::vector<MergedRows> Merge(absl::Span<const RowContribution> contributions);

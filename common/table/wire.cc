@@ -15,12 +15,6 @@ bool HasSightings(const v1::TableSpec& spec, RowContents contents) {
   return contents == RowContents::kGradients && CountsSightings(spec);
 }
 
-template <typename T>
-void Fill(PayloadReader& reader, size_t count, RawVector<T>& values) {
-  values.resize(count);
-  reader.CopyTo(values.data(), count * sizeof(T));
-}
-
 }  // namespace
 
 void AppendRows(const Rows& rows, Range run, const v1::TableSpec& spec, RowContents contents,
@@ -55,9 +49,9 @@ absl::StatusOr<std::vector<OwnedRows>> ParseRows(const RowRuns& runs, const Payl
       return Invalid("its payload is too short for its rows");
     }
     OwnedRows& rows = all.emplace_back(OwnedRows{run.table()});
-    Fill(reader, count, rows.ids);
-    Fill(reader, floats, rows.values);
-    Fill(reader, sightings, rows.sightings);
+    FillFrom(reader, count, rows.ids);
+    FillFrom(reader, floats, rows.values);
+    FillFrom(reader, sightings, rows.sightings);
     const Range buckets = place.Buckets(run.table());
     const auto foreign = std::find_if(rows.ids.begin(), rows.ids.end(),
                                       [&](uint64_t id) { return !buckets.contains(BucketOf(id)); });

@@ -21,6 +21,12 @@ absl::StatusOr<std::vector<OwnedRows>> ParseRows(const RowRuns& runs, const Payl
                                                  const TableSet::Specs& specs, Place place,
                                                  RowContents contents);
 
+template <typename T>
+void FillFrom(PayloadReader& reader, size_t count, RawVector<T>& values) {
+  values.resize(count);
+  reader.CopyTo(values.data(), count * sizeof(T));
+}
+
 // Takes over the vector's memory.
 template <typename T>
 Payload::Chunk OwningChunk(RawVector<T> values) {

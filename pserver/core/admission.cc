@@ -70,6 +70,25 @@ absl::Status CheckProgram(const v1::PserverProgram& program, const ServerOptions
   return absl::OkStatus();
 }
 
+using Difference = std::optional<std::pair<std::string, std::string>>;
+
+template <typename Specs>
+Difference FirstDifference(const char* noun, const Specs& a, const Specs& b) {
+  for (int i = 0; i < std::max(a.size(), b.size()); ++i) {
+    const auto show = [&](const Specs& specs) {
+      return i < specs.size() ? absl::StrCat("the ", noun, " {", specs[i].ShortDebugString(), "}")
+                              : absl::StrCat("no further ", noun);
+    };
+    if (show(a) != show(b)) return std::pair(Printable(show(a)), Printable(show(b)));
+  }
+  return std::nullopt;
+}
+
+Difference FirstDifference(const v1::PserverProgram& a, const v1::PserverProgram& b) {
+  const Difference tensors = FirstDifference("tensor", a.tensors(), b.tensors());
+  return tensors ? tensors : FirstDifference("table", a.tables(), b.tables());
+}
+
 }  // namespace
 
 uint64_t ShardBytes(const v1::PserverProgram& program) {
@@ -119,8 +138,12 @@ absl::Status CheckSameJob(const v1::Join& join, const v1::Join& first) {
   }
   if (differences.empty() &&
       join.program().SerializeAsString() != first.program().SerializeAsString()) {
-    differences.push_back(absl::StrCat("trainers ", join.trainer(), " and ", first.trainer(),
-                                       " have different tensors, tables or modes"));
+    const auto mine = FirstDifference(join.program(), first.program());
+    differences.push_back(mine ? absl::StrCat("trainer ", join.trainer(), " has ", mine->first,
+                                              " where trainer ", first.trainer(), " has ",
+                                              mine->second)
+                               : absl::StrCat("trainers ", join.trainer(), " and ", first.trainer(),
+                                              " have different blocks or modes"));
   }
   if (differences.empty()) return absl::OkStatus();
   return Refused("the trainers differ: ", absl::StrJoin(differences, "; "));

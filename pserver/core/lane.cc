@@ -7,7 +7,7 @@
 namespace gradwire::pserver {
 
 bool IsAbsent(const v1::Commit& commit, uint32_t tensor) {
-  return commit.has_refresh() ||
+  return !Works(commit) ||
          std::binary_search(commit.absent().begin(), commit.absent().end(), tensor);
 }
 
@@ -38,22 +38,29 @@ absl::Status Lane::CheckNotAhead(uint64_t step) const {
 }
 
 absl::Status Lane::Tally() {
-  const v1::Hyperparameters& agreed = open.commits[0]->hyperparameters();
+  const auto least =
+      std::min_element(open.commits.begin(), open.commits.end(),
+                       [](const auto& a, const auto& b) { return a->activity() < b->activity(); });
+  const uint32_t leader = least - open.commits.begin();
+  const v1::Hyperparameters& agreed = (*least)->hyperparameters();
   const std::string expected = agreed.SerializeAsString();
-  double weights = 0;
-  for (uint32_t member = 0; member < size; ++member) {
+  v1::StepTotals& totals = open.totals;
+  for (uint32_t member = leader; member < size; ++member) {
     const v1::Commit& commit = *open.commits[member];
-    if (member > 0 && commit.hyperparameters().SerializeAsString() != expected) {
-      return Refused("the trainers disagree at step ", open.step, ": trainer 0 has {",
+    if (!Works(commit)) continue;
+    if (member > leader && commit.hyperparameters().SerializeAsString() != expected) {
+      return Refused("the trainers disagree at step ", open.step, ": trainer ", leader, " has {",
                      Printable(agreed.ShortDebugString()), "} but trainer ", member, " has {",
                      Printable(commit.hyperparameters().ShortDebugString()), "}");
     }
-    weights += commit.weight();
-    open.totals.set_loss_sum(open.totals.loss_sum() + commit.loss_sum());
-    open.totals.set_samples(open.totals.samples() + commit.samples());
+    totals.set_weight(totals.weight() + commit.weight());
+    totals.set_loss_sum(totals.loss_sum() + commit.loss_sum());
+    totals.set_samples(totals.samples() + commit.samples());
   }
+  totals.set_activity((*least)->activity());
+  open.works = Works(**least);
   open.hyperparameters = &agreed;
-  if (agreed.average() && weights > 0) open.weight_divisor = weights;
+  if (agreed.average() && totals.weight() > 0) open.weight_divisor = totals.weight();
   return absl::OkStatus();
 }
 

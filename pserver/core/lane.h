@@ -23,6 +23,8 @@ struct Lane {
     bool sealed = false;
     // The last step that has updated it.
     uint64_t version = 0;
+    // As in BlockStore, when it was last sent.
+    uint64_t changes = 0;
   };
 
   struct Step {
@@ -33,6 +35,8 @@ struct Lane {
     bool held = false;
     // Set once every trainer has committed.
     const v1::Hyperparameters* hyperparameters = nullptr;
+    // Otherwise the step only brings the present values.
+    bool works = false;
     double weight_divisor = 1;
     v1::StepTotals totals;
 
@@ -70,6 +74,9 @@ struct Lane {
   Step previous;
 };
 
+inline bool Works(const v1::Commit& commit) {
+  return !commit.has_refresh() && commit.activity() == v1::ACTIVITY_WORKING;
+}
 // For a commit whose `absent` is sorted.
 bool IsAbsent(const v1::Commit& commit, uint32_t tensor);
 uint32_t RevisionOf(const v1::Commit& commit, uint32_t tensor);

@@ -57,10 +57,13 @@ absl::StatusOr<Payload> RowServer::Read(const v1::ReadRows& read, const Payload&
   return answer;
 }
 
+absl::Status RowServer::CheckBucket(uint32_t table, uint32_t bucket) const {
+  if (table < tables_.size() && place_.Buckets(table).contains(bucket)) return absl::OkStatus();
+  return Invalid("bucket ", bucket, " of table ", table, " is not on this pserver");
+}
+
 absl::StatusOr<Payload> RowServer::Scan(const v1::ScanRows& scan) const {
-  if (scan.table() >= tables_.size() || !place_.Buckets(scan.table()).contains(scan.bucket())) {
-    return Invalid("bucket ", scan.bucket(), " of table ", scan.table(), " is not on this pserver");
-  }
+  GW_RETURN_IF_ERROR(CheckBucket(scan.table(), scan.bucket()));
   const uint64_t width = scan.ids_only() ? 0 : specs_[scan.table()].width();
   GW_RETURN_IF_ERROR(CheckAnswerSize(scan.count() * (8 + 4 * width)));
   OwnedRows page = tables_[scan.table()].Scan(

@@ -21,7 +21,9 @@ class RowServer {
     return ParseRows(runs, payload, specs_, place_, contents);
   }
 
-  // Any question but a Claim. Returns the answer's payload.
+  absl::Status CheckBucket(uint32_t table, uint32_t bucket) const;
+
+  // ReadRows, ScanRows or CountRows. Returns the answer's payload.
   absl::StatusOr<Payload> Answer(const v1::Question& question, const Payload& payload,
                                  v1::Answer& answer) const;
 

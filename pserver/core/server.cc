@@ -209,7 +209,9 @@ absl::Status Server::HandleStep(uint32_t trainer, const TrainerMessage& message,
                                 const Payload& payload) {
   if (!started_) return Invalid("the job has not started");
   const uint64_t step = message.step();
-  if (!message.has_pull() && (!message.has_question() || message.question().has_claim())) {
+  const v1::Question& question = message.question();
+  if (!message.has_pull() &&
+      (!message.has_question() || question.has_claim() || question.has_write_state())) {
     roster_.seats()[trainer].bound = true;
   }
   switch (message.body_case()) {

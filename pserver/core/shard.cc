@@ -5,7 +5,6 @@
 #include <map>
 #include <numeric>
 
-#include "common/base/fingerprint.h"
 #include "common/base/report.h"
 #include "common/optimizer/hyperparameters.h"
 #include "common/plan/limits.h"
@@ -15,8 +14,9 @@ namespace gradwire::pserver {
 Shard::Shard(v1::PserverProgram program, const ServerOptions& options)
     : program_(std::move(program)),
       trainers_(options.trainers),
-      blocks_(program_.blocks_size()),
-      uninitialized_(blocks_.size()),
+      blocks_(program_),
+      queues_(blocks_.size()),
+      writes_(trainers_),
       rows_(program_.tables(), {options.index, static_cast<uint32_t>(options.endpoints.size())},
             TableMemory(program_, options)),
       progress_(trainers_) {
@@ -32,7 +32,7 @@ bool Shard::HasCommitted(uint32_t trainer) const {
 }
 
 uint64_t Shard::steps_done() const {
-  return program_.relaxed() ? progress_.updates() / trainers_ : lanes_[0].previous.step;
+  return program_.relaxed() ? progress_.updates() / trainers_ : sync_steps_;
 }
 
 const v1::TensorSpec& Shard::TensorOf(size_t index) const {
@@ -45,55 +45,19 @@ std::vector<size_t> Shard::AllIndices() const {
   return indices;
 }
 
-absl::StatusOr<std::vector<size_t>> Shard::Locate(const Ids& ids, const Payload* payload) const {
-  const auto& blocks = program_.blocks();
-  if (ids.size() > blocks.size()) return Invalid("it lists more blocks than this shard has");
-  std::vector<size_t> indices;
-  size_t bytes = 0;
-  for (const uint32_t id : ids) {
-    const auto found = std::partition_point(blocks.begin(), blocks.end(),
-                                            [id](const v1::Block& b) { return b.id() < id; });
-    if (found == blocks.end() || found->id() != id) {
-      return Invalid("block ", id, " is not on this pserver");
-    }
-    indices.push_back(found - blocks.begin());
-    bytes += found->size() * sizeof(float);
-  }
-  if (payload != nullptr && payload->size() != bytes) {
-    return Invalid("its blocks take ", bytes, " bytes, but its payload has ", payload->size());
-  }
-  return indices;
-}
-
-absl::StatusOr<Floats> Shard::Receive(size_t index, PayloadReader& reader) {
-  const size_t size = program_.blocks(index).size();
-  GW_ASSIGN_OR_RETURN(Floats values, pool_.Take(size));
-  reader.CopyTo(values.get(), size * sizeof(float));
-  return values;
-}
-
 absl::Status Shard::Initialize(const v1::Initialize& initialize, const Payload& payload) {
   const bool has_rows = !initialize.rows().empty();
   GW_ASSIGN_OR_RETURN(const auto indices,
-                      Locate(initialize.blocks(), has_rows ? nullptr : &payload));
+                      blocks_.Locate(initialize.blocks(), has_rows ? nullptr : &payload));
   GW_RETURN_IF_ERROR(rows_.Initialize(initialize, payload));
-  PayloadReader reader(payload);
-  for (const size_t index : indices) {
-    if (blocks_[index].weights) {
-      reader.Skip(program_.blocks(index).size() * sizeof(float));
-      continue;
-    }
-    GW_ASSIGN_OR_RETURN(blocks_[index].weights, Receive(index, reader));
-    --uninitialized_;
-  }
-  return absl::OkStatus();
+  return blocks_.Initialize(indices, payload);
 }
 
 absl::Status Shard::Push(uint32_t trainer, uint64_t step, const v1::Push& push,
                          const Payload& payload) {
   Lane& lane = LaneOf(trainer);
   GW_RETURN_IF_ERROR(lane.CheckNotAhead(step));
-  GW_ASSIGN_OR_RETURN(const auto indices, Locate(push.blocks(), &payload));
+  GW_ASSIGN_OR_RETURN(const auto indices, blocks_.Locate(push.blocks(), &payload));
   if (push.revisions_size() != push.blocks_size()) {
     return Invalid("it needs one revision for each block");
   }
@@ -114,7 +78,7 @@ absl::Status Shard::Push(uint32_t trainer, uint64_t step, const v1::Push& push,
       reader.Skip(program_.blocks(indices[i]).size() * sizeof(float));
       continue;
     }
-    GW_ASSIGN_OR_RETURN(contribution.values, Receive(indices[i], reader));
+    GW_ASSIGN_OR_RETURN(contribution.values, blocks_.Receive(indices[i], reader));
     contribution.revision = push.revisions(i);
   }
   Advance(lane, indices);
@@ -138,7 +102,11 @@ absl::Status Shard::CheckCommit(uint32_t trainer, const v1::Commit& commit) cons
   if (!program_.relaxed() && (commit.has_part() || commit.has_refresh())) {
     return Invalid("only a relaxed job has parts and refreshes");
   }
-  if (commit.has_refresh()) return absl::OkStatus();
+  if (!v1::Activity_IsValid(commit.activity()) ||
+      (program_.relaxed() && commit.activity() != v1::ACTIVITY_WORKING)) {
+    return Invalid("this job has no activity ", commit.activity());
+  }
+  if (!Works(commit)) return absl::OkStatus();
   if (commit.has_part()) GW_RETURN_IF_ERROR(progress_.CheckPart(commit.part()));
   GW_RETURN_IF_ERROR(ValidateHyperparameters(commit.hyperparameters()));
   GW_RETURN_IF_ERROR(CheckSameKinds(hyperparameters_, commit.hyperparameters()));
@@ -173,6 +141,8 @@ absl::Status Shard::Commit(uint32_t trainer, uint64_t step, const v1::Commit& co
   v1::Commit kept;
   if (commit.has_refresh()) {
     kept.set_refresh(commit.refresh());
+  } else if (!Works(commit)) {
+    kept.set_activity(commit.activity());
   } else {
     kept = commit;
     std::sort(kept.mutable_absent()->begin(), kept.mutable_absent()->end());
@@ -190,11 +160,11 @@ absl::Status Shard::Commit(uint32_t trainer, uint64_t step, const v1::Commit& co
 void Shard::OnAllCommitted(Lane& lane) {
   if (const absl::Status status = lane.Tally(); !status.ok()) return output_.failure.Update(status);
   const v1::Commit& commit = *lane.open.commits[0];
-  if (!commit.has_refresh()) hyperparameters_ = commit.hyperparameters();
+  if (lane.open.works) hyperparameters_ = *lane.open.hyperparameters;
   // Now, since the first block may leave long before the last.
-  if (program_.relaxed()) {
-    lane.open.totals.set_complete_steps(progress_.CompleteStepsWith(lane.first, commit));
-  }
+  lane.open.totals.set_complete_steps(program_.relaxed()
+                                          ? progress_.CompleteStepsWith(lane.first, commit)
+                                          : sync_steps_ + lane.open.works);
   if (lane.clips()) lane.open.norms.mutable_sums()->Resize(blocks_.size(), 0);
   Advance(lane, AllIndices());
   AdvanceRows(lane);
@@ -241,8 +211,8 @@ void Shard::Advance(Lane& lane, const std::vector<size_t>& indices) {
 }
 
 void Shard::QueueUpdates(Lane& lane, std::vector<size_t> indices) {
-  for (const size_t index : indices) blocks_[index].queue.push_back(lane.first);
-  std::erase_if(indices, [this](size_t index) { return blocks_[index].queue.size() > 1; });
+  for (const size_t index : indices) queues_[index].push_back(lane.first);
+  std::erase_if(indices, [this](size_t index) { return queues_[index].size() > 1; });
   Schedule(lane, Task::kUpdate, indices);
 }
 
@@ -250,7 +220,7 @@ void Shard::Schedule(Lane& lane, Task::Kind kind, const std::vector<size_t>& ind
   size_t bytes = kMessageTargetBytes;
   for (const size_t index : indices) {
     if (bytes >= kMessageTargetBytes) {
-      output_.tasks.push_back({kind, lane.first, pool_});
+      output_.tasks.push_back({kind, lane.first, blocks_.pool()});
       bytes = 0;
     }
     output_.tasks.back().items.push_back(MakeItem(lane, kind, index));
@@ -275,13 +245,9 @@ Task::Item Shard::MakeItem(Lane& lane, Task::Kind kind, size_t index) {
     item.parts.clear();
     return item;
   }
-  if (kind == Task::kSumSquares) return item;
-
-  Block& block = blocks_[index];
-  item.rule = RuleFor(*lane.open.hyperparameters, TensorOf(index).group(), ++block.updates,
-                      lane.open.global_norm.value_or(0));
-  item.weights = block.weights;
-  item.slots = block.slots;
+  if (kind == Task::kUpdate) {
+    blocks_.BeginUpdate(item, *lane.open.hyperparameters, lane.open.global_norm.value_or(0));
+  }
   return item;
 }
 
@@ -313,7 +279,7 @@ void Shard::AdvanceRows(Lane& lane) {
 void Shard::UpdateRows(Lane& lane) {
   Lane::Step& open = lane.open;
   ++open.updated;
-  if (open.commits[0]->has_refresh()) return;
+  if (!open.works) return;
   output_.failure.Update(
       rows_.tables().Apply(*open.merged_rows, {*open.hyperparameters, open.global_norm.value_or(0),
                                                open.step, ++row_updates_ / lanes_.size()}));
@@ -322,7 +288,7 @@ void Shard::UpdateRows(Lane& lane) {
 absl::Status Shard::SetGlobalNorm(uint32_t trainer, uint64_t step, double sum_of_squares) {
   Lane& lane = LaneOf(trainer);
   GW_RETURN_IF_ERROR(lane.CheckNotAhead(step));
-  if (step < lane.open.step || lane.open.global_norm || (blocks_.empty() && !has_tables())) {
+  if (step < lane.open.step || lane.open.global_norm || (blocks_.size() == 0 && !has_tables())) {
     return absl::OkStatus();
   }
   if (!lane.open.norms_published) return Invalid("this shard has not published its norms");
@@ -357,14 +323,21 @@ void Shard::TaskDone(Task task) {
       ++lane.open.summed;
       continue;
     }
-    Block& block = blocks_[item.index];
-    if (item.new_weights) block.weights = std::move(item.new_weights);
-    if (item.slots[0]) block.slots = std::move(item.slots);
-    block.queue.erase(block.queue.begin());
-    if (!block.queue.empty()) next_in_line[block.queue.front()].push_back(item.index);
-    lane.blocks[item.index].version = lane.open.step;
+    blocks_.EndUpdate(item);
+    std::vector<uint32_t>& queue = queues_[item.index];
+    queue.erase(queue.begin());
+    if (!queue.empty()) next_in_line[queue.front()].push_back(item.index);
+    Lane::Block& block = lane.blocks[item.index];
+    block.version = lane.open.step;
     ++lane.open.updated;
-    SendValues(AudienceOf(lane), lane.open.step, item.index);
+    if (const uint64_t changes = blocks_.changes(item.index);
+        std::exchange(block.changes, changes) != changes) {
+      SendValues(AudienceOf(lane), lane.open.step, item.index);
+    } else {
+      LastValues(AudienceOf(lane), lane.open.step)
+          .header.mutable_values()
+          ->add_unchanged(program_.blocks(item.index).id());
+    }
   }
   for (const auto& [next, indices] : next_in_line) Schedule(LaneOf(next), Task::kUpdate, indices);
   Conclude(lane);
@@ -379,7 +352,11 @@ void Shard::Conclude(Lane& lane) {
     SendNorms(AudienceOf(lane), open);
   }
   if (open.updated < units) return;
-  if (program_.relaxed()) progress_.Record(lane.first, *open.commits[0]);
+  if (program_.relaxed()) {
+    progress_.Record(lane.first, *open.commits[0]);
+  } else {
+    sync_steps_ += open.works;
+  }
   if (lane.first == 0 && rows_.place().pserver == 0) progress_.MoveReportsTo(open.totals);
   *LastValues(AudienceOf(lane), open.step).header.mutable_values()->mutable_totals() = open.totals;
   lane.OpenNextStep();
@@ -407,10 +384,8 @@ void Shard::SendValues(std::optional<uint32_t> to, uint64_t step, size_t index) 
     output_.messages.push_back(std::move(next));
   }
   Message& message = output_.messages.back();
-  const v1::Block& block = program_.blocks(index);
-  const Floats& weights = blocks_[index].weights;
-  message.header.mutable_values()->add_blocks(block.id());
-  message.payload.Append({AsBytes(absl::MakeSpan(weights.get(), block.size())), weights});
+  message.header.mutable_values()->add_blocks(program_.blocks(index).id());
+  message.payload.Append(blocks_.Weights(index));
 }
 
 void Shard::SendNorms(std::optional<uint32_t> to, const Lane::Step& step) {
@@ -422,7 +397,7 @@ void Shard::SendNorms(std::optional<uint32_t> to, const Lane::Step& step) {
 absl::Status Shard::Pull(uint32_t trainer, uint64_t step, const v1::Pull& pull) {
   const Lane& lane = LaneOf(trainer);
   GW_RETURN_IF_ERROR(lane.CheckNotAhead(step));
-  GW_ASSIGN_OR_RETURN(const auto indices, Locate(pull.blocks(), nullptr));
+  GW_ASSIGN_OR_RETURN(const auto indices, blocks_.Locate(pull.blocks(), nullptr));
   if (step < lane.previous.step) return absl::OkStatus();
   const Lane::Step& record = step == lane.open.step ? lane.open : lane.previous;
   if (record.norms_published) SendNorms(trainer, record);
@@ -435,11 +410,31 @@ absl::Status Shard::Pull(uint32_t trainer, uint64_t step, const v1::Pull& pull) 
   return absl::OkStatus();
 }
 
+absl::StatusOr<Payload> Shard::ReadState(v1::StatePage& page) {
+  if (page.has_tensor()) return blocks_.ReadPage(*page.mutable_tensor());
+  GW_RETURN_IF_ERROR(rows_.CheckBucket(page.rows().table(), page.rows().bucket()));
+  return rows_.tables().ReadPage(*page.mutable_rows());
+}
+
+absl::Status Shard::WriteState(const v1::StatePage& page, const Payload& payload) {
+  if (page.has_tensor()) return blocks_.WritePage(page.tensor(), payload);
+  GW_RETURN_IF_ERROR(rows_.CheckBucket(page.rows().table(), page.rows().bucket()));
+  return rows_.tables().WritePage(page.rows(), payload);
+}
+
 absl::Status Shard::Answer(uint32_t trainer, const v1::Question& question, const Payload& payload) {
   Message message{.to = trainer};
   v1::Answer& answer = *message.header.mutable_answer();
   answer.set_ticket(question.ticket());
-  if (!question.has_claim()) {
+  if (question.has_read_state()) {
+    *answer.mutable_page() = question.read_state();
+    GW_ASSIGN_OR_RETURN(message.payload, ReadState(*answer.mutable_page()));
+  } else if (question.has_write_state()) {
+    if (writes_[trainer] < question.ticket()) {
+      GW_RETURN_IF_ERROR(WriteState(question.write_state(), payload));
+      writes_[trainer] = question.ticket();
+    }
+  } else if (!question.has_claim()) {
     GW_ASSIGN_OR_RETURN(message.payload, rows_.Answer(question, payload, answer));
   } else if (!program_.relaxed() || rows_.place().pserver != 0) {
     return Invalid("only pserver 0 of a relaxed job has parts to claim");

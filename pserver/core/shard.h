@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "pserver/core/admission.h"
+#include "pserver/core/block_store.h"
 #include "pserver/core/lane.h"
 #include "pserver/core/progress.h"
 #include "pserver/core/row_server.h"
@@ -38,7 +39,7 @@ class Shard {
   Shard(v1::PserverProgram program, const ServerOptions& options);
 
   absl::Status Initialize(const v1::Initialize& initialize, const Payload& payload);
-  bool initialized() const { return uninitialized_ == 0 && rows_.initialized(); }
+  bool initialized() const { return blocks_.initialized() && rows_.initialized(); }
 
   // These need an initialized shard.
   absl::Status Push(uint32_t trainer, uint64_t step, const v1::Push& push, const Payload& payload);
@@ -62,22 +63,10 @@ class Shard {
   const RowServer& rows() const { return rows_; }
 
  private:
-  using Ids = google::protobuf::RepeatedField<uint32_t>;
-
-  struct Block {
-    Floats weights;
-    // The optimizer's state, and how many updates it has seen.
-    std::array<Floats, kMaxSlots> slots;
-    uint64_t updates = 0;
-    // The lanes that have an update for it, by their first trainers. The first one's is under way.
-    std::vector<uint32_t> queue;
-  };
-
   Lane& LaneOf(uint32_t trainer) { return lanes_[program_.relaxed() ? trainer : 0]; }
   const Lane& LaneOf(uint32_t trainer) const { return lanes_[program_.relaxed() ? trainer : 0]; }
-  // Positions in the shard, for a message that has `payload` or, if that is null, none.
-  absl::StatusOr<std::vector<size_t>> Locate(const Ids& ids, const Payload* payload) const;
-  absl::StatusOr<Floats> Receive(size_t index, PayloadReader& reader);
+  absl::StatusOr<Payload> ReadState(v1::StatePage& page);
+  absl::Status WriteState(const v1::StatePage& page, const Payload& payload);
   absl::Status CheckCommit(uint32_t trainer, const v1::Commit& commit) const;
   void OnAllCommitted(Lane& lane);
   void ReleaseRefreshes();
@@ -104,9 +93,12 @@ class Shard {
 
   const v1::PserverProgram program_;
   const uint32_t trainers_;
-  BufferPool pool_;
-  std::vector<Block> blocks_;
-  size_t uninitialized_;
+  BlockStore blocks_;
+  // By block: the lanes that have an update for it, by their first trainers. The first one's is
+  // under way.
+  std::vector<std::vector<uint32_t>> queues_;
+  // By trainer: the ticket of its last write.
+  std::vector<std::optional<uint64_t>> writes_;
   RowServer rows_;
   std::deque<Lane> lanes_;
   Progress progress_;
@@ -114,6 +106,8 @@ class Shard {
   v1::Hyperparameters hyperparameters_;
   // How many updates the tables have had.
   uint64_t row_updates_ = 0;
+  // Of a sync job: those in which somebody has worked.
+  uint64_t sync_steps_ = 0;
   Output output_;
 };
 

@@ -10,9 +10,13 @@ absl::Status Update(Gradients gradients, BufferPool& pool, Task::Item& item) {
   GW_ASSIGN_OR_RETURN(item.new_weights, pool.Take(item.size));
   UpdateBuffers buffers{item.weights.get(), item.new_weights.get(), {}, item.size};
   for (size_t i = 0; i < item.rule.slots(); ++i) {
-    if (!item.slots[i]) {
+    if (const Floats old = item.slots[i]; !old || item.copies_slots) {
       GW_ASSIGN_OR_RETURN(item.slots[i], pool.Take(item.size));
-      std::fill_n(item.slots[i].get(), item.size, 0.0f);
+      if (old) {
+        std::copy_n(old.get(), item.size, item.slots[i].get());
+      } else {
+        std::fill_n(item.slots[i].get(), item.size, 0.0f);
+      }
     }
     buffers.slots[i] = item.slots[i].get();
   }

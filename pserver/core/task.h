@@ -31,6 +31,8 @@ struct Task {
     Floats weights;
     // Those that the rule needs are made if they are null.
     std::array<Floats, kMaxSlots> slots;
+    // Otherwise they are updated in place.
+    bool copies_slots = false;
 
     // Results.
     Floats new_weights;

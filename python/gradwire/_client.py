@@ -1,26 +1,16 @@
 """The pservers for a program that computes its own gradients."""
 
-import os
-import sys
-import weakref
 from collections.abc import Mapping
 from types import TracebackType
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gradwire import _native
-from gradwire._errors import JobError
-from gradwire._specs import Optimizer, Table
+from gradwire._connection import Connection, describe
+from gradwire._rows import WEIGHTS, raw, read_rows
+from gradwire._specs import Optimizer, Table, hyperparameters
 
 Floats = NDArray[np.float32]
-
-_MODES = ["sync", "async", "ssp"]
-
-
-def _raw(array: NDArray[Any]) -> tuple[int, int]:
-    return array.ctypes.data, array.size
 
 
 def _floats(values: ArrayLike, what: str) -> Floats:
@@ -43,38 +33,6 @@ def _ids(ids: ArrayLike) -> NDArray[np.uint64]:
     return array.astype(np.uint64, order="C")
 
 
-class _Connection:
-    """The native client, and the memory that it uses for as long as it lives."""
-
-    def __init__(self, native: _native.Client, values: dict[str, Floats]) -> None:
-        self.native, self.values, self.process = native, values, os.getpid()
-        self.in_flight: list[Floats] = []
-        self.ended = False
-
-    def end(self, error: BaseException | None) -> None:
-        if self.process != os.getpid():
-            self.native.abandon()
-        elif not self.ended:
-            self.ended = True
-            try:
-                if error is None:
-                    self.native.finish()
-            except BaseException as raised:
-                error = raised
-                raise
-            finally:
-                if error is not None:
-                    self.native.abort(f"{type(error).__name__}: {error}")
-
-    def end_with_the_program(self) -> None:
-        self.end(getattr(sys, "last_value", None))
-
-    def __del__(self) -> None:
-        if self.process != os.getpid():
-            self.native.abandon()
-        del self.native
-
-
 class Client:
     """Joins the job that the launcher's variables describe, or with none trains in this process.
 
@@ -93,10 +51,7 @@ class Client:
         staleness: int | None = None,
         seed: int = 0,
     ) -> None:
-        if mode not in _MODES:
-            raise ValueError(f"mode must be sync, async or ssp, not {mode!r}")
-        if staleness is not None and (mode != "ssp" or staleness < 0):
-            raise ValueError("staleness is for the mode ssp, and cannot be negative")
+        job = describe(mode, staleness, seed)
         self._tables = dict(sorted((tables or {}).items()))
         if both := tensors.keys() & self._tables.keys():
             raise ValueError(f"{min(both)!r} is both a tensor and a table")
@@ -108,22 +63,18 @@ class Client:
         self._indices = {
             name: i for names in (values, self._tables) for i, name in enumerate(names)
         }
-        native = _native.Client(
-            _MODES.index(mode),
-            1 if staleness is None else staleness,
-            seed % 2**64,
-            [(name, _raw(array), 0) for name, array in values.items()],
-            [(name, table._text(), i + 1) for i, (name, table) in enumerate(self._tables.items())],
-            self._hyperparameters(),
-        )
-        self.rank: int = native.rank
-        self.world_size: int = native.world_size
-        self._connection = _Connection(native, values)
-        weakref.finalize(self, self._connection.end_with_the_program)
+        for name, array in values.items():
+            job.add_tensor(name, raw(array), 0, f"shape: {list(array.shape)}")
+        for group, (name, table) in enumerate(self._tables.items(), 1):
+            job.add_table(name, table._text(), group, (0, 0), (0, 0))
+        self.rank: int = job.rank
+        self.world_size: int = job.world_size
+        self._values = values
+        self._connection = Connection(job, hyperparameters(self._optimizers, clip_norm), values)
 
     @property
     def step_count(self) -> int:
-        """How many steps this trainer has made."""
+        """How many steps the job has made, or in `async` and `ssp` this trainer."""
         return self._connection.native.steps
 
     def pull(self, name: str, ids: ArrayLike | None = None, *, training: bool = True) -> Floats:
@@ -135,7 +86,7 @@ class Client:
             return self._tensor(name).copy()
         keys = _ids(ids)
         rows = np.empty((*keys.shape, self._table(name).width), np.float32)
-        self._native().pull_rows(self._indices[name], _raw(keys), _raw(rows), training)
+        self._connection.native.pull_rows(self._indices[name], raw(keys), raw(rows), training)
         return rows
 
     def push(self, name: str, gradient: ArrayLike, ids: ArrayLike | None = None) -> None:
@@ -143,35 +94,30 @@ class Client:
 
         A tensor's second gradient replaces its first, and a table's are all added up.
         """
-        native, given = self._native(), _floats(gradient, "a gradient")
+        native, given = self._connection.native, _floats(gradient, "a gradient")
         keys = None if ids is None else _ids(ids)
         shape = self._tensor(name).shape if keys is None else (*keys.shape, self._table(name).width)
         if given.shape != shape:
             raise ValueError(f"the gradient of {name!r} has the shape {given.shape}, not {shape}")
         if keys is None:
-            self._connection.in_flight.append(given)
-            native.push(self._indices[name], _raw(given))
+            self._connection.push(self._indices[name], raw(given), given)
         else:
-            native.push_rows(self._indices[name], _raw(keys), _raw(given))
+            native.push_rows(self._indices[name], raw(keys), raw(given))
 
     def wait(self, samples: float = 1) -> None:
         """Ends the step. In sync mode, the trainers' gradients are averaged by their `samples`."""
-        native = self._native()
-        native.set_hyperparameters(self._hyperparameters())
-        native.wait(samples)
-        self._connection.in_flight.clear()
+        self._connection.set_hyperparameters(hyperparameters(self._optimizers, self.clip_norm))
+        self._connection.wait(samples)
 
     def catch_up(self) -> None:
-        """In `async` and `ssp`, fetches the tensors once no trainer is behind this one."""
-        self._native().catch_up()
+        """Waits for the trainers that have more steps to make, and fetches the tensors."""
+        self._connection.native.catch_up()
 
     def export(self, name: str) -> tuple[NDArray[np.uint64], Floats]:
         """All of a table's ids in order, and their rows."""
         width = self._table(name).width
-        id_bytes, row_bytes = self._native().export(self._indices[name])
-        ids = np.frombuffer(id_bytes, np.uint64)
-        order = ids.argsort()
-        return ids[order], np.frombuffer(row_bytes, np.float32).reshape(-1, width)[order]
+        rows = read_rows(self._connection.native, self._indices[name], WEIGHTS)
+        return rows.ids, rows.records.reshape(-1, width)
 
     def close(self) -> None:
         """Returns when every trainer has finished. The tensors can still be pulled afterwards."""
@@ -186,22 +132,12 @@ class Client:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        succeeded = isinstance(error, SystemExit) and not error.code
-        self._connection.end(None if succeeded else error)
-
-    def _native(self) -> _native.Client:
-        if self._connection.process != os.getpid():
-            raise JobError("a client cannot be used in a forked process")
-        return self._connection.native
-
-    def _hyperparameters(self) -> str:
-        groups = " ".join(optimizer._text() for optimizer in self._optimizers)
-        return f"{groups} average: true clip_norm: {float(self.clip_norm)!r}"
+        self._connection.end(error)
 
     def _tensor(self, name: str) -> Floats:
-        if name not in self._connection.values:
+        if name not in self._values:
             raise KeyError(f"{name!r} is a table, and needs ids" if name in self._tables else name)
-        return self._connection.values[name]
+        return self._values[name]
 
     def _table(self, name: str) -> Table:
         if name not in self._tables:

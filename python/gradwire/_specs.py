@@ -1,5 +1,6 @@
 """Optimizers and tables, as proto/plan.proto and proto/program.proto describe them."""
 
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 
 
@@ -75,6 +76,11 @@ class Ftrl(Optimizer):
 
     def _kind(self) -> tuple[str, str]:
         return "ftrl", _fields(l1=self.l1, l2=self.l2, beta=self.beta)
+
+
+def hyperparameters(optimizers: Iterable[Optimizer], clip_norm: float | None) -> str:
+    groups = " ".join(optimizer._text() for optimizer in optimizers)
+    return f"{groups} average: true {_fields(clip_norm=clip_norm or 0)}"
 
 
 @dataclass(frozen=True)

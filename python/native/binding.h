@@ -5,8 +5,17 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "absl/types/span.h"
 
 namespace gradwire {
+
+// An address and a number of elements.
+using RawSpan = std::pair<uintptr_t, size_t>;
+
+template <typename T>
+absl::Span<T> SpanOf(RawSpan raw) {
+  return {reinterpret_cast<T*>(raw.first), raw.second};
+}
 
 // Raises the status's message as a Python exception of this type.
 [[noreturn]] inline void RaiseAs(const pybind11::handle& type, const absl::Status& status) {
@@ -20,5 +29,6 @@ inline pybind11::object ErrorType(const char* name) {
 }
 
 void BindClient(pybind11::module_& module);
+void BindMemory(pybind11::module_& module);
 
 }  // namespace gradwire

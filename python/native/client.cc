@@ -1,7 +1,5 @@
-// gradwire._native.Client. Hyperparameters and tables arrive in protobuf's text format, so the
-// package needs no protobuf of its own.
-
-#include "gradwire/client.h"
+// gradwire._native.Client. Hyperparameters, tensors and tables are described in protobuf's text
+// format, so the package needs no protobuf of its own.
 
 #include <google/protobuf/text_format.h>
 #include <pybind11/stl.h>
@@ -10,22 +8,15 @@
 #include <future>
 
 #include "common/base/fingerprint.h"
-#include "common/base/status.h"
 #include "common/base/thread_pool.h"
 #include "python/native/binding.h"
+#include "trainer/api/client_core.h"
+#include "trainer/client/whole_state.h"
 
 namespace gradwire {
 namespace {
 
 namespace py = pybind11;
-
-// An address and a number of elements.
-using RawSpan = std::pair<uintptr_t, size_t>;
-
-template <typename T>
-absl::Span<T> SpanOf(RawSpan raw) {
-  return {reinterpret_cast<T*>(raw.first), raw.second};
-}
 
 void CheckArguments(const absl::Status& status) {
   if (!status.ok()) RaiseAs(PyExc_ValueError, status);
@@ -38,38 +29,53 @@ Message Parse(const std::string& text) {
   throw py::value_error("a value is out of range in: " + text);
 }
 
+ClientOptions OptionsFromEnvironment() {
+  absl::StatusOr<ClientOptions> options = ClientOptions::FromEnvironment();
+  CheckArguments(options.status());
+  return *options;
+}
+
+// What a client is made with.
+struct Description {
+  void AddTensor(const std::string& name, RawSpan values, uint32_t group, const std::string& text) {
+    model.tensors.push_back({name, SpanOf<float>(values), group});
+    details.tensors.push_back(Parse<v1::TensorSpec>(text));
+  }
+
+  void AddTable(const std::string& name, const std::string& text, uint32_t group, RawSpan ids,
+                RawSpan rows) {
+    details.rows.push_back(
+        {uint32_t(model.tables.size()), SpanOf<const uint64_t>(ids), SpanOf<const float>(rows)});
+    model.tables.push_back({Parse<v1::Table>(text), group});
+    model.tables.back().table.set_name(name);
+  }
+
+  void AddSetting(const std::string& name, const std::string& value) {
+    details.settings.emplace_back().set_name(name);
+    details.settings.back().set_value(value);
+  }
+
+  ClientOptions options = OptionsFromEnvironment();
+  ClientModel model;
+  ClientCore::Details details;
+};
+
 class PythonClient {
  public:
-  using Tensor = std::tuple<std::string, RawSpan, uint32_t>;
-  using Table = std::tuple<std::string, std::string, uint32_t>;
-
-  PythonClient(int mode, uint64_t staleness, uint64_t seed, const std::vector<Tensor>& tensors,
-               const std::vector<Table>& tables, const std::string& hyperparameters) {
-    absl::StatusOr<ClientOptions> options = ClientOptions::FromEnvironment();
-    CheckArguments(options.status());
-    options->mode = static_cast<ClientOptions::Mode>(mode);
-    options->staleness = staleness;
-    options->seed = seed;
-    options->interruption = [this] {
+  PythonClient(Description given, const std::string& hyperparameters, const std::string& address) {
+    given.options.interruption = [this] {
       return interrupted_ ? absl::CancelledError("it was interrupted") : absl::OkStatus();
     };
-    rank = options->trainer;
-    world_size = options->trainers;
-    ClientModel model{.hyperparameters = Parse<v1::Hyperparameters>(hyperparameters)};
-    for (const auto& [name, values, group] : tensors) {
-      model.tensors.push_back({name, SpanOf<float>(values), group});
-    }
-    for (const auto& [name, text, group] : tables) {
-      model.tables.push_back({Parse<v1::Table>(text), group});
-      model.tables.back().table.set_name(name);
-    }
+    given.model.hyperparameters = Parse<v1::Hyperparameters>(hyperparameters);
+    given.details.address = address;
     Call([&] {
-      GW_ASSIGN_OR_RETURN(client_, Client::Connect(*options, std::move(model)));
+      GW_ASSIGN_OR_RETURN(core_, ClientCore::Connect(given.options, std::move(given.model),
+                                                     std::move(given.details)));
       return absl::OkStatus();
     });
   }
 
-  Client& client() const { return *client_; }
+  ClientCore* operator->() const { return core_.get(); }
 
   // On another thread, so that this one can run Python's signal handlers. If one raises, the job
   // fails.
@@ -88,68 +94,169 @@ class PythonClient {
     Check(result.get());
   }
 
+  // The same, for a call that has a result.
+  template <typename Use>
+  auto Ask(const Use& use) {
+    std::decay_t<decltype(*use(std::declval<ParameterStore&>()))> result{};
+    Tell([&](ParameterStore& store) {
+      GW_ASSIGN_OR_RETURN(result, use(store));
+      return absl::OkStatus();
+    });
+    return result;
+  }
+
+  void Tell(const std::function<absl::Status(ParameterStore&)>& use) {
+    Call([&] { return core_->UseStore(use); });
+  }
+
   void Check(const absl::Status& status) const {
-    const bool own_fault = absl::IsInvalidArgument(status) && (!client_ || !client_->failed());
+    const bool own_fault = absl::IsInvalidArgument(status) && (!core_ || !core_->failed());
     if (own_fault) CheckArguments(status);
     if (!status.ok()) RaiseAs(ErrorType("JobError"), status);
   }
 
-  int rank = 0;
-  int world_size = 1;
-
  private:
   std::atomic<bool> interrupted_ = false;
-  std::unique_ptr<Client> client_;
+  std::unique_ptr<ClientCore> core_;
   ThreadPool thread_{1};
 };
 
-py::tuple Export(PythonClient& self, size_t table) {
-  std::string ids, rows;
-  self.Call([&] {
-    return self.client().ForEachRow(table, [&](auto some_ids, auto some_rows) {
-      ids.append(AsBytes(some_ids).data(), AsBytes(some_ids).size());
-      rows.append(AsBytes(some_rows).data(), AsBytes(some_rows).size());
-    });
-  });
-  return py::make_tuple(py::bytearray(ids), py::bytearray(rows));
+using Self = PythonClient;
+
+Plane PlaneOf(Self& self, uint32_t tensor, uint32_t plane, RawSpan values, bool may_be_empty) {
+  GW_CHECK(values.second == self->values(tensor).size() || (may_be_empty && values.second == 0));
+  return {tensor, plane, SpanOf<float>(values)};
+}
+
+template <typename T>
+py::bytearray BytesOf(RawVector<T> values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
+}
+
+template <typename T>
+RawVector<T> CopyOf(RawSpan raw) {
+  const absl::Span<const T> values = SpanOf<const T>(raw);
+  return {values.begin(), values.end()};
+}
+
+py::tuple ReadRows(Self& self, const std::string& text) {
+  const auto header = Parse<v1::RowPage>(text);
+  self.Check(self->CheckTable(header.table()));
+  RowPage whole = self.Ask([&](auto& store) { return ReadTable(store, self->plan(), header); });
+  return py::make_tuple(BytesOf(std::move(whole.ids)), BytesOf(std::move(whole.ages)),
+                        BytesOf(std::move(whole.records)), whole.header.updates());
+}
+
+void WriteRows(Self& self, const std::string& text, RawSpan ids, RawSpan ages, RawSpan records) {
+  const RowPage whole{Parse<v1::RowPage>(text), CopyOf<uint64_t>(ids), CopyOf<uint64_t>(ages),
+                      CopyOf<float>(records)};
+  self.Check(self->CheckTable(whole.header.table()));
+  const v1::TableSpec& spec = self->plan().trainer().tables(whole.header.table());
+  if (ages.second != ids.second * whole.header.training() ||
+      records.second != ids.second * RowPage::RecordSize(whole.header, spec)) {
+    throw py::value_error("the state of table " + spec.name() +
+                          " does not fit its ids, width and optimizer");
+  }
+  self.Tell([&](auto& store) { return WriteTable(store, self->plan(), whole); });
+}
+
+void BindDescription(py::module_& module) {
+  using D = Description;
+  py::class_<D>(module, "Description")
+      .def(py::init([](int mode, uint64_t staleness, uint64_t seed, int threads) {
+        D made;
+        made.options.mode = static_cast<ClientOptions::Mode>(mode);
+        made.options.staleness = staleness;
+        made.options.seed = seed;
+        made.options.threads = threads;
+        return made;
+      }))
+      .def_property_readonly("rank", [](const D& d) { return d.options.trainer; })
+      .def_property_readonly("world_size", [](const D& d) { return d.options.trainers; })
+      .def_property_readonly("endpoints", [](const D& d) { return d.options.endpoints; })
+      .def("add_tensor", &D::AddTensor)
+      .def("add_table", &D::AddTable)
+      .def("add_setting", &D::AddSetting);
+}
+
+void BindSteps(py::class_<Self>& client) {
+  client.def_property_readonly("steps", [](const Self& self) { return self->steps(); })
+      .def_property_readonly("totals",
+                             [](const Self& self) {
+                               return std::pair(self->totals().weight(), self->totals().loss_sum());
+                             })
+      .def("push",
+           [](Self& self, size_t tensor, RawSpan gradient) {
+             self.Check(self->Push(tensor, SpanOf<const float>(gradient)));
+           })
+      .def("withdraw", [](Self& self, size_t tensor) { self->Withdraw(tensor); })
+      .def("push_rows",
+           [](Self& self, size_t table, RawSpan ids, RawSpan gradients) {
+             self.Check(self->PushRows(table, SpanOf<const uint64_t>(ids),
+                                       SpanOf<const float>(gradients)));
+           })
+      .def("pull_rows",
+           [](Self& self, size_t table, RawSpan ids, RawSpan values, bool training) {
+             self.Call([&] {
+               return self->PullRows(table, SpanOf<const uint64_t>(ids), SpanOf<float>(values),
+                                     training);
+             });
+           })
+      .def("set_hyperparameters",
+           [](Self& self, const std::string& text) {
+             CheckArguments(self->SetHyperparameters(Parse<v1::Hyperparameters>(text)));
+           })
+      .def("wait", [](Self& self, float weight,
+                      double loss) { self.Call([&] { return self->Wait(weight, loss); }); })
+      .def("sit_out",
+           [](Self& self, bool finished) {
+             bool again = false;
+             self.Call([&] {
+               GW_ASSIGN_OR_RETURN(
+                   again, self->SitOut(finished ? v1::ACTIVITY_FINISHED : v1::ACTIVITY_WAITING));
+               return absl::OkStatus();
+             });
+             return again;
+           })
+      .def("take_changed", [](Self& self) { return self->TakeChanged(); })
+      .def("catch_up", [](Self& self) { self.Call([&] { return self->CatchUp(); }); });
+}
+
+void BindState(py::class_<Self>& client) {
+  client
+      .def("read_plane",
+           [](Self& self, uint32_t tensor, uint32_t index, RawSpan values) {
+             const Plane plane = PlaneOf(self, tensor, index, values, false);
+             return self.Ask([&](auto& store) { return ReadPlane(store, self->plan(), plane); });
+           })
+      .def(
+          "write_plane",
+          [](Self& self, uint32_t tensor, uint32_t index, RawSpan values,
+             std::optional<uint64_t> updates) {
+            const Plane plane = PlaneOf(self, tensor, index, values, true);
+            self.Tell([&](auto& store) { return WritePlane(store, self->plan(), plane, updates); });
+          })
+      .def("read_rows", ReadRows)
+      .def("write_rows", WriteRows);
 }
 
 }  // namespace
 
 void BindClient(py::module_& module) {
-  using Self = PythonClient;
-  py::class_<Self>(module, "Client")
-      .def(py::init<int, uint64_t, uint64_t, const std::vector<Self::Tensor>&,
-                    const std::vector<Self::Table>&, const std::string&>())
-      .def_readonly("rank", &Self::rank)
-      .def_readonly("world_size", &Self::world_size)
-      .def_property_readonly("steps", [](const Self& self) { return self.client().steps(); })
-      .def("push",
-           [](Self& self, size_t tensor, RawSpan gradient) {
-             self.Check(self.client().Push(tensor, SpanOf<const float>(gradient)));
-           })
-      .def("push_rows",
-           [](Self& self, size_t table, RawSpan ids, RawSpan gradients) {
-             self.Check(self.client().PushRows(table, SpanOf<const uint64_t>(ids),
-                                               SpanOf<const float>(gradients)));
-           })
-      .def("pull_rows",
-           [](Self& self, size_t table, RawSpan ids, RawSpan values, bool training) {
-             self.Call([&] {
-               return self.client().PullRows(table, SpanOf<const uint64_t>(ids),
-                                             SpanOf<float>(values), training);
+  BindDescription(module);
+  py::class_<Self> client(module, "Client");
+  BindSteps(client);
+  BindState(client);
+  client.def(py::init<Description, const std::string&, const std::string&>())
+      .def("addresses",
+           [](Self& self) {
+             return self.Ask([](auto& store) {
+               return absl::StatusOr<std::vector<std::string>>(store.Addresses());
              });
            })
-      .def("set_hyperparameters",
-           [](Self& self, const std::string& text) {
-             CheckArguments(self.client().SetHyperparameters(Parse<v1::Hyperparameters>(text)));
-           })
-      .def("wait",
-           [](Self& self, float weight) { self.Call([&] { return self.client().Wait(weight); }); })
-      .def("catch_up", [](Self& self) { self.Call([&] { return self.client().CatchUp(); }); })
-      .def("export", Export)
-      .def("finish", [](Self& self) { self.Call([&] { return self.client().Finish(); }); })
-      .def("abort", [](Self& self, const std::string& reason) { self.client().Abort(reason); })
+      .def("finish", [](Self& self) { self.Call([&] { return self->Finish(); }); })
+      .def("abort",
+           [](Self& self, const std::string& reason) { self->Abort(absl::CancelledError(reason)); })
       // A forked child has the memory but not the threads, so it must never destroy it.
       .def("abandon", [](const py::object& self) { self.inc_ref(); });
 }

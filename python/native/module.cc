@@ -131,6 +131,7 @@ PYBIND11_MODULE(_native, module) {
   // A message that does not parse is reported as an error.
   google::protobuf::SetLogHandler(nullptr);
   BindClient(module);
+  BindMemory(module);
 
   py::class_<Options>(module, "Options")
       .def_static("from_environment", [] { return Unwrap(Options::FromEnvironment()); })

@@ -124,7 +124,6 @@ def test_a_forked_child_raises_and_the_parent_trains_on_and_finishes_at_exit(scr
         ("raise OSError('disk on fire')", "trainer 1: OSError: disk on fire"),
         ("client.push('w', [np.nan])", "trainer 1's gradient of w is NaN or infinite at step 2"),
         ("optimizer.lr = 2", "the trainers disagree at step 2"),
-        ("sys.exit()", "trainer 1 has finished, but trainer 0 began step 2"),
     ],
 )
 def test_one_trainers_fault_is_named_on_the_other(scripts, fault, message):
@@ -141,6 +140,22 @@ def test_one_trainers_fault_is_named_on_the_other(scripts, fault, message):
     scripts.cluster.pserver(0)
     first, _ = scripts.ranks(2, source, GRADWIRE_ENDPOINTS=scripts.cluster.endpoints[0])
     first.expect(1, "JobError", message)
+
+
+def test_trainers_with_less_data_sit_out(scripts):
+    source = """
+    import gradwire
+    with gradwire.Client({"w": [0]}, gradwire.SGD(1)) as client:
+        for _ in range(2):
+            for _ in range([3, 0, 5][client.rank]):
+                client.push("w", [-1 - client.rank])
+                client.wait()
+            if client.rank < 2:
+                client.catch_up()
+    print("ended", client.step_count, client.pull("w"))
+    """
+    # Steps 1 to 3 add 2, steps 4 to 10 add 3, and only then has trainer 0 a second turn.
+    assert launch(scripts, 2, 3, source).expect(0).out.count("ended 13 [30.]") == 3
 
 
 def test_ctrl_c_ends_a_wait(scripts):

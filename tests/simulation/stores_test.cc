@@ -35,8 +35,8 @@ void Train(const Scenario& scenario, uint32_t trainer, ParameterStore& store, Te
       if (!scenario.IsAbsent(trainer, step, t)) store.Push(t, gradients[t].data());
     }
     if (step % 2 == 1) store.Commit(scenario.CommitOf(trainer, step));
-    // Each block is announced once, with its new values in place.
-    Tensors announced = gradients;
+    // Each block that changes is announced once, with its new values in place.
+    Tensors announced = scenario.versions[step - 1];
     int count = 0;
     const auto copy = [&](const v1::Block& block) {
       const auto first = weights[block.tensor()].begin() + block.offset();
@@ -47,7 +47,7 @@ void Train(const Scenario& scenario, uint32_t trainer, ParameterStore& store, Te
     const auto totals = store.AwaitStep(listens ? ParameterStore::OnBlock(copy) : nullptr);
     ASSERT_OK(totals);
     EXPECT_TRUE(!listens ||
-                (announced == weights && count == scenario.plan.trainer().blocks_size()));
+                (announced == weights && count <= scenario.plan.trainer().blocks_size()));
     EXPECT_EQ(totals->loss_sum(), scenario.totals[step].loss_sum());
     EXPECT_TRUE(weights == scenario.versions[step]) << "step " << step;
   }

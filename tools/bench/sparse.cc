@@ -49,11 +49,7 @@ class Worker {
   // For the next step.
   absl::Status Prepare(const Ids& ids) {
     Prepared& next = prepared_[1 - current_];
-    next.positions.resize(ids.size());
-    next.distinct.Clear();
-    next.distinct.Add(ids, next.positions.data());
-    next.distinct.SortByBucket();
-    next.distinct.Renumber(absl::MakeSpan(next.positions));
+    next.distinct.Index(ids, next.positions);
     return reads_ahead_ ? Read(next) : absl::OkStatus();
   }
 

@@ -40,9 +40,11 @@ absl::StatusOr<RunResult> RunOnce(Keeper& keeper, LaunchOptions launch, const st
   GW_RETURN_IF_ERROR(Launch(keeper, launch));
   absl::StatusOr<RunResult> result = ReadRunResult(folder);
   if (!absl::IsNotFound(result.status())) return result;
-  return Invalid(
-      launch.command[0], " left no results; it must call gradwire::TrainerMain, or write ",
-      env::kCompareMetricsFile, " and ", env::kCompareModelFile, " into $", env::kCompareDir);
+  return Invalid(launch.command[0],
+                 " left no results; it must use gradwire::TrainerMain or "
+                 "gradwire.torch.DistributedOptimizer, or write ",
+                 env::kCompareMetricsFile, " and ", env::kCompareModelFile, " into $",
+                 env::kCompareDir);
 }
 
 absl::StatusOr<Comparison> RunBoth(Keeper& keeper, const CompareFlags& flags,

@@ -12,9 +12,9 @@
 namespace gradwire {
 namespace {
 
-absl::StatusOr<std::map<int64_t, double>> ReadLosses(const std::string& path) {
+absl::StatusOr<decltype(RunResult::losses)> ReadLosses(const std::string& path) {
   GW_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
-  std::map<int64_t, double> losses;
+  decltype(RunResult::losses) losses;
   int number = 0;
   for (const absl::string_view line : absl::StrSplit(text, '\n')) {
     ++number;
@@ -22,9 +22,10 @@ absl::StatusOr<std::map<int64_t, double>> ReadLosses(const std::string& path) {
     try {
       const auto record = nlohmann::json::parse(line.begin(), line.end());
       if (record.at("event") != "step") continue;
-      const auto& loss = record.at("loss");
       // A step that is replayed appears again, and its last line stands.
-      losses[record.at("step").get<int64_t>()] = loss.is_null() ? NAN : loss.get<double>();
+      std::optional<double>& last = losses[record.at("step").get<int64_t>()];
+      const auto loss = record.find("loss");
+      if (loss != record.end()) last = loss->is_null() ? NAN : loss->get<double>();
     } catch (const nlohmann::json::exception& error) {
       return Invalid(path, ":", number, ": ", Printable(error.what()));
     }
@@ -83,8 +84,8 @@ absl::StatusOr<Comparison> Compare(const RunResult& local, const RunResult& dist
     return Refused("the runs have no tensor to compare");
   Comparison comparison{.delta = delta};
   for (const auto& [step, loss] : local.losses) {
-    const double other = distributed.losses.at(step);
-    comparison.steps.push_back({step, loss, other, Difference(loss, other)});
+    const std::optional<double> other = distributed.losses.at(step);
+    if (loss && other) comparison.steps.push_back({step, *loss, *other, Difference(*loss, *other)});
   }
   for (const auto& [name, tensor] : local.weights) {
     const Tensor& other = distributed.weights.at(name);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,8 +11,8 @@ namespace gradwire {
 
 // What one run left behind.
 struct RunResult {
-  // By step.
-  std::map<int64_t, double> losses;
+  // By step. A script need not give them.
+  std::map<int64_t, std::optional<double>> losses;
   std::map<std::string, Tensor> weights;
   SavedTables tables;
 };
@@ -34,7 +35,7 @@ struct Comparison {
     double difference;
   };
 
-  // Neither is empty.
+  // There are tensors, but there are no steps if the runs gave no losses.
   std::vector<Step> steps;
   std::vector<Weights> tensors;
   double delta = 0;
@@ -42,11 +43,12 @@ struct Comparison {
   const Step& worst_step() const;
   const Weights& worst_tensor() const;
   bool passed() const {
-    return worst_step().difference <= delta && worst_tensor().difference <= delta;
+    return (steps.empty() || worst_step().difference <= delta) &&
+           worst_tensor().difference <= delta;
   }
 };
 
-// Fails if the runs do not have the same steps and tensors, or have none.
+// Fails if the runs do not have the same steps and tensors, or have made no step.
 absl::StatusOr<Comparison> Compare(const RunResult& local, const RunResult& distributed,
                                    double delta);
 

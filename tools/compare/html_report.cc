@@ -154,26 +154,33 @@ std::string DifferenceCell(double difference, double delta) {
 
 std::string HtmlReport(const Comparison& comparison, const std::string& command) {
   std::string page = kHead;
+  const bool has_losses = !comparison.steps.empty();
   absl::StrAppendFormat(
       &page,
-      "<p><code>%s</code></p>\n<p class=\"verdict%s\"><b>%s.</b><br>The largest difference is %.1e "
-      "in the loss, at step %d, and %.1e in the weights, in <code>%s</code>.</p>\n",
+      "<p><code>%s</code></p>\n<p class=\"verdict%s\"><b>%s.</b><br>The largest difference is "
+      "%s%.1e in the weights, in <code>%s</code>.</p>\n",
       Escape(command), comparison.passed() ? "" : " fail", Verdict(comparison),
-      comparison.worst_step().difference, comparison.worst_step().step,
+      has_losses ? absl::StrFormat("%.1e in the loss, at step %d, and ",
+                                   comparison.worst_step().difference, comparison.worst_step().step)
+                 : "",
       comparison.worst_tensor().difference, Escape(comparison.worst_tensor().name));
-  absl::StrAppend(&page,
-                  "<h2>Loss</h2>\n<p><b class=\"local\">&#9473;&#9473; local</b> &emsp;"
-                  "<b class=\"distributed\">&#9549;&#9549; distributed</b></p>\n",
-                  LossChart(comparison.steps),
-                  "<h2>Difference in loss</h2>\n<p>The dashed line is the limit. Equal losses are "
-                  "drawn on the axis.</p>\n",
-                  DifferenceChart(comparison));
+  if (has_losses) {
+    absl::StrAppend(
+        &page,
+        "<h2>Loss</h2>\n<p><b class=\"local\">&#9473;&#9473; local</b> &emsp;"
+        "<b class=\"distributed\">&#9549;&#9549; distributed</b></p>\n",
+        LossChart(comparison.steps),
+        "<h2>Difference in loss</h2>\n<p>The dashed line is the limit. Equal losses are "
+        "drawn on the axis.</p>\n",
+        DifferenceChart(comparison));
+  }
 
   page += "<h2>Final weights</h2>\n<table><tr><th>Tensor<th>Shape<th>Largest difference\n";
   for (const Comparison::Weights& tensor : comparison.tensors) {
     absl::StrAppend(&page, "<tr><td>", Escape(tensor.name), "<td>", FormatShape(tensor.shape),
                     DifferenceCell(tensor.difference, comparison.delta));
   }
+  if (!has_losses) return page + "</table>\n</html>\n";
   page += "</table>\n<h2>Steps</h2>\n<table><tr><th>Step<th>Local<th>Distributed<th>Difference\n";
   for (const Comparison::Step& step : comparison.steps) {
     absl::StrAppendFormat(&page, "<tr><td>%d<td>%.7f<td>%.7f%s", step.step, step.local,

@@ -14,6 +14,8 @@
 
 namespace gradwire {
 
+class ClientCore;
+
 struct ClientOptions {
   enum Mode { kSync, kAsync, kSsp };
 
@@ -34,6 +36,8 @@ struct ClientOptions {
 
   // Polled from another thread while there are pservers. An error fails the job.
   std::function<absl::Status()> interruption;
+  // For the updates, if there are no pservers.
+  int threads = 1;
 };
 
 // What is trained. Each `group` is an index into the hyperparameters' optimizers.
@@ -85,28 +89,28 @@ class Client {
   // Ends the step, and returns when the tensors have their new values. `weight` is as in
   // Hyperparameters.average. What no trainer has pushed stays as it is.
   absl::Status Wait(float weight = 1);
-  // This trainer's.
+  // The job's in sync mode, and otherwise this trainer's.
   uint64_t steps() const;
 
   // Calls `visit` with all the ids and rows of a table, a page at a time.
   using VisitRows = std::function<void(absl::Span<const uint64_t>, absl::Span<const float>)>;
   absl::Status ForEachRow(size_t table, const VisitRows& visit);
 
-  // In a relaxed mode, fetches the tensors once every trainer has finished or made as many steps as
-  // this one. In sync mode it has nothing to do.
+  // In sync mode, sits out the others' steps until each of them has called this too or finished. In
+  // a relaxed mode, waits until each has finished or made as many steps as this one. Either way the
+  // tensors are then up to date.
   absl::Status CatchUp();
 
-  // Returns once every trainer has finished.
+  // Returns once every trainer has finished. In sync mode it sits out their further steps.
   absl::Status Finish();
   // Fails the job, and tells the others why.
   void Abort(const std::string& reason);
   bool failed() const;
 
  private:
-  class Impl;
-  explicit Client(std::unique_ptr<Impl> impl);
+  explicit Client(std::unique_ptr<ClientCore> core);
 
-  const std::unique_ptr<Impl> impl_;
+  const std::unique_ptr<ClientCore> core_;
 };
 
 }  // namespace gradwire

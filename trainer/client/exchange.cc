@@ -102,7 +102,8 @@ void Exchange::AddRowPush(uint32_t pserver, Messages& messages) const {
 Exchange::Messages Exchange::Commit(v1::Commit commit) {
   OpenStepIfComplete();
   GW_CHECK(step_ > 0 && !commit_);
-  for (size_t i = 0; commit.has_refresh() && i < tensors_.size(); ++i) commit.add_absent(i);
+  const bool rests = commit.has_refresh() || commit.activity() != v1::ACTIVITY_WORKING;
+  for (size_t i = 0; rests && i < tensors_.size(); ++i) commit.add_absent(i);
   for (const uint32_t index : commit.absent()) {
     Tensor& tensor = tensors_[index];
     if (!std::exchange(tensor.absent, true) && tensor.gradient == nullptr) --unsettled_;
@@ -146,19 +147,23 @@ bool Exchange::Released(const Tensor& tensor) const {
   return step_ == 0 || (commit_ && (tensor.absent || tensor.gradient != nullptr));
 }
 
+absl::Status Exchange::CheckExpected(uint32_t pserver, uint32_t id) const {
+  if (id >= landed_.size() || BlockOf(id).pserver() != pserver) {
+    return Invalid("block ", id, " is not its own");
+  }
+  if (Released(tensors_[BlockOf(id).tensor()])) return absl::OkStatus();
+  return Invalid("block ", id, " came before its gradient was sent");
+}
+
 absl::Status Exchange::ReceiveValues(uint32_t pserver, uint64_t step, const v1::Values& values,
                                      const Payload& payload) {
   if (step < step_) return absl::OkStatus();
   if (step > step_ || (step > 0 && !commit_))
     return Invalid("values of step ", step, " came early");
   size_t bytes = 0;
+  for (const uint32_t id : values.unchanged()) GW_RETURN_IF_ERROR(CheckExpected(pserver, id));
   for (const uint32_t id : values.blocks()) {
-    if (id >= landed_.size() || BlockOf(id).pserver() != pserver) {
-      return Invalid("block ", id, " is not its own");
-    }
-    if (!Released(tensors_[BlockOf(id).tensor()])) {
-      return Invalid("block ", id, " came before its gradient was sent");
-    }
+    GW_RETURN_IF_ERROR(CheckExpected(pserver, id));
     bytes += BlockOf(id).size() * sizeof(float);
   }
   if (bytes != payload.size()) {
@@ -176,6 +181,10 @@ absl::Status Exchange::ReceiveValues(uint32_t pserver, uint64_t step, const v1::
     landed_[id] = true;
     arrivals_.push_back(&block);
     --missing_;
+  }
+  for (const uint32_t id : values.unchanged()) {
+    missing_ -= !landed_[id];
+    landed_[id] = true;
   }
   if (values.has_totals() && !std::exchange(shards_[pserver].has_totals, true)) {
     const uint64_t complete = std::min(totals_.complete_steps(), values.totals().complete_steps());

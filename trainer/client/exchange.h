@@ -45,7 +45,7 @@ class Exchange {
   // The blocks and totals that are still to come.
   size_t missing() const { return missing_; }
   bool complete() const { return missing_ == 0; }
-  // The step's blocks that have come since the last call, in that order.
+  // The step's changed blocks that have come since the last call, in that order.
   std::vector<const v1::Block*> TakeArrivals() { return std::exchange(arrivals_, {}); }
   // Of a complete step.
   const v1::StepTotals& totals() const { return totals_; }
@@ -80,6 +80,7 @@ class Exchange {
   void FlushPushes(Messages& messages);
   // Whether the trainer has let go of the tensor for this step.
   bool Released(const Tensor& tensor) const;
+  absl::Status CheckExpected(uint32_t pserver, uint32_t id) const;
 
   const v1::Plan plan_;
   std::vector<Tensor> tensors_;

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <numeric>
 
+#include "common/base/fingerprint.h"
 #include "common/base/machine.h"
 #include "common/base/thread_pool.h"
 #include "common/optimizer/hyperparameters.h"
+#include "common/plan/tensor_page.h"
 #include "common/table/table_set.h"
 #include "common/tensor/host_memory.h"
 
@@ -45,10 +47,14 @@ class LocalStore : public ParameterStore {
     ++step_;
     if (status_.ok()) status_ = Update();
     GW_RETURN_IF_ERROR(status_);
-    if (on_block) std::for_each(program_.blocks().begin(), program_.blocks().end(), on_block);
+    for (const v1::Block& block : program_.blocks()) {
+      if (on_block && tensors_[block.tensor()].gradient != nullptr) on_block(block);
+    }
     v1::StepTotals totals;
     totals.set_loss_sum(commit_.loss_sum());
     totals.set_samples(commit_.samples());
+    totals.set_weight(commit_.weight());
+    totals.set_complete_steps(step_);
     return totals;
   }
 
@@ -65,10 +71,44 @@ class LocalStore : public ParameterStore {
     GW_RETURN_IF_ERROR(status_);
     return std::vector<std::vector<v1::TableCount>>{tables_.Count()};
   }
+
+  absl::StatusOr<Payload> ReadState(v1::StatePage& wanted) override {
+    GW_RETURN_IF_ERROR(status_);
+    if (wanted.has_rows()) return tables_.ReadPage(*wanted.mutable_rows());
+    v1::TensorPage& page = *wanted.mutable_tensor();
+    GW_RETURN_IF_ERROR(LocatePage(program_.blocks(), page, nullptr).status());
+    const Tensor& tensor = tensors_[page.tensor()];
+    const float* values = tensor.plane(page.plane());
+    page.set_updates(tensor.updates);
+    page.set_zeros(values == nullptr);
+    Payload payload;
+    if (values) payload.AppendCopy(AsBytes(absl::MakeSpan(values + page.offset(), page.size())));
+    return payload;
+  }
+
+  absl::Status WriteState(const v1::StatePage& given, Payload payload) override {
+    GW_RETURN_IF_ERROR(status_);
+    if (given.has_rows()) return tables_.WritePage(given.rows(), payload);
+    const v1::TensorPage& page = given.tensor();
+    GW_RETURN_IF_ERROR(LocatePage(program_.blocks(), page, &payload).status());
+    Tensor& tensor = tensors_[page.tensor()];
+    if (page.has_updates()) tensor.updates = page.updates();
+    if (tensor.plane(page.plane()) == nullptr) {
+      if (page.zeros()) return absl::OkStatus();
+      GW_ASSIGN_OR_RETURN(tensor.slots[page.plane() - 1], AllocateHost(tensor.size));
+    }
+    float* values = tensor.plane(page.plane()) + page.offset();
+    if (page.zeros()) std::fill_n(values, page.size(), 0.0f);
+    PayloadReader(payload).CopyTo(values, payload.size());
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<uint64_t> Claim() override { return Refused("a local job has no parts to claim"); }
 
  private:
   struct Tensor {
+    float* plane(uint32_t index) const { return index == 0 ? weights : slots[index - 1].get(); }
+
     float* weights = nullptr;
     size_t size = 0;
     const float* gradient = nullptr;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "common/base/payload.h"
 #include "common/base/status.h"
 #include "common/table/rows.h"
 #include "proto/pserver.pb.h"
@@ -46,7 +47,8 @@ class ParameterStore {
   virtual void PushRows(std::vector<Rows> gradients) = 0;
   // The store fills in the revisions.
   virtual void Commit(v1::Commit commit) = 0;
-  // Meanwhile it calls `on_block`, if that is set, with each block that has its new values.
+  // Meanwhile it calls `on_block`, if that is set, with each block that has got new values. It may
+  // leave out those that stay as they were.
   using OnBlock = std::function<void(const v1::Block&)>;
   virtual absl::StatusOr<v1::StepTotals> AwaitStep(const OnBlock& on_block) = 0;
 
@@ -56,6 +58,9 @@ class ParameterStore {
   virtual absl::StatusOr<OwnedRows> ScanRows(const RowScan& scan) = 0;
   // By pserver, and then by table.
   virtual absl::StatusOr<std::vector<std::vector<v1::TableCount>>> CountRows() = 0;
+  // As in v1::Question, for a block or a bucket that the plan has. A write owns its payload.
+  virtual absl::StatusOr<Payload> ReadState(v1::StatePage& page) = 0;
+  virtual absl::Status WriteState(const v1::StatePage& page, Payload payload) = 0;
 
   // The next part of a relaxed job. One thread may call it, at any time.
   virtual absl::StatusOr<uint64_t> Claim() = 0;

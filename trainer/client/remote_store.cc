@@ -7,6 +7,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/mutex.h"
+#include "common/plan/tensor_page.h"
 #include "common/rpc/transport.h"
 #include "trainer/client/row_questions.h"
 
@@ -85,6 +86,22 @@ class RemoteStore : public ParameterStore {
     return counts;
   }
 
+  absl::StatusOr<Payload> ReadState(v1::StatePage& page) override {
+    Question question;
+    GW_ASSIGN_OR_RETURN(question.pserver, HolderOf(page));
+    *question.body.mutable_read_state() = page;
+    GW_ASSIGN_OR_RETURN(Answer answer, AwaitAnswer(Ask({question})));
+    page = answer.body.page();
+    return std::move(answer.payload);
+  }
+
+  absl::Status WriteState(const v1::StatePage& page, Payload payload) override {
+    Question question{.payload = std::move(payload)};
+    GW_ASSIGN_OR_RETURN(question.pserver, HolderOf(page));
+    *question.body.mutable_write_state() = page;
+    return AwaitAnswer(Ask({question})).status();
+  }
+
   absl::StatusOr<uint64_t> Claim() override {
     Question question;
     question.body.mutable_claim()->set_turn(++claims_);
@@ -108,6 +125,15 @@ class RemoteStore : public ParameterStore {
 
   // It never changes, so any thread may read it.
   const v1::Plan& plan() const { return session_.plan(); }
+
+  absl::StatusOr<uint32_t> HolderOf(const v1::StatePage& page) const {
+    if (page.has_rows()) {
+      return Place::Of(page.rows().table(), page.rows().bucket(), endpoints_.size()).pserver;
+    }
+    GW_ASSIGN_OR_RETURN(const size_t id,
+                        LocatePage(plan().trainer().blocks(), page.tensor(), nullptr));
+    return plan().trainer().blocks(id).pserver();
+  }
 
   void Post(Command command) {
     {

@@ -75,8 +75,7 @@ absl::Status TakeRead(const v1::Plan& plan, absl::Span<const RowQuery> queries, 
 }
 
 Question AskToScan(const v1::Plan& plan, const RowScan& scan) {
-  const uint32_t pservers = plan.pservers_size();
-  Question question{(scan.bucket * pservers / kBuckets + scan.table) % pservers};
+  Question question{Place::Of(scan.table, scan.bucket, plan.pservers_size()).pserver};
   v1::ScanRows& body = *question.body.mutable_scan_rows();
   body.set_table(scan.table);
   body.set_bucket(scan.bucket);

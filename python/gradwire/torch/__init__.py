@@ -1,13 +1,17 @@
-"""Importing this registers the `torch.distributed` back end "gradwire".
+"""PyTorch models on Gradwire's pservers.
 
-import gradwire.torch
-torch.distributed.init_process_group("gradwire")
+    import gradwire.torch as gw
+    optimizer = gw.DistributedOptimizer(optimizer, model)
+
+Importing this also registers the `torch.distributed` back end "gradwire".
 """
 
 import torch.distributed
 
 from gradwire.torch._backend import NAME, ProcessGroup
+from gradwire.torch._embedding import Embedding, EmbeddingBag
+from gradwire.torch._optimizer import DistributedOptimizer
 
-__all__: list[str] = []
+__all__ = ["DistributedOptimizer", "Embedding", "EmbeddingBag"]
 
 torch.distributed.Backend.register_backend(NAME, ProcessGroup, devices=["cpu", "cuda"])

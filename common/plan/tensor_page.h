@@ -1,0 +1,22 @@
+#pragma once
+
+#include "common/base/payload.h"
+#include "common/base/status.h"
+#include "proto/plan.pb.h"
+#include "proto/state.pb.h"
+
+namespace gradwire {
+
+using Blocks = google::protobuf::RepeatedPtrField<v1::Block>;
+
+// The position of a page's block among some of a plan's. Unless `payload` is null, it is the
+// page's.
+absl::StatusOr<size_t> LocatePage(const Blocks& blocks, const v1::TensorPage& page,
+                                  const Payload* payload);
+
+v1::StatePage PageOf(const v1::Block& block, uint32_t plane);
+
+// The blocks of one tensor, among all of a plan's.
+absl::Span<const v1::Block* const> BlocksOf(const Blocks& blocks, uint32_t tensor);
+
+}  // namespace gradwire

@@ -1,0 +1,108 @@
+#include "pserver/core/block_store.h"
+
+#include <algorithm>
+
+#include "common/base/fingerprint.h"
+#include "common/optimizer/hyperparameters.h"
+#include "common/plan/limits.h"
+#include "common/plan/tensor_page.h"
+
+namespace gradwire::pserver {
+
+static_assert(kPlanes == 1 + kMaxSlots);
+
+absl::StatusOr<std::vector<size_t>> BlockStore::Locate(const Ids& ids,
+                                                       const Payload* payload) const {
+  const auto& blocks = program_.blocks();
+  if (ids.size() > blocks.size()) return Invalid("it lists more blocks than this shard has");
+  std::vector<size_t> indices;
+  size_t bytes = 0;
+  for (const uint32_t id : ids) {
+    const auto found = std::partition_point(blocks.begin(), blocks.end(),
+                                            [id](const v1::Block& b) { return b.id() < id; });
+    if (found == blocks.end() || found->id() != id) {
+      return Invalid("block ", id, " is not on this pserver");
+    }
+    indices.push_back(found - blocks.begin());
+    bytes += found->size() * sizeof(float);
+  }
+  if (payload != nullptr && payload->size() != bytes) {
+    return Invalid("its blocks take ", bytes, " bytes, but its payload has ", payload->size());
+  }
+  return indices;
+}
+
+absl::StatusOr<Floats> BlockStore::Receive(size_t index, PayloadReader& reader) {
+  const size_t size = program_.blocks(index).size();
+  GW_ASSIGN_OR_RETURN(Floats values, pool_.Take(size));
+  reader.CopyTo(values.get(), size * sizeof(float));
+  return values;
+}
+
+absl::Status BlockStore::Initialize(const std::vector<size_t>& indices, const Payload& payload) {
+  PayloadReader reader(payload);
+  for (const size_t index : indices) {
+    if (blocks_[index].weights) {
+      reader.Skip(program_.blocks(index).size() * sizeof(float));
+      continue;
+    }
+    GW_ASSIGN_OR_RETURN(blocks_[index].weights, Receive(index, reader));
+    --uninitialized_;
+  }
+  return absl::OkStatus();
+}
+
+void BlockStore::BeginUpdate(Task::Item& item, const v1::Hyperparameters& hyperparameters,
+                             double sum_of_squares) {
+  Block& block = blocks_[item.index];
+  const uint32_t group = program_.tensors(program_.blocks(item.index).tensor()).group();
+  item.rule = RuleFor(hyperparameters, group, block.updates + 1, sum_of_squares);
+  item.weights = block.weights;
+  item.slots = block.slots;
+  // In a relaxed job they may be read while the task runs.
+  item.copies_slots = std::exchange(block.lent, false) || program_.relaxed();
+  block.overwritten = false;
+}
+
+void BlockStore::EndUpdate(Task::Item& item) {
+  Block& block = blocks_[item.index];
+  const bool optimized = item.weights != nullptr;
+  if (!item.new_weights || (optimized && block.overwritten)) return;
+  block.weights = std::move(item.new_weights);
+  ++block.changes;
+  if (!optimized) return;
+  block.slots = std::move(item.slots);
+  ++block.updates;
+}
+
+Payload::Chunk BlockStore::ChunkOf(size_t index, const Floats& values) const {
+  return {AsBytes(absl::MakeSpan(values.get(), program_.blocks(index).size())), values};
+}
+
+absl::StatusOr<Payload> BlockStore::ReadPage(v1::TensorPage& page) {
+  GW_ASSIGN_OR_RETURN(const size_t index, LocatePage(program_.blocks(), page, nullptr));
+  Block& block = blocks_[index];
+  const Floats& values = page.plane() == 0 ? block.weights : block.slots[page.plane() - 1];
+  block.lent |= page.plane() > 0;
+  page.set_updates(block.updates);
+  page.set_zeros(values == nullptr);
+  Payload payload;
+  if (values) payload.Append(ChunkOf(index, values));
+  return payload;
+}
+
+absl::Status BlockStore::WritePage(const v1::TensorPage& page, const Payload& payload) {
+  GW_ASSIGN_OR_RETURN(const size_t index, LocatePage(program_.blocks(), page, &payload));
+  Floats values;
+  if (PayloadReader reader(payload); !page.zeros()) {
+    GW_ASSIGN_OR_RETURN(values, Receive(index, reader));
+  }
+  Block& block = blocks_[index];
+  (page.plane() == 0 ? block.weights : block.slots[page.plane() - 1]) = std::move(values);
+  if (page.has_updates()) block.updates = page.updates();
+  block.changes += page.plane() == 0;
+  block.overwritten = true;
+  return absl::OkStatus();
+}
+
+}  // namespace gradwire::pserver

@@ -1,0 +1,105 @@
+"""The life of a native client: from joining a job, through forks, to the program's end."""
+
+import atexit
+import os
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+
+from gradwire import _native
+from gradwire._errors import JobError
+from gradwire._sockets import let_go, new_sockets, open_sockets
+
+_MODES = ["sync", "async", "ssp"]
+
+
+def describe(mode: str, staleness: int | None, seed: int, threads: int = 1) -> _native.Description:
+    """A job with no tensors yet, in the cluster that the launcher's variables describe."""
+    if mode not in _MODES:
+        raise ValueError(f"mode must be sync, async or ssp, not {mode!r}")
+    if staleness is not None and (mode != "ssp" or staleness < 0):
+        raise ValueError("staleness is for the mode ssp, and cannot be negative")
+    bound = 1 if staleness is None else staleness
+    return _native.Description(_MODES.index(mode), bound, seed % 2**64, threads)
+
+
+class Connection:
+    """It lives until it is ended, which the program's end does at the latest."""
+
+    def __init__(
+        self, job: _native.Description, hyperparameters: str, memory: object, address: str = ""
+    ) -> None:
+        """`memory` holds the tensors that the job describes."""
+        before = open_sockets()
+        self._native = _native.Client(job, hyperparameters, address)
+        self._sockets = new_sockets(before, job.endpoints)
+        self._memory, self._process, self._hyperparameters = memory, os.getpid(), hyperparameters
+        self._in_flight: list[object] = []
+        self.before_finish: Callable[[], None] = lambda: None
+        self.ended = False
+        _open.add(self)
+        atexit.register(self._end_with_the_program)
+
+    @property
+    def native(self) -> _native.Client:
+        if self._process != os.getpid():
+            raise JobError("a connection to the pservers cannot be used in a forked process")
+        return self._native
+
+    def push(self, tensor: int, values: tuple[int, int], owner: object) -> None:
+        self._in_flight.append(owner)
+        self.native.push(tensor, values)
+
+    def set_hyperparameters(self, text: str) -> None:
+        if text != self._hyperparameters:
+            self.native.set_hyperparameters(text)
+            self._hyperparameters = text
+
+    def wait(self, weight: float, loss: float = 0) -> None:
+        self.native.wait(weight, loss)
+        self._in_flight.clear()
+
+    def end(self, error: BaseException | None) -> None:
+        """Finishes the job, or fails it because of `error`."""
+        if self.ended or self._process != os.getpid():
+            return
+        if isinstance(error, SystemExit) and not error.code:
+            error = None
+        try:
+            if error is None:
+                self.before_finish()
+                self._native.finish()
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            self.ended = True
+            atexit.unregister(self._end_with_the_program)
+            if error is not None:
+                self._native.abort(f"{type(error).__name__}: {error}")
+
+    def _end_with_the_program(self) -> None:
+        try:
+            self.end(getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None)
+        except BaseException:
+            # Python would show it, but exit with 0.
+            traceback.print_exc()
+            sys.stdout.flush()
+            os._exit(1)
+
+    def __del__(self) -> None:
+        # First, since its thread may still be reading the memory.
+        self.__dict__.pop("_native", None)
+
+
+_open: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+def _abandon_all() -> None:
+    for connection in _open:
+        connection._native.abandon()
+        let_go(connection._sockets)
+
+
+os.register_at_fork(after_in_child=_abandon_all)

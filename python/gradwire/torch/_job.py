@@ -1,0 +1,180 @@
+"""One trainer's part in a job: its model's tensors and tables, step by step."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from gradwire import _native, _specs
+from gradwire._connection import Connection
+from gradwire._group import World
+from gradwire.torch._batch_norm import Statistics, layers_of
+from gradwire.torch._embedding import Link, tables_of
+from gradwire.torch._gradients import Gradients
+from gradwire.torch._mirror import mirrors_of, span
+
+
+class Job:
+    def __init__(
+        self,
+        description: _native.Description,
+        model: torch.nn.Module,
+        groups: Sequence[dict[str, Any]],
+        rules: Sequence[_specs.Optimizer],
+        *,
+        global_batch_norm: bool,
+    ) -> None:
+        """Returns when all trainers have joined, with trainer 0's values in the model."""
+        self.rank, self.world_size = description.rank, description.world_size
+        self.tables = tables_of(model)
+        self.mirrors = mirrors_of(model, groups, {id(table.handle) for table in self.tables})
+        self._warned: set[str] = set()
+        self._describe(description, groups)
+        layers = layers_of(model) if global_batch_norm and self.world_size > 1 else {}
+        description.add_setting("the number of batch normalizations to share", str(len(layers)))
+
+        def connect(address: str) -> list[str]:
+            hyperparameters = self._hyperparameters(rules, 0)
+            self.connection = Connection(description, hyperparameters, self.mirrors, address)
+            return self.connection.native.addresses()
+
+        self._statistics = None
+        if layers and description.endpoints:
+            options = _native.Options.from_environment()
+            options.master_addr = description.endpoints[0].rpartition(":")[0].strip("[]")
+            self._statistics = Statistics(World(options, options.timeout, connect), layers)
+        else:
+            connect("")
+        self.connection.native.take_changed()
+        for mirror in self.mirrors:
+            mirror.remember() if self.rank == 0 else mirror.land()
+        for index, table in enumerate(self.tables):
+            table._attach(Link(self.connection, index))
+        self.gradients = Gradients(self.connection, self.mirrors, early=bool(description.endpoints))
+
+    def step(
+        self,
+        rules: Sequence[_specs.Optimizer],
+        clip_norm: float | None,
+        *,
+        weight: float,
+        loss: float,
+        scale: float | None,
+    ) -> float:
+        """`scale` multiplies the gradients, if a GradScaler is in use. Returns the global loss."""
+        if not 0 <= weight < math.inf:
+            raise ValueError(f"samples must be finite and not negative, not {weight}")
+        self.connection.set_hyperparameters(self._hyperparameters(rules, clip_norm))
+        self._send_edits(buffers=weight > 0)
+        if scale is not None:
+            self.gradients.send_late()
+        edited = self.gradients.push(1 if scale is None else scale)
+        if edited and scale is None and self.world_size > 1:
+            self._warn_once(
+                "edit",
+                f"the gradient of {edited} was changed after backward. That counts, but each "
+                "trainer changes only its own part; to clip as one process does, pass clip_norm= "
+                "instead",
+            )
+        for index, table in enumerate(self.tables):
+            if held := table._take_gradient():
+                rows = held[1] if scale is None else held[1].mul_(scale)
+                self.connection.native.push_rows(index, span(held[0]), span(rows))
+        if self._statistics:
+            self._statistics.end_step()
+        self.connection.wait(weight, loss)
+        self._land()
+        all_weights, losses = self.connection.native.totals
+        if all_weights == 0:
+            return math.nan
+        if scale is None:
+            self._check_share(weight / all_weights)
+        return losses / all_weights
+
+    def sit_out(self, *, finished: bool) -> None:
+        """Until no other trainer has a step to make, or with `finished` ever will."""
+        self.gradients.withdraw()
+        self._send_edits(buffers=False)
+        again = True
+        while again:
+            if self._statistics:
+                self._statistics.end_step()
+            again = self.connection.native.sit_out(finished)
+        self._land()
+
+    def catch_up(self) -> None:
+        self.connection.native.catch_up()
+        self._land()
+
+    def release(self) -> None:
+        """Leaves the model a plain one, but for its tables."""
+        self.gradients.send_late()
+        if self._statistics:
+            self._statistics.release()
+            self._statistics.close()
+
+    def _describe(self, description: _native.Description, groups: Sequence[dict[str, Any]]) -> None:
+        for mirror in self.mirrors:
+            description.add_tensor(mirror.name, span(mirror.host), mirror.group or 0, mirror.spec())
+        group_of = {id(p): i for i, group in enumerate(groups) for p in group["params"]}
+        self._table_groups = [group_of.get(id(table.handle)) for table in self.tables]
+        for i, (table, group) in enumerate(zip(self.tables, self._table_groups, strict=True)):
+            if table._link is not None:
+                raise ValueError(
+                    f"the rows of {table.name!r} belong to an earlier DistributedOptimizer"
+                )
+            if group is None and table.optimizer is None and table.handle.requires_grad:
+                raise ValueError(
+                    f"no optimizer trains the table {table.name!r}; give it one, put its "
+                    "parameters() in a group, or freeze it"
+                )
+            rows = span(table._own_ids), span(table._own_rows)
+            description.add_table(table.name, table._spec._text(), len(groups) + i, *rows)
+
+    def _hyperparameters(self, rules: Sequence[_specs.Optimizer], clip_norm: float | None) -> str:
+        of_tables = [
+            table.optimizer or (_specs.SGD(0) if group is None else rules[group])
+            for table, group in zip(self.tables, self._table_groups, strict=True)
+        ]
+        return _specs.hyperparameters([*rules, *of_tables], clip_norm)
+
+    def _send_edits(self, *, buffers: bool) -> None:
+        """Trainer 0's edits of parameters count, and the lowest-numbered trainer's of the rest."""
+        for index, mirror in enumerate(self.mirrors):
+            if (mirror.group is None and not buffers) or not mirror.is_edited():
+                continue
+            if mirror.group is not None:
+                mirror.adopt()
+                if self.rank == 0:
+                    self.connection.native.write_plane(index, 0, span(mirror.host), None)
+                continue
+            if mirror.tensor.grad is not None and self.world_size > 1:
+                raise RuntimeError(
+                    f"something else trains {mirror.name}, so the trainers' gradients of it would "
+                    "not be merged; put it in a group of the wrapped optimizer"
+                )
+            values = mirror.to_host(mirror.tensor).clone()
+            self.connection.push(index, span(values), values)
+
+    def _land(self) -> None:
+        for index in self.connection.native.take_changed():
+            self.mirrors[index].land()
+
+    def _check_share(self, share: float) -> None:
+        if not self._statistics:
+            return
+        rows, all_rows = self._statistics.rows, self._statistics.all_rows
+        self._statistics.rows = self._statistics.all_rows = 0
+        if all_rows and abs(rows / all_rows - share) > 1e-3:
+            self._warn_once(
+                "share",
+                f"this trainer had {rows / all_rows:.0%} of the batch but {share:.0%} of the "
+                "weight, so the step differs from one process's; call step(samples=len(batch))",
+            )
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(message, stacklevel=2)

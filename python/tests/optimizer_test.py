@@ -1,0 +1,190 @@
+"""What `gw.DistributedOptimizer` refuses, and what it does that plain PyTorch has no match for."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import gradwire.torch as gw
+
+HEADER = """
+    import torch, gradwire.torch as gw
+    from torch import nn
+    rank = int(os.getenv("RANK", 0))
+"""
+
+
+def launch(scripts, source, *flags, pservers=2, **options):
+    command = scripts.write(HEADER + source)
+    return scripts.cluster.launch(pservers, 2, *flags, "--", *command, env=scripts.env, **options)
+
+
+class Custom(torch.optim.SGD):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "name"),
+    [
+        (torch.optim.RMSprop, {}, "RMSprop"),
+        (Custom, {}, "Custom"),
+        (torch.optim.Adam, {"amsgrad": True}, "amsgrad"),
+        (torch.optim.AdamW, {"maximize": True}, "maximize"),
+        (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.1}, "dampening"),
+        (torch.optim.Adagrad, {"lr_decay": 0.1}, "lr_decay"),
+        (torch.optim.Adagrad, {"initial_accumulator_value": 1}, "initial_accumulator_value"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(kind, options, name):
+    model = nn.Linear(2, 2)
+    with pytest.raises((TypeError, ValueError), match=f"does not implement .*{name}"):
+        gw.DistributedOptimizer(kind(model.parameters(), **options), model)
+
+
+def test_tensors_that_cannot_be_trained_are_named():
+    shared = nn.Linear(2, 2)
+    shared.bias.data = shared.weight.data[1]
+    for model, text in [
+        (nn.Linear(2, 2).double(), "weight is torch.float64"),
+        (nn.LazyLinear(2), "weight has no shape yet"),
+        (nn.Linear(2, 2, device="meta"), "weight must be a plain dense tensor"),
+        (shared, "weight and bias share memory"),
+    ]:
+        with pytest.raises(ValueError, match=text):
+            gw.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
+
+
+def test_wrong_calls_change_nothing():
+    model = nn.Linear(2, 1)
+    inner = torch.optim.Adam(model.parameters(), 0.5)
+    start = copy.deepcopy(model.state_dict())
+    with gw.DistributedOptimizer(inner, model) as optimizer:
+        assert isinstance(optimizer, torch.optim.Optimizer)
+        model(torch.ones(2)).backward()
+        sgd = torch.optim.SGD(model.parameters()).state_dict()
+        small = {**inner.state_dict(), "state": {0: {"exp_avg": torch.ones(9)}}}
+        for error, text, call in [
+            (RuntimeError, "has been wrapped", inner.step),
+            (ValueError, "samples must be", lambda: optimizer.step(samples=-1)),
+            (NotImplementedError, "add_param_group", lambda: optimizer.add_param_group({})),
+            (ValueError, "not Adam's", lambda: optimizer.load_state_dict(sgd)),
+            (ValueError, "weight has no exp_avg", lambda: optimizer.load_state_dict(small)),
+            (TypeError, "state_dict", lambda: copy.deepcopy(optimizer)),
+        ]:
+            with pytest.raises(error, match=text):
+                call()
+        optimizer.param_groups[0]["amsgrad"] = True
+        with pytest.raises(ValueError, match="amsgrad"):
+            optimizer.step()
+        optimizer.param_groups[0]["amsgrad"] = False
+        assert optimizer.step(lambda: 3) == optimizer.loss == 3
+        assert optimizer.step_count == 1 and not optimizer.state and not inner.state
+    torch.testing.assert_close(model.weight, start["weight"] - 0.5)
+
+
+def test_a_graph_from_before_the_step_is_refused_as_in_pytorch():
+    model = nn.Linear(2, 1)
+    with gw.DistributedOptimizer(torch.optim.SGD(model.parameters()), model) as optimizer:
+        loss = model.weight.square().sum()
+        loss.backward(retain_graph=True)
+        optimizer.step()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_autocast_and_bfloat16_weights(scripts):
+    source = """
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(16, 1))
+    plain = __import__("copy").deepcopy(model)
+    model.small = nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
+    optimizer = gw.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.01), model)
+    reference = torch.optim.SGD(plain.parameters(), 0.01)
+    for _ in range(20):
+        x = torch.randn(8, 3, 2, 2)
+        for each, net, part in [(optimizer, model, x.chunk(2)[rank]), (reference, plain, x)]:
+            each.zero_grad()
+            with torch.autocast("cpu"):
+                loss = (net(part) - 1).float().square().mean()
+            (loss + model.small.sum() / 16).backward()
+            each.step()
+    torch.testing.assert_close(model[3].weight, plain[3].weight, atol=2e-3, rtol=0)
+    # No single update is large enough for bfloat16, so they must have added up in float32.
+    assert torch.equal(model.small, torch.full([3], 1 - 20 * 0.01 / 16).bfloat16())
+    """
+    launch(scripts, source).expect(0)
+
+
+def test_clip_grad_norm_counts_with_a_warning(scripts):
+    source = """
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    optimizer = gw.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1), model)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(torch.tensor([[0.5, 100][rank]], dtype=torch.float)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+    print(f"weight {model.weight.item():.3f}")
+    """
+    job = launch(scripts, source).expect(0, "pass clip_norm= instead")
+    assert job.out.count("weight -2.250") == 2
+
+
+def test_a_trainer_that_ends_early_leaves_the_rest_to_a_slow_one(scripts):
+    source = """
+    import torch._dynamo
+    dist.init()
+    os.environ["GRADWIRE_TIMEOUT"] = "2s"
+    model = nn.BatchNorm1d(1, momentum=1)
+    optimizer = gw.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1), model)
+    for step in range([3, 1][rank]):
+        optimizer.zero_grad()
+        model(torch.randn(4, 1)).mean().backward()
+        optimizer.step()
+        time.sleep(3 * (step == 1))
+    optimizer.close()
+    print(f"bias {model.bias.item():.3f} after {optimizer.step_count}")
+    """
+    assert launch(scripts, source, pservers=1).expect(0).out.count("bias -3.000 after 3") == 2
+
+
+@pytest.mark.parametrize(
+    ("before", "fault", "message"),
+    [
+        ("", "model[1].bias.grad[0] = np.inf", "trainer 1's gradient of 1.bias is NaN or infinite"),
+        ("", "raise OSError('disk on fire')", "disk on fire"),
+        ("", "model(torch.randn(3, 2))", "model.eval()"),
+        ("model[0] = nn.Linear(2, 2, bias=False)", "", 'name: "0.bias"'),
+    ],
+)
+def test_a_fault_is_named(scripts, before, fault, message):
+    source = f"""
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    if rank == 1:
+        {before or "pass"}
+    optimizer = gw.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
+    loss = model(torch.randn(3, 2)).sum()
+    if {"model(" not in fault} or rank == 0:
+        loss.backward()
+    if rank == 1:
+        {fault or "pass"}
+    optimizer.step()
+    """
+    job = launch(scripts, source).expect(1)
+    assert message in job.err.replace("\\", "")
+
+
+def test_compare_fails_a_script_that_differs_and_needs_no_losses(scripts, tmp_path):
+    source = """
+    torch.manual_seed(0)
+    model = nn.Linear(1, 1)
+    optimizer = gw.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+    while True:
+        model(torch.tensor([1.0 + rank])).backward()
+        optimizer.step()
+    """
+    out = launch(scripts, source, "--report=report.html", command="compare").expect(1).out
+    assert "only the weights are compared" in out and "FAIL" in out
+    assert "Final weights" in (tmp_path / "report.html").read_text()

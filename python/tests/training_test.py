@@ -1,0 +1,59 @@
+"""`gw.DistributedOptimizer` beside plain PyTorch on the global batch."""
+
+import re
+import sys
+
+import pytest
+import torch
+from training_cases import CASES, Plain, Wrapped
+
+from tests.processes.harness import ROOT
+
+SHAPES = {"uneven_data": (2, 3), "empty_parts": (1, 3), "rate_of_zero": (3, 2)}
+
+
+def assert_same(result, name):
+    torch.testing.assert_close(result, CASES[name](Plain()), atol=1e-4, rtol=0)
+
+
+def launch(scripts, pservers, trainers, *arguments, **options):
+    env = {**scripts.env, "PYTHONPATH": f"{ROOT / 'python'}:{ROOT}"}
+    return scripts.cluster.launch(
+        pservers, trainers, "--", sys.executable, *arguments, env=env, **options
+    )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_with_no_launcher(name):
+    assert_same(CASES[name](Wrapped()), name)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_under_the_launcher(scripts, tmp_path, name):
+    pservers, trainers = SHAPES.get(name, (2, 2))
+    job = launch(scripts, pservers, trainers, ROOT / "python/tests/training_cases.py", name).expect(
+        0
+    )
+    assert ("was changed after backward" in job.err) == (name == "edited_gradients")
+    assert "of the weight" not in job.err
+    first, *others = (torch.load(tmp_path / f"result{rank}.pt") for rank in range(trainers))
+    assert_same(first, name)
+    for other in others:
+        torch.testing.assert_close(other, first, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("example", ["language_model.py", "click_model.py"])
+def test_compare_checks_a_script(scripts, example):
+    out = launch(scripts, 2, 2, ROOT / "examples" / example, command="compare").expect(0).out
+    assert "PASS: every loss and every weight" in out and "\n   7 " in out
+
+
+def test_the_language_model_learns(scripts):
+    out = launch(scripts, 2, 2, ROOT / "examples/language_model.py", "--steps=150").expect(0).out
+    assert float(re.search(r"step 150  loss (\S+)", out)[1]) < 2.7
+
+
+@pytest.mark.parametrize("mode", ["sync", "async", "ssp"])
+def test_the_click_model_learns_in_each_mode(scripts, mode):
+    out = launch(scripts, 2, 2, ROOT / "examples/click_model.py", f"--mode={mode}").expect(0).out
+    assert float(re.search(r"accuracy (\S+)", out)[1]) > 0.7

@@ -1,0 +1,296 @@
+#include "trainer/api/client_core.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/base/environment.h"
+#include "common/base/machine.h"
+#include "common/base/report.h"
+#include "common/optimizer/hyperparameters.h"
+#include "common/plan/transpiler.h"
+#include "common/rpc/endpoint.h"
+#include "common/table/pooling.h"
+#include "common/table/table_set.h"
+#include "trainer/client/local_store.h"
+#include "trainer/client/remote_store.h"
+
+namespace gradwire {
+namespace {
+
+absl::Status Validate(const ClientOptions& options) {
+  if (options.trainers < 1 || options.trainers > kMaxTrainers || options.trainer < 0 ||
+      options.trainer >= options.trainers) {
+    return Invalid("there cannot be a trainer ", options.trainer, " of ", options.trainers);
+  }
+  GW_RETURN_IF_ERROR(CheckTimeoutFlag(options.timeout));
+  if (options.threads < 1) return Invalid("there cannot be ", options.threads, " threads");
+  if (!options.endpoints.empty()) return CheckEndpointsFlag(options.endpoints);
+  if (options.trainers == 1) return absl::OkStatus();
+  return Invalid("trainer ", options.trainer, " of ", options.trainers, " needs endpoints, or ",
+                 env::kEndpoints);
+}
+
+absl::StatusOr<v1::Plan> PlanOf(const ClientOptions& options, const ClientModel& model,
+                                const ClientCore::Details& details) {
+  GW_RETURN_IF_ERROR(ValidateHyperparameters(model.hyperparameters));
+  const auto check_group = [&](const std::string& name, uint32_t group) {
+    if (group < uint32_t(model.hyperparameters.groups_size())) return absl::OkStatus();
+    return Invalid("there is no optimizer ", group, " for ", Printable(name));
+  };
+  TranspileOptions transpile{
+      .pservers = std::max<int>(1, options.endpoints.size()),
+      .block_bytes = options.block_bytes,
+      .seed = options.seed,
+      .relaxed = options.mode != ClientOptions::kSync && !options.endpoints.empty()};
+  v1::Program program;
+  for (const ClientModel::Tensor& tensor : model.tensors) {
+    GW_RETURN_IF_ERROR(check_group(tensor.name, tensor.group));
+    v1::Parameter& parameter = *program.add_parameters();
+    parameter.set_name(tensor.name);
+    parameter.add_shape(tensor.values.size());
+    transpile.parameter_groups.push_back(tensor.group);
+  }
+  for (const auto& [table, group] : model.tables) {
+    GW_RETURN_IF_ERROR(check_group(table.name(), group));
+    *program.add_tables() = table;
+    transpile.table_optimizers.push_back({group, StatesOf(model.hyperparameters.groups(group))});
+  }
+  GW_ASSIGN_OR_RETURN(v1::Plan plan, Transpile(program, transpile));
+  for (const v1::TableSpec& spec : plan.trainer().tables()) {
+    GW_RETURN_IF_ERROR(Annotate(ValidateTableSpec(spec), "table " + Printable(spec.name())));
+  }
+  const auto describe = [&](auto& tensors) {
+    for (size_t i = 0; i < details.tensors.size(); ++i) {
+      tensors[i].clear_shape();
+      tensors[i].MergeFrom(details.tensors[i]);
+    }
+  };
+  describe(*plan.mutable_trainer()->mutable_tensors());
+  for (v1::PserverProgram& shard : *plan.mutable_pservers()) describe(*shard.mutable_tensors());
+  return plan;
+}
+
+}  // namespace
+
+ClientCore::ClientCore(const ClientOptions& options, ClientModel model, v1::Plan plan)
+    : model_(std::move(model)),
+      plan_(std::move(plan)),
+      local_(options.endpoints.empty()),
+      staleness_(options.mode == ClientOptions::kSsp ? options.staleness : UINT64_MAX),
+      pushed_(model_.tensors.size()),
+      changed_(model_.tensors.size()),
+      tables_(model_.tables.size()) {}
+
+absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(const ClientOptions& options,
+                                                                ClientModel model,
+                                                                Details details) {
+  GW_RETURN_IF_ERROR(Validate(options));
+  StoreContents contents;
+  GW_ASSIGN_OR_RETURN(contents.plan, PlanOf(options, model, details));
+  for (const ClientModel::Tensor& tensor : model.tensors)
+    contents.tensors.push_back(tensor.values.data());
+  std::unique_ptr<ClientCore> self(new ClientCore(options, std::move(model), contents.plan));
+  for (const Rows& rows : details.rows) {
+    GW_RETURN_IF_ERROR(self->CheckRows(rows.table, rows.ids.size(), rows.values.size()));
+    contents.rows.push_back(self->Merge(rows.table, rows.ids, rows.values));
+  }
+  v1::Setting& bound = details.settings.emplace_back();
+  bound.set_name("the staleness");
+  bound.set_value(options.mode == ClientOptions::kSsp ? absl::StrCat(options.staleness) : "");
+  SessionOptions session{options.endpoints, uint32_t(options.trainer), uint32_t(options.trainers),
+                         RandomId(),        options.timeout,           details.settings,
+                         details.address};
+  self->store_ = options.endpoints.empty() ? NewLocalStore(std::move(contents), options.threads)
+                                           : NewRemoteStore(std::move(session), std::move(contents),
+                                                            options.interruption);
+  GW_RETURN_IF_ERROR(self->store_->Start());
+  self->tables_ = std::vector<Table>(self->tables_.size());
+  return self;
+}
+
+absl::Status ClientCore::CheckOpen() const {
+  return finished_ ? Refused("the job has finished") : failure_;
+}
+
+absl::Status ClientCore::CheckBetweenSteps() const {
+  GW_RETURN_IF_ERROR(CheckOpen());
+  const bool open = std::count(pushed_.begin(), pushed_.end(), true) > 0 ||
+                    std::any_of(tables_.begin(), tables_.end(), [](auto& t) { return t.pushed; });
+  return open ? Invalid("gradients have been pushed, but not waited for") : absl::OkStatus();
+}
+
+absl::Status ClientCore::CheckRows(size_t table, size_t ids, size_t values) const {
+  GW_RETURN_IF_ERROR(CheckOpen());
+  if (table >= tables_.size()) return Invalid("there is no table ", table);
+  if (ids + tables_[table].ids.size() > INT32_MAX) return Invalid("a step takes 2^31 ids at most");
+  if (values == ids * WidthOf(table)) return absl::OkStatus();
+  return Invalid("table ", Printable(model_.tables[table].table.name()), " has rows of ",
+                 WidthOf(table), ", so ", Count(ids, "id"), " cannot have ",
+                 Count(values, "value"));
+}
+
+absl::Status ClientCore::Note(const absl::Status& status) {
+  failure_.Update(status);
+  if (!status.ok()) store_->Abort(status);
+  return status;
+}
+
+absl::Status ClientCore::UseStore(const std::function<absl::Status(ParameterStore&)>& use) {
+  GW_RETURN_IF_ERROR(CheckOpen());
+  return Note(use(*store_));
+}
+
+absl::Status ClientCore::Push(size_t tensor, absl::Span<const float> gradient) {
+  GW_RETURN_IF_ERROR(CheckOpen());
+  if (tensor >= pushed_.size()) return Invalid("there is no tensor ", tensor);
+  const ClientModel::Tensor& own = model_.tensors[tensor];
+  if (gradient.size() != own.values.size()) {
+    return Invalid(Printable(own.name), " has ", Count(own.values.size(), "element"),
+                   ", but its gradient has ", gradient.size());
+  }
+  // Its new values would land on what is still being sent.
+  if (gradient.data() == own.values.data()) {
+    return Invalid("the gradient of ", Printable(own.name), " is the tensor itself");
+  }
+  pushed_[tensor] = step_open_ = true;
+  store_->Push(tensor, gradient.data());
+  return absl::OkStatus();
+}
+
+absl::Status ClientCore::PullRows(size_t table, absl::Span<const uint64_t> ids,
+                                  absl::Span<float> values, bool training) {
+  GW_RETURN_IF_ERROR(CheckRows(table, ids.size(), values.size()));
+  pulled_ids_.Index(ids, positions_);
+  pulled_rows_.resize(pulled_ids_.ids().size() * WidthOf(table));
+  GW_RETURN_IF_ERROR(Note(
+      store_->ReadRows({{uint32_t(table), pulled_ids_.ids(), pulled_rows_.data()}}, training)));
+  PoolRows({WidthOf(table), positions_}, pulled_rows_.data(), values.data());
+  return absl::OkStatus();
+}
+
+absl::Status ClientCore::PushRows(size_t table, absl::Span<const uint64_t> ids,
+                                  absl::Span<const float> gradients) {
+  GW_RETURN_IF_ERROR(CheckRows(table, ids.size(), gradients.size()));
+  const v1::Table& declared = model_.tables[table].table;
+  if (declared.frozen()) return Invalid("table ", Printable(declared.name()), " is frozen");
+  Table& own = tables_[table];
+  own.pushed = true;
+  own.ids.insert(own.ids.end(), ids.begin(), ids.end());
+  own.gradients.insert(own.gradients.end(), gradients.begin(), gradients.end());
+  return absl::OkStatus();
+}
+
+Rows ClientCore::Merge(uint32_t index, absl::Span<const uint64_t> ids,
+                       absl::Span<const float> values) {
+  Table& table = tables_[index];
+  table.distinct.Index(ids, positions_);
+  const size_t count = table.distinct.ids().size(), width = WidthOf(index);
+  table.sums.assign(count * width, 0);
+  AddRows(values.data(), 1, positions_, width, table.sums.data());
+  table.sightings.assign(count, 0);
+  for (const uint32_t position : positions_) ++table.sightings[position];
+  return {index, table.distinct.ids(), table.sums, table.sightings};
+}
+
+absl::Status ClientCore::SetHyperparameters(const v1::Hyperparameters& hyperparameters) {
+  v1::Hyperparameters& own = model_.hyperparameters;
+  GW_RETURN_IF_ERROR(ValidateHyperparameters(hyperparameters));
+  GW_RETURN_IF_ERROR(CheckSameKinds(own, hyperparameters));
+  if (hyperparameters.groups_size() != own.groups_size()) {
+    return Invalid("the model has ", Count(own.groups_size(), "optimizer"));
+  }
+  GW_RETURN_IF_ERROR(CheckTableOptimizers(plan_.trainer().tables(), hyperparameters));
+  own = hyperparameters;
+  return absl::OkStatus();
+}
+
+absl::Status ClientCore::Step(v1::Commit commit) {
+  store_->Commit(std::move(commit));
+  step_open_ = false;
+  const absl::StatusOr<v1::StepTotals> totals =
+      store_->AwaitStep([this](const v1::Block& block) { changed_[block.tensor()] = true; });
+  if (!totals.ok()) return Note(totals.status());
+  totals_ = *totals;
+  if (!relaxed()) steps_ = totals_.complete_steps();
+  return absl::OkStatus();
+}
+
+absl::Status ClientCore::Refresh(uint64_t needed) {
+  v1::Commit commit;
+  commit.set_refresh(needed);
+  return Step(std::move(commit));
+}
+
+absl::Status ClientCore::Wait(float weight, double loss) {
+  GW_RETURN_IF_ERROR(CheckOpen());
+  if (!std::isfinite(weight) || weight < 0) return Invalid("a step cannot weigh ", weight);
+  // The mean over no samples is NaN, which even a weight of 0 would not cancel.
+  const bool counts = weight > 0;
+  v1::Commit commit;
+  commit.set_weight(weight);
+  commit.set_loss_sum(counts ? weight * loss : 0);
+  *commit.mutable_hyperparameters() = model_.hyperparameters;
+  for (size_t i = 0; i < pushed_.size(); ++i) {
+    if (!pushed_[i] || !counts) commit.add_absent(i);
+    pushed_[i] = false;
+  }
+  std::vector<Rows> rows;
+  for (size_t i = 0; i < tables_.size(); ++i) {
+    Table& table = tables_[i];
+    if (std::exchange(table.pushed, false) && counts)
+      rows.push_back(Merge(i, table.ids, table.gradients));
+    table.ids.clear();
+    table.gradients.clear();
+  }
+  commit.set_rows(!rows.empty());
+  if (!rows.empty()) store_->PushRows(std::move(rows));
+  if (!relaxed()) return Step(std::move(commit));
+  commit.set_staleness(steps_ - std::min(steps_, totals_.complete_steps()));
+  GW_RETURN_IF_ERROR(Step(std::move(commit)));
+  const uint64_t needed = StepsNeededFor(++steps_ + 1, staleness_);
+  return totals_.complete_steps() < needed ? Refresh(needed) : absl::OkStatus();
+}
+
+absl::StatusOr<bool> ClientCore::SitOut(v1::Activity activity) {
+  GW_RETURN_IF_ERROR(CheckBetweenSteps());
+  if (relaxed() || local_ || totals_.activity() == v1::ACTIVITY_FINISHED) return false;
+  v1::Commit commit;
+  commit.set_activity(activity);
+  GW_RETURN_IF_ERROR(Step(std::move(commit)));
+  return totals_.activity() < activity;
+}
+
+absl::Status ClientCore::SitOutAll(v1::Activity activity) {
+  for (bool again = true; again;) {
+    GW_ASSIGN_OR_RETURN(again, SitOut(activity));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ClientCore::CatchUp() {
+  GW_RETURN_IF_ERROR(SitOutAll(v1::ACTIVITY_WAITING));
+  return relaxed() ? Refresh(steps_) : absl::OkStatus();
+}
+
+absl::Status ClientCore::Finish() {
+  GW_RETURN_IF_ERROR(SitOutAll(v1::ACTIVITY_FINISHED));
+  if (relaxed() && step_open_) GW_RETURN_IF_ERROR(Refresh(0));
+  GW_RETURN_IF_ERROR(Note(store_->Finish()));
+  finished_ = true;
+  return absl::OkStatus();
+}
+
+void ClientCore::Abort(const absl::Status& cause) {
+  if (CheckOpen().ok()) Note(cause).IgnoreError();
+}
+
+std::vector<uint32_t> ClientCore::TakeChanged() {
+  std::vector<uint32_t> tensors;
+  for (size_t i = 0; i < changed_.size(); ++i) {
+    if (changed_[i]) tensors.push_back(i);
+    changed_[i] = false;
+  }
+  return tensors;
+}
+
+}  // namespace gradwire

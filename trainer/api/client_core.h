@@ -1,0 +1,103 @@
+#pragma once
+
+#include <optional>
+
+#include "common/table/id_set.h"
+#include "gradwire/client.h"
+#include "trainer/client/parameter_store.h"
+
+namespace gradwire {
+
+// What Client is made of, with the further calls that the Python package needs. It is internal.
+// What has no comment here is as in Client.
+class ClientCore {
+ public:
+  struct Details {
+    // If not empty, one for each tensor: its rule, shape, order and type.
+    std::vector<v1::TensorSpec> tensors;
+    // What tables start with. The ids are distinct, and in any order.
+    std::vector<Rows> rows;
+    // As in SessionOptions.
+    std::string address;
+    std::vector<v1::Setting> settings;
+  };
+
+  static absl::StatusOr<std::unique_ptr<ClientCore>> Connect(const ClientOptions& options,
+                                                             ClientModel model, Details details);
+
+  absl::Status Push(size_t tensor, absl::Span<const float> gradient);
+  // The tensor has no gradient after all. That of the Push must still stay until the step ends.
+  void Withdraw(size_t tensor) { pushed_.at(tensor) = false; }
+  absl::Status PullRows(size_t table, absl::Span<const uint64_t> ids, absl::Span<float> values,
+                        bool training);
+  absl::Status PushRows(size_t table, absl::Span<const uint64_t> ids,
+                        absl::Span<const float> gradients);
+  absl::Status SetHyperparameters(const v1::Hyperparameters& hyperparameters);
+  absl::Status Wait(float weight, double loss = 0);
+
+  // One step of a sync job that this trainer has no part in. Returns whether it must do so again.
+  absl::StatusOr<bool> SitOut(v1::Activity activity);
+  absl::Status CatchUp();
+  absl::Status Finish();
+  void Abort(const absl::Status& cause);
+
+  // For what the store offers between steps. An error fails the job.
+  absl::Status UseStore(const std::function<absl::Status(ParameterStore&)>& use);
+  absl::Status CheckTable(size_t table) const { return CheckRows(table, 0, 0); }
+
+  // The tensors that have got new values since the last call.
+  std::vector<uint32_t> TakeChanged();
+  // Of the last step. Its `loss_sum` is weighted.
+  const v1::StepTotals& totals() const { return totals_; }
+  const v1::Plan& plan() const { return plan_; }
+  absl::Span<float> values(size_t tensor) const { return model_.tensors.at(tensor).values; }
+  uint64_t steps() const { return steps_; }
+  bool failed() const { return !failure_.ok(); }
+
+ private:
+  struct Table {
+    // What has been pushed in this step.
+    bool pushed = false;
+    std::vector<uint64_t> ids;
+    std::vector<float> gradients;
+    // The same, merged.
+    IdSet distinct;
+    std::vector<float> sums;
+    std::vector<uint32_t> sightings;
+  };
+
+  ClientCore(const ClientOptions& options, ClientModel model, v1::Plan plan);
+
+  bool relaxed() const { return plan_.pservers(0).relaxed(); }
+  size_t WidthOf(size_t table) const { return plan_.trainer().tables(table).width(); }
+  absl::Status CheckOpen() const;
+  absl::Status CheckBetweenSteps() const;
+  absl::Status CheckRows(size_t table, size_t ids, size_t values) const;
+  // Keeps an error of the store's.
+  absl::Status Note(const absl::Status& status);
+  Rows Merge(uint32_t index, absl::Span<const uint64_t> ids, absl::Span<const float> values);
+  absl::Status Step(v1::Commit commit);
+  absl::Status Refresh(uint64_t needed);
+  absl::Status SitOutAll(v1::Activity activity);
+
+  ClientModel model_;
+  const v1::Plan plan_;
+  const bool local_;
+  const uint64_t staleness_;
+  std::vector<bool> pushed_;
+  std::vector<bool> changed_;
+  // The store has had a Push, and no Commit since.
+  bool step_open_ = false;
+  std::vector<Table> tables_;
+  IdSet pulled_ids_;
+  std::vector<float> pulled_rows_;
+  std::vector<uint32_t> positions_;
+  uint64_t steps_ = 0;
+  v1::StepTotals totals_;
+  bool finished_ = false;
+  absl::Status failure_;
+  // Last, since it reads the rest until it is gone.
+  std::unique_ptr<ParameterStore> store_;
+};
+
+}  // namespace gradwire
