@@ -17,7 +17,7 @@ BATCH = 2048
 
 
 def impressions(count: int) -> tuple[torch.Tensor, ...]:
-    """Users, items, each user's last items, and clicks. A few ids are frequent, and most are rare."""
+    """Users, items, each user's last items, and clicks. Most ids are rare."""
     numbers = (torch.rand(count, 7, dtype=torch.float64) ** 2 * 20).exp().long()
     appeal = (numbers * 12.9898).double().sin()
     odds = 2 * appeal[:, 0] + 2 * appeal[:, 1] + 2 * appeal[:, 1] * appeal[:, 2:].mean(1)

@@ -65,7 +65,9 @@ absl::Status CheckTableOptimizers(const TableSet::Specs& specs,
       return Invalid("it has no optimizer for table ", Printable(spec.name()));
     }
     if (StatesOf(hyperparameters.groups(spec.group())) > spec.states()) {
-      return Invalid("table ", Printable(spec.name()), " has no room for its optimizer's state");
+      return Invalid(
+          "table ", Printable(spec.name()),
+          " has no room for its optimizer's state; a momentum must be above 0 from the start");
     }
   }
   return absl::OkStatus();

@@ -29,7 +29,10 @@ void Lane::OpenNextStep() {
   open = {.step = previous.step + 1};
   open.commits.resize(size);
   open.rows.resize(size);
-  for (Block& block : blocks) block.sealed = false;
+  for (Block& block : blocks) {
+    block.sealed = false;
+    block.writer = UINT32_MAX;
+  }
 }
 
 absl::Status Lane::CheckNotAhead(uint64_t step) const {

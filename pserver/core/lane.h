@@ -25,6 +25,8 @@ struct Lane {
     uint64_t version = 0;
     // As in BlockStore, when it was last sent.
     uint64_t changes = 0;
+    // The lowest-numbered trainer that has written its weights since the last step.
+    uint32_t writer = UINT32_MAX;
   };
 
   struct Step {

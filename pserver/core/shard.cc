@@ -8,6 +8,7 @@
 #include "common/base/report.h"
 #include "common/optimizer/hyperparameters.h"
 #include "common/plan/limits.h"
+#include "common/plan/tensor_page.h"
 
 namespace gradwire::pserver {
 
@@ -422,6 +423,16 @@ absl::Status Shard::WriteState(const v1::StatePage& page, const Payload& payload
   return rows_.tables().WritePage(page.rows(), payload);
 }
 
+absl::Status Shard::Edit(uint32_t trainer, const v1::StatePage& page, const Payload& payload) {
+  if (page.has_tensor() && page.tensor().plane() == 0) {
+    GW_ASSIGN_OR_RETURN(const size_t index, LocatePage(program_.blocks(), page.tensor(), &payload));
+    uint32_t& writer = LaneOf(trainer).blocks[index].writer;
+    if (writer < trainer) return absl::OkStatus();
+    writer = trainer;
+  }
+  return WriteState(page, payload);
+}
+
 absl::Status Shard::Answer(uint32_t trainer, const v1::Question& question, const Payload& payload) {
   Message message{.to = trainer};
   v1::Answer& answer = *message.header.mutable_answer();
@@ -431,7 +442,7 @@ absl::Status Shard::Answer(uint32_t trainer, const v1::Question& question, const
     GW_ASSIGN_OR_RETURN(message.payload, ReadState(*answer.mutable_page()));
   } else if (question.has_write_state()) {
     if (writes_[trainer] < question.ticket()) {
-      GW_RETURN_IF_ERROR(WriteState(question.write_state(), payload));
+      GW_RETURN_IF_ERROR(Edit(trainer, question.write_state(), payload));
       writes_[trainer] = question.ticket();
     }
   } else if (!question.has_claim()) {

@@ -67,6 +67,7 @@ class Shard {
   const Lane& LaneOf(uint32_t trainer) const { return lanes_[program_.relaxed() ? trainer : 0]; }
   absl::StatusOr<Payload> ReadState(v1::StatePage& page);
   absl::Status WriteState(const v1::StatePage& page, const Payload& payload);
+  absl::Status Edit(uint32_t trainer, const v1::StatePage& page, const Payload& payload);
   absl::Status CheckCommit(uint32_t trainer, const v1::Commit& commit) const;
   void OnAllCommitted(Lane& lane);
   void ReleaseRefreshes();

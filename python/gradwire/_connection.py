@@ -12,6 +12,7 @@ from gradwire._errors import JobError
 from gradwire._sockets import let_go, new_sockets, open_sockets
 
 _MODES = ["sync", "async", "ssp"]
+_AWAITED = ["GRADWIRE_COMPARE_DIR"]
 
 
 def describe(mode: str, staleness: int | None, seed: int, threads: int = 1) -> _native.Description:
@@ -39,7 +40,9 @@ class Connection:
         self.before_finish: Callable[[], None] = lambda: None
         self.ended = False
         _open.add(self)
-        atexit.register(self._end_with_the_program)
+        # One that nothing else waits for may simply be collected.
+        if job.endpoints or any(name in os.environ for name in _AWAITED):
+            atexit.register(self._end_with_the_program)
 
     @property
     def native(self) -> _native.Client:

@@ -92,6 +92,16 @@ def test_state_dicts_resume_bit_for_bit_on_other_pservers(scripts, tmp_path):
         torch.testing.assert_close(each, whole, atol=0, rtol=0)
 
 
+def test_only_a_backward_pass_that_reaches_the_handle_counts():
+    table = gw.Embedding("t", 1, uniform=0)
+    with wrap(table, lr=1) as optimizer:
+        loss = table(torch.tensor([4])).sum()
+        torch.autograd.grad(loss, list(table.parameters()), retain_graph=True)
+        loss.backward()
+        optimizer.step()
+        assert table.export()[1].tolist() == [[-1]]
+
+
 def test_a_copy_serves_its_rows_with_no_job():
     table = gw.Embedding("t", 2)
     ids = torch.tensor([7, -3, 1])

@@ -80,6 +80,7 @@ def test_wrong_calls_change_nothing():
         optimizer.param_groups[0]["amsgrad"] = False
         assert optimizer.step(lambda: 3) == optimizer.loss == 3
         assert optimizer.step_count == 1 and not optimizer.state and not inner.state
+        assert inner.state_dict()["state"][0]["step"] == 1
     torch.testing.assert_close(model.weight, start["weight"] - 0.5)
 
 

@@ -242,6 +242,16 @@ def edited_weights(run):
 
 
 @case
+def reset_state(run):
+    model = run.build(mlp)
+    optimizer = run.wrap(torch.optim.Adam(model.parameters(), 0.01), model)
+    for _ in range(2):
+        optimizer.state.clear()
+        run.train(optimizer, model, 3, points)
+    return model.state_dict()
+
+
+@case
 def rate_of_zero(run):
     model = run.build(mlp)
     inner = torch.optim.SGD(model.parameters(), 0.1, 0.9, nesterov=True)
@@ -283,6 +293,7 @@ def uneven_data(run):
             optimizer.zero_grad()
             functional.cross_entropy(model(x), y).backward()
             run.step(optimizer, len(y))
+            model[-1].weight.data.clamp_(-0.05, 0.05)
         run.join(optimizer)
         schedule.step()
     return model.state_dict()

@@ -161,8 +161,9 @@ class _Normalize(torch.autograd.Function):  # type: ignore[misc]
         return functional.batch_norm(x, mean, variance, scale, shift, eps=eps)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(context: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError('create_graph=True needs batch_norm="local"')
         x, scale, mean, inverse = context.saved_tensors
         shape = (-1,) + (1,) * (x.dim() - 2)
         dy, normal = dy.float(), (x - mean.view(shape)) * inverse.view(shape)

@@ -84,8 +84,9 @@ class Table(torch.nn.Module):  # type: ignore[misc]
         self._link: Link | None = None
         # Until there is a link. In order of unsigned id.
         self._own_ids, self._own_rows = torch.zeros(0, dtype=torch.int64), torch.zeros(0, dim)
-        # Ids and gradients, of the backward pass that is under way and of earlier ones.
-        self._arriving: list[tuple[torch.Tensor, torch.Tensor]] = []
+        # Ids and gradients: by backward pass until that reaches the handle, and then added up.
+        self._arriving: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        self._hooked: torch.Tensor | None = None
         self._held: tuple[torch.Tensor, torch.Tensor] | None = None
         self._norm = 0.0
 
@@ -103,9 +104,8 @@ class Table(torch.nn.Module):  # type: ignore[misc]
         """Makes these the table's only rows."""
         keys = unsigned(ids)
         if rows.shape != (len(keys), self.dim):
-            raise ValueError(
-                f"{self.name!r} needs rows of the shape {(len(keys), self.dim)}, not {tuple(rows.shape)}"
-            )
+            shape = (len(keys), self.dim)
+            raise ValueError(f"{self.name!r} needs rows of the shape {shape}, not {rows.shape}")
         keys, order = np.unique(keys, return_index=True)
         if len(keys) < len(rows):
             raise ValueError(f"an id of {self.name!r} has two rows")
@@ -122,10 +122,13 @@ class Table(torch.nn.Module):  # type: ignore[misc]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _look_up(self, ids: torch.Tensor) -> torch.Tensor:
-        if torch.jit.is_tracing():
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
             raise RuntimeError(
                 f"{self.name!r} cannot be traced; make a plain module of its export()"
             )
+        if self._link and self.handle.requires_grad and self._hooked is not self.handle:
+            self.handle.register_post_accumulate_grad_hook(self._end_backward)
+            self.__dict__["_hooked"] = self.handle
         # The caller may refill its tensor before the step.
         rows = _Lookup.apply(self.handle, self, as_ids(ids).clone())
         return rows.view(*ids.shape, self.dim)
@@ -147,13 +150,15 @@ class Table(torch.nn.Module):  # type: ignore[misc]
                 f"the table {self.name!r} is trained only by a DistributedOptimizer; wrap the "
                 "optimizer, or freeze the table"
             )
-        if not self._arriving:
-            self._follow_edits()
-            torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
-        self._arriving.append((ids, gradient.to("cpu", torch.float32)))
+        parts = self._arriving.setdefault(torch._C._current_graph_task_id(), [])
+        parts.append((ids, gradient.to("cpu", torch.float32)))
 
-    def _end_backward(self) -> None:
-        parts, self._arriving = [*filter(None, [self._held]), *self._arriving], []
+    def _end_backward(self, _: torch.Tensor) -> None:
+        self._follow_edits()
+        new = self._arriving.pop(torch._C._current_graph_task_id(), [])
+        parts = [*filter(None, [self._held]), *new]
+        if not parts:
+            return
         ids, gradients = self._held = (
             torch.cat([p[0] for p in parts]),
             torch.cat([p[1] for p in parts]),
@@ -174,7 +179,7 @@ class Table(torch.nn.Module):  # type: ignore[misc]
 
     def _take_gradient(self) -> tuple[torch.Tensor, torch.Tensor] | None:
         self._follow_edits()
-        held, self._held, self._arriving, self.handle.grad = self._held, None, [], None
+        held, self._held, self._arriving, self.handle.grad = self._held, None, {}, None
         return held
 
     def _save_to_state_dict(
@@ -206,6 +211,8 @@ class Table(torch.nn.Module):  # type: ignore[misc]
             **super().__getstate__(),
             "_link": None,
             "_held": None,
+            "_hooked": None,
+            "_arriving": {},
             "_own_ids": ids,
             "_own_rows": rows,
         }
@@ -220,9 +227,9 @@ class _Lookup(torch.autograd.Function):  # type: ignore[misc]
         return table._read(ids).to(handle)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[None, None, None]:
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         context.table._add_gradient(context.ids, gradient.detach())
-        return None, None, None
+        return gradient.new_zeros(1), None, None
 
 
 class Embedding(Table):

@@ -25,14 +25,27 @@ class Job:
         rules: Sequence[_specs.Optimizer],
         *,
         global_batch_norm: bool,
+        relaxed: bool,
     ) -> None:
         """Returns when all trainers have joined, with trainer 0's values in the model."""
         self.rank, self.world_size = description.rank, description.world_size
+        for name, module in model.named_modules():
+            if (
+                self.world_size > 1
+                and getattr(module, "max_norm", None)
+                and hasattr(module, "sparse")
+            ):
+                raise ValueError(
+                    f"Gradwire does not implement the max_norm of {name or 'a module'}"
+                )
+        self.relaxed = relaxed
         self.tables = tables_of(model)
         self.mirrors = mirrors_of(model, groups, {id(table.handle) for table in self.tables})
         self._warned: set[str] = set()
         self._describe(description, groups)
-        layers = layers_of(model) if global_batch_norm and self.world_size > 1 else {}
+        layers = (
+            layers_of(model) if global_batch_norm and not relaxed and self.world_size > 1 else {}
+        )
         description.add_setting("the number of batch normalizations to share", str(len(layers)))
 
         def connect(address: str) -> list[str]:
@@ -66,12 +79,19 @@ class Job:
         """`scale` multiplies the gradients, if a GradScaler is in use. Returns the global loss."""
         if not 0 <= weight < math.inf:
             raise ValueError(f"samples must be finite and not negative, not {weight}")
+        if scale is not None and self._statistics:
+            raise RuntimeError(
+                "each trainer's GradScaler finds its own scale, so their gradients cannot meet in "
+                'batch normalization; use bfloat16 with no scaler, or batch_norm="local"'
+            )
         self.connection.set_hyperparameters(self._hyperparameters(rules, clip_norm))
         self._send_edits(buffers=weight > 0)
         if scale is not None:
             self.gradients.send_late()
         edited = self.gradients.push(1 if scale is None else scale)
-        if edited and scale is None and self.world_size > 1:
+        if scale == 1:
+            edited = "the model, by unscale_(),"
+        if edited and scale in (None, 1) and self.world_size > 1:
             self._warn_once(
                 "edit",
                 f"the gradient of {edited} was changed after backward. That counts, but each "
@@ -89,8 +109,7 @@ class Job:
         all_weights, losses = self.connection.native.totals
         if all_weights == 0:
             return math.nan
-        if scale is None:
-            self._check_share(weight / all_weights)
+        self._check_share(weight / all_weights)
         return losses / all_weights
 
     def sit_out(self, *, finished: bool) -> None:
@@ -102,10 +121,8 @@ class Job:
             if self._statistics:
                 self._statistics.end_step()
             again = self.connection.native.sit_out(finished)
-        self._land()
-
-    def catch_up(self) -> None:
-        self.connection.native.catch_up()
+        if self.relaxed:
+            self.connection.native.catch_up()
         self._land()
 
     def release(self) -> None:
@@ -141,13 +158,13 @@ class Job:
         return _specs.hyperparameters([*rules, *of_tables], clip_norm)
 
     def _send_edits(self, *, buffers: bool) -> None:
-        """Trainer 0's edits of parameters count, and the lowest-numbered trainer's of the rest."""
+        """Of the trainers that have edited a tensor, the lowest-numbered one counts."""
         for index, mirror in enumerate(self.mirrors):
             if (mirror.group is None and not buffers) or not mirror.is_edited():
                 continue
             if mirror.group is not None:
                 mirror.adopt()
-                if self.rank == 0:
+                if self.rank == 0 or not self.relaxed:
                     self.connection.native.write_plane(index, 0, span(mirror.host), None)
                 continue
             if mirror.tensor.grad is not None and self.world_size > 1:

@@ -40,13 +40,17 @@ class Mirror:
         # Such a tensor's bytes travel as they are.
         self._raw = group is None and x.dtype != torch.float32
         self.host = self.to_host(x)
-        self._stamp: object = None
+        self._version: object = None
+        self._checksum: int | None = None
 
     @property
     def tensor(self) -> torch.Tensor:
         x = self._find()
         if x is None or x.shape != self._shape or (self.group is None and x.dtype != self._dtype):
-            raise RuntimeError(f"{self.name} has changed its shape or type since it was wrapped")
+            raise RuntimeError(
+                f"{self.name} has changed its shape or type; if that happens in the first forward "
+                "pass, run one before wrapping"
+            )
         return x
 
     def spec(self) -> str:
@@ -85,10 +89,17 @@ class Mirror:
 
     def is_edited(self) -> bool:
         """Since `remember` or `land`."""
-        return self._stamp != self._present_stamp()
+        x = self.tensor
+        if self._checksum is None:
+            return self._version != (x._version, x.data_ptr())
+        return self._checksum != self.checksum(x)
 
     def remember(self) -> None:
-        self._stamp = self._present_stamp()
+        x = self.tensor
+        # A frozen model may be too large to read at every step.
+        frozen = isinstance(x, torch.nn.Parameter) and not x.requires_grad
+        self._version = x._version, x.data_ptr()
+        self._checksum = None if frozen else self.checksum(x)
 
     def adopt(self) -> None:
         """Brings the mirror up to the tensor."""
@@ -114,12 +125,6 @@ class Mirror:
     def _is_own_mirror(self) -> bool:
         x = self.tensor
         return bool(x.data_ptr() == self.host.data_ptr() and x.permute(self._order).is_contiguous())
-
-    def _present_stamp(self) -> object:
-        x = self.tensor
-        # A frozen model may be too large to read at every step.
-        frozen = isinstance(x, torch.nn.Parameter) and not x.requires_grad
-        return (x._version, x.data_ptr()) if frozen else self.checksum(x)
 
 
 def _check_no_overlap(mirrors: Sequence[Mirror]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
@@ -20,6 +21,15 @@ _jobs: weakref.WeakSet[Job] = weakref.WeakSet()
 
 def _refuse_step(*_: object) -> None:
     raise RuntimeError("this optimizer has been wrapped; call the DistributedOptimizer's step")
+
+
+class _RemoteState(defaultdict[torch.Tensor, dict[str, Any]]):
+    """Stands empty, and notes that a script has tried to reset the state."""
+
+    cleared = False
+
+    def clear(self) -> None:
+        self.cleared = True
 
 
 class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
@@ -54,7 +64,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if description.endpoints and _jobs:
             raise RuntimeError("a job has one DistributedOptimizer; use parameter groups")
         super().__init__(optimizer.param_groups, optimizer.defaults)
-        self._inner, self._relaxed = optimizer, mode != "sync"
+        self._inner = optimizer
         self.param_groups: list[dict[str, Any]] = optimizer.param_groups
         for name, hooks in vars(optimizer).items():
             if name.startswith("_optimizer_") and name.endswith("_hooks"):
@@ -63,8 +73,15 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self.loss: float | None = None
         """The last step's loss over all trainers, if `step` was given theirs."""
 
-        rules, shared = self._rules(), batch_norm == "global" and not self._relaxed
-        self._job = Job(description, model, self.param_groups, rules, global_batch_norm=shared)
+        rules, shared = self._rules(), batch_norm == "global"
+        self._job = Job(
+            description,
+            model,
+            self.param_groups,
+            rules,
+            global_batch_norm=shared,
+            relaxed=mode != "sync",
+        )
         self.rank: int = self._job.rank
         self.world_size: int = self._job.world_size
         self._comparison = Comparison(self._job)
@@ -75,6 +92,9 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             _state.write_parameters(self._job, rules, optimizer.state)
         optimizer.state.clear()
         optimizer.register_step_pre_hook(_refuse_step)
+        optimizer.state_dict, optimizer.load_state_dict = self.state_dict, self.load_state_dict
+        self.state = optimizer.state = _RemoteState(dict)
+        self._sizes = [len(group["params"]) for group in self.param_groups]
 
     @property
     def step_count(self) -> int:
@@ -95,6 +115,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             with torch.enable_grad():
                 result = closure()
         loss = result if loss is None else loss
+        self._follow_changes()
         scale, weight = None, float(samples)
         if hasattr(self, "found_inf"):
             factor = getattr(self, "grad_scale", None)
@@ -117,8 +138,6 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """
         before = self.step_count
         self._job.sit_out(finished=False)
-        if self._relaxed:
-            self._job.catch_up()
         return self.step_count - before
 
     def close(self) -> None:
@@ -136,6 +155,11 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     ) -> None:
         self._job.connection.end(error)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        for table in self._job.tables:
+            table.zero_grad()
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_inner"):
             raise NotImplementedError(
@@ -150,7 +174,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         try:
             whole: dict[str, Any] = super().state_dict()
         finally:
-            self.state.clear()
+            dict.clear(self.state)
         if self._job.tables:
             whole["tables"] = _state.read_tables(self._job)
         return whole
@@ -160,7 +184,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         tables, names = state_dict.get("tables", {}), sorted(t.name for t in self._job.tables)
         if sorted(tables) != names:
             raise ValueError(f"the state has the tables {sorted(tables)}, but the model {names}")
-        groups = self.param_groups
+        groups, stand_in = self.param_groups, self.state
         # PyTorch would round the state to the parameters' type.
         super().load_state_dict({**state_dict, "state": {}})
         states = {
@@ -168,7 +192,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             for group, saved in zip(groups, state_dict["param_groups"], strict=True)
             for parameter, key in zip(group["params"], saved["params"], strict=True)
         }
-        loaded, self.param_groups = self.param_groups, groups
+        loaded, self.param_groups, self.state = self.param_groups, groups, stand_in
         kind = type(self._inner)
         try:
             rules = [rule_of(kind, group) for group in loaded]
@@ -184,12 +208,18 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a DistributedOptimizer cannot be copied or pickled; use its state_dict()")
 
+    def _follow_changes(self) -> None:
+        if self._sizes != [len(group["params"]) for group in self.param_groups]:
+            raise NotImplementedError("the parameters of a wrapped optimizer cannot change")
+        if getattr(self.state, "cleared", True):
+            self.state = self._inner.state = _RemoteState(dict)
+            if self.rank == 0:
+                _state.write_parameters(self._job, self._rules(), {})
+
     def _rules(self) -> list[_specs.Optimizer]:
         return [rule_of(type(self._inner), group) for group in self.param_groups]
 
     def _finish(self) -> None:
         self._job.sit_out(finished=True)
-        if self._relaxed:
-            self._job.catch_up()
         self._comparison.write(self.step_count)
         self._job.release()
