@@ -85,9 +85,10 @@ absl::StatusOr<MappedFile> MapFile(const std::string& path) {
                     {memory, [size](void* mapped) { munmap(mapped, size); }}};
 }
 
-absl::StatusOr<Descriptor> CreateFile(const std::string& path) {
+absl::StatusOr<Descriptor> CreateFile(const std::string& path, bool append) {
   GW_RETURN_IF_ERROR(MakeFolderOf(path));
-  Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+  Descriptor file(
+      open(path.c_str(), O_WRONLY | O_CREAT | (append ? O_APPEND : O_TRUNC) | O_CLOEXEC, 0666));
   if (!file.valid()) return SystemError("cannot write " + path);
   return file;
 }

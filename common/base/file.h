@@ -41,8 +41,9 @@ struct MappedFile {
 };
 absl::StatusOr<MappedFile> MapFile(const std::string& path);
 
-// Creates or empties `path` for writing, and makes its folder if need be.
-absl::StatusOr<Descriptor> CreateFile(const std::string& path);
+// Creates `path` for writing, with its folder if need be. It is emptied, unless it is to be
+// appended to.
+absl::StatusOr<Descriptor> CreateFile(const std::string& path, bool append = false);
 
 absl::Status WriteAll(int fd, absl::string_view bytes, absl::string_view path);
 

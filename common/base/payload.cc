@@ -12,6 +12,12 @@ void Payload::Append(Chunk chunk) {
   chunks_.push_back(std::move(chunk));
 }
 
+Payload Payload::Copy() const {
+  Payload copy;
+  for (const Chunk& chunk : chunks_) copy.AppendCopy(chunk.bytes);
+  return copy;
+}
+
 void Payload::AppendCopy(absl::string_view bytes) {
   auto copy = std::make_shared<const std::string>(bytes);
   Append({*copy, copy});

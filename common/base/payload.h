@@ -19,6 +19,8 @@ class Payload {
 
   void Append(Chunk chunk);
   void AppendCopy(absl::string_view bytes);
+  // With bytes of its own.
+  Payload Copy() const;
 
   size_t size() const { return size_; }
   const std::vector<Chunk>& chunks() const { return chunks_; }

@@ -12,6 +12,8 @@ namespace gradwire {
 
 inline constexpr int kExitFailure = 1;
 inline constexpr int kExitUsage = 2;
+// A script cannot rewind, so it exits with this to be started again. It is sysexits' EX_TEMPFAIL.
+inline constexpr int kExitRestart = 75;
 
 // Begins the error of a process that only repeats another's failure. The launcher goes by it to
 // show the cause and not the echoes.

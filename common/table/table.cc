@@ -52,6 +52,7 @@ absl::Status ValidateTableSpec(const v1::TableSpec& spec) {
 
 Table::Table(v1::TableSpec spec, const BufferPool& pool, size_t remembered_ids)
     : spec_(std::move(spec)),
+      pool_(pool),
       width_(spec_.width()),
       expire_after_(spec_.limits().expire_after()),
       stamped_(expire_after_ != 0 || spec_.limits().max_rows() != 0),
@@ -65,9 +66,13 @@ int64_t Table::Records::LastSeen(const float* record) const {
   return step;
 }
 
-bool Table::Alive(const Records& records, const float* record) const {
+bool Table::AliveAt(int64_t steps, const Records& records, const float* record) const {
   return record != nullptr &&
-         (expire_after_ == 0 || records.LastSeen(record) + expire_after_ > steps_);
+         (expire_after_ == 0 || records.LastSeen(record) + expire_after_ > steps);
+}
+
+bool Table::Alive(const Records& records, const float* record) const {
+  return AliveAt(steps_, records, record);
 }
 
 void Table::Stamp(const Records& records, float* record, int64_t step) const {
@@ -110,33 +115,77 @@ void Table::Read(absl::Span<const uint64_t> ids, bool training, float* values) c
   }
 }
 
-RawVector<uint64_t> Table::Lowest(const Records& records, uint32_t bucket, uint64_t first,
-                                  size_t count) const {
-  RawVector<uint64_t> ids;
-  records.map.ForEach(bucket, [&](uint64_t id, const float* record) {
-    if (id >= first && Alive(records, record)) ids.push_back(id);
-  });
-  if (ids.size() > count) {
-    std::nth_element(ids.begin(), ids.begin() + count, ids.end());
-    ids.resize(count);
-  }
-  std::sort(ids.begin(), ids.end());
-  return ids;
+void Table::Freeze() {
+  for (Records* records : {&rows_, &candidates_}) records->frozen.emplace(records->size + 1, pool_);
+  frozen_steps_ = steps_;
+  thawed_ = 0;
+  frozen_status_ = absl::OkStatus();
 }
 
-RowPage Table::ReadPage(const v1::RowPage& wanted) const {
+absl::Status Table::ThawBelow(uint32_t bucket) {
+  thawed_ = bucket;
+  if (bucket == kBuckets) {
+    rows_.frozen.reset();
+    candidates_.frozen.reset();
+  }
+  return frozen_status_;
+}
+
+void Table::Preserve(Records& records, uint64_t id) {
+  if (!records.frozen || BucketOf(id) < thawed_ || records.frozen->Find(id) != nullptr) return;
+  const absl::StatusOr<float*> copy = records.frozen->Insert(id);
+  if (!copy.ok()) return frozen_status_.Update(copy.status());
+  const float* record = records.map.Find(id);
+  if (record != nullptr) std::copy_n(record, records.size, *copy);
+  (*copy)[records.size] = record != nullptr;
+}
+
+void Table::Erase(Records& records, absl::Span<const uint64_t> ids) {
+  for (const uint64_t id : ids) {
+    Preserve(records, id);
+    records.map.Erase(id);
+  }
+}
+
+Table::Entries Table::Lowest(const Records& records, const RowScan& scan, bool frozen) const {
+  Entries entries;
+  const auto add = [&](uint64_t id, const float* record) {
+    if (id >= scan.first && AliveAt(frozen ? frozen_steps_ : steps_, records, record))
+      entries.emplace_back(id, record);
+  };
+  const RecordMap* copies = frozen && records.frozen ? &*records.frozen : nullptr;
+  records.map.ForEach(scan.bucket, [&](uint64_t id, const float* record) {
+    if (copies == nullptr || copies->Find(id) == nullptr) add(id, record);
+  });
+  if (copies != nullptr) {
+    copies->ForEach(scan.bucket, [&](uint64_t id, const float* copy) {
+      add(id, copy[records.size] != 0 ? copy : nullptr);
+    });
+  }
+  if (entries.size() > scan.count) {
+    std::nth_element(entries.begin(), entries.begin() + scan.count, entries.end());
+    entries.resize(scan.count);
+  }
+  std::sort(entries.begin(), entries.end());
+  return entries;
+}
+
+RowPage Table::ReadPage(const v1::RowPage& wanted, bool frozen) const {
   const Records& records = wanted.candidates() ? candidates_ : rows_;
-  const size_t most = std::max(1u, wanted.count()), size = RowPage::RecordSize(wanted, spec_);
-  RowPage page{wanted, Lowest(records, wanted.bucket(), wanted.first(), most)};
-  page.header.set_count(page.ids.size());
-  page.header.set_last(page.ids.size() < most ? UINT64_MAX : page.ids.back());
-  RawVector<float*> found(page.ids.size());
-  records.map.Find(page.ids, found.data());
-  page.records.resize(found.size() * size);
-  for (size_t i = 0; i < found.size(); ++i) {
-    PrefetchAhead(found, i, records.stamp - 1);
-    std::copy_n(found[i] + (wanted.weights() ? 0 : width_), size, page.records.data() + i * size);
-    if (wanted.training()) page.ages.push_back(stamped_ ? steps_ - records.LastSeen(found[i]) : 0);
+  const uint32_t most = std::max(1u, wanted.count());
+  const size_t size = RowPage::RecordSize(wanted, spec_);
+  const Entries entries = Lowest(records, {0, wanted.bucket(), wanted.first(), most}, frozen);
+  RowPage page{wanted};
+  page.header.set_count(entries.size());
+  page.header.set_last(entries.size() < most ? UINT64_MAX : entries.back().first);
+  page.records.resize(entries.size() * size);
+  for (const auto& [id, record] : entries) {
+    std::copy_n(record + (wanted.weights() ? 0 : width_), size,
+                page.records.data() + page.ids.size() * size);
+    page.ids.push_back(id);
+    if (wanted.training())
+      page.ages.push_back(stamped_ ? (frozen ? frozen_steps_ : steps_) - records.LastSeen(record)
+                                   : 0);
   }
   return page;
 }
@@ -151,7 +200,8 @@ absl::Status Table::WritePage(const RowPage& page) {
       gone.push_back(id);
     }
   });
-  for (const uint64_t id : gone) records.map.Erase(id);
+  for (const uint64_t id : page.ids) Preserve(records, id);
+  Erase(records, gone);
   const size_t size = RowPage::RecordSize(header, spec_);
   for (size_t i = 0; i < page.ids.size(); ++i) {
     float* record = records.map.Find(page.ids[i]);
@@ -167,7 +217,8 @@ absl::Status Table::WritePage(const RowPage& page) {
 }
 
 OwnedRows Table::Scan(const RowScan& scan) const {
-  OwnedRows page{scan.table, Lowest(rows_, scan.bucket, scan.first, scan.count)};
+  OwnedRows page{scan.table};
+  for (const auto& [id, row] : Lowest(rows_, scan, false)) page.ids.push_back(id);
   if (scan.ids_only) return page;
   page.values.resize(page.ids.size() * width_);
   Read(page.ids, false, page.values.data());
@@ -234,6 +285,10 @@ absl::StatusOr<float*> Table::Admit(uint64_t id, uint32_t sightings) {
 }
 
 absl::StatusOr<bool> Table::Update(const UpdateRule& rule, const Rows& gradients, float weight) {
+  for (size_t i = 0; rows_.frozen && i < gradients.ids.size(); ++i) {
+    Preserve(rows_, gradients.ids[i]);
+    if (CountsSightings(spec_)) Preserve(candidates_, gradients.ids[i]);
+  }
   bool finite = true;
   Found spare;
   RawVector<float*>& rows = Find(gradients.ids, true, spare).rows;
@@ -253,7 +308,7 @@ absl::StatusOr<bool> Table::Update(const UpdateRule& rule, const Rows& gradients
   return ApplyToRows(rule, {gradients.values.data(), weight}, rows, width_) && finite;
 }
 
-void Table::Trim(Records& records, uint32_t bucket, bool sweep) const {
+void Table::Trim(Records& records, uint32_t bucket, bool sweep) {
   const uint64_t max_rows = spec_.limits().max_rows();
   const size_t share =
       max_rows == 0 ? SIZE_MAX : max_rows / kBuckets + (bucket < max_rows % kBuckets);
@@ -271,7 +326,7 @@ void Table::Trim(Records& records, uint32_t bucket, bool sweep) const {
     std::nth_element(by_age.begin(), kept, by_age.end());
     for (auto old = by_age.begin(); old != kept; ++old) gone.push_back(old->second);
   }
-  for (const uint64_t id : gone) records.map.Erase(id);
+  Erase(records, gone);
 }
 
 void Table::Settle(uint64_t steps) {

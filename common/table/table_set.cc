@@ -44,6 +44,52 @@ absl::Status TableSet::WritePage(const v1::RowPage& header, const Payload& paylo
   return CheckMemory();
 }
 
+std::vector<v1::RowPage> FirstPages(const v1::TableSpec& spec, uint32_t table, Place place) {
+  std::vector<v1::RowPage> pages;
+  const Range buckets = place.Buckets(table);
+  for (size_t bucket = buckets.begin; bucket < buckets.end; ++bucket) {
+    for (int candidates = 0; candidates <= CountsSightings(spec); ++candidates) {
+      v1::RowPage& page = pages.emplace_back();
+      page.set_table(table);
+      page.set_bucket(bucket);
+      page.set_weights(true);
+      page.set_training(true);
+      page.set_candidates(candidates);
+      page.set_count(RowPage::Capacity(page, spec));
+    }
+  }
+  return pages;
+}
+
+PageSource TableSet::Snapshot(Place place) {
+  const auto thaw = [this](std::deque<v1::RowPage>* rest) {
+    for (Table& table : tables_) table.ThawBelow(kBuckets).IgnoreError();
+    delete rest;
+  };
+  const std::shared_ptr<std::deque<v1::RowPage>> wanted(new std::deque<v1::RowPage>, thaw);
+  for (size_t i = 0; i < tables_.size(); ++i) {
+    tables_[i].Freeze();
+    for (v1::RowPage& page : FirstPages(tables_[i].spec(), i, place)) {
+      page.set_updates(updates_[i]);
+      wanted->push_back(std::move(page));
+    }
+  }
+  return [this, wanted]() -> absl::StatusOr<std::optional<Page>> {
+    if (wanted->empty()) return std::nullopt;
+    v1::RowPage& next = wanted->front();
+    Table& table = tables_[next.table()];
+    GW_RETURN_IF_ERROR(table.ThawBelow(next.bucket()));
+    RowPage read = table.ReadPage(next, true);
+    Page page{.payload = read.TakePayload()};
+    *page.header.mutable_rows() = read.header;
+    next.set_first(read.header.last() + 1);
+    if (next.first() == 0) wanted->pop_front();
+    if (wanted->empty() || wanted->front().table() != read.header.table())
+      GW_RETURN_IF_ERROR(table.ThawBelow(kBuckets));
+    return page;
+  };
+}
+
 absl::Status TableSet::CheckMemory() const {
   uint64_t bytes = 0;
   for (const Table& table : tables_) bytes += table.bytes();

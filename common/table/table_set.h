@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "common/plan/page.h"
 #include "common/table/id_set.h"
 #include "common/table/table.h"
 
@@ -46,6 +47,9 @@ class TableSet {
   // For a table that there is. An INVALID_ARGUMENT has changed nothing.
   absl::StatusOr<Payload> ReadPage(v1::RowPage& page) const;
   absl::Status WritePage(const v1::RowPage& header, const Payload& payload);
+  // The pages of a pserver's buckets as they are now, whatever steps follow. There may be one such
+  // source at a time, which must not outlive this, and is for the thread that uses this.
+  PageSource Snapshot(Place place);
 
   // One for each table. The contributions are in trainer order.
   std::vector<MergedRows> Merge(absl::Span<const RowContribution> contributions);
@@ -75,6 +79,9 @@ class TableSet {
   IdSet ids_;
   std::vector<uint32_t> positions_;
 };
+
+// What asks for the first page of each of a pserver's buckets, with all that it holds.
+std::vector<v1::RowPage> FirstPages(const v1::TableSpec& spec, uint32_t table, Place place);
 
 // That each table has an optimizer whose state fits its rows. `hyperparameters` are valid.
 absl::Status CheckTableOptimizers(const TableSet::Specs& specs,

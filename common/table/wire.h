@@ -10,7 +10,7 @@ namespace gradwire {
 using RowRuns = google::protobuf::RepeatedPtrField<v1::RowRun>;
 
 // What a payload has for each id.
-enum class RowContents { kIds, kValues, kGradients };
+enum class RowContents { kIds, kGradients };
 
 // Adds a run of `rows` to a message. The payload borrows their memory.
 void AppendRows(const Rows& rows, Range run, const v1::TableSpec& spec, RowContents contents,

@@ -49,6 +49,10 @@ absl::StatusOr<Tensor> ParseTensor(const json& entry, Data& data) {
   return tensor;
 }
 
+absl::string_view BytesOf(const TensorView& tensor) {
+  return tensor.type ? tensor.bytes : AsBytes(tensor.values);
+}
+
 bool HoldsFloats(const std::string& type) {
   return type != "BOOL" && type[0] != 'I' && type[0] != 'U';
 }
@@ -148,7 +152,7 @@ absl::Status WriteSafetensors(const std::string& path,
     declare(name + ".rows", "F32", {table.rows, table.width}, 4 * table.rows * table.width);
   }
   for (const auto& [name, tensor] : tensors) {
-    declare(name, "F32", tensor.shape, 4 * tensor.values.size());
+    declare(name, tensor.type ? tensor.type : "F32", tensor.shape, BytesOf(tensor).size());
   }
   std::string text = header.dump(-1, ' ', false, json::error_handler_t::replace);
   text.resize((text.size() + 7) / 8 * 8, ' ');
@@ -158,7 +162,7 @@ absl::Status WriteSafetensors(const std::string& path,
     GW_RETURN_IF_ERROR(write(text));
     for (const auto& [name, table] : tables) GW_RETURN_IF_ERROR(table.write_ids(write));
     for (const auto& [name, table] : tables) GW_RETURN_IF_ERROR(table.write_values(write));
-    for (const auto& [name, tensor] : tensors) GW_RETURN_IF_ERROR(write(AsBytes(tensor.values)));
+    for (const auto& [name, tensor] : tensors) GW_RETURN_IF_ERROR(write(BytesOf(tensor)));
     return absl::OkStatus();
   });
 }

@@ -14,6 +14,9 @@ namespace gradwire {
 struct TensorView {
   Shape shape;
   absl::Span<const float> values;
+  // If it is of another type: that type's name in the format, and the bytes that replace `values`.
+  const char* type = nullptr;
+  absl::string_view bytes;
 };
 
 struct Tensor {

@@ -1,13 +1,14 @@
 #include "pserver/core/admission.h"
 
-#include <map>
-
 #include "absl/strings/str_join.h"
 #include "common/base/report.h"
+#include "common/plan/settings.h"
 #include "common/table/table_set.h"
 
 namespace gradwire::pserver {
 namespace {
+
+uint32_t CopiesOf(const v1::Join& join) { return std::max(1u, join.replicas()); }
 
 absl::Status CheckCluster(const v1::Join& join, const ServerOptions& options) {
   if (join.trainers() != options.trainers) {
@@ -24,18 +25,26 @@ absl::Status CheckCluster(const v1::Join& join, const ServerOptions& options) {
                    " but reached pserver ", options.index,
                    " of --endpoints=", absl::StrJoin(options.endpoints, ","));
   }
-  if (join.boot_id() != 0 && join.boot_id() != options.boot_id) {
-    return Refused("the pserver was restarted, and has lost its shard");
+  const uint32_t replicas = CopiesOf(join);
+  if (options.replicas.value_or(replicas) != replicas) {
+    return Refused("the trainer has --replicas=", replicas,
+                   " but the pserver has --replicas=", *options.replicas);
+  }
+  if (replicas > options.endpoints.size() || join.copy() >= replicas ||
+      (replicas > 1 && join.program().relaxed())) {
+    return Invalid("this job cannot have copy ", join.copy(), " of ", replicas);
   }
   return absl::OkStatus();
 }
 
-// The weights, two optimizer states and each trainer's gradients, with their bookkeeping.
+// Two versions of the weights, two optimizer states and each trainer's gradients, with their
+// bookkeeping.
 uint64_t DenseMemory(const v1::PserverProgram& program, const ServerOptions& options) {
-  return (options.trainers + 3) * (ShardBytes(program) + uint64_t{192} * program.blocks_size());
+  return (options.trainers + 4) * (ShardBytes(program) + uint64_t{192} * program.blocks_size());
 }
 
-absl::Status CheckProgram(const v1::PserverProgram& program, const ServerOptions& options) {
+absl::Status CheckProgram(const v1::Join& join, const ServerOptions& options) {
+  const v1::PserverProgram& program = join.program();
   if (program.blocks_size() > kMaxBlocks || program.tensors_size() > kMaxBlocks) {
     return Exhausted("a model has at most ", kMaxBlocks, " blocks");
   }
@@ -61,32 +70,13 @@ absl::Status CheckProgram(const v1::PserverProgram& program, const ServerOptions
   for (const v1::TableSpec& table : program.tables()) {
     GW_RETURN_IF_ERROR(Annotate(ValidateTableSpec(table), "table " + Printable(table.name())));
   }
-  const uint64_t needed = DenseMemory(program, options);
+  const uint64_t needed = CopiesOf(join) * DenseMemory(program, options);
   if (needed > options.memory_bytes) {
     return Exhausted("a shard of ", FormatBytes(ShardBytes(program)), " needs up to ",
                      FormatBytes(needed), ", and the pserver has ",
                      FormatBytes(options.memory_bytes), "; use more pservers");
   }
   return absl::OkStatus();
-}
-
-using Difference = std::optional<std::pair<std::string, std::string>>;
-
-template <typename Specs>
-Difference FirstDifference(const char* noun, const Specs& a, const Specs& b) {
-  for (int i = 0; i < std::max(a.size(), b.size()); ++i) {
-    const auto show = [&](const Specs& specs) {
-      return i < specs.size() ? absl::StrCat("the ", noun, " {", specs[i].ShortDebugString(), "}")
-                              : absl::StrCat("no further ", noun);
-    };
-    if (show(a) != show(b)) return std::pair(Printable(show(a)), Printable(show(b)));
-  }
-  return std::nullopt;
-}
-
-Difference FirstDifference(const v1::PserverProgram& a, const v1::PserverProgram& b) {
-  const Difference tensors = FirstDifference("tensor", a.tensors(), b.tensors());
-  return tensors ? tensors : FirstDifference("table", a.tables(), b.tables());
 }
 
 }  // namespace
@@ -97,8 +87,9 @@ uint64_t ShardBytes(const v1::PserverProgram& program) {
   return bytes;
 }
 
-uint64_t TableMemory(const v1::PserverProgram& program, const ServerOptions& options) {
-  const uint64_t left = options.memory_bytes - DenseMemory(program, options);
+uint64_t TableMemory(const v1::Join& join, const ServerOptions& options) {
+  const v1::PserverProgram& program = join.program();
+  const uint64_t left = options.memory_bytes / CopiesOf(join) - DenseMemory(program, options);
   return program.table_memory() != 0 ? std::min(program.table_memory(), left)
                                      : DefaultTableMemory(left / options.memory_sharers);
 }
@@ -115,35 +106,22 @@ absl::Status CheckJoin(const v1::Join& join, const ServerOptions& options) {
   if (timeout < kMinTimeout || timeout > kMaxTimeout) {
     return Invalid("Join's timeout of ", join.timeout_ms(), " ms is out of range");
   }
-  return CheckProgram(join.program(), options);
+  return CheckProgram(join, options);
 }
 
 absl::Status CheckSameJob(const v1::Join& join, const v1::Join& first) {
-  std::map<std::string, std::pair<std::string, std::string>> settings;
-  for (const v1::Setting& setting : join.settings())
-    settings[setting.name()].first = setting.value();
-  for (const v1::Setting& setting : first.settings()) {
-    settings[setting.name()].second = setting.value();
-  }
-  const auto show = [](const std::string& value) {
-    return value.empty() ? "unset" : Printable(value);
-  };
-  std::vector<std::string> differences;
-  for (const auto& [name, values] : settings) {
-    if (values.first == values.second) continue;
-    differences.push_back(absl::StrCat(Printable(name), " is ", show(values.first), " on trainer ",
-                                       join.trainer(), " but ", show(values.second), " on trainer ",
-                                       first.trainer()));
-    if (differences.size() == 8) break;
-  }
+  const std::string own = absl::StrCat("trainer ", join.trainer()),
+                    other = absl::StrCat("trainer ", first.trainer());
+  std::vector<std::string> differences =
+      Differences(join.settings(), "on " + own, first.settings(), "on " + other);
+  const v1::PserverProgram &a = join.program(), &b = first.program();
   if (differences.empty() &&
-      join.program().SerializeAsString() != first.program().SerializeAsString()) {
-    const auto mine = FirstDifference(join.program(), first.program());
-    differences.push_back(mine ? absl::StrCat("trainer ", join.trainer(), " has ", mine->first,
-                                              " where trainer ", first.trainer(), " has ",
-                                              mine->second)
-                               : absl::StrCat("trainers ", join.trainer(), " and ", first.trainer(),
-                                              " have different blocks or modes"));
+      (a.SerializeAsString() != b.SerializeAsString() || CopiesOf(join) != CopiesOf(first))) {
+    differences.push_back(
+        FirstDifference("tensor", a.tensors(), own, b.tensors(), other)
+            .value_or(FirstDifference("table", a.tables(), own, b.tables(), other)
+                          .value_or(absl::StrCat(own, " and ", other,
+                                                 " have different blocks, modes or replicas"))));
   }
   if (differences.empty()) return absl::OkStatus();
   return Refused("the trainers differ: ", absl::StrJoin(differences, "; "));

@@ -7,7 +7,9 @@
 
 #include "absl/time/time.h"
 #include "common/base/status.h"
+#include "common/checkpoint/folder.h"
 #include "common/plan/limits.h"
+#include "common/table/buckets.h"
 #include "proto/pserver.pb.h"
 
 namespace gradwire::pserver {
@@ -23,6 +25,16 @@ struct ServerOptions {
   uint64_t memory_bytes = UINT64_MAX;
   // How many pservers share that memory.
   uint32_t memory_sharers = 1;
+  std::optional<CheckpointFolder> checkpoints;
+  // If set, the trainers must have the same.
+  std::optional<uint32_t> replicas;
+  // As in Join.
+  uint32_t copy = 0;
+
+  Place place() const {
+    const uint32_t pservers = endpoints.size();
+    return {(index + pservers - copy) % pservers, pservers};
+  }
 };
 
 // The protocol, the cluster, and a well-formed program that fits in memory. Addresses are not
@@ -35,6 +47,6 @@ absl::Status CheckSameJob(const v1::Join& join, const v1::Join& first);
 uint64_t ShardBytes(const v1::PserverProgram& program);
 
 // What the tables of a program that has passed CheckJoin may take.
-uint64_t TableMemory(const v1::PserverProgram& program, const ServerOptions& options);
+uint64_t TableMemory(const v1::Join& join, const ServerOptions& options);
 
 }  // namespace gradwire::pserver

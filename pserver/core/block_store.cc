@@ -5,7 +5,6 @@
 #include "common/base/fingerprint.h"
 #include "common/optimizer/hyperparameters.h"
 #include "common/plan/limits.h"
-#include "common/plan/tensor_page.h"
 
 namespace gradwire::pserver {
 
@@ -39,17 +38,15 @@ absl::StatusOr<Floats> BlockStore::Receive(size_t index, PayloadReader& reader) 
   return values;
 }
 
-absl::Status BlockStore::Initialize(const std::vector<size_t>& indices, const Payload& payload) {
-  PayloadReader reader(payload);
-  for (const size_t index : indices) {
-    if (blocks_[index].weights) {
-      reader.Skip(program_.blocks(index).size() * sizeof(float));
-      continue;
-    }
-    GW_ASSIGN_OR_RETURN(blocks_[index].weights, Receive(index, reader));
-    --uninitialized_;
+bool BlockStore::HasAllWeights() const {
+  return std::all_of(blocks_.begin(), blocks_.end(),
+                     [](const Block& b) { return b.weights != nullptr; });
+}
+
+void BlockStore::ForgetBefore(uint64_t step) {
+  for (Block& block : blocks_) {
+    if (block.step < step) block.previous = nullptr;
   }
-  return absl::OkStatus();
 }
 
 void BlockStore::BeginUpdate(Task::Item& item, const v1::Hyperparameters& hyperparameters,
@@ -64,10 +61,14 @@ void BlockStore::BeginUpdate(Task::Item& item, const v1::Hyperparameters& hyperp
   block.overwritten = false;
 }
 
-void BlockStore::EndUpdate(Task::Item& item) {
+void BlockStore::EndUpdate(Task::Item& item, std::optional<uint64_t> step) {
   Block& block = blocks_[item.index];
   const bool optimized = item.weights != nullptr;
   if (!item.new_weights || (optimized && block.overwritten)) return;
+  if (step) {
+    block.previous = block.weights;
+    block.step = *step;
+  }
   block.weights = std::move(item.new_weights);
   ++block.changes;
   if (!optimized) return;
@@ -93,16 +94,35 @@ absl::StatusOr<Payload> BlockStore::ReadPage(v1::TensorPage& page) {
 
 absl::Status BlockStore::WritePage(const v1::TensorPage& page, const Payload& payload) {
   GW_ASSIGN_OR_RETURN(const size_t index, LocatePage(program_.blocks(), page, &payload));
-  Floats values;
-  if (PayloadReader reader(payload); !page.zeros()) {
-    GW_ASSIGN_OR_RETURN(values, Receive(index, reader));
-  }
   Block& block = blocks_[index];
-  (page.plane() == 0 ? block.weights : block.slots[page.plane() - 1]) = std::move(values);
+  Floats& plane = page.plane() == 0 ? block.weights : block.slots[page.plane() - 1];
+  const v1::Block& whole = program_.blocks(index);
+  const bool partial = page.size() < whole.size();
+  Floats values;
+  if (!page.zeros() || (partial && plane)) {
+    GW_ASSIGN_OR_RETURN(values, pool_.Take(whole.size()));
+    if (partial && plane) std::copy_n(plane.get(), whole.size(), values.get());
+    if (partial && !plane) std::fill_n(values.get(), whole.size(), 0.0f);
+    float* first = values.get() + (page.offset() - whole.offset());
+    if (page.zeros()) std::fill_n(first, page.size(), 0.0f);
+    PayloadReader(payload).CopyTo(first, payload.size());
+  }
+  plane = std::move(values);
   if (page.has_updates()) block.updates = page.updates();
   block.changes += page.plane() == 0;
   block.overwritten = true;
   return absl::OkStatus();
+}
+
+std::vector<Page> BlockStore::Snapshot() {
+  std::vector<Page> pages;
+  for (const v1::Block& block : program_.blocks()) {
+    for (uint32_t plane = 0; plane < kPlanes; ++plane) {
+      Page& page = pages.emplace_back(Page{PageOf(block, plane)});
+      page.payload = *ReadPage(*page.header.mutable_tensor());
+    }
+  }
+  return pages;
 }
 
 }  // namespace gradwire::pserver

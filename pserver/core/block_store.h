@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "common/base/payload.h"
+#include "common/plan/page.h"
 #include "proto/pserver.pb.h"
 #include "pserver/core/task.h"
 
@@ -16,27 +16,36 @@ class BlockStore {
 
   // `program` must outlive it.
   explicit BlockStore(const v1::PserverProgram& program)
-      : program_(program), blocks_(program.blocks_size()), uninitialized_(blocks_.size()) {}
+      : program_(program), blocks_(program.blocks_size()) {}
 
   // For a message that has `payload` or, if that is null, none.
   absl::StatusOr<std::vector<size_t>> Locate(const Ids& ids, const Payload* payload) const;
   // A buffer with a block's worth of the payload.
   absl::StatusOr<Floats> Receive(size_t index, PayloadReader& reader);
 
-  // A block keeps the first values that it gets.
-  absl::Status Initialize(const std::vector<size_t>& indices, const Payload& payload);
-  bool initialized() const { return uninitialized_ == 0; }
+  bool HasAllWeights() const;
 
   // Gives an item that has gradients what its update needs. One at a time for each block.
   void BeginUpdate(Task::Item& item, const v1::Hyperparameters& hyperparameters,
                    double sum_of_squares);
-  void EndUpdate(Task::Item& item);
+  // With the `step` of a sync job, the old weights are kept until ForgetBefore passes it.
+  void EndUpdate(Task::Item& item, std::optional<uint64_t> step);
+  void ForgetBefore(uint64_t step);
+  // The last step of a sync job that has changed it.
+  uint64_t step(size_t index) const { return blocks_[index].step; }
 
   absl::StatusOr<Payload> ReadPage(v1::TensorPage& page);
   // An update that is under way is lost.
   absl::Status WritePage(const v1::TensorPage& page, const Payload& payload);
 
-  Payload::Chunk Weights(size_t index) const { return ChunkOf(index, blocks_[index].weights); }
+  // All of them, as they are now.
+  std::vector<Page> Snapshot();
+
+  // As they were after `step`.
+  Payload::Chunk Weights(size_t index, uint64_t step) const {
+    const Block& block = blocks_[index];
+    return ChunkOf(index, block.step > step && block.previous ? block.previous : block.weights);
+  }
   // Of the weights.
   uint64_t changes(size_t index) const { return blocks_[index].changes; }
   size_t size() const { return blocks_.size(); }
@@ -45,6 +54,8 @@ class BlockStore {
  private:
   struct Block {
     Floats weights;
+    Floats previous;
+    uint64_t step = 0;
     // The optimizer's state, and how many updates it has seen.
     std::array<Floats, kMaxSlots> slots;
     uint64_t updates = 0;
@@ -59,7 +70,6 @@ class BlockStore {
   const v1::PserverProgram& program_;
   BufferPool pool_;
   std::vector<Block> blocks_;
-  size_t uninitialized_;
 };
 
 }  // namespace gradwire::pserver

@@ -30,6 +30,8 @@ struct Effects {
   std::vector<std::string> notes;
   // If set, the pserver's work is over, with this outcome.
   std::optional<absl::Status> exit;
+  // What its streams have then been closed with.
+  absl::Status farewell;
 };
 
 }  // namespace gradwire::pserver

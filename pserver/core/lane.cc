@@ -35,6 +35,14 @@ void Lane::OpenNextStep() {
   }
 }
 
+void Lane::Rewind(uint64_t version) {
+  GW_CHECK(busy == 0);
+  for (Block& block : blocks)
+    block = {.contributions = std::vector<Contribution>(size), .version = version};
+  open = {.step = version};
+  OpenNextStep();
+}
+
 absl::Status Lane::CheckNotAhead(uint64_t step) const {
   if (step <= open.step) return absl::OkStatus();
   return Invalid("it is for step ", step, " while step ", open.step, " is open");
@@ -60,6 +68,9 @@ absl::Status Lane::Tally() {
     totals.set_loss_sum(totals.loss_sum() + commit.loss_sum());
     totals.set_samples(totals.samples() + commit.samples());
   }
+  for (const std::optional<v1::Commit>& commit : open.commits)
+    totals.set_stop(totals.stop() || commit->stop());
+  *totals.mutable_revivals() = open.commits[0]->revivals();
   totals.set_activity((*least)->activity());
   open.works = Works(**least);
   open.hyperparameters = &agreed;

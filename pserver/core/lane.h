@@ -51,6 +51,7 @@ struct Lane {
     size_t summed = 0;
     bool norms_published = false;
     std::optional<double> global_norm;
+    bool clipped = false;
     size_t updated = 0;
   };
 
@@ -58,6 +59,8 @@ struct Lane {
 
   // Keeps of the open step what a trainer that missed its end will ask for.
   void OpenNextStep();
+  // Forgets the open step, and opens the one after `version`. It must not be busy.
+  void Rewind(uint64_t version);
   absl::Status CheckNotAhead(uint64_t step) const;
   // Once all have committed: adds up their figures. An error if they disagree.
   absl::Status Tally();
@@ -72,6 +75,8 @@ struct Lane {
   const uint32_t first;
   const uint32_t size;
   std::vector<Block> blocks;
+  // How many of its blocks have a task, or wait for one.
+  size_t busy = 0;
   Step open;
   Step previous;
 };

@@ -18,19 +18,61 @@ void AddTo(v1::StepReport& sum, const v1::StepReport& more) {
 
 }  // namespace
 
-absl::StatusOr<std::optional<uint64_t>> Progress::Claim(uint32_t index, uint64_t turn) {
+Progress::Progress(uint32_t trainers, uint64_t steps)
+    : trainers_(trainers, Trainer{.own_steps = steps, .updates_seen = steps * trainers}),
+      next_part_(steps * trainers),
+      applied_{{0, next_part_}},
+      updates_(next_part_) {}
+
+absl::StatusOr<bool> Progress::Claim(uint32_t index, const v1::Claim& claim, v1::Answer& answer) {
   Trainer& trainer = trainers_[index];
-  if (turn == 0 || turn > trainer.turn + 1) {
+  const uint64_t turn = claim.turn();
+  if (turn == 0 || turn > trainer.turn + 1)
     return Invalid("claim ", turn, " follows claim ", trainer.turn);
+  if (turn < trainer.turn) return false;
+  if (turn > trainer.turn && trainer.held.size() > 8) return Invalid("it holds too many parts");
+  if (claim.stop()) Stop();
+  if (std::exchange(trainer.turn, turn) != turn) {
+    if (claim.has_returned() && trainer.held.erase(claim.returned()))
+      free_parts_.insert(claim.returned());
+    trainer.part =
+        free_parts_.empty() ? next_part_++ : free_parts_.extract(free_parts_.begin()).value();
+    trainer.held.insert(trainer.part);
   }
-  if (turn < trainer.turn) return std::nullopt;
-  if (std::exchange(trainer.turn, turn) != turn) trainer.part = next_part_++;
-  return trainer.part;
+  answer.set_part(trainer.part);
+  if (stop_after_) answer.set_stop_after(*stop_after_);
+  return true;
+}
+
+void Progress::Stop() {
+  if (!stop_after_) stop_after_ = (next_part_ + trainers_.size() - 1) / trainers_.size();
+}
+
+void Progress::Lose(uint32_t index) {
+  Trainer& trainer = trainers_[index];
+  free_parts_.merge(trainer.held);
+  trainer = {.own_steps = trainer.own_steps, .updates_seen = updates_, .left = true};
+  has_lost_ = true;
+}
+
+bool Progress::FirstApplication(uint64_t part, size_t unit) {
+  if (IsApplied(part)) return false;
+  std::vector<bool>& units = begun_[part];
+  units.resize(std::max(units.size(), unit + 1));
+  const bool first = !units[unit];
+  units[unit] = true;
+  return first;
+}
+
+bool Progress::Satisfies(uint32_t index, const v1::Commit& refresh) const {
+  if (refresh.refresh() != UINT64_MAX)
+    return CompleteStepsWith(index, refresh) >= refresh.refresh();
+  return std::count_if(trainers_.begin(), trainers_.end(),
+                       [](const Trainer& t) { return !t.left; }) <= 1;
 }
 
 absl::Status Progress::CheckPart(uint64_t part) const {
   const uint64_t end = std::prev(applied_.upper_bound(part))->second;
-  if (part < end) return Invalid("part ", part, " has been applied already");
   // A trainer works on one part, and has claimed one more at most.
   if (part == UINT64_MAX || (part > end && applied_.size() > 4 * trainers_.size())) {
     return Invalid("too many parts before part ", part, " are missing");
@@ -39,6 +81,7 @@ absl::Status Progress::CheckPart(uint64_t part) const {
 }
 
 void Progress::MarkApplied(uint64_t part) {
+  begun_.erase(part);
   const auto next = applied_.upper_bound(part);
   auto run = std::prev(next);
   if (part > run->second) run = applied_.emplace(part, part).first;
@@ -50,7 +93,9 @@ void Progress::MarkApplied(uint64_t part) {
 
 void Progress::Record(uint32_t index, const v1::Commit& commit) {
   Trainer& trainer = trainers_[index];
-  if (!commit.has_refresh()) {
+  if (trainer.last_applied) trainer.held.erase(*std::exchange(trainer.last_applied, std::nullopt));
+  if (commit.has_part()) trainer.last_applied = commit.part();
+  if (!commit.has_refresh() && !(commit.has_part() && IsApplied(commit.part()))) {
     if (commit.has_part()) {
       MarkApplied(commit.part());
     } else {

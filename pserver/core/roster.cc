@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
+#include "common/base/random.h"
 
 namespace gradwire::pserver {
 
@@ -39,19 +40,29 @@ void Roster::Remove(absl::Time now, StreamId stream) {
   streams_.erase(stream);
 }
 
-absl::StatusOr<StreamId> Roster::Claim(absl::Time now, StreamId stream, const v1::Join& join) {
+absl::Status Roster::Challenge(absl::Time now, const v1::Join& join) {
+  Seat& seat = seats_[join.trainer()];
+  if (now - seat.last_heard > timeout() / 2) return absl::OkStatus();
+  if (std::exchange(seat.rival, join.instance()) != join.instance()) seat.rival_since = now;
+  // A dead process's last messages may still be arriving, or its machine may have gone silent.
+  const bool alive = seat.last_heard - seat.rival_since > std::min(absl::Seconds(1), timeout() / 4);
+  return {
+      alive ? absl::StatusCode::kAlreadyExists : absl::StatusCode::kUnavailable,
+      absl::StrCat("trainer id ", join.trainer(), " is taken by a live trainer at ", seat.peer)};
+}
+
+absl::StatusOr<Roster::Seating> Roster::Claim(absl::Time now, StreamId stream,
+                                              const v1::Join& join) {
   Seat& seat = seats_[join.trainer()];
   const bool newcomer = seat.instance != join.instance();
-  if (newcomer && seat.stream != 0) {
-    return absl::AlreadyExistsError(
-        absl::StrCat("trainer id ", join.trainer(), " is taken by a live trainer at ", seat.peer));
-  }
+  const bool fresh = newcomer || join.attachment() > seat.attachment;
   if (newcomer && join.incarnation() != 0) {
-    return Refused("a newer process has taken trainer id ", join.trainer());
+    return absl::PermissionDeniedError(
+        absl::StrCat("a newer process has taken trainer id ", join.trainer()));
   }
-  if (newcomer && seat.bound) {
-    return Refused("the job began with another process as trainer ", join.trainer(),
-                   ", and a restarted trainer cannot take its place");
+  if (newcomer && seat.stream != 0) GW_RETURN_IF_ERROR(Challenge(now, join));
+  if (!fresh && (join.attachment() < seat.attachment || seat.standing == Seat::kDismissed)) {
+    return absl::DataLossError("its round is over");
   }
 
   const absl::Duration old_timeout = timeout();
@@ -60,6 +71,7 @@ absl::StatusOr<StreamId> Roster::Claim(absl::Time now, StreamId stream, const v1
   Connection& connection = streams_.at(stream);
   connection.trainer = join.trainer();
   seat.instance = join.instance();
+  seat.attachment = join.attachment();
   seat.incarnation += newcomer;
   seat.peer = connection.peer;
   seat.timeout = absl::Milliseconds(join.timeout_ms());
@@ -69,7 +81,17 @@ absl::StatusOr<StreamId> Roster::Claim(absl::Time now, StreamId stream, const v1
     // Trainers may arrive one timeout apart, and need time to hear of a shorter timeout.
     if ((newcomer && other.stream == 0) || timeout() < old_timeout) other.last_heard = now;
   }
-  return replaced;
+  return Seating{replaced, fresh};
+}
+
+uint64_t Roster::Members(bool connected) const {
+  uint64_t hash = 0;
+  for (const Seat& seat : seats_) {
+    if (seat.instance == 0 || seat.standing != Seat::kFresh || (connected && seat.stream == 0))
+      return 0;
+    hash = RandomAt(RandomAt(hash, seat.instance), seat.attachment);
+  }
+  return hash | 1;
 }
 
 absl::Duration Roster::timeout() const {

@@ -16,8 +16,13 @@ class Roster {
  public:
   // A trainer id.
   struct Seat {
+    // Its attachment is in no round yet, is in the present one, or was in one that is over.
+    enum Standing { kFresh, kMember, kDismissed };
+
+    Standing standing = kFresh;
     StreamId stream = 0;
     uint64_t instance = 0;
+    uint64_t attachment = 0;
     uint64_t incarnation = 0;
     // How often it has joined again during the job.
     uint64_t returns = 0;
@@ -27,12 +32,15 @@ class Roster {
     absl::Duration timeout = absl::InfiniteDuration();
     absl::Time last_heard;
     absl::Time last_sent;
-    // Its process has had a part in the weights, so no other can take its place.
+    // It has had a part in the round, so its failure is the job's.
     bool bound = false;
     // Why it is empty, if that is known.
     std::string remark;
     std::optional<uint64_t> last_step;
     bool said_goodbye = false;
+    // Another process that asks for the id, and since when.
+    uint64_t rival = 0;
+    absl::Time rival_since;
   };
 
   Roster(uint32_t trainers, absl::Duration timeout, absl::Time now);
@@ -45,8 +53,15 @@ class Roster {
   std::string Describe(StreamId stream) const;
   void Remove(absl::Time now, StreamId stream);
 
-  // Seats a trainer, and returns the older stream of the same process that this one replaces, or 0.
-  absl::StatusOr<StreamId> Claim(absl::Time now, StreamId stream, const v1::Join& join);
+  struct Seating {
+    // The trainer's older stream, or 0.
+    StreamId replaced = 0;
+    // It is another process or attachment than the seat had.
+    bool fresh = false;
+  };
+  absl::StatusOr<Seating> Claim(absl::Time now, StreamId stream, const v1::Join& join);
+  // As in Roll. Unless `connected`, a trainer whose stream has broken counts too.
+  uint64_t Members(bool connected) const;
 
   // The shortest among the pserver and its trainers.
   absl::Duration timeout() const;
@@ -56,6 +71,9 @@ class Roster {
   std::vector<StreamId> Loiterers(absl::Time now) const;
   // Names the trainers that have been absent or silent for too long; empty if there are none.
   std::string Overdue(absl::Time now) const;
+  bool IsOverdue(absl::Time now, const Seat& seat) const {
+    return !seat.last_step && now - seat.last_heard > timeout();
+  }
 
   std::vector<Seat>& seats() { return seats_; }
 
@@ -65,6 +83,9 @@ class Roster {
     absl::Time opened;
     std::optional<uint32_t> trainer;
   };
+
+  // Whether a newcomer may have a seat that has a stream.
+  absl::Status Challenge(absl::Time now, const v1::Join& join);
 
   const absl::Duration own_timeout_;
   std::vector<Seat> seats_;

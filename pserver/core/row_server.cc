@@ -14,24 +14,6 @@ absl::Status CheckAnswerSize(uint64_t bytes) {
 
 }  // namespace
 
-absl::Status RowServer::Initialize(const v1::Initialize& initialize, const Payload& payload) {
-  constexpr uint32_t kMaxPieces = 1 << 22;
-  if (initialize.pieces() > kMaxPieces || (pieces_ != 0 && initialize.pieces() != pieces_)) {
-    return Invalid("it cannot have ", initialize.pieces(), " pieces");
-  }
-  std::vector<OwnedRows> all;
-  if (!initialize.rows().empty()) {
-    if (initialize.piece() >= initialize.pieces() || !initialize.blocks().empty()) {
-      return Invalid("its rows are no piece of their own");
-    }
-    GW_ASSIGN_OR_RETURN(all, Parse(initialize.rows(), payload, RowContents::kValues));
-  }
-  pieces_ = initialize.pieces();
-  if (all.empty() || !loaded_.insert(initialize.piece()).second) return absl::OkStatus();
-  for (const OwnedRows& rows : all) GW_RETURN_IF_ERROR(tables_.Assign(rows.view()));
-  return absl::OkStatus();
-}
-
 absl::StatusOr<Payload> RowServer::Answer(const v1::Question& question, const Payload& payload,
                                           v1::Answer& answer) const {
   if (question.has_read_rows()) return Read(question.read_rows(), payload);

@@ -1,20 +1,15 @@
 #pragma once
 
-#include <set>
-
 #include "common/table/wire.h"
 
 namespace gradwire::pserver {
 
-// A pserver's buckets of the tables, and the messages that load and read them outside a step. An
+// A pserver's buckets of the tables, and the messages that read them outside a step. An
 // INVALID_ARGUMENT has changed nothing.
 class RowServer {
  public:
   RowServer(TableSet::Specs specs, Place place, uint64_t memory)
       : specs_(std::move(specs)), place_(place), tables_(specs_, memory) {}
-
-  absl::Status Initialize(const v1::Initialize& initialize, const Payload& payload);
-  bool initialized() const { return pieces_ == loaded_.size(); }
 
   absl::StatusOr<std::vector<OwnedRows>> Parse(const RowRuns& runs, const Payload& payload,
                                                RowContents contents) const {
@@ -41,8 +36,6 @@ class RowServer {
   const TableSet::Specs specs_;
   const Place place_;
   TableSet tables_;
-  uint32_t pieces_ = 0;
-  std::set<uint32_t> loaded_;
 };
 
 }  // namespace gradwire::pserver

@@ -13,20 +13,14 @@ namespace {
 using v1::PserverMessage;
 using v1::TrainerMessage;
 
-PserverMessage StartedMessage(const std::vector<Roster::Seat>& seats) {
-  PserverMessage message;
-  for (const Roster::Seat& seat : seats) message.mutable_started()->add_addresses(seat.address);
-  return message;
-}
-
 PserverMessage DoneMessage() {
   PserverMessage message;
   message.mutable_done();
   return message;
 }
 
-// An honest trainer leaves at most one step's values unread, and the answers to one Pull and to two
-// questions.
+// An honest trainer leaves at most one step's values unread, and the answers to one Pull and to a
+// few questions.
 size_t QueueLimit(const v1::PserverProgram& program) {
   return 3 * (ShardBytes(program) + size_t{512} * program.blocks_size()) + (8 << 20) +
          (program.tables().empty() ? 0 : 2 * kMaxRowBytes);
@@ -49,8 +43,10 @@ Effects Server::Received(absl::Time now, StreamId stream, const Frame& frame) {
   now_ = now;
   if (!roster_.IsOpen(stream)) return {};
   if (const absl::Status status = Handle(stream, frame); !status.ok()) {
-    effects_.notes.push_back(
-        absl::StrCat("refused ", roster_.Describe(stream), ": ", status.message()));
+    if (!absl::IsUnavailable(status) && !absl::IsDataLoss(status)) {
+      effects_.notes.push_back(
+          absl::StrCat("refused ", roster_.Describe(stream), ": ", status.message()));
+    }
     Close(stream, status);
   }
   return Flush();
@@ -69,7 +65,11 @@ Effects Server::Closed(absl::Time now, StreamId stream, const absl::Status& stat
 
 Effects Server::TaskDone(absl::Time now, Task task) {
   now_ = now;
-  shard_->TaskDone(std::move(task));
+  if (task.kind != Task::kWrite) {
+    shard_->TaskDone(std::move(task));
+  } else if (task.shard == shards_) {
+    saver_->TaskDone(task);
+  }
   return Flush();
 }
 
@@ -83,23 +83,41 @@ Effects Server::Tick(absl::Time now) {
     // Half the interval, since a tick may come late.
     if (now - seat.last_sent >= timeout / (2 * kHeartbeatsPerTimeout)) Send(seat, Heartbeat());
   }
-  if (done_at_ && now - *done_at_ > timeout) {
-    Exit(absl::OkStatus(), absl::OkStatus());
+  if (TakesNewcomers()) ExpelOverdue();
+  if (done_at_) {
+    if (now - *done_at_ > timeout) Exit(absl::OkStatus(), absl::OkStatus());
+  } else if (stop_ && now - stop_->first > timeout) {
+    return Stop(now, stop_->second);
   } else if (const std::string overdue = roster_.Overdue(now); !overdue.empty()) {
-    Fail(started_ ? TimedOut(overdue, ", at step ", shard_->steps_done() + 1)
-                  : TimedOut(overdue, ", before step 1"));
+    const absl::Status late = generation_ != 0
+                                  ? TimedOut(overdue, ", at step ", shard_->steps_done() + 1)
+                                  : TimedOut(overdue, ", before step 1");
+    // It has been started again after its job's end.
+    const bool idle =
+        shards_ == 0 && options_.checkpoints && options_.checkpoints->AnyJobHasFinished();
+    Leave(idle ? absl::OkStatus() : late,
+          absl::StrCat("pserver ", options_.index, ": ", late.message()));
   }
   return Flush();
 }
 
 Effects Server::Stop(absl::Time now, absl::string_view signal) {
   now_ = now;
+  if (!stop_ && saver_ && started_ && !done_at_ && (job_.rejoins() || !job_.program().relaxed())) {
+    effects_.notes.push_back(absl::StrCat("stopping on ", signal, ", after a checkpoint"));
+    stop_.emplace(now, signal);
+    shard_->AskToStop();
+    return Flush();
+  }
   effects_.notes.push_back(absl::StrCat("stopping on ", signal));
-  Exit(absl::OkStatus(), done_at_
-                             ? absl::OkStatus()
-                             : absl::AbortedError(absl::StrCat("pserver ", options_.index, " (",
-                                                               options_.endpoints[options_.index],
-                                                               ") was stopped by ", signal)));
+  Leave(absl::OkStatus(),
+        absl::StrCat("pserver ", options_.index, " (", options_.endpoints[options_.index],
+                     ") was stopped by ", signal));
+  return Flush();
+}
+
+Effects Server::Quit(const absl::Status& for_trainers) {
+  Exit(absl::OkStatus(), for_trainers);
   return Flush();
 }
 
@@ -125,18 +143,15 @@ absl::Status Server::Handle(StreamId stream, const Frame& frame) {
       HandleAbort(*trainer, message.abort());
       return absl::OkStatus();
     case TrainerMessage::kGoodbye:
-      if (!done_at_) return Invalid("malformed message: Goodbye came before Done");
+
       HandleGoodbye(*trainer);
       return absl::OkStatus();
     default:
       break;
   }
-  if (generation_ != 0 && message.generation() != generation_) {
-    return Refused("the message is of generation ", ToHex(message.generation()),
-                   " but the shard is of generation ", ToHex(generation_));
-  }
-  absl::Status status = message.has_initialize()
-                            ? HandleInitialize(*trainer, message, frame.payload)
+  const v1::Question& question = message.question();
+  absl::Status status = question.has_begin() || question.has_load_state() || question.has_launch()
+                            ? HandleFounding(*trainer, question, frame.payload)
                             : HandleStep(*trainer, message, frame.payload);
   if (!absl::IsInvalidArgument(status)) return status;
   const auto* body = TrainerMessage::descriptor()->FindFieldByNumber(message.body_case());
@@ -145,27 +160,29 @@ absl::Status Server::Handle(StreamId stream, const Frame& frame) {
 
 absl::Status Server::HandleJoin(StreamId stream, const v1::Join& join) {
   GW_RETURN_IF_ERROR(CheckJoin(join, options_));
+  if (join.copy() != options_.copy) return absl::UnavailableError("that copy has ended");
+  if (join.boot_id() != 0 && join.boot_id() != options_.boot_id) {
+    return absl::DataLossError("it was restarted, and has lost its shard");
+  }
   Roster::Seat& seat = roster_.seats()[join.trainer()];
   // Until the job has begun, trainers that have all left bind nobody.
-  const bool new_job = !started_ && roster_.seated() == 0;
+  const bool new_job = generation_ == 0 && roster_.seated() == 0;
   if (absl::Status same = new_job ? absl::OkStatus() : CheckSameJob(join, job_); !same.ok()) {
     if (seat.stream == 0) seat.remark = absl::StrCat("one was refused: ", same.message());
     return same;
   }
-  const uint64_t old_incarnation = seat.incarnation;
   const absl::Duration old_timeout = roster_.timeout();
-  GW_ASSIGN_OR_RETURN(const StreamId replaced, roster_.Claim(now_, stream, join));
-  seat.address = join.address();
-  if (started_ && seat.incarnation == old_incarnation && std::has_single_bit(++seat.returns)) {
+  GW_ASSIGN_OR_RETURN(const Roster::Seating seating, roster_.Claim(now_, stream, join));
+  if (seating.replaced != 0)
+    Close(seating.replaced, absl::UnavailableError("a newer stream replaced this one"));
+  if (seating.fresh) {
+    Attach(join);
+  } else if (started_ && std::has_single_bit(++seat.returns)) {
     effects_.notes.push_back(
         absl::StrCat("trainer ", join.trainer(), " has reconnected ", Count(seat.returns, "time")));
   }
-  if (replaced != 0) Close(replaced, absl::UnavailableError("a newer stream replaced this one"));
-  // A new trainer 0 brings initial values of its own.
-  if (new_job || (join.trainer() == 0 && seat.incarnation != old_incarnation)) {
+  if (new_job) {
     job_ = join;
-    shard_ = std::make_unique<Shard>(join.program(), options_);
-    generation_ = 0;
     effects_.queue_limit = QueueLimit(join.program());
   }
 
@@ -176,38 +193,28 @@ absl::Status Server::HandleJoin(StreamId stream, const v1::Join& join) {
   welcome.set_incarnation(seat.incarnation);
   welcome.set_timeout_ms(absl::ToInt64Milliseconds(roster_.timeout()));
   Send(seat, Seal(message));
-  if (roster_.timeout() < old_timeout) Broadcast(Heartbeat());
-  if (started_) Send(seat, Seal(StartedMessage(roster_.seats())));
-  StartIfReady();
-  return absl::OkStatus();
-}
-
-absl::Status Server::HandleInitialize(uint32_t trainer, const TrainerMessage& message,
-                                      const Payload& payload) {
-  if (trainer != 0) return Invalid("only trainer 0 sends initial values");
-  if (message.generation() == 0) return Invalid("it names no generation");
-  GW_RETURN_IF_ERROR(shard_->Initialize(message.initialize(), payload));
-  generation_ = message.generation();
-  StartIfReady();
-  return absl::OkStatus();
-}
-
-void Server::StartIfReady() {
-  if (started_ || generation_ == 0 || !shard_->initialized() ||
-      roster_.seated() < options_.trainers) {
-    return;
+  if (roster_.timeout() < old_timeout) {
+    for (Roster::Seat& each : roster_.seats()) Send(each, Heartbeat());
   }
-  started_ = true;
-  roster_.seats()[0].bound = true;
-  effects_.notes.push_back(absl::StrCat("holding ", Count(job_.program().blocks_size(), "block"),
-                                        " (", FormatBytes(ShardBytes(job_.program())), ") for ",
-                                        Count(options_.trainers, "trainer")));
-  Broadcast(Seal(StartedMessage(roster_.seats())));
+  if (done_at_) {
+    Send(seat, Seal(DoneMessage()));
+  } else if (started_ && seat.standing == Roster::Seat::kMember) {
+    SendStarted(seat);
+  } else if (!round_ && !seating.fresh) {
+    SendRoll(seat);
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Server::HandleStep(uint32_t trainer, const TrainerMessage& message,
                                 const Payload& payload) {
-  if (!started_) return Invalid("the job has not started");
+  if (done_at_) return absl::OkStatus();
+  if (!started_ || roster_.seats()[trainer].standing != Roster::Seat::kMember)
+    return Invalid("the job has not started");
+  if (message.generation() != generation_) {
+    return Refused("the message is of generation ", ToHex(message.generation()),
+                   " but the shard is of generation ", ToHex(generation_));
+  }
   const uint64_t step = message.step();
   const v1::Question& question = message.question();
   if (!message.has_pull() &&
@@ -227,7 +234,9 @@ absl::Status Server::HandleStep(uint32_t trainer, const TrainerMessage& message,
     case TrainerMessage::kPull:
       return shard_->Pull(trainer, step, message.pull());
     case TrainerMessage::kQuestion:
-      return shard_->Answer(trainer, message.question(), payload);
+      if (!question.has_snapshot() && !question.has_await_written())
+        return shard_->Answer(trainer, question, payload);
+      return saver_ ? saver_->Ask(trainer, question) : Invalid("the job has no checkpoints");
     default:
       GW_RETURN_IF_ERROR(HandleFinish(trainer, step));
   }
@@ -243,16 +252,18 @@ absl::Status Server::HandleFinish(uint32_t trainer, uint64_t step) {
   shard_->Leave(trainer);
   std::vector<Roster::Seat>& seats = roster_.seats();
   seats[trainer].last_step = step;
-  if (done_at_) {
-    Send(seats[trainer], Seal(DoneMessage()));
-  } else if (std::all_of(seats.begin(), seats.end(), [](auto& seat) { return seat.last_step; })) {
-    done_at_ = now_;
+  if (std::all_of(seats.begin(), seats.end(), [](auto& seat) { return seat.last_step; })) End();
+  return absl::OkStatus();
+}
+
+void Server::End() {
+  if (std::exchange(done_at_, done_at_.value_or(now_))) return;
+  if (started_ && options_.copy == 0) {
     effects_.notes.push_back(
         "the job finished after " + Count(shard_->steps_done(), "step") +
         (job_.program().tables().empty() ? "" : ", with " + shard_->rows().Describe() + " here"));
-    Broadcast(Seal(DoneMessage()));
   }
-  return absl::OkStatus();
+  for (Roster::Seat& seat : roster_.seats()) Send(seat, Seal(DoneMessage()));
 }
 
 absl::Status Server::CheckNobodyGoesOn() {
@@ -270,17 +281,19 @@ absl::Status Server::CheckNobodyGoesOn() {
 void Server::HandleAbort(uint32_t trainer, const v1::Abort& abort) {
   const std::string reason = Printable(abort.reason());
   Roster::Seat& seat = roster_.seats()[trainer];
-  if (seat.bound || (started_ && abort.started())) {
+  if (!done_at_ && (seat.bound || (started_ && abort.started()))) {
     const bool relayed = absl::StartsWith(reason, kEchoPrefix);
     return Fail(Echo(relayed ? reason : absl::StrCat("trainer ", trainer, ": ", reason)));
   }
   seat.remark = reason;
-  effects_.notes.push_back(absl::StrCat("trainer ", trainer, " left before step 1"));
+  effects_.notes.push_back(
+      absl::StrCat("trainer ", trainer, " left before it had a part in the job"));
   Close(seat.stream, absl::OkStatus());
 }
 
 void Server::HandleGoodbye(uint32_t trainer) {
   std::vector<Roster::Seat>& seats = roster_.seats();
+  End();
   seats[trainer].said_goodbye = true;
   Close(seats[trainer].stream, absl::OkStatus());
   if (std::all_of(seats.begin(), seats.end(), [](auto& seat) { return seat.said_goodbye; })) {
@@ -304,10 +317,6 @@ void Server::Send(Roster::Seat& seat, const Frame& frame) {
   if (seat.stream != 0) effects_.sends.push_back({seat.stream, frame});
 }
 
-void Server::Broadcast(const Frame& frame) {
-  for (Roster::Seat& seat : roster_.seats()) Send(seat, frame);
-}
-
 void Server::Close(StreamId stream, const absl::Status& status) {
   effects_.closes.push_back({stream, status});
   roster_.Remove(now_, stream);
@@ -316,6 +325,11 @@ void Server::Close(StreamId stream, const absl::Status& status) {
 void Server::Exit(const absl::Status& outcome, const absl::Status& for_trainers) {
   for (const StreamId stream : roster_.Streams()) Close(stream, for_trainers);
   effects_.exit = outcome;
+  effects_.farewell = for_trainers;
+}
+
+void Server::Leave(const absl::Status& outcome, const std::string& why) {
+  Exit(outcome, done_at_ ? absl::OkStatus() : TimedOut(why));
 }
 
 void Server::Fail(const absl::Status& cause) {
@@ -325,23 +339,28 @@ void Server::Fail(const absl::Status& cause) {
                               : std::string(cause.message())));
 }
 
-Effects Server::Flush() {
-  if (shard_ && !effects_.exit) {
-    Shard::Output output = shard_->TakeOutput();
-    if (!output.failure.ok()) {
-      Fail(output.failure);
-    } else {
-      for (Shard::Message& message : output.messages) {
-        const Frame frame = Seal(std::move(message.header), std::move(message.payload));
-        if (message.to) {
-          Send(roster_.seats()[*message.to], frame);
-        } else {
-          Broadcast(frame);
-        }
-      }
-      effects_.tasks = std::move(output.tasks);
+void Server::Forward(Shard::Output output) {
+  if (effects_.exit) return;
+  if (!output.failure.ok()) return Fail(output.failure);
+  for (Shard::Message& message : output.messages) {
+    const Frame frame = Seal(std::move(message.header), std::move(message.payload));
+    for (uint32_t i = message.to.value_or(0);
+         started_ && i <= message.to.value_or(options_.trainers - 1); ++i) {
+      if (Roster::Seat& seat = roster_.seats()[i]; seat.standing == Roster::Seat::kMember)
+        Send(seat, frame);
     }
   }
+  for (Task& task : output.tasks) {
+    task.copy = options_.copy;
+    task.shard = shards_;
+    effects_.tasks.push_back(std::move(task));
+  }
+}
+
+Effects Server::Flush() {
+  if (shard_) Forward(shard_->TakeOutput());
+  if (saver_) Forward(saver_->TakeOutput());
+  if (!effects_.exit && !done_at_) ReviewRound();
   return std::exchange(effects_, {});
 }
 

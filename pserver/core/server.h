@@ -6,12 +6,13 @@
 #include "pserver/core/admission.h"
 #include "pserver/core/effects.h"
 #include "pserver/core/roster.h"
-#include "pserver/core/shard.h"
+#include "pserver/core/saver.h"
 
 namespace gradwire::pserver {
 
-// A pserver's side of proto/pserver.proto. Each call takes an event and returns what to do about
-// it; the class owns no thread, clock, file or socket. After an `exit`, make no further call.
+// The pserver's side of proto/pserver.proto, for one copy of one shard. Each call takes an event
+// and returns what to do about it; the class owns no thread, clock, file or socket. After an
+// `exit`, make no further call.
 class Server {
  public:
   Server(ServerOptions options, absl::Time now);
@@ -23,27 +24,46 @@ class Server {
   Effects TaskDone(absl::Time now, Task task);
   // Call it several times in each heartbeat interval.
   Effects Tick(absl::Time now);
-  // An operator wants the pserver gone, which is no failure of its own.
+  // An operator wants the pserver gone, which is no failure of its own. With checkpoints, the first
+  // call only asks the trainers to stop.
   Effects Stop(absl::Time now, absl::string_view signal);
+  // The process is ending because of another copy.
+  Effects Quit(const absl::Status& for_trainers);
 
  private:
   // An error ends this stream and nothing else.
   absl::Status Handle(StreamId stream, const Frame& frame);
   absl::Status HandleJoin(StreamId stream, const v1::Join& join);
-  absl::Status HandleInitialize(uint32_t trainer, const v1::TrainerMessage& message,
-                                const Payload& payload);
   absl::Status HandleStep(uint32_t trainer, const v1::TrainerMessage& message,
                           const Payload& payload);
   absl::Status HandleFinish(uint32_t trainer, uint64_t step);
   void HandleAbort(uint32_t trainer, const v1::Abort& abort);
   void HandleGoodbye(uint32_t trainer);
 
-  void StartIfReady();
+  // These are in rounds.cc.
+  void Attach(const v1::Join& join);
+  absl::Status HandleFounding(uint32_t trainer, const v1::Question& question,
+                              const Payload& payload);
+  absl::Status HandleBegin(const v1::Begin& begin);
+  absl::Status HandleLaunch();
+  void EndRound(const std::string& why);
+  void Dismiss(uint32_t trainer, const std::string& why);
+  // Sends what the seats and the shard now allow: a new Roll, or Started to a relaxed job's
+  // newcomer.
+  void ReviewRound();
+  void ExpelOverdue();
+  bool TakesNewcomers() const { return started_ && job_.program().relaxed() && job_.rejoins(); }
+  void SendStarted(Roster::Seat& seat);
+  void SendRoll(Roster::Seat& seat);
+
+  void End();
+  void Leave(const absl::Status& outcome, const std::string& why);
+  void Forward(Shard::Output output);
   // A trainer that has finished would keep one that goes on waiting for ever.
   absl::Status CheckNobodyGoesOn();
   Frame Seal(v1::PserverMessage message, Payload payload = {}) const;
   void Send(Roster::Seat& seat, const Frame& frame);
-  void Broadcast(const Frame& frame);
+
   Frame Heartbeat() const;
   void Close(StreamId stream, const absl::Status& status);
   void Exit(const absl::Status& outcome, const absl::Status& for_trainers);
@@ -57,8 +77,16 @@ class Server {
   // The first trainer to join says what the job is.
   v1::Join job_;
   std::unique_ptr<Shard> shard_;
+  std::unique_ptr<Saver> saver_;
+  // How many there have been.
+  uint64_t shards_ = 0;
+  // Of the shard, once it is whole.
   uint64_t generation_ = 0;
+  v1::Roll roll_;
+  std::optional<v1::Begin> round_;
   bool started_ = false;
+  absl::Time refreshes_woken_;
+  std::optional<std::pair<absl::Time, std::string>> stop_;
   std::optional<absl::Time> done_at_;
   Effects effects_;
 };

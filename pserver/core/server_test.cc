@@ -18,6 +18,7 @@ using testing::ElementsAre;
 
 constexpr char kProgram[] = "program { tensors { name: 'w' } blocks { id: 3 size: 2 } }";
 constexpr char kPush[] = "generation: 5 step: 1 push { blocks: 3 revisions: 0 }";
+constexpr char kLoad[] = "question { load_state { tensor { size: 2 } } }";
 
 std::string Join(int trainer, int instance, const std::string& rest = kProgram) {
   return absl::StrCat("join { protocol: 1 trainers: 2 endpoints: 'a:1' timeout_ms: 10000 trainer: ",
@@ -41,6 +42,9 @@ Frame MakeFrame(const std::string& text, const std::vector<float>& payload = {})
 struct Harness {
   void Apply(Effects effects) {
     for (const auto& [stream, frame] : effects.sends) {
+      v1::PserverMessage message;
+      EXPECT_TRUE(message.ParseFromString(frame.header));
+      if (message.has_roll()) members = message.roll().members();
       if (frame.payload.size() == 0) continue;
       values.resize(frame.payload.size() / sizeof(float));
       PayloadReader(frame.payload).CopyTo(values.data(), frame.payload.size());
@@ -72,7 +76,16 @@ struct Harness {
   void Start() {
     EXPECT_OK(Send(zero = Open(), Join(0, 10)));
     EXPECT_OK(Send(one = Open(), Join(1, 11)));
-    EXPECT_OK(Send(zero, "generation: 5 initialize { blocks: 3 }", {10, 20}));
+    Launch({10, 20});
+  }
+
+  void Launch(const std::vector<float>& weights = {}) {
+    EXPECT_OK(Send(zero, absl::StrCat("question { begin { generation: 5 started { round: ", members,
+                                      " } } }")));
+    if (!weights.empty()) {
+      EXPECT_OK(Send(zero, kLoad, weights));
+    }
+    EXPECT_OK(Send(zero, "question { launch {} }"));
   }
 
   void FinishStep(const std::vector<float>& second = {2, 4}) {
@@ -88,6 +101,7 @@ struct Harness {
   Server server{{.endpoints = {"a:1"}, .trainers = 2, .boot_id = 7, .memory_bytes = 1 << 20}, now};
   StreamId last_stream = 0, zero = 0, one = 0;
   std::map<StreamId, absl::Status> closed;
+  uint64_t members = 0;
   std::vector<float> values;
   std::optional<absl::Status> outcome;
 };
@@ -119,7 +133,7 @@ TEST_F(ServerTest, RefusesBadQuestionsAndPartsAndGoesOn) {
   EXPECT_ERROR(Send(Open(), Join(0, 10, "program { tables { width: 0 } }")), "width must be");
   EXPECT_OK(Send(one = Open(), Join(1, 11, program)));
   EXPECT_OK(Send(zero = Open(), Join(0, 10, program)));
-  EXPECT_OK(Send(zero, "generation: 5 initialize {}"));
+  Launch();
   const auto send = [&](const std::string& text, const std::vector<float>& payload = {}) {
     Tell(zero = Open(), Join(0, 10, program));
     return Send(zero, text, payload);
@@ -134,7 +148,10 @@ TEST_F(ServerTest, RefusesBadQuestionsAndPartsAndGoesOn) {
   EXPECT_ERROR(ask("claim { turn: 2 }"), "claim 2 follows claim 0");
   EXPECT_ERROR(send(Commit("lr: 1 momentum: 0.5")), "no room for its optimizer's state");
   EXPECT_OK(Send(one, Commit("lr: 1", "part: 0")));
-  EXPECT_ERROR(send(Commit("lr: 1", "part: 0")), "part 0 has been applied already");
+  EXPECT_ERROR(ask("read_state { tensor { size: 1 } }"), "has no block");
+  EXPECT_ERROR(ask("write_state { rows { count: 1 } }"), "cannot have 0 bytes");
+  EXPECT_ERROR(ask("write_state { rows { table: 1 } }"), "of table 1 is not");
+  EXPECT_ERROR(ask("snapshot: 1"), "has no checkpoints");
   EXPECT_OK(send("generation: 5 step: 1 commit { refresh: 1 }"));
   Tell(one, "generation: 5 step: 1 finish {}");
   EXPECT_ERROR(Outcome(), "trainer 0 waits for step 1, which no trainer is left to complete");
@@ -144,7 +161,7 @@ TEST_F(ServerTest, NamesTheTrainerOfARowThatIsNotFinite) {
   const std::string program = "program { tables { name: 't' width: 1 } }";
   Tell(zero = Open(), Join(0, 10, program));
   Tell(one = Open(), Join(1, 11, program));
-  Tell(zero, "generation: 5 initialize {}");
+  Launch();
   for (const StreamId stream : {zero, one}) {
     Tell(stream, Commit("lr: 1", "rows: true"));
     Tell(stream, "generation: 5 step: 1 push_rows { rows { count: 1 } }",
@@ -175,13 +192,17 @@ TEST_F(ServerTest, AnOlderIncarnationIsFenced) {
   Apply(server.Closed(now, one, absl::OkStatus()));
   EXPECT_ERROR(Send(Open(), Join(1, 99, std::string(kProgram) + " incarnation: 1")),
                "a newer process");
-  EXPECT_ERROR(Send(Open(), Join(1, 98)), "a restarted trainer cannot");
+  EXPECT_OK(Send(Open(), Join(1, 98)));
+  EXPECT_TRUE(absl::IsDataLoss(closed[zero]));
+  EXPECT_ERROR(Send(Open(), Join(0, 10)), "its round is over");
 }
 
 TEST_F(ServerTest, AnIdIsFreeUntilItsTrainerHasTakenPart) {
   Start();
   Tell(one, "abort { reason: 'a typo' }");
   EXPECT_OK(Send(one = Open(), Join(1, 12)));
+  EXPECT_OK(Send(zero = Open(), Join(0, 13)));
+  Launch({10, 20});
   FinishStep();
   EXPECT_THAT(values, ElementsAre(7, 15));
   Tell(one, "abort { reason: 'a full disk' }");
@@ -206,10 +227,10 @@ TEST_F(ServerTest, AMalformedMessageCostsOnlyItsStream) {
   EXPECT_ERROR(refusal(Commit("lr: nan")), "lr must be finite");
   EXPECT_ERROR(refusal(Commit("lr: 1", "absent: 1")), "no tensor 1");
   EXPECT_ERROR(refusal("generation: 5 step: 1 commit {}"), "no optimizer for tensor w");
-  EXPECT_ERROR(refusal("generation: 5 step: 1 global_norm {}"), "not published");
+  EXPECT_ERROR(refusal("generation: 5 step: 1 global_norm { sum: -1 }"), "its sum is -1");
   EXPECT_ERROR(refusal("generation: 5 step: 3 finish {}"), "ends at step 3");
-  EXPECT_ERROR(refusal("generation: 5 initialize {}"), "only trainer 0");
-  EXPECT_ERROR(refusal("goodbye {}"), "before Done");
+  EXPECT_ERROR(refusal(kLoad), "only trainer 0");
+
   EXPECT_ERROR(refusal(""), "no body");
   FinishStep();
   EXPECT_THAT(values, ElementsAre(7, 15));
@@ -265,7 +286,9 @@ TEST(ServerFuzzTest, DamagedMessagesNeverCrashIt) {
       MakeFrame(Commit("lr: 1 momentum: 0.5", "absent: 0 revisions { value: 1 }")),
       MakeFrame(kPush, {1, 2}),
       MakeFrame("generation: 5 step: 1 pull { blocks: 3 }"),
-      MakeFrame("generation: 5 initialize { blocks: 3 }", {1, 2}),
+      MakeFrame(kLoad, {1, 2}),
+      MakeFrame("generation: 5 question { write_state { tensor { offset: 1 size: 1 plane: 1 } } }",
+                {1}),
       MakeFrame("generation: 5 step: 1 global_norm { sum: 2 }"),
       MakeFrame("generation: 5 step: 1 finish {}")};
   std::mt19937 random(1);

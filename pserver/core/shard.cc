@@ -8,22 +8,24 @@
 #include "common/base/report.h"
 #include "common/optimizer/hyperparameters.h"
 #include "common/plan/limits.h"
-#include "common/plan/tensor_page.h"
+#include "common/plan/page.h"
 
 namespace gradwire::pserver {
 
-Shard::Shard(v1::PserverProgram program, const ServerOptions& options)
-    : program_(std::move(program)),
+Shard::Shard(const v1::Join& job, const ServerOptions& options, const v1::Started& start)
+    : program_(job.program()),
       trainers_(options.trainers),
       blocks_(program_),
       queues_(blocks_.size()),
-      writes_(trainers_),
-      rows_(program_.tables(), {options.index, static_cast<uint32_t>(options.endpoints.size())},
-            TableMemory(program_, options)),
-      progress_(trainers_) {
+      askers_(trainers_),
+      rows_(program_.tables(), options.place(), TableMemory(job, options)),
+      progress_(trainers_, start.steps()),
+      sync_steps_(start.steps()),
+      oldest_(start.version()),
+      touched_(oldest_) {
   const uint32_t size = program_.relaxed() ? 1 : trainers_;
   for (uint32_t first = 0; first < trainers_; first += size) {
-    lanes_.emplace_back(first, size, blocks_.size());
+    lanes_.emplace_back(first, size, blocks_.size()).Rewind(start.version());
   }
 }
 
@@ -44,14 +46,6 @@ std::vector<size_t> Shard::AllIndices() const {
   std::vector<size_t> indices(blocks_.size());
   std::iota(indices.begin(), indices.end(), 0);
   return indices;
-}
-
-absl::Status Shard::Initialize(const v1::Initialize& initialize, const Payload& payload) {
-  const bool has_rows = !initialize.rows().empty();
-  GW_ASSIGN_OR_RETURN(const auto indices,
-                      blocks_.Locate(initialize.blocks(), has_rows ? nullptr : &payload));
-  GW_RETURN_IF_ERROR(rows_.Initialize(initialize, payload));
-  return blocks_.Initialize(indices, payload);
 }
 
 absl::Status Shard::Push(uint32_t trainer, uint64_t step, const v1::Push& push,
@@ -144,6 +138,8 @@ absl::Status Shard::Commit(uint32_t trainer, uint64_t step, const v1::Commit& co
     kept.set_refresh(commit.refresh());
   } else if (!Works(commit)) {
     kept.set_activity(commit.activity());
+    kept.set_stop(commit.stop());
+    *kept.mutable_revivals() = commit.revivals();
   } else {
     kept = commit;
     std::sort(kept.mutable_absent()->begin(), kept.mutable_absent()->end());
@@ -166,20 +162,25 @@ void Shard::OnAllCommitted(Lane& lane) {
   lane.open.totals.set_complete_steps(program_.relaxed()
                                           ? progress_.CompleteStepsWith(lane.first, commit)
                                           : sync_steps_ + lane.open.works);
+  if (!program_.relaxed()) {
+    // Each trainer has seen the step before end on every pserver.
+    oldest_ = lane.previous.step;
+    touched_ = std::max(touched_, lane.open.step);
+    blocks_.ForgetBefore(lane.open.step);
+  }
   if (lane.clips()) lane.open.norms.mutable_sums()->Resize(blocks_.size(), 0);
   Advance(lane, AllIndices());
   AdvanceRows(lane);
   Conclude(lane);
 }
 
-void Shard::ReleaseRefreshes() {
+void Shard::ReleaseRefreshes(bool all) {
   const Lane* waiting = nullptr;
   bool anyone_works = false;
   for (Lane& lane : lanes_) {
     if (!lane.open.held) {
       anyone_works |= !progress_.HasLeft(lane.first);
-    } else if (const v1::Commit& commit = *lane.open.commits[0];
-               progress_.CompleteStepsWith(lane.first, commit) < commit.refresh()) {
+    } else if (!all && !progress_.Satisfies(lane.first, *lane.open.commits[0])) {
       waiting = &lane;
     } else {
       anyone_works = true;
@@ -187,7 +188,7 @@ void Shard::ReleaseRefreshes() {
       OnAllCommitted(lane);
     }
   }
-  if (waiting == nullptr || anyone_works) return;
+  if (waiting == nullptr || anyone_works || progress_.has_lost()) return;
   output_.failure.Update(Refused("trainer ", waiting->first, " waits for step ",
                                  waiting->open.commits[0]->refresh(),
                                  ", which no trainer is left to complete"));
@@ -207,11 +208,13 @@ void Shard::Advance(Lane& lane, const std::vector<size_t>& indices) {
     block.sealed = true;
     sealed.push_back(index);
   }
-  if (lane.clips()) return Schedule(lane, Task::kSumSquares, sealed);
-  QueueUpdates(lane, std::move(sealed));
+  if (!lane.clips()) return QueueUpdates(lane, std::move(sealed));
+  lane.busy += sealed.size();
+  Schedule(lane, Task::kSumSquares, sealed);
 }
 
 void Shard::QueueUpdates(Lane& lane, std::vector<size_t> indices) {
+  lane.busy += indices.size();
   for (const size_t index : indices) queues_[index].push_back(lane.first);
   std::erase_if(indices, [this](size_t index) { return queues_[index].size() > 1; });
   Schedule(lane, Task::kUpdate, indices);
@@ -229,6 +232,14 @@ void Shard::Schedule(Lane& lane, Task::Kind kind, const std::vector<size_t>& ind
   }
 }
 
+bool Shard::IsDue(const Lane& lane, size_t unit) {
+  if (const v1::Commit& commit = *lane.open.commits[0]; program_.relaxed()) {
+    return !commit.has_part() || progress_.FirstApplication(commit.part(), unit);
+  }
+  if (unit < blocks_.size()) return blocks_.step(unit) < lane.open.step;
+  return std::exchange(rows_step_, lane.open.step) < lane.open.step;
+}
+
 Task::Item Shard::MakeItem(Lane& lane, Task::Kind kind, size_t index) {
   std::vector<Lane::Contribution>& contributions = lane.blocks[index].contributions;
   Task::Item item{.index = index, .size = program_.blocks(index).size()};
@@ -239,6 +250,7 @@ Task::Item Shard::MakeItem(Lane& lane, Task::Kind kind, size_t index) {
   }
   if (kind == Task::kUpdate) {
     std::fill(contributions.begin(), contributions.end(), Lane::Contribution());
+    if (!IsDue(lane, index)) item.parts.clear();
   }
   if (item.parts.empty()) return item;
   if (TensorOf(index).rule() == v1::TensorSpec::RULE_ASSIGN) {
@@ -280,7 +292,7 @@ void Shard::AdvanceRows(Lane& lane) {
 void Shard::UpdateRows(Lane& lane) {
   Lane::Step& open = lane.open;
   ++open.updated;
-  if (!open.works) return;
+  if (!open.works || !IsDue(lane, blocks_.size())) return;
   output_.failure.Update(
       rows_.tables().Apply(*open.merged_rows, {*open.hyperparameters, open.global_norm.value_or(0),
                                                open.step, ++row_updates_ / lanes_.size()}));
@@ -292,16 +304,22 @@ absl::Status Shard::SetGlobalNorm(uint32_t trainer, uint64_t step, double sum_of
   if (step < lane.open.step || lane.open.global_norm || (blocks_.size() == 0 && !has_tables())) {
     return absl::OkStatus();
   }
-  if (!lane.open.norms_published) return Invalid("this shard has not published its norms");
+
   if (!std::isfinite(sum_of_squares) || sum_of_squares < 0) {
     return Invalid("its sum is ", sum_of_squares);
   }
   lane.open.global_norm = sum_of_squares;
-  QueueUpdates(lane, AllIndices());
-  if (has_tables()) UpdateRows(lane);
   Conclude(lane);
   ReleaseRefreshes();
   return absl::OkStatus();
+}
+
+// The norm may have come first, by way of another copy.
+void Shard::ClipIfDue(Lane& lane) {
+  Lane::Step& open = lane.open;
+  if (!open.norms_published || !open.global_norm || std::exchange(open.clipped, true)) return;
+  QueueUpdates(lane, AllIndices());
+  if (has_tables()) UpdateRows(lane);
 }
 
 absl::Status Shard::Blame(const Lane& lane, const Task::Item& item) const {
@@ -317,6 +335,7 @@ void Shard::TaskDone(Task task) {
   if (!task.status.ok()) return output_.failure.Update(task.status);
   Lane& lane = LaneOf(task.lane);
   std::map<uint32_t, std::vector<size_t>> next_in_line;
+  lane.busy -= task.items.size();
   for (Task::Item& item : task.items) {
     if (!item.finite) return output_.failure.Update(Blame(lane, item));
     if (task.kind == Task::kSumSquares) {
@@ -324,7 +343,7 @@ void Shard::TaskDone(Task task) {
       ++lane.open.summed;
       continue;
     }
-    blocks_.EndUpdate(item);
+    blocks_.EndUpdate(item, program_.relaxed() ? std::nullopt : std::optional(lane.open.step));
     std::vector<uint32_t>& queue = queues_[item.index];
     queue.erase(queue.begin());
     if (!queue.empty()) next_in_line[queue.front()].push_back(item.index);
@@ -352,7 +371,9 @@ void Shard::Conclude(Lane& lane) {
   if (units > 0 && open.summed == units && !std::exchange(open.norms_published, true)) {
     SendNorms(AudienceOf(lane), open);
   }
+  ClipIfDue(lane);
   if (open.updated < units) return;
+  open.totals.set_leaving(leaving_);
   if (program_.relaxed()) {
     progress_.Record(lane.first, *open.commits[0]);
   } else {
@@ -386,7 +407,7 @@ void Shard::SendValues(std::optional<uint32_t> to, uint64_t step, size_t index) 
   }
   Message& message = output_.messages.back();
   message.header.mutable_values()->add_blocks(program_.blocks(index).id());
-  message.payload.Append(blocks_.Weights(index));
+  message.payload.Append(blocks_.Weights(index, step));
 }
 
 void Shard::SendNorms(std::optional<uint32_t> to, const Lane::Step& step) {
@@ -408,53 +429,6 @@ absl::Status Shard::Pull(uint32_t trainer, uint64_t step, const v1::Pull& pull) 
   if (step == lane.previous.step) {
     *LastValues(trainer, step).header.mutable_values()->mutable_totals() = record.totals;
   }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<Payload> Shard::ReadState(v1::StatePage& page) {
-  if (page.has_tensor()) return blocks_.ReadPage(*page.mutable_tensor());
-  GW_RETURN_IF_ERROR(rows_.CheckBucket(page.rows().table(), page.rows().bucket()));
-  return rows_.tables().ReadPage(*page.mutable_rows());
-}
-
-absl::Status Shard::WriteState(const v1::StatePage& page, const Payload& payload) {
-  if (page.has_tensor()) return blocks_.WritePage(page.tensor(), payload);
-  GW_RETURN_IF_ERROR(rows_.CheckBucket(page.rows().table(), page.rows().bucket()));
-  return rows_.tables().WritePage(page.rows(), payload);
-}
-
-absl::Status Shard::Edit(uint32_t trainer, const v1::StatePage& page, const Payload& payload) {
-  if (page.has_tensor() && page.tensor().plane() == 0) {
-    GW_ASSIGN_OR_RETURN(const size_t index, LocatePage(program_.blocks(), page.tensor(), &payload));
-    uint32_t& writer = LaneOf(trainer).blocks[index].writer;
-    if (writer < trainer) return absl::OkStatus();
-    writer = trainer;
-  }
-  return WriteState(page, payload);
-}
-
-absl::Status Shard::Answer(uint32_t trainer, const v1::Question& question, const Payload& payload) {
-  Message message{.to = trainer};
-  v1::Answer& answer = *message.header.mutable_answer();
-  answer.set_ticket(question.ticket());
-  if (question.has_read_state()) {
-    *answer.mutable_page() = question.read_state();
-    GW_ASSIGN_OR_RETURN(message.payload, ReadState(*answer.mutable_page()));
-  } else if (question.has_write_state()) {
-    if (writes_[trainer] < question.ticket()) {
-      GW_RETURN_IF_ERROR(Edit(trainer, question.write_state(), payload));
-      writes_[trainer] = question.ticket();
-    }
-  } else if (!question.has_claim()) {
-    GW_ASSIGN_OR_RETURN(message.payload, rows_.Answer(question, payload, answer));
-  } else if (!program_.relaxed() || rows_.place().pserver != 0) {
-    return Invalid("only pserver 0 of a relaxed job has parts to claim");
-  } else {
-    GW_ASSIGN_OR_RETURN(const auto part, progress_.Claim(trainer, question.claim().turn()));
-    if (!part) return absl::OkStatus();
-    answer.set_part(*part);
-  }
-  output_.messages.push_back(std::move(message));
   return absl::OkStatus();
 }
 

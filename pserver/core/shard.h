@@ -35,13 +35,26 @@ class Shard {
     absl::Status failure;
   };
 
-  // `program` has passed CheckJoin.
-  Shard(v1::PserverProgram program, const ServerOptions& options);
+  // An empty one, for a job that has passed CheckJoin, at the version and steps of `start`.
+  Shard(const v1::Join& job, const ServerOptions& options, const v1::Started& start);
 
-  absl::Status Initialize(const v1::Initialize& initialize, const Payload& payload);
-  bool initialized() const { return blocks_.initialized() && rows_.initialized(); }
+  absl::Status WriteState(const v1::StatePage& page, const Payload& payload);
+  bool HasAllWeights() const { return blocks_.HasAllWeights(); }
+  // All that it holds now. As for TableSet::Snapshot.
+  PageSource Snapshot();
 
-  // These need an initialized shard.
+  // Fills in the versions that a sync job can go on with.
+  void Describe(v1::Roll& roll) const;
+  bool IsBusy(uint32_t trainer) const { return LaneOf(trainer).busy > 0; }
+  // The trainer's lane, which is not busy, opens the step after `version` again.
+  void Rewind(uint32_t trainer, uint64_t version);
+  // Of a relaxed job: the trainer's process is gone.
+  void Lose(uint32_t trainer);
+  // Ends the refreshes that may be waiting for a lost trainer's parts.
+  void WakeRefreshes() { ReleaseRefreshes(progress_.has_lost()); }
+  void AskToStop();
+
+  // These need a shard that has all its weights.
   absl::Status Push(uint32_t trainer, uint64_t step, const v1::Push& push, const Payload& payload);
   absl::Status PushRows(uint32_t trainer, uint64_t step, const v1::PushRows& push,
                         const Payload& payload);
@@ -65,12 +78,25 @@ class Shard {
  private:
   Lane& LaneOf(uint32_t trainer) { return lanes_[program_.relaxed() ? trainer : 0]; }
   const Lane& LaneOf(uint32_t trainer) const { return lanes_[program_.relaxed() ? trainer : 0]; }
+  // What a trainer has asked, of those questions whose repeats need care.
+  struct Asker {
+    std::optional<uint64_t> last_write;
+    std::optional<uint64_t> last_read;
+    // In a sync job, the rows of that read. If its step is done again, the tables no longer have
+    // them.
+    Payload rows;
+  };
+
   absl::StatusOr<Payload> ReadState(v1::StatePage& page);
-  absl::Status WriteState(const v1::StatePage& page, const Payload& payload);
+  absl::StatusOr<Payload> ReadForStep(Asker& asker, const v1::Question& question,
+                                      const Payload& payload);
+  // Whether the lane's step has yet to be applied to a block, or to the tables as one more.
+  bool IsDue(const Lane& lane, size_t unit);
+  void ClipIfDue(Lane& lane);
   absl::Status Edit(uint32_t trainer, const v1::StatePage& page, const Payload& payload);
   absl::Status CheckCommit(uint32_t trainer, const v1::Commit& commit) const;
   void OnAllCommitted(Lane& lane);
-  void ReleaseRefreshes();
+  void ReleaseRefreshes(bool all = false);
   // Seals those of the blocks that have become complete, and starts their next task.
   void Advance(Lane& lane, const std::vector<size_t>& indices);
   void QueueUpdates(Lane& lane, std::vector<size_t> indices);
@@ -98,8 +124,7 @@ class Shard {
   // By block: the lanes that have an update for it, by their first trainers. The first one's is
   // under way.
   std::vector<std::vector<uint32_t>> queues_;
-  // By trainer: the ticket of its last write.
-  std::vector<std::optional<uint64_t>> writes_;
+  std::vector<Asker> askers_;
   RowServer rows_;
   std::deque<Lane> lanes_;
   Progress progress_;
@@ -107,8 +132,13 @@ class Shard {
   v1::Hyperparameters hyperparameters_;
   // How many updates the tables have had.
   uint64_t row_updates_ = 0;
-  // Of a sync job: those in which somebody has worked.
-  uint64_t sync_steps_ = 0;
+  // Of a sync job: the steps in which somebody has worked, the oldest version that it can still
+  // serve, and the last steps that have come to any block and to the tables.
+  uint64_t sync_steps_;
+  uint64_t oldest_;
+  uint64_t touched_;
+  uint64_t rows_step_ = 0;
+  bool leaving_ = false;
   Output output_;
 };
 

@@ -29,6 +29,7 @@ absl::Status Update(Gradients gradients, BufferPool& pool, Task::Item& item) {
 }  // namespace
 
 void Task::Run() {
+  if (write) status = std::exchange(write, nullptr)();
   std::vector<WeightedGradient> gradients;
   for (Item& item : items) {
     if (item.parts.empty()) continue;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -8,10 +9,10 @@
 
 namespace gradwire::pserver {
 
-// The arithmetic for a few blocks. It holds all that it touches, so any thread can run it while the
-// step logic goes on.
+// The arithmetic for a few blocks, or a piece of a checkpoint. It holds all that it touches, so any
+// thread can run it while the step logic goes on.
 struct Task {
-  enum Kind { kSumSquares, kUpdate };
+  enum Kind { kSumSquares, kUpdate, kWrite };
 
   struct Part {
     uint32_t trainer;
@@ -48,8 +49,13 @@ struct Task {
   // Buffers are taken only when the task runs, so that waiting tasks cost no memory.
   BufferPool pool;
   std::vector<Item> items;
-  // Not OK if memory ran out.
+  // kWrite, which waits for the disk.
+  std::function<absl::Status()> write;
+  // Not OK if memory ran out, or the write failed.
   absl::Status status;
+  // Which of the process's copies it is for, and which of that one's shards over time.
+  uint32_t copy = 0;
+  uint64_t shard = 0;
 };
 
 }  // namespace gradwire::pserver

@@ -28,6 +28,9 @@ struct Flags {
   std::string listen;
   std::string ready_file;
   std::optional<int> threads;
+  std::string checkpoint_dir;
+  std::optional<int> replicas;
+  std::string for_trainers;
 };
 
 void AddFlags(FlagSet& set, Flags& flags) {
@@ -40,6 +43,14 @@ void AddFlags(FlagSet& set, Flags& flags) {
   set.Add("ready_file", &flags.ready_file, "Holds the bound address for as long as it serves.");
   set.Add("timeout", &flags.server.timeout,
           "How long to wait for an absent or silent trainer. A trainer's shorter one wins.");
+  set.Add("checkpoint_dir", &flags.checkpoint_dir,
+          "The folder for checkpoints, which all pservers and trainers must share.");
+  set.Add("replicas", &flags.replicas,
+          "Copies of each shard. If it is given, the trainers must have the same.");
+  for (const char* name : {"checkpoint_every", "continue_from"}) {
+    set.Add(name, &flags.for_trainers,
+            "Ignored, so that all processes can have the same cluster flags.");
+  }
   set.Add("threads", &flags.threads,
           "Threads for updates. By default the cores, up to 8, shared among the job's processes if "
           "all endpoints are loopback.");
@@ -69,6 +80,10 @@ absl::Status Resolve(Flags& flags) {
         AllLoopback(server.endpoints) ? server.endpoints.size() + server.trainers : 1;
     flags.threads = std::clamp(UsableCores() / sharers, 1, 8);
   }
+  GW_RETURN_IF_ERROR(
+      CheckRange("replicas", flags.replicas.value_or(1), 1, server.endpoints.size()));
+  server.replicas = flags.replicas;
+  if (!flags.checkpoint_dir.empty()) server.checkpoints.emplace(RealDisk(), flags.checkpoint_dir);
   server.boot_id = RandomId();
   server.memory_bytes = UsableMemoryBytes();
   if (AllLoopback(server.endpoints)) server.memory_sharers = server.endpoints.size();

@@ -15,7 +15,7 @@ absl::Status Service::Run() {
   absl::Time next_tick = clock_.Now();
   while (!outcome_) {
     const absl::Time now = clock_.Now();
-    if (const char* signal = stop_signal_) {
+    if (const char* signal = stop_signal_.exchange(nullptr)) {
       Apply(server_.Stop(now, signal));
     } else if (now >= next_tick) {
       next_tick = now + AwakeClock::kTick;
@@ -34,7 +34,7 @@ void Service::Dispatch(Transport::Event event) {
   const absl::Time now = clock_.Now();
   switch (event.kind) {
     case Transport::Event::kAccepted:
-      return Apply(server_.Accepted(now, event.stream, std::move(event.peer)));
+      return Apply(server_.Accepted(now, event.stream, event.peer));
     case Transport::Event::kFrame:
       return Apply(server_.Received(now, event.stream, event.frame));
     case Transport::Event::kClosed:
@@ -44,10 +44,11 @@ void Service::Dispatch(Transport::Event event) {
 
 void Service::CollectTasks() {
   std::vector<Task> done;
-  if (pool_) {
+  {
     MutexLock lock(mutex_);
     done.swap(done_);
-  } else if (!waiting_.empty()) {
+  }
+  if (!waiting_.empty()) {
     done.push_back(std::move(waiting_.front()));
     waiting_.pop_front();
     done.back().Run();
@@ -65,11 +66,12 @@ void Service::Apply(Effects effects) {
     transport_.Close(stream, status);
   }
   for (Task& task : effects.tasks) {
-    if (!pool_) {
+    ThreadPool* pool = task.kind == Task::kWrite ? &disk_thread_ : pool_ ? &*pool_ : nullptr;
+    if (pool == nullptr) {
       waiting_.push_back(std::move(task));
       continue;
     }
-    pool_->Schedule([this, task = std::move(task)]() mutable {
+    pool->Schedule([this, task = std::move(task)]() mutable {
       task.Run();
       {
         MutexLock lock(mutex_);

@@ -8,11 +8,11 @@
 #include "common/base/clock.h"
 #include "common/base/thread_pool.h"
 #include "common/rpc/transport.h"
-#include "pserver/core/server.h"
+#include "pserver/core/host.h"
 
 namespace gradwire::pserver {
 
-// Gives a Server its sockets, clock and threads.
+// Gives a Host its sockets, clock and threads.
 class Service {
  public:
   // With one thread, the updates run on the thread that serves the streams, while their gradients
@@ -25,7 +25,7 @@ class Service {
   // Serves until the job has ended, and returns its outcome.
   absl::Status Run();
 
-  // Makes Run return OK. Safe in a signal handler; `signal` must be a literal.
+  // As Server::Stop. Safe in a signal handler; `signal` must be a literal.
   void RequestStop(const char* signal) { stop_signal_ = signal; }
 
  private:
@@ -36,7 +36,7 @@ class Service {
 
   const std::function<void(const std::string&)> log_;
   AwakeClock clock_;
-  Server server_;
+  Host server_;
   Transport transport_{kTrainMethod};
   std::atomic<const char*> stop_signal_ = nullptr;
   std::optional<absl::Status> outcome_;
@@ -44,7 +44,8 @@ class Service {
   std::deque<Task> waiting_;
   Mutex mutex_;
   std::vector<Task> done_ ABSL_GUARDED_BY(mutex_);
-  // Last, so that its threads end before what they use.
+  // Last, so that their threads end before what they use.
+  ThreadPool disk_thread_{1};
   std::optional<ThreadPool> pool_;
 };
 

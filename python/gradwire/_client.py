@@ -108,10 +108,12 @@ class Client:
         """Ends the step. In sync mode, the trainers' gradients are averaged by their `samples`."""
         self._connection.set_hyperparameters(hyperparameters(self._optimizers, self.clip_norm))
         self._connection.wait(samples)
+        self._connection.stop_if_asked()
 
     def catch_up(self) -> None:
         """Waits for the trainers that have more steps to make, and fetches the tensors."""
         self._connection.native.catch_up()
+        self._connection.stop_if_asked()
 
     def export(self, name: str) -> tuple[NDArray[np.uint64], Floats]:
         """All of a table's ids in order, and their rows."""

@@ -2,17 +2,19 @@
 
 import atexit
 import os
+import signal
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Callable
 
 from gradwire import _native
-from gradwire._errors import JobError
+from gradwire._errors import JobError, Restart
 from gradwire._sockets import let_go, new_sockets, open_sockets
 
 _MODES = ["sync", "async", "ssp"]
-_AWAITED = ["GRADWIRE_COMPARE_DIR"]
+_AWAITED = ["GRADWIRE_COMPARE_DIR", "GRADWIRE_CHECKPOINT_DIR"]
 
 
 def describe(mode: str, staleness: int | None, seed: int, threads: int = 1) -> _native.Description:
@@ -40,6 +42,8 @@ class Connection:
         self.before_finish: Callable[[], None] = lambda: None
         self.ended = False
         _open.add(self)
+        if self._native.saves and job.sync:
+            self._stop_on_sigterm()
         # One that nothing else waits for may simply be collected.
         if job.endpoints or any(name in os.environ for name in _AWAITED):
             atexit.register(self._end_with_the_program)
@@ -63,6 +67,12 @@ class Connection:
         self.native.wait(weight, loss)
         self._in_flight.clear()
 
+    def stop_if_asked(self) -> None:
+        """Ends the job with a checkpoint, and the program, once the trainers have agreed to."""
+        if self.native.stopping and not self.ended:
+            self.end(None)
+            sys.exit(f"stopped on request, with a checkpoint of step {self._native.steps}")
+
     def end(self, error: BaseException | None) -> None:
         """Finishes the job, or fails it because of `error`."""
         if self.ended or self._process != os.getpid():
@@ -82,14 +92,29 @@ class Connection:
             if error is not None:
                 self._native.abort(f"{type(error).__name__}: {error}")
 
+    def _stop_on_sigterm(self) -> None:
+        def ask(number: int, _: object) -> None:
+            signal.signal(number, signal.SIG_DFL)
+            if self.ended or self._process != os.getpid():
+                os.kill(os.getpid(), number)
+            self._native.ask_to_stop()
+
+        in_main = threading.current_thread() is threading.main_thread()
+        if in_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, ask)
+
     def _end_with_the_program(self) -> None:
+        if self._native.failed:
+            return
         try:
             self.end(getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None)
-        except BaseException:
+        except BaseException as error:
             # Python would show it, but exit with 0.
-            traceback.print_exc()
+            restarts = isinstance(error, Restart)
+            if not restarts:
+                traceback.print_exc()
             sys.stdout.flush()
-            os._exit(1)
+            os._exit(Restart.STATUS if restarts else 1)
 
     def __del__(self) -> None:
         # First, since its thread may still be reading the memory.

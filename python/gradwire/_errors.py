@@ -1,3 +1,6 @@
+import sys
+
+
 class CollectiveError(RuntimeError):
     """A call failed, as when a rank has died. The group cannot be used any more."""
 
@@ -8,6 +11,16 @@ class InvalidCallError(CollectiveError, ValueError):
 
 class JobError(RuntimeError):
     """A job on the pservers has failed, as when a process has died. It cannot go on."""
+
+
+class Restart(SystemExit):
+    """Another process has been restarted. A loop cannot rewind, so this one exits to follow it."""
+
+    STATUS = 75
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(self.STATUS)
+        print(f"exiting to be restarted, because of {cause}", file=sys.stderr)
 
 
 class LaunchError(RuntimeError):

@@ -112,7 +112,7 @@ class PythonClient {
   void Check(const absl::Status& status) const {
     const bool own_fault = absl::IsInvalidArgument(status) && (!core_ || !core_->failed());
     if (own_fault) CheckArguments(status);
-    if (!status.ok()) RaiseAs(ErrorType("JobError"), status);
+    if (!status.ok()) RaiseAs(ErrorType(IsRoundOver(status) ? "Restart" : "JobError"), status);
   }
 
  private:
@@ -174,6 +174,8 @@ void BindDescription(py::module_& module) {
       .def_property_readonly("rank", [](const D& d) { return d.options.trainer; })
       .def_property_readonly("world_size", [](const D& d) { return d.options.trainers; })
       .def_property_readonly("endpoints", [](const D& d) { return d.options.endpoints; })
+      .def_property_readonly("sync",
+                             [](const D& d) { return d.options.mode == ClientOptions::kSync; })
       .def("add_tensor", &D::AddTensor)
       .def("add_table", &D::AddTable)
       .def("add_setting", &D::AddSetting);
@@ -240,6 +242,40 @@ void BindState(py::class_<Self>& client) {
       .def("write_rows", WriteRows);
 }
 
+std::optional<py::bytes> LoadScript(Self& self, uint32_t trainer) {
+  const auto state = self.Ask([&](auto&) -> absl::StatusOr<std::optional<std::string>> {
+    auto loaded = self->checkpointer().LoadScript(trainer);
+    // It is no reason to restart, since trainer 0 has found the checkpoint whole.
+    if (!loaded.ok()) return Refused(loaded.status().message());
+    return loaded;
+  });
+  return state ? std::optional<py::bytes>(*state) : std::nullopt;
+}
+
+void BindRecovery(py::class_<Self>& client) {
+  client.def_property_readonly("saves", [](Self& self) { return self->checkpointer().enabled(); })
+      .def_property_readonly("script_due",
+                             [](Self& self) { return self->script_due().has_value(); })
+      .def_property_readonly("stopping", [](Self& self) { return self->stopping(); })
+      .def_property_readonly("failed", [](Self& self) { return self->failed(); })
+      .def_property_readonly("initial",
+                             [](Self& self) {
+                               return self.Ask([](auto& store) {
+                                 return absl::StatusOr<bool>(store.round().started.initial());
+                               });
+                             })
+      .def("ask_to_stop", [](Self& self) { self->AskToStop(); })
+      .def(
+          "save_script",
+          [](Self& self, const std::string& state) {
+            self.Tell([&](auto&) { return self->checkpointer().SaveScript(self->steps(), state); });
+          })
+      .def("load_script", LoadScript)
+      .def("await_trouble", [](Self& self, double seconds) {
+        self.Tell([&](auto& store) { return store.AwaitTrouble(absl::Seconds(seconds)); });
+      });
+}
+
 }  // namespace
 
 void BindClient(py::module_& module) {
@@ -247,11 +283,14 @@ void BindClient(py::module_& module) {
   py::class_<Self> client(module, "Client");
   BindSteps(client);
   BindState(client);
+  BindRecovery(client);
   client.def(py::init<Description, const std::string&, const std::string&>())
       .def("addresses",
            [](Self& self) {
              return self.Ask([](auto& store) {
-               return absl::StatusOr<std::vector<std::string>>(store.Addresses());
+               const v1::Started round = store.round().started;
+               return absl::StatusOr<std::vector<std::string>>(
+                   absl::in_place, round.addresses().begin(), round.addresses().end());
              });
            })
       .def("finish", [](Self& self) { self.Call([&] { return self->Finish(); }); })

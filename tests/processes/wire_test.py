@@ -98,7 +98,11 @@ def test_a_job_survives_a_malformed_push_and_a_large_block_is_exact(channel, pse
     weights, gradient = np.random.default_rng(0).standard_normal((2, (1 << 20) + 1), np.float32)
     push = {"blocks": [0], "revisions": [0]}
     trainer = Trainer(channel, weights.size)
-    trainer.send(initialize={"blocks": [0]}, payload=weights.tobytes())
+    start = {"round": trainer.receive("roll").roll.members}
+    trainer.send(question={"begin": {"generation": 1, "started": start}})
+    page = {"tensor": {"size": weights.size}}
+    trainer.send(question={"load_state": page}, payload=weights.tobytes())
+    trainer.send(question={"launch": {}})
     trainer.receive("started")
     trainer.send(step=1, push=push, payload=b"short")
     with pytest.raises(grpc.RpcError, match="but its payload has 5"):

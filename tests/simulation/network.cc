@@ -23,6 +23,7 @@ void Connection::Send(int from, const Frame& frame) {
     if (first) sender.first_arrival = arrival;
     sender.last_arrival = std::max(sender.last_arrival, arrival);
     timeline_.At(arrival, [this, alive = shared_from_this(), to = 1 - from, frame] {
+      if (timeline_.now() < *cut_until_) broken_ = true;
       if (timeline_.Chance(faults_.loss) ||
           (faults_.payloads_are_lost && frame.payload.size() > 0)) {
         if (timeline_.Chance(faults_.silence)) broken_ = true;
@@ -40,6 +41,7 @@ void Connection::Close(int from, const absl::Status& status) {
 
 void Connection::Break() {
   if (std::exchange(broken_, true)) return;
+  if (timeline_.now() < *cut_until_) return;
   for (const int end : {0, 1}) {
     Tell(end, timeline_.now() + timeline_.Delay(), absl::UnavailableError("the connection broke"));
   }

@@ -27,6 +27,7 @@ class Timeline {
   void Soon(std::function<void()> action) { At(now_ + Delay(), std::move(action)); }
   // False if nothing is left to do.
   bool RunNext();
+  void Clear() { agenda_.clear(); }
 
  private:
   std::mt19937_64 random_;
@@ -54,7 +55,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
     std::function<void(const absl::Status&)> on_closed;
   };
 
-  Connection(Timeline& timeline, const Faults& faults) : timeline_(timeline), faults_(faults) {}
+  // A message that arrives before `*cut_until` is lost, and neither end is told.
+  Connection(Timeline& timeline, const Faults& faults, const absl::Time* cut_until)
+      : timeline_(timeline), faults_(faults), cut_until_(cut_until) {}
 
   void Listen(int end, Listener listener) { ends_[end].listener = std::move(listener); }
   void Send(int from, const Frame& frame);
@@ -75,6 +78,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   Timeline& timeline_;
   const Faults faults_;
+  const absl::Time* const cut_until_;
   End ends_[2];
   bool broken_ = false;
 };

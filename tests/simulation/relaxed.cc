@@ -16,9 +16,8 @@ float ShareOf(uint64_t part) { return part % 100; }
 
 class RelaxedTrainer : public Trainer {
  public:
-  RelaxedTrainer(World& world, uint32_t index, std::deque<Pserver>& pservers, const RelaxedJob& job,
-                 RelaxedResult& result)
-      : Trainer(world, index, pservers), job_(job), result_(result) {
+  RelaxedTrainer(World& world, uint32_t index, const RelaxedJob& job, RelaxedResult& result)
+      : Trainer(world, index), job_(job), result_(result) {
     OwnedRows& rows = read_.emplace_back();
     rows.ids.resize(kCounters + 1);
     std::iota(rows.ids.begin(), rows.ids.end(), 0);
@@ -35,7 +34,7 @@ class RelaxedTrainer : public Trainer {
             {counters_.data()}};
   }
 
-  void OnVersion(uint64_t) override {
+  void OnVersion(uint64_t, bool) override {
     complete_ = session_->totals().complete_steps();
     for (const v1::StepReport& report : session_->totals().reports()) {
       reported_samples_ += report.samples();
@@ -44,10 +43,11 @@ class RelaxedTrainer : public Trainer {
     Soon(std::exchange(next_, [this] { TakePart(); }));
   }
 
-  void TakePart() {
+  void TakePart(std::optional<uint64_t> returned = {}) {
     if (!job_.claims) return Begin(turn_++ * job_.trainers + index_);
     Question question;
     question.body.mutable_claim()->set_turn(++turn_);
+    if (returned) question.body.mutable_claim()->set_returned(*returned);
     Ask(question, [this](const Answer& answer) { Begin(answer.body.part()); });
   }
 
@@ -60,7 +60,7 @@ class RelaxedTrainer : public Trainer {
       ReadRows(QueriesInto(read_), true, [=, this] { last ? Conclude() : Compute(part); });
     };
     if (complete_ >= needed) return read();
-    next_ = read;
+    next_ = [=, this] { complete_ >= needed ? read() : TakePart(part); };
     v1::Commit refresh;
     refresh.set_refresh(needed);
     Apply(session_->Commit(now(), refresh));
@@ -104,11 +104,12 @@ class RelaxedTrainer : public Trainer {
       std::swap(rows.values[0], rows.values[1]);
     }
     const int64_t ms = world_.timeline.Below(index_ + 1 == job_.trainers ? 800 : 20);
-    world_.timeline.At(now() + absl::Milliseconds(ms), [this, commit, &gradient, &rows] {
-      Apply(session_->Commit(now(), commit));
-      Apply(session_->Push(now(), 0, gradient.data()));
-      Apply(session_->PushRows(now(), {rows.view()}));
-    });
+    world_.timeline.At(
+        world_.timeline.now() + absl::Milliseconds(ms), [this, commit, &gradient, &rows] {
+          Soon([this, commit] { Apply(session_->Commit(now(), commit)); });
+          Soon([this, &gradient] { Apply(session_->Push(now(), 0, gradient.data())); });
+          Soon([this, &rows] { Apply(session_->PushRows(now(), {rows.view()})); });
+        });
   }
 
   void Conclude() {
@@ -122,7 +123,9 @@ class RelaxedTrainer : public Trainer {
       world_.Expect(RowOf(i) == expected[i] && (i == kCounters || counters_[i] == expected[i]),
                     absl::StrCat("counter ", i, " is wrong"));
     }
-    world_.Expect(reported_samples_ == parts, "the reports miss or repeat a part");
+    result_.concluded = true;
+    world_.Expect(reported_samples_ == parts || !job_.troubles.list.empty(),
+                  "the reports miss or repeat a part");
     Apply(session_->Finish(now()));
   }
 
@@ -143,11 +146,12 @@ class RelaxedTrainer : public Trainer {
 RelaxedResult SimulateRelaxed(const RelaxedJob& job, uint64_t seed, const Faults& faults) {
   World world{Timeline(seed), faults, job.trainers};
   RelaxedResult result{.parts = std::vector<uint64_t>(job.trainers)};
-  const auto new_trainer = [&](uint32_t index, std::deque<Pserver>& pservers) {
-    return std::make_unique<RelaxedTrainer>(world, index, pservers, job, result);
+  world.rejoins = job.claims;
+  const auto new_trainer = [&](uint32_t index) {
+    return std::make_unique<RelaxedTrainer>(world, index, job, result);
   };
   static_cast<Result&>(result) =
-      RunJob(world, job.pservers, new_trainer, (20 + job.steps) * kTimeout);
+      RunJob(world, job.pservers, new_trainer, (40 + job.steps) * kTimeout, job.troubles);
   return result;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tests/simulation/process.h"
+#include "tests/simulation/supervisor.h"
 
 namespace gradwire::simulation {
 
@@ -14,6 +14,7 @@ struct RelaxedJob {
   // The trainers claim their parts, instead of counting their own steps.
   bool claims = true;
   bool clips = false;
+  Troubles troubles;
 };
 
 struct RelaxedResult : Result {
@@ -23,6 +24,8 @@ struct RelaxedResult : Result {
   uint64_t reported_staleness = 0;
   // By trainer, of whom the last is much the slowest.
   std::vector<uint64_t> parts;
+  // Trainer 0 has checked the final weights.
+  bool concluded = false;
 };
 
 // It is a deviation if the final weights or the reports do not count each part exactly once.

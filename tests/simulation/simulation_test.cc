@@ -1,35 +1,7 @@
-// A failure prints its seed. To run only that seed, or more of them:
-//   bazel test //tests/simulation:simulation_test --test_env=FIRST_SEED=123 --test_env=SEEDS=1
-
-#include <cstdlib>
-
-#include "common/base/random.h"
-#include "common/base/testing.h"
-#include "tests/simulation/relaxed.h"
-#include "tests/simulation/simulator.h"
+#include "tests/simulation/seeds.h"
 
 namespace gradwire::simulation {
 namespace {
-
-constexpr Faults kBadNetwork{.loss = 0.02, .duplication = 0.1, .reordering = true};
-
-void ForEachSeed(const std::function<void(const Scenario&, uint64_t)>& check) {
-  const auto setting = [](const char* name, uint64_t fallback) {
-    const char* text = std::getenv(name);
-    return text ? std::strtoull(text, nullptr, 10) : fallback;
-  };
-  const uint64_t first = setting("FIRST_SEED", 0), count = setting("SEEDS", 1000);
-  for (uint64_t seed = first; seed < first + count && !testing::Test::HasFailure(); ++seed) {
-    SCOPED_TRACE(absl::StrCat("FIRST_SEED=", seed));
-    check(Scenario(seed), seed);
-  }
-}
-
-void ExpectSuccess(const Result& result) {
-  EXPECT_EQ(result.deviation, "");
-  EXPECT_THAT(result.pservers, testing::Each(absl::OkStatus()));
-  EXPECT_THAT(result.trainers, testing::Each(absl::OkStatus()));
-}
 
 TEST(SimulationTest, EqualsTheSequentialModel) {
   ForEachSeed(
@@ -38,18 +10,18 @@ TEST(SimulationTest, EqualsTheSequentialModel) {
 
 TEST(SimulationTest, LossDuplicationAndReorderingChangeNoBit) {
   ForEachSeed([](const Scenario& scenario, uint64_t seed) {
-    ExpectSuccess(Simulate(scenario, seed, kBadNetwork));
+    ExpectSuccess(Simulate(scenario, seed, {kBadNetwork}));
   });
 }
 
 TEST(SimulationTest, ACrashEndsEveryoneAndIsNamed) {
   ForEachSeed([](const Scenario& scenario, uint64_t seed) {
-    Crash crash{.pserver = RandomAt(seed, 0) % 2 == 0,
-                .at = absl::Milliseconds(RandomAt(seed, 1) % 800),
-                .freeze = RandomAt(seed, 2) % 2 == 0};
+    Trouble crash{.kind = RandomAt(seed, 2) % 2 ? Trouble::kKill : Trouble::kFreeze,
+                  .pserver = RandomAt(seed, 0) % 2 == 0,
+                  .at = absl::Milliseconds(200 + RandomAt(seed, 1) % 600)};
     crash.index =
         RandomAt(seed, 3) % (crash.pserver ? scenario.plan.pservers_size() : scenario.trainers);
-    const Result result = Simulate(scenario, seed, seed % 2 ? kBadNetwork : Faults(), crash);
+    const Result result = Simulate(scenario, seed, {seed % 2 ? kBadNetwork : Faults(), {{crash}}});
     EXPECT_EQ(result.deviation, "");
 
     std::string errors;
@@ -73,7 +45,7 @@ TEST(SimulationTest, ALinkThatNeverCarriesABlockIsNoHang) {
   for (uint64_t seed = 0; seed < 40; ++seed) {
     SCOPED_TRACE(seed);
     const Result result =
-        Simulate(Scenario(seed), seed, {.silence = 1.0 * (seed % 2), .payloads_are_lost = true});
+        Simulate(Scenario(seed), seed, {{.silence = 1.0 * (seed % 2), .payloads_are_lost = true}});
     EXPECT_THAT(result.pservers, testing::Each(testing::Optional(testing::Ne(absl::OkStatus()))));
     EXPECT_ERROR(result.trainers[0].value_or(absl::OkStatus()),
                  seed % 2 ? "before step 1" : "times with no progress");

@@ -1,12 +1,33 @@
 #pragma once
 
-#include "tests/simulation/process.h"
 #include "tests/simulation/scenario.h"
+#include "tests/simulation/supervisor.h"
 
 namespace gradwire::simulation {
 
-// A sync job, in which each trainer must see the sequential model's weights, rows and totals.
-Result Simulate(const Scenario& scenario, uint64_t seed, const Faults& faults,
-                const std::optional<Crash>& crash = {});
+struct SyncJob {
+  Faults faults;
+  Troubles troubles;
+  uint32_t replicas = 1;
+  // After every other step.
+  bool checkpoints = false;
+};
+
+struct SyncResult : Result {
+  // Trainer 0 has seen the last weights and rows.
+  bool reached_the_end = false;
+  // When the last trainer first had weights.
+  absl::Duration began;
+  // How often trainer 0 has begun behind what it had seen, before it had seen the end, and how
+  // often from a checkpoint.
+  int rollbacks = 0;
+  int restores = 0;
+  // How often a copy has caught up.
+  int revivals = 0;
+};
+
+// Each trainer must see the sequential model's weights, rows and totals, and no checkpoint that has
+// been published may turn out damaged or be passed over.
+SyncResult Simulate(const Scenario& scenario, uint64_t seed, const SyncJob& job = {});
 
 }  // namespace gradwire::simulation

@@ -11,7 +11,7 @@
 
 namespace gradwire {
 
-void ClusterFlags::AddTo(FlagSet& flags) {
+void ClusterFlags::AddTo(FlagSet& flags, bool recovers) {
   flags.BeginSection("Cluster flags");
   flags.Add("pservers", &launch.pservers, "The number of pservers.");
   flags.Add("trainers", &launch.trainers, "The number of trainers.");
@@ -20,14 +20,35 @@ void ClusterFlags::AddTo(FlagSet& flags) {
   flags.Add("run_dir", &run_dir,
             "A folder for each process's log and process id. By default a temporary one, which is "
             "kept only after a failure.");
+  if (recovers) {
+    recovery.AddTo(flags);
+    flags.Add("max_restarts", &launch.max_restarts,
+              "How often to restart a process that was killed, or the job after an error.");
+  }
+  recovers_ = recovers;
   AddJobFlags(flags, job);
   flags.AcceptCommand(&launch.command);
+}
+
+absl::Status ClusterFlags::ResolveRecovery() {
+  if (recovers_) GW_RETURN_IF_ERROR(recovery.ReadEnvironment());
+  GW_RETURN_IF_ERROR(recovery.Validate(launch.pservers, job.mode != "sync"));
+  const auto text = [](const auto& value) {
+    return value ? std::optional(absl::StrCat(*value)) : std::nullopt;
+  };
+  launch.checkpoint_dir = recovery.checkpoint_dir.value_or("");
+  launch.environment[env::kCheckpointDir] = recovery.checkpoint_dir;
+  launch.environment[env::kCheckpointEvery] = text(recovery.checkpoint_every);
+  launch.environment[env::kContinueFrom] = recovery.continue_from;
+  launch.environment[env::kReplicas] = text(recovery.replicas);
+  return CheckRange("max_restarts", launch.max_restarts, 0, 100'000);
 }
 
 absl::Status ClusterFlags::Resolve(const FlagSet& flags, absl::string_view allowed_job_flag) {
   GW_RETURN_IF_ERROR(CheckRange("pservers", launch.pservers, 0, kMaxPservers));
   GW_RETURN_IF_ERROR(CheckRange("trainers", launch.trainers, 1, kMaxTrainers));
   if (launch.timeout) GW_RETURN_IF_ERROR(CheckTimeoutFlag(*launch.timeout));
+  GW_RETURN_IF_ERROR(ResolveRecovery());
   const bool own_command = !launch.command.empty();
   if (!own_command) launch.command = {SiblingProgram("gradwire-trainer")};
   for (const FlagSet::Given& flag : flags.given()) {

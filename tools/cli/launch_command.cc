@@ -33,7 +33,7 @@ absl::Status Run(Keeper& keeper, ClusterFlags& cluster) {
 int LaunchCommand(const std::vector<std::string>& arguments) {
   ClusterFlags cluster;
   FlagSet flags(kProgram, kUsage);
-  cluster.AddTo(flags);
+  cluster.AddTo(flags, true);
   if (const auto exit = flags.Parse(arguments, [&] { return cluster.Resolve(flags); }))
     return *exit;
   if (isatty(STDOUT_FILENO) && std::getenv(env::kProgress) == nullptr) {

@@ -11,6 +11,7 @@ constexpr char kUsage[] = R"(Usage: gradwire COMMAND [FLAGS]
   compare    Run a job locally and distributed, and compare the losses and weights
   eval       Measure a saved model's loss and accuracy
   predict    Write a saved model's outputs
+  export     Write a model file from a checkpoint
   plan       Show how a model is cut into blocks, and which pserver holds each
   bench      Measure the speed of a collective
 
@@ -21,6 +22,7 @@ int Main(const std::string& command, const std::vector<std::string>& arguments) 
   if (command == "compare") return CompareCommand(arguments);
   if (command == "eval") return EvalCommand(arguments);
   if (command == "predict") return PredictCommand(arguments);
+  if (command == "export") return ExportCommand(arguments);
   if (command == "plan") return PlanCommand(arguments);
   if (command == "bench") return BenchCommand(arguments);
   if (command == "--version") {

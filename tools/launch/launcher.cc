@@ -12,6 +12,7 @@
 #include "common/base/clock.h"
 #include "common/base/environment.h"
 #include "common/base/report.h"
+#include "common/plan/limits.h"
 #include "common/rpc/endpoint.h"
 #include "tools/launch/line_splitter.h"
 
@@ -22,10 +23,17 @@ constexpr char kLoopback[] = "127.0.0.1";
 // Between SIGTERM and SIGKILL.
 constexpr double kGraceSeconds = 3;
 // How long the process that caused a failure may take to exit after one that only echoed it.
-constexpr double kCauseSeconds = 2;
+constexpr double kCauseSeconds = 5;
 // How long a pserver may take to exit after the last trainer.
 constexpr double kFarewellSeconds = 5;
 constexpr size_t kTailLines = 10;
+
+// How long after a kill a failure of the rest counts as part of it.
+constexpr double kAftermathSeconds = 10;
+
+bool ExitedWith(int wait_status, int status) {
+  return WIFEXITED(wait_status) && WEXITSTATUS(wait_status) == status;
+}
 
 struct Process {
   struct Output {
@@ -36,6 +44,8 @@ struct Process {
 
   std::string name;
   bool is_trainer = false;
+  std::vector<std::string> command;
+  Environment environment;
   pid_t pid = 0;
   std::vector<Output> outputs;
   std::string log_path;
@@ -51,8 +61,15 @@ class Launcher {
   Launcher(Keeper& keeper, const LaunchOptions& options) : keeper_(keeper), options_(options) {}
 
   absl::Status Run() {
-    const absl::Status started = StartAll();
-    if (started.ok()) Supervise();
+    absl::Status started = StartAll();
+    while (started.ok()) {
+      Supervise();
+      if (culprit_ == nullptr || !MayRestartAll()) break;
+      StopAll();
+      stopping_ = false;
+      culprit_ = nullptr;
+      for (Process& process : processes_) started.Update(Start(process));
+    }
     const bool pservers_remain = AnyRunning(false);
     StopAll();
     if (const int signal = keeper_.stop_signal()) {
@@ -85,13 +102,16 @@ class Launcher {
           "--current_endpoint=" + endpoints[i], absl::StrCat("--trainers=", options_.trainers)};
       if (options_.timeout)
         command.push_back("--timeout=" + absl::FormatDuration(*options_.timeout));
-      GW_RETURN_IF_ERROR(Start(absl::StrCat("pserver-", i), command, {}));
+      if (!options_.checkpoint_dir.empty())
+        command.push_back("--checkpoint_dir=" + options_.checkpoint_dir);
+      GW_RETURN_IF_ERROR(
+          Start(processes_.emplace_back(Process{absl::StrCat("pserver-", i), false, command})));
     }
     GW_ASSIGN_OR_RETURN(Environment environment, TrainerEnvironment(endpoints));
     for (int i = 0; i < options_.trainers; ++i) {
       if (!options_.alone) environment[env::kRank] = environment[env::kLocalRank] = absl::StrCat(i);
-      GW_RETURN_IF_ERROR(Start(absl::StrCat("trainer-", i), options_.command, environment));
-      processes_.back().is_trainer = true;
+      GW_RETURN_IF_ERROR(Start(processes_.emplace_back(
+          Process{absl::StrCat("trainer-", i), true, options_.command, environment})));
     }
     return absl::OkStatus();
   }
@@ -113,16 +133,64 @@ class Launcher {
     return environment;
   }
 
-  absl::Status Start(const std::string& name, const std::vector<std::string>& command,
-                     const Environment& environment) {
-    Process process{.name = name, .log_path = PathOf(name, ".log")};
-    GW_ASSIGN_OR_RETURN(process.log, CreateFile(process.log_path));
-    GW_ASSIGN_OR_RETURN(Child child, Spawn(command, environment));
+  absl::Status Start(Process& process) {
+    // Until it runs, it counts as having ended.
+    process.wait_status = 0;
+    if (!process.log.valid()) {
+      process.log_path = PathOf(process.name, ".log");
+      GW_ASSIGN_OR_RETURN(process.log, CreateFile(process.log_path));
+    }
+    GW_ASSIGN_OR_RETURN(Child child, Spawn(process.command, process.environment));
     process.pid = child.pid;
+    process.wait_status.reset();
+    process.echoed = false;
+    process.tail.clear();
+    process.outputs.clear();
     process.outputs.push_back({std::move(child.out), STDOUT_FILENO});
     process.outputs.push_back({std::move(child.err), STDERR_FILENO});
-    processes_.push_back(std::move(process));
-    return WriteFileAtomically(PathOf(name, ".pid"), {absl::StrCat(child.pid, "\n")});
+    return WriteFileAtomically(PathOf(process.name, ".pid"), {absl::StrCat(child.pid, "\n")});
+  }
+
+  // The others wait for one that has been killed, and a script that follows it costs no restart.
+  bool RestartAlone(Process& process) {
+    const int status = process.wait_status.value_or(0);
+    const bool follows = process.is_trainer && ExitedWith(status, kExitRestart);
+    const bool ending = std::any_of(processes_.begin(), processes_.end(),
+                                    [](const Process& p) { return p.wait_status == 0; });
+    if (options_.pservers == 0 || ending || keeper_.stop_signal() != 0) return false;
+    if (follows
+            ? options_.max_restarts == 0 || followers_++ >= 4 * options_.trainers * (restarts_ + 1)
+            : !WIFSIGNALED(status) || restarts_ == options_.max_restarts) {
+      return false;
+    }
+    if (!follows) {
+      Announce(process, "it", ++restarts_);
+      last_kill_ = MonotonicSeconds();
+    }
+    // What it had started.
+    kill(-process.pid, SIGKILL);
+    if (Start(process).ok()) return true;
+    process.wait_status = status;
+    return false;
+  }
+
+  bool MayRestartAll() {
+    // A program with collectives of its own cannot wait for one that was killed.
+    const bool aftermath =
+        MonotonicSeconds() - std::exchange(last_kill_, -kAftermathSeconds) < kAftermathSeconds;
+    if (keeper_.stop_signal() != 0 || ExitedWith(culprit_->wait_status.value_or(0), kExitUsage) ||
+        (!aftermath && restarts_ == options_.max_restarts)) {
+      return false;
+    }
+    Announce(*culprit_, "the job", restarts_ += !aftermath);
+    return true;
+  }
+
+  void Announce(const Process& process, const char* what, int restart) {
+    keeper_.Write(
+        STDERR_FILENO,
+        absl::StrCat(process.name, " ", DescribeExit(process.wait_status.value_or(0)),
+                     "; restarting ", what, " (", restart, " of ", options_.max_restarts, ")\n"));
   }
 
   std::string PathOf(const std::string& name, const char* extension) const {
@@ -154,10 +222,21 @@ class Launcher {
     while (AnyRunning(false) && condition() && MonotonicSeconds() < deadline) Poll(0.05);
   }
 
+  // The trainers alone are told, and not their children, which they need until the step's end.
+  void AwaitCheckpoint() {
+    for (const Process& process : processes_) {
+      if (process.is_trainer && !process.wait_status) kill(process.pid, SIGTERM);
+    }
+    keeper_.Write(STDERR_FILENO, "stopping after a checkpoint\n");
+    PollWhile(absl::ToDoubleSeconds(options_.timeout.value_or(kDefaultTimeout)),
+              [this] { return AnyRunning(true); });
+  }
+
   // After a job that went well, this finds only pservers that are about to exit anyway, or that no
   // trainer ever used.
   void StopAll() {
     stopping_ = true;
+    if (keeper_.stop_signal() != 0 && !options_.checkpoint_dir.empty()) AwaitCheckpoint();
     for (const Process& process : processes_) {
       if (process.wait_status) continue;
       kill(-process.pid, SIGTERM);
@@ -196,6 +275,7 @@ class Launcher {
       process->wait_status = status;
       Drain(*process);
       unlink(PathOf(process->name, ".pid").c_str());
+      if (status != 0 && !stopping_ && culprit_ == nullptr && RestartAlone(*process)) continue;
       if (status != 0 && !stopping_ &&
           (culprit_ == nullptr || (culprit_->echoed && !process->echoed))) {
         culprit_ = &*process;
@@ -242,6 +322,9 @@ class Launcher {
   std::vector<PortReservation> ports_;
   std::deque<Process> processes_;
   const Process* culprit_ = nullptr;
+  int restarts_ = 0;
+  int followers_ = 0;
+  double last_kill_ = -kAftermathSeconds;
   bool stopping_ = false;
   bool bar_shown_ = false;
 };

@@ -18,6 +18,9 @@ struct LaunchOptions {
   std::optional<absl::Duration> timeout;
   // For the trainers, beside the cluster's variables.
   Environment environment;
+  // For the pservers too, if it is not empty.
+  std::string checkpoint_dir;
+  int max_restarts = 0;
   // Run `command` once, with none of the cluster's variables.
   bool alone = false;
   // Gets NAME.log for each process, and NAME.pid while it runs.
@@ -28,9 +31,9 @@ struct LaunchOptions {
   bool pservers_must_serve = false;
 };
 
-// Runs a job on this machine, and returns once none of its processes is left. If one fails, the
-// others are ended, and the error shows that one with its last lines and its log. CANCELLED if the
-// keeper was told to stop.
+// Runs a job on this machine, and returns once none of its processes is left. If one fails with no
+// restart left, the others are ended, and the error shows that one with its last lines and its log.
+// CANCELLED if the keeper was told to stop.
 absl::Status Launch(Keeper& keeper, const LaunchOptions& options);
 
 }  // namespace gradwire

@@ -18,8 +18,16 @@ absl::StatusOr<ClientOptions> ClientOptions::FromEnvironment() {
   GW_RETURN_IF_ERROR(ReadVariable(env::kTimeout, timeout));
   if (endpoints) GW_RETURN_IF_ERROR(Annotate(CheckEndpointsFlag(*endpoints), env::kEndpoints));
   if (size.value_or(1) > 1 && !rank) return Invalid(env::kWorldSize, " needs ", env::kRank);
-  return ClientOptions{endpoints.value_or(std::vector<std::string>()), rank.value_or(0),
-                       size.value_or(1), timeout.value_or(kDefaultTimeout)};
+  RecoveryOptions recovery;
+  GW_RETURN_IF_ERROR(recovery.ReadEnvironment());
+  return ClientOptions{.endpoints = endpoints.value_or(std::vector<std::string>()),
+                       .trainer = rank.value_or(0),
+                       .trainers = size.value_or(1),
+                       .timeout = timeout.value_or(kDefaultTimeout),
+                       .checkpoint_dir = recovery.checkpoint_dir,
+                       .checkpoint_every = recovery.checkpoint_every,
+                       .continue_from = recovery.continue_from,
+                       .replicas = recovery.replicas};
 }
 
 Client::Client(std::unique_ptr<ClientCore> core) : core_(std::move(core)) {}
@@ -61,7 +69,13 @@ absl::Status Client::ForEachRow(size_t table, const VisitRows& visit) {
   });
 }
 
-absl::Status Client::Wait(float weight) { return core_->Wait(weight); }
+absl::Status Client::Wait(float weight) {
+  GW_RETURN_IF_ERROR(core_->Wait(weight));
+  if (!core_->stopping()) return absl::OkStatus();
+  GW_RETURN_IF_ERROR(core_->Finish());
+  return absl::CancelledError(
+      absl::StrCat("stopped on request, with a checkpoint of step ", steps()));
+}
 uint64_t Client::steps() const { return core_->steps(); }
 absl::Status Client::CatchUp() { return core_->CatchUp(); }
 absl::Status Client::Finish() { return core_->Finish(); }

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,7 +20,7 @@ class ClientCore;
 struct ClientOptions {
   enum Mode { kSync, kAsync, kSsp };
 
-  // With the cluster that GRADWIRE_ENDPOINTS, RANK, WORLD_SIZE and GRADWIRE_TIMEOUT describe.
+  // With the cluster and the checkpoints that the launcher's variables describe.
   static absl::StatusOr<ClientOptions> FromEnvironment();
 
   // With none, the updates are applied in this process.
@@ -38,6 +39,13 @@ struct ClientOptions {
   std::function<absl::Status()> interruption;
   // For the updates, if there are no pservers.
   int threads = 1;
+
+  // As the flags of the same names. With a checkpoint to resume from, `steps()` does not start at
+  // 0.
+  std::optional<std::string> checkpoint_dir;
+  std::optional<int64_t> checkpoint_every;
+  std::optional<std::string> continue_from;
+  std::optional<int> replicas;
 };
 
 // What is trained. Each `group` is an index into the hyperparameters' optimizers.
@@ -62,7 +70,9 @@ struct ClientModel {
 
 // A step is any pushes, and then Wait. Tensors and tables go by their positions in the model. Use
 // it from one thread at a time. After an error, either the job has `failed()`, or the call's
-// arguments were wrong and nothing has changed.
+// arguments were wrong and nothing has changed. DATA_LOSS means that another process has been
+// restarted: the program should exit with status 75, to be started again too. CANCELLED from Wait
+// may mean that a pserver was told to stop, and that the job has ended with a checkpoint.
 class Client {
  public:
   // Returns once every trainer has joined, with trainer 0's values in the tensors.

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "common/base/environment.h"
 #include "common/base/machine.h"
 #include "common/base/report.h"
 #include "common/optimizer/hyperparameters.h"
+#include "common/plan/settings.h"
 #include "common/plan/transpiler.h"
 #include "common/rpc/endpoint.h"
 #include "common/table/pooling.h"
@@ -17,12 +19,27 @@
 namespace gradwire {
 namespace {
 
+RecoveryOptions RecoveryOf(const ClientOptions& options) {
+  return {options.checkpoint_dir, options.checkpoint_every, options.continue_from,
+          options.replicas};
+}
+
+v1::Setting KindsOf(const v1::Hyperparameters& hyperparameters) {
+  std::set<std::string> kinds;
+  for (const v1::Optimizer& group : hyperparameters.groups()) {
+    kinds.insert(v1::Optimizer::descriptor()->FindFieldByNumber(group.kind_case())->name());
+  }
+  return MakeSetting("the optimizer", absl::StrJoin(kinds, " and "));
+}
+
 absl::Status Validate(const ClientOptions& options) {
   if (options.trainers < 1 || options.trainers > kMaxTrainers || options.trainer < 0 ||
       options.trainer >= options.trainers) {
     return Invalid("there cannot be a trainer ", options.trainer, " of ", options.trainers);
   }
   GW_RETURN_IF_ERROR(CheckTimeoutFlag(options.timeout));
+  GW_RETURN_IF_ERROR(
+      RecoveryOf(options).Validate(options.endpoints.size(), options.mode != ClientOptions::kSync));
   if (options.threads < 1) return Invalid("there cannot be ", options.threads, " threads");
   if (!options.endpoints.empty()) return CheckEndpointsFlag(options.endpoints);
   if (options.trainers == 1) return absl::OkStatus();
@@ -74,8 +91,10 @@ absl::StatusOr<v1::Plan> PlanOf(const ClientOptions& options, const ClientModel&
 
 ClientCore::ClientCore(const ClientOptions& options, ClientModel model, v1::Plan plan)
     : model_(std::move(model)),
-      plan_(std::move(plan)),
+      recovery_(RecoveryOf(options)),
+      contents_{std::move(plan)},
       local_(options.endpoints.empty()),
+      first_(options.trainer == 0),
       staleness_(options.mode == ClientOptions::kSsp ? options.staleness : UINT64_MAX),
       pushed_(model_.tensors.size()),
       changed_(model_.tensors.size()),
@@ -85,27 +104,40 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(const ClientOpti
                                                                 ClientModel model,
                                                                 Details details) {
   GW_RETURN_IF_ERROR(Validate(options));
-  StoreContents contents;
-  GW_ASSIGN_OR_RETURN(contents.plan, PlanOf(options, model, details));
-  for (const ClientModel::Tensor& tensor : model.tensors)
+  GW_ASSIGN_OR_RETURN(v1::Plan plan, PlanOf(options, model, details));
+  std::unique_ptr<ClientCore> self(new ClientCore(options, std::move(model), std::move(plan)));
+  StoreContents& contents = self->contents_;
+  for (const ClientModel::Tensor& tensor : self->model_.tensors)
     contents.tensors.push_back(tensor.values.data());
-  std::unique_ptr<ClientCore> self(new ClientCore(options, std::move(model), contents.plan));
   for (const Rows& rows : details.rows) {
     GW_RETURN_IF_ERROR(self->CheckRows(rows.table, rows.ids.size(), rows.values.size()));
     contents.rows.push_back(self->Merge(rows.table, rows.ids, rows.values));
   }
-  v1::Setting& bound = details.settings.emplace_back();
-  bound.set_name("the staleness");
-  bound.set_value(options.mode == ClientOptions::kSsp ? absl::StrCat(options.staleness) : "");
-  SessionOptions session{options.endpoints, uint32_t(options.trainer), uint32_t(options.trainers),
-                         RandomId(),        options.timeout,           details.settings,
-                         details.address};
-  self->store_ = options.endpoints.empty() ? NewLocalStore(std::move(contents), options.threads)
-                                           : NewRemoteStore(std::move(session), std::move(contents),
-                                                            options.interruption);
+  v1::Manifest job;
+  *job.add_model() = KindsOf(self->model_.hyperparameters);
+  contents.origins = self->recovery_.NewOrigins(std::move(job));
+  std::vector<v1::Setting>& settings = details.settings;
+  settings.push_back(MakeSetting(
+      "the staleness", options.mode == ClientOptions::kSsp ? absl::StrCat(options.staleness) : ""));
+  self->recovery_.AddSettings(settings);
+  const uint32_t trainer = options.trainer, trainers = options.trainers;
+  SessionOptions session{
+      options.endpoints, trainer,  trainers,        RandomId(),
+      options.timeout,   settings, details.address, uint32_t(options.replicas.value_or(1))};
+  self->store_ = self->local_ ? NewLocalStore(contents, options.threads)
+                              : NewRemoteStore(std::move(session), contents, options.interruption);
   GW_RETURN_IF_ERROR(self->store_->Start());
+  contents.rows.clear();
   self->tables_ = std::vector<Table>(self->tables_.size());
+  self->steps_ = self->store_->round().started.steps();
+  self->totals_.set_complete_steps(self->steps_);
+  self->checkpointer_ = std::make_unique<Checkpointer>(
+      Checkpointer::Parts{*self->store_, contents, self->recovery_, trainer, trainers});
   return self;
+}
+
+ClientCore::~ClientCore() {
+  if (checkpointer_) Abort(absl::CancelledError("it left without finishing"));
 }
 
 absl::Status ClientCore::CheckOpen() const {
@@ -199,12 +231,17 @@ absl::Status ClientCore::SetHyperparameters(const v1::Hyperparameters& hyperpara
   if (hyperparameters.groups_size() != own.groups_size()) {
     return Invalid("the model has ", Count(own.groups_size(), "optimizer"));
   }
-  GW_RETURN_IF_ERROR(CheckTableOptimizers(plan_.trainer().tables(), hyperparameters));
+  GW_RETURN_IF_ERROR(CheckTableOptimizers(plan().trainer().tables(), hyperparameters));
   own = hyperparameters;
   return absl::OkStatus();
 }
 
 absl::Status ClientCore::Step(v1::Commit commit) {
+  // Only now, so that it has what the program has done to the weights since the last step.
+  if (!relaxed() && checkpointer_->DueAt(steps_))
+    GW_RETURN_IF_ERROR(Note(checkpointer_->Take(steps_)));
+  const bool publishes = !commit.has_refresh();
+  commit.set_stop(wants_stop_ && checkpointer_->enabled());
   store_->Commit(std::move(commit));
   step_open_ = false;
   const absl::StatusOr<v1::StepTotals> totals =
@@ -212,7 +249,9 @@ absl::Status ClientCore::Step(v1::Commit commit) {
   if (!totals.ok()) return Note(totals.status());
   totals_ = *totals;
   if (!relaxed()) steps_ = totals_.complete_steps();
-  return absl::OkStatus();
+  stopping_ |= !relaxed() && totals_.stop();
+  // Each script has saved its own state before its commit.
+  return publishes ? Note(checkpointer_->Publish()) : absl::OkStatus();
 }
 
 absl::Status ClientCore::Refresh(uint64_t needed) {
@@ -247,8 +286,10 @@ absl::Status ClientCore::Wait(float weight, double loss) {
   if (!relaxed()) return Step(std::move(commit));
   commit.set_staleness(steps_ - std::min(steps_, totals_.complete_steps()));
   GW_RETURN_IF_ERROR(Step(std::move(commit)));
-  const uint64_t needed = StepsNeededFor(++steps_ + 1, staleness_);
-  return totals_.complete_steps() < needed ? Refresh(needed) : absl::OkStatus();
+  script_due_ = checkpointer_->DueAt(++steps_);
+  const uint64_t needed = std::max(StepsNeededFor(steps_ + 1, staleness_), script_due_.value_or(0));
+  if (totals_.complete_steps() < needed) GW_RETURN_IF_ERROR(Refresh(needed));
+  return script_due_ ? Note(checkpointer_->Take(*script_due_)) : absl::OkStatus();
 }
 
 absl::StatusOr<bool> ClientCore::SitOut(v1::Activity activity) {
@@ -274,7 +315,14 @@ absl::Status ClientCore::CatchUp() {
 
 absl::Status ClientCore::Finish() {
   GW_RETURN_IF_ERROR(SitOutAll(v1::ACTIVITY_FINISHED));
-  if (relaxed() && step_open_) GW_RETURN_IF_ERROR(Refresh(0));
+  if (relaxed() && (step_open_ || first_)) GW_RETURN_IF_ERROR(Refresh(first_ ? UINT64_MAX : 0));
+  if (!relaxed() && !local_ && checkpointer_->enabled()) {
+    // Once more, for the scripts to have saved their state.
+    v1::Commit commit;
+    commit.set_activity(v1::ACTIVITY_FINISHED);
+    GW_RETURN_IF_ERROR(Step(std::move(commit)));
+  }
+  GW_RETURN_IF_ERROR(Note(checkpointer_->Conclude(steps_)));
   GW_RETURN_IF_ERROR(Note(store_->Finish()));
   finished_ = true;
   return absl::OkStatus();

@@ -1,10 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <optional>
 
 #include "common/table/id_set.h"
 #include "gradwire/client.h"
-#include "trainer/client/parameter_store.h"
+#include "trainer/client/checkpointer.h"
 
 namespace gradwire {
 
@@ -15,7 +16,7 @@ class ClientCore {
   struct Details {
     // If not empty, one for each tensor: its rule, shape, order and type.
     std::vector<v1::TensorSpec> tensors;
-    // What tables start with. The ids are distinct, and in any order.
+    // What tables start with. The ids are distinct, and rise.
     std::vector<Rows> rows;
     // As in SessionOptions.
     std::string address;
@@ -24,6 +25,7 @@ class ClientCore {
 
   static absl::StatusOr<std::unique_ptr<ClientCore>> Connect(const ClientOptions& options,
                                                              ClientModel model, Details details);
+  ~ClientCore();
 
   absl::Status Push(size_t tensor, absl::Span<const float> gradient);
   // The tensor has no gradient after all. That of the Push must still stay until the step ends.
@@ -41,6 +43,15 @@ class ClientCore {
   absl::Status Finish();
   void Abort(const absl::Status& cause);
 
+  // The trainers will agree to stop after the next step, if the job is sync and has checkpoints.
+  void AskToStop() { wants_stop_ = true; }
+  bool stopping() const { return stopping_; }
+  // The steps of a checkpoint for which a script should save its state before its next commit.
+  std::optional<uint64_t> script_due() const {
+    return relaxed() ? script_due_ : checkpointer_->DueAt(steps_);
+  }
+  Checkpointer& checkpointer() { return *checkpointer_; }
+
   // For what the store offers between steps. An error fails the job.
   absl::Status UseStore(const std::function<absl::Status(ParameterStore&)>& use);
   absl::Status CheckTable(size_t table) const { return CheckRows(table, 0, 0); }
@@ -49,7 +60,7 @@ class ClientCore {
   std::vector<uint32_t> TakeChanged();
   // Of the last step. Its `loss_sum` is weighted.
   const v1::StepTotals& totals() const { return totals_; }
-  const v1::Plan& plan() const { return plan_; }
+  const v1::Plan& plan() const { return contents_.plan; }
   absl::Span<float> values(size_t tensor) const { return model_.tensors.at(tensor).values; }
   uint64_t steps() const { return steps_; }
   bool failed() const { return !failure_.ok(); }
@@ -68,8 +79,8 @@ class ClientCore {
 
   ClientCore(const ClientOptions& options, ClientModel model, v1::Plan plan);
 
-  bool relaxed() const { return plan_.pservers(0).relaxed(); }
-  size_t WidthOf(size_t table) const { return plan_.trainer().tables(table).width(); }
+  bool relaxed() const { return plan().pservers(0).relaxed(); }
+  size_t WidthOf(size_t table) const { return plan().trainer().tables(table).width(); }
   absl::Status CheckOpen() const;
   absl::Status CheckBetweenSteps() const;
   absl::Status CheckRows(size_t table, size_t ids, size_t values) const;
@@ -81,8 +92,10 @@ class ClientCore {
   absl::Status SitOutAll(v1::Activity activity);
 
   ClientModel model_;
-  const v1::Plan plan_;
+  const RecoveryOptions recovery_;
+  StoreContents contents_;
   const bool local_;
+  const bool first_;
   const uint64_t staleness_;
   std::vector<bool> pushed_;
   std::vector<bool> changed_;
@@ -94,10 +107,14 @@ class ClientCore {
   std::vector<uint32_t> positions_;
   uint64_t steps_ = 0;
   v1::StepTotals totals_;
+  std::optional<uint64_t> script_due_;
+  std::atomic<bool> wants_stop_ = false;
+  bool stopping_ = false;
   bool finished_ = false;
   absl::Status failure_;
-  // Last, since it reads the rest until it is gone.
+  // Last, since they read the rest until they are gone.
   std::unique_ptr<ParameterStore> store_;
+  std::unique_ptr<Checkpointer> checkpointer_;
 };
 
 }  // namespace gradwire

@@ -101,8 +101,8 @@ absl::Status FollowCompare(const FlagSet& flags, TrainRequest& request) {
 
 std::atomic<int> stop_signal = 0;
 
-// The first signal lets the trainer tell its peers, who would otherwise wait out their timeout. A
-// second one ends it at once.
+// The first signal lets the trainer save a checkpoint, or tell its peers, who would otherwise wait
+// out their timeout. A second one ends it at once.
 std::function<absl::Status()> CatchStopSignals() {
   struct sigaction action {};
   action.sa_handler = [](int signal) { stop_signal = signal; };
@@ -123,6 +123,7 @@ int TrainerMain(int argc, char** argv, Job job) {
   ClusterFlags cluster;
   FlagSet flags(name, absl::StrCat("Usage: ", name, kUsage));
   AddClusterFlags(flags, cluster);
+  request.recovery.AddTo(flags);
   AddJobFlags(flags, options);
   const auto resolve = [&] {
     // A length on the command line replaces the program's own, whichever way that is given.
@@ -130,6 +131,9 @@ int TrainerMain(int argc, char** argv, Job job) {
       (flags.Has("steps") ? options.epochs : options.steps).reset();
     }
     GW_RETURN_IF_ERROR(ResolveCluster(cluster, request));
+    GW_RETURN_IF_ERROR(request.recovery.ReadEnvironment());
+    GW_RETURN_IF_ERROR(
+        request.recovery.Validate(request.cluster.endpoints.size(), options.mode != "sync"));
     GW_RETURN_IF_ERROR(FollowCompare(flags, request));
     return ValidateJobOptions(options, {.model = job.program.ok() && job.program->nodes().empty(),
                                         .data = job.data == nullptr});
@@ -148,8 +152,9 @@ int TrainerMain(int argc, char** argv, Job job) {
   // A message that does not parse is reported as a status.
   google::protobuf::SetLogHandler(nullptr);
   std::signal(SIGPIPE, SIG_IGN);
-  if (!request.cluster.endpoints.empty()) request.interruption = CatchStopSignals();
-  return ReportOutcome(name, Train(std::move(request)));
+  if (!request.cluster.endpoints.empty() || request.recovery.saves())
+    request.interruption = CatchStopSignals();
+  return ReportOutcome(name, Train(request));
 }
 
 }  // namespace gradwire

@@ -12,8 +12,6 @@ namespace {
 
 // Less than this waits for further gradients, unless no more are to come.
 constexpr size_t kFlushBytes = 64 << 10;
-// Of a table's initial rows.
-constexpr size_t kPieceBytes = 1 << 20;
 
 Payload::Chunk Borrow(const float* tensor, const v1::Block& block) {
   return {AsBytes(absl::MakeSpan(tensor + block.offset(), block.size()))};
@@ -21,19 +19,26 @@ Payload::Chunk Borrow(const float* tensor, const v1::Block& block) {
 
 }  // namespace
 
-Exchange::Exchange(StoreContents contents, bool initialized)
-    : plan_(std::move(contents.plan)),
-      tensors_(contents.tensors.size()),
-      initial_rows_(std::move(contents.rows)),
-      shards_(plan_.pservers_size(), Shard{.has_totals = initialized}),
-      landed_(plan_.trainer().blocks_size(), initialized),
+Exchange::Exchange(v1::Plan plan, const std::vector<float*>& tensors)
+    : plan_(std::move(plan)),
+      tensors_(tensors.size()),
+      shards_(plan_.pservers_size()),
+      landed_(plan_.trainer().blocks_size()),
       norms_(landed_.size() + size_t{kBuckets} * plan_.trainer().tables_size()),
-      missing_(initialized ? 0 : landed_.size() + shards_.size()) {
+      missing_(landed_.size() + shards_.size()) {
   for (const v1::Block& block : plan_.trainer().blocks()) {
     Tensor& tensor = tensors_[block.tensor()];
-    if (block.offset() == 0) tensor = {contents.tensors[block.tensor()], block.id()};
+    if (block.offset() == 0) tensor = {tensors[block.tensor()], block.id()};
     tensor.end_block = block.id() + 1;
   }
+}
+
+void Exchange::Begin(uint64_t version, bool present) {
+  first_step_ = step_ = version;
+  if (!present) return;
+  std::fill(shards_.begin(), shards_.end(), Shard{.has_totals = true});
+  landed_.assign(landed_.size(), true);
+  missing_ = 0;
 }
 
 void Exchange::OpenStepIfComplete() {
@@ -90,7 +95,7 @@ Exchange::Messages Exchange::PushRows(std::vector<Rows> gradients) {
 }
 
 void Exchange::AddRowPush(uint32_t pserver, Messages& messages) const {
-  if (!row_gradients_ || shards_[pserver].has_totals) return;
+  if (!row_gradients_) return;
   Message& message = Add(pserver, messages);
   RowRuns& runs = *message.header.mutable_push_rows()->mutable_rows();
   for (const Rows& rows : *row_gradients_) {
@@ -101,7 +106,7 @@ void Exchange::AddRowPush(uint32_t pserver, Messages& messages) const {
 
 Exchange::Messages Exchange::Commit(v1::Commit commit) {
   OpenStepIfComplete();
-  GW_CHECK(step_ > 0 && !commit_);
+  GW_CHECK(step_ > first_step_ && !commit_);
   const bool rests = commit.has_refresh() || commit.activity() != v1::ACTIVITY_WORKING;
   for (size_t i = 0; rests && i < tensors_.size(); ++i) commit.add_absent(i);
   for (const uint32_t index : commit.absent()) {
@@ -144,7 +149,7 @@ void Exchange::AddPushes(uint32_t pserver, const std::vector<uint32_t>& ids,
 }
 
 bool Exchange::Released(const Tensor& tensor) const {
-  return step_ == 0 || (commit_ && (tensor.absent || tensor.gradient != nullptr));
+  return step_ == first_step_ || (commit_ && (tensor.absent || tensor.gradient != nullptr));
 }
 
 absl::Status Exchange::CheckExpected(uint32_t pserver, uint32_t id) const {
@@ -158,7 +163,7 @@ absl::Status Exchange::CheckExpected(uint32_t pserver, uint32_t id) const {
 absl::Status Exchange::ReceiveValues(uint32_t pserver, uint64_t step, const v1::Values& values,
                                      const Payload& payload) {
   if (step < step_) return absl::OkStatus();
-  if (step > step_ || (step > 0 && !commit_))
+  if (step > step_ || (step > first_step_ && !commit_))
     return Invalid("values of step ", step, " came early");
   size_t bytes = 0;
   for (const uint32_t id : values.unchanged()) GW_RETURN_IF_ERROR(CheckExpected(pserver, id));
@@ -223,54 +228,27 @@ absl::StatusOr<Exchange::Messages> Exchange::ReceiveNorms(uint32_t pserver, uint
 }
 
 void Exchange::AddGlobalNorm(uint32_t pserver, Messages& messages) const {
-  if (!global_norm_ || shards_[pserver].has_totals) return;
+  if (!global_norm_) return;
   Add(pserver, messages).header.mutable_global_norm()->set_sum(*global_norm_);
 }
 
-Exchange::Messages Exchange::InitialValues(uint32_t pserver) const {
+Exchange::Messages Exchange::CatchUp(uint32_t pserver, bool everything) {
   Messages messages;
-  Add(pserver, messages).header.mutable_initialize();
+  v1::Pull& pull = *Add(pserver, messages).header.mutable_pull();
+  std::vector<uint32_t> pushes;
   for (const v1::Block& block : plan_.pservers(pserver).blocks()) {
-    if (messages.back().payload.size() >= kMessageTargetBytes) Add(pserver, messages);
-    messages.back().header.mutable_initialize()->add_blocks(block.id());
-    messages.back().payload.Append(Borrow(tensors_[block.tensor()].values, block));
+    if (!landed_[block.id()]) pull.add_blocks(block.id());
+    if (!landed_[block.id()] || everything) pushes.push_back(block.id());
   }
-  uint32_t pieces = 0;
-  for (const Rows& rows : initial_rows_) {
-    const v1::TableSpec& spec = plan_.trainer().tables(rows.table);
-    const size_t piece_rows = kPieceBytes / (8 + 4 * spec.width());
-    for (Range run = PlaceOf(pserver).Run(rows.table, rows.ids); run.begin < run.end;
-         run.begin += piece_rows) {
-      Message& message = Add(pserver, messages);
-      v1::Initialize& initialize = *message.header.mutable_initialize();
-      initialize.set_piece(pieces++);
-      AppendRows(rows, {run.begin, std::min(run.end, run.begin + piece_rows)}, spec,
-                 RowContents::kValues, *initialize.mutable_rows(), message.payload);
-    }
-  }
-  for (Message& message : messages) message.header.mutable_initialize()->set_pieces(pieces);
-  return messages;
-}
-
-Exchange::Messages Exchange::CatchUp(uint32_t pserver) {
-  Messages messages;
-  if (complete()) return messages;
-  std::vector<uint32_t> wanted;
-  for (const v1::Block& block : plan_.pservers(pserver).blocks()) {
-    if (!landed_[block.id()]) wanted.push_back(block.id());
-  }
-  Add(pserver, messages).header.mutable_pull()->mutable_blocks()->Add(wanted.begin(), wanted.end());
   if (commit_) *Add(pserver, messages).header.mutable_commit() = *commit_;
-  AddPushes(pserver, wanted, messages);
-  AddRowPush(pserver, messages);
-  AddGlobalNorm(pserver, messages);
+  AddPushes(pserver, pushes, messages);
+  if (everything || !shards_[pserver].has_totals) {
+    AddRowPush(pserver, messages);
+    AddGlobalNorm(pserver, messages);
+  }
   // The pserver may have these gradients already, and then the step can end, and the trainer
   // overwrite them, while they are still being sent.
-  for (Message& message : messages) {
-    Payload copy;
-    for (const Payload::Chunk& chunk : message.payload.chunks()) copy.AppendCopy(chunk.bytes);
-    message.payload = std::move(copy);
-  }
+  for (Message& message : messages) message.payload = message.payload.Copy();
   return messages;
 }
 

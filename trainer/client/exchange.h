@@ -10,7 +10,8 @@
 namespace gradwire {
 
 // One trainer's view of the open step: what it has contributed, and what has come back. It knows
-// pservers by position, and nothing of streams or time. Step 0 is the sharing of initial values.
+// pservers by position, and nothing of streams or time. Its first step is only the fetching of a
+// version.
 class Exchange {
  public:
   // Its envelope has a step but no generation.
@@ -21,8 +22,9 @@ class Exchange {
   };
   using Messages = std::vector<Message>;
 
-  // If `initialized`, the contents are version 0 already.
-  Exchange(StoreContents contents, bool initialized);
+  Exchange(v1::Plan plan, const std::vector<float*>& tensors);
+  // Before all that follows. If `present`, the tensors hold that version already.
+  void Begin(uint64_t version, bool present);
 
   // The first of these after a complete step opens the next.
   Messages Push(uint32_t tensor, const float* gradient);
@@ -35,10 +37,9 @@ class Exchange {
   absl::StatusOr<Messages> ReceiveNorms(uint32_t pserver, uint64_t step,
                                         const v1::BlockNorms& norms);
 
-  // Version 0 of a pserver's shard.
-  Messages InitialValues(uint32_t pserver) const;
-  // All that a new stream must carry for the step to complete.
-  Messages CatchUp(uint32_t pserver);
+  // All that a new stream must carry for the step to complete. With `everything`, what has come
+  // from the shard does not count, since that may have been from another copy.
+  Messages CatchUp(uint32_t pserver, bool everything);
 
   const v1::Plan& plan() const { return plan_; }
   uint64_t step() const { return step_; }
@@ -84,8 +85,9 @@ class Exchange {
 
   const v1::Plan plan_;
   std::vector<Tensor> tensors_;
-  const std::vector<Rows> initial_rows_;
+
   std::vector<Shard> shards_;
+  uint64_t first_step_ = 0;
   uint64_t step_ = 0;
   std::optional<v1::Commit> commit_;
   // The tensors that have neither been pushed nor declared absent.

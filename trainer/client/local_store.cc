@@ -1,13 +1,16 @@
 #include "trainer/client/local_store.h"
 
 #include <algorithm>
+#include <future>
+#include <mutex>
 #include <numeric>
 
 #include "common/base/fingerprint.h"
 #include "common/base/machine.h"
 #include "common/base/thread_pool.h"
 #include "common/optimizer/hyperparameters.h"
-#include "common/plan/tensor_page.h"
+#include "common/plan/limits.h"
+#include "common/plan/page.h"
 #include "common/table/table_set.h"
 #include "common/tensor/host_memory.h"
 
@@ -22,7 +25,8 @@ uint64_t TableMemory(const v1::Plan& plan) {
 class LocalStore : public ParameterStore {
  public:
   LocalStore(StoreContents contents, int threads)
-      : program_(contents.plan.trainer()),
+      : plan_(contents.plan),
+        origins_(contents.origins),
         tensors_(contents.tensors.size()),
         tables_(program_.tables(), TableMemory(contents.plan)),
         rows_(std::move(contents.rows)),
@@ -32,9 +36,21 @@ class LocalStore : public ParameterStore {
   }
 
   absl::Status Start() override {
-    for (const Rows& rows : std::exchange(rows_, {})) GW_RETURN_IF_ERROR(tables_.Assign(rows));
+    const std::vector<Rows> initial = std::exchange(rows_, {});
+    while (origins_) {
+      GW_ASSIGN_OR_RETURN(const std::optional<Origins::Origin> origin, origins_->Find(plan_));
+      if (!origin) break;
+      round_.started = origin->start;
+      step_ = origin->start.steps();
+      // An older checkpoint has a page for all that a damaged one has written.
+      if (absl::Status status = Load(origin->pages); !absl::IsDataLoss(status)) return status;
+    }
+    round_.started.set_initial(true);
+    for (const Rows& rows : initial) GW_RETURN_IF_ERROR(tables_.Assign(rows));
     return absl::OkStatus();
   }
+  Round round() override { return round_; }
+  absl::Status AwaitTrouble(absl::Duration) override { return status_; }
   void Push(uint32_t tensor, const float* gradient) override {
     tensors_[tensor].gradient = gradient;
   }
@@ -45,7 +61,7 @@ class LocalStore : public ParameterStore {
 
   absl::StatusOr<v1::StepTotals> AwaitStep(const OnBlock& on_block) override {
     ++step_;
-    if (status_.ok()) status_ = Update();
+    if (const std::lock_guard lock(tables_mutex_); status_.ok()) status_ = Update();
     GW_RETURN_IF_ERROR(status_);
     for (const v1::Block& block : program_.blocks()) {
       if (on_block && tensors_[block.tensor()].gradient != nullptr) on_block(block);
@@ -55,6 +71,7 @@ class LocalStore : public ParameterStore {
     totals.set_samples(commit_.samples());
     totals.set_weight(commit_.weight());
     totals.set_complete_steps(step_);
+    totals.set_stop(commit_.stop());
     return totals;
   }
 
@@ -88,7 +105,8 @@ class LocalStore : public ParameterStore {
 
   absl::Status WriteState(const v1::StatePage& given, Payload payload) override {
     GW_RETURN_IF_ERROR(status_);
-    if (given.has_rows()) return tables_.WritePage(given.rows(), payload);
+    if (const std::lock_guard lock(tables_mutex_); given.has_rows())
+      return tables_.WritePage(given.rows(), payload);
     const v1::TensorPage& page = given.tensor();
     GW_RETURN_IF_ERROR(LocatePage(program_.blocks(), page, &payload).status());
     Tensor& tensor = tensors_[page.tensor()];
@@ -103,7 +121,29 @@ class LocalStore : public ParameterStore {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<uint64_t> Claim() override { return Refused("a local job has no parts to claim"); }
+  absl::StatusOr<v1::Answer> Claim(v1::Claim) override {
+    return Refused("a local job has no parts to claim");
+  }
+
+  absl::Status Snapshot(uint64_t steps) override {
+    // The tensors are updated in place, so they are copied.
+    std::vector<Page> pages;
+    for (const v1::Block& block : program_.blocks()) {
+      for (uint32_t plane = 0; plane < kPlanes; ++plane) {
+        Page& page = pages.emplace_back(Page{PageOf(block, plane)});
+        GW_ASSIGN_OR_RETURN(page.payload, ReadState(page.header));
+      }
+    }
+    if (written_.valid()) written_.wait();
+    written_ = std::async(std::launch::async, &LocalStore::Write, this, steps,
+                          Chain(PagesOf(std::move(pages)), tables_.Snapshot({})));
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::vector<v1::CheckpointFile>> AwaitWritten(uint64_t) override {
+    GW_ASSIGN_OR_RETURN(const v1::CheckpointFile file, written_.get());
+    return std::vector{file};
+  }
 
  private:
   struct Tensor {
@@ -115,6 +155,28 @@ class LocalStore : public ParameterStore {
     std::array<Floats, kMaxSlots> slots;
     uint64_t updates = 0;
   };
+
+  absl::Status Load(const PageSource& pages) {
+    while (true) {
+      GW_ASSIGN_OR_RETURN(const std::optional<Page> page, pages());
+      if (!page) return absl::OkStatus();
+      GW_RETURN_IF_ERROR(WriteState(page->header, page->payload));
+    }
+  }
+
+  // On a thread of its own.
+  absl::StatusOr<v1::CheckpointFile> Write(uint64_t steps, PageSource pages) {
+    const CheckpointFolder& folder = *origins_->folder();
+    auto file = PageWriter(folder.disk(), folder.PathOf({steps, round_.generation}), "shard-0",
+                           round_.generation)
+                    .WriteAll([&] {
+                      const std::lock_guard lock(tables_mutex_);
+                      return pages();
+                    });
+    const std::lock_guard lock(tables_mutex_);
+    pages = nullptr;
+    return file;
+  }
 
   bool IsOptimized(uint32_t tensor) const {
     return tensors_[tensor].gradient != nullptr &&
@@ -153,7 +215,7 @@ class LocalStore : public ParameterStore {
       GW_ASSIGN_OR_RETURN(squares, SumOfAllSquares(rows));
     }
     GW_RETURN_IF_ERROR(UpdateTensors(hyperparameters, squares));
-    return tables_.Apply(rows, {hyperparameters, squares, step_, step_});
+    return tables_.Apply(rows, {hyperparameters, squares, step_, step_ - round_.started.steps()});
   }
 
   absl::Status UpdateTensors(const v1::Hyperparameters& hyperparameters, double squares) {
@@ -191,7 +253,10 @@ class LocalStore : public ParameterStore {
                      finite ? std::nullopt : std::optional(0));
   }
 
-  const v1::TrainerProgram program_;
+  const v1::Plan plan_;
+  const v1::TrainerProgram& program_ = plan_.trainer();
+  const std::shared_ptr<Origins> origins_;
+  Round round_{RandomId()};
   std::vector<Tensor> tensors_;
   TableSet tables_;
   // The initial ones, and then each step's gradients.
@@ -201,6 +266,10 @@ class LocalStore : public ParameterStore {
   v1::Hyperparameters previous_;
   uint64_t step_ = 0;
   absl::Status status_;
+  // Keeps the tables from changing while a checkpoint reads them.
+  std::mutex tables_mutex_;
+  // Last, so that its thread ends before what it reads.
+  std::future<absl::StatusOr<v1::CheckpointFile>> written_;
 };
 
 }  // namespace

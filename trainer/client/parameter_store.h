@@ -2,11 +2,16 @@
 
 #include <algorithm>
 #include <functional>
+#include <memory>
+#include <optional>
 
+#include "absl/time/time.h"
 #include "common/base/payload.h"
 #include "common/base/status.h"
+#include "common/table/buckets.h"
 #include "common/table/rows.h"
 #include "proto/pserver.pb.h"
+#include "trainer/client/origins.h"
 
 namespace gradwire {
 
@@ -15,9 +20,26 @@ struct StoreContents {
   v1::Plan plan;
   // One array for each tensor of the plan.
   std::vector<float*> tensors;
-  // What the tables start with. Only trainer 0's count, and they must stay until Start returns.
+  // What the tables start with, in their saved order. Only trainer 0's count, and they must stay
+  // until Start returns.
   std::vector<Rows> rows;
+  // It may be null. Its checkpoints come before the values above.
+  std::shared_ptr<Origins> origins;
 };
+
+// The outcomes of a store that are no failure of the job. Another store may rejoin it, unless it
+// has finished without this one.
+inline bool IsRoundOver(const absl::Status& status) { return absl::IsDataLoss(status); }
+inline bool HasMissedTheEnd(const absl::Status& status) { return absl::IsOutOfRange(status); }
+
+// As for LocatePage.
+inline absl::StatusOr<uint32_t> ShardOf(const v1::Plan& plan, const v1::StatePage& page,
+                                        const Payload* payload) {
+  if (page.has_rows())
+    return Place::Of(page.rows().table(), page.rows().bucket(), plan.pservers_size()).pserver;
+  GW_ASSIGN_OR_RETURN(const size_t id, LocatePage(plan.trainer().blocks(), page.tensor(), payload));
+  return plan.trainer().blocks(id).pserver();
+}
 
 // How many of a relaxed job's steps must be complete in the weights for a part of `step`.
 inline uint64_t StepsNeededFor(uint64_t step, uint64_t staleness) {
@@ -35,10 +57,16 @@ class ParameterStore {
  public:
   virtual ~ParameterStore() = default;
 
-  // Waits until every trainer is there, and leaves trainer 0's values in the tensors.
+  // Waits until every trainer is there, and leaves the job's present values in the tensors.
   virtual absl::Status Start() = 0;
-  // After Start: what each trainer gave as its address. Empty in a local job.
-  virtual std::vector<std::string> Addresses() { return {}; }
+  // After Start.
+  struct Round {
+    uint64_t generation = 0;
+    v1::Started started;
+  };
+  virtual Round round() = 0;
+  // Waits at most this long for the store to fail or its round to end, and says why it has.
+  virtual absl::Status AwaitTrouble(absl::Duration patience) = 0;
 
   // `gradient` is not copied, and must stay as it is until AwaitStep returns. Before the Commit, a
   // second Push replaces the first. It may be called from another thread.
@@ -62,12 +90,18 @@ class ParameterStore {
   virtual absl::StatusOr<Payload> ReadState(v1::StatePage& page) = 0;
   virtual absl::Status WriteState(const v1::StatePage& page, Payload payload) = 0;
 
-  // The next part of a relaxed job. One thread may call it, at any time.
-  virtual absl::StatusOr<uint64_t> Claim() = 0;
+  // The next part of a relaxed job. One thread may call it, at any time. The store fills in the
+  // turn.
+  virtual absl::StatusOr<v1::Answer> Claim(v1::Claim claim) = 0;
+
+  // As in v1::Question, for a job whose origins have a folder. Another thread may wait for the
+  // files. There are none if a pserver that was writing has been replaced.
+  virtual absl::Status Snapshot(uint64_t steps) = 0;
+  virtual absl::StatusOr<std::vector<v1::CheckpointFile>> AwaitWritten(uint64_t steps) = 0;
 
   // Waits until every trainer has finished.
   virtual absl::Status Finish() = 0;
-  // Tells the others that this trainer has failed.
+  // Tells the others that this trainer has failed, unless the cause IsRoundOver.
   virtual void Abort(const absl::Status& cause) = 0;
 };
 

@@ -7,9 +7,9 @@
 
 #include "common/base/clock.h"
 #include "common/base/mutex.h"
-#include "common/plan/tensor_page.h"
+#include "common/base/report.h"
 #include "common/rpc/transport.h"
-#include "trainer/client/row_questions.h"
+#include "trainer/client/questions.h"
 
 namespace gradwire {
 namespace {
@@ -19,9 +19,10 @@ class RemoteStore : public ParameterStore {
   RemoteStore(SessionOptions options, StoreContents contents,
               std::function<absl::Status()> interruption)
       : endpoints_(options.endpoints),
+        speaks_(options.trainer == 0),
         interruption_(std::move(interruption)),
         session_(std::move(options), std::move(contents), clock_.Now()),
-        streams_(endpoints_.size()),
+        streams_(session_.links()),
         thread_([this] { Serve(); }) {}
 
   ~RemoteStore() override {
@@ -29,11 +30,23 @@ class RemoteStore : public ParameterStore {
     thread_.join();
   }
 
-  absl::Status Start() override { return AwaitVersion(0, nullptr).status(); }
+  absl::Status Start() override {
+    GW_RETURN_IF_ERROR(AwaitVersion(0, nullptr).status());
+    awaited_step_ = round().started.version();
+    return absl::OkStatus();
+  }
 
-  std::vector<std::string> Addresses() override {
+  Round round() override {
     MutexLock lock(mutex_);
-    return addresses_;
+    return round_;
+  }
+
+  absl::Status AwaitTrouble(absl::Duration patience) override {
+    const double deadline = MonotonicSeconds() + absl::ToDoubleSeconds(patience);
+    for (;; std::this_thread::sleep_for(std::chrono::milliseconds(5))) {
+      MutexLock lock(mutex_);
+      if (outcome_ || MonotonicSeconds() >= deadline) return outcome_.value_or(absl::OkStatus());
+    }
   }
 
   void Push(uint32_t tensor, const float* gradient) override {
@@ -73,22 +86,22 @@ class RemoteStore : public ParameterStore {
   }
 
   absl::StatusOr<std::vector<std::vector<v1::TableCount>>> CountRows() override {
+    v1::Question question;
+    question.mutable_count_rows();
+    GW_ASSIGN_OR_RETURN(const std::vector<v1::Answer> answers, AskAll(question));
     std::vector<std::vector<v1::TableCount>> counts;
-    for (uint32_t pserver = 0; pserver < endpoints_.size(); ++pserver) {
-      Question question{pserver};
-      question.body.mutable_count_rows();
-      GW_ASSIGN_OR_RETURN(const Answer answer, AwaitAnswer(Ask({question})));
-      if (answer.body.counts_size() != plan().trainer().tables_size()) {
-        return Invalid("pserver ", pserver, " counted ", answer.body.counts_size(), " tables");
+    for (const v1::Answer& answer : answers) {
+      if (answer.counts_size() != plan().trainer().tables_size()) {
+        return Invalid("pserver ", counts.size(), " counted ", answer.counts_size(), " tables");
       }
-      counts.emplace_back(answer.body.counts().begin(), answer.body.counts().end());
+      counts.emplace_back(answer.counts().begin(), answer.counts().end());
     }
     return counts;
   }
 
   absl::StatusOr<Payload> ReadState(v1::StatePage& page) override {
     Question question;
-    GW_ASSIGN_OR_RETURN(question.pserver, HolderOf(page));
+    GW_ASSIGN_OR_RETURN(question.pserver, ShardOf(plan(), page, nullptr));
     *question.body.mutable_read_state() = page;
     GW_ASSIGN_OR_RETURN(Answer answer, AwaitAnswer(Ask({question})));
     page = answer.body.page();
@@ -97,16 +110,30 @@ class RemoteStore : public ParameterStore {
 
   absl::Status WriteState(const v1::StatePage& page, Payload payload) override {
     Question question{.payload = std::move(payload)};
-    GW_ASSIGN_OR_RETURN(question.pserver, HolderOf(page));
+    GW_ASSIGN_OR_RETURN(question.pserver, ShardOf(plan(), page, nullptr));
     *question.body.mutable_write_state() = page;
     return AwaitAnswer(Ask({question})).status();
   }
 
-  absl::StatusOr<uint64_t> Claim() override {
+  absl::StatusOr<v1::Answer> Claim(v1::Claim claim) override {
     Question question;
-    question.body.mutable_claim()->set_turn(++claims_);
-    GW_ASSIGN_OR_RETURN(const Answer answer, AwaitAnswer(Ask({question})));
-    return answer.body.part();
+    claim.set_turn(++claims_);
+    *question.body.mutable_claim() = std::move(claim);
+    GW_ASSIGN_OR_RETURN(Answer answer, AwaitAnswer(Ask({question})));
+    return std::move(answer.body);
+  }
+
+  absl::Status Snapshot(uint64_t steps) override {
+    v1::Question question;
+    question.set_snapshot(steps);
+    return AskAll(question).status();
+  }
+
+  absl::StatusOr<std::vector<v1::CheckpointFile>> AwaitWritten(uint64_t steps) override {
+    v1::Question question;
+    question.set_await_written(steps);
+    GW_ASSIGN_OR_RETURN(const std::vector<v1::Answer> answers, AskAll(question));
+    return FilesOf(answers);
   }
 
   absl::Status Finish() override {
@@ -126,13 +153,16 @@ class RemoteStore : public ParameterStore {
   // It never changes, so any thread may read it.
   const v1::Plan& plan() const { return session_.plan(); }
 
-  absl::StatusOr<uint32_t> HolderOf(const v1::StatePage& page) const {
-    if (page.has_rows()) {
-      return Place::Of(page.rows().table(), page.rows().bucket(), endpoints_.size()).pserver;
+  // Asks each shard the same.
+  absl::StatusOr<std::vector<v1::Answer>> AskAll(const v1::Question& body) {
+    std::vector<Question> questions(endpoints_.size(), Question{.body = body});
+    for (size_t i = 0; i < questions.size(); ++i) questions[i].pserver = i;
+    std::vector<v1::Answer> answers;
+    for (uint64_t ticket = Ask(questions); answers.size() < questions.size(); ++ticket) {
+      GW_ASSIGN_OR_RETURN(Answer answer, AwaitAnswer(ticket));
+      answers.push_back(std::move(answer.body));
     }
-    GW_ASSIGN_OR_RETURN(const size_t id,
-                        LocatePage(plan().trainer().blocks(), page.tensor(), nullptr));
-    return plan().trainer().blocks(id).pserver();
+    return answers;
   }
 
   void Post(Command command) {
@@ -214,16 +244,24 @@ class RemoteStore : public ParameterStore {
   }
 
   void Dispatch(const Transport::Event& event) {
-    const size_t pserver =
+    const size_t link =
         std::find(streams_.begin(), streams_.end(), event.stream) - streams_.begin();
-    GW_CHECK(pserver < streams_.size());
+    GW_CHECK(link < streams_.size());
     Apply(event.kind == Transport::Event::kFrame
-              ? session_.Received(clock_.Now(), pserver, event.frame)
-              : session_.Closed(clock_.Now(), pserver, event.status));
+              ? session_.Received(clock_.Now(), link, event.frame)
+              : session_.Closed(clock_.Now(), link, event.status));
   }
 
   void Apply(Session::Effects effects) {
-    for (const uint32_t i : effects.connects) streams_[i] = transport_.Connect(endpoints_[i]);
+    for (const uint32_t i : effects.cuts) {
+      transport_.Discard(streams_[i]);
+      transport_.Close(streams_[i]);
+    }
+    for (const uint32_t i : effects.connects)
+      streams_[i] = transport_.Connect(endpoints_[session_.PserverOf(i)]);
+    for (const std::string& note : effects.notes) {
+      if (speaks_) Log(note);
+    }
     for (const uint32_t i : effects.discards) transport_.Discard(streams_[i]);
     for (const auto& [i, frame] : effects.sends) transport_.Send(streams_[i], frame);
     for (const uint32_t i : effects.closes) transport_.Close(streams_[i]);
@@ -243,7 +281,7 @@ class RemoteStore : public ParameterStore {
       const int64_t version = session_.idle() ? session_.step() : version_;
       if (version == version_ && !session_.outcome() && (arrivals.empty() || !wants_blocks_))
         return;
-      if (version_ < 0) addresses_ = session_.addresses();
+      if (version_ < 0) round_ = session_.round();
       version_ = version;
       totals_ = session_.totals();
       outcome_ = session_.outcome();
@@ -252,6 +290,7 @@ class RemoteStore : public ParameterStore {
   }
 
   const std::vector<std::string> endpoints_;
+  const bool speaks_;
   const std::function<absl::Status()> interruption_;
   int64_t awaited_step_ = 0;
   uint64_t claims_ = 0;
@@ -269,7 +308,7 @@ class RemoteStore : public ParameterStore {
   std::vector<const v1::Block*> arrived_ ABSL_GUARDED_BY(mutex_);
   bool wants_blocks_ ABSL_GUARDED_BY(mutex_) = false;
   v1::StepTotals totals_ ABSL_GUARDED_BY(mutex_);
-  std::vector<std::string> addresses_ ABSL_GUARDED_BY(mutex_);
+  Round round_ ABSL_GUARDED_BY(mutex_);
   std::optional<absl::Status> outcome_ ABSL_GUARDED_BY(mutex_);
 
   std::thread thread_;

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
-#include "common/base/fingerprint.h"
 #include "common/base/report.h"
 
 namespace gradwire {
@@ -12,41 +11,63 @@ namespace {
 using v1::PserverMessage;
 using v1::TrainerMessage;
 
-constexpr int kBreaksOfAFlappingLink = 3;
-
 // Whether a stream that ended this way may simply have broken.
 bool WorthRetrying(const absl::Status& status) {
   return status.ok() || absl::IsUnavailable(status) || absl::IsCancelled(status) ||
          absl::IsInternal(status) || absl::IsUnknown(status);
 }
 
+// Otherwise it changes a copy, or what the copy keeps for a step that is done again.
+bool OneCopySuffices(const v1::Question& question) {
+  return !question.has_write_state() && !question.read_rows().training();
+}
+
 }  // namespace
 
 Session::Session(SessionOptions options, StoreContents contents, absl::Time now)
     : options_(std::move(options)),
-      exchange_(std::move(contents), options_.trainer == 0),
-      now_(now),
-      links_(options_.endpoints.size(), Link{.last_heard = now, .retry_at = now}) {}
+      contents_(std::move(contents)),
+      exchange_(contents_.plan, contents_.tensors),
+      now_(now) {
+  const uint32_t shards = options_.endpoints.size();
+  for (uint32_t shard = 0; shard < shards; ++shard) {
+    primaries_.push_back(links_.size());
+    for (uint32_t copy = 0; copy < options_.replicas; ++copy) {
+      links_.push_back({.shard = shard,
+                        .copy = copy,
+                        .pserver = (shard + copy) % shards,
+                        .last_heard = now,
+                        .retry_at = now});
+    }
+  }
+}
+
+bool Session::idle() const {
+  const auto awaited = [](const Link& link) { return link.standing.awaited != 0; };
+  return !outcome_ && !finishing_ && StepIsComplete() && !founder_ &&
+         std::none_of(links_.begin(), links_.end(), awaited);
+}
 
 Session::Effects Session::Tick(absl::Time now) {
   now_ = now;
   if (outcome_) return {};
   if (const absl::Status status = CheckDeadlines(); !status.ok()) return Abort(now, status);
   ConnectWhereDue();
-  for (size_t i = 0; i < links_.size(); ++i) {
+  for (size_t i = 0; i < links_.size() && !outcome_; ++i) {
     const Link& link = links_[i];
     const absl::Duration timeout = std::min(options_.timeout, link.pserver_timeout);
     // Half the interval, since a tick may come late.
     const absl::Duration interval = timeout / (2 * kHeartbeatsPerTimeout);
-    if (link.done && link.connected() && now - link.last_heard > options_.timeout) {
-      effects_.closes.push_back(i);
+    // The job is over, and a Goodbye only spares a pserver its timeout.
+    const absl::Duration patience =
+        link.spare || link.unreachable ? std::min(timeout, absl::Seconds(1)) : timeout;
+    if (done_at_ && now - *done_at_ > patience) {
+      Cut(i);
       Retire(i);
-    } else if (!link.done && link.connected() &&
-               now - std::max(link.last_heard, link.opened) > timeout / 2) {
+    } else if (link.connected() && now - std::max(link.last_heard, link.opened) > timeout / 2) {
       // A firewall may have dropped the connection and told neither side.
-      effects_.discards.push_back(i);
-      effects_.closes.push_back(i);
-      Retry(i);
+      Cut(i);
+      Broke(i, true);
     } else if (link.connected() && link.state != Link::kJoining &&
                now - link.last_sent >= interval) {
       TrainerMessage message;
@@ -58,25 +79,13 @@ Session::Effects Session::Tick(absl::Time now) {
 }
 
 absl::Status Session::CheckDeadlines() const {
-  const std::string time = absl::FormatDuration(options_.timeout);
   std::vector<std::string> overdue;
-  for (size_t i = 0; i < links_.size() && overdue.size() < 8; ++i) {
-    const Link& link = links_[i];
-    const bool tried = i == 0 || links_[0].boot_id != 0;
-    const bool flapping = link.breaks >= kBreaksOfAFlappingLink &&
-                          now_ - link.first_break > options_.timeout && !link.connected();
-    if (!tried || link.done || (!flapping && now_ - link.last_heard <= options_.timeout)) continue;
-    if (flapping) {
-      overdue.push_back(absl::StrCat("the stream to ", Name(i), " broke ", link.breaks,
-                                     " times with no progress"));
-    } else if (link.boot_id == 0) {
-      overdue.push_back(absl::StrCat(Name(i), " did not answer within ", time));
-    } else if (link.last_error.empty()) {
-      overdue.push_back(absl::StrCat(Name(i), " has been silent for ", time));
-    } else {
-      overdue.push_back(absl::StrCat(Name(i), " disconnected and did not return within ", time));
-    }
-    if (!link.last_error.empty()) absl::StrAppend(&overdue.back(), " (", link.last_error, ")");
+  for (size_t i = 0; i < links_.size() && overdue.size() < 8 && !done_at_; ++i) {
+    const bool tried = i == 0 || links_[0].ever_welcomed || options_.replicas > 1;
+    if (!tried || links_[i].spare) continue;
+    const std::string why = links_[i].Overdue(now_, options_.timeout, Name(i));
+    if (!why.empty() && std::count(overdue.begin(), overdue.end(), why) == 0)
+      overdue.push_back(why);
   }
   if (overdue.empty()) return absl::OkStatus();
   return TimedOut(absl::StrJoin(overdue, "; "),
@@ -85,12 +94,11 @@ absl::Status Session::CheckDeadlines() const {
 
 void Session::ConnectWhereDue() {
   // Pserver 0 settles rival claims to this id before any other hears of them.
-  const size_t reachable = links_[0].boot_id != 0 ? links_.size() : 1;
+  const size_t reachable = links_[0].ever_welcomed || options_.replicas > 1 ? links_.size() : 1;
   for (size_t i = 0; i < reachable; ++i) {
     Link& link = links_[i];
     if (link.state != Link::kWaiting || now_ < link.retry_at) continue;
     link.state = Link::kJoining;
-    link.uploaded = false;
     link.opened = now_;
     effects_.connects.push_back(i);
 
@@ -100,162 +108,191 @@ void Session::ConnectWhereDue() {
     join.set_trainer(options_.trainer);
     join.set_trainers(options_.trainers);
     join.mutable_endpoints()->Add(options_.endpoints.begin(), options_.endpoints.end());
-    join.set_pserver(i);
+    join.set_pserver(link.pserver);
+    join.set_copy(link.copy);
+    join.set_replicas(options_.replicas);
     join.set_instance(options_.instance);
+    join.set_attachment(link.attachment);
+    join.set_rejoins(options_.rejoins);
+    join.set_ends_round(regrouped_);
     join.set_address(options_.address);
-    join.set_incarnation(link.incarnation);
-    join.set_boot_id(link.boot_id);
+    join.set_incarnation(link.standing.incarnation);
+    join.set_boot_id(link.standing.boot_id);
     join.set_timeout_ms(absl::ToInt64Milliseconds(options_.timeout));
-    *join.mutable_program() = exchange_.plan().pservers(i);
+    *join.mutable_program() = plan().pservers(link.shard);
     join.mutable_settings()->Add(options_.settings.begin(), options_.settings.end());
     Send(i, std::move(message));
   }
 }
 
-Session::Effects Session::Received(absl::Time now, uint32_t pserver, const Frame& frame) {
+Session::Effects Session::Received(absl::Time now, uint32_t index, const Frame& frame) {
   now_ = now;
   if (outcome_) return {};
-  Link& link = links_[pserver];
+  Link& link = links_[index];
   link.last_heard = now;
   link.last_error.clear();
   const size_t missing = exchange_.missing() + unanswered_.size();
+  const uint64_t completed = link.standing.completed;
   PserverMessage message;
   const absl::Status status = message.ParseFromString(frame.header)
-                                  ? Handle(pserver, message, frame.payload)
+                                  ? Handle(index, message, frame.payload)
                                   : Invalid("it is not a PserverMessage");
-  if (!status.ok()) Fail(Annotate(status, Name(pserver) + " sent a malformed message"));
-  if (exchange_.missing() + unanswered_.size() < missing || now - link.opened > options_.timeout)
+  if (!status.ok()) Fail(Annotate(status, Name(index) + " sent a malformed message"));
+  // Beginning a round again and again is no progress.
+  const bool progress =
+      (!message.has_answer() || message.answer().ticket() < Founder::kFirstTicket) &&
+      exchange_.missing() + unanswered_.size() < missing;
+  if (progress || link.standing.completed > completed || now - link.opened > options_.timeout)
     link.breaks = 0;
   return Flush();
 }
 
-absl::Status Session::Handle(uint32_t pserver, const PserverMessage& message,
+absl::Status Session::Handle(uint32_t index, const PserverMessage& message,
                              const Payload& payload) {
-  Link& link = links_[pserver];
-  if (message.has_welcome()) return HandleWelcome(pserver, message.welcome());
+  Link& link = links_[index];
+  if (message.has_welcome()) return HandleWelcome(index, message.welcome());
   if (link.state == Link::kJoining) return Invalid("a stream must begin with Welcome");
-  if (message.has_started()) return HandleStarted(pserver, message.generation(), message.started());
+  if (message.has_done()) {
+    if (all_started_ && !finishing_) return Invalid("Done came before Finish");
+    HandleDone(index);
+  }
+  if (done_at_) return absl::OkStatus();
+  if (message.has_started()) return HandleStarted(index, message.generation(), message.started());
+  if (message.has_answer()) return HandleAnswer(index, message.answer(), payload);
   if (message.has_heartbeat()) {
     link.pserver_timeout =
         absl::Milliseconds(static_cast<double>(message.heartbeat().timeout_ms()));
     return absl::OkStatus();
   }
+  if (message.has_roll()) {
+    if (message.roll().turn() >= link.standing.roll.turn()) link.standing.roll = message.roll();
+    return absl::OkStatus();
+  }
   // It overtook Started, which will make this trainer ask again.
-  if (link.state != Link::kStarted) return absl::OkStatus();
-  if (message.generation() != generation_) return Invalid("it is of another generation");
+  if (link.state != Link::kStarted || !all_started_) return absl::OkStatus();
+  if (message.generation() != round_.generation) return Invalid("it is of another generation");
 
   if (message.has_values()) {
-    return exchange_.ReceiveValues(pserver, message.step(), message.values(), payload);
-  }
-  if (message.has_block_norms()) {
-    GW_ASSIGN_OR_RETURN(auto relays,
-                        exchange_.ReceiveNorms(pserver, message.step(), message.block_norms()));
-    SendOnStarted(std::move(relays));
+    GW_RETURN_IF_ERROR(
+        exchange_.ReceiveValues(link.shard, message.step(), message.values(), payload));
+    if (!message.values().has_totals()) return absl::OkStatus();
+    link.standing.completed = std::max(link.standing.completed, message.step());
+    stopping_ |= message.values().totals().leaving();
     return absl::OkStatus();
   }
-  if (message.has_answer()) {
-    const auto asked = unanswered_.find(message.answer().ticket());
-    if (asked == unanswered_.end()) return absl::OkStatus();
-    if (asked->second.pserver != pserver) return Invalid("it answers another's question");
-    unanswered_.erase(asked);
-    effects_.answers.push_back({message.answer(), payload});
-    return absl::OkStatus();
-  }
-  if (!message.has_done()) return Invalid("it has no body that this version knows");
-  if (!finishing_) return Invalid("Done came before Finish");
-  link.done = true;
-  TrainerMessage goodbye;
-  goodbye.mutable_goodbye();
-  Send(pserver, goodbye);
+  if (!message.has_block_norms()) return Invalid("it has no body that this version knows");
+  GW_ASSIGN_OR_RETURN(auto relays,
+                      exchange_.ReceiveNorms(link.shard, message.step(), message.block_norms()));
+  SendOnStarted(std::move(relays));
   return absl::OkStatus();
 }
 
-absl::Status Session::HandleWelcome(uint32_t pserver, const v1::Welcome& welcome) {
-  Link& link = links_[pserver];
+absl::Status Session::HandleWelcome(uint32_t index, const v1::Welcome& welcome) {
+  Link& link = links_[index];
   if (link.state != Link::kJoining) return absl::OkStatus();
   if (welcome.protocol() != v1::PROTOCOL_VERSION_1 || welcome.boot_id() == 0) {
     return Invalid("its Welcome is not of protocol version ", v1::PROTOCOL_VERSION_1);
   }
-  if (pserver == 0 && link.boot_id == 0) {
+  if (!std::exchange(link.ever_welcomed, true) && index == 0) {
     for (Link& other : links_) other.last_heard = now_;
   }
   link.state = Link::kWelcomed;
-  link.boot_id = welcome.boot_id();
-  link.incarnation = welcome.incarnation();
+  link.unreachable = false;
+  link.standing.boot_id = welcome.boot_id();
+  link.standing.incarnation = welcome.incarnation();
   link.pserver_timeout = absl::Milliseconds(static_cast<double>(welcome.timeout_ms()));
   ConnectWhereDue();
-  if (options_.trainer == 0) UploadInitialValues();
+  if (done_at_) SendGoodbye(index);
+  for (const auto& [ticket, asked] : unanswered_) {
+    if (asked.links.contains(index)) SendQuestion(index, asked.question);
+  }
   return absl::OkStatus();
 }
 
-void Session::UploadInitialValues() {
-  std::vector<uint64_t> boot_ids;
-  for (const Link& link : links_) {
-    if (link.boot_id == 0) return;
-    boot_ids.push_back(link.boot_id);
+absl::Status Session::HandleAnswer(uint32_t index, const v1::Answer& answer,
+                                   const Payload& payload) {
+  const auto asked = unanswered_.find(answer.ticket());
+  if (asked == unanswered_.end()) return absl::OkStatus();
+  if (asked->second.question.pserver != links_[index].shard)
+    return Invalid("it answers another's question");
+  if (asked->second.links.erase(index) == 0) return absl::OkStatus();
+  asked->second.answer = {answer, payload};
+  if (asked->second.links.empty()) Deliver(answer.ticket());
+  return absl::OkStatus();
+}
+
+void Session::Deliver(uint64_t ticket) {
+  Answer answer = unanswered_.extract(ticket).mapped().answer.value_or(Answer());
+  if (ticket < Founder::kFirstTicket) {
+    effects_.answers.push_back(std::move(answer));
+  } else {
+    founder_->Answered(answer.body, answer.payload);
   }
-  generation_ = Fingerprint(AsBytes(absl::MakeSpan(boot_ids))) | 1;
+}
+
+// Only if every trainer has finished does any pserver say so.
+void Session::HandleDone(uint32_t index) {
+  links_[index].standing.done = true;
+  if (std::exchange(done_at_, done_at_.value_or(now_))) return;
+  DropFounder();
   for (size_t i = 0; i < links_.size(); ++i) {
-    Link& link = links_[i];
-    if (link.state != Link::kWelcomed || link.ever_started || std::exchange(link.uploaded, true)) {
-      continue;
-    }
-    for (Exchange::Message& message : exchange_.InitialValues(i)) {
-      Send(i, std::move(message.header), std::move(message.payload));
-    }
+    if (links_[i].connected() && links_[i].state != Link::kJoining) SendGoodbye(i);
   }
 }
 
-absl::Status Session::HandleStarted(uint32_t pserver, uint64_t generation,
-                                    const v1::Started& started) {
-  Link& link = links_[pserver];
-  if (generation_ == 0) generation_ = generation;
-  if (generation != generation_) return Invalid("it is of another generation");
-  if (std::exchange(link.state, Link::kStarted) == Link::kStarted) return absl::OkStatus();
-  if (pserver == 0) addresses_.assign(started.addresses().begin(), started.addresses().end());
-  if (!std::exchange(link.ever_started, true)) link.breaks = 0;
-  all_started_ = std::all_of(links_.begin(), links_.end(), [](auto& l) { return l.ever_started; });
-  SendOnStarted(exchange_.CatchUp(pserver));
-  for (const auto& [ticket, question] : unanswered_) {
-    if (question.pserver == pserver) SendQuestion(question);
+void Session::CatchUp(uint32_t index) {
+  const Link& link = links_[index];
+  if (!exchange_.complete() || link.standing.completed < step()) {
+    for (Exchange::Message& message : exchange_.CatchUp(link.shard, options_.replicas > 1)) {
+      Send(index, std::move(message.header), std::move(message.payload));
+    }
   }
-  if (finishing_) SendFinish(pserver);
-  return absl::OkStatus();
+  for (const auto& [ticket, asked] : unanswered_) {
+    if (asked.links.contains(index)) SendQuestion(index, asked.question);
+  }
+  if (finishing_) SendFinish(index);
 }
 
-Session::Effects Session::Closed(absl::Time now, uint32_t pserver, const absl::Status& status) {
+Session::Effects Session::Closed(absl::Time now, uint32_t index, const absl::Status& status) {
   now_ = now;
   if (outcome_) return {};
-  Link& link = links_[pserver];
-  if (link.done) {
-    Retire(pserver);
-  } else if (WorthRetrying(status)) {
-    link.last_error = status.ok() ? "the stream ended" : std::string(status.message());
-    Retry(pserver);
+  Link& link = links_[index];
+  const bool gone = absl::IsDeadlineExceeded(status);
+  link.last_error = status.ok() ? "the stream ended" : std::string(status.message());
+  if (done_at_ && (link.standing.done || !(absl::IsUnavailable(status) || IsRoundOver(status)))) {
+    Retire(index);
+  } else if (WorthRetrying(status) || (link.spare && (gone || absl::IsAborted(status)))) {
+    Broke(index, false);
+  } else if (IsRoundOver(status) || (gone && SiblingOf(index))) {
+    link.state = Link::kWaiting;
+    Lose(index, link.last_error);
   } else {
     link.state = Link::kClosed;
-    Fail(absl::IsAborted(status) ? Echo(status.message())
-                                 : Annotate(status, Name(pserver) + " refused this trainer"));
+    Fail(absl::IsAborted(status) || gone ? Echo(status.message())
+                                         : Annotate(status, Name(index) + " refused this trainer"));
   }
   return Flush();
 }
 
-void Session::Retry(uint32_t pserver) {
-  Link& link = links_[pserver];
-  if (link.state != Link::kJoining && link.breaks++ == 0) {
-    link.first_break = now_;
-    link.back_off = absl::ZeroDuration();
+void Session::Broke(uint32_t index, bool silently) {
+  Link& link = links_[index];
+  if (silently && link.state != Link::kJoining) link.last_error.clear();
+  link.Retry(now_, options_.timeout);
+  link.unreachable |= silently;
+  const bool founding = founder_ && founder_->Involves(index) && !all_started_;
+  if (link.spare && all_started_) {
+    Reattach(index, link.attachment + 1);
+  } else if (link.unreachable && !link.spare &&
+             (SiblingOf(index) || (founding && options_.replicas > 1))) {
+    Lose(index, silently ? "it has fallen silent" : link.last_error);
   }
-  link.state = Link::kWaiting;
-  link.retry_at = now_ + link.back_off;
-  link.back_off = std::min({2 * link.back_off + absl::Milliseconds(5), absl::Milliseconds(250),
-                            options_.timeout / (2 * kHeartbeatsPerTimeout)});
 }
 
-void Session::Retire(uint32_t pserver) {
-  links_[pserver].state = Link::kClosed;
+void Session::Retire(uint32_t index) {
+  links_[index].state = Link::kClosed;
   if (std::all_of(links_.begin(), links_.end(), [](auto& l) { return l.state == Link::kClosed; })) {
-    outcome_ = absl::OkStatus();
+    outcome_ =
+        finishing_ ? absl::OkStatus() : absl::OutOfRangeError("the job has finished already");
   }
 }
 
@@ -274,15 +311,30 @@ Session::Effects Session::PushRows(absl::Time now, std::vector<Rows> gradients) 
 Session::Effects Session::Ask(absl::Time now, Question question) {
   now_ = now;
   if (outcome_) return {};
-  if (links_[question.pserver].state == Link::kStarted) SendQuestion(question);
-  const uint64_t ticket = question.body.ticket();
-  unanswered_.emplace(ticket, std::move(question));
+  if (stopping_ && question.body.has_claim()) question.body.mutable_claim()->set_stop(true);
+  Asked& asked = unanswered_[question.body.ticket()];
+  asked.question = std::move(question);
+  const uint32_t shard = asked.question.pserver;
+  for (uint32_t i = shard * options_.replicas; i < (shard + 1) * options_.replicas; ++i) {
+    if (links_[i].spare || (OneCopySuffices(asked.question.body) && i != primaries_[shard]))
+      continue;
+    asked.links.insert(i);
+    SendQuestion(i, asked.question);
+  }
   return Flush();
 }
 
 Session::Effects Session::Commit(absl::Time now, v1::Commit commit) {
   now_ = now;
-  if (!outcome_) SendOnStarted(exchange_.Commit(std::move(commit)));
+  if (outcome_) return {};
+  commit.set_stop(commit.stop() || stopping_);
+  for (size_t i = 0; options_.trainer == 0 && i < links_.size(); ++i) {
+    if (!links_[i].spare || links_[i].standing.roll.members() == 0) continue;
+    v1::Revival& revival = *commit.add_revivals();
+    revival.set_spare(i);
+    revival.set_members(links_[i].standing.roll.members());
+  }
+  SendOnStarted(exchange_.Commit(std::move(commit)));
   return Flush();
 }
 
@@ -305,11 +357,17 @@ Session::Effects Session::Abort(absl::Time now, const absl::Status& cause) {
 
 void Session::Fail(const absl::Status& cause) {
   outcome_ = cause;
+  DropFounder();
   TrainerMessage message;
   message.mutable_abort()->set_reason(Printable(cause.message()));
   message.mutable_abort()->set_started(all_started_);
   for (size_t i = 0; i < links_.size(); ++i) {
     if (!links_[i].connected()) continue;
+    // A trainer that has been replaced must not take the job with it.
+    if (IsRoundOver(cause) || absl::IsPermissionDenied(cause)) {
+      Cut(i);
+      continue;
+    }
     // A Join that is still queued has to go first.
     if (links_[i].state != Link::kJoining) effects_.discards.push_back(i);
     Send(i, message);
@@ -317,34 +375,60 @@ void Session::Fail(const absl::Status& cause) {
   }
 }
 
-std::string Session::Name(uint32_t pserver) const {
+void Session::Cut(uint32_t index) {
+  if (!links_[index].connected()) return;
+  std::erase_if(effects_.sends, [index](const Effects::Send& send) { return send.link == index; });
+  if (std::erase(effects_.connects, index) == 0) effects_.cuts.push_back(index);
+}
+
+Session::Effects Session::Flush() {
+  if (!outcome_ && !done_at_) Review();
+  return std::exchange(effects_, {});
+}
+
+std::string Session::Name(uint32_t index) const {
+  const uint32_t pserver = links_[index].pserver;
   return absl::StrCat("pserver ", pserver, " (", options_.endpoints[pserver], ")");
 }
 
-void Session::Send(uint32_t pserver, TrainerMessage message, Payload payload) {
-  message.set_generation(generation_);
-  links_[pserver].last_sent = now_;
-  effects_.sends.push_back({pserver, {message.SerializeAsString(), std::move(payload)}});
+void Session::Send(uint32_t index, TrainerMessage message, Payload payload) {
+  message.set_generation(round_.generation);
+  links_[index].last_sent = now_;
+  effects_.sends.push_back({index, {message.SerializeAsString(), std::move(payload)}});
 }
 
 void Session::SendOnStarted(Exchange::Messages messages) {
   for (Exchange::Message& message : messages) {
-    if (links_[message.pserver].state != Link::kStarted) continue;
-    Send(message.pserver, std::move(message.header), std::move(message.payload));
+    // The step may end while the stream of a copy that has been dropped is still reading this.
+    if (options_.replicas > 1) message.payload = message.payload.Copy();
+    for (uint32_t copy = 0; copy < options_.replicas; ++copy) {
+      const uint32_t index = message.pserver * options_.replicas + copy;
+      if (links_[index].state == Link::kStarted) Send(index, message.header, message.payload);
+    }
   }
 }
 
-void Session::SendQuestion(const Question& question) {
+void Session::SendQuestion(uint32_t index, const Question& question) {
+  const v1::Question& body = question.body;
+  const bool founds = body.has_begin() || body.has_load_state() || body.has_launch();
+  if (links_[index].state != Link::kStarted && !(founds && links_[index].state == Link::kWelcomed))
+    return;
   TrainerMessage message;
-  *message.mutable_question() = question.body;
-  Send(question.pserver, std::move(message), question.payload);
+  *message.mutable_question() = body;
+  Send(index, std::move(message), question.payload);
 }
 
-void Session::SendFinish(uint32_t pserver) {
+void Session::SendFinish(uint32_t index) {
   TrainerMessage message;
   message.set_step(step());
   message.mutable_finish();
-  Send(pserver, message);
+  Send(index, message);
+}
+
+void Session::SendGoodbye(uint32_t index) {
+  TrainerMessage message;
+  message.mutable_goodbye();
+  Send(index, message);
 }
 
 }  // namespace gradwire

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "common/base/fingerprint.h"
-#include "common/plan/tensor_page.h"
+#include "common/plan/page.h"
 #include "common/table/buckets.h"
 
 namespace gradwire {

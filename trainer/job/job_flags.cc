@@ -209,13 +209,6 @@ std::vector<v1::Setting> SettingsOf(const JobOptions& o) {
   return settings;
 }
 
-v1::Setting MakeSetting(const std::string& name, const absl::AlphaNum& value) {
-  v1::Setting setting;
-  setting.set_name(name);
-  setting.set_value(std::string(value.Piece()));
-  return setting;
-}
-
 std::string FormatFloat(float value) {
   char text[32];
   return {text, std::to_chars(text, text + sizeof text, value).ptr};

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "common/base/flags.h"
+#include "common/plan/settings.h"
 #include "common/plan/transpiler.h"
 #include "proto/pserver.pb.h"
 #include "trainer/job/job_options.h"
@@ -33,8 +34,6 @@ int DefaultThreads(int processes);
 TranspileOptions TranspileOptionsOf(const JobOptions& options, int pservers);
 // The flags on which all trainers must agree, apart from those that the workload settles.
 std::vector<v1::Setting> SettingsOf(const JobOptions& options);
-
-v1::Setting MakeSetting(const std::string& name, const absl::AlphaNum& value);
 
 // The shortest text that reads back as the same float.
 std::string FormatFloat(float value);

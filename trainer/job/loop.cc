@@ -22,15 +22,26 @@ absl::Status Loop::Run() {
   return parts_.relaxed ? RunRelaxed() : RunSync();
 }
 
+bool Loop::WantsToStop() const {
+  return parts_.checkpointer.enabled() && !parts_.request.interruption().ok();
+}
+
 // Perhaps on the loader's thread.
-absl::StatusOr<bool> Loop::Choose(int64_t count, Batch& batch) const {
-  uint64_t index = count, done = count, place = cluster_.trainer;
+absl::StatusOr<bool> Loop::Choose(int64_t count, Batch& batch) {
+  uint64_t index = parts_.steps_before + count, done = index, place = cluster_.trainer;
   if (parts_.relaxed) {
-    GW_ASSIGN_OR_RETURN(index, parts_.store.Claim());
+    v1::Claim claim;
+    if (returned_) claim.set_returned(*returned_);
+    returned_.reset();
+    claim.set_stop(WantsToStop());
+    GW_ASSIGN_OR_RETURN(const v1::Answer answer, parts_.store.Claim(claim));
+    if (answer.has_stop_after())
+      last_step_ = std::min<uint64_t>(parts_.total_steps, answer.stop_after());
+    index = claimed_ = answer.part();
     done = index / cluster_.trainers;
     place = index % cluster_.trainers;
   }
-  if (done >= static_cast<uint64_t>(parts_.total_steps)) return false;
+  if (done >= static_cast<uint64_t>(last_step_)) return false;
   const int64_t step = done + 1, size = parts_.order.SizeOf(step);
   const BatchPart part = PartOf(size, place, cluster_.trainers);
   const uint64_t key = RandomAt(~options_.seed, index + 1);
@@ -47,13 +58,35 @@ absl::Status Loop::RunSync() {
     GW_ASSIGN_OR_RETURN(const Batch* batch, loader_->Next());
     if (batch == nullptr) return absl::OkStatus();
     step_ = batch->index + 1;
-    GW_ASSIGN_OR_RETURN(const v1::StepTotals totals, Update(*batch, {}));
+    v1::Commit commit;
+    commit.set_stop(WantsToStop());
+    GW_ASSIGN_OR_RETURN(const v1::StepTotals totals, Update(*batch, std::move(commit)));
     const double start = std::exchange(clock_, MonotonicSeconds());
     GW_RETURN_IF_ERROR(Report(step_, totals.loss_sum(), totals.samples(), clock_ - start));
+    if (totals.stop()) {
+      last_step_ = step_;
+      return absl::OkStatus();
+    }
+    if (parts_.checkpointer.DueAt(step_)) GW_RETURN_IF_ERROR(parts_.checkpointer.Take(step_));
+    GW_RETURN_IF_ERROR(parts_.checkpointer.Publish());
     if (!EvaluationIsDue()) continue;
     GW_RETURN_IF_ERROR(Evaluate());
     clock_ = MonotonicSeconds();
   }
+}
+
+absl::StatusOr<bool> Loop::Admit(uint64_t before, uint64_t needed) {
+  // No part passes a checkpoint, so that it is one cut.
+  const std::optional<uint64_t> checkpoint = parts_.checkpointer.DueAt(before);
+  needed = std::max(needed, checkpoint.value_or(0));
+  if (complete_steps_ < needed) GW_RETURN_IF_ERROR(Refresh(needed));
+  if (complete_steps_ < needed) {
+    returned_ = claimed_;
+    return false;
+  }
+  if (checkpoint) GW_RETURN_IF_ERROR(parts_.checkpointer.Take(*checkpoint));
+  GW_RETURN_IF_ERROR(parts_.checkpointer.Publish());
+  return true;
 }
 
 absl::Status Loop::RunRelaxed() {
@@ -61,11 +94,17 @@ absl::Status Loop::RunRelaxed() {
       options_.mode == "ssp" ? options_.staleness.value_or(kDefaultStaleness) : UINT64_MAX;
   while (true) {
     GW_ASSIGN_OR_RETURN(const Batch* batch, loader_->Next());
-    if (batch == nullptr) break;
+    if (batch == nullptr && cluster_.trainer != 0) return absl::OkStatus();
+    if (batch == nullptr) {
+      GW_RETURN_IF_ERROR(Refresh(last_step_));
+      if (complete_steps_ >= static_cast<uint64_t>(last_step_)) return absl::OkStatus();
+      returned_ = claimed_;
+      continue;
+    }
     const uint64_t before = batch->index / cluster_.trainers;
     step_ = before + 1;
-    const uint64_t needed = StepsNeededFor(step_, bound);
-    if (complete_steps_ < needed) GW_RETURN_IF_ERROR(Refresh(needed));
+    GW_ASSIGN_OR_RETURN(const bool admitted, Admit(before, StepsNeededFor(step_, bound)));
+    if (!admitted) continue;
     v1::Commit commit;
     commit.set_part(batch->index);
     commit.set_staleness(before - std::min(before, complete_steps_));
@@ -77,7 +116,6 @@ absl::Status Loop::RunRelaxed() {
     loader_->ForgetRows();
     GW_RETURN_IF_ERROR(Refresh(0));
   }
-  return cluster_.trainer == 0 ? Refresh(parts_.total_steps) : absl::OkStatus();
 }
 
 // In a sync step trainer 0 always has samples, and its statistics win.
@@ -178,6 +216,8 @@ absl::Status Loop::Evaluate() {
       Inference{parts_.executor, workload.spec, *workload.eval_data, parts_.max_rows,
                 parts_.request.interruption}
           .Evaluate();
+  if (absl::IsCancelled(scores.status()) && WantsToStop() && reported_ < parts_.total_steps)
+    return absl::OkStatus();
   if (absl::IsCancelled(scores.status()) || absl::IsAborted(scores.status()))
     return scores.status();
   if (!scores.ok()) return Annotate(scores.status(), "evaluation data");

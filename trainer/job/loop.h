@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "trainer/data/batches.h"
 #include "trainer/job/batch_loader.h"
 #include "trainer/job/recipe.h"
@@ -19,7 +21,10 @@ class Loop {
     const Recipe& recipe;
     Executor& executor;
     ParameterStore& store;
+    Checkpointer& checkpointer;
     Reporter& reporter;
+    // The job's steps that are done already, and all.
+    int64_t steps_before = 0;
     int64_t total_steps = 0;
     int64_t max_rows = 0;
     bool relaxed = false;
@@ -39,11 +44,19 @@ class Loop {
 
   // The job's step that this trainer is working on, or did last.
   int64_t step() const { return step_; }
+  // Set if the trainers have agreed to stop before the end, after this step.
+  std::optional<int64_t> stopped_at() const {
+    return last_step_ < parts_.total_steps ? std::optional<int64_t>(last_step_) : std::nullopt;
+  }
 
  private:
-  absl::StatusOr<bool> Choose(int64_t count, Batch& batch) const;
+  absl::StatusOr<bool> Choose(int64_t count, Batch& batch);
+  bool WantsToStop() const;
   absl::Status RunSync();
   absl::Status RunRelaxed();
+  // Waits until a relaxed part of the step after `before` may begin. False if it had better be
+  // given back, since an earlier one may have lost its trainer.
+  absl::StatusOr<bool> Admit(uint64_t before, uint64_t needed);
   // Forward, backward and the store's step.
   absl::StatusOr<v1::StepTotals> Update(const Batch& batch, v1::Commit commit);
   absl::Status Refresh(uint64_t complete_steps);
@@ -58,13 +71,18 @@ class Loop {
   const Parts parts_;
   const JobOptions& options_ = parts_.request.options;
   const SessionOptions& cluster_ = parts_.request.cluster;
-  int64_t step_ = 0;
-  int64_t reported_ = 0;
-  int64_t evaluated_ = 0;
+  int64_t step_ = parts_.steps_before;
+  int64_t reported_ = step_;
+  int64_t evaluated_ = step_;
+  // The loader's thread sets it in a relaxed job.
+  std::atomic<int64_t> last_step_ = parts_.total_steps;
+  // Of a relaxed job: the part that was claimed last, and one to give back with the next claim.
+  uint64_t claimed_ = 0;
+  std::optional<uint64_t> returned_;
   // Since when the time counts toward the next report.
   double clock_ = 0;
   // Of the job, in the weights that this trainer has.
-  uint64_t complete_steps_ = 0;
+  uint64_t complete_steps_ = step_;
   std::unique_ptr<BatchLoader> loader_;
 };
 

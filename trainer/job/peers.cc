@@ -1,22 +1,35 @@
 #include "trainer/job/peers.h"
 
-#include "common/base/report.h"
 #include "common/rpc/endpoint.h"
 
 namespace gradwire {
 
-absl::Status Peers::Connect(decltype(collective::Options::exchange) exchange) {
+absl::Status Peers::Connect(const StartStore& start) {
   const SessionOptions& cluster = request_.cluster;
   GW_ASSIGN_OR_RETURN(const Endpoint pserver, ParseEndpoint(cluster.endpoints[0]));
-  GW_ASSIGN_OR_RETURN(communicator_,
-                      collective::Communicator::Connect({.rank = int(cluster.trainer),
+  absl::Status started;
+  const auto exchange =
+      [&](const std::string& address) -> absl::StatusOr<std::vector<std::string>> {
+    const absl::StatusOr<ParameterStore*> store = start(address);
+    GW_RETURN_IF_ERROR(started = store.status());
+    store_ = *store;
+    const v1::Started round = store_->round().started;
+    return std::vector<std::string>(round.addresses().begin(), round.addresses().end());
+  };
+  const auto interruption = [this] {
+    return store_ ? store_->AwaitTrouble(absl::ZeroDuration()) : request_.interruption();
+  };
+  auto communicator = collective::Communicator::Connect({.rank = int(cluster.trainer),
                                                          .world_size = int(cluster.trainers),
                                                          .master_addr = pserver.host,
                                                          .timeout = cluster.timeout,
                                                          .listen = request_.listen,
                                                          .advertise = request_.advertise,
-                                                         .exchange = std::move(exchange),
-                                                         .interruption = request_.interruption}));
+                                                         .exchange = exchange,
+                                                         .interruption = interruption});
+  GW_RETURN_IF_ERROR(started);
+  if (!communicator.ok()) return store_ ? Verdict(communicator.status()) : communicator.status();
+  communicator_ = *std::move(communicator);
   return absl::OkStatus();
 }
 
@@ -25,13 +38,18 @@ absl::Status Peers::AllReduce(absl::Span<double> values, int64_t step) const {
       collective::DType::kFloat64, {int64_t(values.size())}, values.data()};
   const collective::Work work =
       communicator_->world().AllReduce(array, collective::ReduceOp::kSum, {.output = array});
-  while (!work.WaitFor(absl::Milliseconds(50))) {
-    if (!request_.interruption().ok()) work.Cancel();
+  while (!work.WaitFor(absl::Milliseconds(20))) {
+    if (!store_->AwaitTrouble(absl::ZeroDuration()).ok()) work.Cancel();
   }
   const absl::Status status = work.Wait().status();
   if (status.ok()) return absl::OkStatus();
-  GW_RETURN_IF_ERROR(request_.interruption());
-  return Echo(absl::StrCat("batch normalization at step ", step, ": ", status.message()));
+  return Verdict(absl::DataLossError(
+      absl::StrCat("batch normalization at step ", step, ": ", status.message())));
+}
+
+absl::Status Peers::Verdict(const absl::Status& otherwise) const {
+  GW_RETURN_IF_ERROR(store_->AwaitTrouble(request_.cluster.timeout + absl::Seconds(1)));
+  return otherwise;
 }
 
 }  // namespace gradwire

@@ -36,8 +36,8 @@ std::string Scores::ToJson() const {
                       auc ? R"(, "auc": )" + Json(*auc) : "");
 }
 
-absl::Status Reporter::AddMetricsFile(const std::string& path) {
-  GW_ASSIGN_OR_RETURN(Descriptor file, CreateFile(path));
+absl::Status Reporter::AddMetricsFile(const std::string& path, bool resumes) {
+  GW_ASSIGN_OR_RETURN(Descriptor file, CreateFile(path, resumes));
   files_.emplace_back(path, std::move(file));
   return absl::OkStatus();
 }
@@ -113,13 +113,17 @@ void Reporter::ShowProgress(const StepRecord& r) {
   if (r.samples > 0) window_.loss_sum += double{r.loss} * r.samples;
   total_seconds_ += r.seconds;
   const bool last = r.step == total_steps_;
-  if (r.step > 1 && !last && window_.seconds < (progress_ == Progress::kBar ? 0.2 : 5)) return;
+  if (r.step > steps_before_ + 1 && !last &&
+      window_.seconds < (progress_ == Progress::kBar ? 0.2 : 5))
+    return;
 
   const std::string figures =
       absl::StrFormat("%d/%d  loss %.4f  %.0f samples/s  %s", r.step, total_steps_,
                       window_.loss_sum / window_.samples, window_.samples / window_.seconds,
                       last ? Clock(total_seconds_) + " in all"
-                           : Clock(total_seconds_ / r.step * (total_steps_ - r.step)) + " left");
+                           : Clock(total_seconds_ / std::max<int64_t>(1, r.step - steps_before_) *
+                                   (total_steps_ - r.step)) +
+                                 " left");
   window_ = {};
   if (progress_ != Progress::kBar || last) {
     return Say(absl::StrCat("epoch ", r.epoch, "  step ", figures));

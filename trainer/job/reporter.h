@@ -59,8 +59,9 @@ class Reporter {
       : progress_(progress), total_steps_(total_steps) {}
   ~Reporter() { ClearBar(); }
 
-  // Empties the file.
-  absl::Status AddMetricsFile(const std::string& path);
+  // Empties the file, unless the job `resumes`.
+  absl::Status AddMetricsFile(const std::string& path, bool resumes);
+  void BeginAfter(int64_t steps) { steps_before_ = steps; }
 
   absl::Status Step(const StepRecord& record);
   absl::Status Eval(const EvalRecord& record);
@@ -75,6 +76,7 @@ class Reporter {
   const Progress progress_;
   const int64_t total_steps_;
   std::vector<std::pair<std::string, Descriptor>> files_;
+  int64_t steps_before_ = 0;
   bool bar_shown_ = false;
 
   // The steps since progress was last shown.

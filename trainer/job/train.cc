@@ -1,6 +1,7 @@
 #include "trainer/job/train.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "common/base/fingerprint.h"
 #include "common/base/machine.h"
@@ -58,12 +59,19 @@ class Trainer {
                         Recipe::Create(options_, workload_.program, total_steps_));
     GW_RETURN_IF_ERROR(Prepare());
     absl::Status status = Join(recipe);
+    if (!status.ok() && IsLatecomer(status)) {
+      reporter_.Say("the job has finished already");
+      return absl::OkStatus();
+    }
     if (status.ok()) status = RunSteps(recipe);
     if (status.ok()) status = store_->Finish();
     if (!status.ok() && store_ != nullptr) store_->Abort(status);
     // The loader may be waiting in the store, and the store may be reading the loader's batches.
     if (loop_ != nullptr) loop_->StopLoading();
-    return status;
+    if (!status.ok() || !loop_->stopped_at()) return status;
+    return absl::CancelledError(absl::StrCat("stopped on request, with a checkpoint of step ",
+                                             loop_->stopped_at().value_or(0),
+                                             "; the same command resumes"));
   }
 
  private:
@@ -72,6 +80,19 @@ class Trainer {
     std::vector<std::string> paths = {path, extra};
     std::erase_if(paths, [&](const std::string& p) { return p.empty() || cluster_.trainer != 0; });
     return paths;
+  }
+
+  bool IsLatecomer(const absl::Status& status) const {
+    const bool alone = absl::IsDeadlineExceeded(status) || absl::IsAborted(status);
+    const CheckpointFolder* folder = contents_.origins ? contents_.origins->folder() : nullptr;
+    return HasMissedTheEnd(status) || (alone && folder != nullptr && folder->Has(FinishedMark()));
+  }
+
+  std::string FinishedMark() const {
+    uint64_t job = Fingerprint(options_.save);
+    for (const v1::Setting& setting : settings_)
+      job = Fingerprint(setting.SerializeAsString(), job);
+    return CheckpointFolder::FinishedName(job);
   }
 
   absl::Status Prepare() {
@@ -102,11 +123,48 @@ class Trainer {
 
   absl::Status Join(const Recipe& recipe) {
     if (peers_ == nullptr) return StartStore(recipe, "");
-    return peers_->Connect(
-        [&](const std::string& address) -> absl::StatusOr<std::vector<std::string>> {
-          GW_RETURN_IF_ERROR(StartStore(recipe, address));
-          return store_->Addresses();
-        });
+    return peers_->Connect([&](const std::string& address) -> absl::StatusOr<ParameterStore*> {
+      GW_RETURN_IF_ERROR(StartStore(recipe, address));
+      return store_.get();
+    });
+  }
+
+  // What the trainers must agree on, and what a checkpoint must agree with.
+  absl::StatusOr<v1::Manifest> DescribeJob() {
+    GW_ASSIGN_OR_RETURN(const uint64_t data_hash, FingerprintOf(*workload_.data, workload_.spec));
+    const auto model = [&](uint64_t hash) {
+      return MakeSetting("--model",
+                         absl::StrCat(workload_.program.name(), " with fingerprint ", ToHex(hash)));
+    };
+    settings_ = SettingsOf(options_);
+    settings_.push_back(model(workload_.fingerprint));
+    settings_.push_back(MakeSetting("--loss", workload_.program.loss()));
+    settings_.push_back(MakeSetting("--shuffle_window", order_.window));
+    settings_.push_back(MakeSetting(
+        "--data", absl::StrCat(Count(order_.rows, "row"), " with fingerprint ", ToHex(data_hash))));
+    settings_.push_back(MakeSetting("the number of steps", total_steps_));
+
+    v1::Manifest job;
+    *job.mutable_program() = workload_.to_save;
+    for (const v1::Setting& setting : settings_) {
+      const auto is = [&](std::initializer_list<absl::string_view> names) {
+        return std::count(names.begin(), names.end(), setting.name()) > 0;
+      };
+      if (is({"--optimizer", "--table_optimizer"})) *job.add_model() = setting;
+      if (is({"--data", "--batch_size", "--seed", "--shuffle", "--shuffle_window", "--label_column",
+              "--ignore_columns"}))
+        *job.add_data() = setting;
+    }
+    *job.add_model() =
+        MakeSetting("--model", "of the structure " + ToHex(workload_.StructureFingerprint()));
+    uint64_t frozen = 0;
+    for (int i = 0; i < workload_.program.parameters_size(); ++i) {
+      if (workload_.program.parameters(i).role() == v1::Parameter::FROZEN)
+        frozen = Fingerprint(AsBytes(executor_->parameter(i)), frozen + i);
+    }
+    *job.add_model() = MakeSetting("what --freeze keeps", frozen == 0 ? "" : ToHex(frozen));
+    request_.recovery.AddSettings(settings_);
+    return job;
   }
 
   absl::Status StartStore(const Recipe& recipe, const std::string& address) {
@@ -114,41 +172,42 @@ class Trainer {
         TranspileOptionsOf(options_, std::max<int>(1, cluster_.endpoints.size()));
     transpile.relaxed = relaxed_;
     transpile.table_optimizers = recipe.tables();
-    StoreContents contents;
-    GW_ASSIGN_OR_RETURN(contents.plan, Transpile(workload_.program, transpile));
-    for (int i = 0; i < workload_.program.parameters_size(); ++i) {
-      contents.tensors.push_back(executor_->parameter(i).data());
-    }
+    GW_ASSIGN_OR_RETURN(contents_.plan, Transpile(workload_.program, transpile));
+    for (int i = 0; i < workload_.program.parameters_size(); ++i)
+      contents_.tensors.push_back(executor_->parameter(i).data());
     if (cluster_.trainer == 0) {
-      GW_ASSIGN_OR_RETURN(contents.rows, workload_.InitialRows());
+      GW_ASSIGN_OR_RETURN(contents_.rows, workload_.InitialRows());
     }
+    GW_ASSIGN_OR_RETURN(v1::Manifest job, DescribeJob());
+    contents_.origins = request_.recovery.NewOrigins(std::move(job), total_steps_);
     if (cluster_.endpoints.empty()) {
-      store_ = NewLocalStore(std::move(contents), options_.threads.value_or(1));
+      store_ = NewLocalStore(contents_, options_.threads.value_or(1));
       return store_->Start();
     }
 
-    GW_ASSIGN_OR_RETURN(const uint64_t data_hash, FingerprintOf(*workload_.data, workload_.spec));
     SessionOptions session = cluster_;
     session.instance = RandomId();
     session.address = address;
-    session.settings = SettingsOf(options_);
-    session.settings.push_back(
-        MakeSetting("--model", absl::StrCat(workload_.program.name(), " with fingerprint ",
-                                            ToHex(workload_.fingerprint))));
-    session.settings.push_back(MakeSetting("--loss", workload_.program.loss()));
-    session.settings.push_back(MakeSetting("--shuffle_window", order_.window));
-    session.settings.push_back(MakeSetting(
-        "--data", absl::StrCat(Count(order_.rows, "row"), " with fingerprint ", ToHex(data_hash))));
-    session.settings.push_back(MakeSetting("the number of steps", total_steps_));
-    store_ = NewRemoteStore(std::move(session), std::move(contents), request_.interruption);
+    session.settings = settings_;
+    session.replicas = request_.recovery.replicas.value_or(1);
+    session.rejoins = true;
+    store_ = NewRemoteStore(std::move(session), contents_, [this] {
+      return stops_gently_ ? absl::OkStatus() : request_.interruption();
+    });
     return store_->Start();
   }
 
   absl::Status RunSteps(const Recipe& recipe) {
     executor_->ParametersChanged();
+    checkpointer_.emplace(Checkpointer::Parts{*store_, contents_, request_.recovery,
+                                              cluster_.trainer, cluster_.trainers});
+    stops_gently_ = checkpointer_->enabled();
+    const v1::Started start = store_->round().started;
     // Only now, so that a trainer that is refused leaves the file of the one that runs alone.
     for (const std::string& path : Outputs(options_.metrics, request_.extra_metrics)) {
-      GW_RETURN_IF_ERROR(Annotate(reporter_.AddMetricsFile(path), "--metrics"));
+      GW_RETURN_IF_ERROR(Annotate(
+          reporter_.AddMetricsFile(path, start.steps() > 0 || (relaxed_ && !start.initial())),
+          "--metrics"));
     }
     for (const std::string& note : workload_.notes) reporter_.Say("note: " + note);
     reporter_.Say(
@@ -159,15 +218,24 @@ class Trainer {
                          : absl::StrCat(" with ", Count(cluster_.endpoints.size(), "pserver"),
                                         " and ", Count(cluster_.trainers, "trainer"),
                                         relaxed_ ? ", in " + options_.mode + " mode" : "")));
+    if (start.steps() > 0)
+      reporter_.Say(absl::StrCat("resuming after step ", start.steps(),
+                                 start.checkpoint() != 0 ? ", from its checkpoint" : ""));
+    reporter_.BeginAfter(start.steps());
     loop_ = std::make_unique<Loop>(Loop::Parts{request_, workload_, order_, recipe, *executor_,
-                                               *store_, reporter_, total_steps_, max_rows_,
+                                               *store_, *checkpointer_, reporter_,
+                                               int64_t(start.steps()), total_steps_, max_rows_,
                                                relaxed_, !backend_->shares_host_memory()});
     GW_RETURN_IF_ERROR(loop_->Run());
-    if (cluster_.trainer != 0) return absl::OkStatus();
+    GW_RETURN_IF_ERROR(checkpointer_->Conclude(loop_->stopped_at().value_or(total_steps_)));
+    if (cluster_.trainer != 0 || loop_->stopped_at()) return absl::OkStatus();
     GW_ASSIGN_OR_RETURN(const TableSource tables, CountTables());
     // First, so that the weights outlive an error in the evaluation data.
     GW_RETURN_IF_ERROR(Save(tables));
-    return loop_->Evaluate();
+    GW_RETURN_IF_ERROR(loop_->Evaluate());
+    if (!checkpointer_->enabled()) return absl::OkStatus();
+    checkpointer_->folder()->RemoveMarks();
+    return checkpointer_->folder()->Touch(FinishedMark());
   }
 
   absl::StatusOr<TableSource> CountTables() {
@@ -211,17 +279,29 @@ class Trainer {
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Executor> executor_;
   std::unique_ptr<Loop> loop_;
-  // Last, since it uses the executor's memory until it is gone.
+  std::vector<v1::Setting> settings_;
+  StoreContents contents_;
+  // From then on a signal is answered by a checkpoint.
+  std::atomic<bool> stops_gently_ = false;
+  // Last, since they use the executor's memory until they are gone.
   std::unique_ptr<ParameterStore> store_;
+  std::optional<Checkpointer> checkpointer_;
 };
 
 }  // namespace
 
-absl::Status Train(TrainRequest request) {
-  if (request.cluster.trainer != 0) request.options.eval_data = "none";
-  Workload workload{std::move(request.program), request.data, request.eval_data};
-  GW_RETURN_IF_ERROR(workload.Open(request.options, Workload::kTraining));
-  return Trainer(request, workload).Run();
+absl::Status Train(const TrainRequest& request) {
+  JobOptions options = request.options;
+  if (request.cluster.trainer != 0) options.eval_data = "none";
+  while (true) {
+    // Each round may need the initial values, which a trainer does not keep.
+    Workload workload{request.program, request.data, request.eval_data};
+    GW_RETURN_IF_ERROR(workload.Open(options, Workload::kTraining));
+    absl::Status status = Trainer(request, workload).Run();
+    if (!IsRoundOver(status) || request.cluster.endpoints.empty()) return status;
+    if (request.progress != Progress::kNone)
+      Print(absl::StrCat("rejoining, because of ", status.message()));
+  }
 }
 
 }  // namespace gradwire

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "trainer/client/checkpointer.h"
 #include "trainer/client/session.h"
 #include "trainer/data/data_source.h"
 #include "trainer/job/job_options.h"
@@ -21,20 +22,23 @@ struct TrainRequest {
 
   // With no endpoints the job is local. Train fills in the settings and the instance.
   SessionOptions cluster;
+  RecoveryOptions recovery;
   // The hosts that it binds, and that its peers use, for collectives. Both have defaults.
   std::string listen;
   std::string advertise;
   // Its number among the trainers of its machine, which decides its GPU.
   int local_rank = 0;
   Progress progress = Progress::kNone;
-  // An error once a distributed job should stop. It is called from any thread.
+  // An error once the job should stop, which with checkpoints it does after the next. It is called
+  // from any thread.
   std::function<absl::Status()> interruption = absl::OkStatus;
   // Written as well as options.metrics and options.save.
   std::string extra_metrics;
   std::string extra_save;
 };
 
-// Trainer 0 alone evaluates, reports and saves. It returns once the whole job has ended.
-absl::Status Train(TrainRequest request);
+// Trainer 0 alone evaluates, reports and saves. It returns once the whole job has ended, and
+// rejoins whenever another process has been restarted.
+absl::Status Train(const TrainRequest& request);
 
 }  // namespace gradwire

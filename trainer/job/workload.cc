@@ -180,6 +180,13 @@ absl::Status Workload::Open(const JobOptions& options, Purpose purpose) {
   return purpose == kTraining ? OpenEvalData(options, dataset, *this) : absl::OkStatus();
 }
 
+uint64_t Workload::StructureFingerprint() const {
+  v1::Program structure = to_save;
+  structure.clear_name();
+  for (v1::Parameter& parameter : *structure.mutable_parameters()) parameter.clear_initializer();
+  return Fingerprint(structure.SerializeAsString());
+}
+
 absl::StatusOr<std::vector<Rows>> Workload::InitialRows() const {
   std::vector<Rows> all;
   for (int i = 0; i < program.tables_size(); ++i) {

@@ -33,6 +33,8 @@ struct Workload {
   v1::Program to_save;
   // Of `program` and its initial values.
   uint64_t fingerprint = 0;
+  // Of `to_save` alone, whatever its initializers.
+  uint64_t StructureFingerprint() const;
   Loss loss = Loss::kCrossEntropy;
   SampleSpec spec;
   Notes notes;

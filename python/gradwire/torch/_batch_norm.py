@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from gradwire._arrays import Staged
+from gradwire._errors import CollectiveError
 from gradwire._group import World
 
 # A round begins with how many trainers are at a layer, and the sums of their tags and of the tags'
@@ -23,8 +24,10 @@ def layers_of(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
 class Statistics:
     """All rounds have one size, so a trainer that has no samples can join in without the model."""
 
-    def __init__(self, world: World, layers: dict[str, torch.nn.Module]) -> None:
-        self._world, self._layers = world, layers
+    def __init__(
+        self, world: World, layers: dict[str, torch.nn.Module], on_failure: Callable[[], None]
+    ) -> None:
+        self._world, self._layers, self._on_failure = world, layers, on_failure
         self._size = _HEADER + 2 + 2 * max(layer.num_features for layer in layers.values())
         # This trainer's samples and all trainers', over the step's rounds.
         self.rows = self.all_rows = 0.0
@@ -58,7 +61,11 @@ class Statistics:
 
     def _round(self, sums: torch.Tensor) -> list[float]:
         staged = Staged(sums)
-        self._world.group._start("all_reduce", staged, output=staged).wait()
+        try:
+            self._world.group._start("all_reduce", staged, output=staged).wait()
+        except CollectiveError:
+            self._on_failure()
+            raise
         return list(sums[:_HEADER].tolist())
 
 

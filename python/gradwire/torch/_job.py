@@ -9,11 +9,13 @@ import torch
 
 from gradwire import _native, _specs
 from gradwire._connection import Connection
+from gradwire._errors import CollectiveError
 from gradwire._group import World
 from gradwire.torch._batch_norm import Statistics, layers_of
 from gradwire.torch._embedding import Link, tables_of
 from gradwire.torch._gradients import Gradients
 from gradwire.torch._mirror import mirrors_of, span
+from gradwire.torch._script_state import ScriptState
 
 
 class Job:
@@ -21,7 +23,7 @@ class Job:
         self,
         description: _native.Description,
         model: torch.nn.Module,
-        groups: Sequence[dict[str, Any]],
+        groups: list[dict[str, Any]],
         rules: Sequence[_specs.Optimizer],
         *,
         global_batch_norm: bool,
@@ -57,12 +59,23 @@ class Job:
         if layers and description.endpoints:
             options = _native.Options.from_environment()
             options.master_addr = description.endpoints[0].rpartition(":")[0].strip("[]")
-            self._statistics = Statistics(World(options, options.timeout, connect), layers)
+            self._patience = options.timeout + 1
+            try:
+                world = World(options, options.timeout, connect)
+            except CollectiveError:
+                self._await_verdict()
+                raise
+            self._statistics = Statistics(world, layers, self._await_verdict)
         else:
             connect("")
         self.connection.native.take_changed()
+        self.initial = self.connection.native.initial
         for mirror in self.mirrors:
-            mirror.remember() if self.rank == 0 else mirror.land()
+            if self.rank == 0 and self.initial:
+                mirror.remember()
+            else:
+                mirror.land()
+        self.script = ScriptState(self.connection, groups, self.rank)
         for index, table in enumerate(self.tables):
             table._attach(Link(self.connection, index))
         self.gradients = Gradients(self.connection, self.mirrors, early=bool(description.endpoints))
@@ -79,6 +92,7 @@ class Job:
         """`scale` multiplies the gradients, if a GradScaler is in use. Returns the global loss."""
         if not 0 <= weight < math.inf:
             raise ValueError(f"samples must be finite and not negative, not {weight}")
+        self.connection.stop_if_asked()
         if scale is not None and self._statistics:
             raise RuntimeError(
                 "each trainer's GradScaler finds its own scale, so their gradients cannot meet in "
@@ -104,8 +118,10 @@ class Job:
                 self.connection.native.push_rows(index, span(held[0]), span(rows))
         if self._statistics:
             self._statistics.end_step()
+        self.script.before_commit()
         self.connection.wait(weight, loss)
         self._land()
+        self.script.after_step()
         all_weights, losses = self.connection.native.totals
         if all_weights == 0:
             return math.nan
@@ -120,10 +136,15 @@ class Job:
         while again:
             if self._statistics:
                 self._statistics.end_step()
+            self.script.before_commit()
             again = self.connection.native.sit_out(finished)
         if self.relaxed:
             self.connection.native.catch_up()
         self._land()
+        if finished:
+            self.script.before_commit(last=True)
+        else:
+            self.connection.stop_if_asked()
 
     def release(self) -> None:
         """Leaves the model a plain one, but for its tables."""
@@ -174,6 +195,11 @@ class Job:
                 )
             values = mirror.to_host(mirror.tensor).clone()
             self.connection.push(index, span(values), values)
+
+    def _await_verdict(self) -> None:
+        """A trainer has left the collectives. Whether it comes back is for the pservers to say."""
+        if hasattr(self, "connection"):
+            self.connection.native.await_trouble(self._patience)
 
     def _land(self) -> None:
         for index in self.connection.native.take_changed():

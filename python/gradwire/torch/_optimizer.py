@@ -88,7 +88,8 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._job.connection.before_finish = self._finish
         if description.endpoints:
             _jobs.add(self._job)
-        if self.rank == 0 and any(s.get("step", 1) for s in optimizer.state.values()):
+        has_state = any(state.get("step", 1) for state in optimizer.state.values())
+        if self.rank == 0 and self._job.initial and has_state:
             _state.write_parameters(self._job, rules, optimizer.state)
         optimizer.state.clear()
         optimizer.register_step_pre_hook(_refuse_step)
@@ -130,6 +131,13 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             self.close()
             raise SystemExit(0)
         return result
+
+    def register_state(self, **things: Any) -> None:
+        """Keeps these in the job's checkpoints, and restores them now if it resumes from one.
+
+        Each has `state_dict` and `load_state_dict`, or is a `torch.Generator`.
+        """
+        self._job.script.register(things)
 
     def join(self) -> int:
         """Waits until every trainer has called this or finished, and keeps the model up to date.

@@ -1,4 +1,4 @@
-#include "common/plan/tensor_page.h"
+#include "common/plan/page.h"
 
 #include <algorithm>
 
@@ -16,11 +16,27 @@ size_t FirstFrom(const Blocks& blocks, uint32_t tensor, uint64_t offset) {
 
 }  // namespace
 
+PageSource PagesOf(std::vector<Page> pages) {
+  return [pages = std::move(pages), next = size_t{0}]() mutable -> std::optional<Page> {
+    if (next == pages.size()) return std::nullopt;
+    return std::exchange(pages[next++], {});
+  };
+}
+
+PageSource Chain(PageSource first, PageSource second) {
+  return [first = std::move(first), second = std::move(second)] {
+    absl::StatusOr<std::optional<Page>> page = first();
+    return page.ok() && !*page ? second() : page;
+  };
+}
+
 absl::StatusOr<size_t> LocatePage(const Blocks& blocks, const v1::TensorPage& page,
                                   const Payload* payload) {
-  const int index = FirstFrom(blocks, page.tensor(), page.offset());
-  if (index == blocks.size() || blocks[index].tensor() != page.tensor() ||
-      blocks[index].offset() != page.offset() || blocks[index].size() != page.size()) {
+  const int index = static_cast<int>(FirstFrom(blocks, page.tensor(), page.offset() + 1)) - 1;
+  const v1::Block& block = index < 0 ? v1::Block::default_instance() : blocks[index];
+  const uint64_t skipped = page.offset() - block.offset();
+  if (index < 0 || block.tensor() != page.tensor() || skipped >= block.size() ||
+      page.size() > block.size() - skipped || (payload == nullptr && page.size() != block.size())) {
     return Invalid("tensor ", page.tensor(), " has no block of ", page.size(), " at ",
                    page.offset(), " here");
   }

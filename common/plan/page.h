@@ -1,5 +1,8 @@
 #pragma once
 
+#include <functional>
+#include <optional>
+
 #include "common/base/payload.h"
 #include "common/base/status.h"
 #include "proto/plan.pb.h"
@@ -7,10 +10,20 @@
 
 namespace gradwire {
 
+struct Page {
+  v1::StatePage header;
+  Payload payload;
+};
+// Gives nothing once it has given all.
+using PageSource = std::function<absl::StatusOr<std::optional<Page>>()>;
+
+PageSource PagesOf(std::vector<Page> pages);
+PageSource Chain(PageSource first, PageSource second);
+
 using Blocks = google::protobuf::RepeatedPtrField<v1::Block>;
 
 // The position of a page's block among some of a plan's. Unless `payload` is null, it is the
-// page's.
+// page's, which may then be a part of the block.
 absl::StatusOr<size_t> LocatePage(const Blocks& blocks, const v1::TensorPage& page,
                                   const Payload* payload);
 

@@ -1,5 +1,6 @@
-// What a trainer asks about tables, and what it makes of the answers. The questions lack their
-// tickets, and each error is a pserver's breach of the protocol unless a comment says otherwise.
+// What a trainer asks about tables and checkpoints, and what it makes of the answers. The questions
+// lack their tickets, and each error is a pserver's breach of the protocol unless a comment says
+// otherwise.
 
 #pragma once
 
@@ -18,5 +19,8 @@ absl::StatusOr<OwnedRows> TakeScan(const v1::Plan& plan, const RowScan& scan, co
 
 // That no pserver's part of these gradients is too large for a message.
 absl::Status CheckPushSize(const v1::Plan& plan, absl::Span<const Rows> gradients);
+
+// As ParameterStore::AwaitWritten, from each shard's answer. An error is that shard's own.
+absl::StatusOr<std::vector<v1::CheckpointFile>> FilesOf(absl::Span<const v1::Answer> answers);
 
 }  // namespace gradwire

@@ -1,4 +1,4 @@
-#include "trainer/client/row_questions.h"
+#include "trainer/client/questions.h"
 
 #include "common/base/report.h"
 #include "common/table/wire.h"
@@ -97,6 +97,17 @@ absl::StatusOr<OwnedRows> TakeScan(const v1::Plan& plan, const RowScan& scan,
   reader.CopyTo(page.ids.data(), 8 * count);
   reader.CopyTo(page.values.data(), reader.remaining());
   return page;
+}
+
+absl::StatusOr<std::vector<v1::CheckpointFile>> FilesOf(absl::Span<const v1::Answer> answers) {
+  std::vector<v1::CheckpointFile> files;
+  for (size_t shard = 0; shard < answers.size(); ++shard) {
+    if (!answers[shard].error().empty())
+      return Refused("shard ", shard, ": ", Printable(answers[shard].error()));
+    if (answers[shard].has_file()) files.push_back(answers[shard].file());
+  }
+  if (files.size() < answers.size()) files.clear();
+  return files;
 }
 
 }  // namespace gradwire

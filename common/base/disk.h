@@ -1,0 +1,37 @@
+#pragma once
+
+#include <vector>
+
+#include "common/base/file.h"
+
+namespace gradwire {
+
+// The file system as checkpoints use it, so that a test can lose what has not been synced.
+// Thread-safe. Every error names its path.
+class Disk {
+ public:
+  class File {
+   public:
+    virtual ~File() = default;
+    virtual absl::Status Append(absl::string_view bytes) = 0;
+    virtual absl::Status Sync() = 0;
+  };
+
+  virtual ~Disk() = default;
+
+  // As CreateFile.
+  virtual absl::StatusOr<std::unique_ptr<File>> Create(const std::string& path) = 0;
+  virtual absl::StatusOr<MappedFile> Read(const std::string& path) = 0;
+  virtual bool Exists(const std::string& path) = 0;
+  // Empty if there is no such folder.
+  virtual absl::StatusOr<std::vector<std::string>> List(const std::string& folder) = 0;
+  virtual absl::Status Rename(const std::string& from, const std::string& to) = 0;
+  // A file or a whole folder, as far as it can.
+  virtual void Remove(const std::string& path) = 0;
+  // Makes the folder's entries durable, where the file system can.
+  virtual void SyncFolder(const std::string& folder) = 0;
+};
+
+Disk& RealDisk();
+
+}  // namespace gradwire

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <set>
+
+#include "common/checkpoint/page_file.h"
+
+namespace gradwire {
+
+struct CheckpointName {
+  uint64_t step = 0;
+  uint64_t generation = 0;
+
+  auto operator<=>(const CheckpointName&) const = default;
+};
+
+inline CheckpointName NameOf(const v1::Manifest& manifest) {
+  return {manifest.step(), manifest.generation()};
+}
+
+// A --checkpoint_dir, which has a folder for each checkpoint. One with no manifest is unfinished.
+class CheckpointFolder {
+ public:
+  CheckpointFolder(Disk& disk, std::string path) : disk_(&disk), path_(std::move(path)) {}
+
+  Disk& disk() const { return *disk_; }
+  const std::string& path() const { return path_; }
+  std::string PathOf(CheckpointName name) const;
+
+  // The newest first.
+  absl::StatusOr<std::vector<CheckpointName>> Published() const;
+  // DATA_LOSS if it is damaged, and FAILED_PRECONDITION if its format is newer.
+  absl::StatusOr<v1::Manifest> ReadManifest(CheckpointName name) const;
+  // The pservers' state. A page that does not fit the manifest's tensors and tables is DATA_LOSS.
+  PageSource Pages(const v1::Manifest& manifest, bool with_frozen = false) const;
+
+  // Its files are durable. Of the earlier checkpoints that are not `damaged`, two are kept.
+  absl::Status Publish(const v1::Manifest& manifest, uint64_t writer,
+                       const std::set<CheckpointName>& damaged = {}) const;
+
+  // Empty files, by which processes see that they share the folder, or that its job has finished.
+  static std::string MarkName(uint64_t mark);
+  static std::string FinishedName(uint64_t job);
+  absl::Status Touch(const std::string& name) const;
+  bool Has(const std::string& name) const { return disk_->Exists(path_ + "/" + name); }
+  void Remove(const std::string& name) const { disk_->Remove(path_ + "/" + name); }
+  bool AnyJobHasFinished() const;
+  // Removes both kinds.
+  void RemoveMarks() const;
+
+ private:
+  absl::StatusOr<std::vector<CheckpointName>> All() const;
+
+  Disk* disk_;
+  std::string path_;
+};
+
+}  // namespace gradwire

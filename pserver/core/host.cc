@@ -1,0 +1,98 @@
+#include "pserver/core/host.h"
+
+#include <algorithm>
+
+namespace gradwire::pserver {
+namespace {
+
+template <typename T>
+void MoveAll(std::vector<T>& from, std::vector<T>& to) {
+  std::move(from.begin(), from.end(), std::back_inserter(to));
+}
+
+}  // namespace
+
+Host::Host(ServerOptions options, absl::Time now) : options_(std::move(options)) {
+  servers_[0] = std::make_unique<Server>(options_, now);
+}
+
+void Host::Call(uint32_t copy, absl::FunctionRef<Effects(Server&)> call) {
+  std::unique_ptr<Server>& server = servers_[copy];
+  if (!server) return;
+  Effects more = call(*server);
+  for (const Effects::Close& close : more.closes) routes_.erase(close.stream);
+  if (more.queue_limit)
+    effects_.queue_limit = queue_limit_ = std::max(queue_limit_, *more.queue_limit);
+  MoveAll(more.sends, effects_.sends);
+  MoveAll(more.closes, effects_.closes);
+  MoveAll(more.tasks, effects_.tasks);
+  MoveAll(more.notes, effects_.notes);
+  if (!more.exit) return;
+  server.reset();
+  if (!more.farewell.ok()) CallAll([&](Server& other) { return other.Quit(more.farewell); });
+  const auto gone = [](const auto& entry) { return entry.second == nullptr; };
+  if (std::all_of(servers_.begin(), servers_.end(), gone)) effects_.exit = more.exit;
+}
+
+void Host::CallAll(absl::FunctionRef<Effects(Server&)> call) {
+  for (const auto& [copy, server] : servers_) Call(copy, call);
+}
+
+Effects Host::Flush() { return std::exchange(effects_, {}); }
+
+Effects Host::Accepted(absl::Time now, StreamId stream, const std::string& peer) {
+  if (servers_[0]) {
+    routes_[stream] = {0, peer};
+    Call(0, [&](Server& server) { return server.Accepted(now, stream, peer); });
+  } else {
+    effects_.closes.push_back({stream, absl::UnavailableError("the pserver is ending")});
+  }
+  return Flush();
+}
+
+void Host::Reroute(absl::Time now, StreamId stream, const Frame& frame) {
+  v1::TrainerMessage message;
+  if (!message.ParseFromString(frame.header) || message.join().copy() == 0) return;
+  ServerOptions options = options_;
+  const uint32_t copy = options.copy = message.join().copy();
+  // Copy 0 refuses it.
+  if (!CheckJoin(message.join(), options).ok()) return;
+  if (!servers_.contains(copy)) servers_[copy] = std::make_unique<Server>(options, now);
+  if (!servers_[copy]) return;
+  const std::string peer = routes_[stream].peer;
+  routes_[stream].copy = copy;
+  Call(0, [&](Server& server) { return server.Closed(now, stream, absl::OkStatus()); });
+  Call(copy, [&](Server& server) { return server.Accepted(now, stream, peer); });
+}
+
+Effects Host::Received(absl::Time now, StreamId stream, const Frame& frame) {
+  if (routes_.contains(stream) && !std::exchange(routes_[stream].joined, true))
+    Reroute(now, stream, frame);
+  if (routes_.contains(stream))
+    Call(routes_[stream].copy, [&](Server& server) { return server.Received(now, stream, frame); });
+  return Flush();
+}
+
+Effects Host::Closed(absl::Time now, StreamId stream, const absl::Status& status) {
+  if (const auto route = routes_.extract(stream)) {
+    Call(route.mapped().copy, [&](Server& server) { return server.Closed(now, stream, status); });
+  }
+  return Flush();
+}
+
+Effects Host::TaskDone(absl::Time now, Task task) {
+  Call(task.copy, [&](Server& server) { return server.TaskDone(now, std::move(task)); });
+  return Flush();
+}
+
+Effects Host::Tick(absl::Time now) {
+  CallAll([&](Server& server) { return server.Tick(now); });
+  return Flush();
+}
+
+Effects Host::Stop(absl::Time now, absl::string_view signal) {
+  CallAll([&](Server& server) { return server.Stop(now, signal); });
+  return Flush();
+}
+
+}  // namespace gradwire::pserver

@@ -1,0 +1,113 @@
+#include "tests/simulation/seeds.h"
+
+namespace gradwire::simulation {
+namespace {
+
+// Another stream of choices than the run's own.
+Timeline DiceOf(uint64_t seed) { return Timeline(~seed); }
+
+Faults NetworkOf(Timeline& dice) { return dice.Chance(0.5) ? kBadNetwork : Faults(); }
+
+// Within `span` of the time by which all have booted.
+Trouble Draw(Timeline& dice, const Scenario& scenario, std::vector<Trouble::Kind> kinds,
+             bool pserver, int span_ms) {
+  Trouble trouble{kinds[dice.Below(kinds.size())]};
+  trouble.pserver = pserver && trouble.kind != Trouble::kPartition;
+  trouble.index = dice.Below(trouble.pserver ? scenario.plan.pservers_size() : scenario.trainers);
+  trouble.other = dice.Below(scenario.plan.pservers_size());
+  trouble.at = absl::Milliseconds(200 + dice.Below(span_ms));
+  trouble.length = absl::Milliseconds(dice.Below(dice.Chance(0.5) ? 500 : 8000));
+  return trouble;
+}
+
+void ExpectRecovery(const SyncResult& result) {
+  EXPECT_EQ(result.deviation, "");
+  EXPECT_TRUE(result.reached_the_end);
+  EXPECT_FALSE(result.hangs);
+}
+
+TEST(RecoveryTest, NoTroubleChangesABit) {
+  int runs = 0, restores = 0, revivals = 0;
+  ForEachSeed([&](const Scenario& scenario, uint64_t seed) {
+    Timeline dice = DiceOf(seed);
+    SyncJob job{NetworkOf(dice), {.restarts = true}};
+    job.replicas = 1 + dice.Below(std::min(3, scenario.plan.pservers_size()));
+    job.checkpoints = dice.Chance(0.7);
+    for (int i = 0, count = 1 + dice.Below(5); i < count; ++i) {
+      job.troubles.list.push_back(
+          Draw(dice, scenario,
+               {Trouble::kKill, Trouble::kKill, Trouble::kKill, Trouble::kKillWhileWriting,
+                Trouble::kFreeze, Trouble::kPartition, Trouble::kPowerCut},
+               dice.Chance(0.5), 1200 * count));
+    }
+    const SyncResult result = Simulate(scenario, seed, job);
+    ExpectRecovery(result);
+    ++runs;
+    restores += result.restores;
+    revivals += result.revivals;
+  });
+  EXPECT_GE(std::min(restores, revivals), runs / 50);
+}
+
+TEST(RecoveryTest, AKilledTrainerCostsNoStep) {
+  ForEachSeed([](const Scenario& scenario, uint64_t seed) {
+    Timeline dice = DiceOf(seed);
+    SyncJob job{NetworkOf(dice), {.restarts = true}};
+    for (int i = 0; i < 3; ++i)
+      job.troubles.list.push_back(Draw(dice, scenario, {Trouble::kKill}, false, 2000));
+    const SyncResult result = Simulate(scenario, seed, job);
+    ExpectRecovery(result);
+    EXPECT_EQ(result.rollbacks, 0);
+  });
+}
+
+TEST(RecoveryTest, AReplacedTrainerCanDoNoHarm) {
+  ForEachSeed([](const Scenario& scenario, uint64_t seed) {
+    Timeline dice = DiceOf(seed);
+    Trouble freeze = Draw(dice, scenario, {Trouble::kFreeze}, false, 800);
+    freeze.length = kTimeout / 2 + absl::Milliseconds(dice.Below(1500));
+    ExpectRecovery(Simulate(scenario, seed, {kBadNetwork, {{freeze}, true}}));
+  });
+}
+
+TEST(RecoveryTest, WithReplicasNoTrainerNoticesAKilledOrFrozenPserver) {
+  ForEachSeed([](const Scenario& scenario, uint64_t seed) {
+    if (scenario.plan.pservers_size() < 2) return;
+    Timeline dice = DiceOf(seed);
+    Trouble trouble = Draw(dice, scenario, {Trouble::kKill, Trouble::kFreeze}, true, 1500);
+    trouble.at += absl::Milliseconds(800);
+    const SyncResult result = Simulate(scenario, seed, {{}, {{trouble}, dice.Chance(0.5)}, 2});
+    if (result.began > trouble.at || result.began == absl::ZeroDuration()) return;
+    ExpectRecovery(result);
+    EXPECT_EQ(result.rejoins, 0);
+    EXPECT_EQ(result.rollbacks, 0);
+    EXPECT_THAT(result.trainers[0], testing::Optional(absl::OkStatus()));
+  });
+}
+
+TEST(RecoveryTest, ALostTrainersPartsAreAppliedOnce) {
+  ForEachSeed([](const Scenario& scenario, uint64_t seed) {
+    Timeline dice = DiceOf(seed);
+    RelaxedJob job{scenario.plan.pservers_size(),
+                   scenario.trainers,
+                   2 * scenario.steps,
+                   dice.Chance(0.3) ? UINT64_MAX : dice.Below(3),
+                   true,
+                   dice.Chance(0.5)};
+    job.troubles.restarts = dice.Chance(0.5);
+    for (int i = 0; i < 3; ++i) {
+      Trouble kill =
+          Draw(dice, scenario, {Trouble::kKill}, job.troubles.restarts && dice.Chance(0.2), 2000);
+      kill.at += absl::Milliseconds(job.troubles.restarts ? 0 : 1500);
+      if (kill.index != 0 || job.troubles.restarts) job.troubles.list.push_back(kill);
+    }
+    const RelaxedResult result =
+        SimulateRelaxed(job, seed, job.troubles.restarts ? NetworkOf(dice) : Faults());
+    EXPECT_EQ(result.deviation, "");
+    EXPECT_TRUE(result.concluded);
+    EXPECT_FALSE(result.hangs);
+  });
+}
+
+}  // namespace
+}  // namespace gradwire::simulation

@@ -1,0 +1,36 @@
+// A failure prints its seed. To run only that seed, or more of them:
+//   bazel test //tests/simulation:simulation_test --test_env=FIRST_SEED=123 --test_env=SEEDS=1
+// With --test_env=TRACE=1 it also prints what each process does.
+
+#pragma once
+
+#include <cstdlib>
+
+#include "common/base/random.h"
+#include "common/base/testing.h"
+#include "tests/simulation/relaxed.h"
+#include "tests/simulation/simulator.h"
+
+namespace gradwire::simulation {
+
+inline constexpr Faults kBadNetwork{.loss = 0.02, .duplication = 0.1, .reordering = true};
+
+inline void ForEachSeed(const std::function<void(const Scenario&, uint64_t)>& check) {
+  const auto setting = [](const char* name, uint64_t fallback) {
+    const char* text = std::getenv(name);
+    return text ? std::strtoull(text, nullptr, 10) : fallback;
+  };
+  const uint64_t first = setting("FIRST_SEED", 0), count = setting("SEEDS", 1000);
+  for (uint64_t seed = first; seed < first + count && !testing::Test::HasFailure(); ++seed) {
+    SCOPED_TRACE(absl::StrCat("FIRST_SEED=", seed));
+    check(Scenario(seed), seed);
+  }
+}
+
+inline void ExpectSuccess(const Result& result) {
+  EXPECT_EQ(result.deviation, "");
+  EXPECT_THAT(result.pservers, testing::Each(absl::OkStatus()));
+  EXPECT_THAT(result.trainers, testing::Each(absl::OkStatus()));
+}
+
+}  // namespace gradwire::simulation

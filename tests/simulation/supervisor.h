@@ -1,0 +1,55 @@
+// Starts a job's processes, does harm to them, and restarts them.
+
+#pragma once
+
+#include "tests/simulation/process.h"
+
+namespace gradwire::simulation {
+
+struct Trouble {
+  enum Kind {
+    kKill,
+    // At one of its next changes to the disk.
+    kKillWhileWriting,
+    // For `length`. A trainer gets a successor meanwhile.
+    kFreeze,
+    // For `length`, between trainer `index` and pserver `other`.
+    kPartition,
+    // Of every process and of the disk.
+    kPowerCut,
+  };
+
+  Kind kind = kKill;
+  bool pserver = false;
+  uint32_t index = 0;
+  absl::Duration at;
+  absl::Duration length = absl::Hours(1);
+  uint32_t other = 0;
+};
+
+struct Troubles {
+  std::vector<Trouble> list;
+  // A process that dies or fails is started again, until trainer 0 has come to the end.
+  bool restarts = false;
+};
+
+struct Result {
+  // Of the last process in each role. Nothing for one that was killed, or that was still running
+  // long after every deadline.
+  std::vector<std::optional<absl::Status>> pservers;
+  std::vector<std::optional<absl::Status>> trainers;
+  bool hangs = false;
+  // How many have ended by an error of their own, and how often a trainer has rejoined.
+  int failures = 0;
+  int rejoins = 0;
+  // The first time that a trainer saw something other than it should.
+  std::string deviation;
+};
+
+using NewTrainer = std::function<std::unique_ptr<Trainer>(uint32_t index)>;
+
+// Starts the processes in any order, and runs them on one thread for `patience` at most.
+Result RunJob(World& world, int pservers, const NewTrainer& new_trainer, absl::Duration patience,
+              const Troubles& troubles = {});
+
+}  // namespace gradwire::simulation

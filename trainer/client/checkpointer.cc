@@ -1,0 +1,212 @@
+#include "trainer/client/checkpointer.h"
+
+#include <filesystem>
+
+#include "common/base/environment.h"
+#include "common/base/fingerprint.h"
+#include "common/base/machine.h"
+#include "common/base/report.h"
+#include "common/plan/settings.h"
+#include "common/tensor/shape.h"
+
+namespace gradwire {
+namespace {
+
+constexpr int64_t kDefaultEvery = 1000;
+
+std::string ScriptFile(uint32_t trainer) { return absl::StrCat("trainer-", trainer); }
+
+std::vector<Page> FrozenPages(const StoreContents& contents) {
+  constexpr int64_t kPageSize = 1 << 20;
+  std::vector<Page> pages;
+  const v1::TrainerProgram& trainer = contents.plan.trainer();
+  for (int i = 0; i < trainer.tensors_size(); ++i) {
+    if (!BlocksOf(trainer.blocks(), i).empty()) continue;
+    const int64_t size =
+        ElementCount({trainer.tensors(i).shape().begin(), trainer.tensors(i).shape().end()});
+    for (int64_t offset = 0; offset < size; offset += kPageSize) {
+      v1::Block block;
+      block.set_tensor(i);
+      block.set_offset(offset);
+      block.set_size(std::min(kPageSize, size - offset));
+      pages.push_back({PageOf(block, 0)});
+      pages.back().payload.Append(
+          {AsBytes(absl::MakeSpan(contents.tensors[i] + offset, block.size()))});
+    }
+  }
+  return pages;
+}
+
+absl::StatusOr<v1::CheckpointFile> Summarize(Disk& disk, const std::string& folder,
+                                             const std::string& name) {
+  GW_ASSIGN_OR_RETURN(const MappedFile file, disk.Read(folder + "/" + name));
+  PageReader reader(file, folder + "/" + name);
+  if (const absl::Status read = reader.Next().status(); !read.ok()) return Invalid(read.message());
+  v1::CheckpointFile summary;
+  summary.set_name(name);
+  summary.set_bytes(file.bytes.size());
+  summary.set_checksum(reader.checksum());
+  return summary;
+}
+
+}  // namespace
+
+void RecoveryOptions::AddTo(FlagSet& flags) {
+  flags.Add("checkpoint_dir", &checkpoint_dir,
+            "A folder for checkpoints, which all processes share. A job resumes from it. "
+            "[$GRADWIRE_CHECKPOINT_DIR]");
+  flags.Add("checkpoint_every", &checkpoint_every,
+            "The steps between checkpoints. There is also one at the end, and on SIGTERM. "
+            "[$GRADWIRE_CHECKPOINT_EVERY, or 1000]");
+  flags.Add("continue_from", &continue_from,
+            "Another job's --checkpoint_dir, with whose weights, rows and optimizer state this job "
+            "begins. [$GRADWIRE_CONTINUE_FROM]");
+  flags.Add("replicas", &replicas,
+            "Copies of each shard, in sync mode. With 2, training goes on when a pserver dies. "
+            "[$GRADWIRE_REPLICAS, or 1]");
+}
+
+absl::Status RecoveryOptions::ReadEnvironment() {
+  GW_RETURN_IF_ERROR(ReadVariable(env::kCheckpointDir, checkpoint_dir));
+  GW_RETURN_IF_ERROR(ReadVariable(env::kCheckpointEvery, checkpoint_every));
+  GW_RETURN_IF_ERROR(ReadVariable(env::kContinueFrom, continue_from));
+  return ReadVariable(env::kReplicas, replicas);
+}
+
+absl::Status RecoveryOptions::Validate(size_t pservers, bool relaxed) const {
+  GW_RETURN_IF_ERROR(
+      CheckRange("checkpoint_every", checkpoint_every.value_or(1), 1, int64_t{1} << 40));
+  if (checkpoint_every && !saves()) return Invalid("--checkpoint_every needs --checkpoint_dir");
+  if (std::error_code ignored; std::filesystem::equivalent(checkpoint_dir.value_or(""),
+                                                           continue_from.value_or(""), ignored)) {
+    return Invalid("--checkpoint_dir must be another folder than --continue_from");
+  }
+  const int copies = replicas.value_or(1);
+  if (copies < 1 || size_t(copies) > std::max<size_t>(1, pservers)) {
+    return Invalid("--replicas=", copies, " must be from 1 to the number of pservers, which is ",
+                   pservers);
+  }
+  return copies > 1 && relaxed ? Invalid(
+                                     "--replicas needs sync mode, since in async and ssp the "
+                                     "copies would apply updates in different orders")
+                               : absl::OkStatus();
+}
+
+void RecoveryOptions::AddSettings(std::vector<v1::Setting>& settings) const {
+  settings.push_back(MakeSetting("--checkpoint_dir", saves() ? "set" : ""));
+  settings.push_back(MakeSetting("--checkpoint_every", checkpoint_every.value_or(kDefaultEvery)));
+}
+
+std::shared_ptr<Origins> RecoveryOptions::NewOrigins(v1::Manifest job, uint64_t last_step) const {
+  Origins::Options options{.job = std::move(job),
+                           .last_step = last_step,
+                           .warn = [](const std::string& text) { Log("warning: " + text); }};
+  if (saves()) options.own.emplace(RealDisk(), checkpoint_dir.value_or(""));
+  if (continue_from && !continue_from->empty()) options.earlier.emplace(RealDisk(), *continue_from);
+  return options.own || options.earlier ? std::make_shared<Origins>(std::move(options)) : nullptr;
+}
+
+Checkpointer::Checkpointer(const Parts& parts)
+    : parts_(parts),
+      round_(parts.store.round()),
+      folder_(parts.contents.origins ? parts.contents.origins->folder() : nullptr),
+      writer_id_(RandomId()),
+      taken_(round_.started.steps()) {
+  if (round_.started.checkpoint() != 0) published_ = taken_;
+}
+
+std::optional<uint64_t> Checkpointer::DueAt(uint64_t steps) const {
+  const uint64_t last = steps - steps % parts_.options.checkpoint_every.value_or(kDefaultEvery);
+  return enabled() && last > taken_ ? std::optional(last) : std::nullopt;
+}
+
+absl::Status Checkpointer::Take(uint64_t steps) {
+  taken_ = steps;
+  if (!enabled() || (parts_.trainer != 0 && !parts_.contents.plan.pservers(0).relaxed()))
+    return absl::OkStatus();
+  GW_RETURN_IF_ERROR(Check(true));
+  unpublished_ = parts_.trainer == 0;
+  return parts_.store.Snapshot(steps);
+}
+
+absl::Status Checkpointer::SaveScript(uint64_t steps, absl::string_view state) {
+  if (!enabled() || published_ == steps) return absl::OkStatus();
+  Page page;
+  page.payload.Append({state});
+  return PageWriter(folder_->disk(), folder_->PathOf({steps, round_.generation}),
+                    ScriptFile(parts_.trainer), writer_id_)
+      .WriteAll(PagesOf({page}))
+      .status();
+}
+
+absl::StatusOr<std::optional<std::string>> Checkpointer::LoadScript(uint32_t trainer) const {
+  const CheckpointName name{round_.started.steps(), round_.started.checkpoint()};
+  if (!enabled() || name.generation == 0) return std::nullopt;
+  GW_ASSIGN_OR_RETURN(const v1::Manifest manifest, folder_->ReadManifest(name));
+  const auto file = manifest.scripts().find(trainer);
+  if (file == manifest.scripts().end()) return std::nullopt;
+  GW_ASSIGN_OR_RETURN(const std::optional<Page> page,
+                      ReadPages(folder_->disk(), folder_->PathOf(name), file->second)());
+  std::string state(page ? page->payload.size() : 0, 0);
+  if (page) PayloadReader(page->payload).CopyTo(state.data(), state.size());
+  return state;
+}
+
+absl::StatusOr<bool> Checkpointer::Write(uint64_t steps) const {
+  const Origins& origins = *parts_.contents.origins;
+  v1::Manifest manifest = origins.ManifestOf(parts_.contents.plan, {steps, round_.generation});
+  const std::string path = folder_->PathOf(NameOf(manifest));
+  GW_ASSIGN_OR_RETURN(const std::vector<v1::CheckpointFile> shards,
+                      parts_.store.AwaitWritten(steps));
+  if (shards.empty()) return false;
+  manifest.mutable_shards()->Add(shards.begin(), shards.end());
+  if (std::vector<Page> frozen = FrozenPages(parts_.contents); !frozen.empty()) {
+    GW_ASSIGN_OR_RETURN(*manifest.mutable_frozen(),
+                        PageWriter(folder_->disk(), path, "frozen", writer_id_)
+                            .WriteAll(PagesOf(std::move(frozen))));
+  }
+  for (uint32_t trainer = 0; trainer < parts_.trainers; ++trainer) {
+    if (!folder_->disk().Exists(path + "/" + ScriptFile(trainer))) continue;
+    GW_ASSIGN_OR_RETURN((*manifest.mutable_scripts())[trainer],
+                        Summarize(folder_->disk(), path, ScriptFile(trainer)));
+  }
+  GW_RETURN_IF_ERROR(origins.Publish(manifest, writer_id_));
+  return true;
+}
+
+absl::Status Checkpointer::Publish() {
+  GW_RETURN_IF_ERROR(Check());
+  if (!std::exchange(unpublished_, false)) return absl::OkStatus();
+  publishing_steps_ = taken_;
+  publishing_ = std::async(std::launch::async, &Checkpointer::Write, this, taken_);
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::Check(bool wait) {
+  if (!publishing_.valid() ||
+      (!wait && publishing_.wait_for(std::chrono::seconds(0)) != std::future_status::ready)) {
+    return absl::OkStatus();
+  }
+  const absl::StatusOr<bool> written = publishing_.get();
+  if (written.value_or(false)) published_ = publishing_steps_;
+  // What has ended the store is not the checkpoint's fault.
+  if (!written.ok()) GW_RETURN_IF_ERROR(parts_.store.AwaitTrouble(absl::ZeroDuration()));
+  return Annotate(written.status(), absl::StrCat("the checkpoint of step ", publishing_steps_));
+}
+
+absl::Status Checkpointer::Conclude(uint64_t steps) {
+  if (!enabled() || parts_.trainer != 0) return absl::OkStatus();
+  GW_RETURN_IF_ERROR(Publish());
+  GW_RETURN_IF_ERROR(Check(true));
+  // It takes another turn if the pserver that was writing has died.
+  for (int turn = 0; published_ != steps; ++turn) {
+    if (turn > parts_.options.replicas.value_or(1))
+      return Refused("the pservers have no snapshot of step ", steps);
+    GW_RETURN_IF_ERROR(Take(steps));
+    GW_RETURN_IF_ERROR(Publish());
+    GW_RETURN_IF_ERROR(Check(true));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace gradwire

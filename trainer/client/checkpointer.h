@@ -1,0 +1,81 @@
+#pragma once
+
+#include <future>
+
+#include "common/base/flags.h"
+#include "trainer/client/parameter_store.h"
+
+namespace gradwire {
+
+// A job's cluster flags for surviving failures, or what the environment has in their place.
+struct RecoveryOptions {
+  std::optional<std::string> checkpoint_dir;
+  std::optional<int64_t> checkpoint_every;
+  std::optional<std::string> continue_from;
+  std::optional<int> replicas;
+
+  void AddTo(FlagSet& flags);
+  // Fills in what is not set.
+  absl::Status ReadEnvironment();
+  // An error names the flag.
+  absl::Status Validate(size_t pservers, bool relaxed) const;
+  // What all trainers must agree on.
+  void AddSettings(std::vector<v1::Setting>& settings) const;
+  bool saves() const { return !checkpoint_dir.value_or("").empty(); }
+  // Null with neither folder. Warnings go to standard error.
+  std::shared_ptr<Origins> NewOrigins(v1::Manifest job, uint64_t last_step = UINT64_MAX) const;
+};
+
+// A trainer's part in the checkpoints of a store that has started. With no folder it does nothing.
+class Checkpointer {
+ public:
+  // All must outlive it, and the store must have finished or been aborted before it ends.
+  struct Parts {
+    ParameterStore& store;
+    const StoreContents& contents;
+    const RecoveryOptions& options;
+    uint32_t trainer = 0;
+    uint32_t trainers = 1;
+  };
+  explicit Checkpointer(const Parts& parts);
+
+  // The step of a checkpoint that is due once `steps` are done, and that this trainer has not
+  // taken.
+  std::optional<uint64_t> DueAt(uint64_t steps) const;
+  // Between two steps, when `steps` are complete and no later one has been applied. In a sync job
+  // only trainer 0's call does anything.
+  absl::Status Take(uint64_t steps);
+  // Keeps what a script needs in order to go on after `steps`.
+  absl::Status SaveScript(uint64_t steps, absl::string_view state);
+  // What a trainer saved in the checkpoint that this round began from.
+  absl::StatusOr<std::optional<std::string>> LoadScript(uint32_t trainer) const;
+
+  // Has trainer 0 publish what was taken last, in the background, once the pservers have written
+  // it.
+  absl::Status Publish();
+  // The error of the last Publish, if that has ended or `wait` is set.
+  absl::Status Check(bool wait = false);
+  // Takes and publishes, and waits until that is durable.
+  absl::Status Conclude(uint64_t steps);
+
+  bool enabled() const { return folder_ != nullptr; }
+  const CheckpointFolder* folder() const { return folder_; }
+
+ private:
+  // False if a pserver had no such snapshot.
+  absl::StatusOr<bool> Write(uint64_t steps) const;
+
+  const Parts parts_;
+  const ParameterStore::Round round_;
+  const CheckpointFolder* const folder_;
+  const uint64_t writer_id_;
+  // The steps of the last that was taken, or of the round's start.
+  uint64_t taken_;
+  bool unpublished_ = false;
+  // Of the last that is known to be in the folder.
+  std::optional<uint64_t> published_;
+  uint64_t publishing_steps_ = 0;
+  std::future<absl::StatusOr<bool>> publishing_;
+};
+
+}  // namespace gradwire
