@@ -6,7 +6,11 @@ namespace {
 // Another stream of choices than the run's own.
 Timeline DiceOf(uint64_t seed) { return Timeline(~seed); }
 
-Faults NetworkOf(Timeline& dice) { return dice.Chance(0.5) ? kBadNetwork : Faults(); }
+// Loading tables takes thousands of messages, which would rarely get through kBadNetwork in time.
+Faults NetworkOf(Timeline& dice) {
+  return dice.Chance(0.5) ? Faults{.loss = 0.004, .duplication = 0.1, .reordering = true}
+                          : Faults();
+}
 
 // Within `span` of the time by which all have booted.
 Trouble Draw(Timeline& dice, const Scenario& scenario, std::vector<Trouble::Kind> kinds,

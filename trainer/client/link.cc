@@ -18,13 +18,11 @@ void Link::Retry(absl::Time now, absl::Duration timeout) {
 }
 
 std::string Link::Overdue(absl::Time now, absl::Duration timeout, const std::string& name) const {
-  constexpr int kBreaksOfAFlappingLink = 3;
-  const bool flapping =
-      breaks >= kBreaksOfAFlappingLink && now - first_break > timeout && !connected();
-  if (!flapping && now - last_heard <= timeout) return "";
+  const bool flaps = flapping(now, timeout);
+  if (!flaps && now - last_heard <= timeout) return "";
   const std::string time = absl::FormatDuration(timeout);
   const std::string cause = last_error.empty() ? "" : absl::StrCat(" (", last_error, ")");
-  if (flapping)
+  if (flaps)
     return absl::StrCat("the stream to ", name, " broke ", breaks, " times with no progress",
                         cause);
   if (!ever_welcomed) return absl::StrCat(name, " did not answer within ", time, cause);

@@ -28,6 +28,10 @@ struct Link {
   };
 
   bool connected() const { return state != kWaiting && state != kClosed; }
+  // Its streams have kept breaking for this long.
+  bool flapping(absl::Time now, absl::Duration time) const {
+    return breaks >= 3 && now - first_break > time && !connected();
+  }
   // Its stream is gone, and another is to be opened.
   void Retry(absl::Time now, absl::Duration timeout);
   // Why the trainer should give up, with `name` for the pserver. Empty if it should not.

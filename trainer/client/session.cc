@@ -44,7 +44,7 @@ Session::Session(SessionOptions options, StoreContents contents, absl::Time now)
 
 bool Session::idle() const {
   const auto awaited = [](const Link& link) { return link.standing.awaited != 0; };
-  return !outcome_ && !finishing_ && StepIsComplete() && !founder_ &&
+  return !outcome_ && !finishing_ && StepIsComplete() && !done_at_ && !founder_ &&
          std::none_of(links_.begin(), links_.end(), awaited);
 }
 
@@ -138,11 +138,9 @@ Session::Effects Session::Received(absl::Time now, uint32_t index, const Frame& 
                                   ? Handle(index, message, frame.payload)
                                   : Invalid("it is not a PserverMessage");
   if (!status.ok()) Fail(Annotate(status, Name(index) + " sent a malformed message"));
-  // Beginning a round again and again is no progress.
-  const bool progress =
-      (!message.has_answer() || message.answer().ticket() < Founder::kFirstTicket) &&
-      exchange_.missing() + unanswered_.size() < missing;
-  if (progress || link.standing.completed > completed || now - link.opened > options_.timeout)
+  const bool progress = exchange_.missing() + unanswered_.size() < missing;
+  if (progress || link.standing.completed > completed ||
+      now - link.opened > options_.timeout / kHeartbeatsPerTimeout)
     link.breaks = 0;
   return Flush();
 }
@@ -152,10 +150,7 @@ absl::Status Session::Handle(uint32_t index, const PserverMessage& message,
   Link& link = links_[index];
   if (message.has_welcome()) return HandleWelcome(index, message.welcome());
   if (link.state == Link::kJoining) return Invalid("a stream must begin with Welcome");
-  if (message.has_done()) {
-    if (all_started_ && !finishing_) return Invalid("Done came before Finish");
-    HandleDone(index);
-  }
+  if (message.has_done()) HandleDone(index);
   if (done_at_) return absl::OkStatus();
   if (message.has_started()) return HandleStarted(index, message.generation(), message.started());
   if (message.has_answer()) return HandleAnswer(index, message.answer(), payload);
@@ -282,7 +277,7 @@ void Session::Broke(uint32_t index, bool silently) {
   const bool founding = founder_ && founder_->Involves(index) && !all_started_;
   if (link.spare && all_started_) {
     Reattach(index, link.attachment + 1);
-  } else if (link.unreachable && !link.spare &&
+  } else if ((link.unreachable || link.flapping(now_, options_.timeout / 2)) && !link.spare &&
              (SiblingOf(index) || (founding && options_.replicas > 1))) {
     Lose(index, silently ? "it has fallen silent" : link.last_error);
   }
