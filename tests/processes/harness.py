@@ -1,8 +1,10 @@
 """Runs Gradwire's programs as a user does. Tests wait for conditions, never for a set time."""
 
+import contextlib
 import gzip
 import json
 import os
+import signal
 import socket
 import struct
 import subprocess
@@ -137,6 +139,16 @@ class Cluster:
 
     def trainer(self, index, *flags, program="gradwire-trainer"):
         return self.start(program, *self._shape, f"--trainer_id={index}", *flags)
+
+    def signal(self, pid_file, number):
+        """Signals a process of a launcher that this cluster has started, if it is running."""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            pid = int(pid_file.read_text())
+            stack.callback(os.close, handle := os.pidfd_open(pid))
+            if Path(f"/proc/{pid}/cwd").resolve() == self.folder.resolve():
+                signal.pidfd_send_signal(handle, number)
+                return True
+        return False
 
     def close(self):
         for process in self._processes:

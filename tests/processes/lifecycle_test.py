@@ -106,7 +106,7 @@ def test_a_trainer_with_a_mistyped_endpoint_can_be_started_again(cluster):
     wrong = cluster.trainer(
         1, *SHORT, f"--endpoints={cluster.endpoints[0]},{cluster.closed_port()}"
     )
-    processes[0].await_output("holding")
+    wait_until(lambda: has_threads(wrong), "the trainer to connect")
     wrong.popen.terminate()
     wrong.expect(1)
     for process in [cluster.trainer(1, *SHORT), *processes]:

@@ -15,7 +15,7 @@ declare -rA PACKAGES=(
     nlohmann-json3-dev libonnx-dev libzip-dev libfast-float-dev libgtest-dev libgmock-dev
     pybind11-dev python3-dev patchelf"
   [data]="dataset-fashion-mnist"
-  [testdata]="libonnx-testdata libblas-dev"
+  [testdata]="libonnx-testdata libblas-dev iproute2"
   [fuzz]="clang libclang-rt-dev libomp-dev"
   [python]="python3-venv"
   [lint]="clang-format clang-tidy libomp-dev shellcheck git"

@@ -1,0 +1,170 @@
+"""PyTorch scripts that are killed, stopped and resumed."""
+
+import os
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import gradwire.torch as gw
+from tests.processes.chaos import SEEDS, SUPERVISED, kill_at_random, last_step
+from tests.processes.harness import wait_until
+
+SCRIPT = """
+import random, torch, gradwire.torch as gw
+from torch import nn
+steps, name = int(sys.argv[1]), sys.argv[2]
+
+class Loader:
+    drawn = 0
+    def __iter__(self):
+        while True:
+            self.drawn += 1
+            shift = random.random() + np.random.rand() + self.drawn % 3
+            yield torch.randn(5, 2, 3, 3) + shift, torch.randint(50, (5,))
+    def state_dict(self): return {"drawn": self.drawn}
+    def load_state_dict(self, state): self.drawn = state["drawn"]
+
+for seed in (random.seed, np.random.seed, torch.manual_seed):
+    seed(int(os.getenv("RANK", 0)))
+layers = nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3), nn.Dropout(), nn.Flatten()
+model = nn.ModuleDict({"net": nn.Sequential(*layers), "t": gw.Embedding("t", 12, expire_after=5)})
+model.to(memory_format=torch.channels_last)
+optimizer = gw.DistributedOptimizer(torch.optim.AdamW(model.parameters(), 0.01), model)
+schedule, loader = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97), Loader()
+optimizer.register_state(schedule=schedule, loader=loader)
+for step, (x, ids) in zip(range(optimizer.step_count, steps), loader):
+    optimizer.zero_grad()
+    (model.net(x) - model.t(ids) - 1).square().mean().backward()
+    optimizer.step()
+    schedule.step()
+    model.net[0].weight.data.clamp_(-0.3, 0.3)
+    if optimizer.rank == 0:
+        with open(f"{name}.jsonl", "a") as file:
+            print(f'{{"step": {step + 1},', file=file)
+    time.sleep(0.02 * (name == "m"))
+if optimizer.rank == 0:
+    state = model.state_dict()
+    __import__("safetensors.torch").torch.save_file(
+        {key: x.contiguous() for key, x in state.items()}, f"{name}.safetensors"
+    )
+"""
+SAVING = ["--checkpoint_dir=saved", "--checkpoint_every=7"]
+
+
+def launch(scripts, flags, steps, name):
+    return scripts.cluster.launch(
+        2, 2, *flags, "--", *scripts.write(SCRIPT), steps, name, env=scripts.env
+    )
+
+
+def assert_undisturbed(scripts, steps):
+    launch(scripts, [], steps, "whole").expect(0)
+    folder = scripts.cluster.folder
+    assert (folder / "m.safetensors").read_bytes() == (folder / "whole.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_kills_change_no_byte(scripts, seed):
+    job = launch(scripts, [*SUPERVISED, *SAVING, "--timeout=40s"], 60, "m")
+    victims = ["trainer-0", "trainer-1", "pserver-0", "pserver-1"]
+    kill_at_random(scripts.cluster, job, seed, 60, victims, kills=4)
+    assert_undisturbed(scripts, 60)
+
+
+def test_with_replicas_a_script_does_not_restart(scripts, tmp_path):
+    job = launch(scripts, [*SUPERVISED, "--replicas=2"], 150, "m")
+    wait_until(lambda: last_step(tmp_path / "m.jsonl") > 3, "a step")
+    for turn in range(2):
+        assert scripts.cluster.signal(tmp_path / f"run/pserver-{turn}.pid", signal.SIGKILL)
+        wait_until(lambda t=turn: job.err.count("has caught up") >= 2 * t + 2, "a pserver")
+    job.expect(0)
+    assert len((tmp_path / "m.jsonl").read_text().splitlines()) == 150
+    assert_undisturbed(scripts, 150)
+
+
+def test_sigterm_a_longer_run_and_export(scripts, tmp_path):
+    job = launch(scripts, SAVING, 10**6, "m")
+    wait_until(lambda: last_step(tmp_path / "m.jsonl") > 3, "a step")
+    job.popen.terminate()
+    job.expect(128 + signal.SIGTERM)
+    stopped = len((tmp_path / "m.jsonl").read_text().splitlines())
+    for more in (3, 12):
+        launch(scripts, SAVING, stopped + more, "m").expect(0)
+    assert len((tmp_path / "m.jsonl").read_text().splitlines()) == stopped + 12
+    assert_undisturbed(scripts, stopped + 12)
+
+    scripts.cluster.start(
+        "gradwire", "export", "--checkpoint_dir=saved", "--save=e.safetensors"
+    ).expect(0)
+    exported, whole = (load_file(tmp_path / f"{name}.safetensors") for name in ("e", "whole"))
+    ids = exported["t.ids"].view(torch.int64)
+    exported["t.ids"], exported["t.rows"] = ids.sort().values, exported["t.rows"][ids.argsort()]
+    torch.testing.assert_close(exported, whole, atol=0, rtol=0)
+
+
+def test_one_process_resumes_too(scripts, tmp_path):
+    command, env = scripts.write(SCRIPT), {**scripts.env, "GRADWIRE_CHECKPOINT_DIR": "saved"}
+    for steps in (4, 9):
+        scripts.cluster.start(*command, steps, "m", env=env).expect(0)
+    scripts.cluster.start(*command, 9, "whole", env=scripts.env).expect(0)
+    assert len((tmp_path / "m.jsonl").read_text().splitlines()) == 9
+    assert (tmp_path / "m.safetensors").read_bytes() == (
+        tmp_path / "whole.safetensors"
+    ).read_bytes()
+
+
+def test_a_relaxed_script_counts_each_step_once(scripts, tmp_path):
+    source = """
+    import gradwire
+    with gradwire.Client({"w": [0, 0]}, gradwire.SGD(1), mode="async") as client:
+        for step in range(client.step_count, 40):
+            if step == 25 and client.rank == 1 and not os.path.exists("died"):
+                open("died", "w").close()
+                os.kill(os.getpid(), 9)
+            client.push("w", -np.eye(2)[client.rank])
+            client.wait()
+    print(client.pull("w"))
+    """
+    job = scripts.cluster.launch(
+        2, 2, *SUPERVISED, *SAVING, "--", *scripts.write(source), env=scripts.env
+    )
+    assert "[trainer-0] [40. 40.]" in job.expect(0, "exiting to be restarted").out
+
+
+def test_what_cannot_be_kept_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("GRADWIRE_CHECKPOINT_DIR", str(tmp_path))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    model = torch.nn.Linear(1, 1)
+    with gw.DistributedOptimizer(torch.optim.SGD(model.parameters()), model) as optimizer:
+        with pytest.raises(TypeError, match="loader is a DataLoader, which has no state_dict"):
+            optimizer.register_state(loader=torch.utils.data.DataLoader([1]))
+        torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        with pytest.warns(match="pass it to optimizer.register_state"):
+            optimizer.step()
+
+
+HUGE = """
+import torch, gradwire.torch as gw
+model = torch.nn.ParameterList([torch.empty(2**29 + 5)])
+weights = model[0].detach()
+def runs(tensor):
+    for i, run in enumerate(tensor.split(2**22)):
+        yield run, torch.arange(len(run)).float() + i
+for run, values in runs(weights):
+    run.copy_(values)
+with gw.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1), model) as optimizer:
+    if optimizer.step_count == 0:
+        model[0].grad = weights * -1
+        optimizer.step()
+    assert all(torch.equal(run, 2 * values) for run, values in runs(weights))
+"""
+
+
+@pytest.mark.skipif("GRADWIRE_HUGE_TESTS" not in os.environ, reason="it needs 11 GB; see docs")
+def test_a_tensor_above_2_gib_is_exact(scripts):
+    for pservers in (2, 1):
+        scripts.cluster.launch(
+            pservers, 1, *SAVING, "--", *scripts.write(HUGE), env=scripts.env
+        ).expect(0)

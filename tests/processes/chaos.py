@@ -1,0 +1,37 @@
+"""Kills a launcher's processes at random moments. ROUNDS in the environment asks for more."""
+
+import os
+import random
+import signal
+import time
+
+from tests.processes.harness import wait_until
+
+SEEDS = range(
+    int(os.getenv("FIRST_SEED", 0)), int(os.getenv("FIRST_SEED", 0)) + int(os.getenv("ROUNDS", 1))
+)
+SUPERVISED = ["--max_restarts=100", "--run_dir=run", "--timeout=15s"]
+
+
+def last_step(metrics):
+    lines = metrics.read_text().splitlines()[-3:-1] if metrics.exists() else []
+    return max((int(line.split('"step": ')[1].split(",")[0]) for line in lines), default=0)
+
+
+def kill_at_random(cluster, job, seed, steps, victims, kills):
+    """Every other kill follows the one before so closely that it falls into the recovery."""
+    dice, metrics = random.Random(seed), cluster.folder / "m.jsonl"
+    moments = sorted(dice.randrange(steps * 9 // 10) for _ in range((kills + 1) // 2))
+    done = 0
+    for moment in moments:
+        wait_until(
+            lambda m=moment: last_step(metrics) >= m or job.popen.poll() is not None, "a step"
+        )
+        for pause in (dice.random() / 50, dice.random() ** 2 * (1 if steps < 100 else 0.2)):
+            time.sleep(pause)
+            done += cluster.signal(
+                cluster.folder / "run" / f"{dice.choice(victims)}.pid", signal.SIGKILL
+            )
+    job.expect(0)
+    assert done > 0 and "restarting" in job.err
+    print(f"\nkills: {job.err.count('was killed by SIGKILL')}")
