@@ -102,6 +102,15 @@ def test_with_replicas_each_pserver_may_die_in_turn_with_no_step_repeated(cluste
     assert (tmp_path / "m.safetensors").read_bytes() == undisturbed(cluster, *flags)
 
 
+def test_with_replicas_a_pserver_need_not_return(cluster, tmp_path):
+    flags = [*JOB, "--steps=1000"]
+    job = cluster.launch(2, 2, *flags, *OUTPUT, "--run_dir=run", "--replicas=2")
+    await_step(cluster, 5)
+    assert cluster.signal(tmp_path / "run/pserver-0.pid", signal.SIGKILL)
+    job.expect(0, "going on without pserver 0")
+    assert (tmp_path / "m.safetensors").read_bytes() == undisturbed(cluster, *flags)
+
+
 def test_replicas_need_sync_mode_and_enough_pservers(cluster):
     cluster.launch(2, 2, *MLP, "--replicas=2", "--mode=async").expect(2, "--replicas needs sync")
     cluster.launch(1, 2, *MLP, "--replicas=2").expect(2, "the number of pservers, which is 1")

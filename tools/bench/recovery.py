@@ -59,18 +59,16 @@ def main() -> None:
         total_delay=sum(seconds[middle:]) - plain * len(seconds[middle:]),
     )
 
-    seconds, errors = run([*command, "--replicas=2", "--max_restarts=1"], kill_after=middle)
+    seconds, _ = run([*command, "--replicas=2"], kill_after=middle)
     replicated = statistics.median(seconds[WARM_UP_STEPS:middle])
+    report("two copies", step=replicated, longest_step_after_a_kill=max(seconds[middle:]))
+
+    seconds, errors = run([*command, "--replicas=2", "--max_restarts=1"], kill_after=middle)
     # The step with which a pserver catches up waits for the copying.
-    copying = sorted({int(line.split()[-1]) for line in errors.splitlines() if "caught up" in line})
+    copying = {int(line.split()[-1]) for line in errors.splitlines() if "caught up" in line}
     if not copying:
         raise SystemExit("the job ended before the pserver had caught up; give it more steps")
-    report(
-        "two copies",
-        step=replicated,
-        longest_step_until_restart=max(seconds[middle : copying[0] - 1], default=0),
-        catching_up=sum(seconds[step - 1] for step in copying),
-    )
+    report("a restart", delay=sum(seconds[step - 1] - replicated for step in copying))
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ absl::Status ClusterFlags::ResolveRecovery() {
     return value ? std::optional(absl::StrCat(*value)) : std::nullopt;
   };
   launch.checkpoint_dir = recovery.checkpoint_dir.value_or("");
+  launch.replicated = recovery.replicas.value_or(1) > 1;
   launch.environment[env::kCheckpointDir] = recovery.checkpoint_dir;
   launch.environment[env::kCheckpointEvery] = text(recovery.checkpoint_every);
   launch.environment[env::kContinueFrom] = recovery.continue_from;

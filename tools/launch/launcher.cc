@@ -275,9 +275,14 @@ class Launcher {
       process->wait_status = status;
       Drain(*process);
       unlink(PathOf(process->name, ".pid").c_str());
-      if (status != 0 && !stopping_ && culprit_ == nullptr && RestartAlone(*process)) continue;
-      if (status != 0 && !stopping_ &&
-          (culprit_ == nullptr || (culprit_->echoed && !process->echoed))) {
+      if (status == 0 || stopping_ || (culprit_ == nullptr && RestartAlone(*process))) continue;
+      if (options_.replicated && !process->is_trainer && WIFSIGNALED(status)) {
+        keeper_.Write(STDERR_FILENO,
+                      absl::StrCat(process->name, " ", DescribeExit(status),
+                                   "; no restart is left, so its replicas must do\n"));
+        continue;
+      }
+      if (culprit_ == nullptr || (culprit_->echoed && !process->echoed)) {
         culprit_ = &*process;
       }
     }

@@ -21,6 +21,8 @@ struct LaunchOptions {
   // For the pservers too, if it is not empty.
   std::string checkpoint_dir;
   int max_restarts = 0;
+  // The trainers can do without a pserver.
+  bool replicated = false;
   // Run `command` once, with none of the cluster's variables.
   bool alone = false;
   // Gets NAME.log for each process, and NAME.pid while it runs.
