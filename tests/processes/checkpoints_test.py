@@ -240,7 +240,7 @@ def test_a_process_restarted_after_the_end_exits_with_0(cluster):
 
 
 def test_format_1_loads(cluster, tmp_path):
-    """The fixture is of 10 steps with a frozen tensor. The models are its own, and 2 steps later."""
+    """The fixture is of 10 steps. The models are its own, and that of 2 steps later."""
     shutil.copytree(FIXTURES / "format-1", tmp_path / "saved")
     export(cluster).expect(0)
     exported, expected = (

@@ -7,6 +7,7 @@
 #include "common/base/testing.h"
 #include "pserver/service/service.h"
 #include "tests/simulation/scenario.h"
+#include "trainer/client/checkpointer.h"
 #include "trainer/client/local_store.h"
 #include "trainer/client/remote_store.h"
 
@@ -19,12 +20,31 @@ void ExpectRows(const Scenario& scenario, uint32_t trainer, uint64_t step, Param
   EXPECT_TRUE(SameValues(read, scenario.RowsRead(trainer, step))) << "step " << step;
 }
 
-StoreContents ContentsOf(const Scenario& scenario, Tensors& weights) {
-  return {scenario.plan, Pointers(weights), Views(scenario.starting_rows)};
+StoreContents ContentsOf(const Scenario& scenario, Tensors& weights,
+                         const RecoveryOptions& recovery) {
+  return {scenario.plan, Pointers(weights), Views(scenario.starting_rows), recovery.NewOrigins({})};
 }
 
-void Train(const Scenario& scenario, uint32_t trainer, ParameterStore& store, Tensors& weights) {
+// One job in four has checkpoints.
+RecoveryOptions RecoveryOf(const char* test, uint64_t seed) {
+  if (seed % 4 != 0) return {};
+  return {absl::StrCat(testing::TempDir(), "/", test, seed), 2};
+}
+
+void ExpectLastCheckpoint(const Scenario& scenario, const RecoveryOptions& recovery) {
+  if (!recovery.saves()) return;
+  Tensors weights = scenario.StartingValues(1);
+  const auto store = NewLocalStore(ContentsOf(scenario, weights, recovery), 1);
+  ASSERT_OK(store->Start());
+  EXPECT_TRUE(weights == scenario.versions.back());
+  ExpectRows(scenario, 0, scenario.steps + 1, *store);
+}
+
+void Train(const Scenario& scenario, const Checkpointer::Parts& parts, Tensors& weights) {
+  ParameterStore& store = parts.store;
+  const uint32_t trainer = parts.trainer;
   ASSERT_OK(store.Start());
+  Checkpointer checkpointer(parts);
   for (uint64_t step = 1; step <= scenario.steps; ++step) {
     const Tensors gradients = scenario.Gradients(trainer, step, weights);
     ExpectRows(scenario, trainer, step, store);
@@ -50,8 +70,13 @@ void Train(const Scenario& scenario, uint32_t trainer, ParameterStore& store, Te
                 (announced == weights && count <= scenario.plan.trainer().blocks_size()));
     EXPECT_EQ(totals->loss_sum(), scenario.totals[step].loss_sum());
     EXPECT_TRUE(weights == scenario.versions[step]) << "step " << step;
+    if (checkpointer.DueAt(step)) {
+      EXPECT_OK(checkpointer.Take(step));
+    }
+    EXPECT_OK(checkpointer.Publish());
   }
   ExpectRows(scenario, trainer, scenario.steps + 1, store);
+  EXPECT_OK(checkpointer.Conclude(scenario.steps));
   EXPECT_OK(store.Finish());
 }
 
@@ -60,7 +85,10 @@ TEST(StoresTest, TheLocalStoreEqualsTheSequentialModel) {
     SCOPED_TRACE(seed);
     const Scenario scenario(seed, 1);
     Tensors weights = scenario.StartingValues(0);
-    Train(scenario, 0, *NewLocalStore(ContentsOf(scenario, weights), 1 + seed % 3), weights);
+    const RecoveryOptions recovery = RecoveryOf("local", seed);
+    const StoreContents contents = ContentsOf(scenario, weights, recovery);
+    Train(scenario, {*NewLocalStore(contents, 1 + seed % 3), contents, recovery}, weights);
+    ExpectLastCheckpoint(scenario, recovery);
   }
 }
 
@@ -69,23 +97,31 @@ TEST(StoresTest, RemoteStoresEqualTheSequentialModel) {
     SCOPED_TRACE(seed);
     const Scenario scenario(seed);
     const std::vector<std::string> names(scenario.plan.pservers_size(), "unnamed:0");
+    const RecoveryOptions recovery = RecoveryOf("remote", seed);
     std::deque<pserver::Service> services;
     std::vector<std::string> endpoints;
     std::vector<std::jthread> threads;
     for (uint32_t i = 0; i < names.size(); ++i) {
-      pserver::Service& service = services.emplace_back(
-          pserver::ServerOptions{names, i, scenario.trainers, i + 1}, 1 + seed % 3, [](auto&) {});
+      pserver::ServerOptions options{names, i, scenario.trainers, i + 1};
+      if (recovery.checkpoint_dir)
+        options.checkpoints.emplace(RealDisk(), *recovery.checkpoint_dir);
+      pserver::Service& service = services.emplace_back(options, 1 + seed % 3, [](auto&) {});
       endpoints.push_back(Must(service.Listen("127.0.0.1:0")));
       threads.emplace_back([&service] { EXPECT_OK(service.Run()); });
     }
     for (uint32_t i = 0; i < scenario.trainers; ++i) {
       threads.emplace_back([&, i] {
         Tensors weights = scenario.StartingValues(i);
-        const auto store =
-            NewRemoteStore({endpoints, i, scenario.trainers, i + 1}, ContentsOf(scenario, weights));
-        Train(scenario, i, *store, weights);
+        const StoreContents contents = ContentsOf(scenario, weights, recovery);
+        SessionOptions options{endpoints, i, scenario.trainers, i + 1};
+        options.replicas = seed % 3 == 0 && endpoints.size() > 1 ? 2 : 1;
+        Train(scenario,
+              {*NewRemoteStore(options, contents), contents, recovery, i, scenario.trainers},
+              weights);
       });
     }
+    threads.clear();
+    ExpectLastCheckpoint(scenario, recovery);
   }
 }
 

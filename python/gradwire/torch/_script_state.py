@@ -53,7 +53,8 @@ def _load(data: bytes) -> Any:
 
 class ScriptState:
     """A script resumes at the top of its loop, where no hook is. So what feeds the next step is
-    taken when `step` returns, and what follows a step, such as a scheduler, when the next begins."""
+    taken when `step` returns, and what follows a step, such as a scheduler, when the next begins.
+    """
 
     def __init__(self, connection: Connection, groups: list[State], rank: int) -> None:
         self._connection, self._groups = connection, groups
@@ -72,8 +73,8 @@ class ScriptState:
         for name, thing in things.items():
             if not isinstance(thing, torch.Generator) and not hasattr(thing, "load_state_dict"):
                 raise TypeError(
-                    f"{name} is a {type(thing).__name__}, which has no state_dict and load_state_dict; "
-                    "a loader that has them is torchdata's StatefulDataLoader"
+                    f"{name} is a {type(thing).__name__}, which has no state_dict and "
+                    "load_state_dict; a loader that has them is torchdata's StatefulDataLoader"
                 )
             try:
                 _load(_dump(_get(thing)))
@@ -134,6 +135,6 @@ class ScriptState:
         scheduled = any("initial_lr" in group for group in self._groups)
         if scheduled and not any(hasattr(thing, "optimizer") for thing in self._things.values()):
             warnings.warn(
-                "a scheduler would start afresh after a restart; pass it to optimizer.register_state",
+                "a restart would reset the scheduler; pass it to optimizer.register_state",
                 stacklevel=2,
             )
