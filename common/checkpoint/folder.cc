@@ -70,6 +70,11 @@ absl::StatusOr<std::vector<CheckpointName>> CheckpointFolder::All() const {
 }
 
 absl::StatusOr<std::vector<CheckpointName>> CheckpointFolder::Published() const {
+  if (Has(kManifest)) {
+    return Refused(path_,
+                   " is one checkpoint; give the folder above it, and to go back to this one, move "
+                   "the later ones away");
+  }
   GW_ASSIGN_OR_RETURN(std::vector<CheckpointName> names, All());
   std::erase_if(names, [this](CheckpointName name) {
     return !disk_->Exists(PathOf(name) + "/" + kManifest);

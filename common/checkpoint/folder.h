@@ -10,7 +10,10 @@ struct CheckpointName {
   uint64_t step = 0;
   uint64_t generation = 0;
 
-  auto operator<=>(const CheckpointName&) const = default;
+  bool operator==(const CheckpointName&) const = default;
+  bool operator<(const CheckpointName& other) const {
+    return std::pair(step, generation) < std::pair(other.step, other.generation);
+  }
 };
 
 inline CheckpointName NameOf(const v1::Manifest& manifest) {

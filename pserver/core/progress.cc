@@ -67,8 +67,7 @@ bool Progress::FirstApplication(uint64_t part, size_t unit) {
 bool Progress::Satisfies(uint32_t index, const v1::Commit& refresh) const {
   if (refresh.refresh() != UINT64_MAX)
     return CompleteStepsWith(index, refresh) >= refresh.refresh();
-  return std::count_if(trainers_.begin(), trainers_.end(),
-                       [](const Trainer& t) { return !t.left; }) <= 1;
+  return std::all_of(trainers_.begin(), trainers_.end(), [](const Trainer& t) { return t.left; });
 }
 
 absl::Status Progress::CheckPart(uint64_t part) const {
@@ -121,6 +120,8 @@ void Progress::Report(const v1::Commit& commit, uint64_t missed_updates) {
 }
 
 uint64_t Progress::CompleteStepsWith(uint32_t index, const v1::Commit& commit) const {
+  if (commit.refresh() == UINT64_MAX)
+    return std::ranges::max(trainers_, {}, &Trainer::own_steps).own_steps;
   const bool update = !commit.has_refresh();
   uint64_t parts = applied_.begin()->second;
   if (update && commit.has_part() && commit.part() == parts) {

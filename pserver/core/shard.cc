@@ -147,6 +147,7 @@ absl::Status Shard::Commit(uint32_t trainer, uint64_t step, const v1::Commit& co
   GW_RETURN_IF_ERROR(CheckCommit(trainer, kept));
   std::vector<std::optional<v1::Commit>>& commits = lane.open.commits;
   commits[trainer - lane.first] = std::move(kept);
+  if (commit.refresh() == UINT64_MAX) progress_.Leave(trainer);
   lane.open.held = commit.has_refresh();
   const auto present = [](const auto& entry) { return entry.has_value(); };
   if (!lane.open.held && std::all_of(commits.begin(), commits.end(), present)) OnAllCommitted(lane);

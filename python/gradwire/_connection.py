@@ -34,6 +34,12 @@ class Connection:
         self, job: _native.Description, hyperparameters: str, memory: object, address: str = ""
     ) -> None:
         """`memory` holds the tensors that the job describes."""
+        if folder := os.environ.get("GRADWIRE_CHECKPOINT_DIR"):
+            if os.path.abspath(folder) in _folders:
+                raise RuntimeError(
+                    f"another optimizer of this program has its checkpoints in {folder}"
+                )
+            _folders.add(os.path.abspath(folder))
         before = open_sockets()
         self._native = _native.Client(job, hyperparameters, address)
         self._sockets = new_sockets(before, job.endpoints)
@@ -122,6 +128,7 @@ class Connection:
 
 
 _open: weakref.WeakSet[Connection] = weakref.WeakSet()
+_folders: set[str] = set()
 
 
 def _abandon_all() -> None:

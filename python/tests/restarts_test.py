@@ -133,6 +133,52 @@ def test_a_relaxed_script_counts_each_step_once(scripts, tmp_path):
     assert "[trainer-0] [40. 40.]" in job.expect(0, "exiting to be restarted").out
 
 
+def test_rates_statistics_and_loaders_resume_as_they_were(scripts):
+    source = """
+    import itertools, torch, gradwire.torch as gw
+    class Counter:
+        def __iter__(self): return self
+        def __next__(self): return next(self.numbers)
+        def state_dict(self): return next(__import__("copy").copy(self.numbers))
+        def load_state_dict(self, first): self.numbers = itertools.count(first)
+    model, loader = torch.nn.BatchNorm1d(1, momentum=1), Counter()
+    loader.load_state_dict(1)
+    optimizer = gw.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1), model)
+    optimizer.register_state(loader=loader)
+    rate = optimizer.param_groups[0]["lr"]
+    print(optimizer.step_count, rate, model.running_mean.item(), loader.state_dict())
+    for number in loader:
+        if number == int(sys.argv[1]):
+            break
+        model(torch.full([2, 1], float(number))).sum().backward()
+        optimizer.step()
+        optimizer.param_groups[0]["lr"] += 1
+        if number == 5:
+            while not any(__import__("pathlib").Path("saved").glob("step-*04-*/manifest")):
+                time.sleep(0.01)
+            os._exit(0)
+    """
+    env = {**scripts.env, "GRADWIRE_CHECKPOINT_DIR": "saved", "GRADWIRE_CHECKPOINT_EVERY": "2"}
+    runs = [
+        scripts.cluster.start(*scripts.write(source), end, env=env).expect(0) for end in (4, 9, 5)
+    ]
+    assert [run.out for run in runs] == ["0 1 0.0 1\n", "3 4 3.0 4\n", "4 5 4.0 5\n"]
+
+
+def test_relaxed_scripts_may_differ_in_length(scripts):
+    source = """
+    import gradwire
+    with gradwire.Client({"w": [0]}, gradwire.SGD(1), mode="async") as client:
+        for _ in range(client.step_count, [10, 25][client.rank]):
+            client.push("w", [-1])
+            client.wait()
+    print(client.pull("w"))
+    """
+    for _ in range(2):
+        job = scripts.cluster.launch(2, 2, *SAVING, "--", *scripts.write(source), env=scripts.env)
+        assert "[trainer-0] [35.]" in job.expect(0).out
+
+
 def test_what_cannot_be_kept_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("GRADWIRE_CHECKPOINT_DIR", str(tmp_path))
     monkeypatch.setattr(signal, "signal", lambda *_: None)
@@ -143,6 +189,8 @@ def test_what_cannot_be_kept_is_named(monkeypatch, tmp_path):
         torch.optim.lr_scheduler.StepLR(optimizer, 1)
         with pytest.warns(match="pass it to optimizer.register_state"):
             optimizer.step()
+    with pytest.raises(RuntimeError, match="another optimizer of this program"):
+        gw.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
 
 
 HUGE = """

@@ -167,6 +167,7 @@ def test_what_cannot_be_resumed_is_refused_and_left_untouched(cluster, tmp_path)
         ([*SAVING, "--steps=2"], whole, "this job ends at step 2"),
         (SAVING, whole.replace(b"checkpoint 1", b"checkpoint 2", 1), "is of format 2"),
         (SAVING, whole[:-1], "every checkpoint in saved is damaged"),
+        ([*JOB, f"--checkpoint_dir={manifest.parent}"], whole, "is one checkpoint"),
     ]:
         manifest.write_bytes(text)
         before = contents(tmp_path / "saved")
@@ -198,7 +199,7 @@ def test_sigterm_ends_in_a_checkpoint(cluster, tmp_path, mode, victim):
     job = train(cluster, (2, 2), *flags, "--steps=1000000", "--run_dir=run").await_output("step 1/")
     if victim == "launcher":
         job.popen.terminate()
-        job.expect(128 + signal.SIGTERM)
+        job.expect(128 + signal.SIGTERM, "the last checkpoint is of step")
     else:
         assert cluster.signal(tmp_path / "run" / f"{victim}.pid", signal.SIGTERM)
         job.expect(1, "stopped on request, with a checkpoint of step")

@@ -96,7 +96,7 @@ void Trainer::OnBoot() {
   if (world_.checkpoints) {
     const auto warn = [this](const std::string& text) { OnNote(text); };
     contents.origins = origins_ =
-        std::make_shared<Origins>(Origins::Options{.own = Folder(), .warn = warn});
+        std::make_shared<Origins>(Origins::Options{.own = Folder(), .say = warn});
   }
   SessionOptions options{world_.endpoints, index_, world_.trainers, id_, kTimeout};
   options.replicas = world_.replicas;

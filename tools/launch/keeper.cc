@@ -13,6 +13,7 @@
 #include <set>
 
 #include "absl/strings/numbers.h"
+#include "common/base/clock.h"
 #include "common/base/report.h"
 
 namespace gradwire {
@@ -120,7 +121,12 @@ int Keeper::Run(const std::function<int(Keeper&)>& work) {
 
 int Keeper::stop_signal() {
   for (signalfd_siginfo info; read(stops_.get(), &info, sizeof info) > 0;) {
-    if (stop_signal_ == 0) stop_signal_ = info.ssi_signo == kOrphaned ? SIGHUP : info.ssi_signo;
+    if (stop_signal_ != 0) {
+      insists_ |= MonotonicSeconds() - stopped_at_ > 0.2;
+      continue;
+    }
+    stop_signal_ = info.ssi_signo == kOrphaned ? SIGHUP : info.ssi_signo;
+    stopped_at_ = MonotonicSeconds();
   }
   return stop_signal_;
 }

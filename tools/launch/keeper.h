@@ -18,6 +18,8 @@ class Keeper {
 
   // The first INT, TERM, HUP or QUIT, or 0. The death of the first process counts as a HUP.
   int stop_signal();
+  // Another has come since, and not as a mere copy of the first.
+  bool insists() { return stop_signal() != 0 && insists_; }
   // Readable when there is a new stop signal.
   int stop_fd() const { return stops_.get(); }
   // Readable when a child has ended, until `AcknowledgeChildren`.
@@ -38,6 +40,8 @@ class Keeper {
   Descriptor stops_;
   Descriptor children_;
   int stop_signal_ = 0;
+  double stopped_at_ = 0;
+  bool insists_ = false;
 };
 
 }  // namespace gradwire

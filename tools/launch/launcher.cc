@@ -12,6 +12,7 @@
 #include "common/base/clock.h"
 #include "common/base/environment.h"
 #include "common/base/report.h"
+#include "common/checkpoint/folder.h"
 #include "common/plan/limits.h"
 #include "common/rpc/endpoint.h"
 #include "tools/launch/line_splitter.h"
@@ -224,12 +225,17 @@ class Launcher {
 
   // The trainers alone are told, and not their children, which they need until the step's end.
   void AwaitCheckpoint() {
+    keeper_.Write(STDERR_FILENO, "waiting for a checkpoint; a second signal stops at once\n");
     for (const Process& process : processes_) {
       if (process.is_trainer && !process.wait_status) kill(process.pid, SIGTERM);
     }
-    keeper_.Write(STDERR_FILENO, "stopping after a checkpoint\n");
     PollWhile(absl::ToDoubleSeconds(options_.timeout.value_or(kDefaultTimeout)),
-              [this] { return AnyRunning(true); });
+              [this] { return AnyRunning(true) && !keeper_.insists(); });
+    const auto names = CheckpointFolder(RealDisk(), options_.checkpoint_dir).Published();
+    keeper_.Write(STDERR_FILENO,
+                  names.ok() && !names->empty()
+                      ? absl::StrCat("the last checkpoint is of step ", names->front().step, "\n")
+                      : "there is no checkpoint\n");
   }
 
   // After a job that went well, this finds only pservers that are about to exit anyway, or that no

@@ -184,7 +184,7 @@ absl::Status ClientCore::Push(size_t tensor, absl::Span<const float> gradient) {
   if (gradient.data() == own.values.data()) {
     return Invalid("the gradient of ", Printable(own.name), " is the tensor itself");
   }
-  pushed_[tensor] = step_open_ = true;
+  pushed_[tensor] = true;
   store_->Push(tensor, gradient.data());
   return absl::OkStatus();
 }
@@ -243,7 +243,7 @@ absl::Status ClientCore::Step(v1::Commit commit) {
   const bool publishes = !commit.has_refresh();
   commit.set_stop(wants_stop_ && checkpointer_->enabled());
   store_->Commit(std::move(commit));
-  step_open_ = false;
+
   const absl::StatusOr<v1::StepTotals> totals =
       store_->AwaitStep([this](const v1::Block& block) { changed_[block.tensor()] = true; });
   if (!totals.ok()) return Note(totals.status());
@@ -294,10 +294,19 @@ absl::Status ClientCore::Wait(float weight, double loss) {
 
 absl::StatusOr<bool> ClientCore::SitOut(v1::Activity activity) {
   GW_RETURN_IF_ERROR(CheckBetweenSteps());
-  if (relaxed() || local_ || totals_.activity() == v1::ACTIVITY_FINISHED) return false;
+  if (local_ || all_finished_) return false;
+  const bool finishes = activity == v1::ACTIVITY_FINISHED;
+  if (relaxed()) {
+    // Trainer 0 saves the job's results, so it waits for all of them.
+    GW_RETURN_IF_ERROR(Refresh(finishes && first_ ? UINT64_MAX : steps_));
+    if (finishes && first_) steps_ = totals_.complete_steps();
+    all_finished_ = finishes;
+    return false;
+  }
   v1::Commit commit;
   commit.set_activity(activity);
   GW_RETURN_IF_ERROR(Step(std::move(commit)));
+  all_finished_ = totals_.activity() == v1::ACTIVITY_FINISHED;
   return totals_.activity() < activity;
 }
 
@@ -308,14 +317,10 @@ absl::Status ClientCore::SitOutAll(v1::Activity activity) {
   return absl::OkStatus();
 }
 
-absl::Status ClientCore::CatchUp() {
-  GW_RETURN_IF_ERROR(SitOutAll(v1::ACTIVITY_WAITING));
-  return relaxed() ? Refresh(steps_) : absl::OkStatus();
-}
+absl::Status ClientCore::CatchUp() { return SitOutAll(v1::ACTIVITY_WAITING); }
 
 absl::Status ClientCore::Finish() {
   GW_RETURN_IF_ERROR(SitOutAll(v1::ACTIVITY_FINISHED));
-  if (relaxed() && (step_open_ || first_)) GW_RETURN_IF_ERROR(Refresh(first_ ? UINT64_MAX : 0));
   if (!relaxed() && !local_ && checkpointer_->enabled()) {
     // Once more, for the scripts to have saved their state.
     v1::Commit commit;

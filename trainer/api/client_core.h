@@ -37,7 +37,8 @@ class ClientCore {
   absl::Status SetHyperparameters(const v1::Hyperparameters& hyperparameters);
   absl::Status Wait(float weight, double loss = 0);
 
-  // One step of a sync job that this trainer has no part in. Returns whether it must do so again.
+  // One step that this trainer has no part in, which in a relaxed job lasts until it has caught up.
+  // Returns whether it must do so again.
   absl::StatusOr<bool> SitOut(v1::Activity activity);
   absl::Status CatchUp();
   absl::Status Finish();
@@ -99,8 +100,8 @@ class ClientCore {
   const uint64_t staleness_;
   std::vector<bool> pushed_;
   std::vector<bool> changed_;
-  // The store has had a Push, and no Commit since.
-  bool step_open_ = false;
+  // There is nothing left to sit out.
+  bool all_finished_ = false;
   std::vector<Table> tables_;
   IdSet pulled_ids_;
   std::vector<float> pulled_rows_;

@@ -100,7 +100,7 @@ void RecoveryOptions::AddSettings(std::vector<v1::Setting>& settings) const {
 std::shared_ptr<Origins> RecoveryOptions::NewOrigins(v1::Manifest job, uint64_t last_step) const {
   Origins::Options options{.job = std::move(job),
                            .last_step = last_step,
-                           .warn = [](const std::string& text) { Log("warning: " + text); }};
+                           .say = [](const std::string& text) { Log(text); }};
   if (saves()) options.own.emplace(RealDisk(), checkpoint_dir.value_or(""));
   if (continue_from && !continue_from->empty()) options.earlier.emplace(RealDisk(), *continue_from);
   return options.own || options.earlier ? std::make_shared<Origins>(std::move(options)) : nullptr;
@@ -130,7 +130,9 @@ absl::Status Checkpointer::Take(uint64_t steps) {
 }
 
 absl::Status Checkpointer::SaveScript(uint64_t steps, absl::string_view state) {
-  if (!enabled() || published_ == steps) return absl::OkStatus();
+  // A manifest may have its checksum already.
+  if (!enabled() || published_ == steps || std::exchange(script_saved_, steps) == steps)
+    return absl::OkStatus();
   Page page;
   page.payload.Append({state});
   return PageWriter(folder_->disk(), folder_->PathOf({steps, round_.generation}),

@@ -22,7 +22,7 @@ struct RecoveryOptions {
   // What all trainers must agree on.
   void AddSettings(std::vector<v1::Setting>& settings) const;
   bool saves() const { return !checkpoint_dir.value_or("").empty(); }
-  // Null with neither folder. Warnings go to standard error.
+  // Null with neither folder. What it has to say goes to standard error.
   std::shared_ptr<Origins> NewOrigins(v1::Manifest job, uint64_t last_step = UINT64_MAX) const;
 };
 
@@ -71,6 +71,7 @@ class Checkpointer {
   const uint64_t writer_id_;
   // The steps of the last that was taken, or of the round's start.
   uint64_t taken_;
+  std::optional<uint64_t> script_saved_;
   bool unpublished_ = false;
   // Of the last that is known to be in the folder.
   std::optional<uint64_t> published_;

@@ -65,8 +65,8 @@ PageSource PagesFor(const v1::Plan& plan, CheckpointFinder& finder, const v1::Ma
 }  // namespace
 
 Origins::Origins(Options options) : options_(std::move(options)) {
-  if (options_.own) own_.emplace(*options_.own, options_.warn);
-  if (options_.earlier) earlier_.emplace(*options_.earlier, options_.warn);
+  if (options_.own) own_.emplace(*options_.own, options_.say);
+  if (options_.earlier) earlier_.emplace(*options_.earlier, options_.say);
 }
 
 v1::Manifest Origins::ManifestOf(const v1::Plan& plan, CheckpointName name) const {
@@ -118,6 +118,9 @@ absl::StatusOr<std::optional<Origins::Origin>> Origins::Find(const v1::Plan& pla
     if (!saved && !resumes) return Refused(flag, " has no checkpoint");
     if (!saved) continue;
     GW_RETURN_IF_ERROR(Annotate(CheckFits(plan, *saved, resumes), flag));
+    if (!resumes)
+      options_.say(
+          absl::StrCat("continuing from step ", saved->step(), " of ", finder->folder().path()));
     v1::Started start;
     start.set_version(resumes ? saved->step() : 0);
     start.set_steps(start.version());

@@ -15,7 +15,8 @@ class Origins {
     // Its settings and its program.
     v1::Manifest job;
     uint64_t last_step = UINT64_MAX;
-    CheckpointFinder::Warn warn;
+    // Of damage, and of the earlier job.
+    CheckpointFinder::Warn say;
   };
 
   struct Origin {

@@ -138,8 +138,6 @@ class Job:
                 self._statistics.end_step()
             self.script.before_commit()
             again = self.connection.native.sit_out(finished)
-        if self.relaxed:
-            self.connection.native.catch_up()
         self._land()
         if finished:
             self.script.before_commit(last=True)

@@ -24,7 +24,7 @@ def _memory_order(x: torch.Tensor) -> list[int]:
 
 
 class Mirror:
-    """A parameter or a buffer. A dense float32 one on the CPU is its own mirror."""
+    """A parameter or a buffer. A dense float32 parameter on the CPU is its own mirror."""
 
     def __init__(self, name: str, find: Callable[[], torch.Tensor], group: int | None) -> None:
         """With no `group`, no optimizer updates it, and it follows the trainer that changes it."""
@@ -40,6 +40,9 @@ class Mirror:
         # Such a tensor's bytes travel as they are.
         self._raw = group is None and x.dtype != torch.float32
         self.host = self.to_host(x)
+        # A checkpoint is taken after the next forward pass, which changes buffers.
+        if not isinstance(x, torch.nn.Parameter) and group is None:
+            self.host = self.host.clone()
         self._version: object = None
         self._checksum: int | None = None
 

@@ -1,5 +1,6 @@
 """What a checkpoint keeps of a script beside the pservers' state."""
 
+import copy
 import io
 import pickle
 import random
@@ -19,7 +20,7 @@ def _generators() -> State:
     kind, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
-        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+        "numpy": (kind, torch.from_numpy(np.asarray(keys, np.int64)), *rest),
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
     }
@@ -27,7 +28,8 @@ def _generators() -> State:
 
 def _set_generators(state: State) -> None:
     random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
+    kind, keys, *rest = state["numpy"]
+    np.random.set_state((kind, keys.numpy().astype(np.uint32), *rest))
     torch.set_rng_state(state["torch"])
     if state["cuda"] is not None and torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda"])
@@ -59,15 +61,15 @@ class ScriptState:
     def __init__(self, connection: Connection, groups: list[State], rank: int) -> None:
         self._connection, self._groups = connection, groups
         self._things: dict[str, Any] = {}
-        self._feeders: bytes | None = None
+        self._feeders: State | None = None
         self._checked = False
         native = connection.native
         own = native.load_script(rank)
         # A trainer that the earlier job did not have keeps its own generators and loaders.
         saved = own or native.load_script(0)
         self._saved: State = _load(saved) if saved else {}
-        self._saved_feeders: State = _load(self._saved["feeders"].numpy().tobytes()) if own else {}
-        self._restore_generators()
+        self._saved_feeders: State = self._saved["feeders"] if own else {}
+        self._restore_the_rest()
 
     def register(self, things: dict[str, Any]) -> None:
         for name, thing in things.items():
@@ -84,24 +86,20 @@ class ScriptState:
         states = {**self._saved.get("followers", {}), **self._saved_feeders.get("things", {})}
         for name in things.keys() & states.keys():
             _set(things[name], states[name])
-        # A scheduler has set the rates of its first step when it was made.
-        for group, saved in zip(self._groups, self._saved.get("groups", []), strict=False):
-            if "initial_lr" in group:
-                group.update(saved)
-        self._restore_generators()
+        self._restore_the_rest()
 
     def after_step(self) -> None:
-        native = self._connection.native
-        self._feeders = self._take_feeders() if native.script_due or native.stopping else None
+        # Any step may turn out to be the last.
+        if self._connection.native.saves:
+            self._feeders = self._take_feeders()
 
     def before_commit(self, *, last: bool = False) -> None:
         native = self._connection.native
         if native.saves and not self._checked:
             self._check()
         if native.script_due or (last and native.saves):
-            feeders = bytearray(self._feeders or self._take_feeders())
             state = {
-                "feeders": torch.frombuffer(feeders, dtype=torch.uint8),
+                "feeders": self._feeders or self._take_feeders(),
                 "followers": self._states(feeders=False),
                 "groups": [{k: v for k, v in g.items() if k != "params"} for g in self._groups],
             }
@@ -118,10 +116,13 @@ class ScriptState:
             )
         }
 
-    def _take_feeders(self) -> bytes:
-        return _dump({"generators": _generators(), "things": self._states(feeders=True)})
+    def _take_feeders(self) -> State:
+        return {"generators": _generators(), "things": copy.deepcopy(self._states(feeders=True))}
 
-    def _restore_generators(self) -> None:
+    def _restore_the_rest(self) -> None:
+        """Again after each registration, since making a scheduler or a loader changes these."""
+        for group, saved in zip(self._groups, self._saved.get("groups", []), strict=False):
+            group.update(saved)
         if self._saved_feeders:
             _set_generators(self._saved_feeders["generators"])
 
