@@ -125,8 +125,8 @@ absl::Status Server::HandleBegin(const v1::Begin& begin) {
                    " is not the same folder as trainer 0's; all must share one");
   }
   if (begin.resumes()) {
-    if (begin.generation() != roll_.generation() || start.version() < roll_.oldest() ||
-        start.version() > roll_.newest()) {
+    if (begin.generation() != generation_ || begin.generation() != roll_.generation() ||
+        start.version() < roll_.oldest() || start.version() > roll_.newest()) {
       return Invalid("the shard has no version ", start.version(), " of that generation");
     }
   } else {

@@ -143,7 +143,6 @@ absl::Status Server::Handle(StreamId stream, const Frame& frame) {
       HandleAbort(*trainer, message.abort());
       return absl::OkStatus();
     case TrainerMessage::kGoodbye:
-
       HandleGoodbye(*trainer);
       return absl::OkStatus();
     default:

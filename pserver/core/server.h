@@ -63,7 +63,6 @@ class Server {
   absl::Status CheckNobodyGoesOn();
   Frame Seal(v1::PserverMessage message, Payload payload = {}) const;
   void Send(Roster::Seat& seat, const Frame& frame);
-
   Frame Heartbeat() const;
   void Close(StreamId stream, const absl::Status& status);
   void Exit(const absl::Status& outcome, const absl::Status& for_trainers);

@@ -230,7 +230,6 @@ TEST_F(ServerTest, AMalformedMessageCostsOnlyItsStream) {
   EXPECT_ERROR(refusal("generation: 5 step: 1 global_norm { sum: -1 }"), "its sum is -1");
   EXPECT_ERROR(refusal("generation: 5 step: 3 finish {}"), "ends at step 3");
   EXPECT_ERROR(refusal(kLoad), "only trainer 0");
-
   EXPECT_ERROR(refusal(""), "no body");
   FinishStep();
   EXPECT_THAT(values, ElementsAre(7, 15));

@@ -305,7 +305,6 @@ absl::Status Shard::SetGlobalNorm(uint32_t trainer, uint64_t step, double sum_of
   if (step < lane.open.step || lane.open.global_norm || (blocks_.size() == 0 && !has_tables())) {
     return absl::OkStatus();
   }
-
   if (!std::isfinite(sum_of_squares) || sum_of_squares < 0) {
     return Invalid("its sum is ", sum_of_squares);
   }

@@ -22,7 +22,7 @@ absl::Status Service::Run() {
       Apply(server_.Tick(now));
     } else {
       auto event = transport_.Next(waiting_.empty() ? next_tick - now : absl::ZeroDuration());
-      if (event) Dispatch(*std::move(event));
+      if (event) Dispatch(*event);
       CollectTasks();
     }
   }
@@ -30,7 +30,7 @@ absl::Status Service::Run() {
   return *outcome_;
 }
 
-void Service::Dispatch(Transport::Event event) {
+void Service::Dispatch(const Transport::Event& event) {
   const absl::Time now = clock_.Now();
   switch (event.kind) {
     case Transport::Event::kAccepted:

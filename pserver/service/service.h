@@ -30,7 +30,7 @@ class Service {
 
  private:
   void Apply(Effects effects);
-  void Dispatch(Transport::Event event);
+  void Dispatch(const Transport::Event& event);
   // Hands back the tasks that are done. With one thread, it runs one first.
   void CollectTasks();
 

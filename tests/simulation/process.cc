@@ -157,7 +157,7 @@ void Trainer::Ask(Question question, std::function<void(const Answer&)> then) {
 }
 
 void Trainer::AskAll(const v1::Question& body,
-                     std::function<void(const std::vector<v1::Answer>&)> then) {
+                     const std::function<void(const std::vector<v1::Answer>&)>& then) {
   const auto answers = std::make_shared<std::vector<v1::Answer>>();
   for (uint32_t shard = 0; shard < world_.endpoints.size(); ++shard) {
     Ask({shard, body}, [=, this](const Answer& answer) {

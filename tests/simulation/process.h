@@ -120,7 +120,8 @@ class Trainer : public Process {
 
   void Apply(const Session::Effects& effects);
   void Ask(Question question, std::function<void(const Answer&)> then);
-  void AskAll(const v1::Question& body, std::function<void(const std::vector<v1::Answer>&)> then);
+  void AskAll(const v1::Question& body,
+              const std::function<void(const std::vector<v1::Answer>&)>& then);
   // The queries' memory must stay until `then` runs.
   void ReadRows(const std::vector<RowQuery>& queries, bool training, std::function<void()> then);
 

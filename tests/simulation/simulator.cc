@@ -48,7 +48,7 @@ class SyncTrainer : public Trainer {
     record_.seen = step;
   }
 
-  void Checkpoint(uint64_t step, std::function<void()> then) {
+  void Checkpoint(uint64_t step, const std::function<void()>& then) {
     v1::Question snapshot, await;
     snapshot.set_snapshot(step);
     await.set_await_written(step);
