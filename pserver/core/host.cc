@@ -16,7 +16,7 @@ Host::Host(ServerOptions options, absl::Time now) : options_(std::move(options))
   servers_[0] = std::make_unique<Server>(options_, now);
 }
 
-void Host::Call(uint32_t copy, absl::FunctionRef<Effects(Server&)> call) {
+void Host::Call(absl::Time now, uint32_t copy, absl::FunctionRef<Effects(Server&)> call) {
   std::unique_ptr<Server>& server = servers_[copy];
   if (!server) return;
   Effects more = call(*server);
@@ -29,13 +29,13 @@ void Host::Call(uint32_t copy, absl::FunctionRef<Effects(Server&)> call) {
   MoveAll(more.notes, effects_.notes);
   if (!more.exit) return;
   server.reset();
-  if (!more.farewell.ok()) CallAll([&](Server& other) { return other.Quit(more.farewell); });
+  CallAll(now, [&](Server& other) { return other.Follow(now, more.farewell); });
   const auto gone = [](const auto& entry) { return entry.second == nullptr; };
   if (std::all_of(servers_.begin(), servers_.end(), gone)) effects_.exit = more.exit;
 }
 
-void Host::CallAll(absl::FunctionRef<Effects(Server&)> call) {
-  for (const auto& [copy, server] : servers_) Call(copy, call);
+void Host::CallAll(absl::Time now, absl::FunctionRef<Effects(Server&)> call) {
+  for (const auto& [copy, server] : servers_) Call(now, copy, call);
 }
 
 Effects Host::Flush() { return std::exchange(effects_, {}); }
@@ -43,7 +43,7 @@ Effects Host::Flush() { return std::exchange(effects_, {}); }
 Effects Host::Accepted(absl::Time now, StreamId stream, const std::string& peer) {
   if (servers_[0]) {
     routes_[stream] = {0, peer};
-    Call(0, [&](Server& server) { return server.Accepted(now, stream, peer); });
+    Call(now, 0, [&](Server& server) { return server.Accepted(now, stream, peer); });
   } else {
     effects_.closes.push_back({stream, absl::UnavailableError("the pserver is ending")});
   }
@@ -61,37 +61,39 @@ void Host::Reroute(absl::Time now, StreamId stream, const Frame& frame) {
   if (!servers_[copy]) return;
   const std::string peer = routes_[stream].peer;
   routes_[stream].copy = copy;
-  Call(0, [&](Server& server) { return server.Closed(now, stream, absl::OkStatus()); });
-  Call(copy, [&](Server& server) { return server.Accepted(now, stream, peer); });
+  Call(now, 0, [&](Server& server) { return server.Closed(now, stream, absl::OkStatus()); });
+  Call(now, copy, [&](Server& server) { return server.Accepted(now, stream, peer); });
 }
 
 Effects Host::Received(absl::Time now, StreamId stream, const Frame& frame) {
   if (routes_.contains(stream) && !std::exchange(routes_[stream].joined, true))
     Reroute(now, stream, frame);
   if (routes_.contains(stream))
-    Call(routes_[stream].copy, [&](Server& server) { return server.Received(now, stream, frame); });
+    Call(now, routes_[stream].copy,
+         [&](Server& server) { return server.Received(now, stream, frame); });
   return Flush();
 }
 
 Effects Host::Closed(absl::Time now, StreamId stream, const absl::Status& status) {
   if (const auto route = routes_.extract(stream)) {
-    Call(route.mapped().copy, [&](Server& server) { return server.Closed(now, stream, status); });
+    Call(now, route.mapped().copy,
+         [&](Server& server) { return server.Closed(now, stream, status); });
   }
   return Flush();
 }
 
 Effects Host::TaskDone(absl::Time now, Task task) {
-  Call(task.copy, [&](Server& server) { return server.TaskDone(now, std::move(task)); });
+  Call(now, task.copy, [&](Server& server) { return server.TaskDone(now, std::move(task)); });
   return Flush();
 }
 
 Effects Host::Tick(absl::Time now) {
-  CallAll([&](Server& server) { return server.Tick(now); });
+  CallAll(now, [&](Server& server) { return server.Tick(now); });
   return Flush();
 }
 
 Effects Host::Stop(absl::Time now, absl::string_view signal) {
-  CallAll([&](Server& server) { return server.Stop(now, signal); });
+  CallAll(now, [&](Server& server) { return server.Stop(now, signal); });
   return Flush();
 }
 

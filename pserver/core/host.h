@@ -30,8 +30,8 @@ class Host {
   // To the copy that the stream's first message names.
   void Reroute(absl::Time now, StreamId stream, const Frame& frame);
   // Does nothing if that copy has exited.
-  void Call(uint32_t copy, absl::FunctionRef<Effects(Server&)> call);
-  void CallAll(absl::FunctionRef<Effects(Server&)> call);
+  void Call(absl::Time now, uint32_t copy, absl::FunctionRef<Effects(Server&)> call);
+  void CallAll(absl::Time now, absl::FunctionRef<Effects(Server&)> call);
   Effects Flush();
 
   const ServerOptions options_;

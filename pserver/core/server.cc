@@ -116,8 +116,13 @@ Effects Server::Stop(absl::Time now, absl::string_view signal) {
   return Flush();
 }
 
-Effects Server::Quit(const absl::Status& for_trainers) {
-  Exit(absl::OkStatus(), for_trainers);
+Effects Server::Follow(absl::Time now, const absl::Status& farewell) {
+  now_ = now;
+  if (farewell.ok()) {
+    End();
+  } else {
+    Exit(absl::OkStatus(), farewell);
+  }
   return Flush();
 }
 

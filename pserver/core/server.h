@@ -27,8 +27,9 @@ class Server {
   // An operator wants the pserver gone, which is no failure of its own. With checkpoints, the first
   // call only asks the trainers to stop.
   Effects Stop(absl::Time now, absl::string_view signal);
-  // The process is ending because of another copy.
-  Effects Quit(const absl::Status& for_trainers);
+  // Another copy has exited with this farewell. An error ends the process, and OK means that the
+  // job has finished.
+  Effects Follow(absl::Time now, const absl::Status& farewell);
 
  private:
   // An error ends this stream and nothing else.

@@ -30,27 +30,36 @@ void ExpectRecovery(const SyncResult& result) {
   EXPECT_FALSE(result.hangs);
 }
 
+SyncResult SimulateAnyTrouble(const Scenario& scenario, uint64_t seed) {
+  Timeline dice = DiceOf(seed);
+  SyncJob job{NetworkOf(dice), {.restarts = true}};
+  job.replicas = 1 + dice.Below(std::min(3, scenario.plan.pservers_size()));
+  job.checkpoints = dice.Chance(0.7);
+  for (int i = 0, count = 1 + dice.Below(5); i < count; ++i) {
+    job.troubles.list.push_back(
+        Draw(dice, scenario,
+             {Trouble::kKill, Trouble::kKill, Trouble::kKill, Trouble::kKillWhileWriting,
+              Trouble::kFreeze, Trouble::kPartition, Trouble::kPowerCut},
+             dice.Chance(0.5), 1200 * count));
+  }
+  return Simulate(scenario, seed, job);
+}
+
 TEST(RecoveryTest, NoTroubleChangesABit) {
   int runs = 0, restores = 0, revivals = 0;
   ForEachSeed([&](const Scenario& scenario, uint64_t seed) {
-    Timeline dice = DiceOf(seed);
-    SyncJob job{NetworkOf(dice), {.restarts = true}};
-    job.replicas = 1 + dice.Below(std::min(3, scenario.plan.pservers_size()));
-    job.checkpoints = dice.Chance(0.7);
-    for (int i = 0, count = 1 + dice.Below(5); i < count; ++i) {
-      job.troubles.list.push_back(
-          Draw(dice, scenario,
-               {Trouble::kKill, Trouble::kKill, Trouble::kKill, Trouble::kKillWhileWriting,
-                Trouble::kFreeze, Trouble::kPartition, Trouble::kPowerCut},
-               dice.Chance(0.5), 1200 * count));
-    }
-    const SyncResult result = Simulate(scenario, seed, job);
+    const SyncResult result = SimulateAnyTrouble(scenario, seed);
     ExpectRecovery(result);
     ++runs;
     restores += result.restores;
     revivals += result.revivals;
   });
   EXPECT_GE(std::min(restores, revivals), runs / 50);
+}
+
+// One copy of a pserver hears the last Goodbye, and then the trainer is restarted.
+TEST(RecoveryTest, APserversCopiesEndTogether) {
+  ExpectRecovery(SimulateAnyTrouble(Scenario(12513), 12513));
 }
 
 TEST(RecoveryTest, AKilledTrainerCostsNoStep) {
