@@ -11,6 +11,7 @@
 #include "tests/conformance/random_program.h"
 #include "tests/conformance/suite.h"
 #include "trainer/backend/cpu/cpu_backend.h"
+#include "trainer/models/builder.h"
 #include "trainer/ops/compile.h"
 
 namespace gradwire {
@@ -51,6 +52,21 @@ TEST(ReferenceTest, GradientsMatchFiniteDifferences) {
 TEST(ConformanceTest, OneDnnMatchesTheReference) {
   ExpectConformance(*NewCpuBackend(1));
   ExpectConformance(*NewCpuBackend(3));
+}
+
+// Below a pool of 3x3 at most a ninth of the gradient is not zero, and below one of 1x1 all of it.
+TEST(ConformanceTest, ConvolutionsWithSparseGradientsMatchTheReference) {
+  using Conv = ProgramBuilder::ConvOptions;
+  for (const Conv& conv : {Conv{9, 3}, Conv{17, 3, 2, 1}, Conv{8, 3, 1, 2, true, 1, 2}}) {
+    for (const int pool : {1, 3}) {
+      ProgramBuilder model("sparse");
+      const auto x = model.Conv("first", model.Input("x", {2, 11, 13}), {15, 1});
+      const v1::Program program =
+          Must(model.Build(model.MaxPool(model.Conv("second", x, conv), {pool})));
+      for (const int threads : {1, 3})
+        ExpectConformance(program, Loss::kMse, *NewCpuBackend(threads), 1e-5);
+    }
+  }
 }
 
 TEST(ConformanceTest, TheExecutorWorksWithSeparateMemoryAndALateStream) {

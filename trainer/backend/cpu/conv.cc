@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "trainer/backend/cpu/kernels.h"
+#include "trainer/backend/cpu/sparse_conv.h"
 
 namespace gradwire::cpu {
 namespace {
@@ -8,7 +9,7 @@ namespace {
 // Each pass has the weights, or their gradient, in the arrangement that it likes best.
 class ConvKernel : public Kernel {
  public:
-  ConvKernel(Device& device, const ConvOp& op) : op_(op) {
+  ConvKernel(Device& device, const ConvOp& op) : op_(op), sparse_scratch_(SparseConvScratch(op)) {
     Dims sizes = {op.out_channels / op.groups, op.in_channels / op.groups, op.height.kernel,
                   op.width.kernel};
     if (op.groups > 1) sizes.insert(sizes.begin(), op.groups);
@@ -21,10 +22,12 @@ class ConvKernel : public Kernel {
   }
 
   Needs needs() const override {
-    return {weight_floats_ + std::max(conv_.scratch(), reorder_.scratch())};
+    return {
+        std::max(sparse_scratch_, weight_floats_ + std::max(conv_.scratch(), reorder_.scratch()))};
   }
 
   void Run(const KernelArgs& args) override {
+    if (sparse_scratch_ > 0 && RunSparseConv(op_, args)) return;
     float *weights = args.scratch, *scratch = weights + weight_floats_;
     if (op_.pass == ConvOp::kWeights) {
       conv_.Run({{DNNL_ARG_DIFF_DST, args.in(0)},
@@ -44,6 +47,7 @@ class ConvKernel : public Kernel {
 
  private:
   const ConvOp op_;
+  const size_t sparse_scratch_;
   Primitive conv_, reorder_;
   size_t weight_floats_ = 0;
 };

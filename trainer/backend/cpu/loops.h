@@ -18,6 +18,9 @@
 
 namespace gradwire::cpu {
 
+// For where the compiler needs to be told.
+using Eight = float __attribute__((vector_size(8 * sizeof(float))));
+
 // Into how many parts to cut `items` that each touch `floats` floats.
 inline int PartsFor(int64_t items, int64_t floats) {
   constexpr int64_t kMinFloats = 1 << 14;

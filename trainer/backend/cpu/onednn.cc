@@ -5,7 +5,6 @@ namespace {
 
 constexpr auto kTraining = dnnl::prop_kind::forward_training;
 constexpr auto kDirect = dnnl::algorithm::convolution_direct;
-constexpr auto kMax = dnnl::algorithm::pooling_max;
 
 // The executor owns the scratch memory, so a step allocates none.
 dnnl::primitive_attr Attributes() {
@@ -31,8 +30,6 @@ dnnl::matmul::primitive_desc Product(Device& device, const Desc& a, const Desc& 
   return {device.engine, a, b, c, Attributes()};
 }
 
-using PoolForward = dnnl::pooling_forward;
-using PoolBackward = dnnl::pooling_backward;
 using SoftmaxForward = dnnl::softmax_forward;
 using SoftmaxBackward = dnnl::softmax_backward;
 
@@ -62,8 +59,6 @@ dnnl::matmul::primitive_desc Product(Device& device, const Desc& a, const Desc& 
   return {dnnl::matmul::desc(a, b, c), Attributes(), device.engine};
 }
 
-using PoolForward = dnnl::pooling_v2_forward;
-using PoolBackward = dnnl::pooling_v2_backward;
 using SoftmaxForward = dnnl::softmax_v2_forward;
 using SoftmaxBackward = dnnl::softmax_v2_backward;
 
@@ -174,18 +169,6 @@ Primitive MakeConv(Device& device, const ConvOp& op, const Dims& weight_sizes) {
                                                          w.strides, w.dilation, w.begin, w.end)};
   }
   return {device, forward};
-}
-
-Primitive MakeMaxPool(Device& device, const MaxPoolOp& op) {
-  const auto& [batch, channels, height, width] = op.pooling;
-  const Window w(height, width);
-  const Desc x = Describe({batch, channels, height.in, width.in}, Tag::nhwc);
-  const Desc y = Describe({batch, channels, height.out, width.out}, Tag::nhwc);
-  const auto forward =
-      Forward<PoolForward>(device, kMax, x, y, w.strides, w.kernel, w.dilation, w.begin, w.end);
-  if (!op.backward) return {device, forward};
-  return {device, Backward<PoolBackward>(device, forward, kMax, x, y, w.strides, w.kernel,
-                                         w.dilation, w.begin, w.end)};
 }
 
 Primitive MakeSoftmax(Device& device, const SoftmaxOp& op) {

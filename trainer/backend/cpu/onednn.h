@@ -62,7 +62,6 @@ Primitive MakeReorder(Device& device, const Desc& from, const Desc& to);
 Primitive MakeProduct(Device& device, const Desc& left, const Desc& right, const Desc& result);
 // It chooses the arrangement of the weights, whose sizes are `weights`.
 Primitive MakeConv(Device& device, const ConvOp& op, const Dims& weights);
-Primitive MakeMaxPool(Device& device, const MaxPoolOp& op);
 Primitive MakeSoftmax(Device& device, const SoftmaxOp& op);
 Primitive MakeEltwise(Device& device, dnnl::algorithm algorithm, const UnaryOp& op);
 

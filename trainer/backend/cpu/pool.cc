@@ -1,16 +1,74 @@
+#include <cstring>
+#include <numeric>
+
 #include "trainer/backend/cpu/kernels.h"
 #include "trainer/backend/cpu/loops.h"
 
 namespace gradwire::cpu {
+namespace {
 
-std::unique_ptr<Kernel> MakeKernel(Device& device, const MaxPoolOp& op) {
-  if (!op.backward) {
-    return PrimitiveKernel(MakeMaxPool(device, op), {DNNL_ARG_SRC},
-                           {DNNL_ARG_DST, DNNL_ARG_WORKSPACE});
+// Of the output pixels from `begin` to `end`, a vector of channels at a time. The last vector
+// overlaps the one before, and has no gradient where it does.
+template <typename Vector>
+[[gnu::always_inline]] inline void MaxPoolAs(const MaxPoolOp& op, const KernelArgs& args,
+                                             int64_t begin, int64_t end) {
+  constexpr int64_t kLanes = sizeof(Vector) / sizeof(float);
+  const int64_t channels = op.pooling.channels;
+  const float* x = args.in(op.backward ? 1 : 0);
+  float* out = args.out();
+  float numbers[kLanes];
+  std::iota(numbers, numbers + kLanes, 0.0f);
+  Vector lanes, value, best, gradient, sum;
+  std::memcpy(&lanes, numbers, sizeof lanes);
+  std::vector<int64_t> taps;
+  for (int64_t pixel = begin; pixel < end; ++pixel) {
+    taps.clear();
+    reference::ForEachTap(op.pooling.height, op.pooling.width, pixel,
+                          [&](int64_t source, int64_t) { taps.push_back(source * channels); });
+    for (int64_t next = 0; next < channels; next += kLanes) {
+      const int64_t c = std::min(next, channels - kLanes), y = pixel * channels + c;
+      if (!op.backward) {
+        best = Vector{} - INFINITY;
+        for (const int64_t tap : taps) {
+          std::memcpy(&value, x + tap + c, sizeof value);
+          // Only a NaN differs from itself, and it wins.
+          best = (value > best) | (value != value) ? value : best;  // NOLINT
+        }
+        std::memcpy(out + y, &best, sizeof best);
+        continue;
+      }
+      std::memcpy(&gradient, args.in(0) + y, sizeof gradient);
+      std::memcpy(&best, args.in(2) + y, sizeof best);
+      gradient = lanes >= static_cast<float>(next - c) ? gradient : Vector{};
+      for (const int64_t tap : taps) {
+        std::memcpy(&value, x + tap + c, sizeof value);
+        std::memcpy(&sum, out + tap + c, sizeof sum);
+        sum += value == best ? gradient : Vector{};
+        gradient = value == best ? Vector{} : gradient;
+        std::memcpy(out + tap + c, &sum, sizeof sum);
+      }
+    }
   }
-  return PrimitiveKernel(MakeMaxPool(device, op),
-                         {DNNL_ARG_DIFF_DST, kNoSlot, kNoSlot, DNNL_ARG_WORKSPACE},
-                         {DNNL_ARG_DIFF_SRC});
+}
+
+GW_WIDE void MaxPoolImage(const MaxPoolOp& op, const KernelArgs& args, int64_t image) {
+  const auto& [batch, channels, height, width] = op.pooling;
+  const int64_t x = height.in * width.in * channels, pixels = height.out * width.out;
+  if (op.backward) std::fill_n(args.out() + image * x, x, 0.0f);
+  if (channels < 8) return MaxPoolAs<float>(op, args, image * pixels, (image + 1) * pixels);
+  MaxPoolAs<Eight>(op, args, image * pixels, (image + 1) * pixels);
+}
+
+}  // namespace
+
+// With AVX2, oneDNN's is over ten times as slow unless the channels fill its vectors.
+std::unique_ptr<Kernel> MakeKernel(Device&, const MaxPoolOp& op) {
+  return PlainKernel(op, [](const MaxPoolOp& op, const KernelArgs& args) {
+    const Pooling& p = op.pooling;
+    ForRanges(p.batch, p.height.in * p.width.in * p.channels, [&](int64_t begin, int64_t end) {
+      for (int64_t image = begin; image < end; ++image) MaxPoolImage(op, args, image);
+    });
+  });
 }
 
 // oneDNN's divisor counts a window's reach past the padding, and ONNX's does not. So each thread

@@ -28,12 +28,14 @@ std::unique_ptr<Kernel> MakeKernel(const Op& op);
 // Calls `visit(source, tap)` for each tap of the window at `pixel` that is not padding. `source`
 // and `pixel` count the pixels of all input and output images, and `tap` counts through the window.
 template <typename Visit>
-void ForEachTap(const Sweep& height, const Sweep& width, int64_t pixel, Visit visit) {
-  const int64_t image = pixel / width.out / height.out;
+[[gnu::always_inline]] inline void ForEachTap(const Sweep& height, const Sweep& width,
+                                              int64_t pixel, Visit visit) {
+  const int64_t column = pixel % width.out, row = pixel / width.out % height.out,
+                image = pixel / width.out / height.out;
   for (int64_t i = 0; i < height.kernel; ++i) {
-    const int64_t y = height.Source(pixel / width.out % height.out, i);
+    const int64_t y = height.Source(row, i);
     for (int64_t j = 0; j < width.kernel && height.Inside(y); ++j) {
-      const int64_t x = width.Source(pixel % width.out, j);
+      const int64_t x = width.Source(column, j);
       if (width.Inside(x)) visit((image * height.in + y) * width.in + x, i * width.kernel + j);
     }
   }
