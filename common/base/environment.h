@@ -24,6 +24,9 @@ inline constexpr char kCheckpointDir[] = "GRADWIRE_CHECKPOINT_DIR";
 inline constexpr char kCheckpointEvery[] = "GRADWIRE_CHECKPOINT_EVERY";
 inline constexpr char kContinueFrom[] = "GRADWIRE_CONTINUE_FROM";
 inline constexpr char kReplicas[] = "GRADWIRE_REPLICAS";
+inline constexpr char kTransport[] = "GRADWIRE_TRANSPORT";
+inline constexpr char kCompression[] = "GRADWIRE_COMPRESSION";
+inline constexpr char kTrace[] = "GRADWIRE_TRACE";
 inline constexpr char kThreads[] = "OMP_NUM_THREADS";
 inline constexpr char kProgress[] = "GRADWIRE_PROGRESS";
 inline constexpr char kCompareDir[] = "GRADWIRE_COMPARE_DIR";
@@ -36,6 +39,11 @@ inline constexpr char kCompareModelFile[] = "model.safetensors";
 }  // namespace gradwire::env
 
 namespace gradwire {
+
+// Leaves `value` as it is if the variable is not set.
+inline void ReadText(const char* name, std::string& value) {
+  if (const char* text = std::getenv(name)) value = text;
+}
 
 // Leaves a value that is set as it is.
 template <typename T>

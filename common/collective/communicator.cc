@@ -34,6 +34,7 @@ absl::Status Validate(const Options& options) {
 }
 
 absl::StatusOr<std::shared_ptr<Driver>> Join(const Options& options) {
+  GW_ASSIGN_OR_RETURN(const Route route, ParseRoute(options.transport));
   if (options.world_size == 1)
     return std::make_shared<Driver>(0, nullptr, Mesh{{0}, {options.timeout}});
   std::string host = options.advertise;
@@ -45,7 +46,7 @@ absl::StatusOr<std::shared_ptr<Driver>> Join(const Options& options) {
   absl::StatusOr<PortReservation> master_port;
   const std::string listen = options.listen.empty() ? host : options.listen;
   if (!options.exchange) master_port = ReservePort({listen, options.master_port});
-  auto transport = std::make_unique<Transport>(kExchangeMethod);
+  auto transport = std::make_unique<Transport>(kExchangeMethod, route);
   GW_ASSIGN_OR_RETURN(const std::string bound, transport->Listen(Endpoint{listen, 0}.ToString()));
   const std::string address = Endpoint{host, ParseEndpoint(bound)->port}.ToString();
 
@@ -82,11 +83,10 @@ absl::StatusOr<Options> Options::FromEnvironment() {
   options.rank = rank.value_or(options.world_size == 1 ? 0 : -1);
   options.master_port = port.value_or(0);
   options.timeout = timeout.value_or(options.timeout);
-  for (const auto& [name, value] : {std::pair{env::kMasterAddr, &options.master_addr},
-                                    {env::kListen, &options.listen},
-                                    {env::kAdvertise, &options.advertise}}) {
-    if (const char* text = std::getenv(name)) *value = text;
-  }
+  ReadText(env::kMasterAddr, options.master_addr);
+  ReadText(env::kListen, options.listen);
+  ReadText(env::kAdvertise, options.advertise);
+  ReadText(env::kTransport, options.transport);
   return options;
 }
 

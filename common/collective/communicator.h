@@ -12,8 +12,8 @@
 namespace gradwire::collective {
 
 struct Options {
-  // From RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT, GRADWIRE_TIMEOUT, GRADWIRE_LISTEN and
-  // GRADWIRE_ADVERTISE. With none of them, a world of one.
+  // From RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT, GRADWIRE_TIMEOUT, GRADWIRE_LISTEN,
+  // GRADWIRE_ADVERTISE and GRADWIRE_TRANSPORT. With none of them, a world of one.
   static absl::StatusOr<Options> FromEnvironment();
 
   int rank = 0;
@@ -34,6 +34,8 @@ struct Options {
   std::function<absl::StatusOr<std::vector<std::string>>(const std::string& address)> exchange;
   // If set, it is polled while the ranks meet, and its error ends that.
   std::function<absl::Status()> interruption;
+  // "auto" shares memory with the ranks on this host, and "tcp" does not.
+  std::string transport = "auto";
 };
 
 // A process's connections to all the ranks of a job. Thread-safe.

@@ -1,6 +1,7 @@
 #include "common/plan/transpiler.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "common/base/fingerprint.h"
@@ -88,6 +89,19 @@ void PlaceBlocks(const TranspileOptions& options, v1::TrainerProgram& trainer) {
   }
 }
 
+// In the order of their first use. Those that no node names follow in their own order, which for a
+// framework's model is the best guess.
+std::vector<uint32_t> TurnsOf(const v1::Program& program) {
+  std::map<absl::string_view, uint32_t> by_name;
+  for (const v1::Node& node : program.nodes()) {
+    for (const std::string& input : node.inputs()) by_name.emplace(input, by_name.size() + 1);
+  }
+  std::vector<uint32_t> turns;
+  for (const v1::Parameter& parameter : program.parameters())
+    turns.push_back(by_name.emplace(parameter.name(), by_name.size() + 1).first->second);
+  return turns;
+}
+
 }  // namespace
 
 absl::StatusOr<v1::Plan> Transpile(const v1::Program& program, const TranspileOptions& options) {
@@ -106,12 +120,15 @@ absl::StatusOr<v1::Plan> Transpile(const v1::Program& program, const TranspileOp
   }
   PlaceBlocks(options, trainer);
   GW_RETURN_IF_ERROR(AddTables(program, options, trainer));
+  const std::vector<uint32_t> turns = TurnsOf(program);
   for (int i = 0; i < options.pservers; ++i) {
     v1::PserverProgram& pserver = *plan.add_pservers();
     *pserver.mutable_tensors() = trainer.tensors();
     *pserver.mutable_tables() = trainer.tables();
     pserver.set_relaxed(options.relaxed);
     pserver.set_table_memory(options.table_memory);
+    pserver.set_compression(options.compression);
+    pserver.mutable_turns()->Add(turns.begin(), turns.end());
   }
   for (const v1::Block& block : trainer.blocks()) {
     *plan.mutable_pservers(block.pserver())->add_blocks() = block;

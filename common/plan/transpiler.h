@@ -36,11 +36,11 @@ struct TranspileOptions {
   std::vector<TableOptimizer> table_optimizers;
   // For each of its parameters, likewise.
   std::vector<uint32_t> parameter_groups;
+  v1::Compression compression = v1::COMPRESSION_NONE;
 };
 
 // Cuts the program's parameters into blocks and places them. A pure function, so each trainer works
-// out the same plan. It looks only at the parameters and tables, and leaves the graph to the
-// executor.
+// out the same plan. Of the graph it reads only the order in which the parameters are used.
 absl::StatusOr<v1::Plan> Transpile(const v1::Program& program, const TranspileOptions& options);
 
 }  // namespace gradwire

@@ -62,5 +62,12 @@ TEST(TranspilerTest, RefusesWhatCannotBePlanned) {
   EXPECT_ERROR(Transpile(WithSizes({1}), {.block_bytes = 3}), "bytes, not 3");
 }
 
+TEST(TranspilerTest, TensorsTakeTheirTurnsInTheOrderOfTheirFirstUse) {
+  v1::Program program;
+  for (const char* name : {"unused", "late", "early"}) program.add_parameters()->set_name(name);
+  for (const char* name : {"early", "late", "early"}) program.add_nodes()->add_inputs(name);
+  EXPECT_THAT(Must(Transpile(program, {})).pservers(0).turns(), testing::ElementsAre(3, 2, 1));
+}
+
 }  // namespace
 }  // namespace gradwire

@@ -1,5 +1,7 @@
 #include "common/rpc/frame.h"
 
+#include "common/base/flags.h"
+
 namespace gradwire {
 namespace {
 
@@ -39,6 +41,11 @@ absl::StatusOr<uint64_t> ReadPrefix(uint64_t tag, PayloadReader& reader, std::st
 }
 
 }  // namespace
+
+absl::StatusOr<Route> ParseRoute(const std::string& transport) {
+  GW_RETURN_IF_ERROR(CheckChoice("transport", transport, {"auto", "tcp"}));
+  return transport == "tcp" ? Route::kTcp : Route::kAuto;
+}
 
 Payload EncodeFrame(const Frame& frame) {
   std::string head = frame.header;

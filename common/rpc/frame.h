@@ -11,6 +11,10 @@ namespace gradwire {
 // Names a stream within one process, and is never used twice. 0 is none.
 using StreamId = uint64_t;
 
+// As --transport. Two ends on one host share memory, unless either says kTcp.
+enum class Route { kAuto, kTcp };
+absl::StatusOr<Route> ParseRoute(const std::string& transport);
+
 inline constexpr char kTrainMethod[] = "/gradwire.v1.ParameterServer/Train";
 inline constexpr size_t kMaxHeaderBytes = 32 << 20;
 inline constexpr size_t kMaxMessageBytes = 100 << 20;
@@ -20,6 +24,8 @@ struct Frame {
   // The other fields, serialized.
   std::string header;
   Payload payload;
+  // While it is queued, it overtakes frames with later turns. None passes one whose turn is 0.
+  uint32_t turn = 0;
 
   size_t size() const { return header.size() + payload.size(); }
 };

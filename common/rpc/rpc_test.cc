@@ -1,9 +1,11 @@
+#include <fstream>
 #include <random>
 #include <thread>
 
 #include "common/base/clock.h"
 #include "common/base/testing.h"
 #include "common/rpc/endpoint.h"
+#include "common/rpc/shared_memory.h"
 #include "common/rpc/transport.h"
 #include "proto/pserver.pb.h"
 
@@ -96,6 +98,87 @@ TEST_F(TransportTest, CarriesLargeFramesInOrderThenTheStatus) {
   server.Close(far, Refused("no"));
   EXPECT_EQ(Await(client).frame.header, "\x10\x03");
   EXPECT_EQ(Await(client).status, Refused("no"));
+}
+
+int SharedMappings() {
+  int count = 0;
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);)
+    count += line.find("memfd:gradwire") != std::string::npos;
+  return count;
+}
+
+// More than the shared memory holds, to a reader that lets go of each frame and to one that does
+// not.
+TEST_F(TransportTest, SharedMemoryCarriesFramesInOrderAndEndsWithItsStream) {
+  const StreamId near = client.Connect(address);
+  const StreamId far = Await(server).stream;
+  server.Send(far, {"\x10\x01"});
+  Await(client);
+  EXPECT_EQ(SharedMappings(), 2);
+  const auto bytes = [](int i) { return std::string(i * 77'777 % 1'500'000, char(i)) + "end"; };
+  for (const bool holds : {false, true}) {
+    for (int i = 0; i < 60; ++i) client.Send(near, {"\x10\x02", From(bytes(i))});
+    std::vector<Frame> held;
+    for (int i = 0; i < 60; ++i) {
+      held.push_back(Await(server).frame);
+      EXPECT_TRUE(Join(held.back().payload) == bytes(i)) << i;
+      if (!holds) held.clear();
+    }
+    for (size_t i = 0; i < held.size(); ++i) EXPECT_TRUE(Join(held[i].payload) == bytes(i)) << i;
+  }
+  for (int i = 0; i < 60; ++i) server.Send(far, {"", From(bytes(i))});
+  server.Close(far);
+  for (int i = 0; i < 60; ++i) EXPECT_TRUE(Join(Await(client).frame.payload) == bytes(i)) << i;
+  EXPECT_EQ(Await(client).kind, Event::kClosed);
+  for (int i = 0; i < 3000 && SharedMappings() > 0; ++i) {
+    server.Next(absl::Milliseconds(5));
+    client.Next(absl::Milliseconds(5));
+  }
+  EXPECT_EQ(SharedMappings(), 0);
+}
+
+TEST_F(TransportTest, EitherEndCanInsistOnTcp) {
+  Transport plain(kTrainMethod, Route::kTcp);
+  plain.Connect(address);
+  client.Connect(Must(plain.Listen("127.0.0.1:0")));
+  for (int accepted = 0; accepted < 2;) {
+    for (Transport* side : {&plain, &server, &client})
+      accepted += side->Next(absl::Milliseconds(1)).has_value();
+  }
+  EXPECT_EQ(SharedMappings(), 0);
+}
+
+TEST_F(TransportTest, EarlierTurnsOvertakeButNeverPassAFrameWithNone) {
+  const StreamId near = client.Connect(address);
+  const uint32_t turns[] = {3, 2, 3, 1, 0, 2, 1};
+  for (char i = 0; i < 7; ++i) client.Send(near, {std::string{0x10, i}, {}, turns[int{i}]});
+  Await(server);
+  for (const char i : {3, 1, 0, 2, 4, 6, 5}) EXPECT_EQ(Await(server).frame.header[1], i);
+}
+
+TEST(SharedMemoryTest, NeedsTheSecretAndRefusesFalseTickets) {
+  const MemoryOffer offer = MemoryOffer::Make().value();
+  const std::string name = offer.text().substr(0, 32);
+  EXPECT_EQ(SharedMemory::Grant(name), nullptr);
+  EXPECT_EQ(SharedMemory::Grant(std::string(64, '0')), nullptr);
+  const auto stranger = SharedMemory::Grant(name + std::string(32, '0'));
+  EXPECT_EQ(offer.Collect(), nullptr);
+
+  const Frame large{"\x10\x01", From(std::string(100'000, 'x'))};
+  const auto server = SharedMemory::Grant(offer.text());
+  EXPECT_GT(server->Pack(large, true).value().size(), 100'000);
+  const auto client = offer.Collect();
+  const std::string ticket = Join(server->Pack(large, true).value());
+  EXPECT_LT(ticket.size(), 20);
+  for (size_t i = 3; i < 9; ++i) {
+    std::string damaged = ticket;
+    damaged[i] ^= 0x40;
+    EXPECT_ERROR(client->Unpack(From(damaged)), "shared memory that was not filled") << i;
+  }
+  EXPECT_ERROR(client->Unpack(From(ticket.substr(0, 5))), "shared memory");
+  EXPECT_EQ(Join(Must(client->Unpack(From(ticket))).payload), Join(large.payload));
+  EXPECT_ERROR(client->Unpack(From(ticket)), "shared memory that was not filled");
 }
 
 TEST_F(TransportTest, ASecondServerCannotShareThePort) {

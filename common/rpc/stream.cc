@@ -75,7 +75,8 @@ std::vector<std::pair<const char*, int>> SharedChannelArguments() {
   };
 }
 
-Stream::Stream(StreamId id, std::deque<Transport::Event>& events) : id_(id), events_(events) {}
+Stream::Stream(StreamId id, Route route, std::deque<Transport::Event>& events)
+    : id_(id), route_(route), events_(events) {}
 
 Completion Stream::Bind(void (Stream::*handler)(bool)) {
   return {id_,
@@ -114,6 +115,8 @@ void Stream::Connect(const std::string& address, grpc::CompletionQueue& queue,
   grpc::GenericStub stub(grpc::CreateCustomChannel("dns:///" + address,
                                                    grpc::InsecureChannelCredentials(), arguments));
   client_context_ = std::make_unique<grpc::ClientContext>();
+  if (route_ == Route::kAuto) offer_ = MemoryOffer::Make();
+  if (offer_) client_context_->AddMetadata(kMemoryOfferKey, offer_->text());
   client_ = stub.PrepareCall(client_context_.get(), method, &queue);
   client_->StartCall(Expect(on_started_));
 }
@@ -134,6 +137,10 @@ void Stream::OnStarted(bool ok) {
     if (method != method_) {
       return Close(absl::UnimplementedError("this server offers " + method_));
     }
+    const auto& metadata = server_context_->client_metadata();
+    if (const auto offer = metadata.find(kMemoryOfferKey);
+        offer != metadata.end() && route_ == Route::kAuto)
+      memory_ = SharedMemory::Grant({offer->second.data(), offer->second.size()});
     events_.push_back(
         {Transport::Event::kAccepted, id_,
          absl::StrReplaceAll(server_context_->peer(),
@@ -154,7 +161,14 @@ void Stream::OnRead(bool ok) {
     writes_ended_ = true;
     return client_->Finish(&client_status_, Expect(on_finished_));
   }
-  absl::StatusOr<Frame> frame = DecodeFrame(Adopt(incoming_));
+  if (offer_) memory_ = offer_->Collect();
+  offer_.reset();
+  const Payload message = Adopt(incoming_);
+  if (memory_ && SharedMemory::IsBell(message)) {
+    if (client_ || !closing_) Read();
+    return Pump();
+  }
+  absl::StatusOr<Frame> frame = memory_ ? memory_->Unpack(message) : DecodeFrame(message);
   if (!frame.ok()) Break(frame.status());
   if (health_ && frame.ok()) return AnswerHealth(*frame);
   if (!closing_) events_.push_back({Transport::Event::kFrame, id_, "", *std::move(frame)});
@@ -177,8 +191,10 @@ void Stream::AnswerHealth(const Frame& request) {
 
 void Stream::Send(const Frame& frame, size_t queue_limit) {
   if (closing_ || writes_ended_) return;
-  outgoing_.push_back(EncodeFrame(frame));
-  outgoing_bytes_ += outgoing_.back().size() + kMessageOverhead;
+  auto place = outgoing_.end();
+  while (frame.turn != 0 && place != outgoing_.begin() && place[-1].turn > frame.turn) --place;
+  outgoing_.insert(place, frame);
+  outgoing_bytes_ += frame.size() + kMessageOverhead;
   if (outgoing_bytes_ > queue_limit) {
     Discard();
     return Break(Exhausted("the peer left more than ", FormatBytes(queue_limit), " unread"));
@@ -191,12 +207,28 @@ void Stream::Discard() {
   outgoing_bytes_ = 0;
 }
 
+void Stream::Acknowledge() {
+  if (!memory_ || !memory_->Acknowledge()) return;
+  owes_bell_ = true;
+  Pump();
+}
+
+std::optional<Payload> Stream::TakeMessage() {
+  if (std::exchange(owes_bell_, false)) return SharedMemory::Bell();
+  if (outgoing_.empty()) return std::nullopt;
+  const Frame& frame = outgoing_.front();
+  // A server that is closing reads no more, so it would not hear the Bell.
+  std::optional<Payload> message = memory_ ? memory_->Pack(frame, !closing_) : EncodeFrame(frame);
+  if (!message) return std::nullopt;
+  outgoing_bytes_ -= frame.size() + kMessageOverhead;
+  outgoing_.pop_front();
+  return message;
+}
+
 void Stream::Pump() {
   if (!started_ || writing_ || writes_ended_) return;
-  if (!outgoing_.empty()) {
-    const grpc::ByteBuffer buffer = Lend(outgoing_.front());
-    outgoing_bytes_ -= outgoing_.front().size() + kMessageOverhead;
-    outgoing_.pop_front();
+  if (const std::optional<Payload> message = TakeMessage()) {
+    const grpc::ByteBuffer buffer = Lend(*message);
     writing_ = true;
     if (server_) return server_->Write(buffer, Expect(on_written_));
     return client_->Write(buffer, Expect(on_written_));

@@ -8,6 +8,7 @@
 #include <deque>
 #include <functional>
 
+#include "common/rpc/shared_memory.h"
 #include "common/rpc/transport.h"
 
 namespace gradwire {
@@ -26,7 +27,7 @@ struct Completion {
 // `idle()`, and reports what happens by appending to `events`.
 class Stream {
  public:
-  Stream(StreamId id, std::deque<Transport::Event>& events);
+  Stream(StreamId id, Route route, std::deque<Transport::Event>& events);
 
   // Begin with one of these. `on_call` runs when a client has taken the stream.
   void Accept(grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue,
@@ -37,6 +38,8 @@ class Stream {
   void Discard();
   void Close(const absl::Status& status);
   void Cancel();
+  // The owner has handled the frames that it was given.
+  void Acknowledge();
 
   bool idle() const { return pending_ == 0; }
   bool started() const { return started_; }
@@ -53,12 +56,15 @@ class Stream {
   void OnCallEnded(bool ok);
   void Read();
   void AnswerHealth(const Frame& request);
+  // The next message to write, if one can go now.
+  std::optional<Payload> TakeMessage();
   // Starts the next write, or the end of the call.
   void Pump();
   // Closes, and tells the owner.
   void Break(const absl::Status& status);
 
   const StreamId id_;
+  const Route route_;
   std::deque<Transport::Event>& events_;
 
   std::unique_ptr<grpc::GenericServerContext> server_context_;
@@ -76,8 +82,13 @@ class Stream {
   Completion on_call_ended_ = Bind(&Stream::OnCallEnded);
   int pending_ = 0;
 
+  // A client's, until the server's first message.
+  std::optional<MemoryOffer> offer_;
+  std::unique_ptr<SharedMemory> memory_;
+  bool owes_bell_ = false;
+
   grpc::ByteBuffer incoming_;
-  std::deque<Payload> outgoing_;
+  std::deque<Frame> outgoing_;
   size_t outgoing_bytes_ = 0;
   bool started_ = false;
   // A call to the health service, of which the owner hears nothing.

@@ -40,7 +40,7 @@ void ConfigureGrpc() {
 
 class Transport::Impl {
  public:
-  explicit Impl(std::string method) : method_(std::move(method)) {
+  Impl(std::string method, Route route) : method_(std::move(method)), route_(route) {
     ConfigureGrpc();
     queue_ = builder_.AddCompletionQueue();
   }
@@ -122,7 +122,7 @@ class Transport::Impl {
  private:
   Stream& Add() {
     ++last_id_;
-    return *(streams_[last_id_] = std::make_unique<Stream>(last_id_, events_));
+    return *(streams_[last_id_] = std::make_unique<Stream>(last_id_, route_, events_));
   }
 
   void Accept() {
@@ -131,13 +131,14 @@ class Transport::Impl {
 
   // Handles one completion; false if none came in time.
   bool Poll(double seconds) {
+    if (Stream* stream = Find(std::exchange(last_served_, 0))) stream->Acknowledge();
     void* tag = nullptr;
     bool ok = false;
     if (queue_->AsyncNext(&tag, &ok, After(seconds)) != grpc::CompletionQueue::GOT_EVENT) {
       return false;
     }
     const Completion& completion = *static_cast<Completion*>(tag);
-    const StreamId id = completion.stream;
+    const StreamId id = last_served_ = completion.stream;
     woken_ |= wake_after_writes && completion.is_write;
     completion.handle(ok);
     if (const Stream* stream = Find(id); stream != nullptr && stream->idle()) streams_.erase(id);
@@ -175,6 +176,7 @@ class Transport::Impl {
   }
 
   const std::string method_;
+  const Route route_;
   grpc::AsyncGenericService service_;
   grpc::ServerBuilder builder_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
@@ -182,6 +184,7 @@ class Transport::Impl {
   std::deque<Event> events_;
   std::map<StreamId, std::unique_ptr<Stream>> streams_;
   StreamId last_id_ = 0;
+  StreamId last_served_ = 0;
   double next_sweep_ = 0;
   bool stopping_ = false;
   bool woken_ = false;
@@ -192,7 +195,8 @@ class Transport::Impl {
   Completion on_alarm_{0, [this](bool) { OnAlarm(); }};
 };
 
-Transport::Transport(std::string method) : impl_(std::make_unique<Impl>(std::move(method))) {}
+Transport::Transport(std::string method, Route route)
+    : impl_(std::make_unique<Impl>(std::move(method), route)) {}
 Transport::~Transport() = default;
 
 absl::StatusOr<std::string> Transport::Listen(const std::string& address) {

@@ -27,7 +27,7 @@ class Transport {
   };
 
   // `method` is the full name of the bidirectional RPC that the streams call.
-  explicit Transport(std::string method);
+  explicit Transport(std::string method, Route route = Route::kAuto);
   // Cancels the streams that are left. Afterwards no borrowed payload is read any more.
   ~Transport();
 

@@ -53,6 +53,7 @@ absl::Status CheckProgram(const v1::Join& join, const ServerOptions& options) {
       return Invalid("tensor ", Printable(tensor.name()), " has an unknown rule");
     }
   }
+  if (!v1::Compression_IsValid(program.compression())) return Invalid("its compression is unknown");
   int64_t previous = -1;
   for (const v1::Block& block : program.blocks()) {
     if (block.id() <= std::exchange(previous, block.id())) {

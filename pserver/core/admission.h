@@ -10,6 +10,7 @@
 #include "common/checkpoint/folder.h"
 #include "common/plan/limits.h"
 #include "common/table/buckets.h"
+#include "common/trace/tracer.h"
 #include "proto/pserver.pb.h"
 
 namespace gradwire::pserver {
@@ -30,6 +31,8 @@ struct ServerOptions {
   std::optional<uint32_t> replicas;
   // As in Join.
   uint32_t copy = 0;
+  // The process's, which starts when a trainer asks. It may be null.
+  std::shared_ptr<Tracer> tracer;
 
   Place place() const {
     const uint32_t pservers = endpoints.size();

@@ -4,6 +4,7 @@
 
 #include "common/base/fingerprint.h"
 #include "common/optimizer/hyperparameters.h"
+#include "common/plan/codec.h"
 #include "common/plan/limits.h"
 
 namespace gradwire::pserver {
@@ -23,7 +24,7 @@ absl::StatusOr<std::vector<size_t>> BlockStore::Locate(const Ids& ids,
       return Invalid("block ", id, " is not on this pserver");
     }
     indices.push_back(found - blocks.begin());
-    bytes += found->size() * sizeof(float);
+    bytes += BlockCodec(program_, *found).bytes();
   }
   if (payload != nullptr && payload->size() != bytes) {
     return Invalid("its blocks take ", bytes, " bytes, but its payload has ", payload->size());
@@ -32,9 +33,9 @@ absl::StatusOr<std::vector<size_t>> BlockStore::Locate(const Ids& ids,
 }
 
 absl::StatusOr<Floats> BlockStore::Receive(size_t index, PayloadReader& reader) {
-  const size_t size = program_.blocks(index).size();
-  GW_ASSIGN_OR_RETURN(Floats values, pool_.Take(size));
-  reader.CopyTo(values.get(), size * sizeof(float));
+  const v1::Block& block = program_.blocks(index);
+  GW_ASSIGN_OR_RETURN(Floats values, pool_.Take(block.size()));
+  BlockCodec(program_, block).Decode(reader, values.get());
   return values;
 }
 
@@ -74,6 +75,12 @@ void BlockStore::EndUpdate(Task::Item& item, std::optional<uint64_t> step) {
   if (!optimized) return;
   block.slots = std::move(item.slots);
   ++block.updates;
+}
+
+Payload::Chunk BlockStore::Weights(size_t index, uint64_t step) const {
+  const Block& block = blocks_[index];
+  const Floats& values = block.step > step && block.previous ? block.previous : block.weights;
+  return BlockCodec(program_, program_.blocks(index)).Encode(values.get(), values);
 }
 
 Payload::Chunk BlockStore::ChunkOf(size_t index, const Floats& values) const {

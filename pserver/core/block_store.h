@@ -41,11 +41,8 @@ class BlockStore {
   // All of them, as they are now.
   std::vector<Page> Snapshot();
 
-  // As they were after `step`.
-  Payload::Chunk Weights(size_t index, uint64_t step) const {
-    const Block& block = blocks_[index];
-    return ChunkOf(index, block.step > step && block.previous ? block.previous : block.weights);
-  }
+  // As they were after `step`, for Values.
+  Payload::Chunk Weights(size_t index, uint64_t step) const;
   // Of the weights.
   uint64_t changes(size_t index) const { return blocks_[index].changes; }
   size_t size() const { return blocks_.size(); }

@@ -67,6 +67,7 @@ absl::Status Lane::Tally() {
     totals.set_weight(totals.weight() + commit.weight());
     totals.set_loss_sum(totals.loss_sum() + commit.loss_sum());
     totals.set_samples(totals.samples() + commit.samples());
+    totals.set_busy_seconds(std::max(totals.busy_seconds(), commit.busy_seconds()));
   }
   for (const std::optional<v1::Commit>& commit : open.commits)
     totals.set_stop(totals.stop() || commit->stop());

@@ -13,12 +13,6 @@ namespace {
 using v1::PserverMessage;
 using v1::TrainerMessage;
 
-PserverMessage DoneMessage() {
-  PserverMessage message;
-  message.mutable_done();
-  return message;
-}
-
 // An honest trainer leaves at most one step's values unread, and the answers to one Pull and to a
 // few questions.
 size_t QueueLimit(const v1::PserverProgram& program) {
@@ -189,6 +183,9 @@ absl::Status Server::HandleJoin(StreamId stream, const v1::Join& join) {
     job_ = join;
     effects_.queue_limit = QueueLimit(join.program());
   }
+  if (join.traces() && options_.tracer)
+    options_.tracer->Start(options_.trainers + options_.endpoints.size());
+  if (Traces()) effects_.queue_limit = QueueLimit(join.program()) + kMaxTraceBytes;
 
   PserverMessage message;
   v1::Welcome& welcome = *message.mutable_welcome();
@@ -201,7 +198,7 @@ absl::Status Server::HandleJoin(StreamId stream, const v1::Join& join) {
     for (Roster::Seat& each : roster_.seats()) Send(each, Heartbeat());
   }
   if (done_at_) {
-    Send(seat, Seal(DoneMessage()));
+    SendDone(join.trainer());
   } else if (started_ && seat.standing == Roster::Seat::kMember) {
     SendStarted(seat);
   } else if (!round_ && !seating.fresh) {
@@ -242,6 +239,7 @@ absl::Status Server::HandleStep(uint32_t trainer, const TrainerMessage& message,
         return shard_->Answer(trainer, question, payload);
       return saver_ ? saver_->Ask(trainer, question) : Invalid("the job has no checkpoints");
     default:
+      if (Traces()) options_.tracer->Import(payload);
       GW_RETURN_IF_ERROR(HandleFinish(trainer, step));
   }
   if (const absl::Status status = CheckNobodyGoesOn(); !status.ok()) Fail(status);
@@ -267,7 +265,14 @@ void Server::End() {
         "the job finished after " + Count(shard_->steps_done(), "step") +
         (job_.program().tables().empty() ? "" : ", with " + shard_->rows().Describe() + " here"));
   }
-  for (Roster::Seat& seat : roster_.seats()) Send(seat, Seal(DoneMessage()));
+  for (uint32_t trainer = 0; trainer < options_.trainers; ++trainer) SendDone(trainer);
+}
+
+void Server::SendDone(uint32_t trainer) {
+  PserverMessage message;
+  message.mutable_done();
+  Send(roster_.seats()[trainer],
+       Seal(message, trainer == 0 && Traces() ? options_.tracer->Export() : Payload()));
 }
 
 absl::Status Server::CheckNobodyGoesOn() {
@@ -347,7 +352,10 @@ void Server::Forward(Shard::Output output) {
   if (effects_.exit) return;
   if (!output.failure.ok()) return Fail(output.failure);
   for (Shard::Message& message : output.messages) {
-    const Frame frame = Seal(std::move(message.header), std::move(message.payload));
+    // The totals stay behind the step's blocks.
+    const uint32_t turn = message.header.values().has_totals() ? 0 : message.turn;
+    Frame frame = Seal(std::move(message.header), std::move(message.payload));
+    frame.turn = turn;
     for (uint32_t i = message.to.value_or(0);
          started_ && i <= message.to.value_or(options_.trainers - 1); ++i) {
       if (Roster::Seat& seat = roster_.seats()[i]; seat.standing == Roster::Seat::kMember)

@@ -58,6 +58,8 @@ class Server {
   void SendRoll(Roster::Seat& seat);
 
   void End();
+  void SendDone(uint32_t trainer);
+  bool Traces() const { return options_.tracer && options_.tracer->started(); }
   void Leave(const absl::Status& outcome, const std::string& why);
   void Forward(Shard::Output output);
   // A trainer that has finished would keep one that goes on waiting for ever.

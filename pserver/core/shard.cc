@@ -7,6 +7,7 @@
 
 #include "common/base/report.h"
 #include "common/optimizer/hyperparameters.h"
+#include "common/plan/codec.h"
 #include "common/plan/limits.h"
 #include "common/plan/page.h"
 
@@ -70,7 +71,7 @@ absl::Status Shard::Push(uint32_t trainer, uint64_t step, const v1::Push& push,
     Lane::Block& block = lane.blocks[indices[i]];
     Lane::Contribution& contribution = block.contributions[trainer - lane.first];
     if (block.sealed || (contribution.values && contribution.revision >= push.revisions(i))) {
-      reader.Skip(program_.blocks(indices[i]).size() * sizeof(float));
+      reader.Skip(BlockCodec(program_, program_.blocks(indices[i])).bytes());
       continue;
     }
     GW_ASSIGN_OR_RETURN(contribution.values, blocks_.Receive(indices[i], reader));
@@ -408,6 +409,7 @@ void Shard::SendValues(std::optional<uint32_t> to, uint64_t step, size_t index) 
   Message& message = output_.messages.back();
   message.header.mutable_values()->add_blocks(program_.blocks(index).id());
   message.payload.Append(blocks_.Weights(index, step));
+  message.turn = TurnWith(message.turn, program_, program_.blocks(index));
 }
 
 void Shard::SendNorms(std::optional<uint32_t> to, const Lane::Step& step) {

@@ -26,6 +26,8 @@ class Shard {
     Payload payload;
     // Otherwise it is for every trainer.
     std::optional<uint32_t> to;
+    // As in Frame.
+    uint32_t turn = 0;
   };
 
   struct Output {

@@ -85,6 +85,7 @@ absl::Status Resolve(Flags& flags) {
   server.replicas = flags.replicas;
   if (!flags.checkpoint_dir.empty()) server.checkpoints.emplace(RealDisk(), flags.checkpoint_dir);
   server.boot_id = RandomId();
+  server.tracer = std::make_shared<Tracer>(absl::StrCat("pserver ", server.index));
   server.memory_bytes = UsableMemoryBytes();
   if (AllLoopback(server.endpoints)) server.memory_sharers = server.endpoints.size();
   return CheckRange("threads", *flags.threads, 1, 1024);

@@ -3,7 +3,7 @@
 namespace gradwire::pserver {
 
 Service::Service(ServerOptions options, int threads, std::function<void(const std::string&)> log)
-    : log_(std::move(log)), server_(std::move(options), clock_.Now()) {
+    : log_(std::move(log)), tracer_(options.tracer), server_(std::move(options), clock_.Now()) {
   if (threads > 1) pool_.emplace(threads);
 }
 
@@ -35,11 +35,20 @@ void Service::Dispatch(const Transport::Event& event) {
   switch (event.kind) {
     case Transport::Event::kAccepted:
       return Apply(server_.Accepted(now, event.stream, event.peer));
-    case Transport::Event::kFrame:
+    case Transport::Event::kFrame: {
+      const Tracer::Span span(tracer_.get(), "receive");
       return Apply(server_.Received(now, event.stream, event.frame));
+    }
     case Transport::Event::kClosed:
       return Apply(server_.Closed(now, event.stream, event.status));
   }
+}
+
+void Service::RunTask(Task& task) const {
+  const Tracer::Span span(tracer_.get(), task.kind == Task::kWrite    ? "checkpoint"
+                                         : task.kind == Task::kUpdate ? "update"
+                                                                      : "norm");
+  task.Run();
 }
 
 void Service::CollectTasks() {
@@ -51,9 +60,10 @@ void Service::CollectTasks() {
   if (!waiting_.empty()) {
     done.push_back(std::move(waiting_.front()));
     waiting_.pop_front();
-    done.back().Run();
+    RunTask(done.back());
   }
   for (Task& task : done) {
+    const Tracer::Span span(tracer_.get(), "send");
     if (!outcome_) Apply(server_.TaskDone(clock_.Now(), std::move(task)));
   }
 }
@@ -72,7 +82,7 @@ void Service::Apply(Effects effects) {
       continue;
     }
     pool->Schedule([this, task = std::move(task)]() mutable {
-      task.Run();
+      RunTask(task);
       {
         MutexLock lock(mutex_);
         done_.push_back(std::move(task));

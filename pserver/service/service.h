@@ -33,8 +33,11 @@ class Service {
   void Dispatch(const Transport::Event& event);
   // Hands back the tasks that are done. With one thread, it runs one first.
   void CollectTasks();
+  // On any thread.
+  void RunTask(Task& task) const;
 
   const std::function<void(const std::string&)> log_;
+  const std::shared_ptr<Tracer> tracer_;
   AwakeClock clock_;
   Host server_;
   Transport transport_{kTrainMethod};

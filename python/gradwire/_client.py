@@ -50,8 +50,9 @@ class Client:
         mode: str = "sync",
         staleness: int | None = None,
         seed: int = 0,
+        compression: str | None = None,
     ) -> None:
-        job = describe(mode, staleness, seed)
+        job = describe(mode, staleness, seed, compression)
         self._tables = dict(sorted((tables or {}).items()))
         if both := tensors.keys() & self._tables.keys():
             raise ValueError(f"{min(both)!r} is both a tensor and a table")

@@ -17,14 +17,18 @@ _MODES = ["sync", "async", "ssp"]
 _AWAITED = ["GRADWIRE_COMPARE_DIR", "GRADWIRE_CHECKPOINT_DIR"]
 
 
-def describe(mode: str, staleness: int | None, seed: int, threads: int = 1) -> _native.Description:
+def describe(
+    mode: str, staleness: int | None, seed: int, compression: str | None, threads: int = 1
+) -> _native.Description:
     """A job with no tensors yet, in the cluster that the launcher's variables describe."""
     if mode not in _MODES:
         raise ValueError(f"mode must be sync, async or ssp, not {mode!r}")
     if staleness is not None and (mode != "ssp" or staleness < 0):
         raise ValueError("staleness is for the mode ssp, and cannot be negative")
+    if compression not in (None, "none", "fp16", "bf16"):
+        raise ValueError(f"compression must be none, fp16 or bf16, not {compression!r}")
     bound = 1 if staleness is None else staleness
-    return _native.Description(_MODES.index(mode), bound, seed % 2**64, threads)
+    return _native.Description(_MODES.index(mode), bound, seed % 2**64, threads, compression)
 
 
 class Connection:

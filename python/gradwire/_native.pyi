@@ -69,7 +69,10 @@ class Description:
     world_size: int
     endpoints: list[str]
     sync: bool
-    def __init__(self, mode: int, staleness: int, seed: int, threads: int, /) -> None: ...
+    compresses: bool
+    def __init__(
+        self, mode: int, staleness: int, seed: int, threads: int, compression: str | None, /
+    ) -> None: ...
     def add_tensor(self, name: str, values: _RawSpan, group: int, text: str, /) -> None: ...
     def add_table(
         self, name: str, text: str, group: int, ids: _RawSpan, rows: _RawSpan, /

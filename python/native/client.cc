@@ -163,8 +163,10 @@ void WriteRows(Self& self, const std::string& text, RawSpan ids, RawSpan ages, R
 void BindDescription(py::module_& module) {
   using D = Description;
   py::class_<D>(module, "Description")
-      .def(py::init([](int mode, uint64_t staleness, uint64_t seed, int threads) {
+      .def(py::init([](int mode, uint64_t staleness, uint64_t seed, int threads,
+                       const std::optional<std::string>& compression) {
         D made;
+        made.options.compression = compression.value_or(made.options.compression);
         made.options.mode = static_cast<ClientOptions::Mode>(mode);
         made.options.staleness = staleness;
         made.options.seed = seed;
@@ -176,6 +178,8 @@ void BindDescription(py::module_& module) {
       .def_property_readonly("endpoints", [](const D& d) { return d.options.endpoints; })
       .def_property_readonly("sync",
                              [](const D& d) { return d.options.mode == ClientOptions::kSync; })
+      .def_property_readonly("compresses",
+                             [](const D& d) { return d.options.compression != "none"; })
       .def("add_tensor", &D::AddTensor)
       .def("add_table", &D::AddTable)
       .def("add_setting", &D::AddSetting);

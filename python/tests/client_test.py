@@ -1,5 +1,6 @@
 """`gradwire.Client` and its C++ counterpart, across real processes."""
 
+import json
 import re
 import signal
 import sys
@@ -215,3 +216,37 @@ def test_the_examples_learn(scripts):
         scripts.cluster.launch(2, 2, "--", "fit_line").expect(0).out.count("y = 3.000 x -1.000")
         == 2
     )
+
+
+COMPRESSED = """
+import gradwire, gradwire.torch as gw, torch
+start, gradient = np.float32([1 + 2**-12, 3]), np.float32([2**-10 + 2**-20, 0])
+if {torch}:
+    model = torch.nn.ParameterDict({{"w": torch.tensor(start)}})
+    job = gw.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=1), model)
+    read = model["w"].tolist
+else:
+    job = gradwire.Client({{"w": start}}, gradwire.SGD(1))
+    read = lambda: job.pull("w").tolist()
+with job:
+    assert read() == [1, 3]
+    if {torch}:
+        (model["w"] @ torch.tensor(gradient)).backward()
+        job.step()
+    else:
+        job.push("w", gradient)
+        job.wait()
+    assert read() == [1, 3]
+assert read() == [1 + 2**-12 - 2**-10, 3]
+"""
+
+
+@pytest.mark.parametrize("use_torch", [False, True])
+def test_a_script_is_compressed_and_traced_and_ends_with_exact_weights(
+    scripts, tmp_path, use_torch
+):
+    command = scripts.write(COMPRESSED.format(torch=use_torch))
+    flags = ["--compression=bf16", "--trace=t.json", "--", *command]
+    scripts.cluster.launch(2, 2, *flags, env=scripts.env).expect(0, "a step took")
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert len({event["pid"] for event in events if event["name"] == "communication"}) == 2

@@ -9,6 +9,8 @@ import pytest
 from tests.processes.harness import MLP
 
 JOB = [*MLP, "--steps=20", "--momentum=0.9", "--clip_norm=0.5", "--timeout=4s"]
+# Shared memory would go around the proxy.
+JOB += ["--transport=tcp"]
 
 
 class Proxy:

@@ -83,6 +83,13 @@ def test_kills_change_no_byte(cluster, tmp_path, seed, model, recovery, victims)
     assert (tmp_path / "m.safetensors").read_bytes() == undisturbed(cluster, *flags)
 
 
+def test_with_compression_kills_change_no_byte_either(cluster, tmp_path):
+    flags = [*JOBS["batch_norm"], "--steps=150", "--compression=fp16", "--block_bytes=1000000"]
+    job = cluster.launch(2, 2, *flags, *SUPERVISED, *OUTPUT, *CHECKPOINTS)
+    kill_at_random(cluster, job, 0, 150, TRAINERS + PSERVERS, kills=6)
+    assert (tmp_path / "m.safetensors").read_bytes() == undisturbed(cluster, *flags)
+
+
 def test_a_pserver_with_no_checkpoint_costs_the_steps_and_no_byte(cluster, tmp_path):
     flags = [*JOB, "--steps=1500"]
     job = cluster.launch(2, 2, *flags, *SUPERVISED, *OUTPUT)

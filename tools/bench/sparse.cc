@@ -139,8 +139,7 @@ absl::Status AddTableFigures(const SparseBench& bench, const Recipe& recipe, Par
 
 absl::StatusOr<Figures> RunSparseBench(const SparseBench& bench, const Timing& timing,
                                        const SessionOptions& cluster,
-                                       const collective::Group& world,
-                                       const std::function<void(Figures&)>& memory) {
+                                       const collective::Group& world) {
   v1::Program program;
   v1::Table& table = *program.add_tables();
   table.set_name("table");
@@ -168,7 +167,6 @@ absl::StatusOr<Figures> RunSparseBench(const SparseBench& bench, const Timing& t
     std::sort(fill.begin(), fill.end());
     figures["fill_median_ms"] = Rounded(fill[fill.size() / 2]);
     figures["fill_max_ms"] = Rounded(fill.back());
-    memory(figures);
   }
   GW_RETURN_IF_ERROR(store->Finish());
   return figures;

@@ -19,11 +19,9 @@ struct SparseBench {
 
 // Fills a table by training on each id once. Then each step deduplicates a batch of ids, pulls
 // their rows, spreads them over the batch, and pushes the merged gradient of half their sum of
-// squares. `memory` is called on rank 0 while the pservers still have the table, to add their
-// figures.
+// squares.
 absl::StatusOr<Figures> RunSparseBench(const SparseBench& bench, const Timing& timing,
                                        const SessionOptions& cluster,
-                                       const collective::Group& world,
-                                       const std::function<void(Figures&)>& memory);
+                                       const collective::Group& world);
 
 }  // namespace gradwire

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ctime>
 #include <fstream>
 
 #include "common/base/clock.h"
@@ -21,6 +22,23 @@ int64_t NumberAfter(const std::string& word, const std::string& path) {
 }
 
 int64_t LoopbackBytes() { return NumberAfter("lo:", "/proc/net/dev"); }
+
+// Of a process, or of "self".
+int64_t PeakMemoryMib(const std::string& pid) {
+  return NumberAfter("VmHWM:", "/proc/" + pid + "/status") / 1024;
+}
+
+// Of all their threads.
+double ProcessorSeconds(const std::vector<std::string>& pids) {
+  double seconds = 0;
+  for (const std::string& pid : pids) {
+    clockid_t clock = 0;
+    timespec used{};
+    if (clock_getcpuclockid(std::atoi(pid.c_str()), &clock) == 0) clock_gettime(clock, &used);
+    seconds += used.tv_sec + 1e-9 * used.tv_nsec;
+  }
+  return seconds;
+}
 
 double Quantile(const std::vector<double>& sorted, double fraction) {
   const double position = fraction * (sorted.size() - 1);
@@ -62,10 +80,6 @@ Figures Summarize(const std::string& workload, int steps, const collective::Arra
 
 double Rounded(double value) { return std::round(value * 1e4) / 1e4; }
 
-int64_t PeakMemoryMib(const std::string& pid) {
-  return NumberAfter("VmHWM:", "/proc/" + pid + "/status") / 1024;
-}
-
 absl::StatusOr<Figures> TimeSteps(const std::string& workload, const Timing& timing,
                                   const collective::Group& world,
                                   const std::function<absl::Status(int)>& step) {
@@ -75,6 +89,7 @@ absl::StatusOr<Figures> TimeSteps(const std::string& workload, const Timing& tim
   for (int i = 0; i < timing.warmup; ++i) GW_RETURN_IF_ERROR(step(next++));
 
   const int64_t loopback_before = LoopbackBytes();
+  const double processor_before = ProcessorSeconds(timing.pservers);
   GW_RETURN_IF_ERROR(world.Barrier().Wait().status());
   std::vector<double> row = {0, MonotonicSeconds()};
   for (int i = 0; i < timing.steps; ++i) {
@@ -83,13 +98,18 @@ absl::StatusOr<Figures> TimeSteps(const std::string& workload, const Timing& tim
   }
   GW_RETURN_IF_ERROR(world.Barrier().Wait().status());
   const int64_t loopback_bytes = LoopbackBytes() - loopback_before;
+  const double processor = ProcessorSeconds(timing.pservers) - processor_before;
 
   row[0] = PeakMemoryMib("self");
   GW_ASSIGN_OR_RETURN(
       const collective::Result all,
       world.Gather({collective::DType::kFloat64, {1, timing.steps + 2}, row.data()}, 0).Wait());
   if (world.rank() != 0) return Figures();
-  return Summarize(workload, timing.steps, all.array, first_step, loopback_bytes);
+  Figures figures = Summarize(workload, timing.steps, all.array, first_step, loopback_bytes);
+  for (size_t i = 0; i < timing.pservers.size(); ++i)
+    figures["peak_rss_mib"][absl::StrCat("server", i)] = PeakMemoryMib(timing.pservers[i]);
+  if (!timing.pservers.empty()) figures["server_cpu_ms"] = Rounded(1e3 * processor / timing.steps);
+  return figures;
 }
 
 }  // namespace gradwire

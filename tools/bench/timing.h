@@ -18,6 +18,8 @@ struct Timing {
   int warmup = 3;
   // When the ranks were launched, in MonotonicSeconds.
   double launched = 0;
+  // The pservers' process ids, if they are known.
+  std::vector<std::string> pservers;
 };
 
 // Calls `step` with 0, 1, 2 and so on, and all ranks enter the timed ones together. Rank 0 gets the
@@ -28,8 +30,5 @@ absl::StatusOr<Figures> TimeSteps(const std::string& workload, const Timing& tim
 
 // To four places.
 double Rounded(double value);
-
-// Of a process, or of "self".
-int64_t PeakMemoryMib(const std::string& pid);
 
 }  // namespace gradwire

@@ -10,6 +10,7 @@
 #include "common/base/report.h"
 #include "common/rpc/transport.h"
 #include "tools/bench/all_reduce.h"
+#include "tools/bench/dense.h"
 #include "tools/bench/sparse.h"
 #include "tools/cli/commands.h"
 #include "tools/launch/launcher.h"
@@ -20,13 +21,13 @@ namespace gradwire {
 namespace {
 
 constexpr char kProgram[] = "gradwire bench";
-constexpr char kUsage[] = R"(Usage: gradwire bench all_reduce|sparse [FLAGS]
+constexpr char kUsage[] = R"(Usage: gradwire bench dense|sparse|all_reduce [FLAGS]
 
-Starts processes on this machine, times their steps, and prints one line of JSON. all_reduce sums a
-float32 array in place. sparse fills a table, and then pulls and updates the rows of batches of ids.)";
+Starts processes on this machine, times their steps, and prints one line of JSON. dense pushes a
+gradient and gets the new weights. sparse fills a table, and then pulls and updates the rows of
+batches of ids. all_reduce sums a float32 array in place.)";
 // Set for the ranks, which are this same command: when they were launched, and the run's folder.
 constexpr char kLaunched[] = "GRADWIRE_BENCH_LAUNCHED", kFolder[] = "GRADWIRE_BENCH_FOLDER";
-constexpr char kAllReduceSection[] = "Flags of all_reduce", kSparseSection[] = "Flags of sparse";
 
 struct Bench {
   void AddTo(FlagSet& flags) {
@@ -34,26 +35,30 @@ struct Bench {
     flags.Add("trainers", &launch.trainers, "The same as --workers.");
     flags.Add("steps", &timing.steps, "Timed steps.");
     flags.Add("warmup", &timing.warmup, "Untimed steps after the first.");
-    flags.Add("transport", &transport, "auto or tcp; both mean gRPC over TCP.");
-    flags.BeginSection(kAllReduceSection);
+    flags.Add("transport", &transport, "tcp, or auto to share memory.");
+    flags.BeginSection("Flags of dense and all_reduce");
     flags.Add("size", &size,
               "Of the array, in bytes or with KB, MB or GB, which are powers of 1024.");
-    flags.BeginSection(kSparseSection);
+    flags.BeginSection("Flags of dense and sparse");
     flags.Add("pservers", &launch.pservers, "The number of pservers.");
+    flags.Add("mode", &mode, "async or sync. [sync for dense, async for sparse]");
+    flags.BeginSection("Flags of dense");
+    flags.Add("compression", &dense.compression, "none, fp16 or bf16.");
+    flags.BeginSection("Flags of sparse");
     flags.Add("rows", &sparse.rows, "Of the table.");
     flags.Add("width", &sparse.width, "Of a row.");
     flags.Add("ids", &sparse.ids, "In each trainer's batch.");
     flags.Add("zipf", &sparse.zipf, "The exponent of the ids' distribution; 0 makes it uniform.");
     flags.Add("optimizer", &sparse.job.optimizer, "sgd, adagrad, adam or ftrl.");
-    flags.Add("mode", &sparse.job.mode, "async or sync.");
   }
 
   absl::Status Resolve(const FlagSet& flags) {
-    if (workload != "all_reduce" && workload != "sparse") {
-      return Invalid("the workload must be all_reduce or sparse");
+    if (workload != "dense" && workload != "sparse" && workload != "all_reduce") {
+      return Invalid("the workload must be dense, sparse or all_reduce");
     }
     for (const FlagSet::Given& flag : flags.given()) {
-      if (flag.section != (workload == "sparse" ? kAllReduceSection : kSparseSection)) continue;
+      if (!absl::StartsWith(flag.section, "Flags of ") || absl::StrContains(flag.section, workload))
+        continue;
       return Invalid("--", flag.name, " is not for ", workload);
     }
     GW_ASSIGN_OR_RETURN(bytes, ParseBytes("size", size, sizeof(float)));
@@ -67,9 +72,13 @@ struct Bench {
     if (sparse.zipf != 0 && !(sparse.zipf > 1 && sparse.zipf <= 10)) {
       return Invalid("--zipf must be 0, or above 1 and at most 10");
     }
-    GW_RETURN_IF_ERROR(CheckChoice("transport", transport, {"auto", "tcp"}));
-    GW_RETURN_IF_ERROR(CheckChoice("mode", sparse.job.mode, {"async", "sync"}));
-    if (workload != "sparse") launch.pservers = 0;
+    GW_ASSIGN_OR_RETURN(route, ParseRoute(transport));
+    GW_RETURN_IF_ERROR(ParseCompression(dense.compression).status());
+    if (flags.Has("mode")) {
+      GW_RETURN_IF_ERROR(CheckChoice("mode", mode, {"async", "sync"}));
+      dense.mode = sparse.job.mode = mode;
+    }
+    if (workload == "all_reduce") launch.pservers = 0;
     return ValidateRecipe(sparse.job);
   }
 
@@ -78,37 +87,42 @@ struct Bench {
       .pservers = 2, .trainers = 2, .command = {"/proc/self/exe", "bench"}, .quiet = true};
   Timing timing;
   std::string transport = "tcp";
+  Route route = Route::kTcp;
+  std::string mode;
   std::string size = "1MB";
   int64_t bytes = 0;
+  JobOptions dense;
   SparseBench sparse;
 };
 
-absl::StatusOr<Figures> RunSparse(const Bench& bench, const collective::Group& world) {
+absl::StatusOr<Figures> RunWithPservers(const Bench& bench, const collective::Group& world) {
   std::optional<std::vector<std::string>> endpoints;
-  std::optional<std::string> folder;
   GW_RETURN_IF_ERROR(ReadVariable(env::kEndpoints, endpoints));
-  GW_RETURN_IF_ERROR(ReadVariable(kFolder, folder));
-  if (!endpoints || !folder) return Invalid(kLaunched, " is for the benchmark's own processes");
-  const SessionOptions cluster{*endpoints, uint32_t(world.rank()), uint32_t(world.size()),
-                               RandomId()};
-  return RunSparseBench(bench.sparse, bench.timing, cluster, world, [&](Figures& figures) {
-    for (int i = 0; i < bench.launch.pservers; ++i) {
-      std::string pid = ReadFile(absl::StrCat(*folder, "/pserver-", i, ".pid")).value_or("");
-      absl::StripAsciiWhitespace(&pid);
-      figures["peak_rss_mib"][absl::StrCat("server", i)] = PeakMemoryMib(pid);
-    }
-  });
+  if (!endpoints) return Invalid(kLaunched, " is for the benchmark's own processes");
+  SessionOptions cluster{*endpoints, uint32_t(world.rank()), uint32_t(world.size()), RandomId()};
+  cluster.route = bench.route;
+  Timing timing = bench.timing;
+  const char* folder = std::getenv(kFolder);
+  for (size_t i = 0; folder != nullptr && i < endpoints->size(); ++i) {
+    GW_ASSIGN_OR_RETURN(const std::string pid,
+                        ReadFile(absl::StrCat(folder, "/pserver-", i, ".pid")));
+    timing.pservers.emplace_back(absl::StripAsciiWhitespace(pid));
+  }
+  return bench.workload == "sparse"
+             ? RunSparseBench(bench.sparse, timing, cluster, world)
+             : RunDenseBench(bench.bytes, bench.dense, timing, cluster, world);
 }
 
 absl::Status RunRank(const Bench& bench) {
   TuneAllocatorForStreams();
-  GW_ASSIGN_OR_RETURN(const auto options, collective::Options::FromEnvironment());
+  GW_ASSIGN_OR_RETURN(auto options, collective::Options::FromEnvironment());
+  options.transport = bench.transport;
   GW_ASSIGN_OR_RETURN(const auto communicator, collective::Communicator::Connect(options));
   const collective::Group& world = communicator->world();
   GW_ASSIGN_OR_RETURN(const Figures figures,
-                      bench.workload == "sparse"
-                          ? RunSparse(bench, world)
-                          : RunAllReduceBench(bench.bytes, bench.timing, world));
+                      bench.workload == "all_reduce"
+                          ? RunAllReduceBench(bench.bytes, bench.timing, world)
+                          : RunWithPservers(bench, world));
   if (world.rank() == 0) Print(figures.dump());
   return absl::OkStatus();
 }

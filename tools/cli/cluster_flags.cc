@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 
 #include "common/base/environment.h"
 #include "common/base/machine.h"
@@ -52,10 +53,15 @@ absl::Status ClusterFlags::Resolve(const FlagSet& flags, absl::string_view allow
   GW_RETURN_IF_ERROR(ResolveRecovery());
   const bool own_command = !launch.command.empty();
   if (!own_command) launch.command = {SiblingProgram("gradwire-trainer")};
+  // These reach any command.
+  const std::map<std::string, const char*> variables = {
+      {"transport", env::kTransport}, {"compression", env::kCompression}, {"trace", env::kTrace}};
   for (const FlagSet::Given& flag : flags.given()) {
     if (flag.section != kJobSection) continue;
     if (!own_command) {
       launch.command.push_back(absl::StrCat("--", flag.name, "=", flag.value));
+    } else if (variables.contains(flag.name)) {
+      launch.environment[variables.at(flag.name)] = flag.value;
     } else if (flag.name != allowed_job_flag) {
       return Invalid("--", flag.name,
                      " is a job flag; put it after the command, among its arguments");

@@ -13,7 +13,7 @@ constexpr char kUsage[] = R"(Usage: gradwire COMMAND [FLAGS]
   predict    Write a saved model's outputs
   export     Write a model file from a checkpoint
   plan       Show how a model is cut into blocks, and which pserver holds each
-  bench      Measure the speed of a collective
+  bench      Measure the speed of dense rounds, tables or all_reduce
 
 `gradwire COMMAND --help` lists a command's flags.)";
 

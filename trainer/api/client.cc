@@ -20,14 +20,18 @@ absl::StatusOr<ClientOptions> ClientOptions::FromEnvironment() {
   if (size.value_or(1) > 1 && !rank) return Invalid(env::kWorldSize, " needs ", env::kRank);
   RecoveryOptions recovery;
   GW_RETURN_IF_ERROR(recovery.ReadEnvironment());
-  return ClientOptions{.endpoints = endpoints.value_or(std::vector<std::string>()),
-                       .trainer = rank.value_or(0),
-                       .trainers = size.value_or(1),
-                       .timeout = timeout.value_or(kDefaultTimeout),
-                       .checkpoint_dir = recovery.checkpoint_dir,
-                       .checkpoint_every = recovery.checkpoint_every,
-                       .continue_from = recovery.continue_from,
-                       .replicas = recovery.replicas};
+  ClientOptions options{.endpoints = endpoints.value_or(std::vector<std::string>()),
+                        .trainer = rank.value_or(0),
+                        .trainers = size.value_or(1),
+                        .timeout = timeout.value_or(kDefaultTimeout),
+                        .checkpoint_dir = recovery.checkpoint_dir,
+                        .checkpoint_every = recovery.checkpoint_every,
+                        .continue_from = recovery.continue_from,
+                        .replicas = recovery.replicas};
+  ReadText(env::kTransport, options.transport);
+  ReadText(env::kCompression, options.compression);
+  ReadText(env::kTrace, options.trace);
+  return options;
 }
 
 Client::Client(std::unique_ptr<ClientCore> core) : core_(std::move(core)) {}

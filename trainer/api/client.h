@@ -20,7 +20,7 @@ class ClientCore;
 struct ClientOptions {
   enum Mode { kSync, kAsync, kSsp };
 
-  // With the cluster and the checkpoints that the launcher's variables describe.
+  // With all that the launcher's variables describe.
   static absl::StatusOr<ClientOptions> FromEnvironment();
 
   // With none, the updates are applied in this process.
@@ -46,6 +46,10 @@ struct ClientOptions {
   std::optional<int64_t> checkpoint_every;
   std::optional<std::string> continue_from;
   std::optional<int> replicas;
+  // Likewise. With a trace, trainer 0 also logs where its steps' time has gone.
+  std::string transport = "auto";
+  std::string compression = "none";
+  std::string trace;
 };
 
 // What is trained. Each `group` is an index into the hyperparameters' optimizers.
@@ -111,7 +115,8 @@ class Client {
   // tensors are then up to date.
   absl::Status CatchUp();
 
-  // Returns once every trainer has finished. In sync mode it sits out their further steps.
+  // Returns once every trainer has finished. In sync mode it sits out their further steps. With a
+  // compression, only now do the tensors get their exact values.
   absl::Status Finish();
   // Fails the job, and tells the others why.
   void Abort(const std::string& reason);

@@ -15,6 +15,7 @@
 #include "common/table/table_set.h"
 #include "trainer/client/local_store.h"
 #include "trainer/client/remote_store.h"
+#include "trainer/client/whole_state.h"
 
 namespace gradwire {
 namespace {
@@ -59,6 +60,8 @@ absl::StatusOr<v1::Plan> PlanOf(const ClientOptions& options, const ClientModel&
       .block_bytes = options.block_bytes,
       .seed = options.seed,
       .relaxed = options.mode != ClientOptions::kSync && !options.endpoints.empty()};
+  GW_ASSIGN_OR_RETURN(const v1::Compression compression, ParseCompression(options.compression));
+  if (!options.endpoints.empty()) transpile.compression = compression;
   v1::Program program;
   for (const ClientModel::Tensor& tensor : model.tensors) {
     GW_RETURN_IF_ERROR(check_group(tensor.name, tensor.group));
@@ -89,13 +92,16 @@ absl::StatusOr<v1::Plan> PlanOf(const ClientOptions& options, const ClientModel&
 
 }  // namespace
 
-ClientCore::ClientCore(const ClientOptions& options, ClientModel model, v1::Plan plan)
+ClientCore::ClientCore(const ClientOptions& options, ClientModel model, v1::Plan plan,
+                       TraceFile trace)
     : model_(std::move(model)),
       recovery_(RecoveryOf(options)),
       contents_{std::move(plan)},
       local_(options.endpoints.empty()),
       first_(options.trainer == 0),
       staleness_(options.mode == ClientOptions::kSsp ? options.staleness : UINT64_MAX),
+      trace_(std::move(trace)),
+      split_(trace_.tracer().get()),
       pushed_(model_.tensors.size()),
       changed_(model_.tensors.size()),
       tables_(model_.tables.size()) {}
@@ -105,7 +111,12 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(const ClientOpti
                                                                 Details details) {
   GW_RETURN_IF_ERROR(Validate(options));
   GW_ASSIGN_OR_RETURN(v1::Plan plan, PlanOf(options, model, details));
-  std::unique_ptr<ClientCore> self(new ClientCore(options, std::move(model), std::move(plan)));
+  GW_ASSIGN_OR_RETURN(const Route route, ParseRoute(options.transport));
+  GW_ASSIGN_OR_RETURN(
+      const TraceFile trace,
+      TraceFile::Open(options.trace, options.trainer, options.trainers + options.endpoints.size()));
+  std::unique_ptr<ClientCore> self(
+      new ClientCore(options, std::move(model), std::move(plan), trace));
   StoreContents& contents = self->contents_;
   for (const ClientModel::Tensor& tensor : self->model_.tensors)
     contents.tensors.push_back(tensor.values.data());
@@ -119,11 +130,14 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(const ClientOpti
   std::vector<v1::Setting>& settings = details.settings;
   settings.push_back(MakeSetting(
       "the staleness", options.mode == ClientOptions::kSsp ? absl::StrCat(options.staleness) : ""));
+  settings.push_back(MakeSetting("the compression", options.compression));
   self->recovery_.AddSettings(settings);
   const uint32_t trainer = options.trainer, trainers = options.trainers;
   SessionOptions session{
       options.endpoints, trainer,  trainers,        RandomId(),
       options.timeout,   settings, details.address, uint32_t(options.replicas.value_or(1))};
+  session.route = route;
+  session.tracer = trace.tracer();
   self->store_ = self->local_ ? NewLocalStore(contents, options.threads)
                               : NewRemoteStore(std::move(session), contents, options.interruption);
   GW_RETURN_IF_ERROR(self->store_->Start());
@@ -133,6 +147,7 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(const ClientOpti
   self->totals_.set_complete_steps(self->steps_);
   self->checkpointer_ = std::make_unique<Checkpointer>(
       Checkpointer::Parts{*self->store_, contents, self->recovery_, trainer, trainers});
+  self->phase_.emplace(self->split_, TimeSplit::kCompute, "program", self->steps_ + 1);
   return self;
 }
 
@@ -192,6 +207,8 @@ absl::Status ClientCore::Push(size_t tensor, absl::Span<const float> gradient) {
 absl::Status ClientCore::PullRows(size_t table, absl::Span<const uint64_t> ids,
                                   absl::Span<float> values, bool training) {
   GW_RETURN_IF_ERROR(CheckRows(table, ids.size(), values.size()));
+  const TimeSplit::Scope scope(split_, local_ ? TimeSplit::kCompute : TimeSplit::kCommunication,
+                               "rows", steps_ + 1);
   pulled_ids_.Index(ids, positions_);
   pulled_rows_.resize(pulled_ids_.ids().size() * WidthOf(table));
   GW_RETURN_IF_ERROR(Note(
@@ -237,6 +254,16 @@ absl::Status ClientCore::SetHyperparameters(const v1::Hyperparameters& hyperpara
 }
 
 absl::Status ClientCore::Step(v1::Commit commit) {
+  const bool works = !commit.has_refresh() && commit.activity() == v1::ACTIVITY_WORKING;
+  const TimeSplit::Phase phase = local_  ? TimeSplit::kCompute
+                                 : works ? TimeSplit::kCommunication
+                                         : TimeSplit::kWaiting;
+  phase_.emplace(split_, phase,
+                 local_  ? "update"
+                 : works ? "communication"
+                         : "waiting",
+                 steps_ + 1);
+  if (works) commit.set_busy_seconds(split_.TakeBusySeconds());
   // Only now, so that it has what the program has done to the weights since the last step.
   if (!relaxed() && checkpointer_->DueAt(steps_))
     GW_RETURN_IF_ERROR(Note(checkpointer_->Take(steps_)));
@@ -250,6 +277,8 @@ absl::Status ClientCore::Step(v1::Commit commit) {
   totals_ = *totals;
   if (!relaxed()) steps_ = totals_.complete_steps();
   stopping_ |= !relaxed() && totals_.stop();
+  if (works) split_.EndStep(totals_.busy_seconds());
+  phase_.emplace(split_, TimeSplit::kCompute, "program", steps_ + 1);
   // Each script has saved its own state before its commit.
   return publishes ? Note(checkpointer_->Publish()) : absl::OkStatus();
 }
@@ -301,13 +330,24 @@ absl::StatusOr<bool> ClientCore::SitOut(v1::Activity activity) {
     GW_RETURN_IF_ERROR(Refresh(finishes && first_ ? UINT64_MAX : steps_));
     if (finishes && first_) steps_ = totals_.complete_steps();
     all_finished_ = finishes;
+    GW_RETURN_IF_ERROR(FetchExactWeights());
     return false;
   }
   v1::Commit commit;
   commit.set_activity(activity);
   GW_RETURN_IF_ERROR(Step(std::move(commit)));
   all_finished_ = totals_.activity() == v1::ACTIVITY_FINISHED;
+  GW_RETURN_IF_ERROR(FetchExactWeights());
   return totals_.activity() < activity;
+}
+
+// Only at the end, since a trainer that resumes from a checkpoint gets rounded ones.
+absl::Status ClientCore::FetchExactWeights() {
+  if (!all_finished_) return absl::OkStatus();
+  const absl::StatusOr<std::vector<uint32_t>> tensors = ReadExactWeights(*store_, contents_);
+  if (!tensors.ok()) return Note(tensors.status());
+  for (const uint32_t tensor : *tensors) changed_[tensor] = true;
+  return absl::OkStatus();
 }
 
 absl::Status ClientCore::SitOutAll(v1::Activity activity) {
@@ -328,9 +368,11 @@ absl::Status ClientCore::Finish() {
     GW_RETURN_IF_ERROR(Step(std::move(commit)));
   }
   GW_RETURN_IF_ERROR(Note(checkpointer_->Conclude(steps_)));
+  phase_.reset();
   GW_RETURN_IF_ERROR(Note(store_->Finish()));
   finished_ = true;
-  return absl::OkStatus();
+  if (const auto line = split_.Describe(); line && first_ && trace_.tracer()) Log(*line);
+  return trace_.Write();
 }
 
 void ClientCore::Abort(const absl::Status& cause) {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "common/table/id_set.h"
+#include "common/trace/time_split.h"
 #include "gradwire/client.h"
 #include "trainer/client/checkpointer.h"
 
@@ -78,7 +79,7 @@ class ClientCore {
     std::vector<uint32_t> sightings;
   };
 
-  ClientCore(const ClientOptions& options, ClientModel model, v1::Plan plan);
+  ClientCore(const ClientOptions& options, ClientModel model, v1::Plan plan, TraceFile trace);
 
   bool relaxed() const { return plan().pservers(0).relaxed(); }
   size_t WidthOf(size_t table) const { return plan().trainer().tables(table).width(); }
@@ -91,6 +92,7 @@ class ClientCore {
   absl::Status Step(v1::Commit commit);
   absl::Status Refresh(uint64_t needed);
   absl::Status SitOutAll(v1::Activity activity);
+  absl::Status FetchExactWeights();
 
   ClientModel model_;
   const RecoveryOptions recovery_;
@@ -98,6 +100,10 @@ class ClientCore {
   const bool local_;
   const bool first_;
   const uint64_t staleness_;
+  const TraceFile trace_;
+  TimeSplit split_;
+  // Between two steps it is the program's own time, which all counts as compute.
+  std::optional<TimeSplit::Scope> phase_;
   std::vector<bool> pushed_;
   std::vector<bool> changed_;
   // There is nothing left to sit out.

@@ -130,6 +130,9 @@ int TrainerMain(int argc, char** argv, Job job) {
     if (flags.Has("steps") != flags.Has("epochs")) {
       (flags.Has("steps") ? options.epochs : options.steps).reset();
     }
+    if (!flags.Has("transport")) ReadText(env::kTransport, options.transport);
+    if (!flags.Has("compression")) ReadText(env::kCompression, options.compression);
+    if (!flags.Has("trace")) ReadText(env::kTrace, options.trace);
     GW_RETURN_IF_ERROR(ResolveCluster(cluster, request));
     GW_RETURN_IF_ERROR(request.recovery.ReadEnvironment());
     GW_RETURN_IF_ERROR(

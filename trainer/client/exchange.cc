@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "common/base/fingerprint.h"
 #include "common/plan/limits.h"
 #include "common/table/wire.h"
 
@@ -12,10 +11,6 @@ namespace {
 
 // Less than this waits for further gradients, unless no more are to come.
 constexpr size_t kFlushBytes = 64 << 10;
-
-Payload::Chunk Borrow(const float* tensor, const v1::Block& block) {
-  return {AsBytes(absl::MakeSpan(tensor + block.offset(), block.size()))};
-}
 
 }  // namespace
 
@@ -35,7 +30,8 @@ Exchange::Exchange(v1::Plan plan, const std::vector<float*>& tensors)
 
 void Exchange::Begin(uint64_t version, bool present) {
   first_step_ = step_ = version;
-  if (!present) return;
+  // Otherwise this trainer would start with other values than the rest.
+  if (!present || plan_.pservers(0).compression() != v1::COMPRESSION_NONE) return;
   std::fill(shards_.begin(), shards_.end(), Shard{.has_totals = true});
   landed_.assign(landed_.size(), true);
   missing_ = 0;
@@ -144,7 +140,8 @@ void Exchange::AddPushes(uint32_t pserver, const std::vector<uint32_t>& ids,
     }
     message->header.mutable_push()->add_blocks(id);
     message->header.mutable_push()->add_revisions(tensor.revision);
-    message->payload.Append(Borrow(tensor.gradient, BlockOf(id)));
+    message->payload.Append(CodecOf(id).Encode(tensor.gradient + BlockOf(id).offset()));
+    message->turn = TurnWith(message->turn, plan_.pservers(pserver), BlockOf(id));
   }
 }
 
@@ -169,7 +166,7 @@ absl::Status Exchange::ReceiveValues(uint32_t pserver, uint64_t step, const v1::
   for (const uint32_t id : values.unchanged()) GW_RETURN_IF_ERROR(CheckExpected(pserver, id));
   for (const uint32_t id : values.blocks()) {
     GW_RETURN_IF_ERROR(CheckExpected(pserver, id));
-    bytes += BlockOf(id).size() * sizeof(float);
+    bytes += CodecOf(id).bytes();
   }
   if (bytes != payload.size()) {
     return Invalid("its blocks take ", bytes, " bytes, but its payload has ", payload.size());
@@ -179,10 +176,10 @@ absl::Status Exchange::ReceiveValues(uint32_t pserver, uint64_t step, const v1::
   for (const uint32_t id : values.blocks()) {
     const v1::Block& block = BlockOf(id);
     if (landed_[id]) {
-      reader.Skip(block.size() * sizeof(float));
+      reader.Skip(CodecOf(id).bytes());
       continue;
     }
-    reader.CopyTo(tensors_[block.tensor()].values + block.offset(), block.size() * sizeof(float));
+    CodecOf(id).Decode(reader, tensors_[block.tensor()].values + block.offset());
     landed_[id] = true;
     arrivals_.push_back(&block);
     --missing_;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/base/payload.h"
+#include "common/plan/codec.h"
 #include "common/table/buckets.h"
 #include "trainer/client/parameter_store.h"
 
@@ -19,6 +20,8 @@ class Exchange {
     uint32_t pserver = 0;
     v1::TrainerMessage header;
     Payload payload;
+    // As in Frame.
+    uint32_t turn = 0;
   };
   using Messages = std::vector<Message>;
 
@@ -72,6 +75,7 @@ class Exchange {
   };
 
   const v1::Block& BlockOf(uint32_t id) const { return plan_.trainer().blocks(id); }
+  BlockCodec CodecOf(uint32_t id) const { return {plan_.pservers(0), BlockOf(id)}; }
   Place PlaceOf(uint32_t pserver) const { return {pserver, static_cast<uint32_t>(shards_.size())}; }
   void OpenStepIfComplete();
   Message& Add(uint32_t pserver, Messages& messages) const;

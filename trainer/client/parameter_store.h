@@ -79,6 +79,9 @@ class ParameterStore {
   // leave out those that stay as they were.
   using OnBlock = std::function<void(const v1::Block&)>;
   virtual absl::StatusOr<v1::StepTotals> AwaitStep(const OnBlock& on_block) = 0;
+  // A part of that wait, which ends once there is any new block. It returns false if there are no
+  // more to wait for but through AwaitStep. A block that has come stays as it is in this step.
+  virtual absl::StatusOr<bool> AwaitBlocks(const OnBlock&) { return false; }
 
   // These are for the time between two steps, except that in a relaxed job another thread may read
   // rows at any time. The queries are in order of table.

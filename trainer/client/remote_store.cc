@@ -21,6 +21,7 @@ class RemoteStore : public ParameterStore {
       : endpoints_(options.endpoints),
         speaks_(options.trainer == 0),
         interruption_(std::move(interruption)),
+        transport_(kTrainMethod, options.route),
         session_(std::move(options), std::move(contents), clock_.Now()),
         streams_(session_.links()),
         thread_([this] { Serve(); }) {}
@@ -68,6 +69,10 @@ class RemoteStore : public ParameterStore {
 
   absl::StatusOr<v1::StepTotals> AwaitStep(const OnBlock& on_block) override {
     return AwaitVersion(++awaited_step_, on_block);
+  }
+
+  absl::StatusOr<bool> AwaitBlocks(const OnBlock& on_block) override {
+    return AwaitArrivals(awaited_step_ + 1, on_block);
   }
 
   absl::Status ReadRows(absl::Span<const RowQuery> queries, bool training) override {
@@ -202,21 +207,32 @@ class RemoteStore : public ParameterStore {
     return outcome.ok() ? Refused("the job has finished") : outcome;
   }
 
-  // The session has the deadlines.
-  absl::StatusOr<v1::StepTotals> AwaitVersion(int64_t version, const OnBlock& on_block) {
-    while (true) {
-      std::vector<const v1::Block*> blocks;
-      {
-        MutexLock lock(mutex_);
-        wants_blocks_ = on_block != nullptr;
-        while (version_ < version && !outcome_ && (!wants_blocks_ || arrived_.empty()))
-          lock.Wait(changed_);
-        if (outcome_) return WhyOver(*outcome_);
-        blocks.swap(arrived_);
-        if (!wants_blocks_ || blocks.empty()) return totals_;
-      }
-      for (const v1::Block* block : blocks) on_block(*block);
+  // Returns whether the version is still to come. The session has the deadlines.
+  absl::StatusOr<bool> AwaitArrivals(int64_t version, const OnBlock& on_block) {
+    std::vector<const v1::Block*> blocks;
+    bool open = false;
+    {
+      MutexLock lock(mutex_);
+      wants_blocks_ = on_block != nullptr;
+      while (version_ < version && !outcome_ && (!wants_blocks_ || arrived_.empty()))
+        lock.Wait(changed_);
+      wants_blocks_ = false;
+      if (outcome_) return WhyOver(*outcome_);
+      blocks.swap(arrived_);
+      open = version_ < version;
     }
+    for (const v1::Block* block : blocks) {
+      if (on_block) on_block(*block);
+    }
+    return open;
+  }
+
+  absl::StatusOr<v1::StepTotals> AwaitVersion(int64_t version, const OnBlock& on_block) {
+    for (bool open = true; open;) {
+      GW_ASSIGN_OR_RETURN(open, AwaitArrivals(version, on_block));
+    }
+    MutexLock lock(mutex_);
+    return totals_;
   }
 
   // The rest runs on the store's thread.
@@ -295,8 +311,8 @@ class RemoteStore : public ParameterStore {
   int64_t awaited_step_ = 0;
   uint64_t claims_ = 0;
   AwakeClock clock_;
+  Transport transport_;
   Session session_;
-  Transport transport_{kTrainMethod};
   std::vector<StreamId> streams_;
 
   Mutex mutex_;

@@ -115,6 +115,7 @@ void Session::ConnectWhereDue() {
     join.set_attachment(link.attachment);
     join.set_rejoins(options_.rejoins);
     join.set_ends_round(regrouped_);
+    join.set_traces(options_.tracer != nullptr);
     join.set_address(options_.address);
     join.set_incarnation(link.standing.incarnation);
     join.set_boot_id(link.standing.boot_id);
@@ -150,6 +151,7 @@ absl::Status Session::Handle(uint32_t index, const PserverMessage& message,
   Link& link = links_[index];
   if (message.has_welcome()) return HandleWelcome(index, message.welcome());
   if (link.state == Link::kJoining) return Invalid("a stream must begin with Welcome");
+  if (message.has_done() && options_.tracer) options_.tracer->Import(payload);
   if (message.has_done()) HandleDone(index);
   if (done_at_) return absl::OkStatus();
   if (message.has_started()) return HandleStarted(index, message.generation(), message.started());
@@ -336,9 +338,10 @@ Session::Effects Session::Commit(absl::Time now, v1::Commit commit) {
 Session::Effects Session::Finish(absl::Time now) {
   now_ = now;
   if (outcome_) return {};
-  GW_CHECK(idle());
+  // A trainer that was restarted at the very end may hear of it from one copy before the others.
+  GW_CHECK(idle() || done_at_);
   finishing_ = true;
-  for (size_t i = 0; i < links_.size(); ++i) {
+  for (size_t i = 0; i < links_.size() && !done_at_; ++i) {
     if (links_[i].state == Link::kStarted) SendFinish(i);
   }
   return Flush();
@@ -386,10 +389,10 @@ std::string Session::Name(uint32_t index) const {
   return absl::StrCat("pserver ", pserver, " (", options_.endpoints[pserver], ")");
 }
 
-void Session::Send(uint32_t index, TrainerMessage message, Payload payload) {
+void Session::Send(uint32_t index, TrainerMessage message, Payload payload, uint32_t turn) {
   message.set_generation(round_.generation);
   links_[index].last_sent = now_;
-  effects_.sends.push_back({index, {message.SerializeAsString(), std::move(payload)}});
+  effects_.sends.push_back({index, {message.SerializeAsString(), std::move(payload), turn}});
 }
 
 void Session::SendOnStarted(Exchange::Messages messages) {
@@ -398,7 +401,8 @@ void Session::SendOnStarted(Exchange::Messages messages) {
     if (options_.replicas > 1) message.payload = message.payload.Copy();
     for (uint32_t copy = 0; copy < options_.replicas; ++copy) {
       const uint32_t index = message.pserver * options_.replicas + copy;
-      if (links_[index].state == Link::kStarted) Send(index, message.header, message.payload);
+      if (links_[index].state == Link::kStarted)
+        Send(index, message.header, message.payload, message.turn);
     }
   }
 }
@@ -417,7 +421,8 @@ void Session::SendFinish(uint32_t index) {
   TrainerMessage message;
   message.set_step(step());
   message.mutable_finish();
-  Send(index, message);
+  const bool reports = options_.tracer && options_.trainer != 0 && links_[index].shard == 0;
+  Send(index, message, reports ? options_.tracer->Export() : Payload());
 }
 
 void Session::SendGoodbye(uint32_t index) {

@@ -9,6 +9,7 @@
 #include "absl/time/time.h"
 #include "common/plan/limits.h"
 #include "common/rpc/frame.h"
+#include "common/trace/tracer.h"
 #include "trainer/client/exchange.h"
 #include "trainer/client/founder.h"
 
@@ -27,6 +28,9 @@ struct SessionOptions {
   // As in v1::Join.
   uint32_t replicas = 1;
   bool rejoins = false;
+  Route route = Route::kAuto;
+  // If set, it has started, and trainer 0's gets the other processes' timelines at the job's end.
+  std::shared_ptr<Tracer> tracer;
 };
 
 struct Question {
@@ -141,7 +145,7 @@ class Session {
   bool StepIsComplete() const;
 
   std::string Name(uint32_t index) const;
-  void Send(uint32_t index, v1::TrainerMessage message, Payload payload = {});
+  void Send(uint32_t index, v1::TrainerMessage message, Payload payload = {}, uint32_t turn = 0);
   // Those for a stream that has not started are dropped; it will catch up.
   void SendOnStarted(Exchange::Messages messages);
   void SendFinish(uint32_t index);

@@ -1,8 +1,10 @@
 #include "trainer/client/whole_state.h"
 
+#include <map>
 #include <numeric>
 
 #include "common/base/fingerprint.h"
+#include "common/plan/codec.h"
 #include "common/plan/page.h"
 #include "common/table/buckets.h"
 
@@ -47,6 +49,23 @@ absl::Status WritePlane(ParameterStore& store, const v1::Plan& plan, const Plane
     GW_RETURN_IF_ERROR(store.WriteState(page, std::move(payload)));
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<uint32_t>> ReadExactWeights(ParameterStore& store,
+                                                       const StoreContents& contents) {
+  const v1::Plan& plan = contents.plan;
+  // By tensor.
+  std::map<uint32_t, size_t> sizes;
+  for (const v1::Block& block : plan.trainer().blocks()) {
+    if (!BlockCodec(plan.pservers(0), block).is_exact()) sizes[block.tensor()] += block.size();
+  }
+  std::vector<uint32_t> tensors;
+  for (const auto& [tensor, size] : sizes) {
+    GW_RETURN_IF_ERROR(
+        ReadPlane(store, plan, {tensor, 0, {contents.tensors[tensor], size}}).status());
+    tensors.push_back(tensor);
+  }
+  return tensors;
 }
 
 absl::StatusOr<RowPage> ReadTable(ParameterStore& store, const v1::Plan& plan, v1::RowPage header) {

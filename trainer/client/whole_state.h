@@ -22,6 +22,11 @@ absl::StatusOr<uint64_t> ReadPlane(ParameterStore& store, const v1::Plan& plan, 
 absl::Status WritePlane(ParameterStore& store, const v1::Plan& plan, const Plane& plane,
                         std::optional<uint64_t> updates);
 
+// Replaces the rounded weights that a compression has left in the tensors by the pservers' own.
+// Returns the tensors that it has written.
+absl::StatusOr<std::vector<uint32_t>> ReadExactWeights(ParameterStore& store,
+                                                       const StoreContents& contents);
+
 // Here one RowPage stands for all buckets, and its header says only what it has of which table.
 absl::StatusOr<RowPage> ReadTable(ParameterStore& store, const v1::Plan& plan, v1::RowPage header);
 // The ids are distinct, and in any order.

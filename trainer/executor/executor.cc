@@ -196,7 +196,17 @@ absl::Status Executor::Run(size_t index) {
   return instruction.all_reduce ? AllReduce(instruction.outputs[0]) : absl::OkStatus();
 }
 
-absl::StatusOr<Executor::Result> Executor::Forward(const Batch& batch, Pass pass) {
+absl::Status Executor::AwaitInputs(size_t index, const BeforeUse& before_use) {
+  for (const int input : graph().instructions[index].inputs) {
+    if (graph().buffers[input].kind != Buffer::kParameter) continue;
+    GW_RETURN_IF_ERROR(before_use(graph().buffers[input].index));
+    backend_.AwaitUploads();
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Executor::Result> Executor::Forward(const Batch& batch, Pass pass,
+                                                   const BeforeUse& before_use) {
   const int64_t rows = batch.step.rows;
   GW_CHECK((rows > 0 || pass == kTrain) && rows <= options_.max_rows);
   // Every batch size has the same all-reduces.
@@ -211,7 +221,10 @@ absl::StatusOr<Executor::Result> Executor::Forward(const Batch& batch, Pass pass
   args_.step = batch.step;
   if (rows > 0) GW_RETURN_IF_ERROR(Feed(pass));
   backend_.AwaitUploads();
-  for (size_t i = 0; i < graph().forward_count; ++i) GW_RETURN_IF_ERROR(Run(i));
+  for (size_t i = 0; i < graph().forward_count; ++i) {
+    if (before_use) GW_RETURN_IF_ERROR(AwaitInputs(i, before_use));
+    GW_RETURN_IF_ERROR(Run(i));
+  }
 
   Result result;
   if (pass != kPredict) {

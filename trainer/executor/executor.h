@@ -58,7 +58,11 @@ class Executor {
 
   // `batch` has been through an IdPreparer, and must stay as it is until the next pass. For kTrain
   // it may have no samples, and then the two passes only take part in the all-reduces.
-  absl::StatusOr<Result> Forward(const Batch& batch, Pass pass);
+  // With `before_use`, a parameter's values are needed only once that has returned for it, and it
+  // may call ParameterChanged for those that have not been used yet.
+  using BeforeUse = std::function<absl::Status(int parameter)>;
+  absl::StatusOr<Result> Forward(const Batch& batch, Pass pass,
+                                 const BeforeUse& before_use = nullptr);
 
   // These follow a Forward for kTrain. The others are frozen, unused or without samples.
   bool Contributes(int parameter) const;
@@ -101,6 +105,7 @@ class Executor {
   // A buffer on the host: in place, or downloaded into `staging`. It waits for the stream.
   absl::StatusOr<float*> Fetch(int buffer, Mirror& staging);
   absl::Status Run(size_t index);
+  absl::Status AwaitInputs(size_t index, const BeforeUse& before_use);
   absl::Status AllReduce(int buffer);
 
   const v1::Program program_;

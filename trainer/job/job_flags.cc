@@ -4,7 +4,9 @@
 
 #include "common/base/environment.h"
 #include "common/base/machine.h"
+#include "common/plan/codec.h"
 #include "common/plan/limits.h"
+#include "common/rpc/frame.h"
 #include "trainer/data/records.h"
 #include "trainer/job/device.h"
 #include "trainer/job/recipe.h"
@@ -107,12 +109,18 @@ void AddJobFlags(FlagSet& flags, JobOptions& o) {
   flags.Add(
       "staleness", &o.staleness,
       "For ssp: how many steps a trainer may be ahead of the oldest part that is not done. [1]");
-  flags.Add("transport", &o.transport, "auto or tcp; both mean gRPC over TCP.");
-  flags.Add("compression", &o.compression, "none.");
+  flags.Add("transport", &o.transport,
+            "auto shares memory between the processes of one machine, and tcp does not. "
+            "[$GRADWIRE_TRANSPORT]");
+  flags.Add("compression", &o.compression,
+            "none; or fp16 or bf16, which round the gradients and weights that travel to half "
+            "their size. [$GRADWIRE_COMPRESSION]");
   flags.Add("block_bytes", &o.block_bytes, "Tensors are cut into blocks of at most this size.");
   flags.Add("placement", &o.placement,
             "How blocks get their pservers: balanced, round_robin or hash.");
   flags.Add("metrics", &o.metrics, "A JSON Lines file for each step's and evaluation's figures.");
+  flags.Add("trace", &o.trace,
+            "A JSON file for a timeline of all processes, which Perfetto opens. [$GRADWIRE_TRACE]");
   flags.Add("save", &o.save, "A .safetensors or .onnx file for the final model.");
 }
 
@@ -138,8 +146,8 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   if (o.staleness && o.mode != "ssp") return Invalid("--staleness is for --mode=ssp, not ", o.mode);
   GW_RETURN_IF_ERROR(ValidateDevice(o));
   GW_RETURN_IF_ERROR(CheckChoice("backend", o.backend, {"onednn", "reference"}));
-  GW_RETURN_IF_ERROR(CheckChoice("transport", o.transport, {"auto", "tcp"}));
-  GW_RETURN_IF_ERROR(CheckChoice("compression", o.compression, {"none"}));
+  GW_RETURN_IF_ERROR(ParseRoute(o.transport).status());
+  GW_RETURN_IF_ERROR(ParseCompression(o.compression).status());
   GW_RETURN_IF_ERROR(CheckChoice("placement", o.placement, {"balanced", "round_robin", "hash"}));
   GW_RETURN_IF_ERROR(ValidateRecipe(o));
   GW_RETURN_IF_ERROR(ValidateTableFlags(o));
@@ -201,6 +209,7 @@ std::vector<v1::Setting> SettingsOf(const JobOptions& o) {
       MakeSetting("--clip_norm", FormatFloat(o.clip_norm)),
       MakeSetting("--block_bytes", o.block_bytes),
       MakeSetting("--placement", o.placement),
+      MakeSetting("--compression", o.compression),
       MakeSetting("--ftrl_l1", FormatFloat(o.ftrl_l1)),
       MakeSetting("--ftrl_l2", FormatFloat(o.ftrl_l2)),
       MakeSetting("--ftrl_beta", FormatFloat(o.ftrl_beta))};

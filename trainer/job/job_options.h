@@ -75,6 +75,7 @@ struct JobOptions {
   std::vector<std::string> expire_after;
   std::vector<std::string> max_rows;
   std::string table_memory;
+  std::string trace;
 };
 
 }  // namespace gradwire

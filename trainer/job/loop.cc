@@ -53,26 +53,83 @@ absl::StatusOr<bool> Loop::Choose(int64_t count, Batch& batch) {
   return true;
 }
 
+absl::StatusOr<const Batch*> Loop::NextBatch() {
+  const TimeSplit::Scope scope(parts_.split, TimeSplit::kData, "data", 0);
+  return loader_->Next();
+}
+
 absl::Status Loop::RunSync() {
-  while (true) {
-    GW_ASSIGN_OR_RETURN(const Batch* batch, loader_->Next());
-    if (batch == nullptr) return absl::OkStatus();
-    step_ = batch->index + 1;
+  while (!stopped_) {
+    const absl::StatusOr<const Batch*> next = NextBatch();
+    const Batch* batch = next.value_or(nullptr);
+    if (batch != nullptr) step_ = batch->index + 1;
+    const absl::StatusOr<double> loss_sum = batch != nullptr ? Forward(*batch) : 0.0;
+    // What the step before brings comes first, as it would with no overlap.
+    GW_RETURN_IF_ERROR(CloseStep());
+    if (stopped_) break;
+    if (batch == nullptr) return next.status();
+    GW_RETURN_IF_ERROR(loss_sum.status());
+    // Blocks that came after the pass may still be on their way to the device.
+    if (parts_.uploads) GW_RETURN_IF_ERROR(parts_.executor.AwaitParameters());
+
     v1::Commit commit;
     commit.set_stop(WantsToStop());
-    GW_ASSIGN_OR_RETURN(const v1::StepTotals totals, Update(*batch, std::move(commit)));
-    const double start = std::exchange(clock_, MonotonicSeconds());
-    GW_RETURN_IF_ERROR(Report(step_, totals.loss_sum(), totals.samples(), clock_ - start));
-    if (totals.stop()) {
-      last_step_ = step_;
-      return absl::OkStatus();
-    }
-    if (parts_.checkpointer.DueAt(step_)) GW_RETURN_IF_ERROR(parts_.checkpointer.Take(step_));
-    GW_RETURN_IF_ERROR(parts_.checkpointer.Publish());
-    if (!EvaluationIsDue()) continue;
+    GW_RETURN_IF_ERROR(Backward(*batch, *loss_sum, std::move(commit)));
+    open_step_ = step_;
+    awaited_blocks_.assign(parts_.plan.trainer().tensors_size(), 0);
+    for (const v1::Block& block : parts_.plan.trainer().blocks()) ++awaited_blocks_[block.tensor()];
+    if (MayOverlap()) continue;
+    GW_RETURN_IF_ERROR(CloseStep());
+    if (stopped_ || !EvaluationIsDue()) continue;
     GW_RETURN_IF_ERROR(Evaluate());
     clock_ = MonotonicSeconds();
   }
+  return absl::OkStatus();
+}
+
+// Every trainer decides alike, since a forward pass may have collectives. Rows are read between two
+// steps, a replica may still need the statistics that the pass overwrites, and an epoch's end may
+// bring an evaluation.
+bool Loop::MayOverlap() const {
+  return !cluster_.endpoints.empty() && parts_.workload.program.tables().empty() &&
+         parts_.request.recovery.replicas.value_or(1) == 1 &&
+         step_ % parts_.order.steps_per_epoch() != 0;
+}
+
+absl::Status Loop::AwaitParameter(int parameter) {
+  if (!open_step_) return absl::OkStatus();
+  bool open = true;
+  if (awaited_blocks_[parameter] > 0) {
+    const TimeSplit::Scope scope(parts_.split, TimeSplit::kCommunication, "communication",
+                                 *open_step_);
+    while (open && awaited_blocks_[parameter] > 0) {
+      GW_ASSIGN_OR_RETURN(open, parts_.store.AwaitBlocks([this](const v1::Block& block) {
+        --awaited_blocks_[block.tensor()];
+        Land(block);
+      }));
+    }
+  }
+  return open ? absl::OkStatus() : CloseStep();
+}
+
+absl::Status Loop::CloseStep() {
+  if (!open_step_) return absl::OkStatus();
+  const int64_t step = *open_step_;
+  open_step_.reset();
+  GW_ASSIGN_OR_RETURN(const v1::StepTotals totals, AwaitStep(TimeSplit::kCommunication, step));
+  parts_.split.EndStep(totals.busy_seconds());
+  const double start = std::exchange(clock_, MonotonicSeconds());
+  GW_RETURN_IF_ERROR(Report(step, totals.loss_sum(), totals.samples(), clock_ - start));
+  if (totals.stop()) {
+    last_step_ = step;
+    stopped_ = true;
+    return absl::OkStatus();
+  }
+  if (parts_.checkpointer.DueAt(step)) {
+    const TimeSplit::Scope scope(parts_.split, TimeSplit::kWaiting, "checkpoint", step);
+    GW_RETURN_IF_ERROR(parts_.checkpointer.Take(step));
+  }
+  return parts_.checkpointer.Publish();
 }
 
 absl::StatusOr<bool> Loop::Admit(uint64_t before, uint64_t needed) {
@@ -93,7 +150,7 @@ absl::Status Loop::RunRelaxed() {
   const uint64_t bound =
       options_.mode == "ssp" ? options_.staleness.value_or(kDefaultStaleness) : UINT64_MAX;
   while (true) {
-    GW_ASSIGN_OR_RETURN(const Batch* batch, loader_->Next());
+    GW_ASSIGN_OR_RETURN(const Batch* batch, NextBatch());
     if (batch == nullptr && cluster_.trainer != 0) return absl::OkStatus();
     if (batch == nullptr) {
       GW_RETURN_IF_ERROR(Refresh(last_step_));
@@ -108,7 +165,10 @@ absl::Status Loop::RunRelaxed() {
     v1::Commit commit;
     commit.set_part(batch->index);
     commit.set_staleness(before - std::min(before, complete_steps_));
-    GW_ASSIGN_OR_RETURN(const v1::StepTotals totals, Update(*batch, std::move(commit)));
+    GW_ASSIGN_OR_RETURN(const double loss_sum, Forward(*batch));
+    GW_RETURN_IF_ERROR(Backward(*batch, loss_sum, std::move(commit)));
+    GW_ASSIGN_OR_RETURN(const v1::StepTotals totals, AwaitStep(TimeSplit::kCommunication, step_));
+    parts_.split.EndStep(totals.busy_seconds());
     GW_RETURN_IF_ERROR(TakeNews(totals));
     if (!EvaluationIsDue()) continue;
     GW_RETURN_IF_ERROR(Evaluate());
@@ -125,21 +185,29 @@ bool Loop::Pushes(int parameter) const {
           parts_.workload.program.parameters(parameter).role() != v1::Parameter::STATISTIC);
 }
 
-absl::StatusOr<v1::StepTotals> Loop::Update(const Batch& batch, v1::Commit commit) {
+// There, a part that a slow trainer claims early holds up the others.
+bool Loop::LoadsLate() const { return parts_.relaxed && options_.mode == "ssp"; }
+
+absl::StatusOr<double> Loop::Forward(const Batch& batch) {
+  if (!LoadsLate()) loader_->Prefetch();
+  const TimeSplit::Scope scope(parts_.split, TimeSplit::kCompute, "forward", step_);
+  Executor::BeforeUse before_use;
+  if (open_step_) before_use = std::bind_front(&Loop::AwaitParameter, this);
+  GW_ASSIGN_OR_RETURN(const Executor::Result result,
+                      parts_.executor.Forward(batch, Executor::kTrain, before_use));
+  if (std::isfinite(result.loss_sum)) return result.loss_sum;
+  return Invalid("the loss is NaN or infinite at step ", step_, "; check the data, or lower --lr");
+}
+
+absl::Status Loop::Backward(const Batch& batch, double loss_sum, v1::Commit commit) {
   Executor& executor = parts_.executor;
   ParameterStore& store = parts_.store;
-  // There, a part that a slow trainer claims early holds up the others.
-  const bool loads_late = parts_.relaxed && options_.mode == "ssp";
-  if (!loads_late) loader_->Prefetch();
-  GW_ASSIGN_OR_RETURN(const Executor::Result result, executor.Forward(batch, Executor::kTrain));
-  if (!std::isfinite(result.loss_sum)) {
-    return Invalid("the loss is NaN or infinite at step ", step_,
-                   "; check the data, or lower --lr");
-  }
+  const TimeSplit::Scope scope(parts_.split, TimeSplit::kCompute, "backward", step_);
+  commit.set_busy_seconds(parts_.split.TakeBusySeconds());
   // The loss is scaled by all the samples of the update, so the gradients need only be added.
   commit.set_weight(1);
   commit.set_samples(batch.step.rows);
-  commit.set_loss_sum(result.loss_sum);
+  commit.set_loss_sum(loss_sum);
   *commit.mutable_hyperparameters() = parts_.recipe.HyperparametersAt(step_);
   for (int i = 0; i < parts_.workload.program.parameters_size(); ++i) {
     if (!Pushes(i)) commit.add_absent(i);
@@ -154,15 +222,22 @@ absl::StatusOr<v1::StepTotals> Loop::Update(const Batch& batch, v1::Commit commi
     GW_ASSIGN_OR_RETURN(std::vector<Rows> gradients, executor.RowGradients());
     store.PushRows(std::move(gradients));
   }
-  if (loads_late) loader_->Prefetch();
-  return AwaitStep();
+  if (LoadsLate()) loader_->Prefetch();
+  return absl::OkStatus();
 }
 
-absl::StatusOr<v1::StepTotals> Loop::AwaitStep() {
-  if (!parts_.uploads) return parts_.store.AwaitStep(nullptr);
-  return parts_.store.AwaitStep([this](const v1::Block& block) {
+void Loop::Land(const v1::Block& block) {
+  if (parts_.uploads)
     parts_.executor.ParameterChanged(block.tensor(), block.offset(), block.size());
-  });
+}
+
+absl::StatusOr<v1::StepTotals> Loop::AwaitStep(TimeSplit::Phase phase, int64_t step) {
+  // With no pservers, the update is this process's own work.
+  const bool local = cluster_.endpoints.empty();
+  const char* name = local ? "update" : phase == TimeSplit::kWaiting ? "waiting" : "communication";
+  const TimeSplit::Scope scope(parts_.split, local ? TimeSplit::kCompute : phase, name, step);
+  if (!parts_.uploads) return parts_.store.AwaitStep(nullptr);
+  return parts_.store.AwaitStep(std::bind_front(&Loop::Land, this));
 }
 
 absl::Status Loop::Refresh(uint64_t complete_steps) {
@@ -171,7 +246,7 @@ absl::Status Loop::Refresh(uint64_t complete_steps) {
   v1::Commit commit;
   commit.set_refresh(complete_steps);
   parts_.store.Commit(std::move(commit));
-  GW_ASSIGN_OR_RETURN(const v1::StepTotals totals, AwaitStep());
+  GW_ASSIGN_OR_RETURN(const v1::StepTotals totals, AwaitStep(TimeSplit::kWaiting, step_));
   return TakeNews(totals);
 }
 
@@ -212,6 +287,7 @@ absl::Status Loop::Evaluate() {
   const Workload& workload = parts_.workload;
   if (!workload.eval_data) return absl::OkStatus();
   evaluated_ = reported_;
+  const TimeSplit::Scope scope(parts_.split, TimeSplit::kOutside, "evaluation", reported_);
   const absl::StatusOr<Scores> scores =
       Inference{parts_.executor, workload.spec, *workload.eval_data, parts_.max_rows,
                 parts_.request.interruption}

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "common/trace/time_split.h"
 #include "trainer/data/batches.h"
 #include "trainer/job/batch_loader.h"
 #include "trainer/job/recipe.h"
@@ -23,6 +24,8 @@ class Loop {
     ParameterStore& store;
     Checkpointer& checkpointer;
     Reporter& reporter;
+    TimeSplit& split;
+    const v1::Plan& plan;
     // The job's steps that are done already, and all.
     int64_t steps_before = 0;
     int64_t total_steps = 0;
@@ -53,14 +56,24 @@ class Loop {
   absl::StatusOr<bool> Choose(int64_t count, Batch& batch);
   bool WantsToStop() const;
   absl::Status RunSync();
+  // Whether the next forward pass may begin while the step's last blocks are on their way.
+  bool MayOverlap() const;
+  absl::Status AwaitParameter(int parameter);
+  // Ends the sync step that is open, if one is.
+  absl::Status CloseStep();
   absl::Status RunRelaxed();
   // Waits until a relaxed part of the step after `before` may begin. False if it had better be
   // given back, since an earlier one may have lost its trainer.
   absl::StatusOr<bool> Admit(uint64_t before, uint64_t needed);
-  // Forward, backward and the store's step.
-  absl::StatusOr<v1::StepTotals> Update(const Batch& batch, v1::Commit commit);
+  absl::StatusOr<const Batch*> NextBatch();
+  bool LoadsLate() const;
+  // Returns the sum of the losses.
+  absl::StatusOr<double> Forward(const Batch& batch);
+  // It also commits and pushes.
+  absl::Status Backward(const Batch& batch, double loss_sum, v1::Commit commit);
+  void Land(const v1::Block& block);
   absl::Status Refresh(uint64_t complete_steps);
-  absl::StatusOr<v1::StepTotals> AwaitStep();
+  absl::StatusOr<v1::StepTotals> AwaitStep(TimeSplit::Phase phase, int64_t step);
   // Of a relaxed job's step.
   absl::Status TakeNews(const v1::StepTotals& totals);
   absl::Status Report(int64_t step, double loss_sum, uint64_t samples, double seconds,
@@ -74,6 +87,11 @@ class Loop {
   int64_t step_ = parts_.steps_before;
   int64_t reported_ = step_;
   int64_t evaluated_ = step_;
+  // A sync step that has been pushed and has not ended, and by parameter how many of its blocks are
+  // still to come.
+  std::optional<int64_t> open_step_;
+  std::vector<int> awaited_blocks_;
+  bool stopped_ = false;
   // The loader's thread sets it in a relaxed job.
   std::atomic<int64_t> last_step_ = parts_.total_steps;
   // Of a relaxed job: the part that was claimed last, and one to give back with the next claim.

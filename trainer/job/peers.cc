@@ -26,7 +26,8 @@ absl::Status Peers::Connect(const StartStore& start) {
                                                          .listen = request_.listen,
                                                          .advertise = request_.advertise,
                                                          .exchange = exchange,
-                                                         .interruption = interruption});
+                                                         .interruption = interruption,
+                                                         .transport = request_.options.transport});
   GW_RETURN_IF_ERROR(started);
   if (!communicator.ok()) return store_ ? Verdict(communicator.status()) : communicator.status();
   communicator_ = *std::move(communicator);

@@ -8,6 +8,7 @@
 #include "common/base/report.h"
 #include "trainer/client/local_store.h"
 #include "trainer/client/remote_store.h"
+#include "trainer/client/whole_state.h"
 #include "trainer/job/device.h"
 #include "trainer/job/job_flags.h"
 #include "trainer/job/loop.h"
@@ -40,7 +41,7 @@ int64_t TotalSteps(const JobOptions& options, int64_t steps_per_epoch) {
 
 class Trainer {
  public:
-  Trainer(const TrainRequest& request, Workload& workload)
+  Trainer(const TrainRequest& request, Workload& workload, std::shared_ptr<Tracer> tracer)
       : request_(request),
         options_(request.options),
         cluster_(request.cluster),
@@ -52,22 +53,25 @@ class Trainer {
         max_rows_(std::max(
             PartOf(order_.SizeOf(1), relaxed_ ? 0 : cluster_.trainer, cluster_.trainers).size,
             workload.eval_data ? kMinEvalRows : 1)),
-        reporter_(cluster_.trainer == 0 ? request_.progress : Progress::kNone, total_steps_) {}
+        reporter_(cluster_.trainer == 0 ? request_.progress : Progress::kNone, total_steps_),
+        tracer_(std::move(tracer)),
+        split_(tracer_.get()) {}
 
   absl::Status Run() {
     GW_ASSIGN_OR_RETURN(const Recipe recipe,
                         Recipe::Create(options_, workload_.program, total_steps_));
     GW_RETURN_IF_ERROR(Prepare());
     absl::Status status = Join(recipe);
-    if (!status.ok() && IsLatecomer(status)) {
-      reporter_.Say("the job has finished already");
-      return absl::OkStatus();
-    }
+    const bool late = !status.ok() && IsLatecomer(status);
     if (status.ok()) status = RunSteps(recipe);
     if (status.ok()) status = store_->Finish();
     if (!status.ok() && store_ != nullptr) store_->Abort(status);
     // The loader may be waiting in the store, and the store may be reading the loader's batches.
     if (loop_ != nullptr) loop_->StopLoading();
+    if (late || HasMissedTheEnd(status)) {
+      reporter_.Say("the job has finished already");
+      return absl::OkStatus();
+    }
     if (!status.ok() || !loop_->stopped_at()) return status;
     return absl::CancelledError(absl::StrCat("stopped on request, with a checkpoint of step ",
                                              loop_->stopped_at().value_or(0),
@@ -104,12 +108,19 @@ class Trainer {
     }
     ExecutorOptions executor{max_rows_};
     executor.read_rows = [this](absl::Span<const RowQuery> queries, bool training) {
+      // Evaluation is no part of a step.
+      const TimeSplit::Phase phase = !training                    ? TimeSplit::kOutside
+                                     : cluster_.endpoints.empty() ? TimeSplit::kCompute
+                                                                  : TimeSplit::kCommunication;
+      const TimeSplit::Scope scope(split_, phase, "rows", 0);
       return store_->ReadRows(queries, training);
     };
     if (cluster_.trainers > 1 && !relaxed_ && options_.batch_norm == "global" &&
         HasStatistics(workload_.program)) {
       peers_ = std::make_unique<Peers>(request_);
       executor.all_reduce = [this](absl::Span<double> sums) {
+        const TimeSplit::Scope scope(split_, TimeSplit::kCommunication, "all_reduce",
+                                     loop_->step());
         return peers_->AllReduce(sums, loop_->step());
       };
     }
@@ -171,6 +182,9 @@ class Trainer {
     TranspileOptions transpile =
         TranspileOptionsOf(options_, std::max<int>(1, cluster_.endpoints.size()));
     transpile.relaxed = relaxed_;
+    if (!cluster_.endpoints.empty()) {
+      GW_ASSIGN_OR_RETURN(transpile.compression, ParseCompression(options_.compression));
+    }
     transpile.table_optimizers = recipe.tables();
     GW_ASSIGN_OR_RETURN(contents_.plan, Transpile(workload_.program, transpile));
     for (int i = 0; i < workload_.program.parameters_size(); ++i)
@@ -191,6 +205,8 @@ class Trainer {
     session.settings = settings_;
     session.replicas = request_.recovery.replicas.value_or(1);
     session.rejoins = true;
+    GW_ASSIGN_OR_RETURN(session.route, ParseRoute(options_.transport));
+    session.tracer = tracer_;
     store_ = NewRemoteStore(std::move(session), contents_, [this] {
       return stops_gently_ ? absl::OkStatus() : request_.interruption();
     });
@@ -222,13 +238,18 @@ class Trainer {
       reporter_.Say(absl::StrCat("resuming after step ", start.steps(),
                                  start.checkpoint() != 0 ? ", from its checkpoint" : ""));
     reporter_.BeginAfter(start.steps());
-    loop_ = std::make_unique<Loop>(Loop::Parts{request_, workload_, order_, recipe, *executor_,
-                                               *store_, *checkpointer_, reporter_,
-                                               int64_t(start.steps()), total_steps_, max_rows_,
-                                               relaxed_, !backend_->shares_host_memory()});
+    loop_ = std::make_unique<Loop>(
+        Loop::Parts{request_, workload_, order_, recipe, *executor_, *store_, *checkpointer_,
+                    reporter_, split_, contents_.plan, int64_t(start.steps()), total_steps_,
+                    max_rows_, relaxed_, !backend_->shares_host_memory()});
     GW_RETURN_IF_ERROR(loop_->Run());
+    if (const std::optional<std::string> line = split_.Describe()) reporter_.Say(*line);
     GW_RETURN_IF_ERROR(checkpointer_->Conclude(loop_->stopped_at().value_or(total_steps_)));
     if (cluster_.trainer != 0 || loop_->stopped_at()) return absl::OkStatus();
+    GW_RETURN_IF_ERROR(executor_->AwaitParameters());
+    GW_ASSIGN_OR_RETURN(const std::vector<uint32_t> rewritten,
+                        ReadExactWeights(*store_, contents_));
+    if (!rewritten.empty()) executor_->ParametersChanged();
     GW_ASSIGN_OR_RETURN(const TableSource tables, CountTables());
     // First, so that the weights outlive an error in the evaluation data.
     GW_RETURN_IF_ERROR(Save(tables));
@@ -274,6 +295,9 @@ class Trainer {
   const bool relaxed_;
   const int64_t max_rows_;
   Reporter reporter_;
+  // Null unless the job is traced.
+  const std::shared_ptr<Tracer> tracer_;
+  TimeSplit split_;
   // Null unless batch normalization needs them.
   std::unique_ptr<Peers> peers_;
   std::unique_ptr<Backend> backend_;
@@ -288,20 +312,30 @@ class Trainer {
   std::optional<Checkpointer> checkpointer_;
 };
 
-}  // namespace
-
-absl::Status Train(const TrainRequest& request) {
+absl::Status TrainInRounds(const TrainRequest& request, const std::shared_ptr<Tracer>& tracer) {
   JobOptions options = request.options;
   if (request.cluster.trainer != 0) options.eval_data = "none";
   while (true) {
     // Each round may need the initial values, which a trainer does not keep.
     Workload workload{request.program, request.data, request.eval_data};
     GW_RETURN_IF_ERROR(workload.Open(options, Workload::kTraining));
-    absl::Status status = Trainer(request, workload).Run();
+    absl::Status status = Trainer(request, workload, tracer).Run();
     if (!IsRoundOver(status) || request.cluster.endpoints.empty()) return status;
     if (request.progress != Progress::kNone)
       Print(absl::StrCat("rejoining, because of ", status.message()));
   }
+}
+
+}  // namespace
+
+absl::Status Train(const TrainRequest& request) {
+  const SessionOptions& cluster = request.cluster;
+  GW_ASSIGN_OR_RETURN(const TraceFile trace,
+                      TraceFile::Open(request.options.trace, cluster.trainer,
+                                      cluster.trainers + cluster.endpoints.size()));
+  absl::Status status = TrainInRounds(request, trace.tracer());
+  status.Update(trace.Write());
+  return status;
 }
 
 }  // namespace gradwire

@@ -71,7 +71,7 @@ class Job:
         self.connection.native.take_changed()
         self.initial = self.connection.native.initial
         for mirror in self.mirrors:
-            if self.rank == 0 and self.initial:
+            if self.rank == 0 and self.initial and not description.compresses:
                 mirror.remember()
             else:
                 mirror.land()

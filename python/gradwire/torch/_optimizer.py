@@ -36,7 +36,8 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     """Joins the job that the launcher's variables describe, or with none trains in this process.
 
     It returns when all trainers have joined, with trainer 0's values in `model`. `clip_norm` clips
-    the merged gradient, and `seed` decides the tables' new rows.
+    the merged gradient, and `seed` decides the tables' new rows. With a `compression`, the model holds
+    rounded weights until `close`.
     """
 
     # GradScaler then leaves it to `step` to skip, which one trainer cannot do alone.
@@ -52,6 +53,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         staleness: int | None = None,
         batch_norm: str = "global",
         seed: int = 0,
+        compression: str | None = None,
     ) -> None:
         check_kind(optimizer)
         if not isinstance(model, torch.nn.Module):
@@ -60,7 +62,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             raise ValueError(f"batch_norm must be global or local, not {batch_norm!r}")
         if not 0 <= (clip_norm or 0) < math.inf:
             raise ValueError(f"clip_norm must be finite and not negative, not {clip_norm}")
-        description = describe(mode, staleness, seed, torch.get_num_threads())
+        description = describe(mode, staleness, seed, compression, torch.get_num_threads())
         if description.endpoints and _jobs:
             raise RuntimeError("a job has one DistributedOptimizer; use parameter groups")
         super().__init__(optimizer.param_groups, optimizer.defaults)

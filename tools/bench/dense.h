@@ -1,0 +1,15 @@
+#pragma once
+
+#include "tools/bench/timing.h"
+#include "trainer/client/session.h"
+#include "trainer/job/job_options.h"
+
+namespace gradwire {
+
+// Each step pushes a gradient of `bytes`, has the pservers apply SGD, and gets the new values. Of
+// `job`, the mode and the compression count.
+absl::StatusOr<Figures> RunDenseBench(int64_t bytes, const JobOptions& job, const Timing& timing,
+                                      const SessionOptions& cluster,
+                                      const collective::Group& world);
+
+}  // namespace gradwire
