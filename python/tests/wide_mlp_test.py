@@ -15,7 +15,7 @@ def run(scripts, pservers, *flags):
     ranks = [json.loads(text) for text in re.findall(r"\{.*\}", out)]
     assert [len(rank["losses"]) for rank in ranks] == [5, 5]
     assert all(a > b for rank in ranks for a, b in itertools.pairwise(rank["losses"]))
-    return [rank["peak_rss_mb"] for rank in ranks]
+    return [rank["peak_rss_mib"]["worker"] for rank in ranks]
 
 
 def test_a_trainer_needs_30_percent_less_memory_than_a_ddp_rank(scripts):

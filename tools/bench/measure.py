@@ -7,18 +7,20 @@ import statistics
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 WARM_UP_STEPS = 4
 
 
 def note_peak_memory(run_dir: Path, peaks: dict[str, float]) -> None:
-    """Records each running process's peak resident memory so far, in MB."""
+    """Records each running process's peak resident memory so far, in MiB."""
     for pid_file in run_dir.glob("*.pid"):
         with contextlib.suppress(OSError):
             for line in Path(f"/proc/{int(pid_file.read_text())}/status").read_text().splitlines():
                 if line.startswith("VmHWM"):
-                    peaks[pid_file.stem] = round(int(line.split()[1]) * 1024 / 1e6)
+                    name = pid_file.stem.replace("trainer-", "worker").replace("pserver-", "server")
+                    peaks[name] = int(line.split()[1]) // 1024
 
 
 def measure(gradwire: str, flags: list[str], run_dir: Path) -> dict[str, object]:
@@ -47,16 +49,23 @@ def measure(gradwire: str, flags: list[str], run_dir: Path) -> dict[str, object]
         "mean_ms": round(1e3 * statistics.mean(seconds), 2),
         "items_per_s": round(sum(step["samples"] for step in steps) / sum(seconds), 1),
         "first_step_s": first_step,
-        "peak_rss_mb": dict(sorted(peaks.items())),
+        "peak_rss_mib": dict(sorted(peaks.items())),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the launcher.")
     parser.add_argument("--gradwire", default="dist/bin/gradwire", help="the program to run")
+    parser.add_argument("--copies", type=int, default=1, help="of the job, side by side")
     args, flags = parser.parse_known_args()
-    with tempfile.TemporaryDirectory() as run_dir:
-        print(json.dumps(measure(args.gradwire, flags, Path(run_dir))))
+
+    def run(_: int) -> dict[str, object]:
+        with tempfile.TemporaryDirectory() as run_dir:
+            return measure(args.gradwire, flags, Path(run_dir))
+
+    with ThreadPoolExecutor(args.copies) as pool:
+        first, *_ = pool.map(run, range(args.copies))
+    print(json.dumps(first))
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def main() -> None:
         losses.append(loss.item())
     figures = {
         "median_ms": round(1e3 * statistics.median(seconds), 1),
-        "peak_rss_mb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6),
+        "peak_rss_mib": {"worker": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024},
         "losses": losses,
     }
     print(json.dumps(figures))

@@ -49,6 +49,19 @@ install_python() {
   cp "$REQUIREMENTS" "$VENV/requirements.txt"
 }
 
+# Usage: require_peers NAME... Each gets an environment of its own, since their needs conflict.
+require_peers() {
+  local name wanted home
+  for name in "$@"; do
+    wanted=tools/bench/peers/$name.txt home=$CACHE/peers/$name
+    if cmp -s "$wanted" "$home/requirements.txt"; then continue; fi
+    echo "./dev will install $name from PyPI, into $home" >&2
+    /usr/bin/python3 -m venv --clear "$home"
+    "$home/bin/pip" install -q -r "$wanted"
+    cp "$wanted" "$home/requirements.txt"
+  done
+}
+
 # Usage: require GROUP..., with the keys of PACKAGES. Says all that it will install, then does.
 require() {
   local groups=("$@") missing=() want_bazel='' want_python='' group package
