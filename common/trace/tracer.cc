@@ -68,6 +68,7 @@ Tracer::Span::~Span() {
 void Tracer::Add(const char* name, uint64_t step, int64_t start, int64_t end) {
   MutexLock lock(mutex_);
   if (static_cast<size_t>(own_.starts_size()) >= room_) return;
+  if (static_cast<size_t>(own_.starts_size()) + 1 == room_) name = "the trace is full";
   const int index =
       std::find(own_.names().begin(), own_.names().end(), name) - own_.names().begin();
   if (index == own_.names_size()) own_.add_names(name);
@@ -99,6 +100,7 @@ void Tracer::Import(const Payload& timelines) {
   v1::Timelines given;
   if (!given.ParseFromString(bytes)) return;
   MutexLock lock(mutex_);
+  for (const v1::Timeline& timeline : given.timelines()) others_.erase(timeline.process());
   size_t held = 0;
   for (const auto& [process, timeline] : others_) held += timeline.ByteSizeLong();
   for (v1::Timeline& timeline : *given.mutable_timelines()) {

@@ -209,6 +209,11 @@ absl::Status Server::HandleJoin(StreamId stream, const v1::Join& join) {
 
 absl::Status Server::HandleStep(uint32_t trainer, const TrainerMessage& message,
                                 const Payload& payload) {
+  if (message.has_finish() && payload.size() > 0 && Traces()) {
+    options_.tracer->Import(payload);
+    // Another trainer's Goodbye has come first.
+    if (done_at_) SendDone(0);
+  }
   if (done_at_) return absl::OkStatus();
   if (!started_ || roster_.seats()[trainer].standing != Roster::Seat::kMember)
     return Invalid("the job has not started");
@@ -239,7 +244,6 @@ absl::Status Server::HandleStep(uint32_t trainer, const TrainerMessage& message,
         return shard_->Answer(trainer, question, payload);
       return saver_ ? saver_->Ask(trainer, question) : Invalid("the job has no checkpoints");
     default:
-      if (Traces()) options_.tracer->Import(payload);
       GW_RETURN_IF_ERROR(HandleFinish(trainer, step));
   }
   if (const absl::Status status = CheckNobodyGoesOn(); !status.ok()) Fail(status);
@@ -304,7 +308,8 @@ void Server::HandleGoodbye(uint32_t trainer) {
   std::vector<Roster::Seat>& seats = roster_.seats();
   End();
   seats[trainer].said_goodbye = true;
-  Close(seats[trainer].stream, absl::OkStatus());
+  // Timelines may still come for trainer 0.
+  if (trainer != 0 || !Traces()) Close(seats[trainer].stream, absl::OkStatus());
   if (std::all_of(seats.begin(), seats.end(), [](auto& seat) { return seat.said_goodbye; })) {
     Exit(absl::OkStatus(), absl::OkStatus());
   }

@@ -237,7 +237,9 @@ with job:
         job.push("w", gradient)
         job.wait()
     assert read() == [1, 3]
-assert read() == [1 + 2**-12 - 2**-10, 3]
+    if {torch}:
+        model["w"].data[1] = 4
+assert read() == [1 + 2**-12 - 2**-10, 4 if {torch} else 3]
 """
 
 

@@ -1,4 +1,4 @@
-"""Shared memory, compression and the trace."""
+"""Shared memory, compression, overlapping steps and the trace."""
 
 import json
 import re
@@ -102,6 +102,39 @@ def test_a_trace_has_every_process_and_step(cluster, tmp_path, flags):
 def test_a_trace_that_cannot_be_written_is_refused_before_training(cluster):
     job = cluster.start("gradwire-trainer", *MLP, "--trace=/dev/null/t.json").expect(1, "--trace")
     assert "training" not in job.out
+    flags = ["--trace=m.safetensors", "--save=m.safetensors"]
+    cluster.start("gradwire-trainer", *MLP, *flags).expect(2, "would replace another output")
+
+
+SLOW_BATCH_NORM = """
+inputs { name: "x" shape: 512 ids: true }
+parameters { name: "e" shape: [10, 256] uniform: 0.3 }
+parameters { name: "w" shape: [256, 256] uniform: 0.05 }
+parameters { name: "s" shape: 256 constant: 1 }
+parameters { name: "b" shape: 256 constant: 0 }
+parameters { name: "m" shape: 256 constant: 0 role: STATISTIC }
+parameters { name: "v" shape: 256 constant: 1 role: STATISTIC }
+nodes { inputs: ["e", "x"] output: "a" gather {} }
+nodes { inputs: ["a", "w"] output: "l" linear {} }
+nodes { inputs: "l" output: "r" reduce { axes: 1 mean: true } }
+nodes { inputs: ["r", "s", "b", "m", "v"] output: "y" batch_norm {} }
+output: "y"
+"""
+
+
+def test_a_bad_row_in_the_pass_that_overlaps_a_stop_hangs_nobody(cluster, tmp_path):
+    (tmp_path / "m.textproto").write_text(SLOW_BATCH_NORM)
+    ids = np.zeros((32, 512), np.int64)
+    ids[15] = 99
+    np.savez(tmp_path / "d.npz", x=ids, y=np.zeros(32, np.int64))
+    job = ["--model=m.textproto", "--data=d.npz", "--batch_size=8", "--shuffle=false"]
+    job += ["--backend=reference", "--checkpoint_dir=saved"]
+    cluster.plan(pservers=1, trainers=2)
+    cluster.pserver(0, "--checkpoint_dir=saved")
+    trainers = [cluster.trainer(i, *job) for i in range(2)]
+    trainers[0].await_output("training").popen.terminate()
+    trainers[1].expect(1, "row 15")
+    trainers[0].expect(1)
 
 
 @pytest.mark.parametrize("flags", [[], ["--mode=async", "--compression=fp16", "--transport=auto"]])

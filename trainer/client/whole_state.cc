@@ -16,21 +16,42 @@ void Extend(RawVector<T>& all, absl::Span<const T> more) {
   all.insert(all.end(), more.begin(), more.end());
 }
 
+absl::StatusOr<uint64_t> ReadBlock(ParameterStore& store, const v1::Block& block, uint32_t plane,
+                                   absl::Span<float> values) {
+  v1::StatePage page = PageOf(block, plane);
+  GW_ASSIGN_OR_RETURN(const Payload payload, store.ReadState(page));
+  if (payload.size() != (page.tensor().zeros() ? 0 : AsBytes(values).size())) {
+    return Invalid("pserver ", block.pserver(), " sent ", payload.size(), " bytes as a block");
+  }
+  if (page.tensor().zeros()) std::fill(values.begin(), values.end(), 0);
+  PayloadReader(payload).CopyTo(values.data(), payload.size());
+  return page.tensor().updates();
+}
+
+// `edited` began as the block's compressed weights. What is still as it came gets its exact value.
+absl::StatusOr<std::vector<float>> Unrounded(ParameterStore& store, const v1::Block& block,
+                                             const BlockCodec& codec,
+                                             absl::Span<const float> edited) {
+  std::vector<float> exact(edited.size()), rounded(edited.size());
+  GW_RETURN_IF_ERROR(ReadBlock(store, block, 0, absl::MakeSpan(exact)).status());
+  Payload sent;
+  sent.Append(codec.Encode(exact.data()));
+  PayloadReader reader(sent);
+  codec.Decode(reader, rounded.data());
+  for (size_t i = 0; i < exact.size(); ++i) {
+    if (edited[i] != rounded[i]) exact[i] = edited[i];
+  }
+  return exact;
+}
+
 }  // namespace
 
 absl::StatusOr<uint64_t> ReadPlane(ParameterStore& store, const v1::Plan& plan,
                                    const Plane& plane) {
   uint64_t updates = 0;
   for (const v1::Block* block : BlocksOf(plan.trainer().blocks(), plane.tensor)) {
-    v1::StatePage page = PageOf(*block, plane.plane);
-    GW_ASSIGN_OR_RETURN(const Payload payload, store.ReadState(page));
-    const absl::Span<float> values = plane.values.subspan(block->offset(), block->size());
-    if (payload.size() != (page.tensor().zeros() ? 0 : AsBytes(values).size())) {
-      return Invalid("pserver ", block->pserver(), " sent ", payload.size(), " bytes as a block");
-    }
-    if (page.tensor().zeros()) std::fill(values.begin(), values.end(), 0);
-    PayloadReader(payload).CopyTo(values.data(), payload.size());
-    updates = page.tensor().updates();
+    GW_ASSIGN_OR_RETURN(updates, ReadBlock(store, *block, plane.plane,
+                                           plane.values.subspan(block->offset(), block->size())));
   }
   return updates;
 }
@@ -43,6 +64,12 @@ absl::Status WritePlane(ParameterStore& store, const v1::Plan& plan, const Plane
     Payload payload;
     if (plane.values.empty()) {
       page.mutable_tensor()->set_zeros(true);
+    } else if (const BlockCodec codec(plan.pservers(0), *block);
+               plane.plane == 0 && !codec.is_exact()) {
+      GW_ASSIGN_OR_RETURN(
+          const std::vector<float> values,
+          Unrounded(store, *block, codec, plane.values.subspan(block->offset(), block->size())));
+      payload.AppendCopy(AsBytes(absl::MakeSpan(values)));
     } else {
       payload.AppendCopy(AsBytes(plane.values.subspan(block->offset(), block->size())));
     }

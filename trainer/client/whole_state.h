@@ -19,6 +19,7 @@ struct Plane {
 
 // Returns how many updates the tensor has had.
 absl::StatusOr<uint64_t> ReadPlane(ParameterStore& store, const v1::Plan& plan, const Plane& plane);
+// With a compression, a weight that is as it came keeps its exact value.
 absl::Status WritePlane(ParameterStore& store, const v1::Plan& plan, const Plane& plane,
                         std::optional<uint64_t> updates);
 

@@ -155,6 +155,8 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
     if (path->empty() || HoldsWeights(*path)) continue;
     return Invalid("--", flag, "=", *path, " must end in .safetensors or .onnx");
   }
+  if (!o.trace.empty() && (o.trace == o.save || o.trace == o.metrics))
+    return Invalid("--trace=", o.trace, " would replace another output of the job");
   if (o.init_from.empty() && !o.init_except.empty())
     return Invalid("--init_except needs --init_from");
   const bool embeds = o.model == "word2vec" || o.model == "deepfm";

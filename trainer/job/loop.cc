@@ -66,9 +66,9 @@ absl::Status Loop::RunSync() {
     const absl::StatusOr<double> loss_sum = batch != nullptr ? Forward(*batch) : 0.0;
     // What the step before brings comes first, as it would with no overlap.
     GW_RETURN_IF_ERROR(CloseStep());
-    if (stopped_) break;
-    if (batch == nullptr) return next.status();
+    // Even if the job stops now, since the others may be waiting in this pass's collectives.
     GW_RETURN_IF_ERROR(loss_sum.status());
+    if (stopped_ || batch == nullptr) return next.status();
     // Blocks that came after the pass may still be on their way to the device.
     if (parts_.uploads) GW_RETURN_IF_ERROR(parts_.executor.AwaitParameters());
 

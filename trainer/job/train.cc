@@ -21,11 +21,12 @@ namespace {
 constexpr int64_t kMinEvalRows = 64;
 
 // The source's own fingerprint, or else one of a few of its rows.
-absl::StatusOr<uint64_t> FingerprintOf(const DataSource& data, const SampleSpec& spec) {
+uint64_t FingerprintOf(const DataSource& data, const SampleSpec& spec) {
   if (const std::optional<uint64_t> own = data.fingerprint()) return *own;
   const int64_t count = std::min<int64_t>(64, data.size());
-  GW_ASSIGN_OR_RETURN(const Source some, Materialize(data, spec, count, data.size() / count));
-  return some->fingerprint().value_or(0);
+  const absl::StatusOr<Source> some = Materialize(data, spec, count, data.size() / count);
+  // A bad row is named when training comes to it.
+  return some.ok() ? (*some)->fingerprint().value_or(0) : 0;
 }
 
 bool HasStatistics(const v1::Program& program) {
@@ -141,8 +142,8 @@ class Trainer {
   }
 
   // What the trainers must agree on, and what a checkpoint must agree with.
-  absl::StatusOr<v1::Manifest> DescribeJob() {
-    GW_ASSIGN_OR_RETURN(const uint64_t data_hash, FingerprintOf(*workload_.data, workload_.spec));
+  v1::Manifest DescribeJob() {
+    const uint64_t data_hash = FingerprintOf(*workload_.data, workload_.spec);
     const auto model = [&](uint64_t hash) {
       return MakeSetting("--model",
                          absl::StrCat(workload_.program.name(), " with fingerprint ", ToHex(hash)));
@@ -192,8 +193,7 @@ class Trainer {
     if (cluster_.trainer == 0) {
       GW_ASSIGN_OR_RETURN(contents_.rows, workload_.InitialRows());
     }
-    GW_ASSIGN_OR_RETURN(v1::Manifest job, DescribeJob());
-    contents_.origins = request_.recovery.NewOrigins(std::move(job), total_steps_);
+    contents_.origins = request_.recovery.NewOrigins(DescribeJob(), total_steps_);
     if (cluster_.endpoints.empty()) {
       store_ = NewLocalStore(contents_, options_.threads.value_or(1));
       return store_->Start();
@@ -226,6 +226,8 @@ class Trainer {
           "--metrics"));
     }
     for (const std::string& note : workload_.notes) reporter_.Say("note: " + note);
+    if (cluster_.endpoints.empty() && options_.compression != "none")
+      reporter_.Say("note: nothing is compressed in one process");
     reporter_.Say(
         absl::StrCat("training ", workload_.program.name(), " on ", Count(order_.rows, "row"),
                      " for ", Count(total_steps_, "step"),
