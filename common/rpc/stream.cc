@@ -7,6 +7,7 @@
 #include "absl/strings/str_replace.h"
 #include "common/base/clock.h"
 #include "common/base/report.h"
+#include "common/rpc/endpoint.h"
 #include "common/rpc/health.h"
 
 namespace gradwire {
@@ -64,12 +65,13 @@ Payload Adopt(grpc::ByteBuffer& buffer) {
 
 }  // namespace
 
-std::vector<std::pair<const char*, int>> SharedChannelArguments() {
+std::vector<std::pair<const char*, int>> SharedChannelArguments(const std::string& address) {
   return {
       {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, kMaxMessageBytes},
       // Left to size its own window, gRPC buffers hundreds of megabytes ahead of a busy reader.
-      // Without, a sender is held to the message that is being read and 64 KiB more.
-      {GRPC_ARG_HTTP2_BDP_PROBE, 0},
+      // Without, a sender is held to the message that is being read and 64 KiB more, so each large
+      // one costs a round trip, which only loopback can afford.
+      {GRPC_ARG_HTTP2_BDP_PROBE, !AllLoopback({address})},
       {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 4 << 20},
       {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 << 20},
   };
@@ -105,7 +107,7 @@ void Stream::Accept(grpc::AsyncGenericService& service, grpc::ServerCompletionQu
 void Stream::Connect(const std::string& address, grpc::CompletionQueue& queue,
                      const std::string& method) {
   grpc::ChannelArguments arguments;
-  for (const auto& [name, value] : SharedChannelArguments()) arguments.SetInt(name, value);
+  for (const auto& [name, value] : SharedChannelArguments(address)) arguments.SetInt(name, value);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);

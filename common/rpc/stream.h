@@ -13,8 +13,8 @@
 
 namespace gradwire {
 
-// The channel arguments that servers and clients share.
-std::vector<std::pair<const char*, int>> SharedChannelArguments();
+// The channel arguments that a server and its clients share.
+std::vector<std::pair<const char*, int>> SharedChannelArguments(const std::string& address);
 
 // What a completion queue's tags point to.
 struct Completion {

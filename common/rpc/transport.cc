@@ -72,7 +72,7 @@ class Transport::Impl {
     endpoint.port = reservation.port;
 
     builder_.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    for (const auto& [name, value] : SharedChannelArguments())
+    for (const auto& [name, value] : SharedChannelArguments(address))
       builder_.AddChannelArgument(name, value);
     builder_.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
     builder_.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);

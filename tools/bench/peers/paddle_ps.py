@@ -1,4 +1,6 @@
-"""PaddlePaddle's parameter-server mode, asynchronous, on its static graph with oneDNN.
+"""PaddlePaddle's parameter-server mode, asynchronous, on its static graph.
+
+Its synchronous mode and its oneDNN kernels both crash on this model.
 
 It listens on every interface, so run it in a network namespace of its own.
 """
@@ -24,7 +26,6 @@ def build(role: str, rank: int, flags: argparse.Namespace) -> tuple[Any, Any, An
         POD_IP="127.0.0.1",
         PADDLE_PORT=own.rpartition(":")[2],
         CPU_NUM="1",
-        FLAGS_use_mkldnn="1",
     )
     import paddle
     from paddle import nn
