@@ -1,6 +1,10 @@
 #include "common/base/fingerprint.h"
 
 #include <xxhash.h>
+// It picks the widest instructions at run time, and gives the same values.
+#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
+#include <xxh_x86dispatch.h>
+#endif
 
 #include "absl/strings/str_cat.h"
 

@@ -36,8 +36,8 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     """Joins the job that the launcher's variables describe, or with none trains in this process.
 
     It returns when all trainers have joined, with trainer 0's values in `model`. `clip_norm` clips
-    the merged gradient, and `seed` decides the tables' new rows. With a `compression`, the model holds
-    rounded weights until `close`.
+    the merged gradient, and `seed` decides the tables' new rows. With a `compression`, the model
+    holds rounded weights until `close`.
     """
 
     # GradScaler then leaves it to `step` to skip, which one trainer cannot do alone.

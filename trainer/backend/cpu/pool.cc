@@ -12,7 +12,7 @@ namespace {
 template <typename Vector>
 [[gnu::always_inline]] inline void MaxPoolAs(const MaxPoolOp& op, const KernelArgs& args,
                                              int64_t begin, int64_t end) {
-  constexpr int64_t kLanes = sizeof(Vector) / sizeof(float);
+  constexpr int64_t kLanes = std::is_same_v<Vector, Eight> ? 8 : 1;
   const int64_t channels = op.pooling.channels;
   const float* x = args.in(op.backward ? 1 : 0);
   float* out = args.out();
