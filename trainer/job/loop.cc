@@ -76,9 +76,12 @@ absl::Status Loop::RunSync() {
     commit.set_stop(WantsToStop());
     GW_RETURN_IF_ERROR(Backward(*batch, *loss_sum, std::move(commit)));
     open_step_ = step_;
-    awaited_blocks_.assign(parts_.plan.trainer().tensors_size(), 0);
-    for (const v1::Block& block : parts_.plan.trainer().blocks()) ++awaited_blocks_[block.tensor()];
-    if (MayOverlap()) continue;
+    if (MayOverlap()) {
+      awaited_blocks_.assign(parts_.plan.trainer().tensors_size(), 0);
+      for (const v1::Block& block : parts_.plan.trainer().blocks())
+        ++awaited_blocks_[block.tensor()];
+      continue;
+    }
     GW_RETURN_IF_ERROR(CloseStep());
     if (stopped_ || !EvaluationIsDue()) continue;
     GW_RETURN_IF_ERROR(Evaluate());

@@ -125,7 +125,7 @@ void Primitive::Run(absl::Span<const Argument> arguments, float* scratch) {
 
 std::unique_ptr<Kernel> PrimitiveKernel(Primitive primitive, const std::vector<int>& input_slots,
                                         const std::vector<int>& output_slots) {
-  const Kernel::Needs needs{primitive.scratch(), FloatsOf(primitive.Expects(DNNL_ARG_WORKSPACE))};
+  const Kernel::Needs needs{primitive.scratch()};
   std::vector<Primitive::Argument> arguments;
   arguments.reserve(input_slots.size() + output_slots.size());
   for (const int slot : input_slots) arguments.push_back({slot});
@@ -133,7 +133,6 @@ std::unique_ptr<Kernel> PrimitiveKernel(Primitive primitive, const std::vector<i
   auto run = [primitive = std::move(primitive), arguments = std::move(arguments)](
                  size_t inputs, const KernelArgs& args) mutable {
     for (size_t i = 0; i < arguments.size(); ++i) {
-      if (arguments[i].slot == kNoSlot) continue;
       arguments[i].data = i < inputs ? args.inputs[i] : args.outputs[i - inputs];
     }
     primitive.Run(arguments, args.scratch);

@@ -52,8 +52,6 @@ class Primitive {
   std::unordered_map<int, dnnl::memory> memories_;
 };
 
-inline constexpr int kNoSlot = 0;
-
 // A kernel that passes its first inputs and outputs to these slots of one primitive.
 std::unique_ptr<Kernel> PrimitiveKernel(Primitive primitive, const std::vector<int>& input_slots,
                                         const std::vector<int>& output_slots);
