@@ -120,7 +120,7 @@ void AddJobFlags(FlagSet& flags, JobOptions& o) {
             "How blocks get their pservers: balanced, round_robin or hash.");
   flags.Add("metrics", &o.metrics, "A JSON Lines file for each step's and evaluation's figures.");
   flags.Add("trace", &o.trace,
-            "A JSON file for a timeline of all processes, which Perfetto opens. [$GRADWIRE_TRACE]");
+            "A JSON file for a timeline of all processes, for Perfetto. [$GRADWIRE_TRACE]");
   flags.Add("save", &o.save, "A .safetensors or .onnx file for the final model.");
 }
 

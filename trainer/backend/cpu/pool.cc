@@ -61,7 +61,7 @@ GW_WIDE void MaxPoolImage(const MaxPoolOp& op, const KernelArgs& args, int64_t i
 
 }  // namespace
 
-// With AVX2, oneDNN's is over ten times as slow unless the channels fill its vectors.
+// With AVX2 and lenet's 20 and 50 channels, oneDNN's is about ten times as slow.
 std::unique_ptr<Kernel> MakeKernel(Device&, const MaxPoolOp& op) {
   return PlainKernel(op, [](const MaxPoolOp& op, const KernelArgs& args) {
     const Pooling& p = op.pooling;
