@@ -55,9 +55,10 @@ TEST(ConformanceTest, OneDnnMatchesTheReference) {
 }
 
 // Below a pool of 3x3 at most a ninth of the gradient is not zero, and below one of 1x1 all of it.
-TEST(ConformanceTest, ConvolutionsWithSparseGradientsMatchTheReference) {
+TEST(ConformanceTest, OurOwnConvolutionsMatchTheReference) {
   using Conv = ProgramBuilder::ConvOptions;
-  for (const Conv& conv : {Conv{9, 3}, Conv{17, 3, 2, 1}, Conv{8, 3, 1, 2, true, 1, 2}}) {
+  for (const Conv& conv : {Conv{9, 3}, Conv{17, 3, 2, 1}, Conv{8, 3, 1, 2, true, 1, 2}, Conv{28, 3},
+                           Conv{50, 5, 1, 2, false}}) {
     for (const int pool : {1, 3}) {
       ProgramBuilder model("sparse");
       const auto x = model.Conv("first", model.Input("x", {2, 11, 13}), {15, 1});

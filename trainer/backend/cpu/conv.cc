@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "trainer/backend/cpu/kernels.h"
+#include "trainer/backend/cpu/narrow_conv.h"
 #include "trainer/backend/cpu/sparse_conv.h"
 
 namespace gradwire::cpu {
@@ -55,6 +56,7 @@ class ConvKernel : public Kernel {
 }  // namespace
 
 std::unique_ptr<Kernel> MakeKernel(Device& device, const ConvOp& op) {
+  if (std::unique_ptr<Kernel> narrow = MakeNarrowConv(op)) return narrow;
   return std::make_unique<ConvKernel>(device, op);
 }
 

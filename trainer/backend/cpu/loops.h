@@ -12,14 +12,24 @@
 #if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_ADDRESS__) && \
     !defined(__SANITIZE_THREAD__)
 #define GW_WIDE __attribute__((target_clones("avx512f", "avx2", "default")))
+// The same with fused multiply-adds, which round otherwise.
+#define GW_FUSED __attribute__((target_clones("arch=x86-64-v3", "default")))
 #else
 #define GW_WIDE
+#define GW_FUSED
 #endif
 
 namespace gradwire::cpu {
 
 // For where the compiler needs to be told.
 using Eight = float __attribute__((vector_size(8 * sizeof(float))));
+using LooseEight = float __attribute__((vector_size(8 * sizeof(float)), aligned(4), may_alias));
+
+// The eight floats from any address on.
+inline LooseEight& EightAt(float* first) { return *reinterpret_cast<LooseEight*>(first); }
+inline const LooseEight& EightAt(const float* first) {
+  return *reinterpret_cast<const LooseEight*>(first);
+}
 
 // Into how many parts to cut `items` that each touch `floats` floats.
 inline int PartsFor(int64_t items, int64_t floats) {

@@ -4,8 +4,6 @@
 
 #include "trainer/backend/cpu/sparse_conv.h"
 
-#include <cstring>
-
 #include "trainer/backend/cpu/loops.h"
 #include "trainer/backend/reference/kernels.h"
 
@@ -20,7 +18,9 @@ constexpr int64_t kTile = 64, kPatches = 64;
 int64_t TapsOf(const ConvOp& op) { return op.height.kernel * op.width.kernel; }
 int64_t PatchOf(const ConvOp& op) { return TapsOf(op) * op.in_channels; }
 int64_t PixelsOf(const ConvOp& op) { return op.height.out * op.width.out; }
-int64_t StrideOf(const ConvOp& op) { return (PatchOf(op) + kTile - 1) / kTile * kTile; }
+int64_t TilesOf(const ConvOp& op) { return (PatchOf(op) + kTile - 1) / kTile; }
+// With a cache line more, or the rows' tiles would all want the same few places in the cache.
+int64_t StrideOf(const ConvOp& op) { return TilesOf(op) * kTile + 16; }
 size_t FloatsPerPart(const ConvOp& op) { return (op.out_channels + kPatches) * StrideOf(op); }
 int PartsOf(const ConvOp& op) { return PartsFor(op.batch, PixelsOf(op) * PatchOf(op)); }
 
@@ -64,56 +64,71 @@ GW_WIDE void Add(const float* __restrict from, int64_t count, float* __restrict 
   for (int64_t i = 0; i < count; ++i) to[i] += from[i];
 }
 
-// The nonzeros among some gradients, each with the row that it multiplies.
+// Multiplies a matrix that is mostly zeros by rows of `stride` floats.
 class Terms {
  public:
-  Terms(size_t capacity, int64_t stride) : terms_(capacity), stride_(stride) {}
+  Terms(size_t capacity, int64_t stride) : terms_(capacity + 1), stride_(stride) {}
 
-  void Collect(const float* gradients, int64_t count, int64_t step, const float* rows) {
+  // Element (i, j) of the matrix is at `i * outer.step + j * inner.step`.
+  struct Axis {
+    int64_t size;
+    int64_t step;
+  };
+
+  void Collect(const float* matrix, Axis outer, Axis inner) {
+    ends_.resize(outer.size);
     size_t size = 0;
-    for (int64_t i = 0; i < count; ++i) {
-      terms_[size] = {rows + i * stride_, gradients[i * step]};
-      size += gradients[i * step] != 0;
+    for (int64_t i = 0; i < outer.size; ++i) {
+      for (int64_t j = 0; j < inner.size; ++j) {
+        const float factor = matrix[i * outer.step + j * inner.step];
+        terms_[size] = {j * stride_, factor};
+        size += factor != 0;
+      }
+      ends_[i] = size;
     }
-    size_ = size;
   }
 
-  GW_WIDE void SumInto(float* to, bool adds) const {
+  // One tile of all the rows at a time, which stays in the nearest cache.
+  GW_FUSED void Multiply(const float* rows, float* product, bool adds) const {
     constexpr int kVectors = kTile / 8;
-    for (int64_t first = 0; first < stride_; first += kTile) {
-      Eight sums[kVectors] = {}, value;
-      for (size_t i = 0; i < size_; ++i) {
-        const auto [row, factor] = terms_[i];
+    for (int64_t first = 0; first + kTile <= stride_; first += kTile) {
+      float* to = product + first;
+      for (size_t i = 0, term = 0; i < ends_.size(); ++i, to += stride_) {
+        Eight sums[kVectors] = {};
+        for (; term < ends_[i]; ++term) {
+          const auto [row, factor] = terms_[term];
 #pragma GCC unroll 8
-        for (int64_t j = 0; j < kVectors; ++j) {
-          std::memcpy(&value, row + first + 8 * j, sizeof value);
-          sums[j] += factor * value;
+          for (int64_t j = 0; j < kVectors; ++j)
+            sums[j] += factor * EightAt(rows + row + first + 8 * j);
         }
-      }
 #pragma GCC unroll 8
-      for (int64_t j = 0; j < kVectors; ++j) {
-        std::memcpy(&value, to + first + 8 * j, sizeof value);
-        value = adds ? value + sums[j] : sums[j];
-        std::memcpy(to + first + 8 * j, &value, sizeof value);
+        for (int64_t j = 0; j < kVectors; ++j)
+          EightAt(to + 8 * j) = adds ? EightAt(to + 8 * j) + sums[j] : sums[j];
       }
     }
   }
 
  private:
-  std::vector<std::pair<const float*, float>> terms_;
+  // The nonzeros, each with where its row begins, and where those of each result end.
+  std::vector<std::pair<int32_t, float>> terms_;
+  std::vector<size_t> ends_;
   const int64_t stride_;
-  size_t size_ = 0;
 };
 
 // Of the output pixels from `begin` to `end`.
 void AddDataGradients(const ConvOp& op, const KernelArgs& args, int64_t begin, int64_t end,
-                      const float* weights, float* patch) {
-  Terms terms(op.out_channels, StrideOf(op));
-  for (int64_t pixel = begin; pixel < end; ++pixel) {
-    terms.Collect(args.in(0) + pixel * op.out_channels, op.out_channels, 1, weights);
-    terms.SumInto(patch, false);
-    ForEachRun(op, pixel,
-               [&](int64_t x, int64_t at, int64_t size) { Add(patch + at, size, args.out() + x); });
+                      const float* weights, float* patches) {
+  const int64_t stride = StrideOf(op), channels = op.out_channels;
+  Terms terms(kPatches * channels, stride);
+  for (int64_t first = begin; first < end; first += kPatches) {
+    const int64_t count = std::min(kPatches, end - first);
+    terms.Collect(args.in(0) + first * channels, {count, channels}, {channels, 1});
+    terms.Multiply(weights, patches, false);
+    for (int64_t i = 0; i < count; ++i) {
+      ForEachRun(op, first + i, [&](int64_t x, int64_t at, int64_t size) {
+        Add(patches + i * stride + at, size, args.out() + x);
+      });
+    }
   }
 }
 
@@ -123,7 +138,7 @@ void AddWeightGradients(const ConvOp& op, const KernelArgs& args, int64_t begin,
   const auto padded = [](const Sweep& s) {
     return !s.Inside(s.Source(0, 0)) || !s.Inside(s.Source(s.out - 1, s.kernel - 1));
   };
-  Terms terms(kPatches, stride);
+  Terms terms(kPatches * op.out_channels, stride);
   for (int64_t first = begin; first < end; first += kPatches) {
     const int64_t count = std::min(kPatches, end - first);
     if (padded(op.height) || padded(op.width)) std::fill_n(patches, count * stride, 0.0f);
@@ -132,10 +147,9 @@ void AddWeightGradients(const ConvOp& op, const KernelArgs& args, int64_t begin,
         std::copy_n(args.in(1) + x, size, patches + i * stride + at);
       });
     }
-    for (int64_t c = 0; c < op.out_channels; ++c) {
-      terms.Collect(args.in(0) + first * op.out_channels + c, count, op.out_channels, patches);
-      terms.SumInto(sums + c * stride, true);
-    }
+    terms.Collect(args.in(0) + first * op.out_channels, {op.out_channels, 1},
+                  {count, op.out_channels});
+    terms.Multiply(patches, sums, true);
   }
 }
 
