@@ -21,8 +21,7 @@ namespace gradwire {
 namespace {
 
 constexpr size_t kSlots = 32, kSlotBytes = 256 << 10;
-// Less is no dearer through the socket.
-constexpr size_t kMinBytes = 32 << 10;
+
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 // An offer is the socket's name and then the secret, each this many hex digits.
 constexpr size_t kDigits = 32;
@@ -148,7 +147,8 @@ std::unique_ptr<SharedMemory> SharedMemory::Grant(absl::string_view offer) {
 
 std::optional<Payload> SharedMemory::Pack(const Frame& frame, bool may_wait) {
   const size_t bytes = frame.payload.size(), needed = SlotsFor(bytes);
-  if (bytes < kMinBytes || needed > kSlots || !region_->client_attached) return EncodeFrame(frame);
+  if (bytes < kMinSharedBytes || needed > kSlots || !region_->client_attached)
+    return EncodeFrame(frame);
   Region::Direction& direction = region_->directions[out_];
   uint32_t free = 0;
   while (true) {

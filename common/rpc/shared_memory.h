@@ -16,6 +16,8 @@ namespace gradwire {
 
 // The call's metadata that holds a MemoryOffer's text.
 inline constexpr char kMemoryOfferKey[] = "gradwire-memory";
+// A smaller payload is no dearer through the socket.
+inline constexpr size_t kMinSharedBytes = 32 << 10;
 
 // One end. It is used from one thread, but what it has unpacked may go anywhere, and may outlive
 // it.

@@ -183,6 +183,7 @@ void Stream::AnswerHealth(const Frame& request) {
   if (server_context_->method() == kHealthWatchMethod) {
     // The answer never changes, so the call just stays open until one side ends it.
     Send({known ? kHealthServing : kHealthServiceUnknown}, SIZE_MAX);
+    Pump();
   } else if (known) {
     Send({kHealthServing}, SIZE_MAX);
     Close(absl::OkStatus());
@@ -201,7 +202,6 @@ void Stream::Send(const Frame& frame, size_t queue_limit) {
     Discard();
     return Break(Exhausted("the peer left more than ", FormatBytes(queue_limit), " unread"));
   }
-  Pump();
 }
 
 void Stream::Discard() {
@@ -232,8 +232,14 @@ void Stream::Pump() {
   if (const std::optional<Payload> message = TakeMessage()) {
     const grpc::ByteBuffer buffer = Lend(*message);
     writing_ = true;
-    if (server_) return server_->Write(buffer, Expect(on_written_));
-    return client_->Write(buffer, Expect(on_written_));
+    // A small message leaves in one packet with the next, if that cannot have to wait for room. A
+    // server's first write would never end if it were held back, since it carries the headers.
+    grpc::WriteOptions options;
+    if (client_ && message->size() < kMinSharedBytes && !outgoing_.empty() &&
+        (!memory_ || outgoing_.front().size() < kMinSharedBytes))
+      options.set_buffer_hint();
+    if (server_) return server_->Write(buffer, options, Expect(on_written_));
+    return client_->Write(buffer, options, Expect(on_written_));
   }
   if (!closing_) return;
   writes_ended_ = true;

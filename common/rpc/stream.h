@@ -34,7 +34,10 @@ class Stream {
               const std::string& method, std::function<void()> on_call);
   void Connect(const std::string& address, grpc::CompletionQueue& queue, const std::string& method);
 
+  // Only queues it.
   void Send(const Frame& frame, size_t queue_limit);
+  // Starts the next write, or the end of the call.
+  void Pump();
   void Discard();
   void Close(const absl::Status& status);
   void Cancel();
@@ -58,8 +61,7 @@ class Stream {
   void AnswerHealth(const Frame& request);
   // The next message to write, if one can go now.
   std::optional<Payload> TakeMessage();
-  // Starts the next write, or the end of the call.
-  void Pump();
+
   // Closes, and tells the owner.
   void Break(const absl::Status& status);
 

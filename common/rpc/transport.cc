@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <map>
 #include <thread>
 
@@ -56,6 +57,7 @@ class Transport::Impl {
   }
 
   void Drain() {
+    PumpAll();
     const auto closing = [](const auto& entry) { return entry.second->closing_seconds() > 0; };
     const double deadline = MonotonicSeconds() + kLingerSeconds;
     while (std::any_of(streams_.begin(), streams_.end(), closing) &&
@@ -94,6 +96,11 @@ class Transport::Impl {
     return found == streams_.end() ? nullptr : found->second.get();
   }
 
+  void Send(StreamId id, const Frame& frame) {
+    if (Stream* stream = Find(id)) stream->Send(frame, queue_limit);
+    if (unpumped_.empty() || unpumped_.back() != id) unpumped_.push_back(id);
+  }
+
   void Close(StreamId id, const absl::Status& status) {
     if (Stream* stream = Find(id)) stream->Close(status);
     std::erase_if(events_, [id](const Event& event) { return event.stream == id; });
@@ -101,6 +108,7 @@ class Transport::Impl {
 
   std::optional<Event> Next(absl::Duration wait) {
     const double deadline = MonotonicSeconds() + absl::ToDoubleSeconds(wait);
+    PumpAll();
     while (events_.empty() && !woken_ && Poll(deadline - MonotonicSeconds())) continue;
     woken_ = false;
     if (MonotonicSeconds() > next_sweep_) Sweep();
@@ -127,6 +135,13 @@ class Transport::Impl {
 
   void Accept() {
     if (!stopping_) Add().Accept(service_, *queue_, method_, [this] { Accept(); });
+  }
+
+  void PumpAll() {
+    for (const StreamId id : unpumped_) {
+      if (Stream* stream = Find(id)) stream->Pump();
+    }
+    unpumped_.clear();
   }
 
   // Handles one completion; false if none came in time.
@@ -185,6 +200,7 @@ class Transport::Impl {
   std::map<StreamId, std::unique_ptr<Stream>> streams_;
   StreamId last_id_ = 0;
   StreamId last_served_ = 0;
+  std::vector<StreamId> unpumped_;
   double next_sweep_ = 0;
   bool stopping_ = false;
   bool woken_ = false;
@@ -205,9 +221,7 @@ absl::StatusOr<std::string> Transport::Listen(const std::string& address) {
 
 StreamId Transport::Connect(const std::string& address) { return impl_->Connect(address); }
 
-void Transport::Send(StreamId stream, const Frame& frame) {
-  if (Stream* found = impl_->Find(stream)) found->Send(frame, impl_->queue_limit);
-}
+void Transport::Send(StreamId stream, const Frame& frame) { impl_->Send(stream, frame); }
 
 void Transport::SetQueueLimit(size_t bytes) { impl_->queue_limit = bytes; }
 
@@ -229,6 +243,10 @@ void TuneAllocatorForStreams() {
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 1 << 30);
   mallopt(M_TOP_PAD, 64 << 20);
+}
+
+void TunePollingFor(size_t peers) {
+  if (peers <= 32) setenv("GRPC_POLL_STRATEGY", "poll", 0);
 }
 
 }  // namespace gradwire

@@ -37,7 +37,8 @@ class Transport {
   // One attempt. Frames can be sent at once; a failure arrives as kClosed.
   StreamId Connect(const std::string& address);
 
-  // Queues the frame, without copying its payload. A stream that has closed drops it.
+  // Queues the frame, without copying its payload, to leave from the next call of `Next` on. A
+  // stream that has closed drops it.
   void Send(StreamId stream, const Frame& frame);
 
   // A stream whose peer leaves more than this unread is closed with RESOURCE_EXHAUSTED.
@@ -66,5 +67,10 @@ class Transport {
 // Keeps freed memory in the process, which spares gRPC's receive buffers nearly all their page
 // faults. It changes malloc for the whole process, so it is for `main` to call.
 void TuneAllocatorForStreams();
+
+// With epoll, one thread of a process reads every Transport's sockets and wakes the others, which
+// slows small messages by a sixth. With poll each has its own, which pays while there are few
+// `peers`. It sets gRPC's environment variable, so it is for `main` to call first.
+void TunePollingFor(size_t peers);
 
 }  // namespace gradwire

@@ -62,7 +62,9 @@ class RemoteStore : public ParameterStore {
   }
 
   void Commit(v1::Commit commit) override {
-    Post([this, commit = std::move(commit)](absl::Time now) {
+    // A push or a wait follows, which spares the store's thread one waking.
+    MutexLock lock(mutex_);
+    commands_.emplace_back([this, commit = std::move(commit)](absl::Time now) {
       return session_.Commit(now, commit);
     });
   }
@@ -214,6 +216,7 @@ class RemoteStore : public ParameterStore {
     {
       MutexLock lock(mutex_);
       wants_blocks_ = on_block != nullptr;
+      if (!commands_.empty()) transport_.Wake();
       while (version_ < version && !outcome_ && (!wants_blocks_ || arrived_.empty()))
         lock.Wait(changed_);
       wants_blocks_ = false;
