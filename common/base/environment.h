@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdlib>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -27,10 +28,23 @@ inline constexpr char kReplicas[] = "GRADWIRE_REPLICAS";
 inline constexpr char kTransport[] = "GRADWIRE_TRANSPORT";
 inline constexpr char kCompression[] = "GRADWIRE_COMPRESSION";
 inline constexpr char kTrace[] = "GRADWIRE_TRACE";
+inline constexpr char kTokenFile[] = "GRADWIRE_TOKEN_FILE";
+inline constexpr char kTlsCa[] = "GRADWIRE_TLS_CA";
+inline constexpr char kTlsCert[] = "GRADWIRE_TLS_CERT";
+inline constexpr char kTlsKey[] = "GRADWIRE_TLS_KEY";
+inline constexpr char kInsecure[] = "GRADWIRE_INSECURE";
 inline constexpr char kThreads[] = "OMP_NUM_THREADS";
 inline constexpr char kProgress[] = "GRADWIRE_PROGRESS";
 inline constexpr char kCompareDir[] = "GRADWIRE_COMPARE_DIR";
 inline constexpr char kCompareSteps[] = "GRADWIRE_COMPARE_STEPS";
+
+// Paddle's, which count where those above are not set.
+inline constexpr char kPaddleRole[] = "TRAINING_ROLE";
+inline constexpr char kPaddleEndpoints[] = "PADDLE_PSERVERS_IP_PORT_LIST";
+inline constexpr char kPaddleTrainers[] = "PADDLE_TRAINERS_NUM";
+inline constexpr char kPaddleTrainerId[] = "PADDLE_TRAINER_ID";
+inline constexpr char kPaddleHost[] = "POD_IP";
+inline constexpr char kPaddlePort[] = "PADDLE_PORT";
 
 // What trainer 0 writes into the folder that kCompareDir names.
 inline constexpr char kCompareMetricsFile[] = "metrics.jsonl";
@@ -39,6 +53,9 @@ inline constexpr char kCompareModelFile[] = "model.safetensors";
 }  // namespace gradwire::env
 
 namespace gradwire {
+
+// Changes to the inherited environment. A variable with no value is removed.
+using Environment = std::map<std::string, std::optional<std::string>>;
 
 // Leaves `value` as it is if the variable is not set.
 inline void ReadText(const char* name, std::string& value) {

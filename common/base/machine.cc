@@ -26,6 +26,12 @@ uint64_t UsableMemoryBytes() {
   return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(physical, limit) : physical;
 }
 
+uint64_t ResidentBytes() {
+  uint64_t mapped = 0, resident = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident;
+  return resident * sysconf(_SC_PAGESIZE);
+}
+
 uint64_t RandomId() {
   std::random_device entropy;
   return (uint64_t{entropy()} << 32 | entropy()) | 1;

@@ -12,6 +12,9 @@ int UsableCores();
 // Physical memory, or this process's control group's limit if that is less.
 uint64_t UsableMemoryBytes();
 
+// How much of this process is in memory now.
+uint64_t ResidentBytes();
+
 // From the system's entropy, and never 0.
 uint64_t RandomId();
 

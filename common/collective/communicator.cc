@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "common/base/environment.h"
 #include "common/base/fingerprint.h"
+#include "common/cluster/membership.h"
 #include "common/collective/driver.h"
 #include "common/plan/limits.h"
 #include "common/rpc/endpoint.h"
@@ -37,6 +38,8 @@ absl::StatusOr<std::shared_ptr<Driver>> Join(const Options& options) {
   GW_ASSIGN_OR_RETURN(const Route route, ParseRoute(options.transport));
   if (options.world_size == 1)
     return std::make_shared<Driver>(0, nullptr, Mesh{{0}, {options.timeout}});
+  GW_ASSIGN_OR_RETURN(const Access access, Access::Load(options.access));
+  GW_RETURN_IF_ERROR(AwaitName(options.master_addr, options.timeout, options.interruption));
   std::string host = options.advertise;
   if (host.empty() && options.listen != "0.0.0.0" && options.listen != "::") host = options.listen;
   if (host.empty()) {
@@ -46,13 +49,13 @@ absl::StatusOr<std::shared_ptr<Driver>> Join(const Options& options) {
   absl::StatusOr<PortReservation> master_port;
   const std::string listen = options.listen.empty() ? host : options.listen;
   if (!options.exchange) master_port = ReservePort({listen, options.master_port});
-  auto transport = std::make_unique<Transport>(kExchangeMethod, route);
+  auto transport = std::make_unique<Transport>(kExchangeMethod, route, access);
   GW_ASSIGN_OR_RETURN(const std::string bound, transport->Listen(Endpoint{listen, 0}.ToString()));
   const std::string address = Endpoint{host, ParseEndpoint(bound)->port}.ToString();
 
-  GW_ASSIGN_OR_RETURN(
-      const std::vector<std::string> addresses,
-      options.exchange ? options.exchange(address) : ExchangeThroughMaster(options, address));
+  GW_ASSIGN_OR_RETURN(const std::vector<std::string> addresses,
+                      options.exchange ? options.exchange(address)
+                                       : ExchangeThroughMaster(options, access, address));
   master_port = absl::CancelledError();
   if (addresses.size() != static_cast<size_t>(options.world_size)) {
     return Invalid("the rendezvous gave ", addresses.size(), " addresses for ", options.world_size,
@@ -72,15 +75,16 @@ std::vector<int> FirstRanks(int count) {
 
 absl::StatusOr<Options> Options::FromEnvironment() {
   Options options;
-  std::optional<int> rank, world_size, port;
+  Membership job;
+  std::optional<int> port;
   std::optional<absl::Duration> timeout;
-  GW_RETURN_IF_ERROR(ReadVariable(env::kRank, rank));
-  GW_RETURN_IF_ERROR(ReadVariable(env::kWorldSize, world_size));
+  GW_RETURN_IF_ERROR(job.ReadRanks());
+  GW_RETURN_IF_ERROR(ReadAccessVariables(options.access));
   GW_RETURN_IF_ERROR(ReadVariable(env::kMasterPort, port));
   GW_RETURN_IF_ERROR(ReadVariable(env::kTimeout, timeout));
-  options.world_size = world_size.value_or(1);
+  options.world_size = job.trainers.value_or(1);
   // -1 unless the caller sets it, so that ranks that lack RANK do not all take 0.
-  options.rank = rank.value_or(options.world_size == 1 ? 0 : -1);
+  options.rank = job.trainer_id.value_or(options.world_size == 1 ? 0 : -1);
   options.master_port = port.value_or(0);
   options.timeout = timeout.value_or(options.timeout);
   ReadText(env::kMasterAddr, options.master_addr);

@@ -8,12 +8,14 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/collective/group.h"
+#include "common/rpc/access_options.h"
 
 namespace gradwire::collective {
 
 struct Options {
   // From RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT, GRADWIRE_TIMEOUT, GRADWIRE_LISTEN,
-  // GRADWIRE_ADVERTISE and GRADWIRE_TRANSPORT. With none of them, a world of one.
+  // GRADWIRE_ADVERTISE, GRADWIRE_TRANSPORT, and those for who may connect. With none of them, a
+  // world of one.
   static absl::StatusOr<Options> FromEnvironment();
 
   int rank = 0;
@@ -36,6 +38,7 @@ struct Options {
   std::function<absl::Status()> interruption;
   // "auto" shares memory with the ranks on this host, and "tcp" does not.
   std::string transport = "auto";
+  AccessOptions access;
 };
 
 // A process's connections to all the ranks of a job. Thread-safe.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "common/base/clock.h"
 #include "common/base/fingerprint.h"
@@ -72,8 +73,10 @@ std::string DidNotJoin(const Ranks& ranks) {
 
 class Master {
  public:
-  Master(const Options& options, const std::string& own_address)
-      : options_(options), addresses_(options.world_size) {
+  Master(const Options& options, const Access& access, const std::string& own_address)
+      : options_(options),
+        transport_(kRendezvousMethod, Route::kTcp, access),
+        addresses_(options.world_size) {
     addresses_[0] = own_address;
   }
 
@@ -133,16 +136,16 @@ class Master {
   }
 
   const Options& options_;
-  Transport transport_{kRendezvousMethod};
+  Transport transport_;
   std::vector<std::string> addresses_;
   std::map<StreamId, uint32_t> ranks_;
   std::string remark_;
 };
 
-absl::StatusOr<std::vector<std::string>> AskMaster(const Options& options,
+absl::StatusOr<std::vector<std::string>> AskMaster(const Options& options, const Access& access,
                                                    const std::string& master,
                                                    const std::string& address) {
-  Transport transport(kRendezvousMethod);
+  Transport transport(kRendezvousMethod, Route::kTcp, access);
   v1::PeerMessage hello = HelloOf(options), reply;
   hello.mutable_hello()->set_address(address);
   std::string absent = "rank 0 did not answer at " + master;
@@ -158,6 +161,11 @@ absl::StatusOr<std::vector<std::string>> AskMaster(const Options& options,
                        event->status.ok() ? "it hung up" : event->status.message());
       }
       connected = false;
+      absent = absl::StrCat("rank 0 did not answer at ", master,
+                            absl::StrContains(event->status.message(), "TLS") ||
+                                    absl::StrContains(event->status.message(), "certificate")
+                                ? absl::StrCat(" (", event->status.message(), ")")
+                                : "");
     } else if (reply.ParseFromString(event->frame.header)) {
       const auto& addresses = reply.directory().addresses();
       if (!addresses.empty()) return std::vector<std::string>(addresses.begin(), addresses.end());
@@ -169,11 +177,13 @@ absl::StatusOr<std::vector<std::string>> AskMaster(const Options& options,
 }  // namespace
 
 absl::StatusOr<std::vector<std::string>> ExchangeThroughMaster(const Options& options,
+                                                               const Access& access,
                                                                const std::string& address) {
   const std::string master = Endpoint{options.master_addr, options.master_port}.ToString();
-  if (options.rank != 0) return AskMaster(options, master, address);
-  if (options.listen.empty()) return Master(options, address).Run(master);
-  return Master(options, address).Run(Endpoint{options.listen, options.master_port}.ToString());
+  if (options.rank != 0) return AskMaster(options, access, master, address);
+  return Master(options, access, address)
+      .Run(options.listen.empty() ? master
+                                  : Endpoint{options.listen, options.master_port}.ToString());
 }
 
 absl::StatusOr<Mesh> ConnectMesh(const Options& options, const std::vector<std::string>& addresses,

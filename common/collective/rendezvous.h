@@ -16,6 +16,7 @@ inline constexpr char kExchangeMethod[] = "/gradwire.v1.Collective/Exchange";
 // Returns every rank's address, by way of rank 0 at the master address. The port is free again
 // before any rank gets past ConnectMesh, so the program can use it for something else.
 absl::StatusOr<std::vector<std::string>> ExchangeThroughMaster(const Options& options,
+                                                               const Access& access,
                                                                const std::string& address);
 
 struct Mesh {

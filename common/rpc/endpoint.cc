@@ -8,10 +8,13 @@
 #include <cerrno>
 #include <memory>
 #include <set>
+#include <thread>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
+#include "common/base/clock.h"
+#include "common/base/report.h"
 #include "common/plan/limits.h"
 
 namespace gradwire {
@@ -29,19 +32,37 @@ absl::StatusOr<Addresses> Resolve(const Endpoint& endpoint, const std::string& c
   return Addresses(found, freeaddrinfo);
 }
 
+Endpoint InNumbers(const sockaddr* address, socklen_t size) {
+  char host[NI_MAXHOST], port[NI_MAXSERV];
+  if ((address->sa_family != AF_INET && address->sa_family != AF_INET6) ||
+      getnameinfo(address, size, host, sizeof host, port, sizeof port,
+                  NI_NUMERICHOST | NI_NUMERICSERV)) {
+    return {};
+  }
+  // A socket for both families writes an IPv4 address this way.
+  const bool mapped = absl::StrContains(host, '.');
+  return {std::string(mapped ? absl::StripPrefix(host, "::ffff:") : host), std::atoi(port)};
+}
+
+// `call` is getsockname or getpeername.
+template <typename Call>
+Endpoint EndOf(int socket, Call call) {
+  sockaddr_storage storage{};
+  sockaddr* address = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof storage;
+  return call(socket, address, &size) == 0 ? InNumbers(address, size) : Endpoint();
+}
+
 // On failure the result is not valid, and errno says why.
 PortReservation Bind(const addrinfo& address) {
   Descriptor fd(socket(address.ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
   const int on = 1;
-  // The port has the same place in an IPv4 address.
-  sockaddr_in6 bound{};
-  socklen_t size = sizeof bound;
   if (!fd.valid() || setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) ||
-      bind(fd.get(), address.ai_addr, address.ai_addrlen) ||
-      getsockname(fd.get(), reinterpret_cast<sockaddr*>(&bound), &size)) {
+      bind(fd.get(), address.ai_addr, address.ai_addrlen)) {
     return {};
   }
-  return {std::move(fd), ntohs(bound.sin6_port)};
+  const int port = LocalEnd(fd.get()).port;
+  return {std::move(fd), port};
 }
 
 }  // namespace
@@ -72,21 +93,40 @@ bool AllLoopback(const std::vector<std::string>& endpoints) {
   });
 }
 
+bool ReachesBeyondLoopback(const std::string& host) {
+  const absl::StatusOr<Addresses> addresses = Resolve({host, 1}, "");
+  for (const addrinfo* address = addresses.ok() ? addresses->get() : nullptr; address != nullptr;
+       address = address->ai_next) {
+    if (!AllLoopback({InNumbers(address->ai_addr, address->ai_addrlen).ToString()})) return true;
+  }
+  return false;
+}
+
+absl::Status AwaitName(const std::string& host, absl::Duration timeout,
+                       const std::function<absl::Status()>& interruption) {
+  const double deadline = MonotonicSeconds() + absl::ToDoubleSeconds(timeout);
+  const std::string context =
+      absl::StrCat("the name ", host, " did not resolve within ", absl::FormatDuration(timeout));
+  for (bool told = false;; std::this_thread::sleep_for(std::chrono::milliseconds(200))) {
+    absl::Status status = Resolve({host, 1}, context).status();
+    if (status.ok()) return status;
+    if (MonotonicSeconds() > deadline) return TimedOut(status.message());
+    if (!std::exchange(told, true)) Log(absl::StrCat("waiting for the name ", host, " to resolve"));
+    if (interruption) GW_RETURN_IF_ERROR(interruption());
+  }
+}
+
+Endpoint LocalEnd(int socket) { return EndOf(socket, getsockname); }
+Endpoint RemoteEnd(int socket) { return EndOf(socket, getpeername); }
+
 absl::StatusOr<std::string> LocalHostToward(const std::string& host) {
   const std::string context = "cannot find a route to " + host;
   GW_ASSIGN_OR_RETURN(const Addresses addresses, Resolve({host, 1}, context));
   for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
     // Connecting a datagram socket only chooses its route.
     const Descriptor probe(socket(address->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-    sockaddr_storage storage{};
-    sockaddr* local = reinterpret_cast<sockaddr*>(&storage);
-    socklen_t size = sizeof storage;
-    char name[NI_MAXHOST];
-    if (probe.valid() && connect(probe.get(), address->ai_addr, address->ai_addrlen) == 0 &&
-        getsockname(probe.get(), local, &size) == 0 &&
-        getnameinfo(local, size, name, sizeof name, nullptr, 0, NI_NUMERICHOST) == 0) {
-      return name;
-    }
+    if (probe.valid() && connect(probe.get(), address->ai_addr, address->ai_addrlen) == 0)
+      return LocalEnd(probe.get()).host;
   }
   return SystemError(context);
 }

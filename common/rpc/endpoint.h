@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,18 @@ absl::StatusOr<Endpoint> ParseEndpoint(absl::string_view text);
 
 // Whether every one is written as a loopback address, so that the whole job shares this machine.
 bool AllLoopback(const std::vector<std::string>& endpoints);
+
+// Whether the host resolves to any address that is not loopback.
+bool ReachesBeyondLoopback(const std::string& host);
+
+// Waits until the host resolves, since a scheduler may publish a name only after its process has
+// started. `interruption` is polled meanwhile, if it is set, and its error ends the wait.
+absl::Status AwaitName(const std::string& host, absl::Duration timeout,
+                       const std::function<absl::Status()>& interruption = nullptr);
+
+// The two ends of a TCP socket, in numbers. Of anything else, the port is 0.
+Endpoint LocalEnd(int socket);
+Endpoint RemoteEnd(int socket);
 
 // The address from which this machine would reach `host`. It sends nothing.
 absl::StatusOr<std::string> LocalHostToward(const std::string& host);

@@ -16,6 +16,7 @@ enum class Route { kAuto, kTcp };
 absl::StatusOr<Route> ParseRoute(const std::string& transport);
 
 inline constexpr char kTrainMethod[] = "/gradwire.v1.ParameterServer/Train";
+inline constexpr char kStatusMethod[] = "/gradwire.v1.Monitor/Status";
 inline constexpr size_t kMaxHeaderBytes = 32 << 20;
 inline constexpr size_t kMaxMessageBytes = 100 << 20;
 

@@ -4,9 +4,11 @@
 
 #include <atomic>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "common/base/clock.h"
 #include "common/base/report.h"
+#include "common/rpc/credentials.h"
 #include "common/rpc/endpoint.h"
 #include "common/rpc/health.h"
 
@@ -15,6 +17,7 @@ namespace {
 
 // Counted for each queued message, so that small ones are bounded too.
 constexpr size_t kMessageOverhead = 256;
+constexpr char kAuthorizationKey[] = "authorization";
 
 // The two libraries number their codes alike.
 grpc::Status ToGrpc(const absl::Status& status) {
@@ -77,9 +80,6 @@ std::vector<std::pair<const char*, int>> SharedChannelArguments(const std::strin
   };
 }
 
-Stream::Stream(StreamId id, Route route, std::deque<Transport::Event>& events)
-    : id_(id), route_(route), events_(events) {}
-
 Completion Stream::Bind(void (Stream::*handler)(bool)) {
   return {id_,
           [this, handler](bool ok) {
@@ -95,8 +95,7 @@ Completion* Stream::Expect(Completion& completion) {
 }
 
 void Stream::Accept(grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue,
-                    const std::string& method, std::function<void()> on_call) {
-  method_ = method;
+                    std::function<void()> on_call) {
   on_call_ = std::move(on_call);
   server_context_ = std::make_unique<grpc::GenericServerContext>();
   server_ = std::make_unique<grpc::GenericServerAsyncReaderWriter>(server_context_.get());
@@ -104,8 +103,8 @@ void Stream::Accept(grpc::AsyncGenericService& service, grpc::ServerCompletionQu
   service.RequestCall(server_context_.get(), server_.get(), &queue, &queue, Expect(on_started_));
 }
 
-void Stream::Connect(const std::string& address, grpc::CompletionQueue& queue,
-                     const std::string& method) {
+void Stream::Connect(const std::string& address, grpc::CompletionQueue& queue) {
+  owned_ = true;
   grpc::ChannelArguments arguments;
   for (const auto& [name, value] : SharedChannelArguments(address)) arguments.SetInt(name, value);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -114,12 +113,14 @@ void Stream::Connect(const std::string& address, grpc::CompletionQueue& queue,
   arguments.SetInt(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET, 1 << GRPC_COMPRESS_NONE);
   // A shared connection would bring along the back-off of earlier attempts.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  grpc::GenericStub stub(grpc::CreateCustomChannel("dns:///" + address,
-                                                   grpc::InsecureChannelCredentials(), arguments));
+  grpc::GenericStub stub(grpc::CreateCustomChannel(
+      "dns:///" + address, ClientCredentialsOf(context_.access, address), arguments));
   client_context_ = std::make_unique<grpc::ClientContext>();
-  if (route_ == Route::kAuto) offer_ = MemoryOffer::Make();
+  if (!context_.access.token.empty())
+    client_context_->AddMetadata(kAuthorizationKey, context_.access.Authorization());
+  if (context_.route == Route::kAuto) offer_ = MemoryOffer::Make();
   if (offer_) client_context_->AddMetadata(kMemoryOfferKey, offer_->text());
-  client_ = stub.PrepareCall(client_context_.get(), method, &queue);
+  client_ = stub.PrepareCall(client_context_.get(), context_.method, &queue);
   client_->StartCall(Expect(on_started_));
 }
 
@@ -133,23 +134,35 @@ void Stream::OnStarted(bool ok) {
     // gRPC reports the end only of a call that has started.
     Expect(on_call_ended_);
     on_call_();
-    const std::string& method = server_context_->method();
-    health_ = method == kHealthCheckMethod || method == kHealthWatchMethod;
-    if (health_) return Read();
-    if (method != method_) {
-      return Close(absl::UnimplementedError("this server offers " + method_));
-    }
-    const auto& metadata = server_context_->client_metadata();
-    if (const auto offer = metadata.find(kMemoryOfferKey);
-        offer != metadata.end() && route_ == Route::kAuto)
-      memory_ = SharedMemory::Grant({offer->second.data(), offer->second.size()});
-    events_.push_back(
-        {Transport::Event::kAccepted, id_,
-         absl::StrReplaceAll(server_context_->peer(),
-                             {{"ipv4:", ""}, {"ipv6:", ""}, {"%5B", "["}, {"%5D", "]"}})});
+    if (const absl::Status status = Admit(); !status.ok()) return Close(status);
   }
   Read();
   Pump();
+}
+
+absl::Status Stream::Admit() {
+  if (absl::Status status = context_.access.Admit(Header(kAuthorizationKey)); !status.ok()) {
+    ++context_.refused_calls;
+    return status;
+  }
+  peer_ = absl::StrReplaceAll(server_context_->peer(),
+                              {{"ipv4:", ""}, {"ipv6:", ""}, {"%5B", "["}, {"%5D", "]"}});
+  const std::string& method = server_context_->method();
+  if (method == kHealthCheckMethod || method == kHealthWatchMethod ||
+      context_.answers.contains(method))
+    return absl::OkStatus();
+  if (method != context_.method)
+    return absl::UnimplementedError("this server offers " + context_.method);
+  if (context_.route == Route::kAuto) memory_ = SharedMemory::Grant(Header(kMemoryOfferKey));
+  owned_ = true;
+  context_.events.push_back({Transport::Event::kAccepted, id_, peer_});
+  return absl::OkStatus();
+}
+
+std::string Stream::Header(const char* key) const {
+  const auto& metadata = server_context_->client_metadata();
+  const auto found = metadata.find(key);
+  return found == metadata.end() ? "" : std::string(found->second.data(), found->second.size());
 }
 
 void Stream::Read() {
@@ -163,6 +176,7 @@ void Stream::OnRead(bool ok) {
     writes_ended_ = true;
     return client_->Finish(&client_status_, Expect(on_finished_));
   }
+  ++messages_read_;
   if (offer_) memory_ = offer_->Collect();
   offer_.reset();
   const Payload message = Adopt(incoming_);
@@ -172,15 +186,19 @@ void Stream::OnRead(bool ok) {
   }
   absl::StatusOr<Frame> frame = memory_ ? memory_->Unpack(message) : DecodeFrame(message);
   if (!frame.ok()) Break(frame.status());
-  if (health_ && frame.ok()) return AnswerHealth(*frame);
-  if (!closing_) events_.push_back({Transport::Event::kFrame, id_, "", *std::move(frame)});
+  if (!owned_ && frame.ok()) return AnswerAside(*frame);
+  if (!closing_) context_.events.push_back({Transport::Event::kFrame, id_, "", *std::move(frame)});
   // A client gets the call's status only once it has read everything.
   if (client_ || !closing_) Read();
 }
 
-void Stream::AnswerHealth(const Frame& request) {
-  const bool known = AsksAbout(request, method_);
-  if (server_context_->method() == kHealthWatchMethod) {
+void Stream::AnswerAside(const Frame& request) {
+  const bool known = AsksAbout(request, context_.method);
+  if (const auto answer = context_.answers.find(server_context_->method());
+      answer != context_.answers.end()) {
+    Send({answer->second()}, SIZE_MAX);
+    Close(absl::OkStatus());
+  } else if (server_context_->method() == kHealthWatchMethod) {
     // The answer never changes, so the call just stays open until one side ends it.
     Send({known ? kHealthServing : kHealthServiceUnknown}, SIZE_MAX);
     Pump();
@@ -262,11 +280,23 @@ void Stream::OnCallEnded(bool) {}
 
 void Stream::OnFinished(bool) {
   writes_ended_ = true;
-  if (client_) Break(FromGrpc(client_status_));
+  if (!client_) return;
+  absl::Status status = FromGrpc(client_status_);
+  // Neither side can tell the other why it ends a handshake.
+  if (absl::IsUnavailable(status) && absl::StartsWith(status.message(), "failed to connect") &&
+      (absl::StrContains(status.message(), "andshake") ||
+       absl::StrContains(status.message(), "Socket closed") ||
+       absl::StrContains(status.message(), "reset by peer"))) {
+    status = absl::UnavailableError(absl::StrCat(
+        status.message(), context_.access.has_tls() ? "; does it use TLS, with the same authority?"
+                                                    : "; does it need TLS?"));
+  }
+  Break(status);
 }
 
 void Stream::Break(const absl::Status& status) {
-  if (!closing_ && !health_) events_.push_back({Transport::Event::kClosed, id_, "", {}, status});
+  if (!closing_ && owned_)
+    context_.events.push_back({Transport::Event::kClosed, id_, "", {}, status});
   Close(status);
 }
 

@@ -7,6 +7,7 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 
 #include "common/rpc/shared_memory.h"
 #include "common/rpc/transport.h"
@@ -16,6 +17,17 @@ namespace gradwire {
 // The channel arguments that a server and its clients share.
 std::vector<std::pair<const char*, int>> SharedChannelArguments(const std::string& address);
 
+// What the streams of one Transport have in common.
+struct StreamContext {
+  const std::string method;
+  const Route route;
+  const Access access;
+  // By method.
+  std::map<std::string, std::function<std::string()>> answers;
+  std::deque<Transport::Event> events;
+  uint64_t refused_calls = 0;
+};
+
 // What a completion queue's tags point to.
 struct Completion {
   StreamId stream = 0;
@@ -24,15 +36,15 @@ struct Completion {
 };
 
 // It has at most one read and one write under way, as gRPC demands. It must stay alive until
-// `idle()`, and reports what happens by appending to `events`.
+// `idle()`, and reports what happens by appending to the context's events.
 class Stream {
  public:
-  Stream(StreamId id, Route route, std::deque<Transport::Event>& events);
+  Stream(StreamId id, StreamContext& context) : id_(id), context_(context) {}
 
   // Begin with one of these. `on_call` runs when a client has taken the stream.
   void Accept(grpc::AsyncGenericService& service, grpc::ServerCompletionQueue& queue,
-              const std::string& method, std::function<void()> on_call);
-  void Connect(const std::string& address, grpc::CompletionQueue& queue, const std::string& method);
+              std::function<void()> on_call);
+  void Connect(const std::string& address, grpc::CompletionQueue& queue);
 
   // Only queues it.
   void Send(const Frame& frame, size_t queue_limit);
@@ -40,12 +52,17 @@ class Stream {
   void Pump();
   void Discard();
   void Close(const absl::Status& status);
+  // Closes, and tells the owner.
+  void Break(const absl::Status& status);
   void Cancel();
   // The owner has handled the frames that it was given.
   void Acknowledge();
 
   bool idle() const { return pending_ == 0; }
   bool started() const { return started_; }
+  // A server's: the address of the client that it has admitted, or else empty.
+  const std::string& peer() const { return peer_; }
+  uint64_t messages_read() const { return messages_read_; }
   // How long ago it began to close; 0 if it has not.
   double closing_seconds() const;
 
@@ -58,20 +75,19 @@ class Stream {
   void OnFinished(bool ok);
   void OnCallEnded(bool ok);
   void Read();
-  void AnswerHealth(const Frame& request);
+  // Whether a server's call is one to read from.
+  absl::Status Admit();
+  std::string Header(const char* key) const;
+  void AnswerAside(const Frame& request);
   // The next message to write, if one can go now.
   std::optional<Payload> TakeMessage();
 
-  // Closes, and tells the owner.
-  void Break(const absl::Status& status);
-
   const StreamId id_;
-  const Route route_;
-  std::deque<Transport::Event>& events_;
+  StreamContext& context_;
 
   std::unique_ptr<grpc::GenericServerContext> server_context_;
   std::unique_ptr<grpc::GenericServerAsyncReaderWriter> server_;
-  std::string method_;
+  std::string peer_;
   std::function<void()> on_call_;
   std::unique_ptr<grpc::ClientContext> client_context_;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> client_;
@@ -92,9 +108,10 @@ class Stream {
   grpc::ByteBuffer incoming_;
   std::deque<Frame> outgoing_;
   size_t outgoing_bytes_ = 0;
+  uint64_t messages_read_ = 0;
   bool started_ = false;
-  // A call to the health service, of which the owner hears nothing.
-  bool health_ = false;
+  // The owner has the stream, or has been told of it.
+  bool owned_ = false;
   bool writing_ = false;
   bool writes_ended_ = false;
   std::optional<absl::Status> closing_;

@@ -15,7 +15,8 @@
 #include "absl/synchronization/mutex.h"
 #include "common/base/clock.h"
 #include "common/base/mutex.h"
-#include "common/rpc/endpoint.h"
+#include "common/rpc/credentials.h"
+#include "common/rpc/intake.h"
 #include "common/rpc/stream.h"
 
 namespace gradwire {
@@ -41,7 +42,7 @@ void ConfigureGrpc() {
 
 class Transport::Impl {
  public:
-  Impl(std::string method, Route route) : method_(std::move(method)), route_(route) {
+  explicit Impl(StreamContext shared) : context(std::move(shared)) {
     ConfigureGrpc();
     queue_ = builder_.AddCompletionQueue();
   }
@@ -69,16 +70,21 @@ class Transport::Impl {
   absl::StatusOr<std::string> Listen(const std::string& address) {
     GW_CHECK(server_ == nullptr);
     GW_ASSIGN_OR_RETURN(Endpoint endpoint, ParseEndpoint(address));
+    GW_RETURN_IF_ERROR(context.access.CheckListen(endpoint));
     // gRPC does not say why it could not bind.
     GW_ASSIGN_OR_RETURN(const PortReservation reservation, ReservePort(endpoint));
     endpoint.port = reservation.port;
+    intake_.emplace(endpoint.port);
 
     builder_.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    // A stranger's connection is not kept for long.
+    builder_.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 20'000);
+    builder_.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, 60'000);
     for (const auto& [name, value] : SharedChannelArguments(address))
       builder_.AddChannelArgument(name, value);
     builder_.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
     builder_.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
-    builder_.AddListeningPort(endpoint.ToString(), grpc::InsecureServerCredentials());
+    builder_.AddListeningPort(endpoint.ToString(), ServerCredentialsOf(context.access));
     builder_.RegisterAsyncGenericService(&service_);
     server_ = builder_.BuildAndStart();
     if (!server_) return Refused("cannot listen on ", address, ": another process took the port");
@@ -87,7 +93,7 @@ class Transport::Impl {
   }
 
   StreamId Connect(const std::string& address) {
-    Add().Connect(address, *queue_, method_);
+    Add().Connect(address, *queue_);
     return last_id_;
   }
 
@@ -103,18 +109,19 @@ class Transport::Impl {
 
   void Close(StreamId id, const absl::Status& status) {
     if (Stream* stream = Find(id)) stream->Close(status);
-    std::erase_if(events_, [id](const Event& event) { return event.stream == id; });
+    std::erase_if(context.events, [id](const Event& event) { return event.stream == id; });
   }
 
   std::optional<Event> Next(absl::Duration wait) {
     const double deadline = MonotonicSeconds() + absl::ToDoubleSeconds(wait);
     PumpAll();
-    while (events_.empty() && !woken_ && Poll(deadline - MonotonicSeconds())) continue;
+    while (context.events.empty() && !woken_ && Poll(deadline - MonotonicSeconds())) continue;
     woken_ = false;
     if (MonotonicSeconds() > next_sweep_) Sweep();
-    if (events_.empty()) return std::nullopt;
-    Event event = std::move(events_.front());
-    events_.pop_front();
+    if (intake_ && backlog_ == 0 && MonotonicSeconds() > next_watch_) WatchIntake();
+    if (context.events.empty()) return std::nullopt;
+    Event event = std::move(context.events.front());
+    context.events.pop_front();
     return event;
   }
 
@@ -124,17 +131,18 @@ class Transport::Impl {
     alarm_.Set(queue_.get(), After(0), &on_alarm_);
   }
 
+  StreamContext context;
   size_t queue_limit = SIZE_MAX;
   bool wake_after_writes = false;
 
  private:
   Stream& Add() {
     ++last_id_;
-    return *(streams_[last_id_] = std::make_unique<Stream>(last_id_, route_, events_));
+    return *(streams_[last_id_] = std::make_unique<Stream>(last_id_, context));
   }
 
   void Accept() {
-    if (!stopping_) Add().Accept(service_, *queue_, method_, [this] { Accept(); });
+    if (!stopping_) Add().Accept(service_, *queue_, [this] { Accept(); });
   }
 
   void PumpAll() {
@@ -150,8 +158,10 @@ class Transport::Impl {
     void* tag = nullptr;
     bool ok = false;
     if (queue_->AsyncNext(&tag, &ok, After(seconds)) != grpc::CompletionQueue::GOT_EVENT) {
+      backlog_ = 0;
       return false;
     }
+    backlog_ -= backlog_ > 0;
     const Completion& completion = *static_cast<Completion*>(tag);
     const StreamId id = last_served_ = completion.stream;
     woken_ |= wake_after_writes && completion.is_write;
@@ -164,6 +174,22 @@ class Transport::Impl {
     next_sweep_ = MonotonicSeconds() + kLingerSeconds / 4;
     for (auto& [id, stream] : streams_) {
       if (stream->closing_seconds() > kLingerSeconds) stream->Cancel();
+    }
+  }
+
+  void WatchIntake() {
+    next_watch_ = MonotonicSeconds() + absl::ToDoubleSeconds(AwakeClock::kTick) / 2;
+    backlog_ = 4 * streams_.size();
+    std::map<std::string, uint64_t> messages;
+    for (const auto& [id, stream] : streams_) {
+      if (!stream->peer().empty()) messages[stream->peer()] += stream->messages_read();
+    }
+    const std::set<std::string> offenders =
+        intake_ ? intake_->Offenders(messages) : std::set<std::string>();
+    for (const auto& [id, stream] : streams_) {
+      if (!offenders.contains(stream->peer())) continue;
+      stream->Discard();
+      stream->Break(Exhausted("a message holds at most ", kMaxMessageBytes, " bytes"));
     }
   }
 
@@ -190,18 +216,20 @@ class Transport::Impl {
     woken_ = true;
   }
 
-  const std::string method_;
-  const Route route_;
   grpc::AsyncGenericService service_;
   grpc::ServerBuilder builder_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
-  std::deque<Event> events_;
+
   std::map<StreamId, std::unique_ptr<Stream>> streams_;
   StreamId last_id_ = 0;
   StreamId last_served_ = 0;
   std::vector<StreamId> unpumped_;
   double next_sweep_ = 0;
+  std::optional<IntakeWatch> intake_;
+  double next_watch_ = 0;
+  // How many completions may be left of those that were ready at the last watch.
+  size_t backlog_ = 0;
   bool stopping_ = false;
   bool woken_ = false;
 
@@ -211,13 +239,19 @@ class Transport::Impl {
   Completion on_alarm_{0, [this](bool) { OnAlarm(); }};
 };
 
-Transport::Transport(std::string method, Route route)
-    : impl_(std::make_unique<Impl>(std::move(method), route)) {}
+Transport::Transport(std::string method, Route route, Access access)
+    : impl_(std::make_unique<Impl>(StreamContext{std::move(method), route, std::move(access)})) {}
 Transport::~Transport() = default;
 
 absl::StatusOr<std::string> Transport::Listen(const std::string& address) {
   return impl_->Listen(address);
 }
+
+void Transport::Answer(const std::string& method, std::function<std::string()> answer) {
+  impl_->context.answers[method] = std::move(answer);
+}
+
+uint64_t Transport::refused_calls() const { return impl_->context.refused_calls; }
 
 StreamId Transport::Connect(const std::string& address) { return impl_->Connect(address); }
 

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "absl/time/time.h"
+#include "common/rpc/access.h"
 #include "common/rpc/frame.h"
 
 namespace gradwire {
@@ -27,12 +29,17 @@ class Transport {
   };
 
   // `method` is the full name of the bidirectional RPC that the streams call.
-  explicit Transport(std::string method, Route route = Route::kAuto);
+  // A call that `access` does not admit is ended before anything is read, and brings no event.
+  explicit Transport(std::string method, Route route = Route::kAuto, Access access = {});
   // Cancels the streams that are left. Afterwards no borrowed payload is read any more.
   ~Transport();
 
   // Serves the method and gRPC's health service. Returns the address, with the port that was bound.
   absl::StatusOr<std::string> Listen(const std::string& address);
+  // Also serves a unary method, whose request says nothing. `answer` runs within `Next`.
+  void Answer(const std::string& method, std::function<std::string()> answer);
+  // How many have lacked the right token.
+  uint64_t refused_calls() const;
 
   // One attempt. Frames can be sent at once; a failure arrives as kClosed.
   StreamId Connect(const std::string& address);

@@ -97,4 +97,21 @@ Effects Host::Stop(absl::Time now, absl::string_view signal) {
   return Flush();
 }
 
+v1::PserverStatus Host::Status(absl::Time now) const {
+  v1::PserverStatus status;
+  status.set_pserver(options_.index);
+  status.set_state(v1::PserverStatus::FINISHED);
+  for (const auto& [copy, server] : servers_) {
+    if (!server) continue;
+    const v1::PserverStatus own = server->Status(now);
+    if (copy == 0) status = own;
+    for (int i = 0; copy != 0 && i < status.trainers_size(); ++i) {
+      v1::TrainerStatus& trainer = *status.mutable_trainers(i);
+      trainer.set_sent_bytes(trainer.sent_bytes() + own.trainers(i).sent_bytes());
+      trainer.set_received_bytes(trainer.received_bytes() + own.trainers(i).received_bytes());
+    }
+  }
+  return status;
+}
+
 }  // namespace gradwire::pserver

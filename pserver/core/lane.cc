@@ -91,4 +91,15 @@ bool Lane::IsComplete(size_t index, uint32_t tensor) const {
   return true;
 }
 
+bool Lane::HasAllOf(uint32_t member, const v1::PserverProgram& program) const {
+  const std::optional<v1::Commit>& commit = open.commits[member];
+  if (!commit || (commit->rows() && !open.rows[member])) return false;
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    if (!blocks[i].sealed && !blocks[i].contributions[member].values &&
+        !IsAbsent(*commit, program.blocks(i).tensor()))
+      return false;
+  }
+  return true;
+}
+
 }  // namespace gradwire::pserver

@@ -66,6 +66,8 @@ struct Lane {
   absl::Status Tally();
   // Whether a block, of this tensor, has every committed contribution.
   bool IsComplete(size_t index, uint32_t tensor) const;
+  // Whether a member has committed, and sent all that it has committed to.
+  bool HasAllOf(uint32_t member, const v1::PserverProgram& program) const;
   float WeightOf(uint32_t member) const {
     return open.commits[member]->weight() / open.weight_divisor;
   }

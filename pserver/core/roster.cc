@@ -104,6 +104,11 @@ size_t Roster::seated() const {
   return std::count_if(seats_.begin(), seats_.end(), [](const Seat& s) { return s.stream != 0; });
 }
 
+bool Roster::AnyHasFinished() const {
+  return std::any_of(seats_.begin(), seats_.end(),
+                     [](const Seat& s) { return s.last_step && s.standing == Seat::kMember; });
+}
+
 std::vector<StreamId> Roster::Streams() const {
   std::vector<StreamId> ids;
   ids.reserve(streams_.size());

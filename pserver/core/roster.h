@@ -41,6 +41,10 @@ class Roster {
     // Another process that asks for the id, and since when.
     uint64_t rival = 0;
     absl::Time rival_since;
+    // As in v1::TrainerStatus.
+    uint64_t resident_bytes = 0;
+    uint64_t sent_bytes = 0;
+    uint64_t received_bytes = 0;
   };
 
   Roster(uint32_t trainers, absl::Duration timeout, absl::Time now);
@@ -66,6 +70,7 @@ class Roster {
   // The shortest among the pserver and its trainers.
   absl::Duration timeout() const;
   size_t seated() const;
+  bool AnyHasFinished() const;
   std::vector<StreamId> Streams() const;
   // The streams that have not joined in time.
   std::vector<StreamId> Loiterers(absl::Time now) const;
@@ -76,6 +81,7 @@ class Roster {
   }
 
   std::vector<Seat>& seats() { return seats_; }
+  const std::vector<Seat>& seats() const { return seats_; }
 
  private:
   struct Connection {

@@ -23,7 +23,10 @@ size_t QueueLimit(const v1::PserverProgram& program) {
 }  // namespace
 
 Server::Server(ServerOptions options, absl::Time now)
-    : options_(std::move(options)), now_(now), roster_(options_.trainers, options_.timeout, now) {}
+    : options_(std::move(options)),
+      now_(now),
+      roster_(options_.trainers, options_.timeout, now),
+      pace_(options_.trainers, now) {}
 
 Effects Server::Accepted(absl::Time now, StreamId stream, std::string peer) {
   now_ = now;
@@ -78,6 +81,7 @@ Effects Server::Tick(absl::Time now) {
     if (now - seat.last_sent >= timeout / (2 * kHeartbeatsPerTimeout)) Send(seat, Heartbeat());
   }
   if (TakesNewcomers()) ExpelOverdue();
+  WarnOfStragglers();
   if (done_at_) {
     if (now - *done_at_ > timeout) Exit(absl::OkStatus(), absl::OkStatus());
   } else if (stop_ && now - stop_->first > timeout) {
@@ -130,13 +134,16 @@ absl::Status Server::Handle(StreamId stream, const Frame& frame) {
     if (!message.has_join()) return Invalid("malformed message: a stream must begin with Join");
     return HandleJoin(stream, message.join());
   }
-  roster_.seats()[*trainer].last_heard = now_;
+  Roster::Seat& seat = roster_.seats()[*trainer];
+  seat.last_heard = now_;
+  seat.sent_bytes += frame.size();
   switch (message.body_case()) {
     case TrainerMessage::BODY_NOT_SET:
       return Invalid("malformed message: it has no body that this version knows");
     case TrainerMessage::kJoin:
       return Invalid("malformed message: this stream has joined already");
     case TrainerMessage::kHeartbeat:
+      seat.resident_bytes = message.heartbeat().resident_bytes();
       return absl::OkStatus();
     case TrainerMessage::kAbort:
       HandleAbort(*trainer, message.abort());
@@ -232,9 +239,13 @@ absl::Status Server::HandleStep(uint32_t trainer, const TrainerMessage& message,
       return shard_->Push(trainer, step, message.push(), payload);
     case TrainerMessage::kPushRows:
       return shard_->PushRows(trainer, step, message.push_rows(), payload);
-    case TrainerMessage::kCommit:
+    case TrainerMessage::kCommit: {
+      const bool repeats = step != shard_->open_step(trainer) || shard_->HasCommitted(trainer);
       GW_RETURN_IF_ERROR(shard_->Commit(trainer, step, message.commit()));
+      if (!repeats && Works(message.commit()))
+        pace_.Record(trainer, message.commit().busy_seconds());
       break;
+    }
     case TrainerMessage::kGlobalNorm:
       return shard_->SetGlobalNorm(trainer, step, message.global_norm().sum());
     case TrainerMessage::kPull:
@@ -328,7 +339,9 @@ Frame Server::Heartbeat() const {
 
 void Server::Send(Roster::Seat& seat, const Frame& frame) {
   seat.last_sent = now_;
-  if (seat.stream != 0) effects_.sends.push_back({seat.stream, frame});
+  if (seat.stream == 0) return;
+  seat.received_bytes += frame.size();
+  effects_.sends.push_back({seat.stream, frame});
 }
 
 void Server::Close(StreamId stream, const absl::Status& status) {

@@ -3,8 +3,10 @@
 #include <memory>
 #include <optional>
 
+#include "proto/status.pb.h"
 #include "pserver/core/admission.h"
 #include "pserver/core/effects.h"
+#include "pserver/core/pace.h"
 #include "pserver/core/roster.h"
 #include "pserver/core/saver.h"
 
@@ -30,6 +32,8 @@ class Server {
   // Another copy has exited with this farewell. An error ends the process, and OK means that the
   // job has finished.
   Effects Follow(absl::Time now, const absl::Status& farewell);
+  // All but what only the process knows. It is in status.cc.
+  v1::PserverStatus Status(absl::Time now) const;
 
  private:
   // An error ends this stream and nothing else.
@@ -57,6 +61,7 @@ class Server {
   void SendStarted(Roster::Seat& seat);
   void SendRoll(Roster::Seat& seat);
 
+  void WarnOfStragglers();
   void End();
   void SendDone(uint32_t trainer);
   bool Traces() const { return options_.tracer && options_.tracer->started(); }
@@ -76,6 +81,7 @@ class Server {
   const ServerOptions options_;
   absl::Time now_;
   Roster roster_;
+  Pace pace_;
   // The first trainer to join says what the job is.
   v1::Join job_;
   std::unique_ptr<Shard> shard_;

@@ -73,6 +73,8 @@ class Shard {
 
   uint64_t open_step(uint32_t trainer) const { return LaneOf(trainer).open.step; }
   bool HasCommitted(uint32_t trainer) const;
+  // By trainer: whether another, which has done its part, waits for this one.
+  std::vector<bool> Awaited() const;
   // Of the job.
   uint64_t steps_done() const;
   const RowServer& rows() const { return rows_; }

@@ -77,6 +77,18 @@ void Shard::Describe(v1::Roll& roll) const {
   roll.set_touched(touched_);
 }
 
+std::vector<bool> Shard::Awaited() const {
+  std::vector<bool> working(trainers_);
+  bool anyone_waits = false;
+  for (uint32_t trainer = 0; trainer < trainers_; ++trainer) {
+    const Lane& lane = LaneOf(trainer);
+    const bool waits = program_.relaxed() ? lane.open.held : lane.HasAllOf(trainer, program_);
+    working[trainer] = !waits && !progress_.HasLeft(trainer);
+    anyone_waits |= waits;
+  }
+  return anyone_waits ? working : std::vector<bool>(trainers_);
+}
+
 void Shard::Rewind(uint32_t trainer, uint64_t version) {
   Lane& lane = LaneOf(trainer);
   if (!program_.relaxed()) sync_steps_ -= lane.previous.step - version;

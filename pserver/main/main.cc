@@ -1,4 +1,5 @@
 #include <google/protobuf/stubs/logging.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <csignal>
@@ -8,6 +9,7 @@
 #include "common/base/flags.h"
 #include "common/base/machine.h"
 #include "common/base/report.h"
+#include "common/cluster/membership.h"
 #include "common/rpc/endpoint.h"
 #include "pserver/service/service.h"
 
@@ -24,7 +26,8 @@ with status 0 when they have all finished or on SIGTERM, and with 1 if the job f
 struct Flags {
   ServerOptions server;
   std::string current_endpoint;
-  std::optional<int> trainers;
+  Membership job;
+  Access access;
   std::string listen;
   std::string ready_file;
   std::optional<int> threads;
@@ -34,10 +37,12 @@ struct Flags {
 };
 
 void AddFlags(FlagSet& set, Flags& flags) {
-  set.Add("endpoints", &flags.server.endpoints,
-          "Every pserver's host:port, in the same order for all processes.");
-  set.Add("current_endpoint", &flags.current_endpoint, "Which of --endpoints this pserver is.");
-  set.Add("trainers", &flags.trainers, "The number of trainers.");
+  set.Add("endpoints", &flags.job.endpoints,
+          "Every pserver's host:port, in the same order for all processes. [$GRADWIRE_ENDPOINTS, "
+          "or $PADDLE_PSERVERS_IP_PORT_LIST]");
+  set.Add("current_endpoint", &flags.current_endpoint,
+          "Which of --endpoints this pserver is. [$POD_IP:$PADDLE_PORT]");
+  set.Add("trainers", &flags.job.trainers, "The number of trainers. [$PADDLE_TRAINERS_NUM]");
   set.Add("listen", &flags.listen,
           "The host:port to bind, if it is not --current_endpoint. With port 0 the kernel picks.");
   set.Add("ready_file", &flags.ready_file, "Holds the bound address for as long as it serves.");
@@ -54,11 +59,14 @@ void AddFlags(FlagSet& set, Flags& flags) {
   set.Add("threads", &flags.threads,
           "Threads for updates. By default the cores, up to 8, shared among the job's processes if "
           "all endpoints are loopback.");
+  AddAccessFlags(set, flags.access.options);
 }
 
 // Also fills in what follows from the flags.
 absl::Status Resolve(Flags& flags) {
   ServerOptions& server = flags.server;
+  GW_RETURN_IF_ERROR(flags.job.ReadPserver(flags.current_endpoint));
+  server.endpoints = flags.job.endpoints.value_or(server.endpoints);
   GW_RETURN_IF_ERROR(CheckEndpointsFlag(server.endpoints));
   if (flags.current_endpoint.empty()) return Invalid("--current_endpoint is required");
   server.index =
@@ -69,11 +77,14 @@ absl::Status Resolve(Flags& flags) {
                    " is not among --endpoints=", absl::StrJoin(server.endpoints, ","),
                    "; to bind another address than the trainers use, set --listen");
   }
-  if (!flags.trainers) return Invalid("--trainers is required");
-  GW_RETURN_IF_ERROR(CheckRange("trainers", *flags.trainers, 1, kMaxTrainers));
-  server.trainers = *flags.trainers;
+  if (!flags.job.trainers) return Invalid("--trainers is required");
+  GW_RETURN_IF_ERROR(CheckRange("trainers", *flags.job.trainers, 1, kMaxTrainers));
+  server.trainers = *flags.job.trainers;
   if (flags.listen.empty()) flags.listen = flags.current_endpoint;
-  GW_RETURN_IF_ERROR(Annotate(ParseEndpoint(flags.listen).status(), "--listen"));
+  const absl::StatusOr<Endpoint> listen = ParseEndpoint(flags.listen);
+  GW_RETURN_IF_ERROR(Annotate(listen.status(), "--listen"));
+  GW_ASSIGN_OR_RETURN(flags.access, Access::Resolve(flags.access.options));
+  GW_RETURN_IF_ERROR(flags.access.CheckListen(*listen));
   GW_RETURN_IF_ERROR(CheckTimeoutFlag(server.timeout));
   if (!flags.threads) {
     const int sharers =
@@ -89,6 +100,14 @@ absl::Status Resolve(Flags& flags) {
   server.memory_bytes = UsableMemoryBytes();
   if (AllLoopback(server.endpoints)) server.memory_sharers = server.endpoints.size();
   return CheckRange("threads", *flags.threads, 1, 1024);
+}
+
+// Each trainer takes a descriptor, and gRPC stops listening for good when there is none left.
+void AllowAllDescriptors() {
+  if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &limit);
+  }
 }
 
 std::atomic<Service*> running = nullptr;
@@ -129,9 +148,15 @@ int Main(const std::vector<std::string>& arguments) {
   if (const auto exit = set.Parse(arguments, [&] { return Resolve(flags); })) return *exit;
 
   TuneAllocatorForStreams();
+  AllowAllDescriptors();
+  if (const absl::Status named = AwaitName(ParseEndpoint(flags.listen)->host, flags.server.timeout);
+      !named.ok())
+    return ReportOutcome(kProgram,
+                         TimedOut(named.message(), " (--listen sets the address to bind)"));
   // A message that does not parse is reported as a status.
   google::protobuf::SetLogHandler(nullptr);
-  Service service(flags.server, *flags.threads, [](const std::string& note) { Print(note); });
+  Service service(
+      flags.server, *flags.threads, [](const std::string& note) { Print(note); }, flags.access);
   running = &service;
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGTERM, OnSignal);

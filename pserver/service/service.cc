@@ -1,9 +1,21 @@
 #include "pserver/service/service.h"
 
+#include "common/base/machine.h"
+
 namespace gradwire::pserver {
 
-Service::Service(ServerOptions options, int threads, std::function<void(const std::string&)> log)
-    : log_(std::move(log)), tracer_(options.tracer), server_(std::move(options), clock_.Now()) {
+Service::Service(ServerOptions options, int threads, std::function<void(const std::string&)> log,
+                 Access access)
+    : log_(std::move(log)),
+      tracer_(options.tracer),
+      server_(std::move(options), clock_.Now()),
+      transport_(kTrainMethod, Route::kAuto, std::move(access)) {
+  transport_.Answer(kStatusMethod, [this] {
+    v1::PserverStatus status = server_.Status(clock_.Now());
+    status.set_resident_bytes(ResidentBytes());
+    status.set_refused_calls(transport_.refused_calls());
+    return status.SerializeAsString();
+  });
   if (threads > 1) pool_.emplace(threads);
 }
 

@@ -17,7 +17,8 @@ class Service {
  public:
   // With one thread, the updates run on the thread that serves the streams, while their gradients
   // are still in its cache.
-  Service(ServerOptions options, int threads, std::function<void(const std::string&)> log);
+  Service(ServerOptions options, int threads, std::function<void(const std::string&)> log,
+          Access access = {});
 
   // Returns the address that was bound.
   absl::StatusOr<std::string> Listen(const std::string& address);
@@ -40,7 +41,7 @@ class Service {
   const std::shared_ptr<Tracer> tracer_;
   AwakeClock clock_;
   Host server_;
-  Transport transport_{kTrainMethod};
+  Transport transport_;
   std::atomic<const char*> stop_signal_ = nullptr;
   std::optional<absl::Status> outcome_;
 

@@ -7,6 +7,7 @@ import functools
 import multiprocessing.connection
 import os
 import pickle
+import secrets
 import signal
 import socket
 import subprocess
@@ -48,7 +49,7 @@ def count_gpus() -> int:
 
 
 class _Rank:
-    def __init__(self, rank: int, size: int, port: int) -> None:
+    def __init__(self, rank: int, size: int, port: int, token_file: str) -> None:
         self.rank = rank
         self.pipe, theirs = multiprocessing.Pipe()
         threads = max(1, len(os.sched_getaffinity(0)) // size)
@@ -65,6 +66,7 @@ class _Rank:
                 [sys.executable, "-c", _BOOT, str(theirs.fileno()), *sys.path],
                 env={
                     "OMP_NUM_THREADS": str(threads),
+                    "GRADWIRE_TOKEN_FILE": token_file,
                     **inherited,
                     **{k: str(v) for k, v in cluster.items()},
                 },
@@ -151,12 +153,15 @@ def _run(size: int, use_gpus: bool, call: Callable[[], R]) -> list[R]:
     job = (sys.argv, use_gpus, cloudpickle.dumps(call))
     ranks: list[_Rank] = []
     # While this is bound, the kernel gives the port to nobody else, yet rank 0 can listen on it.
-    with socket.socket() as port:
+    with socket.socket() as port, open(os.memfd_create("gradwire-token"), "w") as token:
+        # Only this user can open it, and it is gone with this process.
+        print(secrets.token_hex(32), file=token, flush=True)
+        token_file = f"/proc/{os.getpid()}/fd/{token.fileno()}"
         port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         port.bind(("127.0.0.1", 0))
         try:
             for index in range(size):
-                ranks.append(_Rank(index, size, port.getsockname()[1]))
+                ranks.append(_Rank(index, size, port.getsockname()[1], token_file))
             for rank in ranks:
                 # A rank that is gone already is reported below.
                 with contextlib.suppress(OSError):

@@ -232,3 +232,27 @@ def test_the_benchmark_prints_one_line_of_json(cluster):
     assert (line["size"], line["steps"], len(line["peak_rss_mib"])) == (1 << 20, 5, 3)
     assert 0 < line["p10_ms"] <= line["median_ms"] <= line["p90_ms"]
     cluster.start("gradwire", "bench", "all_reduce", "--size=big").expect(2, "such as 4096, 4KB")
+
+
+def test_a_rank_with_another_token_is_refused_and_the_rest_go_on(scripts, tmp_path):
+    for name in ("job", "other"):
+        (tmp_path / name).write_text(name)
+    source = """
+        if os.environ["RANK"] == "1":
+            os.environ["GRADWIRE_TOKEN_FILE"] = "other"
+            try:
+                dist.init()
+            except Exception as error:
+                print(error)
+            os.environ["GRADWIRE_TOKEN_FILE"] = "job"
+        dist.init()
+        print(F.all_reduce_sum(np.ones(1)))
+    """
+    first, second = scripts.ranks(2, source, GRADWIRE_TOKEN_FILE="job")
+    assert "the token is not this job's" in second.expect(0).out
+    assert first.expect(0).out == "[2.]\n"
+
+
+def test_ranks_do_not_listen_beyond_loopback_unasked(scripts):
+    for rank in scripts.ranks(2, "dist.init()", GRADWIRE_LISTEN="0.0.0.0"):
+        rank.expect(1, "not loopback", "GRADWIRE_TOKEN_FILE")

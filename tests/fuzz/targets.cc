@@ -7,6 +7,7 @@
 
 #include "common/base/file.h"
 #include "tests/conformance/random_program.h"
+#include "tests/fuzz/wire_targets.h"
 #include "trainer/backend/reference/reference_backend.h"
 #include "trainer/data/dataset.h"
 #include "trainer/executor/executor.h"
@@ -194,11 +195,10 @@ Seeds RecordSeeds(const std::string& folder) {
           Gzip(folder, "label" + std::string(39, ',') + "\n0" + std::string(39, ',') + "\"ff\"")};
 }
 
-constexpr FuzzTarget kTargets[] = {{"arrays", RunArrays, ArraySeeds},
-                                   {"text", RunText, TextSeeds},
-                                   {"records", RunRecords, RecordSeeds},
-                                   {"onnx", RunOnnx, OnnxSeeds},
-                                   {"saved", RunSaved, SavedSeeds}};
+constexpr FuzzTarget kTargets[] = {
+    {"arrays", RunArrays, ArraySeeds},    {"text", RunText, TextSeeds},
+    {"records", RunRecords, RecordSeeds}, {"onnx", RunOnnx, OnnxSeeds},
+    {"saved", RunSaved, SavedSeeds},      {"wire", RunWire, WireSeeds}};
 
 }  // namespace
 

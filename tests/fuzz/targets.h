@@ -8,7 +8,7 @@
 
 namespace gradwire {
 
-// A family of file readers. Whatever the bytes, `run` must return, with no crash.
+// A family of decoders. Whatever the bytes, `run` must return, with no crash.
 struct FuzzTarget {
   const char* name;
   // Takes them as a file in `folder`, and uses all that it reads.

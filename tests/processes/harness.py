@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import os
+import secrets
 import signal
 import socket
 import struct
@@ -140,6 +141,25 @@ class Cluster:
     def trainer(self, index, *flags, program="gradwire-trainer"):
         return self.start(program, *self._shape, f"--trainer_id={index}", *flags)
 
+    def status(self, *flags):
+        """What `gradwire status` says of the planned job, or of the one that the flags name."""
+        where = self._shape[:1] if self.endpoints else []
+        process = self.start("gradwire", "status", "--json", *where, *flags)
+        process.popen.wait(PATIENCE)
+        return json.loads(process.out) if process.out else None
+
+    def await_step(self, step, *flags):
+        def reached():
+            job = self.status(*flags)
+            return job and all(each.get("step", 0) >= step for each in job["pservers"]) and job
+
+        return wait_until(reached, f"step {step}")
+
+    def reference(self, *job, trainers=2):
+        """The bytes that the job saves under `gradwire launch`."""
+        self.launch(1, trainers, *job, "--save=reference.safetensors").expect(0)
+        return (self.folder / "reference.safetensors").read_bytes()
+
     def signal(self, pid_file, number):
         """Signals a process of a launcher that this cluster has started, if it is running."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
@@ -156,3 +176,9 @@ class Cluster:
             process.popen.wait()
         for holder in self._sockets:
             holder.close()
+
+
+def write_token(path):
+    """Returns the flag for a new token."""
+    path.write_text(secrets.token_hex(16) + "\n")
+    return f"--token_file={path}"

@@ -46,7 +46,7 @@ def measure(flags: argparse.Namespace, further: list[str]) -> dict[str, object]:
         hosts = [add_host(stack, 1 + i, flags.mbits) for i in range(TRAINERS + flags.pservers)]
 
         def start(command: list[str], **variables: str) -> subprocess.Popen[bytes]:
-            environment = {**os.environ, **variables}
+            environment = {**os.environ, "GRADWIRE_INSECURE": "1", **variables}
             process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
             stack.enter_context(process)
             stack.callback(process.kill)

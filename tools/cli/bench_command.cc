@@ -101,6 +101,7 @@ absl::StatusOr<Figures> RunWithPservers(const Bench& bench, const collective::Gr
   if (!endpoints) return Invalid(kLaunched, " is for the benchmark's own processes");
   SessionOptions cluster{*endpoints, uint32_t(world.rank()), uint32_t(world.size()), RandomId()};
   cluster.route = bench.route;
+  GW_ASSIGN_OR_RETURN(cluster.access, Access::Resolve({}));
   Timing timing = bench.timing;
   const char* folder = std::getenv(kFolder);
   for (size_t i = 0; folder != nullptr && i < endpoints->size(); ++i) {

@@ -12,28 +12,14 @@
 
 namespace gradwire {
 
-void ClusterFlags::AddTo(FlagSet& flags, bool recovers) {
-  flags.BeginSection("Cluster flags");
-  flags.Add("pservers", &launch.pservers, "The number of pservers.");
-  flags.Add("trainers", &launch.trainers, "The number of trainers.");
-  flags.Add("timeout", &launch.timeout,
-            "How long to wait for a peer that is absent or silent. [60s]");
-  flags.Add("run_dir", &run_dir,
-            "A folder for each process's log and process id. By default a temporary one, which is "
-            "kept only after a failure.");
-  if (recovers) {
-    recovery.AddTo(flags);
-    flags.Add("max_restarts", &launch.max_restarts,
-              "How often to restart a process that was killed, or the job after an error.");
-  }
-  recovers_ = recovers;
-  AddJobFlags(flags, job);
-  flags.AcceptCommand(&launch.command);
-}
+namespace {
 
-absl::Status ClusterFlags::ResolveRecovery() {
-  if (recovers_) GW_RETURN_IF_ERROR(recovery.ReadEnvironment());
-  GW_RETURN_IF_ERROR(recovery.Validate(launch.pservers, job.mode != "sync"));
+absl::Status ResolveRecovery(ClusterFlags& cluster) {
+  LaunchOptions& launch = cluster.launch;
+  RecoveryOptions& recovery = cluster.recovery;
+  if (cluster.use == ClusterFlags::kLaunch || cluster.use == ClusterFlags::kRun)
+    GW_RETURN_IF_ERROR(recovery.ReadEnvironment());
+  GW_RETURN_IF_ERROR(recovery.Validate(launch.pservers, cluster.job.mode != "sync"));
   const auto text = [](const auto& value) {
     return value ? std::optional(absl::StrCat(*value)) : std::nullopt;
   };
@@ -46,13 +32,41 @@ absl::Status ClusterFlags::ResolveRecovery() {
   return CheckRange("max_restarts", launch.max_restarts, 0, 100'000);
 }
 
+}  // namespace
+
+void ClusterFlags::AddTo(FlagSet& flags) {
+  flags.BeginSection("Cluster flags");
+  flags.Add("pservers", &launch.pservers, "The number of pservers.");
+  if (use != kRun) flags.Add("trainers", &launch.trainers, "The number of trainers.");
+  flags.Add("timeout", &launch.timeout,
+            absl::StrCat("How long to wait for a peer that is absent or silent.",
+                         launch.timeout ? "" : " [60s]"));
+  if (use == kCompare || use == kLaunch) {
+    flags.Add(
+        "run_dir", &run_dir,
+        "A folder for each process's log and process id. By default a temporary one, which is "
+        "kept only after a failure.");
+  }
+  if (use != kCompare) recovery.AddTo(flags);
+  if (use == kLaunch || use == kManifest) {
+    flags.Add("max_restarts", &launch.max_restarts,
+              "How often to restart a process that was killed, or the job after an error.");
+  }
+  AddAccessFlags(flags, launch.access);
+  AddJobFlags(flags, job);
+  flags.AcceptCommand(&launch.command);
+}
+
 absl::Status ClusterFlags::Resolve(const FlagSet& flags, absl::string_view allowed_job_flag) {
   GW_RETURN_IF_ERROR(CheckRange("pservers", launch.pservers, 0, kMaxPservers));
   GW_RETURN_IF_ERROR(CheckRange("trainers", launch.trainers, 1, kMaxTrainers));
   if (launch.timeout) GW_RETURN_IF_ERROR(CheckTimeoutFlag(*launch.timeout));
-  GW_RETURN_IF_ERROR(ResolveRecovery());
+  GW_RETURN_IF_ERROR(ResolveRecovery(*this));
+  if (use != kManifest) GW_RETURN_IF_ERROR(ReadAccessVariables(launch.access));
+  GW_ASSIGN_OR_RETURN(access, Access::Load(launch.access));
   const bool own_command = !launch.command.empty();
-  if (!own_command) launch.command = {SiblingProgram("gradwire-trainer")};
+  if (!own_command)
+    launch.command = {use == kManifest ? "gradwire-trainer" : SiblingProgram("gradwire-trainer")};
   // These reach any command.
   const std::map<std::string, const char*> variables = {
       {"transport", env::kTransport}, {"compression", env::kCompression}, {"trace", env::kTrace}};
@@ -72,7 +86,7 @@ absl::Status ClusterFlags::Resolve(const FlagSet& flags, absl::string_view allow
     return Invalid("--trainers=", launch.trainers, " needs --pservers of at least 1");
   }
   // Otherwise each trainer would start a thread for every core.
-  if (std::getenv(env::kThreads) == nullptr) {
+  if ((use == kCompare || use == kLaunch) && std::getenv(env::kThreads) == nullptr) {
     launch.environment[env::kThreads] = absl::StrCat(std::max(1, UsableCores() / launch.trainers));
   }
   return absl::OkStatus();

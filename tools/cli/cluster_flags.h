@@ -1,29 +1,30 @@
 #pragma once
 
 #include "common/base/flags.h"
+#include "common/rpc/access.h"
 #include "tools/launch/launcher.h"
 #include "trainer/client/checkpointer.h"
 #include "trainer/job/job_options.h"
 
 namespace gradwire {
 
-// The flags that `launch` and `compare` share: the cluster, and a job or a command.
+// The flags of the commands that start a job: the cluster, and a job or a command.
 struct ClusterFlags {
-  // Only a job that `recovers` has checkpoints, replicas and restarts.
-  void AddTo(FlagSet& flags, bool recovers = false);
+  enum Use { kCompare, kLaunch, kRun, kManifest };
+
+  // Adds those that the use has.
+  void AddTo(FlagSet& flags);
   // Checks what was read, and completes `launch` but for its folder. Of the job flags, only
   // `allowed_job_flag` may come with a command.
   absl::Status Resolve(const FlagSet& flags, absl::string_view allowed_job_flag = "");
 
+  const Use use;
   LaunchOptions launch{.pservers = 1, .trainers = 1};
   std::string run_dir;
   RecoveryOptions recovery;
   JobOptions job;
-
- private:
-  absl::Status ResolveRecovery();
-
-  bool recovers_ = false;
+  // What the files of `launch.access` hold.
+  Access access;
 };
 
 }  // namespace gradwire

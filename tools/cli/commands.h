@@ -13,7 +13,10 @@ int CompareCommand(const std::vector<std::string>& arguments);
 int EvalCommand(const std::vector<std::string>& arguments);
 int ExportCommand(const std::vector<std::string>& arguments);
 int LaunchCommand(const std::vector<std::string>& arguments);
+int ManifestCommand(const std::vector<std::string>& arguments);
 int PlanCommand(const std::vector<std::string>& arguments);
 int PredictCommand(const std::vector<std::string>& arguments);
+int RunCommand(const std::vector<std::string>& arguments);
+int StatusCommand(const std::vector<std::string>& arguments);
 
 }  // namespace gradwire

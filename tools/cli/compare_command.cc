@@ -25,7 +25,7 @@ constexpr int64_t kDefaultSteps = 7;
 struct CompareFlags {
   double delta = 1e-3;
   std::string report;
-  ClusterFlags cluster;
+  ClusterFlags cluster{ClusterFlags::kCompare};
 };
 
 absl::StatusOr<RunResult> RunOnce(Keeper& keeper, LaunchOptions launch, const std::string& folder) {

@@ -31,9 +31,9 @@ absl::Status Run(Keeper& keeper, ClusterFlags& cluster) {
 }  // namespace
 
 int LaunchCommand(const std::vector<std::string>& arguments) {
-  ClusterFlags cluster;
+  ClusterFlags cluster{ClusterFlags::kLaunch};
   FlagSet flags(kProgram, kUsage);
-  cluster.AddTo(flags, true);
+  cluster.AddTo(flags);
   if (const auto exit = flags.Parse(arguments, [&] { return cluster.Resolve(flags); }))
     return *exit;
   if (isatty(STDOUT_FILENO) && std::getenv(env::kProgress) == nullptr) {

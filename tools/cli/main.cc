@@ -8,6 +8,9 @@ namespace {
 constexpr char kUsage[] = R"(Usage: gradwire COMMAND [FLAGS]
 
   launch     Run a job's pservers and trainers on this machine
+  run        Be one task of a job that srun, mpirun or Paddle's launcher starts
+  manifest   Write a job's objects for Kubernetes
+  status     Show how a running job is doing, or serve that to Prometheus
   compare    Run a job locally and distributed, and compare the losses and weights
   eval       Measure a saved model's loss and accuracy
   predict    Write a saved model's outputs
@@ -19,6 +22,9 @@ constexpr char kUsage[] = R"(Usage: gradwire COMMAND [FLAGS]
 
 int Main(const std::string& command, const std::vector<std::string>& arguments) {
   if (command == "launch") return LaunchCommand(arguments);
+  if (command == "run") return RunCommand(arguments);
+  if (command == "manifest") return ManifestCommand(arguments);
+  if (command == "status") return StatusCommand(arguments);
   if (command == "compare") return CompareCommand(arguments);
   if (command == "eval") return EvalCommand(arguments);
   if (command == "predict") return PredictCommand(arguments);

@@ -4,6 +4,7 @@
 
 readonly CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/gradwire
 readonly VENV=$CACHE/venv
+readonly SERVERS=$CACHE/servers
 readonly REQUIREMENTS=$PWD/tools/dev/requirements.txt
 readonly CONDA_INSTALL=$PWD/tools/dev/conda_install.py
 BAZEL_VERSION=$(<.bazelversion)
@@ -13,9 +14,11 @@ declare -rA PACKAGES=(
   [build]="ca-certificates g++ pkg-config protobuf-compiler libprotobuf-dev libgrpc++-dev
     libabsl-dev libc-ares-dev libre2-dev libssl-dev libdnnl-dev libhwy-dev libxxhash-dev zlib1g-dev
     nlohmann-json3-dev libonnx-dev libzip-dev libfast-float-dev libgtest-dev libgmock-dev
-    pybind11-dev python3-dev patchelf"
+    libcpp-httplib-dev pybind11-dev python3-dev patchelf"
   [data]="dataset-fashion-mnist"
-  [testdata]="libonnx-testdata libblas-dev iproute2"
+  [testdata]="libonnx-testdata libblas-dev iproute2 openssl"
+  [clusters]="slurm-wlm munge openmpi-bin iproute2 openssl"
+  [fresh]="debootstrap git"
   [fuzz]="clang libclang-rt-dev libomp-dev"
   [python]="python3-venv"
   [lint]="clang-format clang-tidy libomp-dev shellcheck git"
@@ -30,17 +33,24 @@ install_packages() {
   "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null
 }
 
-install_bazel() {
-  local specs=("bazel=$BAZEL_VERSION" buildifier)
-  rm -rf "$BAZEL_HOME"
+# Usage: install_conda FOLDER SPEC...
+install_conda() {
+  rm -rf "$1"
   if has micromamba; then
-    micromamba create -y -q -p "$BAZEL_HOME" --override-channels -c conda-forge "${specs[@]}"
+    micromamba create -y -q -p "$1" --override-channels -c conda-forge "${@:2}"
   else
     /usr/bin/python3 -m venv --clear "$CACHE/rattler"
     "$CACHE/rattler/bin/pip" install -q 'py-rattler==0.30.*'
-    "$CACHE/rattler/bin/python" "$CONDA_INSTALL" "$BAZEL_HOME" "${specs[@]}"
+    "$CACHE/rattler/bin/python" "$CONDA_INSTALL" "$@"
   fi
-  touch "$BAZEL_HOME/complete"
+  touch "$1/complete"
+}
+
+require_servers() {
+  local specs=(etcd kubernetes-server kubernetes-client prometheus)
+  if [[ -e $SERVERS/complete ]]; then return; fi
+  echo "./dev will install from conda-forge, into $SERVERS: ${specs[*]}" >&2
+  install_conda "$SERVERS" "${specs[@]}"
 }
 
 install_python() {
@@ -98,7 +108,7 @@ require() {
   } >&2
   mkdir -p "$CACHE"
   if [[ ${missing[*]} ]]; then install_packages "${missing[@]}"; fi
-  if [[ $want_bazel ]]; then install_bazel; fi
+  if [[ $want_bazel ]]; then install_conda "$BAZEL_HOME" "bazel=$BAZEL_VERSION" buildifier; fi
   if [[ $want_python ]]; then install_python; fi
 }
 

@@ -8,7 +8,6 @@
 #include <cerrno>
 #include <csignal>
 #include <cstring>
-#include <filesystem>
 
 namespace gradwire {
 namespace {
@@ -24,18 +23,11 @@ absl::StatusOr<Pipe> MakePipe() {
   return Pipe{Descriptor(fds[0]), Descriptor(fds[1])};
 }
 
-// Returns only if it fails.
-void Become(const std::vector<std::string>& command, const Environment& environment) {
+void ResetSignals() {
   sigset_t none;
   sigemptyset(&none);
   for (const int signal : {SIGPIPE, SIGTTOU}) std::signal(signal, SIG_DFL);
   sigprocmask(SIG_SETMASK, &none, nullptr);
-  for (const auto& [name, value] : environment) {
-    value ? setenv(name.c_str(), value->c_str(), 1) : unsetenv(name.c_str());
-  }
-  std::vector<char*> arguments(command.size() + 1);
-  for (size_t i = 0; i < command.size(); ++i) arguments[i] = const_cast<char*>(command[i].c_str());
-  execvp(arguments[0], arguments.data());
 }
 
 }  // namespace
@@ -55,7 +47,8 @@ absl::StatusOr<Child> Spawn(const std::vector<std::string>& command,
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     dup2(out.write_end.get(), STDOUT_FILENO);
     dup2(err.write_end.get(), STDERR_FILENO);
-    Become(command, environment);
+    ResetSignals();
+    Become(command, environment).IgnoreError();
     const int error = errno;
     _exit(write(failure.write_end.get(), &error, sizeof error) > 0 ? 127 : 126);
   }
@@ -78,13 +71,6 @@ std::string SignalName(int signal) {
 std::string DescribeExit(int wait_status) {
   return WIFEXITED(wait_status) ? absl::StrCat("exited with status ", WEXITSTATUS(wait_status))
                                 : "was killed by " + SignalName(WTERMSIG(wait_status));
-}
-
-std::string SiblingProgram(const std::string& name) {
-  std::error_code ignored;
-  const std::string beside =
-      std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path() / name;
-  return access(beside.c_str(), X_OK) == 0 ? beside : name;
 }
 
 }  // namespace gradwire

@@ -2,17 +2,13 @@
 
 #include <sys/types.h>
 
-#include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "common/base/file.h"
+#include "common/cluster/programs.h"
 
 namespace gradwire {
-
-// Changes to the inherited environment. A variable with no value is removed.
-using Environment = std::map<std::string, std::optional<std::string>>;
 
 struct Child {
   pid_t pid = 0;
@@ -31,8 +27,5 @@ std::string DescribeExit(int wait_status);
 
 // "SIGTERM".
 std::string SignalName(int signal);
-
-// A Gradwire program: the one beside this executable, or else the bare name, to be found on PATH.
-std::string SiblingProgram(const std::string& name);
 
 }  // namespace gradwire

@@ -15,6 +15,7 @@
 #include "common/checkpoint/folder.h"
 #include "common/plan/limits.h"
 #include "common/rpc/endpoint.h"
+#include "tools/launch/job_files.h"
 #include "tools/launch/line_splitter.h"
 
 namespace gradwire {
@@ -59,7 +60,9 @@ struct Process {
 
 class Launcher {
  public:
-  Launcher(Keeper& keeper, const LaunchOptions& options) : keeper_(keeper), options_(options) {}
+  Launcher(Keeper& keeper, const LaunchOptions& options)
+      : keeper_(keeper), options_(options), files_(options.folder) {}
+  ~Launcher() { files_.Remove(); }
 
   absl::Status Run() {
     absl::Status started = StartAll();
@@ -97,18 +100,20 @@ class Launcher {
       GW_ASSIGN_OR_RETURN(ports_.emplace_back(), ReservePort({kLoopback, 0}));
       endpoints.push_back(Endpoint{kLoopback, ports_.back().port}.ToString());
     }
+    AccessOptions access = options_.access;
+    GW_RETURN_IF_ERROR(ReadAccessVariables(access));
+    if (!options_.alone) GW_RETURN_IF_ERROR(files_.Write(endpoints, access));
+    const Membership job{
+        .endpoints = endpoints, .trainers = options_.trainers, .timeout = options_.timeout};
     for (int i = 0; i < options_.pservers; ++i) {
-      std::vector<std::string> command = {
-          SiblingProgram("gradwire-pserver"), "--endpoints=" + absl::StrJoin(endpoints, ","),
-          "--current_endpoint=" + endpoints[i], absl::StrCat("--trainers=", options_.trainers)};
-      if (options_.timeout)
-        command.push_back("--timeout=" + absl::FormatDuration(*options_.timeout));
-      if (!options_.checkpoint_dir.empty())
-        command.push_back("--checkpoint_dir=" + options_.checkpoint_dir);
-      GW_RETURN_IF_ERROR(
-          Start(processes_.emplace_back(Process{absl::StrCat("pserver-", i), false, command})));
+      std::vector<std::string> command =
+          PserverArguments(job, endpoints[i], options_.checkpoint_dir);
+      command.insert(command.begin(), SiblingProgram("gradwire-pserver"));
+      GW_RETURN_IF_ERROR(Start(processes_.emplace_back(
+          Process{absl::StrCat("pserver-", i), false, command, AccessVariables(access)})));
     }
-    GW_ASSIGN_OR_RETURN(Environment environment, TrainerEnvironment(endpoints));
+    GW_ASSIGN_OR_RETURN(Environment environment, TrainerEnvironment(job));
+    environment.merge(AccessVariables(access));
     for (int i = 0; i < options_.trainers; ++i) {
       if (!options_.alone) environment[env::kRank] = environment[env::kLocalRank] = absl::StrCat(i);
       GW_RETURN_IF_ERROR(Start(processes_.emplace_back(
@@ -117,20 +122,14 @@ class Launcher {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Environment> TrainerEnvironment(const std::vector<std::string>& endpoints) const {
-    Environment environment = options_.environment;
-    for (const char* name : {env::kEndpoints, env::kRank, env::kWorldSize, env::kLocalRank,
-                             env::kMasterAddr, env::kMasterPort}) {
-      environment[name] = std::nullopt;
-    }
+  absl::StatusOr<Environment> TrainerEnvironment(const Membership& job) const {
+    Environment environment = TrainerVariables(options_.alone ? Membership() : job);
+    environment.merge(Environment(options_.environment));
     if (options_.alone) return environment;
     // Not held, since the program that binds it may not allow for that.
     GW_ASSIGN_OR_RETURN(const PortReservation master, ReservePort({kLoopback, 0}));
     environment[env::kMasterAddr] = kLoopback;
     environment[env::kMasterPort] = absl::StrCat(master.port);
-    environment[env::kWorldSize] = absl::StrCat(options_.trainers);
-    if (!endpoints.empty()) environment[env::kEndpoints] = absl::StrJoin(endpoints, ",");
-    if (options_.timeout) environment[env::kTimeout] = absl::FormatDuration(*options_.timeout);
     return environment;
   }
 
@@ -329,6 +328,7 @@ class Launcher {
 
   Keeper& keeper_;
   const LaunchOptions& options_;
+  JobFiles files_;
   // Held to the end, so that no other program is given a pserver's port.
   std::vector<PortReservation> ports_;
   std::deque<Process> processes_;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "common/rpc/access_options.h"
 #include "tools/launch/child.h"
 #include "tools/launch/keeper.h"
 
@@ -25,12 +26,14 @@ struct LaunchOptions {
   bool replicated = false;
   // Run `command` once, with none of the cluster's variables.
   bool alone = false;
-  // Gets NAME.log for each process, and NAME.pid while it runs.
+  // Gets NAME.log for each process, and NAME.pid while it runs, and the JobFiles.
   std::string folder;
   // Keep the processes' output to their logs.
   bool quiet = false;
   // Fail unless the pservers exit by themselves, as they do when they have served a whole job.
   bool pservers_must_serve = false;
+  // For all the processes. With no token, the job gets a fresh one.
+  AccessOptions access;
 };
 
 // Runs a job on this machine, and returns once none of its processes is left. If one fails with no

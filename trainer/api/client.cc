@@ -1,29 +1,22 @@
 #include "gradwire/client.h"
 
 #include "common/base/environment.h"
+#include "common/cluster/membership.h"
 #include "common/plan/limits.h"
-#include "common/rpc/endpoint.h"
 #include "common/table/pages.h"
 #include "trainer/api/client_core.h"
 
 namespace gradwire {
 
 absl::StatusOr<ClientOptions> ClientOptions::FromEnvironment() {
-  std::optional<std::vector<std::string>> endpoints;
-  std::optional<int> rank, size;
-  std::optional<absl::Duration> timeout;
-  GW_RETURN_IF_ERROR(ReadVariable(env::kEndpoints, endpoints));
-  GW_RETURN_IF_ERROR(ReadVariable(env::kRank, rank));
-  GW_RETURN_IF_ERROR(ReadVariable(env::kWorldSize, size));
-  GW_RETURN_IF_ERROR(ReadVariable(env::kTimeout, timeout));
-  if (endpoints) GW_RETURN_IF_ERROR(Annotate(CheckEndpointsFlag(*endpoints), env::kEndpoints));
-  if (size.value_or(1) > 1 && !rank) return Invalid(env::kWorldSize, " needs ", env::kRank);
+  Membership job;
+  GW_RETURN_IF_ERROR(job.ResolveTrainer());
   RecoveryOptions recovery;
   GW_RETURN_IF_ERROR(recovery.ReadEnvironment());
-  ClientOptions options{.endpoints = endpoints.value_or(std::vector<std::string>()),
-                        .trainer = rank.value_or(0),
-                        .trainers = size.value_or(1),
-                        .timeout = timeout.value_or(kDefaultTimeout),
+  ClientOptions options{.endpoints = job.endpoints.value_or(std::vector<std::string>()),
+                        .trainer = job.trainer_id.value_or(0),
+                        .trainers = job.trainers.value_or(1),
+                        .timeout = job.timeout.value_or(kDefaultTimeout),
                         .checkpoint_dir = recovery.checkpoint_dir,
                         .checkpoint_every = recovery.checkpoint_every,
                         .continue_from = recovery.continue_from,
@@ -31,6 +24,7 @@ absl::StatusOr<ClientOptions> ClientOptions::FromEnvironment() {
   ReadText(env::kTransport, options.transport);
   ReadText(env::kCompression, options.compression);
   ReadText(env::kTrace, options.trace);
+  GW_RETURN_IF_ERROR(ReadAccessVariables(options.access));
   return options;
 }
 

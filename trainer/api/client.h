@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "common/rpc/access_options.h"
 #include "proto/plan.pb.h"
 
 namespace gradwire {
@@ -50,6 +51,7 @@ struct ClientOptions {
   std::string transport = "auto";
   std::string compression = "none";
   std::string trace;
+  AccessOptions access;
 };
 
 // What is trained. Each `group` is an index into the hyperparameters' optimizers.

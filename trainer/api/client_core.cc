@@ -138,6 +138,9 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(const ClientOpti
       options.timeout,   settings, details.address, uint32_t(options.replicas.value_or(1))};
   session.route = route;
   session.tracer = trace.tracer();
+  if (!self->local_) {
+    GW_ASSIGN_OR_RETURN(session.access, Access::Load(options.access));
+  }
   self->store_ = self->local_ ? NewLocalStore(contents, options.threads)
                               : NewRemoteStore(std::move(session), contents, options.interruption);
   GW_RETURN_IF_ERROR(self->store_->Start());

@@ -8,6 +8,7 @@
 
 #include "common/base/environment.h"
 #include "common/base/report.h"
+#include "common/cluster/programs.h"
 #include "common/rpc/endpoint.h"
 #include "common/rpc/transport.h"
 #include "gradwire/gradwire.h"
@@ -21,22 +22,21 @@ constexpr char kUsage[] = R"( [--endpoints=A,B --trainer_id=0 --trainers=2] JOB_
 
 Trains a model: as one of a job's trainers, or with no endpoints in this process alone.)";
 
-struct ClusterFlags {
-  std::optional<std::vector<std::string>> endpoints;
-  std::optional<int> trainer_id;
-  std::optional<int> trainers;
-  std::optional<absl::Duration> timeout;
+struct ClusterFlags : Membership {
   std::optional<std::string> listen;
   std::optional<std::string> advertise;
+  AccessOptions access;
 };
 
 void AddClusterFlags(FlagSet& flags, ClusterFlags& cluster) {
   flags.BeginSection("Cluster flags");
-  flags.Add(
-      "endpoints", &cluster.endpoints,
-      "Every pserver's host:port, in the same order for all processes. [$GRADWIRE_ENDPOINTS]");
-  flags.Add("trainer_id", &cluster.trainer_id, "This trainer's number, from 0. [$RANK]");
-  flags.Add("trainers", &cluster.trainers, "The number of trainers. [$WORLD_SIZE]");
+  flags.Add("endpoints", &cluster.endpoints,
+            "Every pserver's host:port, in the same order for all processes. [$GRADWIRE_ENDPOINTS, "
+            "or $PADDLE_PSERVERS_IP_PORT_LIST]");
+  flags.Add("trainer_id", &cluster.trainer_id,
+            "This trainer's number, from 0. [$RANK, or $PADDLE_TRAINER_ID]");
+  flags.Add("trainers", &cluster.trainers,
+            "The number of trainers. [$WORLD_SIZE, or $PADDLE_TRAINERS_NUM]");
   flags.Add("timeout", &cluster.timeout,
             "How long to wait for a peer that is absent or silent. [$GRADWIRE_TIMEOUT, or 60s]");
   flags.Add("listen", &cluster.listen,
@@ -52,32 +52,27 @@ absl::Status ResolveCluster(ClusterFlags flags, TrainRequest& request) {
   request.listen = flags.listen.value_or("");
   request.advertise = flags.advertise.value_or("");
   SessionOptions& cluster = request.cluster;
-  const bool id_flag = flags.trainer_id.has_value();
-  GW_RETURN_IF_ERROR(ReadVariable(env::kEndpoints, flags.endpoints));
-  GW_RETURN_IF_ERROR(ReadVariable(env::kRank, flags.trainer_id));
-  GW_RETURN_IF_ERROR(ReadVariable(env::kWorldSize, flags.trainers));
-  GW_RETURN_IF_ERROR(ReadVariable(env::kTimeout, flags.timeout));
-  const int trainers = flags.trainers.value_or(1), id = flags.trainer_id.value_or(0);
-  GW_RETURN_IF_ERROR(CheckRange("trainers", trainers, 1, kMaxTrainers));
+  GW_RETURN_IF_ERROR(flags.ResolveTrainer());
   cluster.timeout = flags.timeout.value_or(kDefaultTimeout);
-  GW_RETURN_IF_ERROR(CheckTimeoutFlag(cluster.timeout));
-  if (!flags.endpoints) {
-    if (!id_flag && id == 0 && trainers == 1) return absl::OkStatus();
-    return Invalid("trainer ", id, " of ", trainers, " needs --endpoints or ", env::kEndpoints,
-                   "; to train locally, leave out --trainer_id, --trainers, RANK and WORLD_SIZE");
-  }
-  GW_RETURN_IF_ERROR(CheckEndpointsFlag(*flags.endpoints));
-  if (trainers > 1 && !flags.trainer_id) return Invalid("--trainer_id is required");
-  if (id < 0 || id >= trainers) {
-    return Invalid("--trainer_id=", id, " must be from 0 to below --trainers=", trainers);
-  }
+  if (!flags.endpoints) return absl::OkStatus();
   cluster.endpoints = *flags.endpoints;
-  cluster.trainer = id;
-  cluster.trainers = trainers;
+  cluster.trainer = flags.trainer_id.value_or(0);
+  cluster.trainers = flags.trainers.value_or(1);
+  GW_ASSIGN_OR_RETURN(cluster.access, Access::Resolve(flags.access));
   std::optional<int> local_rank;
   GW_RETURN_IF_ERROR(ReadVariable(env::kLocalRank, local_rank));
-  request.local_rank = std::max(0, local_rank.value_or(id));
+  request.local_rank = std::max(0, local_rank.value_or(cluster.trainer));
   return absl::OkStatus();
+}
+
+// Paddle's launchers start one command for both roles.
+absl::Status FollowRole(ClusterFlags& flags, const RecoveryOptions& recovery) {
+  if (flags.trainer_id) return absl::OkStatus();
+  GW_ASSIGN_OR_RETURN(const Role role, ReadRole());
+  if (role != Role::kPserver) return absl::OkStatus();
+  GW_RETURN_IF_ERROR(ReadVariable(env::kTimeout, flags.timeout));
+  return BecomePserver(PserverArguments(flags, "", recovery.checkpoint_dir.value_or("")),
+                       AccessVariables(flags.access));
 }
 
 Progress ProgressStyle() {
@@ -124,6 +119,7 @@ int TrainerMain(int argc, char** argv, Job job) {
   FlagSet flags(name, absl::StrCat("Usage: ", name, kUsage));
   AddClusterFlags(flags, cluster);
   request.recovery.AddTo(flags);
+  AddAccessFlags(flags, cluster.access);
   AddJobFlags(flags, options);
   const auto resolve = [&] {
     // A length on the command line replaces the program's own, whichever way that is given.
@@ -133,8 +129,9 @@ int TrainerMain(int argc, char** argv, Job job) {
     if (!flags.Has("transport")) ReadText(env::kTransport, options.transport);
     if (!flags.Has("compression")) ReadText(env::kCompression, options.compression);
     if (!flags.Has("trace")) ReadText(env::kTrace, options.trace);
-    GW_RETURN_IF_ERROR(ResolveCluster(cluster, request));
     GW_RETURN_IF_ERROR(request.recovery.ReadEnvironment());
+    GW_RETURN_IF_ERROR(FollowRole(cluster, request.recovery));
+    GW_RETURN_IF_ERROR(ResolveCluster(cluster, request));
     GW_RETURN_IF_ERROR(
         request.recovery.Validate(request.cluster.endpoints.size(), options.mode != "sync"));
     GW_RETURN_IF_ERROR(FollowCompare(flags, request));

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "common/base/clock.h"
+#include "common/base/machine.h"
 #include "common/base/mutex.h"
 #include "common/base/report.h"
 #include "common/rpc/transport.h"
@@ -21,7 +22,7 @@ class RemoteStore : public ParameterStore {
       : endpoints_(options.endpoints),
         speaks_(options.trainer == 0),
         interruption_(std::move(interruption)),
-        transport_(kTrainMethod, options.route),
+        transport_(kTrainMethod, options.route, options.access),
         session_(std::move(options), std::move(contents), clock_.Now()),
         streams_(session_.links()),
         thread_([this] { Serve(); }) {}
@@ -241,13 +242,16 @@ class RemoteStore : public ParameterStore {
   // The rest runs on the store's thread.
 
   void Serve() {
-    absl::Time next_tick = clock_.Now();
+    absl::Time next_tick = clock_.Now(), next_report = next_tick;
     while (!session_.outcome()) {
       const absl::Time now = clock_.Now();
       if (now >= next_tick) {
         next_tick = now + AwakeClock::kTick;
         const absl::Status interrupted = interruption_ ? interruption_() : absl::OkStatus();
         Apply(interrupted.ok() ? session_.Tick(now) : session_.Abort(now, interrupted));
+      } else if (now >= next_report) {
+        next_report = now + absl::Seconds(1);
+        Apply(session_.Report(now, ResidentBytes()));
       } else if (const auto event = transport_.Next(next_tick - now)) {
         Dispatch(*event);
       }

@@ -70,10 +70,17 @@ Session::Effects Session::Tick(absl::Time now) {
       Broke(i, true);
     } else if (link.connected() && link.state != Link::kJoining &&
                now - link.last_sent >= interval) {
-      TrainerMessage message;
-      message.mutable_heartbeat();
-      Send(i, message);
+      SendHeartbeat(i);
     }
+  }
+  return Flush();
+}
+
+Session::Effects Session::Report(absl::Time now, uint64_t resident_bytes) {
+  now_ = now;
+  resident_bytes_ = resident_bytes;
+  for (size_t i = 0; i < links_.size() && !outcome_; ++i) {
+    if (links_[i].connected()) SendHeartbeat(i);
   }
   return Flush();
 }
@@ -415,6 +422,12 @@ void Session::SendQuestion(uint32_t index, const Question& question) {
   TrainerMessage message;
   *message.mutable_question() = body;
   Send(index, std::move(message), question.payload);
+}
+
+void Session::SendHeartbeat(uint32_t index) {
+  TrainerMessage message;
+  message.mutable_heartbeat()->set_resident_bytes(resident_bytes_);
+  Send(index, message);
 }
 
 void Session::SendFinish(uint32_t index) {

@@ -8,6 +8,7 @@
 
 #include "absl/time/time.h"
 #include "common/plan/limits.h"
+#include "common/rpc/access.h"
 #include "common/rpc/frame.h"
 #include "common/trace/tracer.h"
 #include "trainer/client/exchange.h"
@@ -31,6 +32,7 @@ struct SessionOptions {
   Route route = Route::kAuto;
   // If set, it has started, and trainer 0's gets the other processes' timelines at the job's end.
   std::shared_ptr<Tracer> tracer;
+  Access access;
 };
 
 struct Question {
@@ -79,6 +81,8 @@ class Session {
 
   // Call it at once, and then several times in each heartbeat interval.
   Effects Tick(absl::Time now);
+  // Tells the pservers, for their status, that the trainer is alive and what memory it holds.
+  Effects Report(absl::Time now, uint64_t resident_bytes);
   Effects Received(absl::Time now, uint32_t link, const Frame& frame);
   Effects Closed(absl::Time now, uint32_t link, const absl::Status& status);
 
@@ -148,6 +152,7 @@ class Session {
   void Send(uint32_t index, v1::TrainerMessage message, Payload payload = {}, uint32_t turn = 0);
   // Those for a stream that has not started are dropped; it will catch up.
   void SendOnStarted(Exchange::Messages messages);
+  void SendHeartbeat(uint32_t index);
   void SendFinish(uint32_t index);
   void SendGoodbye(uint32_t index);
   // If the link is ready for it.
@@ -168,6 +173,7 @@ class Session {
   std::map<uint64_t, Asked> unanswered_;
   uint64_t founder_ticket_ = Founder::kFirstTicket;
   std::unique_ptr<Founder> founder_;
+  uint64_t resident_bytes_ = 0;
   bool decided_ = false;
   bool regrouped_ = false;
   bool all_started_ = false;

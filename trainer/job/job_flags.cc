@@ -119,6 +119,8 @@ void AddJobFlags(FlagSet& flags, JobOptions& o) {
   flags.Add("placement", &o.placement,
             "How blocks get their pservers: balanced, round_robin or hash.");
   flags.Add("metrics", &o.metrics, "A JSON Lines file for each step's and evaluation's figures.");
+  flags.Add("tensorboard", &o.tensorboard,
+            "A folder for TensorBoard's event files, with the loss, the rate and the throughput.");
   flags.Add("trace", &o.trace,
             "A JSON file for a timeline of all processes, for Perfetto. [$GRADWIRE_TRACE]");
   flags.Add("save", &o.save, "A .safetensors or .onnx file for the final model.");

@@ -76,6 +76,7 @@ struct JobOptions {
   std::vector<std::string> max_rows;
   std::string table_memory;
   std::string trace;
+  std::string tensorboard;
 };
 
 }  // namespace gradwire

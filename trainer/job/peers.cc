@@ -27,7 +27,8 @@ absl::Status Peers::Connect(const StartStore& start) {
                                                          .advertise = request_.advertise,
                                                          .exchange = exchange,
                                                          .interruption = interruption,
-                                                         .transport = request_.options.transport});
+                                                         .transport = request_.options.transport,
+                                                         .access = cluster.access.options});
   GW_RETURN_IF_ERROR(started);
   if (!communicator.ok()) return store_ ? Verdict(communicator.status()) : communicator.status();
   communicator_ = *std::move(communicator);

@@ -50,6 +50,12 @@ absl::Status Reporter::WriteMetrics(const std::string& line) {
 
 absl::Status Reporter::Step(const StepRecord& r) {
   ShowProgress(r);
+  if (events_) {
+    GW_RETURN_IF_ERROR(
+        events_->Write(r.step, {{"train/loss", r.loss},
+                                {"train/lr", r.lr},
+                                {"train/samples_per_second", r.samples / r.seconds}}));
+  }
   std::string relaxed;
   if (r.staleness) {
     const auto [steps, updates, missed] = *r.staleness;
@@ -91,6 +97,10 @@ absl::Status Reporter::Tables(int64_t step, const std::vector<TableRecord>& tabl
 
 absl::Status Reporter::Eval(const EvalRecord& r) {
   const auto& [loss, accuracy, auc] = r.scores;
+  EventFile::Scalars scalars = {{"eval/loss", loss}};
+  if (accuracy) scalars.emplace_back("eval/accuracy", *accuracy);
+  if (auc) scalars.emplace_back("eval/auc", *auc);
+  if (events_) GW_RETURN_IF_ERROR(events_->Write(r.step, scalars));
   Say(absl::StrFormat("epoch %d  step %d  eval loss %.4f%s%s", r.epoch, r.step, loss,
                       accuracy ? absl::StrFormat("  accuracy %.2f%%", 100 * *accuracy) : "",
                       auc ? absl::StrFormat("  AUC %.4f", *auc) : ""));

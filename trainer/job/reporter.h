@@ -6,6 +6,7 @@
 
 #include "common/base/file.h"
 #include "proto/pserver.pb.h"
+#include "trainer/job/event_file.h"
 
 namespace gradwire {
 
@@ -61,6 +62,7 @@ class Reporter {
 
   // Empties the file, unless the job `resumes`.
   absl::Status AddMetricsFile(const std::string& path, bool resumes);
+  void AddEventFile(EventFile file) { events_ = std::move(file); }
   void BeginAfter(int64_t steps) { steps_before_ = steps; }
 
   absl::Status Step(const StepRecord& record);
@@ -76,6 +78,7 @@ class Reporter {
   const Progress progress_;
   const int64_t total_steps_;
   std::vector<std::pair<std::string, Descriptor>> files_;
+  std::optional<EventFile> events_;
   int64_t steps_before_ = 0;
   bool bar_shown_ = false;
 

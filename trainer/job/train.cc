@@ -107,6 +107,9 @@ class Trainer {
     for (const std::string& path : Outputs(options_.metrics, request_.extra_metrics)) {
       GW_RETURN_IF_ERROR(Annotate(CheckWritable(path), "--metrics"));
     }
+    for (const std::string& folder : Outputs(options_.tensorboard, "")) {
+      GW_RETURN_IF_ERROR(Annotate(CheckWritable(folder + "/events"), "--tensorboard"));
+    }
     ExecutorOptions executor{max_rows_};
     executor.read_rows = [this](absl::Span<const RowQuery> queries, bool training) {
       // Evaluation is no part of a step.
@@ -224,6 +227,10 @@ class Trainer {
       GW_RETURN_IF_ERROR(Annotate(
           reporter_.AddMetricsFile(path, start.steps() > 0 || (relaxed_ && !start.initial())),
           "--metrics"));
+    }
+    for (const std::string& folder : Outputs(options_.tensorboard, "")) {
+      GW_ASSIGN_OR_RETURN(EventFile file, EventFile::Create(folder, start.steps()));
+      reporter_.AddEventFile(std::move(file));
     }
     for (const std::string& note : workload_.notes) reporter_.Say("note: " + note);
     if (cluster_.endpoints.empty() && options_.compression != "none")

@@ -1,0 +1,85 @@
+#include "common/cluster/membership.h"
+
+#include "absl/strings/match.h"
+#include "common/base/environment.h"
+#include "common/plan/limits.h"
+#include "common/rpc/endpoint.h"
+
+namespace gradwire {
+namespace {
+
+// Paddle's launcher leaves those that do not apply empty.
+template <typename T>
+absl::Status ReadPaddle(const char* name, std::optional<T>& value) {
+  const char* text = std::getenv(name);
+  return text == nullptr || *text == 0 ? absl::OkStatus() : ReadVariable(name, value);
+}
+
+}  // namespace
+
+absl::StatusOr<Role> ReadRole() {
+  std::string role;
+  ReadText(env::kPaddleRole, role);
+  if (role.empty()) return Role::kUnknown;
+  if (absl::EqualsIgnoreCase(role, "PSERVER")) return Role::kPserver;
+  if (absl::EqualsIgnoreCase(role, "TRAINER")) return Role::kTrainer;
+  return Invalid(env::kPaddleRole, " must be PSERVER or TRAINER, not '", role, "'");
+}
+
+absl::Status Membership::ReadEndpoints() {
+  if (endpoints) return CheckEndpointsFlag(*endpoints);
+  GW_RETURN_IF_ERROR(ReadVariable(env::kEndpoints, endpoints));
+  const char* source = endpoints ? env::kEndpoints : env::kPaddleEndpoints;
+  GW_RETURN_IF_ERROR(ReadPaddle(env::kPaddleEndpoints, endpoints));
+  return endpoints ? Annotate(CheckEndpointsFlag(*endpoints), source) : absl::OkStatus();
+}
+
+absl::Status Membership::ReadRanks() {
+  GW_RETURN_IF_ERROR(ReadVariable(env::kRank, trainer_id));
+  GW_RETURN_IF_ERROR(ReadPaddle(env::kPaddleTrainerId, trainer_id));
+  GW_RETURN_IF_ERROR(ReadVariable(env::kWorldSize, trainers));
+  return ReadPaddle(env::kPaddleTrainers, trainers);
+}
+
+absl::Status Membership::ResolveTrainer() {
+  const bool id_flag = trainer_id.has_value();
+  GW_ASSIGN_OR_RETURN(const Role role, id_flag ? Role::kTrainer : ReadRole());
+  if (role == Role::kPserver) {
+    return Invalid(env::kPaddleRole,
+                   " is PSERVER; start this program as `gradwire run -- COMMAND`");
+  }
+  GW_RETURN_IF_ERROR(ReadEndpoints());
+  GW_RETURN_IF_ERROR(ReadRanks());
+  GW_RETURN_IF_ERROR(ReadVariable(env::kTimeout, timeout));
+  const int count = trainers.value_or(1), id = trainer_id.value_or(0);
+  GW_RETURN_IF_ERROR(CheckRange("trainers", count, 1, kMaxTrainers));
+  GW_RETURN_IF_ERROR(CheckTimeoutFlag(timeout.value_or(kDefaultTimeout)));
+  if (!endpoints) {
+    if (role == Role::kUnknown && id == 0 && count == 1) return absl::OkStatus();
+    return Invalid("trainer ", id, " of ", count, " needs --endpoints, ", env::kEndpoints, " or ",
+                   env::kPaddleEndpoints,
+                   "; to train locally, leave out --trainer_id, --trainers, RANK, WORLD_SIZE and "
+                   "Paddle's variables");
+  }
+  if (count > 1 && !trainer_id)
+    return Invalid("--trainer_id is required, or RANK or ", env::kPaddleTrainerId);
+  if (id >= 0 && id < count) return absl::OkStatus();
+  return Invalid("--trainer_id=", id, " must be from 0 to below --trainers=", count);
+}
+
+absl::Status Membership::ReadPserver(std::string& current_endpoint) {
+  GW_RETURN_IF_ERROR(ReadEndpoints());
+  GW_RETURN_IF_ERROR(ReadPaddle(env::kPaddleTrainers, trainers));
+  if (!current_endpoint.empty()) return absl::OkStatus();
+  GW_ASSIGN_OR_RETURN(const Role role, ReadRole());
+  if (role == Role::kTrainer)
+    return Invalid(env::kPaddleRole, " is TRAINER, but this program is a pserver");
+  std::optional<std::string> host;
+  std::optional<int> port;
+  GW_RETURN_IF_ERROR(ReadPaddle(env::kPaddleHost, host));
+  GW_RETURN_IF_ERROR(ReadPaddle(env::kPaddlePort, port));
+  if (host && port) current_endpoint = Endpoint{*host, *port}.ToString();
+  return absl::OkStatus();
+}
+
+}  // namespace gradwire

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+namespace gradwire {
+
+// Who may connect, as the flags of the same names say. docs/security.md explains them.
+struct AccessOptions {
+  std::string token_file;
+  std::string tls_ca;
+  std::string tls_cert;
+  std::string tls_key;
+  bool insecure = false;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,97 @@
+"""`gradwire run` under the real Slurm and Open MPI."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.clusters.jobs import Job
+from tests.processes.certificates import Authority
+from tests.processes.harness import wait_until, write_token
+
+RUN = ["gradwire", "run", "--pservers=2"]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "4"]
+SLURM = """
+ClusterName=test
+SlurmctldHost=node1
+SlurmUser=root
+AuthInfo=socket=/run/munge.socket
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmdPidFile={folder}/slurmd-%n.pid
+ProctrackType=proctrack/pgid
+TaskPlugin=task/none
+MpiDefault=none
+SlurmdParameters=config_overrides
+NodeName=node[1-{nodes}] CPUs=4
+PartitionName=all Nodes=ALL Default=YES State=UP
+"""
+
+
+def start_slurm(cluster, hosts):
+    """Returns the variables for its commands."""
+    folder = cluster.folder
+    (folder / "slurm.conf").write_text(SLURM.format(folder=folder, nodes=len(hosts)))
+    (folder / "key").write_bytes(os.urandom(128))
+    (folder / "state").mkdir()
+    env = {"SLURM_CONF": str(folder / "slurm.conf")}
+    files = [f"--{name}-file={folder}/{name}" for name in ("key", "pid", "seed")]
+    munge = cluster.start("munged", "--foreground", "--force", "--socket=/run/munge.socket", *files)
+    wait_until(lambda: "thread" in munge.err, "munged")
+    cluster.start("slurmctld", "-D", env=env)
+    for host in hosts:
+        cluster.start(*host, "slurmd", "-D", env=env)
+
+    def idle():
+        states = subprocess.run(["sinfo", "-hNo%T"], env={**os.environ, **env}, capture_output=True)
+        return states.stdout.split() == [b"idle"] * len(hosts)
+
+    wait_until(idle, "the nodes")
+    return env
+
+
+@pytest.mark.usefixtures("network")
+def test_srun_on_one_node(cluster):
+    job, env = Job(cluster), start_slurm(cluster, [[]])
+    cluster.start("srun", "-n", "4", *RUN, *job.flags, env=env).expect(0)
+    job.check()
+    failed = cluster.start("srun", "-n", "4", "-K", *RUN, *job.flags, "--data=missing", env=env)
+    assert failed.popen.wait(30) != 0
+    assert "missing" in failed.err
+
+
+def test_srun_on_two_nodes_with_tls(cluster, network, tmp_path):
+    network.publish(2, "node2")
+    job, env = Job(cluster), start_slurm(cluster, [[], network.add_host(2)])
+    line = ["srun", "-N", "2", "-n", "4", *RUN, *job.flags]
+    cluster.start(*line, env=env).expect(1, "--token_file", "--insecure")
+    done = cluster.start(*line, *Authority(tmp_path, "job").issue(), env=env).expect(0)
+    assert "listening on 10.78.0.1:" in done.out and "listening on 10.78.0.2:" in done.out
+    job.check()
+
+
+@pytest.mark.usefixtures("network")
+def test_mpirun_on_one_host(cluster):
+    job = Job(cluster)
+    cluster.start(*MPIRUN, *RUN, *job.flags).expect(0)
+    job.check()
+
+
+def test_mpirun_on_two_hosts(cluster, network, tmp_path):
+    network.add_host(2)
+    network.publish(2, "node2")
+    remote_shell = tmp_path / "enter"
+    remote_shell.write_text(
+        f'#!/bin/sh\nshift\nexec nsenter -t {network.pids[2]} -n -u sh -c "$*"\n'
+    )
+    remote_shell.chmod(0o755)
+    hosts = ["--host", "node1:2,node2:2", "--mca", "plm_rsh_agent", remote_shell]
+    job, token = Job(cluster), write_token(tmp_path / "token")
+    done = cluster.start(*MPIRUN, *hosts, *RUN, token, *job.flags).expect(0)
+    assert "listening on 10.78.0.2:" in done.out
+    job.check()
+
+    script = "import os; assert os.environ['LOCAL_RANK'] == str(int(os.environ['RANK']) % 2)"
+    ranks = ["gradwire", "run", "--pservers=0", token, "--", sys.executable, "-c", script]
+    cluster.start(*MPIRUN, *hosts, *ranks).expect(0)

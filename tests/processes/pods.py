@@ -1,0 +1,42 @@
+"""Runs the containers of `gradwire manifest` as plain processes."""
+
+import base64
+import re
+from pathlib import Path
+
+
+def objects(manifest, kind):
+    return {item["metadata"]["name"]: item for item in manifest["items"] if item["kind"] == kind}
+
+
+def expand(text, variables):
+    """As the kubelet does."""
+    return re.sub(r"\$\$|\$\((\w+)\)", lambda m: variables.get(m[1], m[0]) if m[1] else "$", text)
+
+
+def container_of(job, index):
+    """The command and the environment of one of the job's pods."""
+    [container] = job["spec"]["template"]["spec"]["containers"]
+    variables = {}
+    for variable in container["env"]:
+        if "valueFrom" in variable:
+            assert "job-completion-index" in variable["valueFrom"]["fieldRef"]["fieldPath"]
+        variables[variable["name"]] = expand(variable.get("value", str(index)), variables)
+    command = container["command"] + container.get("args", [])
+    return [expand(word, variables) for word in command], variables
+
+
+def write_secrets(manifest, job):
+    """Puts the files of the job's projected volume where its pods mount them."""
+    pod = job["spec"]["template"]["spec"]
+    mounts = {
+        mount["name"]: Path(mount["mountPath"]) for mount in pod["containers"][0]["volumeMounts"]
+    }
+    for volume in pod["volumes"]:
+        for source in volume.get("projected", {}).get("sources", []):
+            data = objects(manifest, "Secret")[source["secret"]["name"]]["data"]
+            mounts[volume["name"]].mkdir(exist_ok=True)
+            for item in source["secret"]["items"]:
+                (mounts[volume["name"]] / item["path"]).write_bytes(
+                    base64.b64decode(data[item["key"]])
+                )

@@ -1,0 +1,119 @@
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
+#include "common/base/report.h"
+#include "common/rpc/certificates.h"
+#include "tools/cli/cluster_flags.h"
+#include "tools/cli/commands.h"
+#include "tools/schedulers/kubernetes.h"
+
+namespace gradwire {
+namespace {
+
+constexpr char kProgram[] = "gradwire manifest";
+constexpr char kUsage[] =
+    R"(Usage: gradwire manifest --image=IMAGE --pservers=2 --trainers=2 JOB_FLAGS | kubectl apply -f -
+       gradwire manifest --image=IMAGE --pservers=2 --trainers=2 -- COMMAND...
+
+Prints a job's objects for Kubernetes. Paths are the containers', but --token_file and the files for
+TLS are read here, into a Secret. With no token, that gets a fresh one.)";
+
+using Pairs = std::vector<std::string>;
+
+absl::Status CheckName(const std::string& name) {
+  // A pod's host name has 63 characters at most, with "-pserver-1023" after this.
+  constexpr size_t kMaxLength = 50;
+  const auto fits = [](char c) {
+    return absl::ascii_islower(c) || absl::ascii_isdigit(c) || c == '-';
+  };
+  if (!name.empty() && name.size() <= kMaxLength && absl::ascii_islower(name[0]) &&
+      name.back() != '-' && std::all_of(name.begin(), name.end(), fits)) {
+    return absl::OkStatus();
+  }
+  return Invalid("--name=", Printable(name), " must be at most ", kMaxLength,
+                 " of a-z, 0-9 and inner dashes, and begin with a letter");
+}
+
+absl::Status ReadPairs(const char* flag, const Pairs& texts, const char* example,
+                       std::map<std::string, std::string>& pairs) {
+  for (const std::string& text : texts) {
+    const std::pair<std::string, std::string> pair = absl::StrSplit(text, absl::MaxSplits('=', 1));
+    if (pair.first.empty() || pair.second.empty() || !pairs.insert(pair).second)
+      return Invalid("--", flag, " needs distinct pairs such as ", example, ", not '", text, "'");
+  }
+  return absl::OkStatus();
+}
+
+struct ManifestFlags {
+  void AddTo(FlagSet& flags) {
+    flags.Add("name", &job.name, "Begins the name of each object.");
+    flags.Add("image", &job.image, "Has the programs on its PATH, as the Dockerfile's does.");
+    flags.Add("gpus", &gpus, "For each trainer.");
+    flags.Add("trainer_resources", &trainer_resources,
+              "What each requests and is limited to, such as cpu=8,memory=16Gi.");
+    flags.Add("pserver_resources", &pserver_resources, "The same for each pserver.");
+    flags.Add("volumes", &volumes,
+              "Claims that exist, by where they are mounted, such as /data=clicks,/out=models.");
+    flags.Add("storage", &job.storage,
+              "The size of the claim that is made for a --checkpoint_dir outside --volumes.");
+    flags.Add("storage_class", &job.storage_class, "Its class, which must allow ReadWriteMany.");
+    flags.Add("token_secret", &job.token_secret, "A Secret that exists, with the key token.");
+    flags.Add("tls_secret", &job.tls_secret,
+              "A Secret that exists, with ca.crt, tls.key, and a tls.crt for the name gradwire.");
+    // A pod may wait long for a node, and then for its image.
+    cluster.launch.timeout = absl::Minutes(10);
+    cluster.launch.max_restarts = 6;
+    cluster.AddTo(flags);
+  }
+
+  absl::Status Resolve(const FlagSet& flags) {
+    GW_RETURN_IF_ERROR(CheckName(job.name));
+    if (job.image.empty()) return Invalid("--image is required");
+    GW_RETURN_IF_ERROR(cluster.Resolve(flags));
+    GW_RETURN_IF_ERROR(CheckRange("gpus", gpus, 0, 1024));
+    GW_RETURN_IF_ERROR(
+        ReadPairs("trainer_resources", trainer_resources, "cpu=8", job.trainer_resources));
+    GW_RETURN_IF_ERROR(
+        ReadPairs("pserver_resources", pserver_resources, "cpu=8", job.pserver_resources));
+    GW_RETURN_IF_ERROR(ReadPairs("volumes", volumes, "/data=CLAIM", job.volumes));
+    if (gpus > 0) job.trainer_resources["nvidia.com/gpu"] = absl::StrCat(gpus);
+    for (const auto& [path, claim] : job.volumes) {
+      if (path[0] != '/') return Invalid("--volumes needs absolute paths, not ", path);
+    }
+    if (const std::string& folder = cluster.launch.checkpoint_dir;
+        !folder.empty() && folder[0] != '/')
+      return Invalid("--checkpoint_dir must be an absolute path in the containers, not ", folder);
+    if (!job.token_secret.empty() && !cluster.access.token.empty())
+      return Invalid("give --token_secret or --token_file, not both");
+    if (!job.tls_secret.empty() && cluster.access.has_tls())
+      return Invalid("give --tls_secret or the files for TLS, not both");
+    if (cluster.access.has_tls()) {
+      // The probes and the trainers reach pods by addresses that nobody knows yet.
+      GW_RETURN_IF_ERROR(
+          Annotate(CheckCertificateName(cluster.access.certificate, "every pod"), "--tls_cert"));
+    }
+    GW_ASSIGN_OR_RETURN(manifest, WriteManifest(job, cluster.launch, cluster.access));
+    return absl::OkStatus();
+  }
+
+  ClusterFlags cluster{ClusterFlags::kManifest};
+  KubernetesJob job;
+  int gpus = 0;
+  Pairs trainer_resources, pserver_resources, volumes;
+  std::string manifest;
+};
+
+}  // namespace
+
+int ManifestCommand(const std::vector<std::string>& arguments) {
+  ManifestFlags own;
+  FlagSet flags(kProgram, kUsage);
+  own.AddTo(flags);
+  if (const auto exit = flags.Parse(arguments, [&] { return own.Resolve(flags); })) return *exit;
+  return ReportOutcome(kProgram, WriteAll(STDOUT_FILENO, own.manifest + "\n", "standard output"));
+}
+
+}  // namespace gradwire

@@ -1,0 +1,31 @@
+// What a launcher leaves in its folder while its job runs, so that its user can reach the job.
+
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/rpc/access.h"
+
+namespace gradwire {
+
+class JobFiles {
+ public:
+  explicit JobFiles(const std::string& folder)
+      : endpoints_(folder + "/endpoints"), token_(folder + "/token") {}
+
+  // Gives `access` a fresh token, which only this user can read, unless it has one or is insecure.
+  absl::Status Write(const std::vector<std::string>& endpoints, AccessOptions& access);
+  // Removes what was written.
+  void Remove();
+
+  // Returns the endpoints, and gives `access` the token if the folder has one.
+  absl::StatusOr<std::vector<std::string>> Read(AccessOptions& access) const;
+
+ private:
+  const std::string endpoints_;
+  const std::string token_;
+  std::vector<std::string> written_;
+};
+
+}  // namespace gradwire

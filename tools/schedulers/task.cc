@@ -1,0 +1,72 @@
+#include "tools/schedulers/task.h"
+
+#include "absl/strings/str_split.h"
+#include "common/base/environment.h"
+#include "common/base/fingerprint.h"
+#include "common/plan/limits.h"
+
+namespace gradwire {
+namespace {
+
+std::string Text(const char* name) {
+  std::string text;
+  ReadText(name, text);
+  return text;
+}
+
+// Below the ports that the kernel hands out.
+int PortOf(const std::string& job) { return 20'000 + Fingerprint(job) % 10'000; }
+
+// Of a list such as "rack[1-2]-node[07-09,12],login".
+std::string FirstSlurmHost(absl::string_view list) {
+  std::string host;
+  for (size_t i = 0; i < list.size() && list[i] != ','; ++i) {
+    if (list[i] != '[') {
+      host += list[i];
+      continue;
+    }
+    absl::StrAppend(&host, list.substr(i + 1, list.find_first_of("-,]", i) - i - 1));
+    i = std::min(list.find(']', i), list.size());
+  }
+  return host;
+}
+
+// Open MPI 4 gives mpirun's own addresses, as "12.0;tcp://10.0.0.1,10.1.0.1:4711".
+std::string MpirunHost(const std::string& uri) {
+  const std::pair<std::string, std::string> halves = absl::StrSplit(uri, "tcp://");
+  return halves.second.substr(0, halves.second.find_first_of(",:"));
+}
+
+absl::StatusOr<SchedulerTask> ReadPlace(const char* rank_name, const char* size_name) {
+  std::optional<int> rank, size;
+  GW_RETURN_IF_ERROR(ReadVariable(rank_name, rank));
+  GW_RETURN_IF_ERROR(ReadVariable(size_name, size));
+  if (!rank || !size || *rank < 0 || *rank >= *size || *size > kMaxPservers + kMaxTrainers) {
+    return Invalid(rank_name, "=", Text(rank_name), " and ", size_name, "=", Text(size_name),
+                   " name no task of a job of at most ", kMaxPservers + kMaxTrainers);
+  }
+  return SchedulerTask{*rank, *size};
+}
+
+}  // namespace
+
+absl::StatusOr<std::optional<SchedulerTask>> SchedulerTask::FromEnvironment() {
+  // First, since mpirun within an allocation passes on the variables of Slurm's own tasks.
+  if (const std::string size = Text("OMPI_COMM_WORLD_SIZE"); !size.empty()) {
+    GW_ASSIGN_OR_RETURN(SchedulerTask task,
+                        ReadPlace("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"));
+    task.one_host = Text("OMPI_COMM_WORLD_LOCAL_SIZE") == size;
+    task.first_host = FirstSlurmHost(Text("SLURM_JOB_NODELIST"));
+    if (task.first_host.empty()) task.first_host = MpirunHost(Text("OMPI_MCA_orte_hnp_uri"));
+    task.port = PortOf(Text("PMIX_NAMESPACE"));
+    return task;
+  }
+  if (Text("SLURM_STEP_NUM_TASKS").empty()) return std::nullopt;
+  GW_ASSIGN_OR_RETURN(SchedulerTask task, ReadPlace("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"));
+  task.one_host = Text("SLURM_STEP_NUM_NODES") == "1";
+  task.first_host = FirstSlurmHost(Text("SLURM_STEP_NODELIST"));
+  task.port = PortOf(absl::StrCat(Text("SLURM_JOB_ID"), ".", Text("SLURM_STEP_ID")));
+  return task;
+}
+
+}  // namespace gradwire

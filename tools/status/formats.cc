@@ -1,0 +1,196 @@
+#include "tools/status/formats.h"
+
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
+#include "common/base/report.h"
+
+namespace gradwire {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using Rows = std::vector<std::vector<std::string>>;
+
+std::string StateOf(const JobStatus::Pserver& pserver) {
+  if (!pserver.error.ok()) return "unreachable";
+  return absl::AsciiStrToLower(v1::PserverStatus::State_Name(pserver.own.state()));
+}
+
+std::string StateOf(const v1::TrainerStatus& trainer) {
+  if (IsSilent(trainer)) return "silent";
+  return absl::AsciiStrToLower(v1::TrainerStatus::State_Name(trainer.state()));
+}
+
+// With a blank line after it, unless it has only its heading.
+std::string Columns(const Rows& rows) {
+  if (rows.size() == 1) return "";
+  std::vector<int> widths(rows[0].size());
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max<int>(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i)
+      absl::StrAppendFormat(&text, "%-*s  ", widths[i], row[i]);
+    absl::StripTrailingAsciiWhitespace(&text);
+    text += "\n";
+  }
+  return text + "\n";
+}
+
+std::string Verdict(const JobStatus& job) {
+  std::string text;
+  for (size_t id = 0; id < job.trainers.size(); ++id) {
+    const v1::TrainerStatus& trainer = job.trainers[id];
+    if (!trainer.awaited()) continue;
+    absl::StrAppend(&text, "waiting for trainer ", id, ", which ",
+                    IsSilent(trainer)
+                        ? absl::StrFormat("has been silent for %.0f s", trainer.silent_seconds())
+                    : trainer.state() == v1::TrainerStatus::ABSENT       ? "has not joined"
+                    : trainer.state() == v1::TrainerStatus::DISCONNECTED ? "has disconnected"
+                                                                         : "is at work",
+                    "\n");
+  }
+  return text.empty() && !job.trainers.empty() ? "no trainer is being waited for\n" : text;
+}
+
+Json Describe(const JobStatus& job) {
+  Json all = {{"pservers", Json::array()},
+              {"trainers", Json::array()},
+              {"tables", Json::array()},
+              {"waiting_for", Json::array()}};
+  for (const JobStatus::Pserver& pserver : job.pservers) {
+    const v1::PserverStatus& own = pserver.own;
+    const size_t id = all["pservers"].size();
+    Json& entry = all["pservers"].emplace_back(Json{{"pserver", id},
+                                                    {"endpoint", pserver.endpoint},
+                                                    {"state", StateOf(pserver)},
+                                                    {"up", pserver.error.ok()}});
+    if (!pserver.error.ok()) {
+      entry["error"] = std::string(pserver.error.message());
+      continue;
+    }
+    entry.update({{"step", own.step()},
+                  {"memory_bytes", own.resident_bytes()},
+                  {"weight_bytes", own.shard_bytes()},
+                  {"received_bytes", pserver.received_bytes},
+                  {"sent_bytes", pserver.sent_bytes},
+                  {"refused_calls", own.refused_calls()}});
+    for (const v1::TableStatus& table : own.tables())
+      all["tables"].push_back({{"table", table.name()},
+                               {"pserver", id},
+                               {"rows", table.rows()},
+                               {"bytes", table.bytes()}});
+  }
+  for (const v1::TrainerStatus& trainer : job.trainers) {
+    const size_t id = all["trainers"].size();
+    if (trainer.awaited()) all["waiting_for"].push_back(id);
+    all["trainers"].push_back(
+        {{"trainer", id},
+         {"address", trainer.address()},
+         {"state", StateOf(trainer)},
+         {"up", trainer.state() >= v1::TrainerStatus::CONNECTED && !IsSilent(trainer)},
+         {"step", trainer.step()},
+         {"memory_bytes", trainer.resident_bytes()},
+         {"received_bytes", trainer.received_bytes()},
+         {"sent_bytes", trainer.sent_bytes()},
+         {"silent_seconds", trainer.silent_seconds()},
+         {"busy_seconds", trainer.busy_seconds()},
+         {"awaited", trainer.awaited()},
+         {"straggler", trainer.straggler()}});
+  }
+  return all;
+}
+
+struct Metric {
+  const char* key;
+  bool counts;
+  const char* help;
+};
+
+// Each is there for every kind of entry in the description that has its key.
+constexpr Metric kMetrics[] = {
+    {"up", false, "Whether it answers."},
+    {"step", false, "The steps that are done."},
+    {"memory_bytes", false, "Resident memory."},
+    {"weight_bytes", false, "The dense weights of its shard."},
+    {"received_bytes", true, "In messages to it."},
+    {"sent_bytes", true, "In messages from it."},
+    {"refused_calls", true, "Calls that lacked the right token."},
+    {"silent_seconds", false, "Since it was last heard."},
+    {"busy_seconds", true, "Spent on loading and computing."},
+    {"awaited", false, "Whether others wait for it."},
+    {"straggler", false, "Whether it has lately been much slower than the others."},
+    {"rows", false, "The rows on one pserver."},
+    {"bytes", false, "Their memory."}};
+
+std::string LabelsOf(const Json& entry) {
+  std::vector<std::string> labels;
+  for (const char* name : {"pserver", "trainer", "table"}) {
+    if (!entry.contains(name)) continue;
+    const std::string text =
+        entry[name].is_string() ? entry[name].get<std::string>() : entry[name].dump();
+    labels.push_back(absl::StrCat(
+        name, "=\"", absl::StrReplaceAll(text, {{"\\", "\\\\"}, {"\"", "\\\""}, {"\n", "\\n"}}),
+        "\""));
+  }
+  return absl::StrJoin(labels, ",");
+}
+
+}  // namespace
+
+std::string AsText(const JobStatus& job) {
+  Rows pservers = {
+      {"pserver", "endpoint", "state", "step", "memory", "weights", "received", "sent"}};
+  Rows trainers = {{"trainer", "address", "state", "step", "memory", "busy", "received", "sent"}};
+  Rows tables = {{"table", "pserver", "rows", "memory"}};
+  for (const JobStatus::Pserver& pserver : job.pservers) {
+    const v1::PserverStatus& own = pserver.own;
+    const std::string id = absl::StrCat(pservers.size() - 1);
+    auto& row =
+        pservers.emplace_back(Rows::value_type{id, Printable(pserver.endpoint), StateOf(pserver)});
+    if (!pserver.error.ok()) continue;
+    row.insert(row.end(), {absl::StrCat(own.step()), FormatBytes(own.resident_bytes()),
+                           FormatBytes(own.shard_bytes()), FormatBytes(pserver.received_bytes),
+                           FormatBytes(pserver.sent_bytes)});
+    for (const v1::TableStatus& table : own.tables())
+      tables.push_back(
+          {Printable(table.name()), id, absl::StrCat(table.rows()), FormatBytes(table.bytes())});
+  }
+  for (const v1::TrainerStatus& trainer : job.trainers) {
+    trainers.push_back({absl::StrCat(trainers.size() - 1), Printable(trainer.address()),
+                        StateOf(trainer) + (trainer.straggler() ? ", a straggler" : ""),
+                        absl::StrCat(trainer.step()), FormatBytes(trainer.resident_bytes()),
+                        absl::StrFormat("%.1f s", trainer.busy_seconds()),
+                        FormatBytes(trainer.received_bytes()), FormatBytes(trainer.sent_bytes())});
+  }
+  return absl::StrCat(Columns(pservers), Columns(trainers), Columns(tables), Verdict(job));
+}
+
+std::string AsJson(const JobStatus& job) {
+  return Describe(job).dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+std::string AsMetrics(const JobStatus& job) {
+  const Json all = Describe(job);
+  std::string text;
+  for (const std::string kind : {"pserver", "trainer", "table"}) {
+    for (const auto& [key, counts, help] : kMetrics) {
+      const std::string name = absl::StrCat("gradwire_", kind, "_", key, counts ? "_total" : "");
+      std::string head = absl::StrCat("# HELP ", name, " ", help, "\n# TYPE ", name,
+                                      counts ? " counter\n" : " gauge\n");
+      for (const Json& entry : all[kind + "s"]) {
+        if (!entry.contains(key)) continue;
+        const double value =
+            entry[key].is_boolean() ? entry[key].get<bool>() : entry[key].get<double>();
+        absl::StrAppendFormat(&text, "%s%s{%s} %.15g\n", std::exchange(head, ""), name,
+                              LabelsOf(entry), value);
+      }
+    }
+  }
+  return text;
+}
+
+}  // namespace gradwire
