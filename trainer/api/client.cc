@@ -3,6 +3,7 @@
 #include "common/base/environment.h"
 #include "common/cluster/membership.h"
 #include "common/plan/limits.h"
+#include "common/rpc/access.h"
 #include "common/table/pages.h"
 #include "trainer/api/client_core.h"
 
