@@ -4,6 +4,8 @@
 
 #include <filesystem>
 
+#include "common/rpc/endpoint.h"
+
 namespace gradwire {
 
 std::string SiblingProgram(const std::string& name) {
@@ -50,7 +52,13 @@ absl::Status Become(const std::vector<std::string>& command, const Environment& 
   return SystemError("cannot run " + command[0]);
 }
 
-absl::Status BecomePserver(std::vector<std::string> arguments, const Environment& environment) {
+absl::Status BecomePserver(Membership job, std::string current_endpoint, const std::string& listen,
+                           const std::string& checkpoint_dir, const Environment& environment) {
+  GW_RETURN_IF_ERROR(job.ReadPserver(current_endpoint));
+  std::vector<std::string> arguments = PserverArguments(job, current_endpoint, checkpoint_dir);
+  if (const absl::StatusOr<Endpoint> own = ParseEndpoint(current_endpoint);
+      own.ok() && !listen.empty())
+    arguments.push_back("--listen=" + Endpoint{listen, own->port}.ToString());
   arguments.insert(arguments.begin(), SiblingProgram("gradwire-pserver"));
   return Become(arguments, environment);
 }

@@ -27,6 +27,9 @@ Environment TrainerVariables(const Membership& job);
 // an error, with errno set.
 absl::Status Become(const std::vector<std::string>& command, const Environment& environment);
 
-absl::Status BecomePserver(std::vector<std::string> arguments, const Environment& environment);
+// With no `current_endpoint`, Paddle's variables say which it is. It binds the host `listen`, if
+// that is not empty.
+absl::Status BecomePserver(Membership job, std::string current_endpoint, const std::string& listen,
+                           const std::string& checkpoint_dir, const Environment& environment);
 
 }  // namespace gradwire

@@ -85,7 +85,10 @@ class Master {
         Annotate(transport_.Listen(address).status(), "rank 0 needs MASTER_ADDR and MASTER_PORT"));
     absl::Status status;
     for (Vigil vigil(options_, transport_); status.ok() && !Absent().empty();) {
-      const auto event = vigil.Next([&] { return DidNotJoin(Absent()) + remark_; });
+      const auto event = vigil.Next([&] {
+        return DidNotJoin(Absent()) + remark_ +
+               (transport_.refused_calls() > 0 ? " (a caller had the wrong token)" : "");
+      });
       status = event.status();
       if (event.ok() && *event) Handle(**event);
     }

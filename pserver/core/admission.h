@@ -33,6 +33,8 @@ struct ServerOptions {
   uint32_t copy = 0;
   // The process's, which starts when a trainer asks. It may be null.
   std::shared_ptr<Tracer> tracer;
+  // A job that is stopped before its end gives CANCELLED, and not OK.
+  bool fail_if_stopped = false;
 
   Place place() const {
     const uint32_t pservers = endpoints.size();

@@ -157,6 +157,7 @@ absl::Status Server::HandleLaunch() {
   if (!saver_ && options_.checkpoints)
     saver_ = std::make_unique<Saver>(*shard_, *options_.checkpoints, options_, generation_);
   if (stop_) shard_->AskToStop();
+  stopped_ = stop_.has_value();
   started_ = true;
   effects_.notes.push_back(absl::StrCat(
       "holding ", Count(job_.program().blocks_size(), "block"), " (",

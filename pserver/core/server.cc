@@ -101,8 +101,9 @@ Effects Server::Tick(absl::Time now) {
 
 Effects Server::Stop(absl::Time now, absl::string_view signal) {
   now_ = now;
+  stopped_ |= !done_at_;
   if (!stop_ && saver_ && started_ && !done_at_ && (job_.rejoins() || !job_.program().relaxed())) {
-    effects_.notes.push_back(absl::StrCat("stopping on ", signal, ", after a checkpoint"));
+    effects_.notes.push_back(absl::StrCat("stopping on ", signal, ", once there is a checkpoint"));
     stop_.emplace(now, signal);
     shard_->AskToStop();
     return Flush();
@@ -234,6 +235,7 @@ absl::Status Server::HandleStep(uint32_t trainer, const TrainerMessage& message,
       (!message.has_question() || question.has_claim() || question.has_write_state())) {
     roster_.seats()[trainer].bound = true;
   }
+  stopped_ |= message.commit().stop() || question.claim().stop();
   switch (message.body_case()) {
     case TrainerMessage::kPush:
       return shard_->Push(trainer, step, message.push(), payload);
@@ -277,7 +279,8 @@ void Server::End() {
   if (std::exchange(done_at_, done_at_.value_or(now_))) return;
   if (started_ && options_.copy == 0) {
     effects_.notes.push_back(
-        "the job finished after " + Count(shard_->steps_done(), "step") +
+        (stopped_ ? "the job stopped after " : "the job finished after ") +
+        Count(shard_->steps_done(), "step") +
         (job_.program().tables().empty() ? "" : ", with " + shard_->rows().Describe() + " here"));
   }
   for (uint32_t trainer = 0; trainer < options_.trainers; ++trainer) SendDone(trainer);
@@ -351,7 +354,9 @@ void Server::Close(StreamId stream, const absl::Status& status) {
 
 void Server::Exit(const absl::Status& outcome, const absl::Status& for_trainers) {
   for (const StreamId stream : roster_.Streams()) Close(stream, for_trainers);
-  effects_.exit = outcome;
+  effects_.exit = outcome.ok() && stopped_ && options_.fail_if_stopped
+                      ? absl::CancelledError("the job was stopped before its end")
+                      : outcome;
   effects_.farewell = for_trainers;
 }
 

@@ -95,6 +95,8 @@ class Server {
   bool started_ = false;
   absl::Time refreshes_woken_;
   std::optional<std::pair<absl::Time, std::string>> stop_;
+  // This process or a trainer has been told to stop before the end.
+  bool stopped_ = false;
   std::optional<absl::Time> done_at_;
   Effects effects_;
 };

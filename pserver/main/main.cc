@@ -50,6 +50,9 @@ void AddFlags(FlagSet& set, Flags& flags) {
           "How long to wait for an absent or silent trainer. A trainer's shorter one wins.");
   set.Add("checkpoint_dir", &flags.checkpoint_dir,
           "The folder for checkpoints, which all pservers and trainers must share.");
+  set.Add("fail_if_stopped", &flags.server.fail_if_stopped,
+          "Exit with status 1 if a signal to any process stops the job before its end, so that a "
+          "scheduler restarts it.");
   set.Add("replicas", &flags.replicas,
           "Copies of each shard. If it is given, the trainers must have the same.");
   for (const char* name : {"checkpoint_every", "continue_from"}) {

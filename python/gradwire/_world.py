@@ -2,10 +2,12 @@
 
 import datetime
 import functools
+import hmac
 import importlib
 import os
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from gradwire import _native
@@ -16,15 +18,28 @@ _default: World | None = None
 _inits = 0
 
 
+def _signature(rank: int, address: str) -> str:
+    path = os.environ.get("GRADWIRE_TOKEN_FILE")
+    token = Path(path).read_bytes().strip() if path else b""
+    return hmac.new(token, f"{rank} {address}".encode(), "sha256").hexdigest()
+
+
 def exchange_through_store(store: Any, rank: int, size: int, address: str) -> list[str]:
-    """Trades addresses through a `torch.distributed.Store`."""
-    store.set(f"gradwire/{rank}", address)
+    """Trades addresses through a `torch.distributed.Store`.
+
+    They are signed: anyone can write there, and a rank would take the token to a false address.
+    """
+    store.set(f"gradwire/{rank}", f"{_signature(rank, address)} {address}")
     addresses = []
     for other in range(size):
         try:
-            addresses.append(store.get(f"gradwire/{other}").decode())
+            entry = store.get(f"gradwire/{other}").decode("ascii", "backslashreplace")
         except RuntimeError as error:
             raise CollectiveError(f"rank {other} did not join: {error}") from None
+        signature, _, theirs = entry.partition(" ")
+        if not hmac.compare_digest(signature, _signature(other, theirs)):
+            raise CollectiveError(f"rank {other}'s address in the store lacks this job's token")
+        addresses.append(theirs)
     return addresses
 
 

@@ -256,3 +256,19 @@ def test_a_rank_with_another_token_is_refused_and_the_rest_go_on(scripts, tmp_pa
 def test_ranks_do_not_listen_beyond_loopback_unasked(scripts):
     for rank in scripts.ranks(2, "dist.init()", GRADWIRE_LISTEN="0.0.0.0"):
         rank.expect(1, "not loopback", "GRADWIRE_TOKEN_FILE")
+
+
+def test_an_address_that_a_stranger_put_into_pytorchs_store_is_not_called(scripts, tmp_path):
+    (tmp_path / "job").write_text("secret")
+    source = """
+        from gradwire._world import exchange_through_store
+
+        class Store(dict):
+            def set(self, key, text):
+                self[key] = text.encode()
+
+        exchange_through_store(store := Store(), 1, 0, "127.0.0.1:1")
+        os.environ["GRADWIRE_TOKEN_FILE"] = "job"
+        exchange_through_store(store, 0, 2, "127.0.0.1:2")
+    """
+    scripts.run(source).expect(1, "rank 1's address in the store lacks this job's token")

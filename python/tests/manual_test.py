@@ -1,25 +1,25 @@
-"""The manual's examples work. Each page's run in order, in a folder with the files that they name."""
+"""The manual's examples work. Each page's run in order, beside the files that they name."""
 
 import gzip
 import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.processes.click_data import criteo_rows
-from tests.processes.harness import ROOT, write_dataset, write_token
+from tests.processes.harness import ENVIRONMENT, ROOT, write_dataset, write_token
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Lines that need what only `./dev clusters`, `example`, `bench` or `gpu-check` have, or other hosts.
-ELSEWHERE = re.compile(r"dev |srun|mpirun|kubectl|^tensorboard|a:7000|tools/bench/|gpu-check|^cd ")
+# Lines that need other hosts, or what `./dev clusters`, `example`, `bench` or `gpu-check` has.
+ELSEWHERE = re.compile(r"dev |srun|mpirun|kubectl|^tensorboard|a:7000|bench|gpu-check|^cd ")
 # It cuts each job short.
 SHIM = """
 gradwire() {
   if [[ $1 == launch && " $* " != *" -- "* ]]; then set -- "$@" --steps=2; fi
   command gradwire "$@"
 }
-python() { "$PYTHON" "$@"; }
 """
 # What the examples take for granted.
 PRELUDE = """
@@ -73,8 +73,12 @@ def test_examples(scripts, tmp_path, page):
         else:
             prelude = PRELUDE if re.search(r"torch|optimizer", text) else ""
             lines.append(f"cat >script.py <<'END'\n{prelude}{text}END")
-            lines.append("gradwire launch --pservers=1 --trainers=1 -- $PYTHON script.py")
-    env = {**scripts.env, "HOME": str(tmp_path), "PYTHON": sys.executable}
+            lines.append("gradwire launch --pservers=1 --trainers=1 -- python script.py")
+    env = {
+        **scripts.env,
+        "HOME": str(tmp_path),
+        "PATH": f"{Path(sys.executable).parent}:{ENVIRONMENT['PATH']}",
+    }
     scripts.cluster.start("bash", "-exc", "\n".join(lines), env=env).expect(0)
 
 

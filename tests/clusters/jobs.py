@@ -7,7 +7,7 @@ parameters { name: "scale" shape: [8] constant: 1 }
 parameters { name: "shift" shape: [8] constant: 0 }
 parameters { name: "mean" shape: [8] constant: 0 role: STATISTIC }
 parameters { name: "variance" shape: [8] constant: 1 role: STATISTIC }
-nodes { batch_norm { epsilon: 0.001 momentum: 0.1 } inputs: ["x", "scale", "shift", "mean", "variance"] output: "n" }
+nodes { batch_norm {} inputs: ["x", "scale", "shift", "mean", "variance"] output: "n" }
 nodes { linear {} inputs: ["n", "w"] output: "y" }
 output: "y"
 """

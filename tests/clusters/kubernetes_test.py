@@ -1,4 +1,4 @@
-"""A real kube-apiserver takes the manifests. There is no kubelet, so processes stand in for pods."""
+"""A real kube-apiserver takes the manifests. With no kubelet, processes stand in for pods."""
 
 import json
 import subprocess

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import sys
 
@@ -69,6 +70,7 @@ def test_what_run_cannot_do_is_explained(cluster):
     cluster.start(*line, "--pservers=2", env=slurm(0, 2, "a")).expect(2, "leaves no trainer")
     cluster.start(*line, env=slurm(2, 2, "a")).expect(2, "SLURM_PROCID=2")
     cluster.start(*line, env=slurm(0, 2, "")).expect(2, "--master")
+    cluster.start(*line, "--master=localhost", env=slurm(0, 2, "a")).expect(2, "several hosts")
     cluster.start(*line, env=slurm(0, 3, "127.0.0.1")).expect(1, "ranks 1, 2 did not join")
 
 
@@ -112,6 +114,34 @@ def test_a_role_never_falls_back_to_local_training_and_a_launcher_overrides_it(c
     )
 
 
+@pytest.mark.parametrize("command", [["gradwire-trainer"], ["gradwire", "run"]])
+def test_a_paddle_pserver_binds_what_listen_says(cluster, command):
+    port = cluster.closed_port().partition(":")[2]
+    job = {"PADDLE_PSERVERS_IP_PORT_LIST": f"127.0.0.2:{port}", "PADDLE_TRAINERS_NUM": "1"}
+    role = {"TRAINING_ROLE": "PSERVER", "POD_IP": "127.0.0.2", "PADDLE_PORT": port}
+    pserver = cluster.start(*command, *JOB, "--listen=127.0.0.1", env={**job, **role})
+    pserver.await_output(f"listening on 127.0.0.1:{port}")
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("evicted", [0, 3])
+def test_after_an_eviction_every_process_asks_to_be_restarted(cluster, mode, evicted):
+    def start(*length):
+        pservers = [cluster.pserver(i, "--checkpoint_dir=run", "--fail_if_stopped") for i in (0, 1)]
+        job = [*MLP, *length, "--checkpoint_dir=run", f"--mode={mode}"]
+        return pservers + [cluster.trainer(i, *job) for i in (0, 1)]
+
+    cluster.plan(pservers=2, trainers=2)
+    processes = start("--steps=100000000")
+    cluster.await_step(2)
+    processes[evicted].popen.terminate()
+    for process in processes:
+        process.expect(1, "stopped")
+    done = re.search(r"checkpoint of step (\d+)", processes[2].err)[1]
+    for process in start(f"--steps={int(done) + 2}"):
+        process.expect(0)
+
+
 def manifest(cluster, *flags):
     return cluster.launch(2, 3, "--image=registry.invalid/gradwire", *flags, command="manifest")
 
@@ -142,5 +172,7 @@ def test_a_manifest_makes_only_the_secret_and_the_claim_that_are_lacking(cluster
     }
     assert kinds("--checkpoint_dir=/data/run", "--volumes=/data=mine", "--token_secret=t") == set()
     assert kinds("--insecure") == set()
+    lost = manifest(cluster, *JOB, SAVE, "--metrics=/data/m", "--volumes=/data/=mine").expect(0)
+    assert re.findall(r"warning: (\S+)", lost.err) == ["out.safetensors"]
     for flag in ["--name=Big", "--name=a.b", "--volumes=data", "--checkpoint_dir=run", "--gpus=-1"]:
         manifest(cluster, *JOB, flag).expect(2, flag.partition("=")[0])

@@ -150,9 +150,9 @@ def test_launch_makes_a_fresh_token_and_shows_it_nowhere(cluster, tmp_path):
     for folder in (tmp_path / "first", tmp_path / "second"):
         launcher = cluster.launch(1, 2, *ENDLESS, f"--run_dir={folder}")
         job = cluster.await_step(1, f"--run_dir={folder}")
-        tokens.append((folder / "token").read_text().strip())
+        tokens.append((folder / "job.token").read_text().strip())
         assert re.fullmatch("[0-9a-f]{64}", tokens[-1])
-        assert stat.S_IMODE((folder / "token").stat().st_mode) == 0o600
+        assert stat.S_IMODE((folder / "job.token").stat().st_mode) == 0o600
         stranger = cluster.status(f"--endpoints={job['pservers'][0]['endpoint']}")
         assert "token is needed" in stranger["pservers"][0]["error"]
         pids = [launcher.pid, *(int(path.read_text()) for path in folder.glob("*.pid"))]

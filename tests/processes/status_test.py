@@ -74,6 +74,8 @@ def test_a_pserver_that_does_not_answer_is_named_beside_the_rest(cluster):
         "unreachable",
         "unreachable",
     ]
+    cluster.pserver(2)
+    assert cluster.status(f"--endpoints={cluster.endpoints[2]}")["pservers"][0]["pserver"] == 2
     cluster.start("gradwire", "status").expect(2, "--endpoints or --run_dir")
     cluster.start("gradwire", "status", "--run_dir=.").expect(2, "no job with pservers")
 

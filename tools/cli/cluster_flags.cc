@@ -17,8 +17,7 @@ namespace {
 absl::Status ResolveRecovery(ClusterFlags& cluster) {
   LaunchOptions& launch = cluster.launch;
   RecoveryOptions& recovery = cluster.recovery;
-  if (cluster.use == ClusterFlags::kLaunch || cluster.use == ClusterFlags::kRun)
-    GW_RETURN_IF_ERROR(recovery.ReadEnvironment());
+  if (cluster.use != ClusterFlags::kCompare) GW_RETURN_IF_ERROR(recovery.ReadEnvironment());
   GW_RETURN_IF_ERROR(recovery.Validate(launch.pservers, cluster.job.mode != "sync"));
   const auto text = [](const auto& value) {
     return value ? std::optional(absl::StrCat(*value)) : std::nullopt;
@@ -62,8 +61,7 @@ absl::Status ClusterFlags::Resolve(const FlagSet& flags, absl::string_view allow
   GW_RETURN_IF_ERROR(CheckRange("trainers", launch.trainers, 1, kMaxTrainers));
   if (launch.timeout) GW_RETURN_IF_ERROR(CheckTimeoutFlag(*launch.timeout));
   GW_RETURN_IF_ERROR(ResolveRecovery(*this));
-  if (use != kManifest) GW_RETURN_IF_ERROR(ReadAccessVariables(launch.access));
-  GW_ASSIGN_OR_RETURN(access, Access::Load(launch.access));
+  GW_ASSIGN_OR_RETURN(access, Access::Resolve(launch.access));
   const bool own_command = !launch.command.empty();
   if (!own_command)
     launch.command = {use == kManifest ? "gradwire-trainer" : SiblingProgram("gradwire-trainer")};

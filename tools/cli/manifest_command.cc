@@ -95,6 +95,12 @@ struct ManifestFlags {
       GW_RETURN_IF_ERROR(
           Annotate(CheckCertificateName(cluster.access.certificate, "every pod"), "--tls_cert"));
     }
+    for (const std::string& path :
+         {cluster.job.save, cluster.job.metrics, cluster.job.tensorboard, cluster.job.trace}) {
+      if (!path.empty() && !job.HasVolumeFor(path) &&
+          !IsWithin(path, cluster.launch.checkpoint_dir))
+        Log(absl::StrCat("warning: ", path, " lies in no volume, so it will be lost with its pod"));
+    }
     GW_ASSIGN_OR_RETURN(manifest, WriteManifest(job, cluster.launch, cluster.access));
     return absl::OkStatus();
   }

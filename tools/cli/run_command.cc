@@ -38,11 +38,17 @@ class Runner {
   absl::Status Resolve(const FlagSet& flags) {
     GW_ASSIGN_OR_RETURN(role_, ReadRole());
     GW_RETURN_IF_ERROR(ReadVariable(env::kTimeout, launch_.timeout));
+    GW_RETURN_IF_ERROR(ReadVariable(env::kMasterAddr, master_));
+    GW_RETURN_IF_ERROR(ReadVariable(env::kMasterPort, port_));
+    GW_RETURN_IF_ERROR(ReadVariable(env::kListen, listen_));
+    GW_RETURN_IF_ERROR(ReadVariable(env::kAdvertise, advertise_));
     if (role_ != Role::kUnknown) {
       Membership job;
       GW_RETURN_IF_ERROR(job.ReadEndpoints());
       if (!job.endpoints) return Invalid(env::kPaddleRole, " needs ", env::kPaddleEndpoints);
-      launch_.pservers = job.endpoints->size();
+      const int listed = job.endpoints->size();
+      if (std::exchange(launch_.pservers, listed) != listed && flags.Has("pservers"))
+        return Invalid("--pservers differs from the ", listed, " in ", env::kPaddleEndpoints);
       return cluster_.Resolve(flags);
     }
     GW_ASSIGN_OR_RETURN(const std::optional<SchedulerTask> task, SchedulerTask::FromEnvironment());
@@ -65,18 +71,20 @@ class Runner {
     environment.merge(AccessVariables(launch_.access));
     if (role_ == Role::kUnknown) return RunTask(std::move(environment));
     if (role_ == Role::kPserver)
-      return BecomePserver(
-          PserverArguments({.timeout = launch_.timeout}, "", launch_.checkpoint_dir), environment);
+      return BecomePserver({.timeout = launch_.timeout}, "", listen_.value_or(""),
+                           launch_.checkpoint_dir, environment);
     if (launch_.timeout) environment[env::kTimeout] = absl::FormatDuration(*launch_.timeout);
+    if (port_) environment[env::kMasterPort] = absl::StrCat(*port_);
+    environment.insert(
+        {{env::kMasterAddr, master_}, {env::kListen, listen_}, {env::kAdvertise, advertise_}});
     return Become(launch_.command, environment);
   }
 
  private:
   absl::Status ResolveMeeting(const SchedulerTask& task) {
-    GW_RETURN_IF_ERROR(ReadVariable(env::kMasterAddr, master_));
-    GW_RETURN_IF_ERROR(ReadVariable(env::kMasterPort, port_));
-    GW_RETURN_IF_ERROR(ReadVariable(env::kListen, listen_));
-    GW_RETURN_IF_ERROR(ReadVariable(env::kAdvertise, advertise_));
+    if (master_ && !task.one_host && AllLoopback({Endpoint{*master_}.ToString()}))
+      return Invalid("--master or ", env::kMasterAddr, " is ", *master_,
+                     ", but the tasks are on several hosts");
     tasks_ = {.rank = task.rank,
               .world_size = task.size,
               .master_addr = master_.value_or(task.one_host ? "127.0.0.1" : task.first_host),
@@ -96,12 +104,10 @@ class Runner {
                                    tasks_.master_addr, " --port=", tasks_.master_port)));
     own->job.timeout = launch_.timeout;
     if (!own->job.trainer_id) {
-      std::vector<std::string> arguments =
-          PserverArguments(own->job, own->address.ToString(), launch_.checkpoint_dir);
-      arguments.push_back("--listen=" + Endpoint{own->listen, own->address.port}.ToString());
       // The pserver inherits it, so that the port is never free for another program.
       fcntl(own->port.socket.get(), F_SETFD, 0);
-      return BecomePserver(arguments, environment);
+      return BecomePserver(own->job, own->address.ToString(), own->listen, launch_.checkpoint_dir,
+                           environment);
     }
     environment.merge(TrainerVariables(own->job));
     environment[env::kLocalRank] = absl::StrCat(own->local_rank);

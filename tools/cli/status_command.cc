@@ -65,10 +65,10 @@ int Show(const StatusFlags& own) {
   const JobStatus job = own.Ask();
   int exit = ReportOutcome(
       kProgram, WriteAll(STDOUT_FILENO, own.json ? AsJson(job) : AsText(job), "standard output"));
-  for (size_t id = 0; id < job.pservers.size(); ++id) {
-    const JobStatus::Pserver& pserver = job.pservers[id];
-    exit |= ReportOutcome(kProgram, Annotate(pserver.error, absl::StrCat("pserver ", id, " (",
-                                                                         pserver.endpoint, ")")));
+  for (const JobStatus::Pserver& pserver : job.pservers) {
+    exit |= ReportOutcome(
+        kProgram,
+        Annotate(pserver.error, absl::StrCat("pserver ", pserver.id, " (", pserver.endpoint, ")")));
   }
   return exit;
 }

@@ -12,7 +12,7 @@ namespace gradwire {
 class JobFiles {
  public:
   explicit JobFiles(const std::string& folder)
-      : endpoints_(folder + "/endpoints"), token_(folder + "/token") {}
+      : endpoints_(folder + "/job.endpoints"), token_(folder + "/job.token") {}
 
   // Gives `access` a fresh token, which only this user can read, unless it has one or is insecure.
   absl::Status Write(const std::vector<std::string>& endpoints, AccessOptions& access);

@@ -1,11 +1,11 @@
 #include "tools/schedulers/kubernetes.h"
 
+#include <algorithm>
+#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/escaping.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
-#include "absl/strings/strip.h"
 
 namespace gradwire {
 namespace {
@@ -33,9 +33,8 @@ class Manifest {
   Json Write(const Access& access) {
     AddSecret(access);
     AddCheckpointClaim();
-    if (launch_.pservers > 0) AddRole("pserver", launch_.pservers, Pserver(), launch_.max_restarts);
-    // Scripts cannot rewind, so each of them restarts whenever any process has.
-    AddRole("trainer", launch_.trainers, Trainer(), launch_.max_restarts * launch_.trainers);
+    if (launch_.pservers > 0) AddRole("pserver", launch_.pservers, Pserver());
+    AddRole("trainer", launch_.trainers, Trainer());
     return {{"apiVersion", "v1"}, {"kind", "List"}, {"items", items_}};
   }
 
@@ -86,12 +85,7 @@ class Manifest {
   }
 
   void AddCheckpointClaim() {
-    if (launch_.checkpoint_dir.empty()) return;
-    for (const auto& [path, claim] : job_.volumes) {
-      if (absl::StartsWith(launch_.checkpoint_dir + "/",
-                           absl::StrCat(absl::StripSuffix(path, "/"), "/")))
-        return;
-    }
+    if (launch_.checkpoint_dir.empty() || job_.HasVolumeFor(launch_.checkpoint_dir)) return;
     Json& spec = Add("v1", "PersistentVolumeClaim", "checkpoints")["spec"];
     spec["accessModes"].push_back("ReadWriteMany");
     spec["resources"]["requests"]["storage"] = job_.storage;
@@ -123,6 +117,8 @@ class Manifest {
     container["args"] =
         PserverArguments(cluster_, EndpointOf("$(INDEX)"), Literal(launch_.checkpoint_dir));
     container["args"].push_back(absl::StrCat("--listen=0.0.0.0:", kPserverPort));
+    // A Job would not restart one that has exited with 0, after an eviction of any pod.
+    container["args"].push_back("--fail_if_stopped");
     container["ports"].push_back({{"name", "grpc"}, {"containerPort", kPserverPort}});
     // Kubernetes' own gRPC probe has neither the token nor TLS.
     const Json ask =
@@ -164,13 +160,17 @@ class Manifest {
     };
     if (!secrets_.empty())
       mount(kSecretFolder, "projected", {{"defaultMode", 0440}, {"sources", secrets_}});
+    // The default of 64 MB is too little for a DataLoader's workers.
+    if (role == "trainer") mount("/dev/shm", "emptyDir", {{"medium", "Memory"}});
     for (const auto& [path, claim] : job_.volumes)
       mount(path, "persistentVolumeClaim", {{"claimName", claim}});
     pod["containers"].push_back(container);
     return pod;
   }
 
-  void AddRole(const std::string& role, int count, Json container, int restarts) {
+  void AddRole(const std::string& role, int count, Json container) {
+    // The limit is for all the pods together, and the Job fails as soon as it is reached.
+    const int restarts = launch_.max_restarts * count + (launch_.max_restarts > 0);
     // A pod must find the others before it can be ready.
     Add("v1", "Service", role)["spec"] = {
         {"clusterIP", "None"}, {"publishNotReadyAddresses", true}, {"selector", Labels(role)}};
@@ -192,6 +192,17 @@ class Manifest {
 };
 
 }  // namespace
+
+bool IsWithin(const std::string& path, const std::string& folder) {
+  const std::filesystem::path way =
+      std::filesystem::path(path).lexically_normal().lexically_relative(folder);
+  return !way.empty() && *way.begin() != "..";
+}
+
+bool KubernetesJob::HasVolumeFor(const std::string& path) const {
+  return std::any_of(volumes.begin(), volumes.end(),
+                     [&](const auto& volume) { return IsWithin(path, volume.first); });
+}
 
 absl::StatusOr<std::string> WriteManifest(const KubernetesJob& job, const LaunchOptions& launch,
                                           const Access& access) {

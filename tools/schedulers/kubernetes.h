@@ -8,9 +8,14 @@
 
 namespace gradwire {
 
+// By their names alone.
+bool IsWithin(const std::string& path, const std::string& folder);
+
 // As the flags of `gradwire manifest`, once they are checked.
 struct KubernetesJob {
   using Resources = std::map<std::string, std::string>;
+
+  bool HasVolumeFor(const std::string& path) const;
 
   std::string name = "gradwire";
   std::string image;

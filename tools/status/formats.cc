@@ -63,7 +63,7 @@ Json Describe(const JobStatus& job) {
               {"waiting_for", Json::array()}};
   for (const JobStatus::Pserver& pserver : job.pservers) {
     const v1::PserverStatus& own = pserver.own;
-    const size_t id = all["pservers"].size();
+    const uint32_t id = pserver.id;
     Json& entry = all["pservers"].emplace_back(Json{{"pserver", id},
                                                     {"endpoint", pserver.endpoint},
                                                     {"state", StateOf(pserver)},
@@ -148,7 +148,7 @@ std::string AsText(const JobStatus& job) {
   Rows tables = {{"table", "pserver", "rows", "memory"}};
   for (const JobStatus::Pserver& pserver : job.pservers) {
     const v1::PserverStatus& own = pserver.own;
-    const std::string id = absl::StrCat(pservers.size() - 1);
+    const std::string id = absl::StrCat(pserver.id);
     auto& row =
         pservers.emplace_back(Rows::value_type{id, Printable(pserver.endpoint), StateOf(pserver)});
     if (!pserver.error.ok()) continue;

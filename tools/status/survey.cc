@@ -55,8 +55,8 @@ JobStatus Survey(const std::vector<std::string>& endpoints, const Access& access
     const StreamId stream = transport.Connect(endpoint);
     transport.Send(stream, {});
     open[stream] = job.pservers.size();
-    job.pservers.push_back(
-        {endpoint, TimedOut("it did not answer within ", absl::FormatDuration(timeout))});
+    job.pservers.push_back({uint32_t(job.pservers.size()), endpoint,
+                            TimedOut("it did not answer within ", absl::FormatDuration(timeout))});
   }
   const double deadline = MonotonicSeconds() + absl::ToDoubleSeconds(timeout);
   while (!open.empty() && MonotonicSeconds() < deadline) {
@@ -67,6 +67,7 @@ JobStatus Survey(const std::vector<std::string>& endpoints, const Access& access
     if (event->kind == Transport::Event::kFrame &&
         pserver.own.ParseFromString(event->frame.header)) {
       pserver.error = absl::OkStatus();
+      pserver.id = pserver.own.pserver();
     } else {
       pserver.own.Clear();
       pserver.error = event->status.ok() ? Invalid("it is not a pserver") : event->status;

@@ -11,6 +11,8 @@ namespace gradwire {
 // A job, as all of its pservers together see it.
 struct JobStatus {
   struct Pserver {
+    // Its own word if it has answered, and else its position among those that were asked.
+    uint32_t id = 0;
     std::string endpoint;
     // If it has not answered, the rest is empty.
     absl::Status error;

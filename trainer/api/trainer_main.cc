@@ -71,7 +71,8 @@ absl::Status FollowRole(ClusterFlags& flags, const RecoveryOptions& recovery) {
   GW_ASSIGN_OR_RETURN(const Role role, ReadRole());
   if (role != Role::kPserver) return absl::OkStatus();
   GW_RETURN_IF_ERROR(ReadVariable(env::kTimeout, flags.timeout));
-  return BecomePserver(PserverArguments(flags, "", recovery.checkpoint_dir.value_or("")),
+  GW_RETURN_IF_ERROR(ReadVariable(env::kListen, flags.listen));
+  return BecomePserver(flags, "", flags.listen.value_or(""), recovery.checkpoint_dir.value_or(""),
                        AccessVariables(flags.access));
 }
 
