@@ -196,7 +196,7 @@ class Manifest {
 bool IsWithin(const std::string& path, const std::string& folder) {
   const std::filesystem::path way =
       std::filesystem::path(path).lexically_normal().lexically_relative(folder);
-  return !way.empty() && *way.begin() != "..";
+  return !folder.empty() && !way.empty() && *way.begin() != "..";
 }
 
 bool KubernetesJob::HasVolumeFor(const std::string& path) const {

@@ -220,6 +220,7 @@ absl::Status Session::HandleAnswer(uint32_t index, const v1::Answer& answer,
   if (asked->second.question.pserver != links_[index].shard)
     return Invalid("it answers another's question");
   if (asked->second.links.erase(index) == 0) return absl::OkStatus();
+  stopping_ |= answer.has_stop_after();
   asked->second.answer = {answer, payload};
   if (asked->second.links.empty()) Deliver(answer.ticket());
   return absl::OkStatus();
