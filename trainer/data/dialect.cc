@@ -228,7 +228,8 @@ std::optional<double> Dialect::Number(absl::string_view field) const {
   double value = 0;
   const char* const end = field.data() + field.size();
   const auto [stop, error] = fast_float::from_chars_advanced(
-      field.data(), end, value, fast_float::parse_options(fast_float::general, decimal));
+      field.data(), end, value,
+      fast_float::parse_options(fast_float::chars_format::general, decimal));
   if (error != std::errc::invalid_argument && stop == end) return value;
   if (absl::EqualsIgnoreCase(field, "true")) return 1;
   if (absl::EqualsIgnoreCase(field, "false")) return 0;
