@@ -26,5 +26,5 @@ unshare --mount --pid --fork --kill-child sh -ec '
   mount -t proc proc "$0/proc"
   mount --rbind /dev "$0/dev"
   mount --rbind /sys "$0/sys"
-  chroot "$0" env -i HOME=/root PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin /gradwire/dev "$@"' \
+  chroot "$0" env -i -C /gradwire HOME=/root PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin ./dev "$@"' \
   "$root" "${@:-demo}"
