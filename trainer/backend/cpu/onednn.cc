@@ -88,6 +88,24 @@ struct Window {
   Dims kernel, strides, dilation, begin, end;
 };
 
+bool HasEmptyWindow(const Sweep& s) {
+  for (int64_t out = 0; out < s.out; ++out) {
+    bool empty = true;
+    for (int64_t tap = 0; tap < s.kernel; ++tap) empty &= !s.Inside(s.Source(out, tap));
+    if (empty) return true;
+  }
+  return false;
+}
+
+// With several threads, oneDNN 3.7's "brg" kernels crash on a window that lies all in the padding.
+template <typename Descriptor>
+Descriptor Safe(const ConvOp& op, Descriptor descriptor) {
+  if (!HasEmptyWindow(op.height) && !HasEmptyWindow(op.width)) return descriptor;
+  while (std::string_view(descriptor.impl_info_str()).starts_with("brg") && descriptor.next_impl())
+    continue;
+  return descriptor;
+}
+
 }  // namespace
 
 Desc Describe(const Dims& dims, Tag tag) { return {dims, dnnl::memory::data_type::f32, tag}; }
@@ -158,16 +176,16 @@ Primitive MakeConv(Device& device, const ConvOp& op, const Dims& weight_sizes) {
   const auto forward = Forward<dnnl::convolution_forward>(device, kDirect, x, weights, bias, y,
                                                           w.strides, w.dilation, w.begin, w.end);
   if (op.pass == ConvOp::kData) {
-    return {device,
-            Backward<dnnl::convolution_backward_data>(device, forward, kDirect, x, weights, y,
-                                                      w.strides, w.dilation, w.begin, w.end)};
+    return {device, Safe(op, Backward<dnnl::convolution_backward_data>(
+                                 device, forward, kDirect, x, weights, y, w.strides, w.dilation,
+                                 w.begin, w.end))};
   }
   if (op.pass == ConvOp::kWeights) {
-    return {device,
-            Backward<dnnl::convolution_backward_weights>(device, forward, kDirect, x, weights, y,
-                                                         w.strides, w.dilation, w.begin, w.end)};
+    return {device, Safe(op, Backward<dnnl::convolution_backward_weights>(
+                                 device, forward, kDirect, x, weights, y, w.strides, w.dilation,
+                                 w.begin, w.end))};
   }
-  return {device, forward};
+  return {device, Safe(op, forward)};
 }
 
 Primitive MakeSoftmax(Device& device, const SoftmaxOp& op) {
