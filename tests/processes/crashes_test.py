@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 from tests.processes.chaos import SEEDS, SUPERVISED, kill_at_random, last_step
 from tests.processes.click_data import criteo_rows
-from tests.processes.harness import MLP, read_events, wait_until
+from tests.processes.harness import MLP, read_events, wait_until, write_token
 from tests.processes.mixed_job import JOB, write_days
 
 TRAINERS, PSERVERS = ["trainer-0", "trainer-1"], ["pserver-0", "pserver-1"]
@@ -218,6 +218,7 @@ def test_a_partition_ends_in_recovery_or_a_clear_error(cluster, tmp_path, replic
         cluster.start(*inside, "sh", "-ec", setup).expect(0)
 
     shape = ["--endpoints=10.9.0.1:7000,10.9.0.2:7000", "--trainers=2", f"--replicas={replicas}"]
+    shape.append(write_token(tmp_path / "token"))
     flags = [*JOB, "--steps=1000"]
     pservers = [
         cluster.start(
