@@ -204,7 +204,7 @@ def test_a_wrong_call_raises_and_changes_nothing(monkeypatch):
         gradwire.Client({}, gradwire.Adam(-1))
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "1")
-    with pytest.raises(ValueError, match="trainer 1 of 2 needs .*GRADWIRE_ENDPOINTS"):
+    with pytest.raises(ValueError, match=r"trainer 1 of 2 needs .*GRADWIRE_ENDPOINTS"):
         gradwire.Client({}, optimizer)
 
 
