@@ -20,6 +20,11 @@ absl::Status ValidateShape(const Shape& shape);
 // Of a valid shape.
 int64_t ElementCount(const Shape& shape);
 
+// 0, 1, 2 and so on.
+std::vector<int> RowMajor(int rank);
+// Of a tensor with no gaps, whose axes `order` lists from the outermost to the innermost.
+std::vector<int64_t> StridesInOrder(const Shape& shape, const std::vector<int>& order);
+
 // "[2, 3]".
 std::string FormatShape(const Shape& shape);
 

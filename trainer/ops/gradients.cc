@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "trainer/ops/moves.h"
+#include "common/tensor/shape.h"
 #include "trainer/ops/value.h"
 
 namespace gradwire {
@@ -129,7 +129,7 @@ class Differentiator {
     const Sizes dense = StridesInOrder(op.shape, RowMajor(op.shape.size()));
     const auto combine = [&](Arithmetic arithmetic, int a, int b, const Sizes& b_strides) {
       return graph_.Emit(BinaryOp{arithmetic, op.shape, dense, b_strides}, {a, b},
-                         {Product(op.shape)});
+                         {ElementCount(op.shape)});
     };
     const auto give = [&](size_t input, int full, float sign) {
       const Sizes& strides = input == 0 ? op.a_strides : op.b_strides;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "trainer/ops/moves.h"
+#include "common/tensor/shape.h"
 
 namespace gradwire {
 
@@ -27,7 +27,7 @@ int Graph::Emit(Op op, std::vector<int> inputs, const Sizes& sizes) {
 int Graph::EmitSum(int buffer, const Shape& shape, const std::vector<bool>& summed, float scale) {
   // One instruction for each run of summed axes, from the left.
   std::vector<Around> runs;
-  int64_t outer = 1, inner = Product(shape);
+  int64_t outer = 1, inner = ElementCount(shape);
   bool open = false;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     inner /= shape[axis];

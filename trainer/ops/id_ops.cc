@@ -1,5 +1,7 @@
 #include "trainer/ops/id_ops.h"
 
+#include <numeric>
+
 #include "absl/strings/str_cat.h"
 #include "trainer/ops/moves.h"
 
@@ -13,7 +15,7 @@ struct Runner {
   int64_t* out() const { return static_cast<int64_t*>(output); }
 
   Outcome operator()(const BinaryOp& op) const {
-    const int64_t width = op.shape.back(), count = Product(op.shape);
+    const int64_t width = op.shape.back(), count = ElementCount(op.shape);
     for (int64_t i = 0; i < count; ++i) {
       const auto at = [&](const Sizes& strides) {
         return RowOffset(op.shape, strides, i / width) + i % width * strides.back();

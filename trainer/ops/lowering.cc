@@ -6,8 +6,8 @@
 #include "common/base/report.h"
 #include "common/plan/limits.h"
 #include "common/table/table.h"
+#include "common/tensor/shape.h"
 #include "trainer/ops/initializer.h"
-#include "trainer/ops/moves.h"
 #include "trainer/ops/rules.h"
 
 namespace gradwire {
@@ -236,7 +236,7 @@ int Lowering::Expanded(const Value& value, const Shape& shape) {
 int Lowering::EmitCopy(const Value& from, CopyOp copy) {
   MergeAxes(copy.shape, {&copy.strides});
   copy.viewed = from.count();
-  const int64_t count = Product(copy.shape);
+  const int64_t count = ElementCount(copy.shape);
   if (count == copy.viewed && copy.strides == Sizes{1}) return from.buffer;
   return from.ids ? *EmitIds(copy, {from.buffer}, 2 * count)
                   : graph_.Emit(copy, {from.buffer}, {count});

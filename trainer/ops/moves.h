@@ -3,16 +3,11 @@
 #pragma once
 
 #include <algorithm>
-#include <functional>
-#include <numeric>
 
+#include "common/tensor/shape.h"
 #include "trainer/ops/ops.h"
 
 namespace gradwire {
-
-inline int64_t Product(const Sizes& sizes) {
-  return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies<>());
-}
 
 // Where row `row` of `shape` begins, a row being a run along the last axis.
 inline int64_t RowOffset(const Sizes& shape, const Sizes& strides, int64_t row) {
@@ -41,7 +36,7 @@ void CopyRow(const CopyOp& op, int64_t row, const T* in, T* out) {
 template <typename T>
 void Copy(const CopyOp& op, const T* in, T* out) {
   if (op.scatter) std::fill_n(out, op.viewed, T{});
-  const int64_t rows = Product(op.shape) / op.shape.back();
+  const int64_t rows = ElementCount(op.shape) / op.shape.back();
   for (int64_t row = 0; row < rows; ++row) CopyRow(op, row, in, out);
 }
 

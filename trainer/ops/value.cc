@@ -1,7 +1,6 @@
 #include "trainer/ops/value.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "absl/strings/str_join.h"
 
@@ -57,21 +56,6 @@ absl::StatusOr<int> Value::AxisWithinSample(int64_t axis) const {
   GW_ASSIGN_OR_RETURN(const int index, Axis(axis));
   if (index == batch_axis) return MixesSamples(*this);
   return index;
-}
-
-std::vector<int> RowMajor(int rank) {
-  std::vector<int> order(rank);
-  std::iota(order.begin(), order.end(), 0);
-  return order;
-}
-
-Sizes StridesInOrder(const Shape& shape, const std::vector<int>& order) {
-  Sizes strides(shape.size());
-  int64_t stride = 1;
-  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
-    strides[*axis] = std::exchange(stride, stride * shape[*axis]);
-  }
-  return strides;
 }
 
 absl::StatusOr<Value> Broadcast(const Value& left, const Value& right) {

@@ -47,10 +47,6 @@ struct Value {
   absl::StatusOr<int> AxisWithinSample(int64_t axis) const;
 };
 
-// 0, 1, 2 and so on.
-std::vector<int> RowMajor(int rank);
-Sizes StridesInOrder(const Shape& shape, const std::vector<int>& order);
-
 // The type of an elementwise result, with no buffer yet.
 absl::StatusOr<Value> Broadcast(const Value& a, const Value& b);
 

@@ -99,7 +99,7 @@ std::unique_ptr<Kernel> MakeKernel(Device& device, const UnaryOp& op) {
 
 std::unique_ptr<Kernel> MakeKernel(Device&, const BinaryOp& op) {
   return PlainKernel(op, [](const BinaryOp& op, const KernelArgs& args) {
-    ForRanges(Product(op.shape), 1,
+    ForRanges(ElementCount(op.shape), 1,
               [&](int64_t begin, int64_t end) { ZipRange(op, args, begin, end); });
   });
 }

@@ -26,7 +26,7 @@ GW_WIDE void SumColumns(const SumOp& op, const float* x, int64_t columns, float*
 }
 
 bool IsTransposition(const CopyOp& op) {
-  return Product(op.shape) == op.viewed && op.scale == 1 && op.strides.back() > 1 &&
+  return ElementCount(op.shape) == op.viewed && op.scale == 1 && op.strides.back() > 1 &&
          *std::min_element(op.strides.begin(), op.strides.end()) > 0;
 }
 
@@ -47,15 +47,14 @@ std::unique_ptr<Kernel> MakeKernel(Device&, const SumOp& op) {
 
 std::unique_ptr<Kernel> MakeKernel(Device& device, const CopyOp& op) {
   if (IsTransposition(op)) {
-    Dims strides(op.shape.size(), 1);
-    for (size_t i = strides.size() - 1; i > 0; --i) strides[i - 1] = strides[i] * op.shape[i];
+    const Dims strides = StridesInOrder(op.shape, RowMajor(op.shape.size()));
     const Desc viewed = Describe(op.shape, op.strides), dense = Describe(op.shape, strides);
     return PrimitiveKernel(
         op.scatter ? MakeReorder(device, dense, viewed) : MakeReorder(device, viewed, dense),
         {DNNL_ARG_FROM}, {DNNL_ARG_TO});
   }
   return PlainKernel(op, [](const CopyOp& op, const KernelArgs& args) {
-    const int64_t count = Product(op.shape), width = op.shape.back();
+    const int64_t count = ElementCount(op.shape), width = op.shape.back();
     if (op.scatter && count < op.viewed) std::fill_n(args.out(), op.viewed, 0.0f);
     ForRanges(count / width, width, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) CopyRow(op, row, args.in(0), args.out());

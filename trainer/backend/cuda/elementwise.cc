@@ -1,5 +1,5 @@
+#include "common/tensor/shape.h"
 #include "trainer/backend/cuda/kernels.h"
-#include "trainer/ops/moves.h"
 
 namespace gradwire::cuda {
 
@@ -12,12 +12,12 @@ Made MakeKernel(Device& device, const UnaryOp& op) {
 
 Made MakeKernel(Device& device, const BinaryOp& op) {
   return PlainKernel(op, [&device](const BinaryOp& op, const KernelArgs& args) {
-    device.Run(Product(op.shape), Binary{op.arithmetic,
-                                         {op.shape, op.a_strides},
-                                         {op.shape, op.b_strides},
-                                         args.in(0),
-                                         args.in(1),
-                                         args.out()});
+    device.Run(ElementCount(op.shape), Binary{op.arithmetic,
+                                              {op.shape, op.a_strides},
+                                              {op.shape, op.b_strides},
+                                              args.in(0),
+                                              args.in(1),
+                                              args.out()});
   });
 }
 

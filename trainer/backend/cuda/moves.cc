@@ -1,4 +1,5 @@
-#include "trainer/ops/moves.h"
+#include <numeric>
+#include <utility>
 
 #include "common/tensor/shape.h"
 #include "trainer/backend/cuda/kernels.h"
@@ -19,7 +20,7 @@ Made MakeKernel(Device& device, const SumOp& op) {
 
 Made MakeKernel(Device& device, const CopyOp& op) {
   return PlainKernel(op, [&device](const CopyOp& op, const KernelArgs& args) {
-    const int64_t count = Product(op.shape);
+    const int64_t count = ElementCount(op.shape);
     if (op.scatter && count < op.viewed) device.Zero(args.out(), op.viewed);
     device.Run(
         count,

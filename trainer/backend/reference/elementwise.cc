@@ -11,7 +11,7 @@ void Run(const UnaryOp& op, const KernelArgs& args) {
 }
 
 void Run(const BinaryOp& op, const KernelArgs& args) {
-  const int64_t width = op.shape.back(), rows = Product(op.shape) / width;
+  const int64_t width = op.shape.back(), rows = ElementCount(op.shape) / width;
   for (int64_t row = 0; row < rows; ++row) {
     const float* a = args.in(0) + RowOffset(op.shape, op.a_strides, row);
     const float* b = args.in(1) + RowOffset(op.shape, op.b_strides, row);
