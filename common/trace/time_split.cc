@@ -13,7 +13,12 @@ TimeSplit::Scope::Scope(TimeSplit& split, Phase phase, const char* name, uint64_
 TimeSplit::Phase TimeSplit::Switch(Phase next) {
   const double before = std::exchange(since_, MonotonicSeconds());
   seconds_[phase_] += since_ - before;
+  if (local_ && (next == kCommunication || next == kWaiting)) next = kCompute;
   return std::exchange(phase_, next);
+}
+
+const char* TimeSplit::NameOfWait(Phase phase) const {
+  return local_ ? "update" : phase == kWaiting ? "waiting" : "communication";
 }
 
 float TimeSplit::TakeBusySeconds() {

@@ -24,8 +24,11 @@ class TimeSplit {
     const Tracer::Span span_;
   };
 
-  // `tracer` may be null.
-  explicit TimeSplit(Tracer* tracer) : tracer_(tracer) {}
+  // `tracer` may be null. A `local` run has no pservers, so what it waits for is its own work.
+  TimeSplit(Tracer* tracer, bool local) : tracer_(tracer), local_(local) {}
+
+  // What a wait for a step's end is called in a trace.
+  const char* NameOfWait(Phase phase) const;
 
   // For v1::Commit: the seconds of data and compute since the last call.
   float TakeBusySeconds();
@@ -40,6 +43,7 @@ class TimeSplit {
   Phase Switch(Phase next);
 
   Tracer* const tracer_;
+  const bool local_;
   Phase phase_ = kOutside;
   double since_ = 0;
   std::array<double, kOutside + 1> seconds_{};

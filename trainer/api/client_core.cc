@@ -101,7 +101,7 @@ ClientCore::ClientCore(const ClientOptions& options, ClientModel model, v1::Plan
       first_(options.trainer == 0),
       staleness_(options.mode == ClientOptions::kSsp ? options.staleness : UINT64_MAX),
       trace_(std::move(trace)),
-      split_(trace_.tracer().get()),
+      split_(trace_.tracer().get(), local_),
       pushed_(model_.tensors.size()),
       changed_(model_.tensors.size()),
       tables_(model_.tables.size()) {}
@@ -210,8 +210,7 @@ absl::Status ClientCore::Push(size_t tensor, absl::Span<const float> gradient) {
 absl::Status ClientCore::PullRows(size_t table, absl::Span<const uint64_t> ids,
                                   absl::Span<float> values, bool training) {
   GW_RETURN_IF_ERROR(CheckRows(table, ids.size(), values.size()));
-  const TimeSplit::Scope scope(split_, local_ ? TimeSplit::kCompute : TimeSplit::kCommunication,
-                               "rows", steps_ + 1);
+  const TimeSplit::Scope scope(split_, TimeSplit::kCommunication, "rows", steps_ + 1);
   pulled_ids_.Index(ids, positions_);
   pulled_rows_.resize(pulled_ids_.ids().size() * WidthOf(table));
   GW_RETURN_IF_ERROR(Note(
@@ -258,14 +257,8 @@ absl::Status ClientCore::SetHyperparameters(const v1::Hyperparameters& hyperpara
 
 absl::Status ClientCore::Step(v1::Commit commit) {
   const bool works = !commit.has_refresh() && commit.activity() == v1::ACTIVITY_WORKING;
-  const TimeSplit::Phase phase = local_  ? TimeSplit::kCompute
-                                 : works ? TimeSplit::kCommunication
-                                         : TimeSplit::kWaiting;
-  phase_.emplace(split_, phase,
-                 local_  ? "update"
-                 : works ? "communication"
-                         : "waiting",
-                 steps_ + 1);
+  const TimeSplit::Phase phase = works ? TimeSplit::kCommunication : TimeSplit::kWaiting;
+  phase_.emplace(split_, phase, split_.NameOfWait(phase), steps_ + 1);
   if (works) commit.set_busy_seconds(split_.TakeBusySeconds());
   // Only now, so that it has what the program has done to the weights since the last step.
   if (!relaxed() && checkpointer_->DueAt(steps_))

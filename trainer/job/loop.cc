@@ -235,10 +235,7 @@ void Loop::Land(const v1::Block& block) {
 }
 
 absl::StatusOr<v1::StepTotals> Loop::AwaitStep(TimeSplit::Phase phase, int64_t step) {
-  // With no pservers, the update is this process's own work.
-  const bool local = cluster_.endpoints.empty();
-  const char* name = local ? "update" : phase == TimeSplit::kWaiting ? "waiting" : "communication";
-  const TimeSplit::Scope scope(parts_.split, local ? TimeSplit::kCompute : phase, name, step);
+  const TimeSplit::Scope scope(parts_.split, phase, parts_.split.NameOfWait(phase), step);
   if (!parts_.uploads) return parts_.store.AwaitStep(nullptr);
   return parts_.store.AwaitStep(std::bind_front(&Loop::Land, this));
 }

@@ -56,7 +56,7 @@ class Trainer {
             workload.eval_data ? kMinEvalRows : 1)),
         reporter_(cluster_.trainer == 0 ? request_.progress : Progress::kNone, total_steps_),
         tracer_(std::move(tracer)),
-        split_(tracer_.get()) {}
+        split_(tracer_.get(), cluster_.endpoints.empty()) {}
 
   absl::Status Run() {
     GW_ASSIGN_OR_RETURN(const Recipe recipe,
@@ -113,9 +113,7 @@ class Trainer {
     ExecutorOptions executor{max_rows_};
     executor.read_rows = [this](absl::Span<const RowQuery> queries, bool training) {
       // Evaluation is no part of a step.
-      const TimeSplit::Phase phase = !training                    ? TimeSplit::kOutside
-                                     : cluster_.endpoints.empty() ? TimeSplit::kCompute
-                                                                  : TimeSplit::kCommunication;
+      const TimeSplit::Phase phase = training ? TimeSplit::kCommunication : TimeSplit::kOutside;
       const TimeSplit::Scope scope(split_, phase, "rows", 0);
       return store_->ReadRows(queries, training);
     };
