@@ -40,11 +40,7 @@ absl::StatusOr<std::shared_ptr<Driver>> Join(const Options& options) {
     return std::make_shared<Driver>(0, nullptr, Mesh{{0}, {options.timeout}});
   GW_ASSIGN_OR_RETURN(const Access access, Access::Load(options.access));
   GW_RETURN_IF_ERROR(AwaitName(options.master_addr, options.timeout, options.interruption));
-  std::string host = options.advertise;
-  if (host.empty() && options.listen != "0.0.0.0" && options.listen != "::") host = options.listen;
-  if (host.empty()) {
-    GW_ASSIGN_OR_RETURN(host, LocalHostToward(options.master_addr));
-  }
+  GW_ASSIGN_OR_RETURN(const std::string host, AdvertisedHost(options));
   // Otherwise the kernel may pick the master's port, which is still free, for this listener.
   absl::StatusOr<PortReservation> master_port;
   const std::string listen = options.listen.empty() ? host : options.listen;

@@ -179,6 +179,12 @@ absl::StatusOr<std::vector<std::string>> AskMaster(const Options& options, const
 
 }  // namespace
 
+absl::StatusOr<std::string> AdvertisedHost(const Options& options) {
+  if (!options.advertise.empty()) return options.advertise;
+  if (!options.listen.empty() && !IsWildcard(options.listen)) return options.listen;
+  return LocalHostToward(options.master_addr);
+}
+
 absl::StatusOr<std::vector<std::string>> ExchangeThroughMaster(const Options& options,
                                                                const Access& access,
                                                                const std::string& address) {

@@ -13,6 +13,9 @@ namespace gradwire::collective {
 
 inline constexpr char kExchangeMethod[] = "/gradwire.v1.Collective/Exchange";
 
+// The host by which the others are to reach this rank. The master's name must resolve.
+absl::StatusOr<std::string> AdvertisedHost(const Options& options);
+
 // Returns every rank's address, by way of rank 0 at the master address. The port is free again
 // before any rank gets past ConnectMesh, so the program can use it for something else.
 absl::StatusOr<std::vector<std::string>> ExchangeThroughMaster(const Options& options,

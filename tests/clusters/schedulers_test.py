@@ -95,3 +95,19 @@ def test_mpirun_on_two_hosts(cluster, network, tmp_path):
     script = "import os; assert os.environ['LOCAL_RANK'] == str(int(os.environ['RANK']) % 2)"
     ranks = ["gradwire", "run", "--pservers=0", token, "--", sys.executable, "-c", script]
     cluster.start(*MPIRUN, *hosts, *ranks).expect(0)
+
+
+def test_the_first_host_may_know_its_own_name_as_loopback(cluster, network, tmp_path):
+    """As Debian's installer leaves it."""
+    (tmp_path / "own").write_text("127.0.0.1 localhost\n127.0.1.1 node1\n")
+    first = ["unshare", "--mount", "sh", "-c", 'mount --bind own /etc/hosts && exec "$@"', "-"]
+    hosts = [first, first, *[network.add_host(2)] * 2]
+    step = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NODELIST": "node[1-2]"}
+    job, token = Job(cluster), write_token(tmp_path / "token")
+    tasks = [
+        cluster.start(*host, *RUN, token, *job.flags, env={**step, "SLURM_PROCID": str(rank)})
+        for rank, host in enumerate(hosts)
+    ]
+    for task in tasks:
+        task.expect(0)
+    job.check()

@@ -7,17 +7,15 @@ namespace {
 
 absl::Status ChooseHosts(collective::Options& tasks) {
   GW_RETURN_IF_ERROR(AwaitName(tasks.master_addr, tasks.timeout));
-  const bool everywhere = tasks.listen == "0.0.0.0" || tasks.listen == "::";
-  if (tasks.advertise.empty() && !everywhere) tasks.advertise = tasks.listen;
+  const bool chosen =
+      !tasks.advertise.empty() || !(tasks.listen.empty() || IsWildcard(tasks.listen));
   // Debian gives a machine's own name a loopback address, where no other machine could reach it.
-  if (tasks.advertise.empty() && !ReachesBeyondLoopback(tasks.master_addr) &&
+  if (!chosen && !ReachesBeyondLoopback(tasks.master_addr) &&
       !AllLoopback({Endpoint{tasks.master_addr}.ToString()})) {
     tasks.advertise = tasks.master_addr;
-    if (!everywhere) tasks.listen = "0.0.0.0";
+    if (tasks.listen.empty()) tasks.listen = "0.0.0.0";
   }
-  if (tasks.advertise.empty()) {
-    GW_ASSIGN_OR_RETURN(tasks.advertise, LocalHostToward(tasks.master_addr));
-  }
+  GW_ASSIGN_OR_RETURN(tasks.advertise, collective::AdvertisedHost(tasks));
   return absl::OkStatus();
 }
 

@@ -22,13 +22,13 @@ constexpr char kUsage[] = R"( [--endpoints=A,B --trainer_id=0 --trainers=2] JOB_
 
 Trains a model: as one of a job's trainers, or with no endpoints in this process alone.)";
 
-struct ClusterFlags : Membership {
+struct PlaceFlags : Membership {
   std::optional<std::string> listen;
   std::optional<std::string> advertise;
   AccessOptions access;
 };
 
-void AddClusterFlags(FlagSet& flags, ClusterFlags& cluster) {
+void AddClusterFlags(FlagSet& flags, PlaceFlags& cluster) {
   flags.BeginSection("Cluster flags");
   flags.Add("endpoints", &cluster.endpoints,
             "Every pserver's host:port, in the same order for all processes. [$GRADWIRE_ENDPOINTS, "
@@ -46,7 +46,7 @@ void AddClusterFlags(FlagSet& flags, ClusterFlags& cluster) {
             "The host by which other trainers reach this one. [$GRADWIRE_ADVERTISE, or the same]");
 }
 
-absl::Status ResolveCluster(ClusterFlags flags, TrainRequest& request) {
+absl::Status ResolveCluster(PlaceFlags flags, TrainRequest& request) {
   GW_RETURN_IF_ERROR(ReadVariable(env::kListen, flags.listen));
   GW_RETURN_IF_ERROR(ReadVariable(env::kAdvertise, flags.advertise));
   request.listen = flags.listen.value_or("");
@@ -66,7 +66,7 @@ absl::Status ResolveCluster(ClusterFlags flags, TrainRequest& request) {
 }
 
 // Paddle's launchers start one command for both roles.
-absl::Status FollowRole(ClusterFlags& flags, const RecoveryOptions& recovery) {
+absl::Status FollowRole(PlaceFlags& flags, const RecoveryOptions& recovery) {
   if (flags.trainer_id) return absl::OkStatus();
   GW_ASSIGN_OR_RETURN(const Role role, ReadRole());
   if (role != Role::kPserver) return absl::OkStatus();
@@ -116,7 +116,7 @@ int TrainerMain(int argc, char** argv, Job job) {
   const std::string name = std::filesystem::path(argv[0]).filename();
   TrainRequest request{.options = job.options, .data = job.data, .eval_data = job.eval_data};
   JobOptions& options = request.options;
-  ClusterFlags cluster;
+  PlaceFlags cluster;
   FlagSet flags(name, absl::StrCat("Usage: ", name, kUsage));
   AddClusterFlags(flags, cluster);
   request.recovery.AddTo(flags);
