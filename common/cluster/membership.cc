@@ -1,5 +1,7 @@
 #include "common/cluster/membership.h"
 
+#include <algorithm>
+
 #include "absl/strings/match.h"
 #include "common/base/environment.h"
 #include "common/plan/limits.h"
@@ -13,6 +15,16 @@ template <typename T>
 absl::Status ReadPaddle(const char* name, std::optional<T>& value) {
   const char* text = std::getenv(name);
   return text == nullptr || *text == 0 ? absl::OkStatus() : ReadVariable(name, value);
+}
+
+// Paddle's launcher gives the host's own address as POD_IP even where it lists the pservers on
+// loopback, and so all on this host. Their ports tell them apart.
+std::string AsListed(const Endpoint& own, const std::vector<std::string>& endpoints) {
+  const std::string port = absl::StrCat(":", own.port);
+  const auto has_port = [&](const std::string& listed) { return absl::EndsWith(listed, port); };
+  const bool one =
+      AllLoopback(endpoints) && std::count_if(endpoints.begin(), endpoints.end(), has_port) == 1;
+  return one ? *std::find_if(endpoints.begin(), endpoints.end(), has_port) : own.ToString();
 }
 
 }  // namespace
@@ -78,7 +90,8 @@ absl::Status Membership::ReadPserver(std::string& current_endpoint) {
   std::optional<int> port;
   GW_RETURN_IF_ERROR(ReadPaddle(env::kPaddleHost, host));
   GW_RETURN_IF_ERROR(ReadPaddle(env::kPaddlePort, port));
-  if (host && port) current_endpoint = Endpoint{*host, *port}.ToString();
+  if (host && port)
+    current_endpoint = AsListed({*host, *port}, endpoints.value_or(std::vector<std::string>()));
   return absl::OkStatus();
 }
 

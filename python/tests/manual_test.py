@@ -13,7 +13,7 @@ from tests.processes.harness import ENVIRONMENT, ROOT, write_dataset, write_toke
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Lines that need other hosts, or what `./dev clusters`, `example`, `bench` or `gpu-check` has.
-ELSEWHERE = re.compile(r"dev |srun|mpirun|kubectl|^tensorboard|a:7000|bench|gpu-check|^cd ")
+ELSEWHERE = re.compile(r"dev |srun|mpirun|paddle|kubectl|^tensorboard|a:7000|bench|gpu-check|^cd ")
 # It cuts each job short.
 SHIM = """
 gradwire() {

@@ -26,12 +26,18 @@ def open_mpi(rank, size, host):
     return {**place, "OMPI_MCA_orte_hnp_uri": f"12.0;tcp://{host},127.0.0.9:4711"}
 
 
+def open_mpi_5(rank, size, host):
+    place = {"OMPI_COMM_WORLD_RANK": str(rank), "OMPI_COMM_WORLD_SIZE": str(size)}
+    return {**place, "PMIX_NAMESPACE": f"prterun-{host}-4711@1"}
+
+
 def port_flag(cluster):
     return "--port=" + cluster.closed_port().partition(":")[2]
 
 
 @pytest.mark.parametrize(
-    ("scheduler", "hosts"), [(slurm, "127.[0-3].0.[1,7-9],other"), (open_mpi, "127.0.0.1")]
+    ("scheduler", "hosts"),
+    [(slurm, "127.[0-3].0.[1,7-9],other"), (open_mpi, "127.0.0.1"), (open_mpi_5, "localhost")],
 )
 def test_tasks_find_their_roles_and_peers(cluster, tmp_path, scheduler, hosts):
     line = ["gradwire", "run", "--pservers=2", port_flag(cluster), write_token(tmp_path / "token")]
@@ -101,6 +107,16 @@ def test_paddles_variables_stand_in_for_the_flags(cluster, tmp_path, host, pserv
     for process in [cluster.start(*command, env={**job, **own}) for command, own in roles]:
         process.expect(0)
     assert (tmp_path / "out.safetensors").read_bytes() == cluster.reference(*JOB)
+
+
+def test_a_paddle_pserver_on_loopback_is_known_by_its_port(cluster):
+    cluster.plan(pservers=2, trainers=1)
+    job = {"PADDLE_PSERVERS_IP_PORT_LIST": ",".join(cluster.endpoints), "PADDLE_TRAINERS_NUM": "1"}
+    role = {**job, "TRAINING_ROLE": "PSERVER", "POD_IP": "127.0.1.1"}
+    own = cluster.endpoints[1]
+    pserver = cluster.start("gradwire-pserver", env={**role, "PADDLE_PORT": own.partition(":")[2]})
+    pserver.await_output(f"pserver 1 listening on {own}")
+    cluster.start("gradwire-pserver", env={**role, "PADDLE_PORT": "1"}).expect(2, "is not among")
 
 
 def test_a_role_never_falls_back_to_local_training_and_a_launcher_overrides_it(cluster):

@@ -31,10 +31,15 @@ std::string FirstSlurmHost(absl::string_view list) {
   return host;
 }
 
-// Open MPI 4 gives mpirun's own addresses, as "12.0;tcp://10.0.0.1,10.1.0.1:4711".
-std::string MpirunHost(const std::string& uri) {
+std::string MpirunHost() {
+  // Open MPI 4 gives mpirun's own addresses, as "12.0;tcp://10.0.0.1,10.1.0.1:4711".
+  const std::string uri = Text("OMPI_MCA_orte_hnp_uri");
   const std::pair<std::string, std::string> halves = absl::StrSplit(uri, "tcp://");
-  return halves.second.substr(0, halves.second.find_first_of(",:"));
+  if (!halves.second.empty()) return halves.second.substr(0, halves.second.find_first_of(",:"));
+  // Open MPI 5 names the job for mpirun's host and process, as "prterun-node-7-4711@1".
+  const std::string job = Text("PMIX_NAMESPACE");
+  const size_t first = job.find('-'), last = job.rfind('-');
+  return job.starts_with("prterun-") && first < last ? job.substr(first + 1, last - first - 1) : "";
 }
 
 absl::StatusOr<SchedulerTask> ReadPlace(const char* rank_name, const char* size_name) {
@@ -57,7 +62,7 @@ absl::StatusOr<std::optional<SchedulerTask>> SchedulerTask::FromEnvironment() {
                         ReadPlace("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"));
     task.one_host = Text("OMPI_COMM_WORLD_LOCAL_SIZE") == size;
     task.first_host = FirstSlurmHost(Text("SLURM_JOB_NODELIST"));
-    if (task.first_host.empty()) task.first_host = MpirunHost(Text("OMPI_MCA_orte_hnp_uri"));
+    if (task.first_host.empty()) task.first_host = MpirunHost();
     task.port = PortOf(Text("PMIX_NAMESPACE"));
     return task;
   }
