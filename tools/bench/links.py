@@ -1,4 +1,4 @@
-"""Times dense rounds between network namespaces with shaped links, as a line of JSON.
+"""Times dense rounds or all-reduces between network namespaces with shaped links, as JSON.
 
 Each process gets a namespace of its own, on a bridge. It needs the right to make them, which
 `unshare --map-root-user --net` gives.
@@ -11,8 +11,6 @@ import os
 import subprocess
 import time
 from pathlib import Path
-
-TRAINERS = 2
 
 
 def run(*command: str) -> None:
@@ -38,12 +36,13 @@ def add_host(stack: contextlib.ExitStack, number: int, mbits: int) -> list[str]:
 
 
 def measure(flags: argparse.Namespace, further: list[str]) -> dict[str, object]:
-    endpoints = [f"10.77.0.{TRAINERS + 1 + i}:7000" for i in range(flags.pservers)]
-    cluster = [f"--endpoints={','.join(endpoints)}", f"--trainers={TRAINERS}", "--threads=1"]
+    trainers, workload = flags.trainers, "dense" if flags.pservers else "all_reduce"
+    endpoints = [f"10.77.0.{trainers + 1 + i}:7000" for i in range(flags.pservers)]
+    cluster = [f"--endpoints={','.join(endpoints)}", f"--trainers={trainers}", "--threads=1"]
     with contextlib.ExitStack() as stack:
         run("ip", "link", "add", "switch", "up", "type", "bridge")
         stack.callback(run, "ip", "link", "delete", "switch")
-        hosts = [add_host(stack, 1 + i, flags.mbits) for i in range(TRAINERS + flags.pservers)]
+        hosts = [add_host(stack, 1 + i, flags.mbits) for i in range(trainers + flags.pservers)]
 
         def start(command: list[str], **variables: str) -> subprocess.Popen[bytes]:
             environment = {**os.environ, "GRADWIRE_INSECURE": "1", **variables}
@@ -52,26 +51,26 @@ def measure(flags: argparse.Namespace, further: list[str]) -> dict[str, object]:
             stack.callback(process.kill)
             return process
 
-        for host, own in zip(hosts[TRAINERS:], endpoints, strict=True):
+        for host, own in zip(hosts[trainers:], endpoints, strict=True):
             start([*host, f"{flags.gradwire}-pserver", *cluster, f"--current_endpoint={own}"])
         ranks = [
             start(
-                [*hosts[rank], flags.gradwire, "bench", "dense", "--transport=auto", *further],
+                [*hosts[rank], flags.gradwire, "bench", workload, "--transport=auto", *further],
                 GRADWIRE_BENCH_LAUNCHED=str(time.monotonic()),
                 GRADWIRE_ENDPOINTS=",".join(endpoints),
                 RANK=str(rank),
-                WORLD_SIZE=str(TRAINERS),
+                WORLD_SIZE=str(trainers),
                 MASTER_ADDR="10.77.0.1",
                 MASTER_PORT="7001",
             )
-            for rank in range(TRAINERS)
+            for rank in range(trainers)
         ]
         lines = [rank.communicate()[0] for rank in ranks]
         if any(rank.returncode for rank in ranks):
             raise SystemExit("a trainer has failed")
     figures: dict[str, float] = json.loads(lines[0])
-    sent = figures["size"] * (0.5 if str(figures["compression"]) != "none" else 1)
-    busiest = sent * max(1, TRAINERS / flags.pservers)
+    sent = figures["size"] * (0.5 if str(figures.get("compression", "none")) != "none" else 1)
+    busiest = sent * (max(1, trainers / flags.pservers) if flags.pservers else 2 - 2 / trainers)
     share = 8 * busiest / (flags.mbits * 1e6) / (figures["mean_ms"] / 1e3)
     return {**figures, "link_share": round(share, 3)}
 
@@ -79,7 +78,8 @@ def measure(flags: argparse.Namespace, further: list[str]) -> dict[str, object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the benchmark.")
     parser.add_argument("--gradwire", default="dist/bin/gradwire", help="the program to run")
-    parser.add_argument("--pservers", type=int, default=2)
+    parser.add_argument("--pservers", type=int, default=2, help="with 0, it times an all-reduce")
+    parser.add_argument("--trainers", type=int, default=2)
     parser.add_argument("--mbits", type=int, default=1000, help="of each link, each way")
     print(json.dumps(measure(*parser.parse_known_args())))
 
