@@ -133,6 +133,28 @@ def test_clip_grad_norm_counts_with_a_warning(scripts):
     assert job.out.count("weight -2.250") == 2
 
 
+@pytest.mark.parametrize("view", ["grad", "grad.data"])
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_late_edit_counts_whether_its_gradient_has_left_or_not(scripts, layer, view):
+    source = f"""
+    def train(wrap):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 1, bias=False))
+        optimizer = wrap(torch.optim.SGD(model.parameters(), 0.5), model)
+        for step in range(4):
+            optimizer.zero_grad()
+            model(torch.ones(1, 2)).backward()
+            if step == 2:
+                model[{layer}].weight.{view}.mul_(-3)
+            optimizer.step()
+        return model.state_dict()
+
+    torch.testing.assert_close(train(gw.DistributedOptimizer), train(lambda plain, _: plain))
+    """
+    job = launch(scripts, source).expect(0)
+    assert ("was changed after backward" in job.err) == ((layer, view) != (0, "grad.data"))
+
+
 def test_a_trainer_that_ends_early_leaves_the_rest_to_a_slow_one(scripts):
     source = """
     import torch._dynamo

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from gradwire._connection import Connection
-from gradwire.torch._mirror import Mirror, span
+from gradwire.torch._mirror import Mirror, span, version_of
 
 
 @dataclass
@@ -23,18 +23,29 @@ class _Source:
     expected_passes: int = 1
     # Of what has been sent in this step.
     checksum: int | None = None
+    # Of what has been held back in this step instead.
+    version: tuple[int, int] | None = None
+
+    def reset(self) -> None:
+        self.passes, self.checksum, self.version = 0, None, None
 
 
 class Gradients:
-    """With accumulation, a gradient leaves in the pass that was the last one in the step before."""
+    """With accumulation, a gradient leaves in the pass that was the last one in the step before.
+
+    The gradient that came last in that step waits for this one: backward has nothing left to
+    overlap with it, so it can do without its two checksums.
+    """
 
     def __init__(self, connection: Connection, mirrors: Sequence[Mirror], *, early: bool) -> None:
         self._connection, self._early = connection, early
         self._sources = [_Source(i, m) for i, m in enumerate(mirrors) if m.group is not None]
+        self._latest: _Source | None = None
+        self._held_back: _Source | None = None
         self._watch()
 
     def push(self, scale: float = 1) -> str | None:
-        """Sends what has not left yet. Returns the name of one that was edited after it had."""
+        """Sends what has not left yet. Returns the name of one that was edited after backward."""
         edited = None
         for source in self._sources:
             gradient, sent = source.mirror.tensor.grad, source.checksum
@@ -42,11 +53,14 @@ class Gradients:
                 self._connection.native.withdraw(source.index)
             elif sent is None or scale != 1 or source.passes != source.expected_passes:
                 self._send(source, gradient if scale == 1 else gradient * scale)
+                if source.version is not None and source.version != version_of(gradient):
+                    edited = edited or source.mirror.name
             elif gradient.is_sparse or source.mirror.checksum(gradient) != sent:
                 self._send(source, gradient)
                 edited = edited or source.mirror.name
             source.expected_passes = source.passes or source.expected_passes
-            source.passes, source.checksum = 0, None
+            source.reset()
+        self._held_back = self._latest
         if edited or scale != 1:
             self.send_late()
         self._watch()
@@ -55,7 +69,7 @@ class Gradients:
     def withdraw(self) -> None:
         for source in self._sources:
             self._connection.native.withdraw(source.index)
-            source.passes, source.checksum = 0, None
+            source.reset()
 
     def send_late(self) -> None:
         """From now on, gradients leave at the step."""
@@ -75,11 +89,12 @@ class Gradients:
     def _on_gradient(self, source: _Source, parameter: torch.Tensor) -> None:
         source.passes += 1
         gradient = parameter.grad
-        if (
-            source.passes == source.expected_passes
-            and gradient is not None
-            and not gradient.is_sparse
-        ):
+        self._latest = source
+        if gradient is None or gradient.is_sparse:
+            return
+        if source is self._held_back:
+            source.version = version_of(gradient)
+        elif source.passes == source.expected_passes:
             source.checksum = source.mirror.checksum(gradient)
             self._send(source, gradient)
 

@@ -16,6 +16,11 @@ def span(flat: torch.Tensor) -> tuple[int, int]:
     return flat.data_ptr(), flat.numel()
 
 
+def version_of(x: torch.Tensor) -> tuple[int, int]:
+    """It changes with every edit but those through `.data`."""
+    return x._version, x.data_ptr()
+
+
 def _memory_order(x: torch.Tensor) -> list[int]:
     """The axes from the outermost to the innermost, if the tensor has no gaps or overlaps."""
     axes = list(range(x.dim()))
@@ -94,14 +99,14 @@ class Mirror:
         """Since `remember` or `land`."""
         x = self.tensor
         if self._checksum is None:
-            return self._version != (x._version, x.data_ptr())
+            return self._version != version_of(x)
         return self._checksum != self.checksum(x)
 
     def remember(self) -> None:
         x = self.tensor
         # A frozen model may be too large to read at every step.
         frozen = isinstance(x, torch.nn.Parameter) and not x.requires_grad
-        self._version = x._version, x.data_ptr()
+        self._version = version_of(x)
         self._checksum = None if frozen else self.checksum(x)
 
     def adopt(self) -> None:
