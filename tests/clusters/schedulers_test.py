@@ -86,7 +86,8 @@ def test_mpirun_on_two_hosts(cluster, network, tmp_path):
         f'#!/bin/sh\nshift\nexec nsenter -t {network.pids[2]} -n -u sh -c "$*"\n'
     )
     remote_shell.chmod(0o755)
-    hosts = ["--host", "node1:2,node2:2", "--mca", "plm_rsh_agent", remote_shell]
+    hosts = ["--host", "node1:2,node2:2", "--map-by", "ppr:2:node"]
+    hosts += ["--mca", "plm_rsh_agent", remote_shell]
     job, token = Job(cluster), write_token(tmp_path / "token")
     done = cluster.start(*MPIRUN, *hosts, *RUN, token, *job.flags).expect(0)
     assert "listening on 10.78.0.2:" in done.out
