@@ -17,7 +17,7 @@ def run(*command: str) -> None:
     subprocess.run(command, check=True)
 
 
-def add_host(stack: contextlib.ExitStack, number: int, mbits: int) -> list[str]:
+def add_host(stack: contextlib.ExitStack, number: int, flags: argparse.Namespace) -> list[str]:
     """Returns what runs a command on 10.77.0.`number`."""
     holder = stack.enter_context(subprocess.Popen(["unshare", "--net", "sleep", "3600"]))
     stack.callback(holder.kill)
@@ -29,7 +29,10 @@ def add_host(stack: contextlib.ExitStack, number: int, mbits: int) -> list[str]:
     run(*inside, "ip", "address", "add", f"10.77.0.{number}/24", "dev", "eth0")
     for device in ("lo", "eth0"):
         run(*inside, "ip", "link", "set", device, "up")
-    shape = ["root", "tbf", "rate", f"{mbits}mbit", "burst", "512kb", "latency", "20ms"]
+    if flags.congestion:
+        route = ["10.77.0.0/24", "dev", "eth0", "congctl", flags.congestion]
+        run(*inside, "ip", "route", "replace", *route)
+    shape = ["root", "tbf", "rate", f"{flags.mbits}mbit", "burst", "512kb", "latency", "20ms"]
     run("tc", "qdisc", "add", "dev", port, *shape)
     run(*inside, "tc", "qdisc", "add", "dev", "eth0", *shape)
     return inside
@@ -42,7 +45,7 @@ def measure(flags: argparse.Namespace, further: list[str]) -> dict[str, object]:
     with contextlib.ExitStack() as stack:
         run("ip", "link", "add", "switch", "up", "type", "bridge")
         stack.callback(run, "ip", "link", "delete", "switch")
-        hosts = [add_host(stack, 1 + i, flags.mbits) for i in range(trainers + flags.pservers)]
+        hosts = [add_host(stack, 1 + i, flags) for i in range(trainers + flags.pservers)]
 
         def start(command: list[str], **variables: str) -> subprocess.Popen[bytes]:
             environment = {**os.environ, "GRADWIRE_INSECURE": "1", **variables}
@@ -81,6 +84,7 @@ def main() -> None:
     parser.add_argument("--pservers", type=int, default=2, help="with 0, it times an all-reduce")
     parser.add_argument("--trainers", type=int, default=2)
     parser.add_argument("--mbits", type=int, default=1000, help="of each link, each way")
+    parser.add_argument("--congestion", help="TCP's congestion control, if not the machine's")
     print(json.dumps(measure(*parser.parse_known_args())))
 
 
