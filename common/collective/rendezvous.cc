@@ -179,9 +179,14 @@ absl::StatusOr<std::vector<std::string>> AskMaster(const Options& options, const
 
 }  // namespace
 
-absl::StatusOr<std::string> AdvertisedHost(const Options& options) {
+std::string NamedHost(const Options& options) {
   if (!options.advertise.empty()) return options.advertise;
-  if (!options.listen.empty() && !IsWildcard(options.listen)) return options.listen;
+  const bool everywhere = options.listen == "0.0.0.0" || options.listen == "::";
+  return everywhere ? "" : options.listen;
+}
+
+absl::StatusOr<std::string> AdvertisedHost(const Options& options) {
+  if (std::string host = NamedHost(options); !host.empty()) return host;
   return LocalHostToward(options.master_addr);
 }
 

@@ -13,7 +13,9 @@ namespace gradwire::collective {
 
 inline constexpr char kExchangeMethod[] = "/gradwire.v1.Collective/Exchange";
 
-// The host by which the others are to reach this rank. The master's name must resolve.
+// The host that the user has named for the others to reach this rank by, or empty.
+std::string NamedHost(const Options& options);
+// That host, or else this one's address toward the master, whose name must resolve.
 absl::StatusOr<std::string> AdvertisedHost(const Options& options);
 
 // Returns every rank's address, by way of rank 0 at the master address. The port is free again

@@ -93,8 +93,6 @@ bool AllLoopback(const std::vector<std::string>& endpoints) {
   });
 }
 
-bool IsWildcard(absl::string_view host) { return host == "0.0.0.0" || host == "::"; }
-
 bool ReachesBeyondLoopback(const std::string& host) {
   const absl::StatusOr<Addresses> addresses = Resolve({host, 1}, "");
   for (const addrinfo* address = addresses.ok() ? addresses->get() : nullptr; address != nullptr;

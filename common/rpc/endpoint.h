@@ -24,9 +24,6 @@ absl::StatusOr<Endpoint> ParseEndpoint(absl::string_view text);
 // Whether every one is written as a loopback address, so that the whole job shares this machine.
 bool AllLoopback(const std::vector<std::string>& endpoints);
 
-// Whether binding the host binds all of this machine's addresses.
-bool IsWildcard(absl::string_view host);
-
 // Whether the host resolves to any address that is not loopback.
 bool ReachesBeyondLoopback(const std::string& host);
 

@@ -7,10 +7,8 @@ namespace {
 
 absl::Status ChooseHosts(collective::Options& tasks) {
   GW_RETURN_IF_ERROR(AwaitName(tasks.master_addr, tasks.timeout));
-  const bool chosen =
-      !tasks.advertise.empty() || !(tasks.listen.empty() || IsWildcard(tasks.listen));
   // Debian gives a machine's own name a loopback address, where no other machine could reach it.
-  if (!chosen && !ReachesBeyondLoopback(tasks.master_addr) &&
+  if (collective::NamedHost(tasks).empty() && !ReachesBeyondLoopback(tasks.master_addr) &&
       !AllLoopback({Endpoint{tasks.master_addr}.ToString()})) {
     tasks.advertise = tasks.master_addr;
     if (tasks.listen.empty()) tasks.listen = "0.0.0.0";
