@@ -12,8 +12,11 @@ from tests.processes.click_data import criteo_rows
 from tests.processes.harness import ENVIRONMENT, ROOT, write_dataset, write_token
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Lines that need other hosts, or what `./dev clusters`, `example`, `bench` or `gpu-check` has.
-ELSEWHERE = re.compile(r"dev |srun|mpirun|paddle|kubectl|^tensorboard|a:7000|bench|gpu-check|^cd ")
+# Lines that need other hosts or Paddle, or what `./dev clusters`, `example`, `bench` or
+# `gpu-check` has.
+ELSEWHERE = re.compile(
+    r"dev |srun|mpirun|-m paddle|kubectl|^tensorboard|a:7000|bench|gpu-check|^cd "
+)
 # It cuts each job short.
 SHIM = """
 gradwire() {
