@@ -6,10 +6,10 @@
 #include <sys/socket.h>
 
 #include <filesystem>
+#include <vector>
 
 #include "absl/strings/numbers.h"
 #include "common/rpc/endpoint.h"
-#include "common/rpc/frame.h"
 
 namespace gradwire {
 namespace {
@@ -31,36 +31,42 @@ std::optional<uint64_t> BytesRead(int socket) {
 }  // namespace
 
 void IntakeWatch::FindSockets() {
-  for (auto& [peer, connection] : connections_) connection.socket = connection.socket.value_or(-1);
+  std::multimap<std::string, int> by_peer;
   std::error_code error;
   for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end;
        !error && entry != end; entry.increment(error)) {
-    int socket = -1;
-    if (!absl::SimpleAtoi(entry->path().filename().string(), &socket) ||
-        LocalEnd(socket).port != port_) {
-      continue;
+    if (int socket = -1; absl::SimpleAtoi(entry->path().filename().string(), &socket))
+      by_peer.emplace(RemoteEnd(socket).ToString(), socket);
+  }
+  for (auto& [link, connection] : connections_) {
+    if (connection.socket) continue;
+    std::vector<int> fitting;
+    for (auto [entry, end] = by_peer.equal_range(link.peer); entry != end; ++entry) {
+      if (link.client != 0 || LocalEnd(entry->second).port == server_port_)
+        fitting.push_back(entry->second);
     }
-    const auto found = connections_.find(RemoteEnd(socket).ToString());
-    if (found != connections_.end()) found->second.socket = socket;
+    // Two clients of one server in one process cannot be told apart.
+    connection.socket = fitting.size() == 1 ? fitting[0] : -1;
   }
 }
 
-std::set<std::string> IntakeWatch::Offenders(const std::map<std::string, uint64_t>& messages) {
+std::set<TcpLink> IntakeWatch::Offenders(const std::map<TcpLink, uint64_t>& messages) {
   std::erase_if(connections_, [&](const auto& entry) { return !messages.contains(entry.first); });
-  for (const auto& [peer, count] : messages) connections_.try_emplace(peer);
-  std::set<std::string> offenders;
-  for (auto& [peer, connection] : connections_) {
-    if (const uint64_t count = messages.at(peer); count != connection.messages) {
-      connection = {count, connection.socket};
+  for (const auto& [link, count] : messages) connections_.try_emplace(link);
+  std::set<TcpLink> offenders;
+  for (auto& [link, connection] : connections_) {
+    if (const uint64_t count = messages.at(link); count != connection.messages) {
+      // The socket that looked alike may have been an earlier attempt's, and be gone by now.
+      connection = {count, connection.socket == -1 ? std::nullopt : connection.socket};
       continue;
     }
     if (!connection.socket) FindSockets();
     const std::optional<uint64_t> read = BytesRead(connection.socket.value_or(-1));
     if (!read) continue;
     if (!connection.mark) connection.mark = read;
-    // The first time, a whole message may be ready that the server has not taken yet.
+    // The first time, a whole message may be ready that has not been taken yet.
     if (*read > connection.mark.value_or(0) + kMaxIntake && std::exchange(connection.suspect, true))
-      offenders.insert(peer);
+      offenders.insert(link);
   }
   return offenders;
 }

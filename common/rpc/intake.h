@@ -1,4 +1,4 @@
-// gRPC 1.51 takes in all of a message, of up to 4 GiB, before it looks at its size. So a server
+// gRPC 1.51 takes in all of a message, of up to 4 GiB, before it looks at its size. So a Transport
 // asks the kernel how much each connection has brought since its last whole message. Internal to
 // the Transport.
 
@@ -10,21 +10,34 @@
 #include <set>
 #include <string>
 
+#include "common/rpc/frame.h"
+
 namespace gradwire {
+
+// Names a TCP connection.
+struct TcpLink {
+  // The other end's address, in numbers.
+  std::string peer;
+  // A client's stream, which has the connection to itself. 0 on a server.
+  StreamId client = 0;
+
+  auto operator<=>(const TcpLink&) const = default;
+};
 
 class IntakeWatch {
  public:
-  explicit IntakeWatch(int port) : port_(port) {}
+  // The port on which the server's links were accepted.
+  void SetServerPort(int port) { server_port_ = port; }
 
-  // `messages` counts those that have come from each peer's address. Between two calls the server
-  // must have taken all that gRPC had ready at the first. Returns the peers that are in the middle
-  // of a message which is too large.
-  std::set<std::string> Offenders(const std::map<std::string, uint64_t>& messages);
+  // `messages` counts those that have come over each link. Between two calls the Transport must
+  // have taken all that gRPC had ready at the first. Returns the links that are in the middle of a
+  // message which is too large.
+  std::set<TcpLink> Offenders(const std::map<TcpLink, uint64_t>& messages);
 
  private:
   struct Connection {
     uint64_t messages = 0;
-    // gRPC's, once it has been looked for, and -1 if it was not found.
+    // gRPC's, once it has been looked for, and -1 unless exactly one fitted.
     std::optional<int> socket;
     // What gRPC had read when the connection was first seen with this many messages.
     std::optional<uint64_t> mark;
@@ -33,8 +46,8 @@ class IntakeWatch {
 
   void FindSockets();
 
-  const int port_;
-  std::map<std::string, Connection> connections_;
+  int server_port_ = 0;
+  std::map<TcpLink, Connection> connections_;
 };
 
 }  // namespace gradwire

@@ -199,6 +199,39 @@ TEST_F(TransportTest, AQueueIsBounded) {
   EXPECT_TRUE(absl::IsResourceExhausted(Await(server).status));
 }
 
+// It takes no memory to speak of.
+Payload Mebibytes(int count) {
+  const Payload one = From(std::string(1 << 20, 'x'));
+  Payload payload;
+  for (int i = 0; i < count; ++i) payload.Append(one.chunks()[0]);
+  return payload;
+}
+
+// gRPC, which would first take in all of it, words its refusal otherwise.
+TEST_F(TransportTest, AClientRefusesAMessagePastTheLimitBeforeItHasAllCome) {
+  client.Connect(address);
+  server.Send(Await(server).stream, {"", Mebibytes(2000)});
+  EXPECT_EQ(Await(client).status, Exhausted("a message holds at most 104857600 bytes"));
+}
+
+TEST_F(TransportTest, AnIdleClientIsNotBlamedForWhatAnotherOfItsProcessReads) {
+  Transport before(kTrainMethod), after(kTrainMethod);
+  const auto connect = [&](Transport& side) {
+    side.Connect(address);
+    std::optional<Event> event;
+    while (!(event = server.Next(absl::Milliseconds(1)))) side.Next(absl::Milliseconds(1));
+    return event->stream;
+  };
+  connect(before);
+  const StreamId far = connect(client);
+  connect(after);
+  for (int i = 0; i < 40; ++i) {
+    server.Send(far, {"", Mebibytes(10)});
+    EXPECT_EQ(Await(client).frame.payload.size(), 10 << 20);
+    for (Transport* idle : {&before, &after}) EXPECT_FALSE(idle->Next(absl::Milliseconds(10)));
+  }
+}
+
 TEST_F(TransportTest, WakeEndsAWait) {
   std::thread waker([&] { client.Wake(); });
   EXPECT_FALSE(client.Next(absl::Hours(1)));

@@ -31,6 +31,11 @@ absl::Status FromGrpc(const grpc::Status& status) {
   return {static_cast<absl::StatusCode>(status.error_code()), Printable(status.error_message())};
 }
 
+// gRPC names a peer by a URI.
+std::string AddressIn(const std::string& uri) {
+  return absl::StrReplaceAll(uri, {{"ipv4:", ""}, {"ipv6:", ""}, {"%5B", "["}, {"%5D", "]"}});
+}
+
 // Keeps a chunk alive while gRPC has it. gRPC may end the loan on any thread; the atomic restates
 // that hand-over for TSan, which cannot see into the system's library.
 class Loan {
@@ -135,6 +140,8 @@ void Stream::OnStarted(bool ok) {
     Expect(on_call_ended_);
     on_call_();
     if (const absl::Status status = Admit(); !status.ok()) return Close(status);
+  } else {
+    link_ = {AddressIn(client_context_->peer()), id_};
   }
   Read();
   Pump();
@@ -145,8 +152,7 @@ absl::Status Stream::Admit() {
     ++context_.refused_calls;
     return status;
   }
-  peer_ = absl::StrReplaceAll(server_context_->peer(),
-                              {{"ipv4:", ""}, {"ipv6:", ""}, {"%5B", "["}, {"%5D", "]"}});
+  link_ = {AddressIn(server_context_->peer())};
   const std::string& method = server_context_->method();
   if (method == kHealthCheckMethod || method == kHealthWatchMethod ||
       context_.answers.contains(method))
@@ -155,7 +161,7 @@ absl::Status Stream::Admit() {
     return absl::UnimplementedError("this server offers " + context_.method);
   if (context_.route == Route::kAuto) memory_ = SharedMemory::Grant(Header(kMemoryOfferKey));
   owned_ = true;
-  context_.events.push_back({Transport::Event::kAccepted, id_, peer_});
+  context_.events.push_back({Transport::Event::kAccepted, id_, link_.peer});
   return absl::OkStatus();
 }
 
@@ -298,6 +304,13 @@ void Stream::Break(const absl::Status& status) {
   if (!closing_ && owned_)
     context_.events.push_back({Transport::Event::kClosed, id_, "", {}, status});
   Close(status);
+}
+
+void Stream::Refuse(const absl::Status& status) {
+  Discard();
+  Break(status);
+  // A client would go on reading, for the call's status.
+  if (client_) Cancel();
 }
 
 void Stream::Close(const absl::Status& status) {

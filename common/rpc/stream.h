@@ -9,6 +9,7 @@
 #include <functional>
 #include <map>
 
+#include "common/rpc/intake.h"
 #include "common/rpc/shared_memory.h"
 #include "common/rpc/transport.h"
 
@@ -52,16 +53,16 @@ class Stream {
   void Pump();
   void Discard();
   void Close(const absl::Status& status);
-  // Closes, and tells the owner.
-  void Break(const absl::Status& status);
+  // Closes without reading or writing any more, and tells the owner.
+  void Refuse(const absl::Status& status);
   void Cancel();
   // The owner has handled the frames that it was given.
   void Acknowledge();
 
   bool idle() const { return pending_ == 0; }
   bool started() const { return started_; }
-  // A server's: the address of the client that it has admitted, or else empty.
-  const std::string& peer() const { return peer_; }
+  // It has no peer until a client has connected, or a server has admitted the call.
+  const TcpLink& link() const { return link_; }
   uint64_t messages_read() const { return messages_read_; }
   // How long ago it began to close; 0 if it has not.
   double closing_seconds() const;
@@ -75,6 +76,8 @@ class Stream {
   void OnFinished(bool ok);
   void OnCallEnded(bool ok);
   void Read();
+  // Closes, and tells the owner.
+  void Break(const absl::Status& status);
   // Whether a server's call is one to read from.
   absl::Status Admit();
   std::string Header(const char* key) const;
@@ -84,10 +87,10 @@ class Stream {
 
   const StreamId id_;
   StreamContext& context_;
+  TcpLink link_;
 
   std::unique_ptr<grpc::GenericServerContext> server_context_;
   std::unique_ptr<grpc::GenericServerAsyncReaderWriter> server_;
-  std::string peer_;
   std::function<void()> on_call_;
   std::unique_ptr<grpc::ClientContext> client_context_;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> client_;

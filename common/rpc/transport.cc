@@ -74,7 +74,7 @@ class Transport::Impl {
     // gRPC does not say why it could not bind.
     GW_ASSIGN_OR_RETURN(const PortReservation reservation, ReservePort(endpoint));
     endpoint.port = reservation.port;
-    intake_.emplace(endpoint.port);
+    intake_.SetServerPort(endpoint.port);
 
     builder_.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     // A stranger's connection is not kept for long.
@@ -118,7 +118,7 @@ class Transport::Impl {
     while (context.events.empty() && !woken_ && Poll(deadline - MonotonicSeconds())) continue;
     woken_ = false;
     if (MonotonicSeconds() > next_sweep_) Sweep();
-    if (intake_ && backlog_ == 0 && MonotonicSeconds() > next_watch_) WatchIntake();
+    if (backlog_ == 0 && MonotonicSeconds() > next_watch_) WatchIntake();
     if (context.events.empty()) return std::nullopt;
     Event event = std::move(context.events.front());
     context.events.pop_front();
@@ -180,16 +180,14 @@ class Transport::Impl {
   void WatchIntake() {
     next_watch_ = MonotonicSeconds() + absl::ToDoubleSeconds(AwakeClock::kTick) / 2;
     backlog_ = 4 * streams_.size();
-    std::map<std::string, uint64_t> messages;
+    std::map<TcpLink, uint64_t> messages;
     for (const auto& [id, stream] : streams_) {
-      if (!stream->peer().empty()) messages[stream->peer()] += stream->messages_read();
+      if (!stream->link().peer.empty()) messages[stream->link()] += stream->messages_read();
     }
-    const std::set<std::string> offenders =
-        intake_ ? intake_->Offenders(messages) : std::set<std::string>();
+    const std::set<TcpLink> offenders = intake_.Offenders(messages);
     for (const auto& [id, stream] : streams_) {
-      if (!offenders.contains(stream->peer())) continue;
-      stream->Discard();
-      stream->Break(Exhausted("a message holds at most ", kMaxMessageBytes, " bytes"));
+      if (offenders.contains(stream->link()))
+        stream->Refuse(Exhausted("a message holds at most ", kMaxMessageBytes, " bytes"));
     }
   }
 
@@ -226,7 +224,7 @@ class Transport::Impl {
   StreamId last_served_ = 0;
   std::vector<StreamId> unpumped_;
   double next_sweep_ = 0;
-  std::optional<IntakeWatch> intake_;
+  IntakeWatch intake_;
   double next_watch_ = 0;
   // How many completions may be left of those that were ready at the last watch.
   size_t backlog_ = 0;
