@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "common/base/clock.h"
 #include "common/base/fingerprint.h"
@@ -17,7 +16,6 @@ namespace {
 
 using Event = Transport::Event;
 
-constexpr char kRendezvousMethod[] = "/gradwire.v1.Collective/Rendezvous";
 constexpr uint32_t kProtocol = 1;
 
 // Gives a transport's events until the timeout has passed or the caller is interrupted.
@@ -63,6 +61,12 @@ absl::StatusOr<v1::Hello> ReadHello(const Options& options, const Frame& frame) 
                    options.rank, " has ", options.world_size);
   }
   return hello;
+}
+
+absl::StatusOr<std::string> ReadAddress(const std::string& text) {
+  std::string address = Printable(text);
+  GW_RETURN_IF_ERROR(ParseEndpoint(address).status());
+  return address;
 }
 
 template <typename Ranks>
@@ -129,11 +133,11 @@ class Master {
 
   absl::Status Admit(const Event& event) {
     GW_ASSIGN_OR_RETURN(const v1::Hello hello, ReadHello(options_, event.frame));
-    GW_RETURN_IF_ERROR(ParseEndpoint(Printable(hello.address())).status());
+    GW_ASSIGN_OR_RETURN(std::string claimed, ReadAddress(hello.address()));
     std::string& address = addresses_[hello.rank()];
     if (!address.empty())
       return Refused("rank ", hello.rank(), " is taken by the process at ", address);
-    address = Printable(hello.address());
+    address = std::move(claimed);
     ranks_[event.stream] = hello.rank();
     return absl::OkStatus();
   }
@@ -144,6 +148,21 @@ class Master {
   std::map<StreamId, uint32_t> ranks_;
   std::string remark_;
 };
+
+absl::StatusOr<std::vector<std::string>> ReadDirectory(const Options& options,
+                                                       const v1::Directory& directory) {
+  if (directory.addresses_size() != options.world_size) {
+    return Invalid("rank 0 gave ", directory.addresses_size(), " addresses for ",
+                   options.world_size, " ranks");
+  }
+  std::vector<std::string> addresses;
+  for (const std::string& text : directory.addresses()) {
+    const absl::StatusOr<std::string> address = ReadAddress(text);
+    GW_RETURN_IF_ERROR(Annotate(address.status(), "rank 0's list"));
+    addresses.push_back(*address);
+  }
+  return addresses;
+}
 
 absl::StatusOr<std::vector<std::string>> AskMaster(const Options& options, const Access& access,
                                                    const std::string& master,
@@ -164,14 +183,9 @@ absl::StatusOr<std::vector<std::string>> AskMaster(const Options& options, const
                        event->status.ok() ? "it hung up" : event->status.message());
       }
       connected = false;
-      absent = absl::StrCat("rank 0 did not answer at ", master,
-                            absl::StrContains(event->status.message(), "TLS") ||
-                                    absl::StrContains(event->status.message(), "certificate")
-                                ? absl::StrCat(" (", event->status.message(), ")")
-                                : "");
+      absent = absl::StrCat("rank 0 did not answer at ", master, " (", event->status.message(), ")");
     } else if (reply.ParseFromString(event->frame.header)) {
-      const auto& addresses = reply.directory().addresses();
-      if (!addresses.empty()) return std::vector<std::string>(addresses.begin(), addresses.end());
+      if (!reply.directory().addresses().empty()) return ReadDirectory(options, reply.directory());
       absent = Printable(DidNotJoin(reply.directory().absent()));
     }
   }

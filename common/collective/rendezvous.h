@@ -11,6 +11,7 @@
 
 namespace gradwire::collective {
 
+inline constexpr char kRendezvousMethod[] = "/gradwire.v1.Collective/Rendezvous";
 inline constexpr char kExchangeMethod[] = "/gradwire.v1.Collective/Exchange";
 
 // The host that the user has named for the others to reach this rank by, or empty.

@@ -28,8 +28,6 @@ absl::StatusOr<Assignment> Meet(collective::Options tasks, const Access& access,
   GW_ASSIGN_OR_RETURN(const std::vector<std::string> addresses,
                       collective::ExchangeThroughMaster(tasks, access, own.address.ToString()));
   const int size = tasks.world_size;
-  if (std::ssize(addresses) != size)
-    return Invalid("task 0 gave ", addresses.size(), " addresses for ", size, " tasks");
 
   std::vector<std::string> endpoints;
   int trainers = 0;
