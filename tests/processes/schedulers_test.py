@@ -192,3 +192,11 @@ def test_a_manifest_makes_only_the_secret_and_the_claim_that_are_lacking(cluster
     assert re.findall(r"warning: (\S+)", lost.err) == ["out.safetensors"]
     for flag in ["--name=Big", "--name=a.b", "--volumes=data", "--checkpoint_dir=run", "--gpus=-1"]:
         manifest(cluster, *JOB, flag).expect(2, flag.partition("=")[0])
+
+
+def test_a_manifest_takes_only_quantities_that_kubernetes_does(cluster):
+    good = "--trainer_resources=cpu=500m,memory=1.5Gi,ephemeral-storage=12e9"
+    manifest(cluster, *JOB, good, "--pserver_resources=cpu=.5", "--storage=1T").expect(0)
+    for flag in ["--trainer_resources=memory=16GB", "--pserver_resources=cpu=-1", "--storage=Gi"]:
+        name, *_, amount = flag.split("=")
+        manifest(cluster, *JOB, flag).expect(2, f"{name}: '{amount}' is not a quantity")

@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <regex>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
@@ -47,6 +48,22 @@ absl::Status ReadPairs(const char* flag, const Pairs& texts, const char* example
   return absl::OkStatus();
 }
 
+// As Kubernetes writes them. kubectl would refuse a bad one only after it had made other objects.
+absl::Status CheckQuantity(const char* flag, const std::string& text) {
+  const std::regex quantity(R"(\+?(\d+\.?\d*|\.\d+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?\d+)?)");
+  // std::regex recurses for each character.
+  if (text.size() <= 64 && std::regex_match(text, quantity)) return absl::OkStatus();
+  return Invalid("--", flag, ": '", Printable(text),
+                 "' is not a quantity of Kubernetes', such as 8, 500m or 16Gi");
+}
+
+absl::Status ReadResources(const char* flag, const Pairs& texts,
+                           KubernetesJob::Resources& resources) {
+  GW_RETURN_IF_ERROR(ReadPairs(flag, texts, "cpu=8", resources));
+  for (const auto& [name, amount] : resources) GW_RETURN_IF_ERROR(CheckQuantity(flag, amount));
+  return absl::OkStatus();
+}
+
 struct ManifestFlags {
   void AddTo(FlagSet& flags) {
     flags.Add("name", &job.name, "Begins the name of each object.");
@@ -75,9 +92,10 @@ struct ManifestFlags {
     GW_RETURN_IF_ERROR(cluster.Resolve(flags));
     GW_RETURN_IF_ERROR(CheckRange("gpus", gpus, 0, 1024));
     GW_RETURN_IF_ERROR(
-        ReadPairs("trainer_resources", trainer_resources, "cpu=8", job.trainer_resources));
+        ReadResources("trainer_resources", trainer_resources, job.trainer_resources));
     GW_RETURN_IF_ERROR(
-        ReadPairs("pserver_resources", pserver_resources, "cpu=8", job.pserver_resources));
+        ReadResources("pserver_resources", pserver_resources, job.pserver_resources));
+    GW_RETURN_IF_ERROR(CheckQuantity("storage", job.storage));
     GW_RETURN_IF_ERROR(ReadPairs("volumes", volumes, "/data=CLAIM", job.volumes));
     if (gpus > 0) job.trainer_resources["nvidia.com/gpu"] = absl::StrCat(gpus);
     for (const auto& [path, claim] : job.volumes) {
