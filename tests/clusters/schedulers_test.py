@@ -74,7 +74,8 @@ def test_srun_on_two_nodes_with_tls(cluster, network, tmp_path):
 @pytest.mark.usefixtures("network")
 def test_mpirun_on_one_host(cluster):
     job = Job(cluster)
-    cluster.start(*MPIRUN, *RUN, *job.flags).expect(0)
+    done = cluster.start(*MPIRUN, *RUN, *job.flags).expect(0)
+    assert "samples/s" in done.out and "\033" not in done.out
     job.check()
 
 

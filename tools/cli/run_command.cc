@@ -120,6 +120,8 @@ class Runner {
               sharers = cores < sysconf(_SC_NPROCESSORS_ONLN) ? 1 : own->local_trainers;
     if (std::getenv(env::kThreads) == nullptr)
       environment[env::kThreads] = absl::StrCat(std::max(1, cores / sharers));
+    // mpirun gives each task a terminal, even when its own output goes to a file.
+    if (std::getenv(env::kProgress) == nullptr) environment[env::kProgress] = "lines";
     return Become(launch_.command, environment);
   }
 
