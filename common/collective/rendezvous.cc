@@ -183,7 +183,8 @@ absl::StatusOr<std::vector<std::string>> AskMaster(const Options& options, const
                        event->status.ok() ? "it hung up" : event->status.message());
       }
       connected = false;
-      absent = absl::StrCat("rank 0 did not answer at ", master, " (", event->status.message(), ")");
+      absent =
+          absl::StrCat("rank 0 did not answer at ", master, " (", event->status.message(), ")");
     } else if (reply.ParseFromString(event->frame.header)) {
       if (!reply.directory().addresses().empty()) return ReadDirectory(options, reply.directory());
       absent = Printable(DidNotJoin(reply.directory().absent()));
