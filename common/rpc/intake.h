@@ -9,6 +9,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <tuple>
 
 #include "common/rpc/frame.h"
 
@@ -21,7 +22,9 @@ struct TcpLink {
   // A client's stream, which has the connection to itself. 0 on a server.
   StreamId client = 0;
 
-  auto operator<=>(const TcpLink&) const = default;
+  bool operator<(const TcpLink& other) const {
+    return std::tie(peer, client) < std::tie(other.peer, other.client);
+  }
 };
 
 class IntakeWatch {
