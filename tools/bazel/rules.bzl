@@ -2,29 +2,43 @@
 
 # Contraction into fused multiply-adds would make results depend on the instruction set. With
 # interposition, position-independent code would inline no function that a header declares.
-_COPTS = [
+COPTS = [
     "-std=c++20",
     "-Wall",
     "-Wextra",
+    "-Winvalid-pch",
     "-Wno-missing-field-initializers",
     "-ffp-contract=off",
     "-fno-semantic-interposition",
 ]
 
-def gw_library(name, copts = [], **kwargs):
-    native.cc_library(name = name, copts = _COPTS + copts, **kwargs)
+# A test's own code is not optimized, which halves the time to compile it.
+TEST_COPTS = COPTS + ["-O0", "-U_FORTIFY_SOURCE"]
 
-def gw_binary(name, **kwargs):
-    native.cc_binary(name = name, copts = _COPTS, **kwargs)
+# A source that starts from a precompiled gradwire_prefix.h compiles in about two thirds of the time.
+_PREFIX = Label("//tools/bazel:prefix")
+_INCLUDE_PREFIX = ["-include", "gradwire_prefix.h"]
 
-def gw_test(name, deps, srcs = None, size = "small", copts = ["-O0", "-U_FORTIFY_SOURCE"], **kwargs):
-    """A GoogleTest program. Its own code is not optimized, which halves the time to compile it."""
+def gw_library(name, copts = [], deps = [], **kwargs):
+    """A C++ library. Options of its own rule out the precompiled header."""
+    native.cc_library(
+        name = name,
+        copts = COPTS + (copts or _INCLUDE_PREFIX),
+        deps = deps + [_PREFIX],
+        **kwargs
+    )
+
+def gw_binary(name, deps = [], **kwargs):
+    native.cc_binary(name = name, copts = COPTS + _INCLUDE_PREFIX, deps = deps + [_PREFIX], **kwargs)
+
+def gw_test(name, deps, srcs = None, size = "small", copts = None, **kwargs):
+    """A GoogleTest program. `copts` replace the options that leave it unoptimized."""
     native.cc_test(
         name = name,
         srcs = srcs or [name + ".cc"],
         size = size,
-        copts = _COPTS + copts,
-        deps = deps + [Label("//common/base:testing")],
+        copts = TEST_COPTS + ["-include", "gradwire_test_prefix.h"] if copts == None else COPTS + copts,
+        deps = deps + [Label("//common/base:testing"), Label("//tools/bazel:test_prefix")],
         **kwargs
     )
 
@@ -50,7 +64,8 @@ def gw_proto(name, deps = [], **kwargs):
         name = name,
         srcs = [name + ".pb.cc"],
         hdrs = [name + ".pb.h"],
-        deps = deps + ["@gradwire_system//:protobuf"],
+        copts = COPTS + _INCLUDE_PREFIX,
+        deps = deps + [_PREFIX, "@gradwire_system//:protobuf"],
         tags = ["generated"],
         **kwargs
     )

@@ -112,9 +112,34 @@ require() {
   if [[ $want_python ]]; then install_python; fi
 }
 
+# Prints the path of a bazelrc under which all checkouts share what has been compiled. Bazel does not
+# see the system's headers and compilers change, so each set of their versions has its own cache.
+# Tests always run, and linking is quicker than storing its large outputs.
+shared_cache_options() {
+  local versions folder
+  # shellcheck disable=SC2086
+  versions=$({
+    dpkg-query -W libc6-dev ${PACKAGES[build]}
+    g++ --version
+    "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc" --version || nvcc --version || true
+  } 2>/dev/null | cksum)
+  folder=$CACHE/compiled/${versions%% *}
+  if [[ ! -e $folder/bazelrc ]]; then
+    rm -rf "$CACHE/compiled"
+    mkdir -p "$folder"
+    cat >"$folder/bazelrc" <<END
+build '--disk_cache=$folder/actions'
+build --experimental_disk_cache_gc_max_size=8G --experimental_disk_cache_gc_idle_delay=10s
+build '--modify_execution_info=^(TestRunner|CppLink|CppArchive)$=+no-cache'
+END
+  fi
+  echo "$folder/bazelrc"
+}
+
 # conda-forge's `bazel` wrapper splits quoted arguments, its Bazel needs its own JDK, and its folder
 # must stay off PATH because it holds another protoc.
 bazel() {
+  set -- "--bazelrc=$(shared_cache_options)" "$@"
   if has bazelisk; then
     bazelisk "$@"
   else
