@@ -4,73 +4,13 @@
 
 #pragma once
 
-#include <array>
-#include <cstddef>
-#include <variant>
-
 #include "absl/types/span.h"
+#include "common/optimizer/rules.h"
 
 namespace gradwire {
 
-struct WeightedGradient {
-  const float* values;
-  float weight;
-};
-
 // The merged gradient of `size` elements is the sum of weight * values, in this order. Not empty.
 using Gradients = absl::Span<const WeightedGradient>;
-
-struct Sgd {
-  float momentum = 0;
-  bool nesterov = false;
-};
-
-struct Adam {
-  // 1 - beta1, beta2 and 1 - beta2.
-  float mean_gain = 0;
-  float square_keep = 0;
-  float square_gain = 0;
-  // The square root of the second moment's bias correction. The first's is in the rate.
-  float root_correction = 1;
-  float eps = 0;
-  // Multiplies the weights first, for decoupled decay.
-  float shrink = 1;
-};
-
-struct Adagrad {
-  float eps = 0;
-};
-
-// The two penalties are multiplied by the rate.
-struct Ftrl {
-  float beta = 1;
-  float l1 = 0;
-  float l2 = 0;
-};
-
-// One update of one tensor.
-struct UpdateRule {
-  std::variant<Sgd, Adam, Adagrad, Ftrl> kind;
-  float lr = 0;
-  // Adds this times the weights to the gradient.
-  float weight_decay = 0;
-  // Multiplies the merged gradient, to clip it.
-  float scale = 1;
-
-  // How many state arrays it uses.
-  size_t slots() const;
-};
-
-inline constexpr size_t kMaxSlots = 2;
-
-struct UpdateBuffers {
-  const float* weights = nullptr;
-  // May be `weights`.
-  float* new_weights = nullptr;
-  // The optimizer's state: updated in place, and zero before its first use.
-  std::array<float*, kMaxSlots> slots = {};
-  size_t size = 0;
-};
 
 // Merges and updates in one pass. Returns false if a new weight or state is NaN or infinite.
 bool ApplyUpdate(const UpdateRule& rule, Gradients gradients, const UpdateBuffers& buffers);

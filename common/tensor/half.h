@@ -6,6 +6,8 @@
 #include <cmath>
 #include <cstdint>
 
+#include "common/base/portable.h"
+
 namespace gradwire {
 
 struct Float16 {
@@ -35,11 +37,11 @@ struct Float16 {
 
 struct BFloat16 {
   BFloat16() = default;
-  explicit BFloat16(float value) {
+  GW_PORTABLE explicit BFloat16(float value) {
     const uint32_t word = std::bit_cast<uint32_t>(value);
     bits = std::isnan(value) ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16;
   }
-  explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
+  GW_PORTABLE explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
   uint16_t bits;
 };

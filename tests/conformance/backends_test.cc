@@ -8,7 +8,6 @@
 #include "common/base/testing.h"
 #include "tests/conformance/deferred_backend.h"
 #include "tests/conformance/probe.h"
-#include "tests/conformance/random_program.h"
 #include "tests/conformance/suite.h"
 #include "trainer/backend/cpu/cpu_backend.h"
 #include "trainer/models/builder.h"
@@ -21,9 +20,9 @@ TEST(RandomProgramTest, CoversEveryOperatorAndFunction) {
   std::set<int> ops = {v1::Node::kIdentity}, functions;
   std::set<size_t> kernels;
   for (uint32_t seed = 0; seed < kPrograms; ++seed) {
-    const v1::Program program = RandomProgram(seed);
+    const v1::Program program = SuiteProgram(seed);
     for (const v1::Node& node : program.nodes()) ops.insert(node.op_case());
-    const Graph graph = Must(Compile(program, {2, true}, Loss::kMse));
+    const Graph graph = Must(Compile(program, {2, true, true, DType::kBFloat16}, Loss::kMse));
     for (const Graph::Instruction& instruction : graph.instructions) {
       kernels.insert(instruction.op.index());
       const auto* unary = std::get_if<UnaryOp>(&instruction.op);
@@ -41,7 +40,7 @@ TEST(ReferenceTest, GradientsMatchFiniteDifferences) {
   const auto backend = NewReferenceBackend();
   for (uint32_t seed = 0; seed < kPrograms && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    const v1::Program program = RandomProgram(seed);
+    const v1::Program program = SuiteProgram(seed);
     Probe probe(program, *backend, {.loss = LossFor(seed, program)});
     probe.Choose(3);
     probe.ExpectTrueGradients(checked);
@@ -74,7 +73,7 @@ TEST(ConformanceTest, TheExecutorWorksWithSeparateMemoryAndALateStream) {
   for (uint32_t seed = 0; seed < 100 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     DeferredBackend backend;
-    ExpectConformance(RandomProgram(seed), Loss::kMse, backend, 0);
+    ExpectConformance(SuiteProgram(seed), Loss::kMse, backend, 0);
   }
 }
 
@@ -112,7 +111,7 @@ Probe::Tensors TrainInParts(const v1::Program& program) {
 TEST(ConformanceTest, TheTrainersPartsAddUpToTheWholeBatch) {
   for (uint32_t seed = 0; seed < kPrograms && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    const v1::Program program = RandomProgram(seed);
+    const v1::Program program = SuiteProgram(seed);
     const auto backend = NewReferenceBackend();
     Probe whole(program, *backend);
     whole.Choose(5);

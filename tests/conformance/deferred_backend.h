@@ -20,8 +20,9 @@ class DeferredBackend : public Backend {
   }
   absl::StatusOr<Floats> AllocateStaging(size_t count) override { return AllocateHost(count); }
 
-  absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const Op& op) override {
-    GW_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> kernel, host_->Prepare(op));
+  absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const Op& op,
+                                                  const Signature& signature) override {
+    GW_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> kernel, host_->Prepare(op, signature));
     return std::make_unique<DeferredKernel>(*this, std::move(kernel));
   }
 
@@ -42,6 +43,9 @@ class DeferredBackend : public Backend {
     Download(staging, device, count);
     Then(std::move(done));
   }
+
+  std::unique_ptr<Updater> NewUpdater(int) override { return nullptr; }
+  double Time(const std::function<void()>& work) override { return host_->Time(work); }
 
   absl::Status Wait() override { return Synchronize(); }
   absl::Status Synchronize() override {

@@ -64,8 +64,9 @@ std::vector<float> Probe::Predict() {
 Probe::Tensors Probe::Train() {
   const float loss = TrainingLoss();
   Tensors results(program_.parameters_size()), saved = results;
-  EXPECT_OK(executor_->Backward([&](int index, const float* given) {
+  EXPECT_OK(executor_->Backward([&](int index, const float* given, size_t ready) {
     const absl::Span<float> values = parameter(index);
+    if (ready < values.size()) return;
     results[index].assign(given, given + values.size());
     saved[index].assign(values.begin(), values.end());
     std::fill(values.begin(), values.end(), NAN);

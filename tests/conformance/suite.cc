@@ -1,6 +1,8 @@
 #include "tests/conformance/suite.h"
 
 #include "common/base/testing.h"
+#include "tests/conformance/block_program.h"
+#include "tests/conformance/checking_backend.h"
 #include "tests/conformance/random_program.h"
 #include "trainer/backend/reference/reference_backend.h"
 #include "trainer/models/builder.h"
@@ -8,6 +10,31 @@
 #include "trainer/ops/compile.h"
 
 namespace gradwire {
+
+namespace {
+
+void ForEachProgram(uint32_t programs, const std::function<void(const v1::Program&, Loss)>& check) {
+  const auto run = [&](const std::string& name, const v1::Program& program, Loss loss) {
+    SCOPED_TRACE(name);
+    EXPECT_NO_THROW(check(program, loss));
+  };
+  // One odd shape should not hide the others.
+  const testing::TestResult& result =
+      *testing::UnitTest::GetInstance()->current_test_info()->result();
+  for (uint32_t seed = 0; seed < programs && result.total_part_count() < 40; ++seed) {
+    const v1::Program program = SuiteProgram(seed);
+    run(absl::StrCat("seed ", seed), program, LossFor(seed, program));
+  }
+  run("the large program", LargeProgram(), Loss::kMse);
+  Notes notes;
+  run("lenet", Must(LoadModel("lenet", {}, notes)).program, Loss::kCrossEntropy);
+}
+
+}  // namespace
+
+v1::Program SuiteProgram(uint32_t seed) {
+  return seed % 8 == 7 ? BlockProgram(seed / 8) : RandomProgram(seed - seed / 8);
+}
 
 Loss LossFor(uint32_t seed, const v1::Program& program) {
   const Loss loss = static_cast<Loss>(seed % 3);
@@ -40,20 +67,26 @@ void ExpectConformance(const v1::Program& program, Loss loss, Backend& backend, 
   ExpectClose({actual.Predict()}, {expected.Predict()}, tolerance);
 }
 
-void ExpectConformance(Backend& backend) {
-  constexpr float kTolerance = 1e-5;
-  // One odd shape should not hide the others.
-  const testing::TestResult& result =
-      *testing::UnitTest::GetInstance()->current_test_info()->result();
-  for (uint32_t seed = 0; seed < kPrograms && result.total_part_count() < 40; ++seed) {
-    SCOPED_TRACE(seed);
-    const v1::Program program = RandomProgram(seed);
-    ExpectConformance(program, LossFor(seed, program), backend, kTolerance);
-  }
-  ExpectConformance(LargeProgram(), Loss::kMse, backend, kTolerance);
-  Notes notes;
-  ExpectConformance(Must(LoadModel("lenet", {}, notes)).program, Loss::kCrossEntropy, backend,
-                    kTolerance);
+void ExpectEachKernelConforms(const v1::Program& program, Loss loss, Backend& backend,
+                              DType precision, float tolerance) {
+  const auto checking = NewCheckingBackend(backend, tolerance);
+  Probe probe(program, *checking, {.loss = loss, .precision = precision});
+  probe.Choose(3);
+  probe.Train();
+  probe.Predict();
+}
+
+void ExpectConformance(Backend& backend, uint32_t programs) {
+  ForEachProgram(programs, [&](const v1::Program& program, Loss loss) {
+    ExpectConformance(program, loss, backend, kTolerance);
+  });
+}
+
+void ExpectEachKernelConforms(Backend& backend, DType precision, uint32_t programs,
+                              float tolerance) {
+  ForEachProgram(programs, [&](const v1::Program& program, Loss loss) {
+    ExpectEachKernelConforms(program, loss, backend, precision, tolerance);
+  });
 }
 
 }  // namespace gradwire

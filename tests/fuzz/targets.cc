@@ -109,7 +109,7 @@ absl::Status RunModel(const std::string& path) {
   const v1::Program& program = model.program;
   GW_ASSIGN_OR_RETURN(const Graph graph, Compile(program, {2}, Loss::kMse));
   int64_t floats = 0, taps = 1;
-  for (const Graph::Buffer& buffer : graph.buffers) floats += buffer.size;
+  for (const Graph::Buffer& buffer : graph.buffers) floats += buffer.floats();
   for (const v1::Node& node : program.nodes()) {
     for (const int64_t size :
          (node.has_max_pool() ? node.max_pool() : node.average_pool()).kernel()) {
@@ -132,7 +132,7 @@ absl::Status RunModel(const std::string& path) {
   for (IdLists& lists : batch.lists) lists = {{1, 2, 1}, {1, 2, 3}, {3, 3}};
   GW_RETURN_IF_ERROR(IdPreparer(program).Prepare(batch));
   GW_RETURN_IF_ERROR(executor->Forward(batch, Executor::kTrain).status());
-  GW_RETURN_IF_ERROR(executor->Backward([](int, const float*) {}));
+  GW_RETURN_IF_ERROR(executor->Backward([](int, const float*, size_t) {}));
   return executor->RowGradients().status();
 }
 

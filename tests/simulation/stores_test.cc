@@ -34,7 +34,7 @@ RecoveryOptions RecoveryOf(const char* test, uint64_t seed) {
 void ExpectLastCheckpoint(const Scenario& scenario, const RecoveryOptions& recovery) {
   if (!recovery.saves()) return;
   Tensors weights = scenario.StartingValues(1);
-  const auto store = NewLocalStore(ContentsOf(scenario, weights, recovery), 1);
+  const auto store = NewLocalStore(ContentsOf(scenario, weights, recovery), NewHostUpdater(1));
   ASSERT_OK(store->Start());
   EXPECT_TRUE(weights == scenario.versions.back());
   ExpectRows(scenario, 0, scenario.steps + 1, *store);
@@ -87,7 +87,8 @@ TEST(StoresTest, TheLocalStoreEqualsTheSequentialModel) {
     Tensors weights = scenario.StartingValues(0);
     const RecoveryOptions recovery = RecoveryOf("local", seed);
     const StoreContents contents = ContentsOf(scenario, weights, recovery);
-    Train(scenario, {*NewLocalStore(contents, 1 + seed % 3), contents, recovery}, weights);
+    Train(scenario, {*NewLocalStore(contents, NewHostUpdater(1 + seed % 3)), contents, recovery},
+          weights);
     ExpectLastCheckpoint(scenario, recovery);
   }
 }

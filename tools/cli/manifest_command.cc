@@ -113,8 +113,8 @@ struct ManifestFlags {
       GW_RETURN_IF_ERROR(
           Annotate(CheckCertificateName(cluster.access.certificate, "every pod"), "--tls_cert"));
     }
-    for (const std::string& path :
-         {cluster.job.save, cluster.job.metrics, cluster.job.tensorboard, cluster.job.trace}) {
+    for (const std::string& path : {cluster.job.save, cluster.job.metrics, cluster.job.tensorboard,
+                                    cluster.job.trace, cluster.job.profile}) {
       if (!path.empty() && !job.HasVolumeFor(path) &&
           !IsWithin(path, cluster.launch.checkpoint_dir))
         Log(absl::StrCat("warning: ", path, " lies in no volume, so it will be lost with its pod"));

@@ -141,7 +141,7 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(const ClientOpti
   if (!self->local_) {
     GW_ASSIGN_OR_RETURN(session.access, Access::Load(options.access));
   }
-  self->store_ = self->local_ ? NewLocalStore(contents, options.threads)
+  self->store_ = self->local_ ? NewLocalStore(contents, NewHostUpdater(options.threads))
                               : NewRemoteStore(std::move(session), contents, options.interruption);
   GW_RETURN_IF_ERROR(self->store_->Start());
   contents.rows.clear();

@@ -4,21 +4,25 @@
 
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
+#include "common/optimizer/updater.h"
 #include "common/tensor/host_memory.h"
 #include "trainer/ops/ops.h"
 
 namespace gradwire {
 
-// All in device memory, in the order that trainer/ops/ops.h gives. The output of a UnaryOp or a
-// BinaryOp may lie where an input of its size does; no others overlap.
+// All in device memory, in the order that trainer/ops/ops.h gives. An absent operand is null. An
+// output may lie where an input does if MayOverwrite allows it; no others overlap.
 struct KernelArgs {
   std::vector<const void*> inputs;
   std::vector<void*> outputs;
   // Keeps nothing between calls.
   float* scratch = nullptr;
   StepInfo step;
+  // What the kernel was prepared for.
+  const Signature* signature = nullptr;
 
   template <typename T = float>
   const T* in(size_t index) const {
@@ -40,25 +44,40 @@ class Kernel {
     size_t saved = 0;
   };
 
+  // What does the work, for a profile.
+  struct Implementation {
+    // A library's kernel, or empty for ours.
+    std::string name;
+    // It is a slow stand-in for a library's kernel.
+    bool fallback = false;
+  };
+
   virtual ~Kernel() = default;
   virtual Needs needs() const { return {}; }
+  virtual Implementation implementation() const { return {}; }
   // Adds work to the back end's stream.
   virtual void Run(const KernelArgs& args) = 0;
 };
 
 // A kernel that calls `run(op, args)`.
 template <typename T, typename Body>
-std::unique_ptr<Kernel> PlainKernel(const T& op, Body run, Kernel::Needs needs = {}) {
+std::unique_ptr<Kernel> PlainKernel(const T& op, Body run, Kernel::Needs needs = {},
+                                    Kernel::Implementation implementation = {}) {
   struct Plain : Kernel {
-    Plain(T op, Body run, Needs needs) : op(std::move(op)), run(std::move(run)), wanted(needs) {}
+    Plain(T op, Body run) : op(std::move(op)), run(std::move(run)) {}
     Needs needs() const override { return wanted; }
+    Implementation implementation() const override { return named; }
     void Run(const KernelArgs& args) override { run(op, args); }
 
     const T op;
     Body run;
-    const Needs wanted;
+    Needs wanted;
+    Implementation named;
   };
-  return std::make_unique<Plain>(op, std::move(run), needs);
+  auto kernel = std::make_unique<Plain>(op, std::move(run));
+  kernel->wanted = needs;
+  kernel->named = std::move(implementation);
+  return kernel;
 }
 
 // Used from one thread. Work on the stream runs in order, at any time until it is waited for,
@@ -73,7 +92,11 @@ class Backend {
   // Zeros in host memory that copies can use.
   virtual absl::StatusOr<Floats> AllocateStaging(size_t count) = 0;
 
-  virtual absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const Op& op) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const Op& op,
+                                                          const Signature& signature) = 0;
+  // An optimizer for device memory, whose work follows the stream's. It must not outlive the back
+  // end. `threads` is for one that runs on the host.
+  virtual std::unique_ptr<Updater> NewUpdater(int threads) = 0;
 
   // These add work to the stream.
   virtual void Upload(float* device, const float* staging, size_t count) = 0;
@@ -87,6 +110,9 @@ class Backend {
   // runs, perhaps on another thread, and must not call the back end.
   virtual void DownloadBehind(float* staging, const float* device, size_t count,
                               std::function<void()> done) = 0;
+
+  // The seconds that the device takes for what `work` adds to the stream. It waits for that.
+  virtual double Time(const std::function<void()>& work) = 0;
 
   // Each returns the first error of any work. Wait is for the stream, and Synchronize for the
   // copies beside it too.

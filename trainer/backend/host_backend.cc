@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "common/base/clock.h"
+#include "common/optimizer/host_updater.h"
+
 namespace gradwire {
 
 void HostBackend::Upload(float* device, const float* staging, size_t count) {
@@ -14,8 +17,16 @@ void HostBackend::Download(float* staging, const float* device, size_t count) {
 
 void HostBackend::DownloadBehind(float* staging, const float* device, size_t count,
                                  std::function<void()> done) {
-  if (staging != device) Download(staging, device, count);
+  Download(staging, device, count);
   done();
+}
+
+std::unique_ptr<Updater> HostBackend::NewUpdater(int threads) { return NewHostUpdater(threads); }
+
+double HostBackend::Time(const std::function<void()>& work) {
+  const double start = MonotonicSeconds();
+  work();
+  return MonotonicSeconds() - start;
 }
 
 }  // namespace gradwire

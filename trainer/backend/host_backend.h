@@ -18,6 +18,8 @@ class HostBackend : public Backend {
   void AwaitUploads() override {}
   void DownloadBehind(float* staging, const float* device, size_t count,
                       std::function<void()> done) override;
+  std::unique_ptr<Updater> NewUpdater(int threads) override;
+  double Time(const std::function<void()>& work) override;
   absl::Status Wait() override { return Synchronize(); }
   absl::Status Synchronize() override { return absl::OkStatus(); }
 };

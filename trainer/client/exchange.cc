@@ -59,23 +59,27 @@ Exchange::Message& Exchange::Add(uint32_t pserver, Messages& messages) const {
   return messages.back();
 }
 
-Exchange::Messages Exchange::Push(uint32_t index, const float* gradient) {
+Exchange::Messages Exchange::Push(uint32_t index, const float* gradient, size_t ready) {
   OpenStepIfComplete();
   Tensor& tensor = tensors_[index];
-  GW_CHECK(!Released(tensor));
-  if (std::exchange(tensor.gradient, gradient) == nullptr) {
-    --unsettled_;
-  } else {
+  GW_CHECK(step_ > first_step_ && !(commit_ && (tensor.absent || tensor.whole())));
+  if (tensor.whole()) {
+    ++unsettled_;
     ++tensor.revision;
+    tensor.pushed = 0;
     for (Shard& shard : shards_) {
       std::erase_if(shard.unsent, [&](uint32_t id) { return BlockOf(id).tensor() == index; });
     }
   }
-  for (uint32_t id = tensor.first_block; id < tensor.end_block; ++id) {
+  tensor.gradient = gradient;
+  for (uint32_t id = tensor.first_block + tensor.pushed; id < tensor.end_block;
+       ++id, ++tensor.pushed) {
+    if (BlockOf(id).offset() + BlockOf(id).size() > ready) break;
     Shard& shard = shards_[BlockOf(id).pserver()];
     shard.unsent.push_back(id);
     shard.unsent_bytes += BlockOf(id).size() * sizeof(float);
   }
+  unsettled_ -= tensor.whole();
   Messages messages;
   FlushPushes(messages);
   return messages;
@@ -107,7 +111,7 @@ Exchange::Messages Exchange::Commit(v1::Commit commit) {
   for (size_t i = 0; rests && i < tensors_.size(); ++i) commit.add_absent(i);
   for (const uint32_t index : commit.absent()) {
     Tensor& tensor = tensors_[index];
-    if (!std::exchange(tensor.absent, true) && tensor.gradient == nullptr) --unsettled_;
+    if (!std::exchange(tensor.absent, true) && !tensor.whole()) --unsettled_;
   }
   for (size_t i = 0; i < tensors_.size(); ++i) {
     if (tensors_[i].revision != 0) (*commit.mutable_revisions())[i] = tensors_[i].revision;
@@ -134,7 +138,7 @@ void Exchange::AddPushes(uint32_t pserver, const std::vector<uint32_t>& ids,
   Message* message = nullptr;
   for (const uint32_t id : ids) {
     const Tensor& tensor = tensors_[BlockOf(id).tensor()];
-    if (tensor.gradient == nullptr || tensor.absent) continue;
+    if (!tensor.HasPushed(id) || tensor.absent) continue;
     if (message == nullptr || message->payload.size() >= kMessageTargetBytes) {
       message = &Add(pserver, messages);
     }
@@ -145,15 +149,13 @@ void Exchange::AddPushes(uint32_t pserver, const std::vector<uint32_t>& ids,
   }
 }
 
-bool Exchange::Released(const Tensor& tensor) const {
-  return step_ == first_step_ || (commit_ && (tensor.absent || tensor.gradient != nullptr));
-}
-
 absl::Status Exchange::CheckExpected(uint32_t pserver, uint32_t id) const {
   if (id >= landed_.size() || BlockOf(id).pserver() != pserver) {
     return Invalid("block ", id, " is not its own");
   }
-  if (Released(tensors_[BlockOf(id).tensor()])) return absl::OkStatus();
+  const Tensor& tensor = tensors_[BlockOf(id).tensor()];
+  if (step_ == first_step_ || (commit_ && (tensor.absent || tensor.HasPushed(id))))
+    return absl::OkStatus();
   return Invalid("block ", id, " came before its gradient was sent");
 }
 

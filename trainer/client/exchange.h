@@ -30,7 +30,7 @@ class Exchange {
   void Begin(uint64_t version, bool present);
 
   // The first of these after a complete step opens the next.
-  Messages Push(uint32_t tensor, const float* gradient);
+  Messages Push(uint32_t tensor, const float* gradient, size_t ready);
   Messages PushRows(std::vector<Rows> gradients);
   Messages Commit(v1::Commit commit);
 
@@ -62,8 +62,13 @@ class Exchange {
     uint32_t end_block = 0;
     // In the open step.
     const float* gradient = nullptr;
+    // How many of its blocks, from the first on, have their gradient.
+    uint32_t pushed = 0;
     uint32_t revision = 0;
     bool absent = false;
+
+    bool HasPushed(uint32_t id) const { return id < first_block + pushed; }
+    bool whole() const { return gradient != nullptr && first_block + pushed == end_block; }
   };
 
   struct Shard {
@@ -83,8 +88,6 @@ class Exchange {
   void AddRowPush(uint32_t pserver, Messages& messages) const;
   void AddGlobalNorm(uint32_t pserver, Messages& messages) const;
   void FlushPushes(Messages& messages);
-  // Whether the trainer has let go of the tensor for this step.
-  bool Released(const Tensor& tensor) const;
   absl::Status CheckExpected(uint32_t pserver, uint32_t id) const;
 
   const v1::Plan plan_;
@@ -94,7 +97,7 @@ class Exchange {
   uint64_t first_step_ = 0;
   uint64_t step_ = 0;
   std::optional<v1::Commit> commit_;
-  // The tensors that have neither been pushed nor declared absent.
+  // The tensors that have neither been pushed whole nor declared absent.
   size_t unsettled_ = 0;
   std::optional<std::vector<Rows>> row_gradients_;
   std::vector<const v1::Block*> arrivals_;

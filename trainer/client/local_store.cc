@@ -7,7 +7,6 @@
 
 #include "common/base/fingerprint.h"
 #include "common/base/machine.h"
-#include "common/base/thread_pool.h"
 #include "common/optimizer/hyperparameters.h"
 #include "common/plan/limits.h"
 #include "common/plan/page.h"
@@ -24,13 +23,13 @@ uint64_t TableMemory(const v1::Plan& plan) {
 
 class LocalStore : public ParameterStore {
  public:
-  LocalStore(StoreContents contents, int threads)
+  LocalStore(StoreContents contents, std::unique_ptr<Updater> updater)
       : plan_(contents.plan),
+        updater_(std::move(updater)),
         origins_(contents.origins),
         tensors_(contents.tensors.size()),
         tables_(program_.tables(), TableMemory(contents.plan)),
-        rows_(std::move(contents.rows)),
-        pool_(threads - 1) {
+        rows_(std::move(contents.rows)) {
     for (size_t i = 0; i < tensors_.size(); ++i) tensors_[i].weights = contents.tensors[i];
     for (const v1::Block& block : program_.blocks()) tensors_[block.tensor()].size += block.size();
   }
@@ -51,7 +50,7 @@ class LocalStore : public ParameterStore {
   }
   Round round() override { return round_; }
   absl::Status AwaitTrouble(absl::Duration) override { return status_; }
-  void Push(uint32_t tensor, const float* gradient) override {
+  void PushPart(uint32_t tensor, const float* gradient, size_t) override {
     tensors_[tensor].gradient = gradient;
   }
   void PushRows(std::vector<Rows> gradients) override { rows_ = std::move(gradients); }
@@ -99,7 +98,9 @@ class LocalStore : public ParameterStore {
     page.set_updates(tensor.updates);
     page.set_zeros(values == nullptr);
     Payload payload;
-    if (values) payload.AppendCopy(AsBytes(absl::MakeSpan(values + page.offset(), page.size())));
+    if (values == nullptr) return payload;
+    GW_ASSIGN_OR_RETURN(const auto on_host, updater_->Read(values + page.offset(), page.size()));
+    payload.AppendCopy(AsBytes(on_host));
     return payload;
   }
 
@@ -113,12 +114,13 @@ class LocalStore : public ParameterStore {
     if (page.has_updates()) tensor.updates = page.updates();
     if (tensor.plane(page.plane()) == nullptr) {
       if (page.zeros()) return absl::OkStatus();
-      GW_ASSIGN_OR_RETURN(tensor.slots[page.plane() - 1], AllocateHost(tensor.size));
+      GW_ASSIGN_OR_RETURN(tensor.slots[page.plane() - 1], updater_->AllocateZeros(tensor.size));
     }
-    float* values = tensor.plane(page.plane()) + page.offset();
-    if (page.zeros()) std::fill_n(values, page.size(), 0.0f);
-    PayloadReader(payload).CopyTo(values, payload.size());
-    return absl::OkStatus();
+    return updater_->Write(tensor.plane(page.plane()) + page.offset(), page.size(),
+                           [&](float* values) {
+                             if (page.zeros()) std::fill_n(values, page.size(), 0.0f);
+                             PayloadReader(payload).CopyTo(values, payload.size());
+                           });
   }
 
   absl::StatusOr<v1::Answer> Claim(v1::Claim) override {
@@ -187,16 +189,21 @@ class LocalStore : public ParameterStore {
     return commit_.hyperparameters().average() && commit_.weight() > 0 ? 1 : commit_.weight();
   }
 
-  WeightedGradient GradientOf(const v1::Block& block) const {
-    return {tensors_[block.tensor()].gradient + block.offset(), Weight()};
+  // With no rule and no state yet.
+  Updater::Block UpdateOf(const v1::Block& block) const {
+    const Tensor& tensor = tensors_[block.tensor()];
+    float* weights = tensor.weights + block.offset();
+    return {nullptr,
+            {tensor.gradient + block.offset(), Weight()},
+            {weights, weights, {}, block.size()}};
   }
 
   absl::StatusOr<double> SumOfAllSquares(absl::Span<const MergedRows> rows) {
-    std::vector<double> sums(program_.blocks_size());
-    pool_.ParallelFor(sums.size(), [&](size_t i) {
-      const v1::Block& block = program_.blocks(i);
-      if (IsOptimized(block.tensor())) sums[i] = SumOfSquares({GradientOf(block)}, block.size());
-    });
+    std::vector<Updater::Block> blocks;
+    for (const v1::Block& block : program_.blocks()) {
+      if (IsOptimized(block.tensor())) blocks.push_back(UpdateOf(block));
+    }
+    GW_ASSIGN_OR_RETURN(std::vector<double> sums, updater_->SumsOfSquares(blocks));
     GW_ASSIGN_OR_RETURN(const std::vector<double> buckets, tables_.SumsOfSquares(rows, step_));
     sums.insert(sums.end(), buckets.begin(), buckets.end());
     return std::accumulate(sums.begin(), sums.end(), 0.0);
@@ -222,46 +229,45 @@ class LocalStore : public ParameterStore {
     std::vector<UpdateRule> rules(tensors_.size());
     for (size_t i = 0; i < tensors_.size(); ++i) {
       Tensor& tensor = tensors_[i];
-      if (!IsOptimized(i)) {
-        if (tensor.gradient != nullptr) std::copy_n(tensor.gradient, tensor.size, tensor.weights);
-        continue;
-      }
+      if (!IsOptimized(i)) continue;
       rules[i] = RuleFor(hyperparameters, program_.tensors(i).group(), ++tensor.updates, squares);
       for (size_t slot = 0; slot < rules[i].slots(); ++slot) {
         if (tensor.slots[slot]) continue;
-        GW_ASSIGN_OR_RETURN(tensor.slots[slot], AllocateHost(tensor.size));
+        GW_ASSIGN_OR_RETURN(tensor.slots[slot], updater_->AllocateZeros(tensor.size));
       }
     }
 
-    std::vector<char> spoiled(program_.blocks_size());
-    pool_.ParallelFor(spoiled.size(), [&](size_t i) {
-      const v1::Block& block = program_.blocks(i);
-      if (!IsOptimized(block.tensor())) return;
+    std::vector<Updater::Block> updates;
+    std::vector<uint32_t> owners;
+    for (const v1::Block& block : program_.blocks()) {
       const Tensor& tensor = tensors_[block.tensor()];
-      float* weights = tensor.weights + block.offset();
-      UpdateBuffers buffers{weights, weights, {}, block.size()};
-      const UpdateRule& rule = rules[block.tensor()];
-      for (size_t slot = 0; slot < rule.slots(); ++slot)
-        buffers.slots[slot] = tensor.slots[slot].get() + block.offset();
-      spoiled[i] = !ApplyUpdate(rule, {GradientOf(block)}, buffers);
-    });
-    const auto first = std::find(spoiled.begin(), spoiled.end(), true);
-    if (first == spoiled.end()) return absl::OkStatus();
-    const uint32_t index = program_.blocks(first - spoiled.begin()).tensor();
-    const bool finite = AllFinite({tensors_[index].gradient, tensors_[index].size});
+      if (tensor.gradient == nullptr) continue;
+      owners.push_back(block.tensor());
+      Updater::Block& update = updates.emplace_back(UpdateOf(block));
+      if (!IsOptimized(block.tensor())) continue;
+      update.rule = &rules[block.tensor()];
+      for (size_t slot = 0; slot < update.rule->slots(); ++slot)
+        update.buffers.slots[slot] = tensor.slots[slot].get() + block.offset();
+    }
+    GW_ASSIGN_OR_RETURN(const std::optional<size_t> spoiled, updater_->Apply(updates));
+    if (!spoiled) return absl::OkStatus();
+    const uint32_t index = owners[*spoiled];
+    GW_ASSIGN_OR_RETURN(const auto gradient,
+                        updater_->Read(tensors_[index].gradient, tensors_[index].size));
+    const bool finite = AllFinite(gradient);
     return NotFinite(program_.tensors(index).name(), step_,
                      finite ? std::nullopt : std::optional(0));
   }
 
   const v1::Plan plan_;
   const v1::TrainerProgram& program_ = plan_.trainer();
+  const std::unique_ptr<Updater> updater_;
   const std::shared_ptr<Origins> origins_;
   Round round_{RandomId()};
   std::vector<Tensor> tensors_;
   TableSet tables_;
   // The initial ones, and then each step's gradients.
   std::vector<Rows> rows_;
-  ThreadPool pool_;
   v1::Commit commit_;
   v1::Hyperparameters previous_;
   uint64_t step_ = 0;
@@ -274,8 +280,9 @@ class LocalStore : public ParameterStore {
 
 }  // namespace
 
-std::unique_ptr<ParameterStore> NewLocalStore(StoreContents contents, int threads) {
-  return std::make_unique<LocalStore>(std::move(contents), threads);
+std::unique_ptr<ParameterStore> NewLocalStore(StoreContents contents,
+                                              std::unique_ptr<Updater> updater) {
+  return std::make_unique<LocalStore>(std::move(contents), std::move(updater));
 }
 
 }  // namespace gradwire

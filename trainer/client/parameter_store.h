@@ -50,7 +50,7 @@ inline uint64_t StepsNeededFor(uint64_t step, uint64_t staleness) {
 // it when it was made, one array for each tensor of the plan.
 //
 // A step is one Commit, a Push for each tensor that is not absent, and a PushRows if the commit
-// says so, in any order, and then AwaitStep. Once a tensor has both its Push and the Commit, it may
+// says so, in any order, and then AwaitStep. Once a block has both its Push and the Commit, it may
 // be overwritten at any moment until AwaitStep returns. After an error every call that returns a
 // status fails.
 class ParameterStore {
@@ -70,7 +70,10 @@ class ParameterStore {
 
   // `gradient` is not copied, and must stay as it is until AwaitStep returns. Before the Commit, a
   // second Push replaces the first. It may be called from another thread.
-  virtual void Push(uint32_t tensor, const float* gradient) = 0;
+  void Push(uint32_t tensor, const float* gradient) { PushPart(tensor, gradient, SIZE_MAX); }
+  // A Push in parts, for a gradient that is still coming from a GPU. Its first `ready` elements are
+  // there, and the blocks among them leave. The tensor has its Push once they are all ready.
+  virtual void PushPart(uint32_t tensor, const float* gradient, size_t ready) = 0;
   // In order of table. They must stay as they are until AwaitStep returns.
   virtual void PushRows(std::vector<Rows> gradients) = 0;
   // The store fills in the revisions.

@@ -51,8 +51,8 @@ class RemoteStore : public ParameterStore {
     }
   }
 
-  void Push(uint32_t tensor, const float* gradient) override {
-    Post([=, this](absl::Time now) { return session_.Push(now, tensor, gradient); });
+  void PushPart(uint32_t tensor, const float* gradient, size_t ready) override {
+    Post([=, this](absl::Time now) { return session_.Push(now, tensor, gradient, ready); });
   }
 
   void PushRows(std::vector<Rows> gradients) override {

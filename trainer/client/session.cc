@@ -301,9 +301,10 @@ void Session::Retire(uint32_t index) {
   }
 }
 
-Session::Effects Session::Push(absl::Time now, uint32_t tensor, const float* gradient) {
+Session::Effects Session::Push(absl::Time now, uint32_t tensor, const float* gradient,
+                               size_t ready) {
   now_ = now;
-  if (!outcome_) SendOnStarted(exchange_.Push(tensor, gradient));
+  if (!outcome_) SendOnStarted(exchange_.Push(tensor, gradient, ready));
   return Flush();
 }
 

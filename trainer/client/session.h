@@ -87,7 +87,7 @@ class Session {
   Effects Closed(absl::Time now, uint32_t link, const absl::Status& status);
 
   // As in ParameterStore. A step may begin, or the job finish, when `idle()`.
-  Effects Push(absl::Time now, uint32_t tensor, const float* gradient);
+  Effects Push(absl::Time now, uint32_t tensor, const float* gradient, size_t ready = SIZE_MAX);
   Effects PushRows(absl::Time now, std::vector<Rows> gradients);
   Effects Commit(absl::Time now, v1::Commit commit);
   Effects Ask(absl::Time now, Question question);

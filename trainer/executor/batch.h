@@ -30,6 +30,10 @@ struct Batch {
   // One for each of the program's inputs, as floats or ids, and the labels as LossOp takes them.
   std::vector<Floats> inputs;
   Floats labels;
+  // The inputs and then the labels on a device with its own memory, and whether they are on their
+  // way there. Whoever changes the samples clears the flag.
+  std::vector<Floats> on_device;
+  bool preloaded = false;
   // One for each input too, which only a list uses.
   std::vector<IdLists> lists;
   // Each sample's row in the data, for errors.

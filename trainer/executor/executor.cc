@@ -3,12 +3,16 @@
 #include <cstring>
 #include <numeric>
 
+#include "trainer/executor/profile.h"
 #include "trainer/ops/compile.h"
 
 namespace gradwire {
 namespace {
 
 using Buffer = Graph::Buffer;
+
+// A gradient comes down from a device in pieces of a default block, each of which can then leave.
+constexpr size_t kPieceFloats = (1 << 20) / sizeof(float);
 
 absl::Span<double> AsDoubles(float* data, size_t floats) {
   return {reinterpret_cast<double*>(data), floats / 2};
@@ -23,10 +27,12 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(v1::Program program, 
   return executor;
 }
 
-absl::StatusOr<Executor::Mirror> Executor::AllocateMirror(size_t size, absl::string_view what) {
+absl::StatusOr<Executor::Mirror> Executor::AllocateMirror(size_t size, absl::string_view what,
+                                                          bool on_host) {
   const absl::StatusOr<Floats> device = backend_.Allocate(size);
-  const absl::StatusOr<Floats> host =
-      backend_.shares_host_memory() || !device.ok() ? device : backend_.AllocateStaging(size);
+  const absl::StatusOr<Floats> host = backend_.shares_host_memory() || !device.ok() ? device
+                                      : on_host ? backend_.AllocateStaging(size)
+                                                : Floats();
   if (!host.ok()) return Annotate(host.status(), what);
   return Mirror{*host, *device, size};
 }
@@ -34,31 +40,44 @@ absl::StatusOr<Executor::Mirror> Executor::AllocateMirror(size_t size, absl::str
 absl::Status Executor::AllocateTensors() {
   GW_ASSIGN_OR_RETURN(const Graph graph, Compile(program_, {options_.max_rows}));
   for (const Buffer& buffer : graph.buffers) {
-    if (buffer.kind == Buffer::kInput) feeds_.push_back({.size = size_t(buffer.size)});
+    if (buffer.kind == Buffer::kInput)
+      sample_floats_.push_back(buffer.floats() / options_.max_rows);
     if (buffer.kind != Buffer::kParameter) continue;
     GW_ASSIGN_OR_RETURN(parameters_.emplace_back(),
-                        AllocateMirror(buffer.size, program_.parameters(buffer.index).name()));
+                        AllocateMirror(buffer.floats(), program_.parameters(buffer.index).name()));
   }
   contributions_.resize(parameters_.size());
-  const int64_t label_size =
-      options_.loss == Loss::kCrossEntropy ? 2 : ElementCount(graph.output_shape);
-  feeds_.push_back({.size = size_t(options_.max_rows * label_size)});
-  for (Mirror& feed : feeds_) {
-    if (backend_.shares_host_memory()) break;
-    GW_ASSIGN_OR_RETURN(feed.device, backend_.Allocate(feed.size));
-  }
+  sample_floats_.push_back(options_.loss == Loss::kCrossEntropy
+                               ? Contents(1, DType::kInt64).floats()
+                               : ElementCount(graph.output_shape));
   return absl::OkStatus();
 }
 
 absl::StatusOr<Batch> Executor::NewBatch() {
   Batch batch;
-  for (const Mirror& feed : feeds_) {
-    absl::StatusOr<Floats> memory = backend_.AllocateStaging(feed.size);
-    if (!memory.ok()) return Annotate(memory.status(), "a batch");
-    (&feed == &feeds_.back() ? batch.labels : batch.inputs.emplace_back()) = *std::move(memory);
+  for (const size_t floats : sample_floats_) {
+    GW_ASSIGN_OR_RETURN(const Mirror mirror, AllocateMirror(floats * options_.max_rows, "a batch"));
+    batch.inputs.push_back(mirror.host);
+    batch.on_device.push_back(mirror.device);
   }
+  batch.labels = batch.inputs.back();
+  batch.inputs.pop_back();
   batch.lists.resize(batch.inputs.size());
   return batch;
+}
+
+void Executor::UploadSamples(const Batch& batch,
+                             void (Backend::*upload)(float*, const float*, size_t)) {
+  if (backend_.shares_host_memory() || batch.preloaded || batch.step.rows == 0) return;
+  for (size_t i = 0; i < sample_floats_.size(); ++i) {
+    const Floats& host = i < batch.inputs.size() ? batch.inputs[i] : batch.labels;
+    (backend_.*upload)(batch.on_device[i].get(), host.get(), sample_floats_[i] * batch.step.rows);
+  }
+}
+
+void Executor::Preload(Batch& batch) {
+  UploadSamples(batch, &Backend::UploadAhead);
+  batch.preloaded = true;
 }
 
 void Executor::Upload(const Mirror& mirror, size_t offset, size_t count) {
@@ -74,10 +93,17 @@ void Executor::ParameterChanged(int index, size_t offset, size_t count) {
   Upload(parameters_[index], offset, count);
 }
 
+absl::Status Executor::DownloadParameters() {
+  for (const Mirror& parameter : parameters_)
+    backend_.Download(parameter.host.get(), parameter.device.get(), parameter.size);
+  return backend_.Wait();
+}
+
 absl::StatusOr<Executor::Prepared> Executor::Prepare(Pass pass, int64_t rows) {
-  GW_ASSIGN_OR_RETURN(Graph graph,
-                      Compile(program_, {rows, pass == kTrain, options_.all_reduce != nullptr},
-                              pass == kPredict ? std::nullopt : std::optional(options_.loss)));
+  GW_ASSIGN_OR_RETURN(
+      Graph graph,
+      Compile(program_, {rows, pass == kTrain, options_.all_reduce != nullptr, options_.precision},
+              pass == kPredict ? std::nullopt : std::optional(options_.loss)));
   const std::string what = absl::StrCat("a batch of ", rows);
   Prepared prepared;
   GW_ASSIGN_OR_RETURN(prepared.schedule, MakeSchedule(std::move(graph), backend_));
@@ -85,10 +111,11 @@ absl::StatusOr<Executor::Prepared> Executor::Prepare(Pass pass, int64_t rows) {
   for (size_t i = 0; i < buffers.size(); ++i) {
     const Buffer& buffer = buffers[i];
     if (buffer.kind == Buffer::kConstant || buffer.kind == Buffer::kFromHost) {
-      GW_ASSIGN_OR_RETURN(prepared.mirrors[i], AllocateMirror(buffer.size, what));
-    } else if (buffer.kind == Buffer::kContribution && !contributions_[buffer.index].host) {
+      GW_ASSIGN_OR_RETURN(prepared.mirrors[i], AllocateMirror(buffer.floats(), what));
+    } else if (buffer.kind == Buffer::kContribution && !contributions_[buffer.index].device) {
       GW_ASSIGN_OR_RETURN(contributions_[buffer.index],
-                          AllocateMirror(buffer.size, program_.parameters(buffer.index).name()));
+                          AllocateMirror(buffer.floats(), program_.parameters(buffer.index).name(),
+                                         !options_.updates_on_device));
     }
   }
   if (prepared.schedule.arena_size > arena_size_) {
@@ -116,13 +143,14 @@ float* Executor::OnHost(int index) const {
 
 float* Executor::OnDevice(int index) const {
   const Buffer& buffer = graph().buffers[index];
+  if (buffer.count == 0) return nullptr;
   switch (buffer.kind) {
     case Buffer::kTemporary:
       return arena_.get() + prepared_->schedule.offsets[index];
     case Buffer::kInput:
+      return batch_->on_device[buffer.index].get();
     case Buffer::kLabels:
-      if (backend_.shares_host_memory()) return OnHost(index);
-      return (buffer.kind == Buffer::kInput ? feeds_[buffer.index] : feeds_.back()).device.get();
+      return batch_->on_device.back().get();
     case Buffer::kParameter:
       return parameters_[buffer.index].device.get();
     case Buffer::kContribution:
@@ -134,7 +162,8 @@ float* Executor::OnDevice(int index) const {
   return prepared_->mirrors.at(index).device.get();
 }
 
-absl::Status Executor::Feed(Pass pass) {
+absl::Status Executor::Feed() {
+  UploadSamples(*batch_, &Backend::Upload);
   for (const Graph::IdInstruction& instruction : graph().id_instructions) {
     args_.inputs.clear();
     for (const int input : instruction.inputs) args_.inputs.push_back(OnHost(input));
@@ -142,22 +171,19 @@ absl::Status Executor::Feed(Pass pass) {
       return batch_->Explain(*error, instruction.node);
     }
   }
-  GW_RETURN_IF_ERROR(embeddings_.Read(graph(), *batch_, pass == kTrain, options_.read_rows));
+  GW_RETURN_IF_ERROR(embeddings_.Read(graph(), *batch_, pass_ == kTrain, options_.read_rows));
   for (size_t i = 0; i < graph().lookups.size(); ++i) {
     embeddings_.Pool(i, OnHost(graph().lookups[i].output));
   }
-  for (size_t i = 0; i < graph().buffers.size() && !backend_.shares_host_memory(); ++i) {
-    const Buffer& buffer = graph().buffers[i];
-    if (buffer.kind == Buffer::kInput || buffer.kind == Buffer::kLabels ||
-        buffer.kind == Buffer::kFromHost) {
-      backend_.Upload(OnDevice(i), OnHost(i), buffer.size);
-    }
+  for (const auto& [index, mirror] : prepared_->mirrors) {
+    if (graph().buffers[index].kind == Buffer::kFromHost && mirror.device != mirror.host)
+      backend_.Upload(mirror.device.get(), mirror.host.get(), mirror.size);
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<float*> Executor::Fetch(int buffer, Mirror& staging) {
-  const size_t size = graph().buffers[buffer].size;
+  const size_t size = graph().buffers[buffer].floats();
   float* data = OnDevice(buffer);
   if (!backend_.shares_host_memory() || batch_->step.rows == 0) {
     if (staging.size < size) {
@@ -175,7 +201,7 @@ absl::StatusOr<float*> Executor::Fetch(int buffer, Mirror& staging) {
 }
 
 absl::Status Executor::AllReduce(int buffer) {
-  const size_t size = graph().buffers[buffer].size;
+  const size_t size = graph().buffers[buffer].floats();
   GW_ASSIGN_OR_RETURN(float* sums, Fetch(buffer, sums_));
   GW_RETURN_IF_ERROR(options_.all_reduce(AsDoubles(sums, size)));
   if (sums != OnDevice(buffer)) backend_.Upload(OnDevice(buffer), sums, size);
@@ -184,14 +210,19 @@ absl::Status Executor::AllReduce(int buffer) {
 
 absl::Status Executor::Run(size_t index) {
   const Graph::Instruction& instruction = graph().instructions[index];
-  const Schedule::Step& step = prepared_->schedule.steps[index];
+  Schedule::Step& step = prepared_->schedule.steps[index];
   if (batch_->step.rows > 0) {
     args_.inputs.clear();
     args_.outputs.clear();
     for (const int input : instruction.inputs) args_.inputs.push_back(OnDevice(input));
     for (const int output : instruction.outputs) args_.outputs.push_back(OnDevice(output));
     args_.scratch = arena_.get() + step.scratch;
-    step.kernel->Run(args_);
+    args_.signature = &step.signature;
+    if (options_.profile && pass_ == kTrain) {
+      step.timing.Add(backend_.Time([&] { step.kernel->Run(args_); }));
+    } else {
+      step.kernel->Run(args_);
+    }
   }
   return instruction.all_reduce ? AllReduce(instruction.outputs[0]) : absl::OkStatus();
 }
@@ -219,8 +250,9 @@ absl::StatusOr<Executor::Result> Executor::Forward(const Batch& batch, Pass pass
   prepared_ = &all_prepared_.at(key);
   batch_ = &batch;
   args_.step = batch.step;
-  if (rows > 0) GW_RETURN_IF_ERROR(Feed(pass));
+  pass_ = pass;
   backend_.AwaitUploads();
+  if (rows > 0) GW_RETURN_IF_ERROR(Feed());
   for (size_t i = 0; i < graph().forward_count; ++i) {
     if (before_use) GW_RETURN_IF_ERROR(AwaitInputs(i, before_use));
     GW_RETURN_IF_ERROR(Run(i));
@@ -234,7 +266,7 @@ absl::StatusOr<Executor::Result> Executor::Forward(const Batch& batch, Pass pass
   }
   if (pass != kTrain) {
     GW_ASSIGN_OR_RETURN(const float* data, Fetch(graph().output, output_));
-    result.output = {data, size_t(graph().buffers[graph().output].size)};
+    result.output = {data, graph().buffers[graph().output].floats()};
   }
   return result;
 }
@@ -243,20 +275,29 @@ bool Executor::Contributes(int parameter) const {
   return batch_->step.rows > 0 && graph().contributions[parameter] != Graph::kNone;
 }
 
+void Executor::HandOver(int parameter, const OnContribution& on_contribution) {
+  const Mirror& given = contributions_[parameter];
+  if (options_.updates_on_device || backend_.shares_host_memory())
+    return on_contribution(parameter, given.device.get(), given.size);
+  for (size_t first = 0; first < given.size; first += kPieceFloats) {
+    const size_t ready = std::min(first + kPieceFloats, given.size);
+    backend_.DownloadBehind(given.host.get() + first, given.device.get() + first, ready - first,
+                            [&on_contribution, parameter, host = given.host.get(), ready] {
+                              on_contribution(parameter, host, ready);
+                            });
+  }
+}
+
 absl::Status Executor::Backward(const OnContribution& on_contribution) {
   absl::Status status;
   // From the loss on, after which the statistics are finished.
   for (size_t i = graph().forward_count - 1; i < graph().instructions.size() && status.ok(); ++i) {
     if (i >= graph().forward_count) status = Run(i);
     for (const int index : prepared_->schedule.steps[i].finished_parameters) {
-      if (!status.ok() || !Contributes(index)) break;
-      const Mirror& given = contributions_[index];
-      backend_.DownloadBehind(
-          given.host.get(), given.device.get(), given.size,
-          [&on_contribution, index, host = given.host.get()] { on_contribution(index, host); });
+      if (status.ok() && Contributes(index)) HandOver(index, on_contribution);
     }
   }
-  status.Update(backend_.Synchronize());
+  if (!options_.updates_on_device) status.Update(backend_.Synchronize());
   return status;
 }
 
@@ -269,6 +310,12 @@ absl::StatusOr<std::vector<Rows>> Executor::RowGradients() {
     embeddings_.AddGradient(i, gradient);
   }
   return embeddings_.Gradients();
+}
+
+std::string Executor::Profile() const {
+  std::string lines;
+  for (const auto& [key, prepared] : all_prepared_) lines += FormatProfile(prepared.schedule);
+  return lines;
 }
 
 }  // namespace gradwire

@@ -20,10 +20,17 @@ struct ExecutorOptions {
   std::function<absl::Status(absl::Span<double>)> all_reduce;
   // Needed if the program has tables.
   ReadRows read_rows;
+  // Of activations and of products' inputs: float32 or bf16.
+  DType precision = DType::kFloat32;
+  // The weights are updated where the device has them, so no gradient comes down to the host.
+  bool updates_on_device = false;
+  // Waits for each kernel of a training pass, and times it.
+  bool profile = false;
 };
 
-// Runs a program on a back end. Every span and pointer here is host memory. The first pass of each
-// kind at each batch size prepares its kernels; later ones allocate no tensor.
+// Runs a program on a back end. Spans and pointers are host memory unless a comment says otherwise.
+// The first pass of each kind at each batch size prepares its kernels; later ones allocate no
+// tensor.
 class Executor {
  public:
   enum Pass { kTrain, kEvaluate, kPredict };
@@ -53,8 +60,15 @@ class Executor {
   // Or until this does.
   absl::Status AwaitParameters() { return backend_.Synchronize(); }
 
+  // For `updates_on_device`: where the device has a parameter, and a copy of them all to the host.
+  float* parameter_on_device(int index) const { return parameters_[index].device.get(); }
+  absl::Status DownloadParameters();
+
   // With room for `max_rows` samples.
   absl::StatusOr<Batch> NewBatch();
+
+  // Starts the next pass's samples on their way to the device, beside the work that is under way.
+  void Preload(Batch& batch);
 
   // `batch` has been through an IdPreparer, and must stay as it is until the next pass. For kTrain
   // it may have no samples, and then the two passes only take part in the all-reduces.
@@ -66,12 +80,17 @@ class Executor {
 
   // These follow a Forward for kTrain. The others are frozen, unused or without samples.
   bool Contributes(int parameter) const;
-  // Calls `on_contribution`, perhaps on another thread, as soon as a parameter's gradient or new
-  // value is complete and the parameter is read no more. It stays valid until the next kTrain.
-  using OnContribution = std::function<void(int parameter, const float* values)>;
+  // Calls `on_contribution`, perhaps on another thread, once a parameter is read no more, and then
+  // again as more of its gradient or new value reaches the host. The first `ready` values are
+  // there, and stay valid until the next kTrain. With `updates_on_device` the values are device
+  // memory, for later work on the stream, and Backward waits for nothing.
+  using OnContribution = std::function<void(int parameter, const float* values, size_t ready)>;
   absl::Status Backward(const OnContribution& on_contribution);
   // After Backward, and valid until the next pass.
   absl::StatusOr<std::vector<Rows>> RowGradients();
+
+  // With `profile`: the times of the training passes' kernels, as JSON Lines.
+  std::string Profile() const;
 
  private:
   // A tensor on the host and on the device: the same memory, if the back end allows.
@@ -95,11 +114,12 @@ class Executor {
         options_(std::move(options)),
         embeddings_(program_) {}
   absl::Status AllocateTensors();
-  absl::StatusOr<Mirror> AllocateMirror(size_t size, absl::string_view what);
+  absl::StatusOr<Mirror> AllocateMirror(size_t size, absl::string_view what, bool on_host = true);
   void Upload(const Mirror& mirror, size_t offset, size_t count);
   absl::StatusOr<Prepared> Prepare(Pass pass, int64_t rows);
   const Graph& graph() const { return prepared_->schedule.graph; }
-  absl::Status Feed(Pass pass);
+  absl::Status Feed();
+  void UploadSamples(const Batch& batch, void (Backend::*upload)(float*, const float*, size_t));
   float* OnHost(int buffer) const;
   float* OnDevice(int buffer) const;
   // A buffer on the host: in place, or downloaded into `staging`. It waits for the stream.
@@ -107,13 +127,14 @@ class Executor {
   absl::Status Run(size_t index);
   absl::Status AwaitInputs(size_t index, const BeforeUse& before_use);
   absl::Status AllReduce(int buffer);
+  void HandOver(int parameter, const OnContribution& on_contribution);
 
   const v1::Program program_;
   Backend& backend_;
   const ExecutorOptions options_;
   std::vector<Mirror> parameters_, contributions_;
-  // The inputs, then the labels. They are null if the device reads the batch where it lies.
-  std::vector<Mirror> feeds_;
+  // The floats of one sample, in each input and then in the labels.
+  std::vector<size_t> sample_floats_;
   Mirror output_, sums_, lookup_gradient_;
   Embeddings embeddings_;
 
@@ -123,7 +144,8 @@ class Executor {
   size_t arena_size_ = 0;
 
   // Of the pass under way.
-  const Prepared* prepared_ = nullptr;
+  Pass pass_ = kTrain;
+  Prepared* prepared_ = nullptr;
   const Batch* batch_ = nullptr;
   KernelArgs args_;
 };

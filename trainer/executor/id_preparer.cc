@@ -16,7 +16,7 @@ absl::Span<const uint64_t> IdsOf(const Graph& graph, const Graph::Lookup& lookup
                                  const Batch& batch) {
   const Graph::Buffer& buffer = graph.buffers[lookup.ids];
   if (lookup.list) return batch.lists[buffer.index].ids;
-  return {static_cast<const uint64_t*>(DataOf(buffer, batch)), size_t(buffer.size / 2)};
+  return {static_cast<const uint64_t*>(DataOf(buffer, batch)), size_t(buffer.count)};
 }
 
 void KeepWhatLookupsNeed(Graph& graph) {
@@ -35,7 +35,7 @@ absl::Status IdPreparer::ComputeIds(Graph& graph, const Batch& batch) {
     for (const int input : instruction.inputs)
       inputs.push_back(DataOf(graph.buffers[input], batch));
     Graph::Buffer& output = graph.buffers[instruction.output];
-    output.words.resize(output.size / 2);
+    output.words.resize(output.count);
     if (const auto error = RunIdOp(instruction.op, inputs, output.words.data())) {
       return batch.Explain(*error, instruction.node);
     }

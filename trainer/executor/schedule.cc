@@ -57,15 +57,16 @@ std::vector<size_t> LastUses(const Graph& graph) {
   return last;
 }
 
-// An input that an elementwise instruction can overwrite, which saves memory traffic.
-int Overwritable(const Graph& graph, size_t index, const std::vector<size_t>& last_uses) {
+// An input whose place an instruction's output can take, which saves memory traffic.
+int Overwritable(const Graph& graph, size_t index, size_t output,
+                 const std::vector<size_t>& last_uses) {
   const Graph::Instruction& instruction = graph.instructions[index];
-  const bool binary = std::holds_alternative<BinaryOp>(instruction.op);
-  if (!binary && !std::holds_alternative<UnaryOp>(instruction.op)) return Graph::kNone;
-  for (size_t i = 0; i < (binary ? 2 : 1); ++i) {
+  const Buffer& written = graph.buffers[instruction.outputs[output]];
+  for (size_t i = 0; i < instruction.inputs.size(); ++i) {
     const int input = instruction.inputs[i];
-    if (graph.buffers[input].kind == Buffer::kTemporary && last_uses[input] == index &&
-        graph.buffers[input].size == graph.buffers[instruction.outputs[0]].size) {
+    const Buffer& read = graph.buffers[input];
+    if (MayOverwrite(instruction.op, output, i) && read.kind == Buffer::kTemporary &&
+        last_uses[input] == index && read.count == written.count && read.type == written.type) {
       return input;
     }
   }
@@ -81,11 +82,15 @@ void LayOut(Schedule& schedule, const std::vector<size_t>& last_uses) {
   }
   std::vector<size_t> lease_of(graph.buffers.size());
   for (size_t i = 0; i < graph.instructions.size(); ++i) {
-    for (const int output : graph.instructions[i].outputs) {
-      if (graph.buffers[output].kind != Buffer::kTemporary) continue;
-      const int input = Overwritable(graph, i, last_uses);
+    const std::vector<int>& outputs = graph.instructions[i].outputs;
+    for (size_t place = 0; place < outputs.size(); ++place) {
+      const int output = outputs[place];
+      if (graph.buffers[output].kind != Buffer::kTemporary || graph.buffers[output].count == 0)
+        continue;
+      const int input = Overwritable(graph, i, place, last_uses);
       lease_of[output] = input == Graph::kNone ? leases.size() : lease_of[input];
-      if (input == Graph::kNone) leases.push_back({AlignedCount(graph.buffers[output].size), i});
+      if (input == Graph::kNone)
+        leases.push_back({AlignedCount(graph.buffers[output].floats()), i});
       leases[lease_of[output]].last = last_uses[output];
     }
   }
@@ -113,12 +118,13 @@ void MarkFinished(Schedule& schedule, const std::vector<size_t>& last_uses) {
 absl::StatusOr<Schedule> MakeSchedule(Graph graph, Backend& backend) {
   Schedule schedule{std::move(graph)};
   for (const Graph::Instruction& instruction : schedule.graph.instructions) {
-    absl::StatusOr<std::unique_ptr<Kernel>> kernel = backend.Prepare(instruction.op);
+    absl::StatusOr<std::unique_ptr<Kernel>> kernel =
+        backend.Prepare(instruction.op, schedule.graph.SignatureOf(instruction));
     if (!kernel.ok()) return Annotate(kernel.status(), "node '" + instruction.node + "'");
     if (std::holds_alternative<MaxPoolOp>(instruction.op) && instruction.outputs.size() == 2) {
-      schedule.graph.buffers[instruction.outputs[1]].size = (*kernel)->needs().saved;
+      schedule.graph.buffers[instruction.outputs[1]].count = (*kernel)->needs().saved;
     }
-    schedule.steps.push_back({*std::move(kernel)});
+    schedule.steps.push_back({*std::move(kernel), schedule.graph.SignatureOf(instruction)});
   }
   const std::vector<size_t> last_uses = LastUses(schedule.graph);
   LayOut(schedule, last_uses);

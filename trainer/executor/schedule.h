@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
@@ -11,11 +12,22 @@ namespace gradwire {
 // A graph's kernels, and where its temporary buffers lie in one arena. Buffers that are never alive
 // at the same time share their place. It holds no memory, and counts in floats.
 struct Schedule {
+  // Of a kernel's calls. The first is slower than the rest, and counts only while it is alone.
+  struct Timing {
+    void Add(double more) { seconds = ++calls <= 2 ? more : seconds + more; }
+    double mean() const { return seconds / std::max<int64_t>(1, calls - 1); }
+
+    int64_t calls = 0;
+    double seconds = 0;
+  };
+
   struct Step {
     std::unique_ptr<Kernel> kernel;
+    Signature signature;
     size_t scratch = 0;
     // After it these have their whole contribution, and are read no more.
     std::vector<int> finished_parameters;
+    Timing timing;
   };
 
   Graph graph;

@@ -17,15 +17,16 @@ absl::StatusOr<std::unique_ptr<BatchLoader>> BatchLoader::Create(Executor& execu
 
 void BatchLoader::Prefetch() {
   GW_CHECK(!loaded_.valid());
-  const auto done = std::make_shared<std::promise<absl::StatusOr<const Batch*>>>();
+  const auto done = std::make_shared<std::promise<absl::StatusOr<Batch*>>>();
   loaded_ = done->get_future();
   thread_.Schedule([this, done] { done->set_value(Load()); });
 }
 
-absl::StatusOr<const Batch*> BatchLoader::Load() {
+absl::StatusOr<Batch*> BatchLoader::Load() {
   Batch& batch = batches_[count_ % 2];
   GW_ASSIGN_OR_RETURN(const bool any, choose_(count_++, batch));
   if (!any) return nullptr;
+  batch.preloaded = false;
   std::vector<void*> inputs;
   inputs.reserve(batch.inputs.size());
   for (const Floats& input : batch.inputs) inputs.push_back(input.get());
@@ -41,7 +42,13 @@ absl::StatusOr<const Batch*> BatchLoader::Load() {
 }
 
 absl::StatusOr<const Batch*> BatchLoader::Next() {
-  return loaded_.valid() ? loaded_.get() : Load();
+  return loaded_.valid() ? std::exchange(loaded_, {}).get() : Load();
+}
+
+Batch* BatchLoader::Peek() const {
+  const bool ready =
+      loaded_.valid() && loaded_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  return ready ? loaded_.get().value_or(nullptr) : nullptr;
 }
 
 }  // namespace gradwire

@@ -28,7 +28,9 @@ class BatchLoader {
   absl::StatusOr<const Batch*> Next();
   // Begins on the next one. Without this, Next does the work itself.
   void Prefetch();
-  // Waits for that to end.
+  // What Next will return, if that is a batch and is ready.
+  Batch* Peek() const;
+  // Waits until Prefetch has done its work.
   void Settle() const {
     if (loaded_.valid()) loaded_.wait();
   }
@@ -47,7 +49,7 @@ class BatchLoader {
         choose_(std::move(choose)),
         read_ahead_(std::move(read_ahead)),
         preparer_(program) {}
-  absl::StatusOr<const Batch*> Load();
+  absl::StatusOr<Batch*> Load();
 
   const v1::Program& program_;
   const SampleSpec& spec_;
@@ -57,7 +59,7 @@ class BatchLoader {
   IdPreparer preparer_;
   Batch batches_[2];
   int64_t count_ = 0;
-  std::future<absl::StatusOr<const Batch*>> loaded_;
+  std::shared_future<absl::StatusOr<Batch*>> loaded_;
   // Last, so that it has stopped before the rest is gone.
   ThreadPool thread_{1};
 };

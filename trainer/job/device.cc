@@ -31,17 +31,23 @@ absl::Status ValidateDevice(const JobOptions& o) {
 absl::StatusOr<OpenedDevice> OpenDevice(const JobOptions& o, int local_rank) {
   if (o.backend == "reference")
     return OpenedDevice{NewReferenceBackend(), "cpu, for --backend=reference"};
+  const bool bf16 = o.precision == "bf16";
   std::string name = "cpu";
   if (o.device != "cpu") {
     absl::StatusOr<OpenedDevice> gpu = OpenCudaPlugin(
         o.cuda_plugin,
-        {GpuOf(o.device), local_rank, o.gpu_memory_fraction, o.deterministic, o.tf32});
+        {GpuOf(o.device), local_rank, o.gpu_memory_fraction, o.deterministic, o.tf32, bf16});
     if (gpu.ok() && o.device == "auto") gpu->name += ", since it is usable";
     if (gpu.ok()) return gpu;
     // A GPU that is there but full must not turn one trainer of a job into a slow one.
     if (o.device != "auto" || !absl::IsFailedPrecondition(gpu.status()))
       return Annotate(gpu.status(), "--device=" + o.device);
     absl::StrAppend(&name, ", since ", gpu.status().message());
+  }
+  if (bf16 && !CpuMultipliesBFloat16()) {
+    name +=
+        "; the processor has no bf16 instructions, so values are rounded to bf16 and multiplied in "
+        "float32, which is slower than --precision=float32";
   }
   return OpenedDevice{NewCpuBackend(o.threads.value_or(1)), name};
 }

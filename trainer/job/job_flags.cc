@@ -50,6 +50,9 @@ void AddInferenceFlags(FlagSet& flags, JobOptions& o) {
   flags.Add("device", &o.device,
             "auto, cpu, cuda or cuda:N. With cuda, the trainers of a machine take its visible GPUs "
             "in turn. auto is cuda if there is a GPU, and else cpu.");
+  flags.Add("precision", &o.precision,
+            "float32 or bf16: the type of activations and of products' inputs. Weights, sums and "
+            "optimizer state stay float32.");
   flags.Add(
       "deterministic", &o.deterministic,
       "On a GPU, use only convolutions that give the same bits in every run, and round little.");
@@ -123,6 +126,8 @@ void AddJobFlags(FlagSet& flags, JobOptions& o) {
             "A folder for TensorBoard's event files, with the loss, the rate and the throughput.");
   flags.Add("trace", &o.trace,
             "A JSON file for a timeline of all processes, for Perfetto. [$GRADWIRE_TRACE]");
+  flags.Add("profile", &o.profile,
+            "A JSON Lines file for the time of each of trainer 0's kernels. It slows a GPU down.");
   flags.Add("save", &o.save, "A .safetensors or .onnx file for the final model.");
 }
 
@@ -147,6 +152,7 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   GW_RETURN_IF_ERROR(CheckChoice("mode", o.mode, {"sync", "async", "ssp"}));
   if (o.staleness && o.mode != "ssp") return Invalid("--staleness is for --mode=ssp, not ", o.mode);
   GW_RETURN_IF_ERROR(ValidateDevice(o));
+  GW_RETURN_IF_ERROR(ParsePrecision(o.precision).status());
   GW_RETURN_IF_ERROR(CheckChoice("backend", o.backend, {"onednn", "reference"}));
   GW_RETURN_IF_ERROR(ParseRoute(o.transport).status());
   GW_RETURN_IF_ERROR(ParseCompression(o.compression).status());
@@ -159,6 +165,8 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   }
   if (!o.trace.empty() && (o.trace == o.save || o.trace == o.metrics))
     return Invalid("--trace=", o.trace, " would replace another output of the job");
+  if (!o.profile.empty() && (o.profile == o.save || o.profile == o.metrics || o.profile == o.trace))
+    return Invalid("--profile=", o.profile, " would replace another output of the job");
   if (o.init_from.empty() && !o.init_except.empty())
     return Invalid("--init_except needs --init_from");
   const bool embeds = o.model == "word2vec" || o.model == "deepfm";
@@ -199,6 +207,7 @@ std::vector<v1::Setting> SettingsOf(const JobOptions& o) {
       MakeSetting("--shuffle", o.shuffle ? "true" : "false"),
       MakeSetting("--freeze", absl::StrJoin(o.freeze, ",")),
       MakeSetting("--batch_norm", o.batch_norm),
+      MakeSetting("--precision", o.precision),
       MakeSetting("--ignore_columns", absl::StrJoin(o.ignore_columns, ",")),
       MakeSetting("--label_column", absl::StrJoin(o.label_column, ",")),
       MakeSetting("--optimizer", o.optimizer),

@@ -77,6 +77,8 @@ struct JobOptions {
   std::string table_memory;
   std::string trace;
   std::string tensorboard;
+  std::string precision = "float32";
+  std::string profile;
 };
 
 }  // namespace gradwire

@@ -58,6 +58,15 @@ absl::StatusOr<const Batch*> Loop::NextBatch() {
   return loader_->Next();
 }
 
+void Loop::PreloadNextBatch(bool waits) {
+  if (!parts_.preloads) return;
+  if (waits) {
+    const TimeSplit::Scope scope(parts_.split, TimeSplit::kData, "data", 0);
+    loader_->Settle();
+  }
+  if (Batch* batch = loader_->Peek()) parts_.executor.Preload(*batch);
+}
+
 absl::Status Loop::RunSync() {
   while (!stopped_) {
     const absl::StatusOr<const Batch*> next = NextBatch();
@@ -218,14 +227,17 @@ absl::Status Loop::Backward(const Batch& batch, double loss_sum, v1::Commit comm
   const bool has_tables = !parts_.workload.program.tables().empty();
   commit.set_rows(has_tables);
   store.Commit(std::move(commit));
-  GW_RETURN_IF_ERROR(executor.Backward([&](int tensor, const float* values) {
-    if (Pushes(tensor)) store.Push(tensor, values);
+  PreloadNextBatch(false);
+  GW_RETURN_IF_ERROR(executor.Backward([&](int tensor, const float* values, size_t ready) {
+    if (Pushes(tensor)) store.PushPart(tensor, values, ready);
   }));
   if (has_tables) {
     GW_ASSIGN_OR_RETURN(std::vector<Rows> gradients, executor.RowGradients());
     store.PushRows(std::move(gradients));
   }
   if (LoadsLate()) loader_->Prefetch();
+  // A relaxed job's loader may be waiting for the pservers.
+  PreloadNextBatch(!parts_.relaxed);
   return absl::OkStatus();
 }
 

@@ -31,7 +31,8 @@ class Loop {
     int64_t total_steps = 0;
     int64_t max_rows = 0;
     bool relaxed = false;
-    // Whether the device needs its own copy of each new block.
+    // Whether the device has its own memory, and whether each new block must be copied there.
+    bool preloads = false;
     bool uploads = false;
   };
 
@@ -67,6 +68,8 @@ class Loop {
   absl::StatusOr<bool> Admit(uint64_t before, uint64_t needed);
   absl::StatusOr<const Batch*> NextBatch();
   bool LoadsLate() const;
+  // Starts the next batch on its way to the device, if the loader has it or `waits` for it.
+  void PreloadNextBatch(bool waits);
   // Returns the sum of the losses.
   absl::StatusOr<double> Forward(const Batch& batch);
   // It also commits and pushes.

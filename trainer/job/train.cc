@@ -100,6 +100,11 @@ class Trainer {
     return CheckpointFolder::FinishedName(job);
   }
 
+  // Then the host's copy of the weights is out of date until the job ends.
+  bool UpdatesOnDevice() const {
+    return cluster_.endpoints.empty() && !backend_->shares_host_memory();
+  }
+
   absl::Status Prepare() {
     for (const std::string& path : Outputs(options_.save, request_.extra_save)) {
       GW_RETURN_IF_ERROR(Annotate(CheckWritable(path), "--save"));
@@ -107,10 +112,14 @@ class Trainer {
     for (const std::string& path : Outputs(options_.metrics, request_.extra_metrics)) {
       GW_RETURN_IF_ERROR(Annotate(CheckWritable(path), "--metrics"));
     }
+    for (const std::string& path : Outputs(options_.profile, "")) {
+      GW_RETURN_IF_ERROR(Annotate(CheckWritable(path), "--profile"));
+    }
     for (const std::string& folder : Outputs(options_.tensorboard, "")) {
       GW_RETURN_IF_ERROR(Annotate(CheckWritable(folder + "/events"), "--tensorboard"));
     }
-    ExecutorOptions executor{max_rows_};
+    ExecutorOptions executor{.max_rows = max_rows_,
+                             .profile = !Outputs(options_.profile, "").empty()};
     executor.read_rows = [this](absl::Span<const RowQuery> queries, bool training) {
       // Evaluation is no part of a step.
       const TimeSplit::Phase phase = training ? TimeSplit::kCommunication : TimeSplit::kOutside;
@@ -129,6 +138,7 @@ class Trainer {
     GW_ASSIGN_OR_RETURN(OpenedDevice device, OpenDevice(options_, request_.local_rank));
     if (request_.progress != Progress::kNone) Print("device: " + device.name);
     backend_ = std::move(device.backend);
+    executor.updates_on_device = UpdatesOnDevice();
     GW_ASSIGN_OR_RETURN(executor_, workload_.Load(*backend_, std::move(executor), options_.seed,
                                                   cluster_.trainer == 0));
     return absl::OkStatus();
@@ -180,6 +190,17 @@ class Trainer {
     return job;
   }
 
+  absl::Status StartLocalStore() {
+    StoreContents contents = contents_;
+    if (UpdatesOnDevice()) {
+      GW_RETURN_IF_ERROR(executor_->AwaitParameters());
+      for (size_t i = 0; i < contents.tensors.size(); ++i)
+        contents.tensors[i] = executor_->parameter_on_device(i);
+    }
+    store_ = NewLocalStore(std::move(contents), backend_->NewUpdater(options_.threads.value_or(1)));
+    return store_->Start();
+  }
+
   absl::Status StartStore(const Recipe& recipe, const std::string& address) {
     TranspileOptions transpile =
         TranspileOptionsOf(options_, std::max<int>(1, cluster_.endpoints.size()));
@@ -195,10 +216,7 @@ class Trainer {
       GW_ASSIGN_OR_RETURN(contents_.rows, workload_.InitialRows());
     }
     contents_.origins = request_.recovery.NewOrigins(DescribeJob(), total_steps_);
-    if (cluster_.endpoints.empty()) {
-      store_ = NewLocalStore(contents_, options_.threads.value_or(1));
-      return store_->Start();
-    }
+    if (cluster_.endpoints.empty()) return StartLocalStore();
 
     SessionOptions session = cluster_;
     session.instance = RandomId();
@@ -215,7 +233,7 @@ class Trainer {
   }
 
   absl::Status RunSteps(const Recipe& recipe) {
-    executor_->ParametersChanged();
+    if (!UpdatesOnDevice()) executor_->ParametersChanged();
     checkpointer_.emplace(Checkpointer::Parts{*store_, contents_, request_.recovery,
                                               cluster_.trainer, cluster_.trainers});
     stops_gently_ = checkpointer_->enabled();
@@ -245,21 +263,25 @@ class Trainer {
       reporter_.Say(absl::StrCat("resuming after step ", start.steps(),
                                  start.checkpoint() != 0 ? ", from its checkpoint" : ""));
     reporter_.BeginAfter(start.steps());
-    loop_ = std::make_unique<Loop>(
-        Loop::Parts{request_, workload_, order_, recipe, *executor_, *store_, *checkpointer_,
-                    reporter_, split_, contents_.plan, int64_t(start.steps()), total_steps_,
-                    max_rows_, relaxed_, !backend_->shares_host_memory()});
+    loop_ = std::make_unique<Loop>(Loop::Parts{
+        request_, workload_, order_, recipe, *executor_, *store_, *checkpointer_, reporter_, split_,
+        contents_.plan, int64_t(start.steps()), total_steps_, max_rows_, relaxed_,
+        !backend_->shares_host_memory(), !backend_->shares_host_memory() && !UpdatesOnDevice()});
     GW_RETURN_IF_ERROR(loop_->Run());
     if (const std::optional<std::string> line = split_.Describe()) reporter_.Say(*line);
     GW_RETURN_IF_ERROR(checkpointer_->Conclude(loop_->stopped_at().value_or(total_steps_)));
     if (cluster_.trainer != 0 || loop_->stopped_at()) return absl::OkStatus();
-    GW_RETURN_IF_ERROR(executor_->AwaitParameters());
+    GW_RETURN_IF_ERROR(UpdatesOnDevice() ? executor_->DownloadParameters()
+                                         : executor_->AwaitParameters());
     GW_ASSIGN_OR_RETURN(const std::vector<uint32_t> rewritten,
                         ReadExactWeights(*store_, contents_));
     if (!rewritten.empty()) executor_->ParametersChanged();
     GW_ASSIGN_OR_RETURN(const TableSource tables, CountTables());
     // First, so that the weights outlive an error in the evaluation data.
     GW_RETURN_IF_ERROR(Save(tables));
+    for (const std::string& path : Outputs(options_.profile, "")) {
+      GW_RETURN_IF_ERROR(Annotate(WriteFileAtomically(path, {executor_->Profile()}), "--profile"));
+    }
     GW_RETURN_IF_ERROR(loop_->Evaluate());
     if (!checkpointer_->enabled()) return absl::OkStatus();
     checkpointer_->folder()->RemoveMarks();

@@ -149,6 +149,7 @@ absl::Status Workload::Open(const JobOptions& options, Purpose purpose) {
   if (!options.loss.empty()) program.set_loss(options.loss);
   if (program.loss().empty()) program.set_loss("cross_entropy");
   GW_ASSIGN_OR_RETURN(loss, ParseLoss(program.loss()));
+  GW_ASSIGN_OR_RETURN(precision, ParsePrecision(options.precision));
   if (!options.format.empty()) program.set_format(options.format);
   if (!program.format().empty()) {
     GW_RETURN_IF_ERROR(CheckChoice("format", program.format(), {kLibsvm, kCriteo, kSlots}));
@@ -221,6 +222,7 @@ absl::StatusOr<std::unique_ptr<Executor>> Workload::Load(Backend& backend, Execu
   }
   *outline.mutable_tables() = program.tables();
   options.loss = loss;
+  options.precision = precision;
   GW_ASSIGN_OR_RETURN(auto executor, Executor::Create(outline, backend, std::move(options)));
   for (int i = 0; i < program.parameters_size(); ++i) {
     v1::Parameter& parameter = *program.mutable_parameters(i);

@@ -36,6 +36,7 @@ struct Workload {
   // Of `to_save` alone, whatever its initializers.
   uint64_t StructureFingerprint() const;
   Loss loss = Loss::kCrossEntropy;
+  DType precision = DType::kFloat32;
   SampleSpec spec;
   Notes notes;
 };

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "trainer/ops/fusion.h"
 #include "trainer/ops/gradients.h"
+#include "trainer/ops/precision.h"
 
 namespace gradwire {
 namespace {
@@ -56,12 +58,13 @@ absl::Status AddLoss(Graph& graph, const LossOp& op, bool training) {
         FormatShape(graph.output_shape), "; is --loss=bce_with_logits or mse meant?");
   }
   graph.node = "the loss";
-  std::vector<int> inputs = {
-      graph.output,
-      graph.AddBuffer({.kind = Buffer::kLabels, .size = classes ? 2 * op.rows : count})};
+  std::vector<int> inputs = {graph.output,
+                             graph.AddBuffer({.kind = Buffer::kLabels,
+                                              .count = classes ? op.rows : count,
+                                              .type = classes ? DType::kInt64 : DType::kFloat32})};
   if (classes)
     inputs.push_back(graph.Emit(SoftmaxOp{{op.rows, op.width}}, {graph.output}, {count}));
-  graph.losses = graph.Emit(op, inputs, training ? Sizes{2 * op.rows, count} : Sizes{2 * op.rows});
+  graph.losses = graph.Emit(op, inputs, {Contents(op.rows, DType::kFloat64), training ? count : 0});
   return absl::OkStatus();
 }
 
@@ -71,7 +74,7 @@ void ClaimContributions(Graph& graph) {
     int& buffer = graph.contributions[parameter];
     if (buffer == Graph::kNone) continue;
     if (graph.buffers[buffer].kind != Buffer::kTemporary) {
-      const int64_t size = graph.buffers[buffer].size;
+      const int64_t size = graph.buffers[buffer].count;
       buffer = graph.Emit(CopyOp{{size}, {1}, 0, size}, {buffer}, {size});
     }
     graph.buffers[buffer].kind = Buffer::kContribution;
@@ -88,6 +91,12 @@ absl::StatusOr<Loss> ParseLoss(absl::string_view name) {
   return Invalid(name, " is unknown; use cross_entropy or bce_with_logits or mse");
 }
 
+absl::StatusOr<DType> ParsePrecision(absl::string_view name) {
+  if (name == "float32") return DType::kFloat32;
+  if (name == "bf16") return DType::kBFloat16;
+  return Invalid("--precision=", name, " is unknown; use float32 or bf16");
+}
+
 absl::StatusOr<Graph> Compile(const v1::Program& program, const LoweringOptions& options,
                               std::optional<Loss> loss) {
   Lowering lowering(options);
@@ -95,6 +104,7 @@ absl::StatusOr<Graph> Compile(const v1::Program& program, const LoweringOptions&
   GW_RETURN_IF_ERROR(Annotate(SetOutput(program, lowering), "output"));
   Graph graph = std::move(lowering.graph());
   DropUnused(graph);
+  Fuse(graph);
   if (loss) {
     GW_RETURN_IF_ERROR(
         AddLoss(graph, {*loss, options.rows, ElementCount(graph.output_shape)}, options.training));
@@ -107,6 +117,7 @@ absl::StatusOr<Graph> Compile(const v1::Program& program, const LoweringOptions&
     AddGradients(graph, graph.losses + 1);
     ClaimContributions(graph);
   }
+  if (options.precision == DType::kBFloat16) UseBFloat16(graph);
   return graph;
 }
 

@@ -9,6 +9,9 @@ namespace gradwire {
 // The value of `--loss`.
 absl::StatusOr<Loss> ParseLoss(absl::string_view name);
 
+// The value of `--precision`.
+absl::StatusOr<DType> ParsePrecision(absl::string_view name);
+
 // The instructions that the output depends on, then the loss if there is one, and in training the
 // reverse pass. A program with no inputs counts as one sample. An error names the piece at fault.
 absl::StatusOr<Graph> Compile(const v1::Program& program, const LoweringOptions& options = {},

@@ -44,11 +44,6 @@ struct Sweep {
   GW_PORTABLE int64_t Source(int64_t o, int64_t k) const {
     return o * stride - padding + k * dilation;
   }
-  // The output whose tap `k` reads `source`. If there is none, it is outside [0, out).
-  GW_PORTABLE int64_t Reader(int64_t source, int64_t k) const {
-    const int64_t start = source + padding - k * dilation;
-    return start % stride == 0 ? start / stride : -1;
-  }
   GW_PORTABLE bool Inside(int64_t source) const { return source >= 0 && source < in; }
   // How many values the mean at output `o` divides by.
   GW_PORTABLE int64_t Taps(int64_t o, bool count_padding) const {
@@ -215,8 +210,10 @@ struct Function {
   }
 };
 
-// What dropout multiplies element `index` of a tensor around its samples by.
-GW_PORTABLE float DropoutFactor(uint64_t key, float ratio, const Around& axis, int64_t first_sample,
+// What dropout multiplies element `index` of a tensor around its samples by. `axis` has the
+// fields of an Around.
+template <typename Axis>
+GW_PORTABLE float DropoutFactor(uint64_t key, float ratio, const Axis& axis, int64_t first_sample,
                                 int64_t index) {
   const int64_t row = index / axis.inner, sample = first_sample + row % axis.size;
   const uint64_t place = (sample * axis.outer + row / axis.size) * axis.inner + index % axis.inner;

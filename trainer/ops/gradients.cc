@@ -3,6 +3,7 @@
 #include "trainer/ops/gradients.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "common/tensor/shape.h"
@@ -17,45 +18,87 @@ std::vector<bool> Zeros(const Sizes& strides) {
   return zeros;
 }
 
+// By buffer: whether it depends on the samples, as weights and what is made of them do not.
+std::vector<bool> Activations(const Graph& graph) {
+  std::vector<bool> marked(graph.buffers.size());
+  for (size_t i = 0; i < marked.size(); ++i) {
+    const Graph::Buffer::Kind kind = graph.buffers[i].kind;
+    marked[i] = kind == Graph::Buffer::kInput || kind == Graph::Buffer::kFromHost;
+  }
+  for (const Graph::Instruction& instruction : graph.instructions) {
+    const bool any = std::any_of(instruction.inputs.begin(), instruction.inputs.end(),
+                                 [&](int input) { return marked[input]; });
+    for (const int output : instruction.outputs) marked[output] = any;
+  }
+  return marked;
+}
+
 class Differentiator {
  public:
   explicit Differentiator(Graph& graph)
-      : graph_(graph), gradients_(graph.buffers.size(), Graph::kNone) {}
+      : graph_(graph),
+        absent_(graph.Absent()),
+        terms_(graph.buffers.size()),
+        activations_(Activations(graph)) {}
 
   void Run(int output_gradient) {
-    gradients_[graph_.output] = output_gradient;
+    terms_[graph_.output] = {output_gradient};
     for (size_t i = graph_.instructions.size(); i-- > 0;) {
       current_ = graph_.instructions[i];
       y_ = current_.outputs[0];
-      dy_ = gradients_[y_];
-      if (dy_ == Graph::kNone || !graph_.buffers[y_].needs_gradient) continue;
+      if (!graph_.buffers[y_].needs_gradient || (terms_[y_].empty() && !norms_.contains(y_)))
+        continue;
       graph_.node = current_.node;
+      // An AffineOp's gradient adds up two terms as it reads them.
+      if (!std::holds_alternative<AffineOp>(current_.op)) dy_ = GradientOf(y_);
       std::visit([&](const auto& op) { Back(op); }, current_.op);
     }
-    for (Graph::Lookup& lookup : graph_.lookups) lookup.gradient = gradients_[lookup.output];
-    for (size_t i = 0; i < gradients_.size(); ++i) {
+    for (Graph::Lookup& lookup : graph_.lookups) lookup.gradient = GradientOf(lookup.output);
+    for (size_t i = 0; i < terms_.size(); ++i) {
       const Graph::Buffer& buffer = graph_.buffers[i];
       if (buffer.kind == Graph::Buffer::kParameter && buffer.needs_gradient) {
-        graph_.contributions[buffer.index] = gradients_[i];
+        const int parameter = buffer.index;
+        graph_.contributions[parameter] = GradientOf(i);
       }
     }
   }
 
  private:
+  // The gradient of a batch normalization's z, in the parts that its readers have left for it. The
+  // fields are named as in batch_norm_ops.h.
+  struct NormGradient {
+    int x, g, sums, gate, dpooled, x_sums;
+    bool relu = false;
+  };
+
   int In(size_t input) const { return current_.inputs[input]; }
-  int64_t SizeOf(size_t input) const { return graph_.buffers[In(input)].size; }
+  int64_t SizeOf(size_t input) const { return graph_.buffers[In(input)].count; }
   bool Wants(size_t input) const {
     return input < current_.inputs.size() && graph_.buffers[In(input)].needs_gradient;
   }
 
+  // Adds up the terms that a buffer's gradient has so far.
+  int GradientOf(int buffer) {
+    std::vector<int>& terms = terms_[buffer];
+    if (terms.size() == 2) {
+      const int64_t size = graph_.buffers[buffer].count;
+      terms = {graph_.Emit(BinaryOp{Arithmetic::kAdd, {size}, {1}, {1}}, terms, {size})};
+    }
+    return terms.empty() ? Graph::kNone : terms[0];
+  }
+
+  // An activation's last two terms are left apart until they are needed. A weight's are added at
+  // once, so that its gradient can leave early.
+  void AddTerm(int buffer, int term) {
+    GradientOf(buffer);
+    terms_[buffer].push_back(term);
+    if (activations_[buffer]) return;
+    graph_.buffers[term].keeps_float32 = true;
+    GradientOf(buffer);
+  }
+
   void Give(size_t input, int gradient) {
-    if (!Wants(input)) return;
-    const int earlier = gradients_[In(input)];
-    const int64_t size = SizeOf(input);
-    gradients_[In(input)] = earlier == Graph::kNone
-                                ? gradient
-                                : graph_.Emit(BinaryOp{Arithmetic::kAdd, {size}, {1}, {1}},
-                                              {earlier, gradient}, {size});
+    if (Wants(input)) AddTerm(In(input), gradient);
   }
 
   // The gradient of `input` is what this instruction gives.
@@ -65,7 +108,7 @@ class Differentiator {
 
   void GiveBias(int64_t width) {
     if (!Wants(2)) return;
-    Give(2, graph_.EmitSum(dy_, {graph_.buffers[y_].size / width, width}, {true, false}));
+    Give(2, graph_.EmitSum(dy_, {graph_.buffers[y_].count / width, width}, {true, false}));
   }
 
   template <typename T>
@@ -74,8 +117,15 @@ class Differentiator {
     return op;
   }
 
+  // Takes dy back through an activation that has been fused into the instruction.
+  void BackThrough(Function activation) {
+    const int64_t count = graph_.buffers[y_].count;
+    dy_ = graph_.Emit(UnaryOp{activation, count, true}, {dy_, y_}, {count});
+  }
+
   void Back(const ProductOp& op) {
-    const auto [batches, m, n, k, ta, tb, has_bias] = op;
+    const auto [batches, m, n, k, ta, tb, has_bias, activation] = op;
+    if (activation) BackThrough(*activation);
     if (ta) {
       Give(0, ProductOp{batches, k, m, n, tb, true}, {In(1), dy_});
     } else {
@@ -106,7 +156,8 @@ class Differentiator {
 
   // In that order, one id's rows can be added up with no atomics.
   void Back(const GatherOp& op) {
-    const int order = graph_.AddBuffer({.kind = Graph::Buffer::kFromHost, .size = 2 * op.count});
+    const int order = graph_.AddBuffer(
+        {.kind = Graph::Buffer::kFromHost, .count = op.count, .type = DType::kInt64});
     graph_.id_instructions.push_back({SortIdsOp{op.count}, {In(1)}, order, graph_.node});
     Give(0, Reversed(op), {dy_, In(1), order});
   }
@@ -115,17 +166,57 @@ class Differentiator {
     Give(0, Reversed(op), {dy_, op.function.SlopeUsesOutput() ? y_ : In(0)});
   }
 
-  void Back(const BatchNormOp& op) {
-    const int sums = graph_.EmitChannelSums(dy_, In(0), op);
-    const int first = graph_.Emit(Reversed(op), {dy_, In(0), In(1), sums, In(2)},
-                                  {op.channels, op.channels, SizeOf(0)});
-    Give(2, first);
-    Give(3, first + 1);
-    Give(0, first + 2);
+  NormGradient& NormOf(int lines) {
+    return norms_
+        .try_emplace(lines, NormGradient{absent_, absent_, absent_, absent_, absent_, absent_})
+        .first->second;
+  }
+
+  void Back(const AffineOp& op) {
+    const int x = In(0), lines = In(1), gate = In(2);
+    const std::vector<int> terms = terms_[y_];
+    // After a plain ReLU, g is not stored: x tells again where z is positive.
+    const bool plain = terms.size() == 1 && SizeOf(2) == 0 && SizeOf(3) == 0;
+    const bool stores = !plain && (op.relu || terms.size() == 2);
+    const int sums =
+        graph_.Emit(AffineGradientOp{op.images},
+                    {terms[0], terms.size() == 2 ? terms[1] : absent_, x,
+                     op.relu && !plain ? y_ : absent_, op.relu && plain ? lines : absent_},
+                    {Contents(op.images.samples * 2 * op.images.channels, DType::kFloat64),
+                     stores ? op.images.count() : 0});
+    NormGradient& norm = NormOf(lines);
+    norm = {
+        x, stores ? sums + 1 : terms[0], sums, gate, norm.dpooled, norm.x_sums, op.relu && plain};
+    Give(2, NormalizedSumsOp{op.images, true}, {sums, lines});
+    Give(3, norm.g);
+  }
+
+  void Back(const NormalizedSumsOp&) {
+    NormOf(In(1)).dpooled = dy_;
+    NormOf(In(1)).x_sums = In(0);
+  }
+
+  void Back(BatchNormOp op) {
+    const NormGradient norm = NormOf(y_);
+    const int64_t channels = op.images.channels;
+    int sums = norm.sums;
+    if (op.global || graph_.buffers[norm.gate].count > 0) {
+      sums = graph_.EmitChannelTotals(op, {sums, norm.gate, norm.dpooled, norm.x_sums});
+      op.groups = 1;
+    }
+    const int first = graph_.Emit(Reversed(op), {sums, current_.outputs[3], In(1)},
+                                  {channels, channels, 2 * channels});
+    Give(1, first);
+    Give(2, first + 1);
+    if (!graph_.buffers[norm.x].needs_gradient) return;
+    AddTerm(norm.x, graph_.Emit(NormGradientOp{op.images, norm.relu},
+                                {norm.g, norm.x, y_, first + 2, norm.gate, norm.dpooled},
+                                {op.images.count()}));
   }
 
   void Back(const BinaryOp& op) {
     using enum Arithmetic;
+    if (op.relu) BackThrough({Function::kRelu});
     const Sizes dense = StridesInOrder(op.shape, RowMajor(op.shape.size()));
     const auto combine = [&](Arithmetic arithmetic, int a, int b, const Sizes& b_strides) {
       return graph_.Emit(BinaryOp{arithmetic, op.shape, dense, b_strides}, {a, b},
@@ -174,11 +265,19 @@ class Differentiator {
 
   // Their outputs get no gradient.
   void Back(const ChannelSumsOp&) {}
+  void Back(const ChannelTotalsOp&) {}
+  void Back(const AffineGradientOp&) {}
+  void Back(const NormGradientOp&) {}
+  void Back(const RoundOp&) {}
   void Back(const LossOp&) {}
 
   Graph& graph_;
-  // By buffer of the forward pass.
-  std::vector<int> gradients_;
+  const int absent_;
+  // By buffer of the forward pass: up to two buffers whose sum is its gradient so far.
+  std::vector<std::vector<int>> terms_;
+  const std::vector<bool> activations_;
+  // By the buffer that holds the normalization's lines.
+  std::map<int, NormGradient> norms_;
   Graph::Instruction current_;
   // Its first output, and that one's gradient.
   int y_ = 0;

@@ -11,14 +11,16 @@ int Graph::AddBuffer(Buffer buffer) {
   return buffers.size() - 1;
 }
 
-int Graph::Emit(Op op, std::vector<int> inputs, const Sizes& sizes) {
+int Graph::Emit(Op op, std::vector<int> inputs, const std::vector<Contents>& outputs) {
   const bool needs_gradient =
       std::any_of(inputs.begin(), inputs.end(), [&](int i) { return buffers[i].needs_gradient; });
   Instruction instruction{std::move(op), std::move(inputs), {}, node};
-  for (const int64_t size : sizes) {
+  for (const auto [count, type] : outputs) {
     // Gradients come only through an instruction's first output.
     instruction.outputs.push_back(
-        AddBuffer({.size = size, .needs_gradient = needs_gradient && instruction.outputs.empty()}));
+        AddBuffer({.count = count,
+                   .type = type,
+                   .needs_gradient = needs_gradient && instruction.outputs.empty()}));
   }
   instructions.push_back(std::move(instruction));
   return instructions.back().outputs[0];
@@ -50,11 +52,20 @@ int Graph::EmitSum(int buffer, const Shape& shape, const std::vector<bool>& summ
   return buffer;
 }
 
-int Graph::EmitChannelSums(int a, int b, const BatchNormOp& norm) {
-  const int sums = Emit(ChannelSumsOp{norm.rows, norm.channels}, {a, b}, {4 * norm.channels});
+int Graph::EmitChannelTotals(const BatchNormOp& norm, std::vector<int> inputs) {
+  inputs.resize(4, Absent());
+  const int totals = Emit(ChannelTotalsOp{norm.images}, std::move(inputs),
+                          {Contents(2 * norm.images.channels, DType::kFloat64)});
   instructions.back().all_reduce = norm.global;
-  buffers[sums].needs_gradient = false;
-  return sums;
+  return totals;
+}
+
+Signature Graph::SignatureOf(const Instruction& instruction) const {
+  Signature signature;
+  for (const int input : instruction.inputs) signature.inputs.push_back(buffers[input].contents());
+  for (const int output : instruction.outputs)
+    signature.outputs.push_back(buffers[output].contents());
+  return signature;
 }
 
 void KeepIdInstructionsFor(Graph& graph, std::vector<bool> needed) {

@@ -29,14 +29,19 @@ struct Graph {
     };
 
     Kind kind = kTemporary;
-    // In floats, of which an id or a double takes two.
-    int64_t size = 0;
+    int64_t count = 0;
+    DType type = DType::kFloat32;
     // Which input or parameter.
     int index = 0;
     // It is a trained parameter, or depends on one.
     bool needs_gradient = false;
+    // It stays float32 in every precision.
+    bool keeps_float32 = false;
     // A constant's bytes.
     std::vector<int64_t> words;
+
+    Contents contents() const { return {count, type}; }
+    size_t floats() const { return contents().floats(); }
   };
 
   struct Instruction {
@@ -67,12 +72,17 @@ struct Graph {
     int gradient = kNone;
   };
 
-  // Adds an instruction with outputs of these sizes, and returns the first. The others follow it.
-  int Emit(Op op, std::vector<int> inputs, const Sizes& sizes);
+  // Adds an instruction with these outputs, and returns the first. The others follow it.
+  int Emit(Op op, std::vector<int> inputs, const std::vector<Contents>& outputs);
   // The sum of a buffer of that shape over the marked axes, times `scale`.
   int EmitSum(int buffer, const Shape& shape, const std::vector<bool>& summed, float scale = 1);
-  int EmitChannelSums(int a, int b, const BatchNormOp& norm);
+  // A ChannelTotalsOp, whose output is added up over all trainers if the normalization is global.
+  int EmitChannelTotals(const BatchNormOp& norm, std::vector<int> inputs);
   int AddBuffer(Buffer buffer);
+  // A buffer for an operand that is left out.
+  int Absent() { return AddBuffer({}); }
+
+  Signature SignatureOf(const Instruction& instruction) const;
 
   std::vector<Buffer> buffers;
   // These two run first.

@@ -124,7 +124,20 @@ Result Multiply(Lowering& lowering, const Value& left, const Value& right, const
   return right.rank() == 1 ? out.WithoutAxis(out.rank() - 1) : out;
 }
 
-// x * factor + shift for each channel, from the stored statistics.
+// The samples of a batch of vectors count as the pixels of one image.
+Images ImagesOf(const Value& x) {
+  const Images images{x.shape[0], x.count() / x.shape[0] / x.shape[1], x.shape[1]};
+  return images.pixels > 1 ? images : Images{1, images.samples, images.channels};
+}
+
+// Channels-last x with `lines` applied to it.
+Value ApplyLines(Graph& graph, Value x, int lines) {
+  x.buffer = graph.Emit(AffineOp{ImagesOf(x)}, {x.buffer, lines, graph.Absent(), graph.Absent()},
+                        {x.count()});
+  return x;
+}
+
+// Normalizes by the stored statistics. In training that is plain arithmetic, which has gradients.
 Result FixedBatchNorm(Lowering& lowering, Inputs in, float epsilon) {
   const auto over_channels = [&](Value vector) {
     vector.shape.resize(in[0].rank() - 1, 1);
@@ -136,6 +149,13 @@ Result FixedBatchNorm(Lowering& lowering, Inputs in, float epsilon) {
                       lowering.Combine(kAdd, in[4], lowering.Scalar(epsilon)));
   GW_ASSIGN_OR_RETURN(const Value factor,
                       lowering.Combine(kDiv, in[1], lowering.Apply({Function::kSqrt}, variance)));
+  if (!lowering.options().training) {
+    const int64_t channels = in[0].shape[1];
+    const int lines =
+        lowering.graph().Emit(ConcatOp{1, Sizes(3, channels)},
+                              {in[3].buffer, factor.buffer, in[2].buffer}, {3 * channels});
+    return ApplyLines(lowering.graph(), lowering.Arrange(in[0], ChannelsLast(in[0].rank())), lines);
+  }
   GW_ASSIGN_OR_RETURN(const Value scaled_mean, lowering.Combine(kMul, in[3], factor));
   GW_ASSIGN_OR_RETURN(const Value shift, lowering.Combine(kSub, in[2], scaled_mean));
   GW_ASSIGN_OR_RETURN(const Value scaled, lowering.Combine(kMul, in[0], over_channels(factor)));
@@ -236,22 +256,25 @@ Result BatchNorm(Lowering& lowering, const v1::Node& node, Inputs in) {
     return FixedBatchNorm(lowering, in, epsilon);
   }
 
-  Value x = lowering.Arrange(in[0], ChannelsLast(in[0].rank()));
-  const BatchNormOp op{x.count() / channels, channels, epsilon, momentum,
-                       x.batched() && lowering.options().global_statistics};
+  const Value x = lowering.Arrange(in[0], ChannelsLast(in[0].rank()));
+  const Images images = ImagesOf(x);
+  const bool global = x.batched() && lowering.options().global_statistics;
+  const BatchNormOp op{images, global ? 1 : images.samples, epsilon, momentum, global};
   Graph& graph = lowering.graph();
+  int sums = graph.Emit(ChannelSumsOp{images}, {x.buffer},
+                        {Contents(images.samples * 2 * channels, DType::kFloat64)});
+  if (global) sums = graph.EmitChannelTotals(op, {sums});
   // A layer that runs twice updates its statistics twice.
   const auto latest = [&](int parameter, const Value& stored) {
     const int updated = graph.contributions[parameter];
     return updated == Graph::kNone ? stored.buffer : updated;
   };
-  x.buffer = graph.Emit(op,
-                        {x.buffer, graph.EmitChannelSums(x.buffer, x.buffer, op), in[1].buffer,
-                         in[2].buffer, latest(*mean, in[3]), latest(*variance, in[4])},
-                        {x.count(), channels, channels});
-  graph.contributions[*mean] = x.buffer + 1;
-  graph.contributions[*variance] = x.buffer + 2;
-  return x;
+  const int lines = graph.Emit(
+      op, {sums, in[1].buffer, in[2].buffer, latest(*mean, in[3]), latest(*variance, in[4])},
+      {3 * channels, channels, channels, Contents(2 * channels, DType::kFloat64)});
+  graph.contributions[*mean] = lines + 1;
+  graph.contributions[*variance] = lines + 2;
+  return ApplyLines(graph, x, lines);
 }
 
 Result LayerNorm(Lowering& lowering, const v1::Node& node, Inputs in) {

@@ -16,7 +16,7 @@ namespace {
 using Buffer = Graph::Buffer;
 
 // In floats. Shape arithmetic is far smaller.
-constexpr int64_t kMaxFolded = 1 << 16;
+constexpr size_t kMaxFolded = 1 << 16;
 
 struct Rule {
   v1::Node::OpCase op;
@@ -51,10 +51,12 @@ constexpr Rule kRules[] = {
     {v1::Node::kToFloat, rules::ToFloat, 1, 1, true},
 };
 
-Buffer ConstantBuffer(int64_t size, const void* data) {
-  Buffer buffer{.kind = Buffer::kConstant, .size = size};
-  buffer.words.resize((size + 1) / 2);
-  if (data != nullptr) std::memcpy(buffer.words.data(), data, size * sizeof(float));
+DType TypeOf(const Value& value) { return value.ids ? DType::kInt64 : DType::kFloat32; }
+
+Buffer ConstantBuffer(Contents contents, const void* data) {
+  Buffer buffer{.kind = Buffer::kConstant, .count = contents.count, .type = contents.type};
+  buffer.words.resize((contents.floats() + 1) / 2);
+  if (data != nullptr) std::memcpy(buffer.words.data(), data, contents.bytes());
   return buffer;
 }
 
@@ -80,7 +82,8 @@ absl::Status Lowering::Define(const std::string& name, const Value& value) {
 }
 
 absl::Status Lowering::DefineBuffer(const std::string& name, Value value, Buffer buffer) {
-  buffer.size = value.count() * (value.ids ? 2 : 1);
+  buffer.count = value.count();
+  buffer.type = TypeOf(value);
   const std::vector<int> order = RowMajor(value.rank());
   return Define(name, Placed(std::move(value), graph_.AddBuffer(std::move(buffer)), order));
 }
@@ -147,9 +150,9 @@ absl::Status Lowering::Add(const v1::Constant& constant) {
       (!value.ids && !constant.ids().empty())) {
     return Invalid("it needs either ", value.count(), " floats or as many ids");
   }
-  return DefineBuffer(constant.name(), value,
-                      value.ids ? ConstantBuffer(2 * value.count(), constant.ids().data())
-                                : ConstantBuffer(value.count(), constant.floats().data()));
+  const void* data =
+      value.ids ? static_cast<const void*>(constant.ids().data()) : constant.floats().data();
+  return DefineBuffer(constant.name(), value, ConstantBuffer({value.count(), TypeOf(value)}, data));
 }
 
 absl::Status Lowering::Add(const v1::Node& node) {
@@ -211,7 +214,7 @@ std::optional<std::vector<float>> Lowering::ConstantFloats(const Value& value) {
   if (value.ids || graph_.buffers[value.buffer].kind != Buffer::kConstant) return {};
   const Buffer& buffer = graph_.buffers[Plain(value).buffer];
   if (buffer.kind != Buffer::kConstant) return {};
-  std::vector<float> floats(buffer.size);
+  std::vector<float> floats(buffer.count);
   std::memcpy(floats.data(), buffer.words.data(), floats.size() * sizeof(float));
   return floats;
 }
@@ -238,24 +241,27 @@ int Lowering::EmitCopy(const Value& from, CopyOp copy) {
   copy.viewed = from.count();
   const int64_t count = ElementCount(copy.shape);
   if (count == copy.viewed && copy.strides == Sizes{1}) return from.buffer;
-  return from.ids ? *EmitIds(copy, {from.buffer}, 2 * count)
+  return from.ids ? *EmitIds(copy, {from.buffer}, count)
                   : graph_.Emit(copy, {from.buffer}, {count});
 }
 
-absl::StatusOr<int> Lowering::EmitIds(IdOp op, const std::vector<int>& inputs, int64_t size) {
+absl::StatusOr<int> Lowering::EmitIds(IdOp op, const std::vector<int>& inputs, int64_t count) {
+  const Contents contents(count,
+                          std::holds_alternative<ToFloatOp>(op) ? DType::kFloat32 : DType::kInt64);
   std::vector<const void*> constants;
   for (const int input : inputs) {
     const Buffer& buffer = graph_.buffers[input];
     if (buffer.kind == Buffer::kConstant) constants.push_back(buffer.words.data());
   }
-  if (constants.size() == inputs.size() && size <= kMaxFolded) {
-    Buffer folded = ConstantBuffer(size, nullptr);
+  if (constants.size() == inputs.size() && contents.floats() <= kMaxFolded) {
+    Buffer folded = ConstantBuffer(contents, nullptr);
     if (const auto error = RunIdOp(op, constants, folded.words.data())) {
       return Invalid(error->message);
     }
     return graph_.AddBuffer(std::move(folded));
   }
-  const int output = graph_.AddBuffer({.kind = Buffer::kFromHost, .size = size});
+  const int output =
+      graph_.AddBuffer({.kind = Buffer::kFromHost, .count = count, .type = contents.type});
   graph_.id_instructions.push_back({std::move(op), inputs, output, graph_.node});
   return output;
 }
@@ -274,7 +280,7 @@ absl::StatusOr<Value> Lowering::Combine(Arithmetic arithmetic, const Value& left
               Permuted(BroadcastStrides(b), order)};
   MergeAxes(op.shape, {&op.a_strides, &op.b_strides});
   if (!out.ids) return Placed(out, graph_.Emit(op, {a.buffer, b.buffer}, {out.count()}), order);
-  GW_ASSIGN_OR_RETURN(const int buffer, EmitIds(op, {a.buffer, b.buffer}, 2 * out.count()));
+  GW_ASSIGN_OR_RETURN(const int buffer, EmitIds(op, {a.buffer, b.buffer}, out.count()));
   return Placed(out, buffer, order);
 }
 

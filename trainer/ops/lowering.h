@@ -17,6 +17,8 @@ struct LoweringOptions {
   bool training = false;
   // Those statistics are added up over all trainers.
   bool global_statistics = false;
+  // Of activations and of products' inputs: float32 or bf16.
+  DType precision = DType::kFloat32;
 };
 
 // Checks a Program piece by piece, works out its shapes, and writes its forward instructions.
@@ -55,7 +57,8 @@ class Lowering {
   Value Scalar(float number);
 
   int EmitCopy(const Value& from, CopyOp copy);
-  absl::StatusOr<int> EmitIds(IdOp op, const std::vector<int>& inputs, int64_t size);
+  // Its output is `count` ids, or floats for a ToFloatOp.
+  absl::StatusOr<int> EmitIds(IdOp op, const std::vector<int>& inputs, int64_t count);
 
   struct Table {
     int index = 0;

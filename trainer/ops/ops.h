@@ -1,13 +1,20 @@
 // What a back end computes. The operators of proto/program.proto and their gradients come down to
-// these, with every size worked out. Tensors are dense, row-major and float32 unless a comment says
-// otherwise. Each comment gives "inputs -> outputs", with dx for the gradient of x.
+// these, with every size worked out. Each comment gives "inputs -> outputs", with dx for the
+// gradient of x. An operand marked "?" may be absent, and then has no elements.
+//
+// Tensors are dense and row-major. Unless a comment says otherwise each is float32 or bf16, as its
+// buffer says; a bias is always float32. A kernel computes in float32 or better, and rounds what it
+// stores.
 
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <variant>
 #include <vector>
 
+#include "trainer/ops/batch_norm_ops.h"
+#include "trainer/ops/dtype.h"
 #include "trainer/ops/formulas.h"
 
 namespace gradwire {
@@ -15,7 +22,7 @@ namespace gradwire {
 using Sizes = std::vector<int64_t>;
 
 // a [batches, m, k], b [batches, k, n], and bias [n] if `has_bias` -> [batches, m, n]. The matrices
-// of a transposed operand are stored with their two axes swapped.
+// of a transposed operand are stored with their two axes swapped. a and b have one type.
 struct ProductOp {
   int64_t batches = 1;
   int64_t m = 0;
@@ -24,9 +31,12 @@ struct ProductOp {
   bool transpose_a = false;
   bool transpose_b = false;
   bool has_bias = false;
+  // Applied last.
+  std::optional<Function> activation;
 };
 
-// Images are [batch, height, width, channels], and weights [out, in / groups, height, width].
+// Images are [batch, height, width, channels], and weights [out, in / groups, height, width]. The
+// first two inputs have one type.
 struct ConvOp {
   enum Pass {
     // x, weights, and bias if `has_bias` -> y.
@@ -60,25 +70,6 @@ struct AveragePoolOp {
   bool backward = false;
 };
 
-// a, b [rows, channels] -> doubles [2, channels]: the columns' sums of a, and of a * b.
-struct ChannelSumsOp {
-  int64_t rows = 0;
-  int64_t channels = 0;
-};
-
-// x [rows, channels], the ChannelSums of x and x, scale, bias, running mean, running variance
-//   -> y, new running mean, new running variance.
-// Backward: dy, x, those sums, the ChannelSums of dy and x, scale -> dscale, dbias, dx.
-struct BatchNormOp {
-  int64_t rows = 0;
-  int64_t channels = 0;
-  float epsilon = 0;
-  float momentum = 0;
-  // The sums are over the global batch. dscale and dbias are then this trainer's share of theirs.
-  bool global = false;
-  bool backward = false;
-};
-
 // Gives each row of x [rows, width] a mean of 0 and a variance of 1. Backward: dy, x -> dx.
 struct NormalizeOp {
   int64_t rows = 0;
@@ -107,6 +98,8 @@ struct BinaryOp {
   Sizes shape;
   Sizes a_strides;
   Sizes b_strides;
+  // Applied last.
+  bool relu = false;
 };
 
 // x -> y, or dy -> dx. The middle axis holds the samples if `batched`, and has size 1 otherwise.
@@ -134,6 +127,13 @@ struct CopyOp {
   float scale = 1;
 };
 
+// Each float32 input [its count] -> the same in bf16.
+struct RoundOp {
+  static constexpr size_t kMaxTensors = 8;
+
+  Sizes counts;
+};
+
 // Each input [outer, its width] -> [outer, all the widths].
 struct ConcatOp {
   int64_t outer = 0;
@@ -149,7 +149,7 @@ struct GatherOp {
 };
 
 // x [rows, width], labels, and for cross entropy the softmax of x -> doubles [rows] with each row's
-// loss, and if there is a second output, dx for the mean loss over the global batch. The labels are
+// loss, and dx? for the mean loss over the global batch. The labels are
 // int64 classes [rows] for cross entropy, and otherwise have the shape of x.
 struct LossOp {
   Loss loss = Loss::kCrossEntropy;
@@ -157,8 +157,31 @@ struct LossOp {
   int64_t width = 0;
 };
 
-using Op = std::variant<ProductOp, ConvOp, MaxPoolOp, AveragePoolOp, ChannelSumsOp, BatchNormOp,
+using Op = std::variant<ProductOp, ConvOp, MaxPoolOp, AveragePoolOp, ChannelSumsOp, ChannelTotalsOp,
+                        BatchNormOp, NormalizedSumsOp, AffineOp, AffineGradientOp, NormGradientOp,
                         NormalizeOp, SoftmaxOp, UnaryOp, BinaryOp, DropoutOp, SumOp, CopyOp,
-                        ConcatOp, GatherOp, LossOp>;
+                        RoundOp, ConcatOp, GatherOp, LossOp>;
+
+// Whether an output may take the place of an input of its type and size, element by element.
+inline bool MayOverwrite(const Op& op, size_t output, size_t input) {
+  if (std::holds_alternative<BinaryOp>(op)) return true;
+  if (std::holds_alternative<AffineGradientOp>(op)) return output == 1 && input < 2;
+  return input == 0 &&
+         (std::holds_alternative<UnaryOp>(op) || std::holds_alternative<AffineOp>(op) ||
+          std::holds_alternative<NormGradientOp>(op));
+}
+
+// The types and sizes of one instruction's operands.
+struct Signature {
+  std::vector<Contents> inputs;
+  std::vector<Contents> outputs;
+
+  size_t bytes() const {
+    size_t total = 0;
+    for (const Contents& input : inputs) total += input.bytes();
+    for (const Contents& output : outputs) total += output.bytes();
+    return total;
+  }
+};
 
 }  // namespace gradwire

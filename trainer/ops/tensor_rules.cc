@@ -16,7 +16,7 @@ Value InRowMajor(const Value& type, int buffer) {
 template <typename Move>
 Result Moved(Lowering& lowering, const Move& op, const std::vector<int>& inputs, const Value& out) {
   if (!out.ids) return InRowMajor(out, lowering.graph().Emit(op, inputs, {out.count()}));
-  GW_ASSIGN_OR_RETURN(const int buffer, lowering.EmitIds(op, inputs, 2 * out.count()));
+  GW_ASSIGN_OR_RETURN(const int buffer, lowering.EmitIds(op, inputs, out.count()));
   return InRowMajor(out, buffer);
 }
 
@@ -135,7 +135,7 @@ Result Gather(Lowering& lowering, const v1::Node& node, Inputs in) {
   GW_ASSIGN_OR_RETURN(
       const int checked,
       lowering.EmitIds(CheckIdsOp{ids.AroundSamples(lowering.options().rows), x.shape[axis]},
-                       {lowering.Plain(ids).buffer}, 2 * ids.count()));
+                       {lowering.Plain(ids).buffer}, ids.count()));
   return Moved(lowering, GatherOp{x.AroundAxis(axis), ids.count()},
                {lowering.Plain(x).buffer, checked}, out);
 }
@@ -155,7 +155,7 @@ Result Lookup(Lowering& lowering, const v1::Node& node, Inputs in) {
   const int source = lowering.Plain(ids).buffer;
   Graph& graph = lowering.graph();
   const int buffer = graph.AddBuffer(
-      {.kind = Graph::Buffer::kFromHost, .size = out.count(), .needs_gradient = !table.frozen});
+      {.kind = Graph::Buffer::kFromHost, .count = out.count(), .needs_gradient = !table.frozen});
   graph.lookups.push_back({table.index, source, ids.list, lookup.pooling(), buffer});
   return InRowMajor(out, buffer);
 }

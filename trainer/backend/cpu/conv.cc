@@ -10,13 +10,15 @@ namespace {
 // Each pass has the weights, or their gradient, in the arrangement that it likes best.
 class ConvKernel : public Kernel {
  public:
-  ConvKernel(Device& device, const ConvOp& op) : op_(op), sparse_scratch_(SparseConvScratch(op)) {
+  ConvKernel(Device& device, const ConvOp& op, DType factors, DType result)
+      : op_(op), sparse_scratch_(factors == DType::kFloat32 ? SparseConvScratch(op) : 0) {
     Dims sizes = {op.out_channels / op.groups, op.in_channels / op.groups, op.height.kernel,
                   op.width.kernel};
     if (op.groups > 1) sizes.insert(sizes.begin(), op.groups);
-    const Desc plain = Describe(sizes, op.groups > 1 ? Tag::goihw : Tag::oihw);
-    conv_ = MakeConv(device, op, sizes);
     const bool writes = op.pass == ConvOp::kWeights;
+    const Desc plain =
+        Describe(sizes, op.groups > 1 ? Tag::goihw : Tag::oihw, writes ? result : factors);
+    conv_ = MakeConv(device, op, sizes, factors, result);
     const Desc arranged = conv_.Expects(writes ? DNNL_ARG_DIFF_WEIGHTS : DNNL_ARG_WEIGHTS);
     reorder_ = writes ? MakeReorder(device, arranged, plain) : MakeReorder(device, plain, arranged);
     weight_floats_ = FloatsOf(arranged);
@@ -26,6 +28,8 @@ class ConvKernel : public Kernel {
     return {
         std::max(sparse_scratch_, weight_floats_ + std::max(conv_.scratch(), reorder_.scratch()))};
   }
+
+  Implementation implementation() const override { return {conv_.name()}; }
 
   void Run(const KernelArgs& args) override {
     if (sparse_scratch_ > 0 && RunSparseConv(op_, args)) return;
@@ -55,9 +59,13 @@ class ConvKernel : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> MakeKernel(Device& device, const ConvOp& op) {
-  if (std::unique_ptr<Kernel> narrow = MakeNarrowConv(op)) return narrow;
-  return std::make_unique<ConvKernel>(device, op);
+std::unique_ptr<Kernel> MakeKernel(Device& device, const ConvOp& op, const Signature& signature) {
+  if (signature.inputs[0].type == DType::kBFloat16 && HasBFloat16()) {
+    return std::make_unique<ConvKernel>(device, op, DType::kBFloat16, signature.outputs[0].type);
+  }
+  std::unique_ptr<Kernel> kernel = MakeNarrowConv(op);
+  if (!kernel) kernel = std::make_unique<ConvKernel>(device, op, DType::kFloat32, DType::kFloat32);
+  return InFloat32(std::move(kernel), signature);
 }
 
 }  // namespace gradwire::cpu

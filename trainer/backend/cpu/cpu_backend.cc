@@ -10,9 +10,11 @@ namespace {
 
 class CpuBackend : public HostBackend {
  public:
-  absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const Op& op) override {
+  absl::StatusOr<std::unique_ptr<Kernel>> Prepare(const Op& op,
+                                                  const Signature& signature) override {
     try {
-      return std::visit([&](const auto& known) { return MakeKernel(device_, known); }, op);
+      return std::visit([&](const auto& known) { return MakeKernel(device_, known, signature); },
+                        op);
     } catch (const dnnl::error& error) {
       return absl::UnimplementedError(absl::StrCat("oneDNN: ", error.what()));
     }
@@ -30,5 +32,7 @@ std::unique_ptr<Backend> NewCpuBackend(int threads) {
   omp_set_num_threads(threads);
   return std::make_unique<CpuBackend>();
 }
+
+bool CpuMultipliesBFloat16() { return cpu::HasBFloat16(); }
 
 }  // namespace gradwire

@@ -9,4 +9,7 @@ namespace gradwire {
 // oneDNN on `threads` threads. Use it from the thread that made it.
 std::unique_ptr<Backend> NewCpuBackend(int threads);
 
+// If not, the back end rounds to bf16 all the same, and multiplies in float32.
+bool CpuMultipliesBFloat16();
+
 }  // namespace gradwire

@@ -62,42 +62,59 @@ template <Arithmetic kArithmetic>
 GW_WIDE void ZipRange(const BinaryOp& op, const KernelArgs& args, int64_t begin, int64_t end) {
   using enum Arithmetic;
   const int64_t width = op.shape.back();
-  for (int64_t row = begin / width; begin < end; ++row) {
-    const int64_t column = begin - row * width, count = std::min(end - begin, width - column);
+  Chunk chunks[2], result;
+  while (begin < end) {
+    const int64_t row = begin / width, column = begin % width;
+    const int64_t count = std::min({end - begin, width - column, Chunk::kMaxCount});
     const auto operand = [&](int input, const Sizes& strides) {
-      return Operand{args.in(input) + RowOffset(op.shape, strides, row) + column * strides.back(),
-                     strides.back() == 0};
+      const int64_t first = RowOffset(op.shape, strides, row) + column * strides.back();
+      const bool repeated = strides.back() == 0;
+      return Operand{chunks[input].Read(args, input, first, repeated ? 1 : count), repeated};
     };
     const Operand a = operand(0, op.a_strides), b = operand(1, op.b_strides);
-    float* out = args.out() + begin;
-    if (op.arithmetic == kAdd) Zip<kAdd>(a, b, count, out);
-    if (op.arithmetic == kSub) Zip<kSub>(a, b, count, out);
-    if (op.arithmetic == kMul) Zip<kMul>(a, b, count, out);
-    if (op.arithmetic == kDiv) Zip<kDiv>(a, b, count, out);
+    result.Write(
+        args, begin, count, [&](float* out) __attribute__((always_inline)) {
+          if (op.arithmetic == kAdd) Zip<kAdd>(a, b, count, out);
+          if (op.arithmetic == kSub) Zip<kSub>(a, b, count, out);
+          if (op.arithmetic == kMul) Zip<kMul>(a, b, count, out);
+          if (op.arithmetic == kDiv) Zip<kDiv>(a, b, count, out);
+          if (op.relu) Map({Function::kRelu}, out, nullptr, count, out);
+        });
     begin += count;
   }
 }
 
+void MapRange(const UnaryOp& op, const KernelArgs& args, int64_t begin, int64_t end) {
+  Chunk first, second, result;
+  for (; begin < end; begin += Chunk::kMaxCount) {
+    const int64_t count = std::min(end - begin, Chunk::kMaxCount);
+    const float* in = first.Read(args, 0, begin, count);
+    const float* v = op.backward ? second.Read(args, 1, begin, count) : nullptr;
+    result.Write(args, begin, count, [&](float* out) { MapRun(op.function, in, v, count, out); });
+  }
+}
+
+std::unique_ptr<Kernel> EltwiseKernel(Device& device, dnnl::algorithm algorithm,
+                                      const UnaryOp& op) {
+  Primitive primitive = MakeEltwise(device, algorithm, op);
+  if (!op.backward) return PrimitiveKernel(std::move(primitive), {DNNL_ARG_SRC}, {DNNL_ARG_DST});
+  return PrimitiveKernel(
+      std::move(primitive),
+      {DNNL_ARG_DIFF_DST, op.function.SlopeUsesOutput() ? DNNL_ARG_DST : DNNL_ARG_SRC},
+      {DNNL_ARG_DIFF_SRC});
+}
+
 }  // namespace
 
-std::unique_ptr<Kernel> MakeKernel(Device& device, const UnaryOp& op) {
-  if (const auto algorithm = AlgorithmOf(op.function.kind)) {
-    Primitive primitive = MakeEltwise(device, *algorithm, op);
-    if (!op.backward) return PrimitiveKernel(std::move(primitive), {DNNL_ARG_SRC}, {DNNL_ARG_DST});
-    return PrimitiveKernel(
-        std::move(primitive),
-        {DNNL_ARG_DIFF_DST, op.function.SlopeUsesOutput() ? DNNL_ARG_DST : DNNL_ARG_SRC},
-        {DNNL_ARG_DIFF_SRC});
-  }
+std::unique_ptr<Kernel> MakeKernel(Device& device, const UnaryOp& op, const Signature& signature) {
+  if (const auto algorithm = AlgorithmOf(op.function.kind))
+    return InFloat32(EltwiseKernel(device, *algorithm, op), signature);
   return PlainKernel(op, [](const UnaryOp& op, const KernelArgs& args) {
-    ForRanges(op.count, 1, [&](int64_t begin, int64_t end) {
-      MapRun(op.function, args.in(0) + begin, op.backward ? args.in(1) + begin : nullptr,
-             end - begin, args.out() + begin);
-    });
+    ForRanges(op.count, 1, [&](int64_t begin, int64_t end) { MapRange(op, args, begin, end); });
   });
 }
 
-std::unique_ptr<Kernel> MakeKernel(Device&, const BinaryOp& op) {
+std::unique_ptr<Kernel> MakeKernel(Device&, const BinaryOp& op, const Signature&) {
   return PlainKernel(op, [](const BinaryOp& op, const KernelArgs& args) {
     ForRanges(ElementCount(op.shape), 1,
               [&](int64_t begin, int64_t end) { ZipRange(op, args, begin, end); });

@@ -7,11 +7,13 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "common/tensor/half.h"
+
 // Compiles a function for several instruction sets, and picks one when the program starts. That is
 // before the sanitizers are ready.
 #if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_ADDRESS__) && \
     !defined(__SANITIZE_THREAD__)
-#define GW_WIDE __attribute__((target_clones("avx512f", "avx2", "default")))
+#define GW_WIDE __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
 // The same with fused multiply-adds, which round otherwise.
 #define GW_FUSED __attribute__((target_clones("arch=x86-64-v3", "default")))
 #else
@@ -30,6 +32,12 @@ inline LooseEight& EightAt(float* first) { return *reinterpret_cast<LooseEight*>
 inline const LooseEight& EightAt(const float* first) {
   return *reinterpret_cast<const LooseEight*>(first);
 }
+
+// An element of either type. A bf16 is written as its bits, since the vectorizer moves no structs.
+inline float Load(const float& from) { return from; }
+inline float Load(const BFloat16& from) { return static_cast<float>(from); }
+inline void Store(float value, float& to) { to = value; }
+inline void Store(float value, BFloat16& to) { to.bits = BFloat16(value).bits; }
 
 // Into how many parts to cut `items` that each touch `floats` floats.
 inline int PartsFor(int64_t items, int64_t floats) {

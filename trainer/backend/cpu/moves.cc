@@ -32,7 +32,7 @@ bool IsTransposition(const CopyOp& op) {
 
 }  // namespace
 
-std::unique_ptr<Kernel> MakeKernel(Device&, const SumOp& op) {
+std::unique_ptr<Kernel> MakeFloatKernel(Device&, const SumOp& op) {
   return PlainKernel(op, [](const SumOp& op, const KernelArgs& args) {
     const int64_t size = op.axis.size, inner = op.axis.inner, strips = (inner - 1) / kColumns + 1;
     ForRanges(op.axis.outer * strips, size * inner / strips, [&](int64_t begin, int64_t end) {
@@ -45,7 +45,7 @@ std::unique_ptr<Kernel> MakeKernel(Device&, const SumOp& op) {
   });
 }
 
-std::unique_ptr<Kernel> MakeKernel(Device& device, const CopyOp& op) {
+std::unique_ptr<Kernel> MakeFloatKernel(Device& device, const CopyOp& op) {
   if (IsTransposition(op)) {
     const Dims strides = StridesInOrder(op.shape, RowMajor(op.shape.size()));
     const Desc viewed = Describe(op.shape, op.strides), dense = Describe(op.shape, strides);

@@ -108,7 +108,16 @@ Descriptor Safe(const ConvOp& op, Descriptor descriptor) {
 
 }  // namespace
 
-Desc Describe(const Dims& dims, Tag tag) { return {dims, dnnl::memory::data_type::f32, tag}; }
+bool HasBFloat16() {
+  // An instruction set has the bits of all that it includes.
+  constexpr unsigned kNeeded = dnnl_cpu_isa_avx512_core_bf16;
+  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & kNeeded) == kNeeded;
+}
+
+Desc Describe(const Dims& dims, Tag tag, DType type) {
+  using enum dnnl::memory::data_type;
+  return {dims, type == DType::kBFloat16 ? bf16 : f32, tag};
+}
 
 Desc Describe(const Dims& dims, const Dims& strides) {
   return {dims, dnnl::memory::data_type::f32, strides};
@@ -144,6 +153,7 @@ void Primitive::Run(absl::Span<const Argument> arguments, float* scratch) {
 std::unique_ptr<Kernel> PrimitiveKernel(Primitive primitive, const std::vector<int>& input_slots,
                                         const std::vector<int>& output_slots) {
   const Kernel::Needs needs{primitive.scratch()};
+  const std::string name = primitive.name();
   std::vector<Primitive::Argument> arguments;
   arguments.reserve(input_slots.size() + output_slots.size());
   for (const int slot : input_slots) arguments.push_back({slot});
@@ -155,7 +165,7 @@ std::unique_ptr<Kernel> PrimitiveKernel(Primitive primitive, const std::vector<i
     }
     primitive.Run(arguments, args.scratch);
   };
-  return PlainKernel(input_slots.size(), std::move(run), needs);
+  return PlainKernel(input_slots.size(), std::move(run), needs, {name});
 }
 
 Primitive MakeReorder(Device& device, const Desc& from, const Desc& to) {
@@ -167,14 +177,19 @@ Primitive MakeProduct(Device& device, const Desc& left, const Desc& right, const
   return {device, Product(device, left, right, result)};
 }
 
-Primitive MakeConv(Device& device, const ConvOp& op, const Dims& weight_sizes) {
+Primitive MakeConv(Device& device, const ConvOp& op, const Dims& weight_sizes, DType factors,
+                   DType result) {
   const Window w(op.height, op.width);
-  const Desc x = Describe({op.batch, op.in_channels, op.height.in, op.width.in}, Tag::nhwc);
-  const Desc y = Describe({op.batch, op.out_channels, op.height.out, op.width.out}, Tag::nhwc);
-  const Desc weights = Describe(weight_sizes, Tag::any);
+  const auto type = [&](ConvOp::Pass writer) { return op.pass == writer ? result : factors; };
+  const Dims x_sizes = {op.batch, op.in_channels, op.height.in, op.width.in};
+  const Desc x = Describe(x_sizes, Tag::nhwc, type(ConvOp::kData));
+  const Desc y = Describe({op.batch, op.out_channels, op.height.out, op.width.out}, Tag::nhwc,
+                          type(ConvOp::kForward));
+  const Desc weights = Describe(weight_sizes, Tag::any, type(ConvOp::kWeights));
   const Desc bias = op.has_bias ? Describe({op.out_channels}, Tag::x) : Desc();
-  const auto forward = Forward<dnnl::convolution_forward>(device, kDirect, x, weights, bias, y,
-                                                          w.strides, w.dilation, w.begin, w.end);
+  const auto forward = Forward<dnnl::convolution_forward>(
+      device, kDirect, Describe(x_sizes, Tag::nhwc, factors),
+      Describe(weight_sizes, Tag::any, factors), bias, y, w.strides, w.dilation, w.begin, w.end);
   if (op.pass == ConvOp::kData) {
     return {device, Safe(op, Backward<dnnl::convolution_backward_data>(
                                  device, forward, kDirect, x, weights, y, w.strides, w.dilation,

@@ -21,7 +21,10 @@ struct Device {
   absl::Status status;
 };
 
-Desc Describe(const Dims& dims, Tag tag);
+// Whether the processor has instructions that multiply bf16.
+bool HasBFloat16();
+
+Desc Describe(const Dims& dims, Tag tag, DType type = DType::kFloat32);
 Desc Describe(const Dims& dims, const Dims& strides);
 size_t FloatsOf(const Desc& desc);
 
@@ -39,6 +42,7 @@ class Primitive {
   explicit operator bool() const { return device_ != nullptr; }
   // The arrangement that it expects in DNNL_ARG_... `slot`.
   Desc Expects(int slot) const;
+  std::string name() const { return descriptor_.impl_info_str(); }
   // In floats.
   size_t scratch() const { return FloatsOf(Expects(DNNL_ARG_SCRATCHPAD)); }
 
@@ -58,8 +62,10 @@ std::unique_ptr<Kernel> PrimitiveKernel(Primitive primitive, const std::vector<i
 
 Primitive MakeReorder(Device& device, const Desc& from, const Desc& to);
 Primitive MakeProduct(Device& device, const Desc& left, const Desc& right, const Desc& result);
-// It chooses the arrangement of the weights, whose sizes are `weights`.
-Primitive MakeConv(Device& device, const ConvOp& op, const Dims& weights);
+// It chooses the arrangement of the weights, whose sizes are `weights`. The pass's two inputs
+// have the type `factors`.
+Primitive MakeConv(Device& device, const ConvOp& op, const Dims& weights, DType factors,
+                   DType result);
 Primitive MakeSoftmax(Device& device, const SoftmaxOp& op);
 Primitive MakeEltwise(Device& device, dnnl::algorithm algorithm, const UnaryOp& op);
 

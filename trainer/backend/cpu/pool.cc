@@ -21,22 +21,25 @@ Windows WindowsOf(const Pooling& pooling) {
   return windows;
 }
 
-// One image, a vector of channels at a time. The last vector overlaps the one before, and has no
-// gradient where it does.
+// One image of each operand, as floats. Going forward, `gradients` and `maxima` are null.
+struct Image {
+  const float *x, *gradients, *maxima;
+  float* out;
+};
+
+// A vector of channels at a time. The last vector overlaps the one before, and has no gradient
+// where it does.
 template <typename Vector>
 [[gnu::always_inline]] inline void MaxPoolAs(const MaxPoolOp& op, const Windows& windows,
-                                             const KernelArgs& args, int64_t image) {
+                                             const Image& image) {
   constexpr int64_t kLanes = std::is_same_v<Vector, Eight> ? 8 : 1;
   const int64_t channels = op.pooling.channels;
-  const int64_t origin = image * op.pooling.height.in * op.pooling.width.in * channels;
-  const float* x = args.in(op.backward ? 1 : 0) + origin;
-  float* out = args.out() + (op.backward ? origin : 0);
-  const float *gradients = args.in(0), *maxima = op.backward ? args.in(2) : nullptr;
+  const auto [x, gradients, maxima, out] = image;
   float numbers[kLanes];
   std::iota(numbers, numbers + kLanes, 0.0f);
   Vector lanes, value, best, gradient, sum;
   std::memcpy(&lanes, numbers, sizeof lanes);
-  int64_t pixel = image * windows.size();
+  int64_t pixel = 0;
   for (const absl::Span<const int64_t> taps : windows) {
     for (int64_t next = 0; next < channels; next += kLanes) {
       const int64_t c = std::min(next, channels - kLanes), y = pixel * channels + c;
@@ -65,31 +68,51 @@ template <typename Vector>
   }
 }
 
-GW_WIDE void MaxPoolImage(const MaxPoolOp& op, const Windows& windows, const KernelArgs& args,
-                          int64_t image) {
+GW_WIDE void MaxPoolImage(const MaxPoolOp& op, const Windows& windows, const KernelArgs& args) {
   const auto& [batch, channels, height, width] = op.pooling;
-  const int64_t x = height.in * width.in * channels;
-  if (op.backward) std::fill_n(args.out() + image * x, x, 0.0f);
-  if (channels < 8) return MaxPoolAs<float>(op, windows, args, image);
-  MaxPoolAs<Eight>(op, windows, args, image);
+  Image image{args.in(0), nullptr, nullptr, args.out()};
+  if (op.backward) {
+    image = {args.in(1), args.in(0), args.in(2), args.out()};
+    std::fill_n(image.out, height.in * width.in * channels, 0.0f);
+  }
+  if (channels < 8) return MaxPoolAs<float>(op, windows, image);
+  MaxPoolAs<Eight>(op, windows, image);
 }
 
 }  // namespace
 
 // With AVX2 and lenet's 20 and 50 channels, oneDNN's is about ten times as slow.
-std::unique_ptr<Kernel> MakeKernel(Device&, const MaxPoolOp& op) {
-  return PlainKernel(op, [](const MaxPoolOp& op, const KernelArgs& args) {
-    const Pooling& p = op.pooling;
-    const Windows windows = WindowsOf(p);
-    ForRanges(p.batch, p.height.in * p.width.in * p.channels, [&](int64_t begin, int64_t end) {
-      for (int64_t image = begin; image < end; ++image) MaxPoolImage(op, windows, args, image);
+// Each thread converts one image at a time, which stays in its cache.
+std::unique_ptr<Kernel> MakeKernel(Device&, const MaxPoolOp& op, const Signature& signature) {
+  const Pooling& p = op.pooling;
+  Signature one = signature;
+  for (Contents& input : one.inputs) input.count /= p.batch;
+  one.outputs[0].count /= p.batch;
+  const auto pool = [windows = WindowsOf(p)](const MaxPoolOp& op, const KernelArgs& args) {
+    MaxPoolImage(op, windows, args);
+  };
+  const std::shared_ptr<Kernel> kernel =
+      Converting(PlainKernel(op, pool), Widened(one), one, ConvertRun);
+  const int parts = PartsFor(p.batch, p.height.in * p.width.in * p.channels);
+  const size_t floats = kernel->needs().scratch;
+  const auto run = [=](const MaxPoolOp& op, const KernelArgs& args) {
+    ForParts(parts, op.pooling.batch, [&](int part, int64_t begin, int64_t end) {
+      KernelArgs own = args;
+      own.scratch += part * floats;
+      for (int64_t image = begin; image < end; ++image) {
+        for (size_t i = 0; i < own.inputs.size(); ++i)
+          own.inputs[i] = args.in<char>(i) + image * one.inputs[i].bytes();
+        own.outputs[0] = args.out<char>() + image * one.outputs[0].bytes();
+        kernel->Run(own);
+      }
     });
-  });
+  };
+  return PlainKernel(op, run, {parts * floats});
 }
 
 // oneDNN's divisor counts a window's reach past the padding, and ONNX's does not. So each thread
 // runs the plain loops on some of the images.
-std::unique_ptr<Kernel> MakeKernel(Device&, const AveragePoolOp& op) {
+std::unique_ptr<Kernel> MakeFloatKernel(Device&, const AveragePoolOp& op) {
   return PlainKernel(op, [](const AveragePoolOp& op, const KernelArgs& args) {
     const auto& [batch, channels, height, width] = op.pooling;
     const int64_t x = height.in * width.in * channels, y = height.out * width.out * channels;

@@ -4,6 +4,7 @@
 #include "common/base/report.h"
 #include "common/base/version.h"
 #include "trainer/backend/cuda/kernels.h"
+#include "trainer/backend/cuda/updater.h"
 
 namespace gradwire {
 namespace cuda {
@@ -39,6 +40,11 @@ class CudaBackend : public Backend {
     GW_RETURN_IF_ERROR(GW_CUDA(cudaGetDeviceProperties, &properties, gpu));
     name_ = absl::StrCat("cuda:", gpu, " (", properties.name, ", ",
                          FormatBytes(properties.totalGlobalMem), ")");
+    if (options.bf16 && properties.major < 8) {
+      return Invalid(
+          name_,
+          " cannot multiply bf16, which needs compute capability 8.0; use --precision=float32");
+    }
     limit_ = options.memory_fraction * properties.totalGlobalMem;
     device_.options = options;
     GW_RETURN_IF_ERROR(Annotate(Start(gpu), name_));
@@ -79,9 +85,11 @@ class CudaBackend : public Backend {
     return Floats(static_cast<float*>(std::memset(memory, 0, bytes)), cudaFreeHost);
   }
 
-  Made Prepare(const Op& op) override {
-    return std::visit([&](const auto& known) { return MakeKernel(device_, known); }, op);
+  Made Prepare(const Op& op, const Signature& signature) override {
+    return std::visit([&](const auto& known) { return MakeKernel(device_, known, signature); }, op);
   }
+
+  std::unique_ptr<Updater> NewUpdater(int) override { return cuda::NewUpdater(device_, *this); }
 
   void Upload(float* device, const float* staging, size_t count) override {
     Transfer(device, staging, count, cudaMemcpyHostToDevice, device_.stream);
@@ -108,6 +116,16 @@ class CudaBackend : public Backend {
         GW_CUDA(cudaLaunchHostFunc, downloads_, call, &callbacks_.emplace_back(std::move(done))));
   }
 
+  double Time(const std::function<void()>& work) override {
+    Record(GW_CUDA(cudaEventRecord, before_, device_.stream));
+    work();
+    Record(GW_CUDA(cudaEventRecord, after_, device_.stream));
+    Record(GW_CUDA(cudaStreamSynchronize, device_.stream));
+    float milliseconds = 0;
+    Record(GW_CUDA(cudaEventElapsedTime, &milliseconds, before_, after_));
+    return milliseconds / 1e3;
+  }
+
   absl::Status Wait() override {
     Record(GW_CUDA(cudaStreamSynchronize, device_.stream));
     return Annotate(device_.status, name_);
@@ -127,18 +145,20 @@ class CudaBackend : public Backend {
       GW_RETURN_IF_ERROR(GW_CUDA(cudaStreamCreateWithFlags, stream->out(), cudaStreamNonBlocking));
     }
     GW_RETURN_IF_ERROR(GW_CUDA(cudaEventCreateWithFlags, event_.out(), cudaEventDisableTiming));
+    for (Event* event : {&before_, &after_}) {
+      GW_RETURN_IF_ERROR(GW_CUDA(cudaEventCreateWithFlags, event->out(), cudaEventDefault));
+    }
     GW_RETURN_IF_ERROR(GW_CUDA(cublasCreate, device_.cublas.out()));
     GW_RETURN_IF_ERROR(GW_CUDA(cublasSetStream, device_.cublas, device_.stream));
-    // cuBLAS's default does not allow TF32.
-    GW_RETURN_IF_ERROR(
-        GW_CUDA(cublasSetMathMode, device_.cublas,
-                device_.options.tf32 ? CUBLAS_TF32_TENSOR_OP_MATH : CUBLAS_DEFAULT_MATH));
+    // Otherwise cuBLAS may add up the parts of a bf16 product in bf16.
+    GW_RETURN_IF_ERROR(GW_CUDA(cublasSetMathMode, device_.cublas,
+                               CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
     GW_RETURN_IF_ERROR(GW_CUDA(cudnnCreate, device_.cudnn.out()));
     GW_RETURN_IF_ERROR(GW_CUDA(cudnnSetStream, device_.cudnn, device_.stream));
     // A GPU for which our kernels have no code is found out now, while another can still be chosen.
     GW_ASSIGN_OR_RETURN(const Floats probe, Allocate(1));
-    device_.Zero(probe.get(), 1);
-    device_.Run(1, Unary{{Function::kRelu}, probe.get(), nullptr, probe.get()});
+    device_.Zero(probe.get(), sizeof(float));
+    RunEpilogue(device_, {1, 1, nullptr, Function{Function::kRelu}}, {probe.get()}, {probe.get()});
     Record(GW_CUDA(cudaStreamSynchronize, device_.stream));
     return device_.status;
   }
@@ -161,6 +181,8 @@ class CudaBackend : public Backend {
   Device device_;
   Stream uploads_, downloads_;
   Event event_;
+  // Around the work that is timed.
+  Event before_, after_;
   // Since the last Synchronize. A deque never moves them.
   std::deque<std::function<void()>> callbacks_;
   // In bytes.

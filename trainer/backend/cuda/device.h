@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <initializer_list>
+
 #include "trainer/backend/cuda/launch.h"
 #include "trainer/backend/cuda/plugin.h"
 #include "trainer/backend/cuda/status.h"
@@ -11,12 +13,13 @@ namespace gradwire::cuda {
 using Stream = Handle<cudaStream_t, cudaStreamDestroy>;
 
 struct Device {
-  template <typename Body>
-  void Run(int64_t count, const Body& body) {
-    status.Update(GW_CUDA(Launch, stream, Geometry(count), body));
+  // `bytes` is as for Launch.
+  template <typename Grid>
+  void Run(const Grid& grid, size_t bytes) {
+    status.Update(GW_CUDA(Launch, stream, grid, bytes));
   }
-  void Zero(float* values, int64_t count) {
-    status.Update(GW_CUDA(cudaMemsetAsync, values, 0, count * sizeof(float), stream));
+  void Zero(void* memory, size_t bytes) {
+    status.Update(GW_CUDA(cudaMemsetAsync, memory, 0, bytes, stream));
   }
 
   CudaOptions options;
@@ -28,19 +31,25 @@ struct Device {
   absl::Status status;
 };
 
-// Reduces along the middle axis in levels, whose order depends only on the shape.
-class Reduction {
- public:
-  explicit Reduction(Around axis);
+inline Input InputOf(const KernelArgs& args, size_t index) {
+  return {args.inputs[index], args.signature->inputs[index].type};
+}
+inline Output OutputOf(const KernelArgs& args, size_t index = 0) {
+  return {args.outputs[index], args.signature->outputs[index].type};
+}
 
-  // In floats.
-  size_t scratch() const { return scratch_; }
-  // Returns [outer, inner] results, which lie in `scratch`.
-  const Pair* Run(Device& device, Reduce::Source source, float* scratch) const;
-
- private:
-  Around axis_;
-  size_t scratch_ = 0;
-};
+// Calls `use` with the widest Access for these tensors, whose rows all begin at multiples of `run`
+// elements. An absent tensor does not count.
+template <typename Use>
+auto WithAccess(int64_t run, std::initializer_list<Contents> tensors, const Use& use) {
+  const auto all = [&](DType type) {
+    return std::all_of(tensors.begin(), tensors.end(), [&](const Contents& tensor) {
+      return tensor.count == 0 || tensor.type == type;
+    });
+  };
+  if (run % 8 == 0 && all(DType::kBFloat16)) return use(Uniform<BFloat16>());
+  if (run % 4 == 0 && all(DType::kFloat32)) return use(Uniform<float>());
+  return run % 4 == 0 ? use(Mixed<4>()) : use(Mixed<1>());
+}
 
 }  // namespace gradwire::cuda

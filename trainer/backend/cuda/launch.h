@@ -1,64 +1,67 @@
-// Our own kernels. Each is a body that is called once for each index, with no shared memory, no
-// atomics and no order among the calls. So it is deterministic, and the host can run it too.
+// Starts our own kernels. launch.cu defines Launch for a GPU, and the tests' emulator for the host.
 
 #pragma once
 
 #include <cuda_runtime_api.h>
 
-#include "trainer/backend/batch_norm.h"
+#include "trainer/backend/cuda/bodies/batch_norm.h"
 #include "trainer/backend/cuda/bodies/conv.h"
 #include "trainer/backend/cuda/bodies/elementwise.h"
 #include "trainer/backend/cuda/bodies/loss.h"
 #include "trainer/backend/cuda/bodies/moves.h"
 #include "trainer/backend/cuda/bodies/norm.h"
 #include "trainer/backend/cuda/bodies/pool.h"
+#include "trainer/backend/cuda/bodies/reduce.h"
+#include "trainer/backend/cuda/bodies/update.h"
 
 namespace gradwire::cuda {
 
-struct Geometry {
-  static constexpr unsigned kThreads = 256;
-  // Enough to fill any GPU several times. Beyond that a thread takes several indices.
-  static constexpr int64_t kMaxBlocks = 4096;
-
-  explicit Geometry(int64_t count)
-      : count(count),
-        blocks(count > kMaxBlocks * kThreads ? kMaxBlocks : (count - 1) / kThreads + 1) {}
-
-  template <typename Body>
-  GW_PORTABLE void RunThread(const Body& body, unsigned block, unsigned thread) const {
-    for (int64_t i = int64_t{block} * kThreads + thread; i < count;
-         i += int64_t{blocks} * kThreads) {
-      body(i);
-    }
-  }
-
-  // At least 1.
-  int64_t count;
-  unsigned blocks;
+// Whether a grid's blocks have shared memory, and a second phase.
+template <typename Grid>
+concept HasShared = requires {
+  typename Grid::Shared;
 };
 
-template <typename Body>
-cudaError_t Launch(cudaStream_t stream, Geometry geometry, const Body& body);
+// `grid` is one of bodies/grids.h. `bytes` is the size of the tensors that it reads and writes,
+// which only the emulator uses, to count them.
+template <typename Grid>
+cudaError_t Launch(cudaStream_t stream, const Grid& grid, size_t bytes);
+
+#define GW_INSTANTIATE_LAUNCH(...) \
+  template cudaError_t Launch(cudaStream_t, const __VA_ARGS__&, size_t)
+
+#define GW_INSTANTIATE_LAUNCHES_WITH(Access)                        \
+  GW_INSTANTIATE_LAUNCH(Each<AveragePool<Access>>);                 \
+  GW_INSTANTIATE_LAUNCH(Each<Binary<Access>>);                      \
+  GW_INSTANTIATE_LAUNCH(Each<Copy<Access>>);                        \
+  GW_INSTANTIATE_LAUNCH(Each<MaxPool<Access>>);                     \
+  GW_INSTANTIATE_LAUNCH(Each<Unary<Access>>);                       \
+  GW_INSTANTIATE_LAUNCH(Reduced<JoinedGradient<Access>, PairSink>); \
+  GW_INSTANTIATE_LAUNCH(Reduced<MaskedGradient<Access>, PairSink>); \
+  GW_INSTANTIATE_LAUNCH(Reduced<Powers<Access>, PairSink>);         \
+  GW_INSTANTIATE_LAUNCH(Tiled<Affine<Access>>);                     \
+  GW_INSTANTIATE_LAUNCH(Tiled<NormGradient<Access>>)
 
 // Follows the definition of Launch.
-#define GW_INSTANTIATE_LAUNCH(Body) template cudaError_t Launch(cudaStream_t, Geometry, const Body&)
-#define GW_INSTANTIATE_LAUNCHES            \
-  GW_INSTANTIATE_LAUNCH(AddBias);          \
-  GW_INSTANTIATE_LAUNCH(AveragePool);      \
-  GW_INSTANTIATE_LAUNCH(BatchNormChannel); \
-  GW_INSTANTIATE_LAUNCH(BatchNormElement); \
-  GW_INSTANTIATE_LAUNCH(Binary);           \
-  GW_INSTANTIATE_LAUNCH(Copy);             \
-  GW_INSTANTIATE_LAUNCH(DirectConv);       \
-  GW_INSTANTIATE_LAUNCH(Dropout);          \
-  GW_INSTANTIATE_LAUNCH(Gather);           \
-  GW_INSTANTIATE_LAUNCH(LossElement);      \
-  GW_INSTANTIATE_LAUNCH(MaxPool);          \
-  GW_INSTANTIATE_LAUNCH(Normalize);        \
-  GW_INSTANTIATE_LAUNCH(Reduce);           \
-  GW_INSTANTIATE_LAUNCH(Reframe);          \
-  GW_INSTANTIATE_LAUNCH(Softmax);          \
-  GW_INSTANTIATE_LAUNCH(StoreSums);        \
-  GW_INSTANTIATE_LAUNCH(Unary)
+#define GW_INSTANTIATE_LAUNCHES                               \
+  GW_INSTANTIATE_LAUNCHES_WITH(Mixed<1>);                     \
+  GW_INSTANTIATE_LAUNCHES_WITH(Mixed<4>);                     \
+  GW_INSTANTIATE_LAUNCHES_WITH(Uniform<BFloat16>);            \
+  GW_INSTANTIATE_LAUNCHES_WITH(Uniform<float>);               \
+  GW_INSTANTIATE_LAUNCH(Each<DirectConv>);                    \
+  GW_INSTANTIATE_LAUNCH(Each<Dropout>);                       \
+  GW_INSTANTIATE_LAUNCH(Each<Gather>);                        \
+  GW_INSTANTIATE_LAUNCH(Each<NormalizedSums>);                \
+  GW_INSTANTIATE_LAUNCH(Each<Reframe>);                       \
+  GW_INSTANTIATE_LAUNCH(Each<Round>);                         \
+  GW_INSTANTIATE_LAUNCH(Each<SumSquares>);                    \
+  GW_INSTANTIATE_LAUNCH(Each<UpdatePieces>);                  \
+  GW_INSTANTIATE_LAUNCH(Reduced<SampleTerms, PairSink>);      \
+  GW_INSTANTIATE_LAUNCH(Reduced<StoredPairs, BatchNormSink>); \
+  GW_INSTANTIATE_LAUNCH(Reduced<StoredPairs, PairSink>);      \
+  GW_INSTANTIATE_LAUNCH(Reduced<Terms, PairSink>);            \
+  GW_INSTANTIATE_LAUNCH(Tiled<Normalize>);                    \
+  GW_INSTANTIATE_LAUNCH(Tiled<RowLoss>);                      \
+  GW_INSTANTIATE_LAUNCH(Tiled<Softmax>)
 
 }  // namespace gradwire::cuda

@@ -18,6 +18,8 @@ struct CudaOptions {
   double memory_fraction = 1;
   bool deterministic = true;
   bool tf32 = false;
+  // The job will multiply bf16, which older GPUs cannot.
+  bool bf16 = false;
 };
 
 struct OpenedDevice {

@@ -16,8 +16,9 @@ void Run(const BinaryOp& op, const KernelArgs& args) {
     const float* a = args.in(0) + RowOffset(op.shape, op.a_strides, row);
     const float* b = args.in(1) + RowOffset(op.shape, op.b_strides, row);
     for (int64_t i = 0; i < width; ++i) {
-      args.out()[row * width + i] =
+      const float y =
           Combine(op.arithmetic, a[i * op.a_strides.back()], b[i * op.b_strides.back()]);
+      args.out()[row * width + i] = op.relu && y <= 0 ? 0 : y;
     }
   }
 }

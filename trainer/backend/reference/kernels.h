@@ -1,4 +1,4 @@
-// Each operator as plain loops.
+// Each operator as plain loops, on float32.
 
 #pragma once
 
@@ -11,7 +11,12 @@ void Run(const ConvOp& op, const KernelArgs& args);
 void Run(const MaxPoolOp& op, const KernelArgs& args);
 void Run(const AveragePoolOp& op, const KernelArgs& args);
 void Run(const ChannelSumsOp& op, const KernelArgs& args);
+void Run(const ChannelTotalsOp& op, const KernelArgs& args);
 void Run(const BatchNormOp& op, const KernelArgs& args);
+void Run(const NormalizedSumsOp& op, const KernelArgs& args);
+void Run(const AffineOp& op, const KernelArgs& args);
+void Run(const AffineGradientOp& op, const KernelArgs& args);
+void Run(const NormGradientOp& op, const KernelArgs& args);
 void Run(const NormalizeOp& op, const KernelArgs& args);
 void Run(const SoftmaxOp& op, const KernelArgs& args);
 void Run(const UnaryOp& op, const KernelArgs& args);
@@ -19,11 +24,12 @@ void Run(const BinaryOp& op, const KernelArgs& args);
 void Run(const DropoutOp& op, const KernelArgs& args);
 void Run(const SumOp& op, const KernelArgs& args);
 void Run(const CopyOp& op, const KernelArgs& args);
+void Run(const RoundOp& op, const KernelArgs& args);
 void Run(const ConcatOp& op, const KernelArgs& args);
 void Run(const GatherOp& op, const KernelArgs& args);
 void Run(const LossOp& op, const KernelArgs& args);
 
-std::unique_ptr<Kernel> MakeKernel(const Op& op);
+std::unique_ptr<Kernel> MakeFloatKernel(const Op& op);
 
 // Calls `visit(source, tap)` for each tap of the window at `pixel` that is not padding. `source`
 // and `pixel` count the pixels of all input and output images, and `tap` counts through the window.

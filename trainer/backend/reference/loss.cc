@@ -9,7 +9,7 @@ void Run(const LossOp& op, const KernelArgs& args) {
   for (int64_t row = 0; row < op.rows; ++row) {
     const int64_t first = row * op.width;
     const float* x = args.in(0) + first;
-    float* dx = args.outputs.size() > 1 ? args.out(1) + first : nullptr;
+    float* dx = args.out(1) != nullptr ? args.out(1) + first : nullptr;
     double& loss = args.out<double>()[row];
     if (op.loss == Loss::kCrossEntropy) {
       const int64_t label = args.in<int64_t>(1)[row];

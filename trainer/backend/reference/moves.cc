@@ -15,6 +15,12 @@ void Run(const SumOp& op, const KernelArgs& args) {
 }
 
 void Run(const CopyOp& op, const KernelArgs& args) { Copy(op, args.in(0), args.out()); }
+
+// The rounding is left to the conversion that follows every kernel here.
+void Run(const RoundOp& op, const KernelArgs& args) {
+  for (size_t i = 0; i < op.counts.size(); ++i) std::copy_n(args.in(i), op.counts[i], args.out(i));
+}
+
 void Run(const ConcatOp& op, const KernelArgs& args) { Concat(op, args.inputs, args.out()); }
 
 void Run(const GatherOp& op, const KernelArgs& args) {

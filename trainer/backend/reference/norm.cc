@@ -4,41 +4,6 @@
 
 namespace gradwire::reference {
 
-void Run(const ChannelSumsOp& op, const KernelArgs& args) {
-  double* sums = args.out<double>();
-  std::fill_n(sums, 2 * op.channels, 0.0);
-  for (int64_t i = 0; i < op.rows * op.channels; ++i) {
-    sums[i % op.channels] += args.in(0)[i];
-    sums[op.channels + i % op.channels] += double{args.in(0)[i]} * args.in(1)[i];
-  }
-}
-
-void Run(const BatchNormOp& op, const KernelArgs& args) {
-  const int64_t channels = op.channels, count = op.rows * channels;
-  const double* sums = args.in<double>(op.backward ? 2 : 1);
-  for (int64_t c = 0; c < channels; ++c) {
-    const Moments m(sums[c], sums[channels + c], SummedRows(op.rows, op.global, args.step),
-                    op.epsilon);
-    if (!op.backward) {
-      for (int64_t i = c; i < count; i += channels) {
-        args.out()[i] = (args.in(0)[i] - m.mean) * m.inverse * args.in(2)[c] + args.in(3)[c];
-      }
-      args.out(1)[c] = Blend(args.in(4)[c], m.mean, op.momentum);
-      args.out(2)[c] = Blend(args.in(5)[c], m.Unbiased(), op.momentum);
-      continue;
-    }
-    const double dbias = args.in<double>(3)[c];
-    const double dscale = m.ScaleGradient(dbias, args.in<double>(3)[channels + c]);
-    args.out(0)[c] = dscale * op.rows / m.count;
-    args.out(1)[c] = dbias * op.rows / m.count;
-    for (int64_t i = c; i < count; i += channels) {
-      const double normalized = (args.in(1)[i] - m.mean) * m.inverse;
-      args.out(2)[i] =
-          args.in(4)[c] * m.inverse * (args.in(0)[i] - (dbias + normalized * dscale) / m.count);
-    }
-  }
-}
-
 void Run(const NormalizeOp& op, const KernelArgs& args) {
   for (int64_t first = 0; first < op.rows * op.width; first += op.width) {
     const float *dy = args.in(0) + first, *x = args.in(op.backward ? 1 : 0) + first;

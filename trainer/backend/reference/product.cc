@@ -3,7 +3,7 @@
 namespace gradwire::reference {
 
 void Run(const ProductOp& op, const KernelArgs& args) {
-  const auto [batches, m, n, k, transpose_a, transpose_b, has_bias] = op;
+  const auto [batches, m, n, k, transpose_a, transpose_b, has_bias, activation] = op;
   for (int64_t y = 0; y < batches * m * n; ++y) {
     const int64_t batch = y / n / m, row = y / n % m, column = y % n;
     const float *a = args.in(0) + batch * m * k, *b = args.in(1) + batch * k * n;
@@ -12,7 +12,7 @@ void Run(const ProductOp& op, const KernelArgs& args) {
       sum += double{a[transpose_a ? i * m + row : row * k + i]} *
              b[transpose_b ? column * k + i : i * n + column];
     }
-    args.out()[y] = sum;
+    args.out()[y] = activation ? activation->Of(sum) : sum;
   }
 }
 

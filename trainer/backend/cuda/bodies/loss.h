@@ -1,32 +1,35 @@
 #pragma once
 
-#include "trainer/backend/cuda/bodies/reduce.h"
+#include "trainer/backend/cuda/bodies/grids.h"
 
 namespace gradwire::cuda {
 
-// One call for each element of x. That for a row's first also gives the row's loss.
-struct LossElement {
-  GW_PORTABLE void operator()(int64_t i) const {
-    const int64_t row = i / op.width, column = i % op.width;
-    if (op.loss == Loss::kCrossEntropy) {
+// One call for each lane of a row of x. That with the row's first element also gives its loss.
+struct RowLoss {
+  GW_PORTABLE void operator()(const Lane& lane) const {
+    const int64_t row = lane.group;
+    const bool entropy = op.loss == Loss::kCrossEntropy;
+    const int64_t label = entropy ? row * op.width + classes[row] : 0;
+    if (lane.row == 0) {
+      const SumPair s = rows.At(row, 0);
       // By way of the likeliest class, whose probability cannot underflow.
-      if (column == 0) losses[row] = rows[row].a - x[i + classes[row]] - std::log(rows[row].b);
-      if (dx != nullptr) dx[i] = scale * (double{other[i]} - (column == classes[row]));
-    } else {
-      if (column == 0) losses[row] = rows[row].a / op.width;
-      if (dx != nullptr) dx[i] = scale * ElementLossSlope(op.loss, x[i], other[i]) / op.width;
+      losses[row] = entropy ? s.plain - x[label] - std::log(s.weighted) : s.plain / op.width;
+    }
+    for (int64_t i = lane.first; dx && i < lane.end; i += lane.step) {
+      dx.Set(i, entropy ? scale * (double{other[i]} - (i == label))
+                        : scale * ElementLossSlope(op.loss, x[i], other[i]) / op.width);
     }
   }
 
   LossOp op;
   double scale;
-  // The probabilities for cross entropy, and otherwise the labels.
-  const float *x, *other;
+  // `other` is the probabilities for cross entropy, and otherwise the labels.
+  Input x, other;
   const int64_t* classes;
   // The largest x and probability for cross entropy, and otherwise the sum of the losses.
-  const Pair* rows;
+  ChannelSums rows;
   double* losses;
-  float* dx;
+  Output dx;
 };
 
 }  // namespace gradwire::cuda

@@ -1,61 +1,60 @@
-// One call for each element. `dy` is null going forward.
+// One call for each lane of a line whose sums are known. `dy` is absent going forward.
 
 #pragma once
 
-#include "trainer/backend/batch_norm.h"
-#include "trainer/backend/cuda/bodies/reduce.h"
+#include "trainer/backend/cuda/bodies/grids.h"
 
 namespace gradwire::cuda {
 
-struct BatchNormElement {
-  GW_PORTABLE void operator()(int64_t i) const {
-    const int64_t c = i % channels;
-    out[i] = dy == nullptr ? lines.At(c, x[i]) : lines.At(c, x[i]) + dy[i] * lines.dy_factor[c];
-  }
-
-  int64_t channels;
-  ChannelLines lines;
-  const float *x, *dy;
-  float* out;
-};
+// Calls `result(first[i], second[i])` for a lane's elements, and stores it. `second` may be absent.
+template <typename Result>
+GW_PORTABLE void MapLane(const Lane& lane, Input first, Input second, Output out,
+                         const Result& result) {
+  lane.ForEachRow<4>(
+      [&](int64_t i) {
+        return Pack<float, 2>{{first[i], second ? second[i] : 0}};
+      },
+      [&](int64_t i, Pack<float, 2> both) { out.Set(i, result(both[0], both[1])); });
+}
 
 struct Normalize {
-  GW_PORTABLE void operator()(int64_t i) const {
-    const int64_t row = i / op.width;
-    const Moments m(sums[row].a, sums[row].b, op.width, op.epsilon);
-    const double y = (x[i] - m.mean) * m.inverse;
-    if (dy == nullptr) {
-      out[i] = y;
-    } else {
-      const Pair s = dy_sums[row];
-      out[i] = m.inverse * (dy[i] - (s.a + y * m.ScaleGradient(s.a, s.b)) / m.count);
-    }
+  GW_PORTABLE void operator()(const Lane& lane) const {
+    const SumPair of_x = sums.At(lane.group, 0), of_dy = dy ? dy_sums.At(lane.group, 0) : SumPair{};
+    const Moments m(of_x.plain, of_x.weighted, op.width, op.epsilon);
+    const double dy_mean = of_dy.plain / m.count;
+    const double along = m.ScaleGradient(of_dy.plain, of_dy.weighted) / m.count;
+    MapLane(lane, x, dy, out, [&](float value, float gradient) {
+      const double y = (value - m.mean) * m.inverse;
+      return dy ? m.inverse * (gradient - (dy_mean + y * along)) : y;
+    });
   }
 
   NormalizeOp op;
-  const float *x, *dy;
-  const Pair *sums, *dy_sums;
-  float* out;
+  Input x, dy;
+  ChannelSums sums, dy_sums;
+  Output out;
 };
 
 struct Softmax {
-  GW_PORTABLE void operator()(int64_t i) const {
-    const int64_t line = LineOf(op.axis, i);
-    const Pair s = sums[line];
-    if (dy != nullptr) {
-      out[i] = op.log ? dy[i] - std::exp(v[i]) * s.a : v[i] * (dy[i] - s.b);
-    } else {
-      const float shifted = v[i] - largest[line].a, sum = s.a;
-      out[i] = op.log ? shifted - std::log(sum) : std::exp(shifted) / sum;
+  GW_PORTABLE void operator()(const Lane& lane) const {
+    const SumPair s = sums.At(lane.group, lane.column);
+    if (dy) {
+      return MapLane(lane, v, dy, out, [&](float y, float gradient) {
+        return op.log ? gradient - std::exp(y) * s.plain : y * (gradient - s.weighted);
+      });
     }
+    const float top = largest.At(lane.group, lane.column).plain, sum = s.plain,
+                log_sum = std::log(sum);
+    MapLane(lane, v, dy, out,
+            [&](float x, float) { return op.log ? x - top - log_sum : std::exp(x - top) / sum; });
   }
 
   SoftmaxOp op;
   // x going forward, and y going back.
-  const float *v, *dy;
+  Input v, dy;
   // Of the exponentials going forward, and of dy and dy * y going back.
-  const Pair *sums, *largest;
-  float* out;
+  ChannelSums sums, largest;
+  Output out;
 };
 
 }  // namespace gradwire::cuda

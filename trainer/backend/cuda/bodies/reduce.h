@@ -1,87 +1,96 @@
+// Sources and sinks for Reduced.
+
 #pragma once
 
-#include "trainer/ops/ops.h"
+#include "trainer/backend/cuda/bodies/grids.h"
 
 namespace gradwire::cuda {
 
-// Two reductions at once.
-struct Pair {
-  double a, b;
+// The sums of x and of x * x.
+template <typename Access>
+struct Powers {
+  static constexpr int kWidth = Access::kWidth;
+
+  GW_PORTABLE void operator()(const Lane& lane, SumPair* pairs) const {
+    lane.ForEachRow<4>(
+        [&](int64_t i) { return Access::Load(x, i); },
+        [&](int64_t, const typename Access::Loaded& values) {
+          GW_UNROLL
+          for (int i = 0; i < kWidth; ++i) {
+            const double value = values[i];
+            pairs[i] = {pairs[i].plain + value, std::fma(value, value, pairs[i].weighted)};
+          }
+        });
+  }
+
+  Input x;
 };
 
-// The line, along the middle axis, that an element is on.
-GW_PORTABLE int64_t LineOf(const Around& axis, int64_t index) {
-  return index / (axis.size * axis.inner) * axis.inner + index % axis.inner;
-}
+// A function of two tensors, for softmax, layer normalization and the losses.
+struct Terms {
+  static constexpr int kWidth = 1;
 
-// One level of a reduction: [outer, size, inner] -> [outer, parts, inner], with one call for each
-// output. Part p takes every `parts`th element from p on, so neighbouring threads read neighbours.
-struct Reduce {
-  struct Source {
-    enum Kind {
-      // The sums of a and of a * b.
-      kSums,
-      // The largest a and the largest b.
-      kLargest,
-      // The sum of exp(a - the line's `largest`).
-      kExponentials,
-      // The sum of the losses of a against the labels b.
-      kLosses,
-    };
-
-    Kind kind = kSums;
-    const float *a = nullptr, *b = nullptr;
-    const Pair* largest = nullptr;
-    Loss loss = Loss::kMse;
+  enum Kind {
+    // The sums of a and of a * b.
+    kSums,
+    // The largest a and the largest b.
+    kLargest,
+    // The sum of exp(a - the line's `largest`).
+    kExponentials,
+    // The sum of the losses of a against the labels b.
+    kLosses,
   };
 
-  GW_PORTABLE Pair Load(int64_t i, int64_t line) const {
-    if (earlier != nullptr) return earlier[i];
-    const double a = source.a[i];
-    if (source.kind == Source::kExponentials)
-      return {std::exp(float(a - source.largest[line].a)), 0};
-    const double b = source.b[i];
-    if (source.kind == Source::kLosses) return {ElementLoss(source.loss, a, b), 0};
-    return {a, source.kind == Source::kSums ? a * b : b};
+  GW_PORTABLE void operator()(const Lane& lane, SumPair* pair) const {
+    const float top = kind == kExponentials ? largest.At(lane.group, lane.column).plain : 0;
+    lane.ForEachRow<4>(
+        [&](int64_t i) {
+          return Pack<float, 2>{{a[i], b[i]}};
+        },
+        [&](int64_t, Pack<float, 2> both) {
+          *pair = Merge(*pair, Of(both[0] - top, both[1]), kind == kLargest);
+        });
   }
 
-  GW_PORTABLE void operator()(int64_t index) const {
-    const int64_t column = index % axis.inner, row = index / axis.inner, outer = row / parts;
-    const int64_t first = outer * axis.size * axis.inner + column,
-                  line = outer * axis.inner + column;
-    Pair total = Load(first + row % parts * axis.inner, line);
-    for (int64_t i = row % parts + parts; i < axis.size; i += parts) {
-      const Pair next = Load(first + i * axis.inner, line);
-      total = source.kind == Source::kLargest
-                  ? Pair{next.a > total.a ? next.a : total.a, next.b > total.b ? next.b : total.b}
-                  : Pair{total.a + next.a, total.b + next.b};
-    }
-    out[index] = total;
+  GW_PORTABLE SumPair Of(float first, float second) const {
+    if (kind == kExponentials) return {std::exp(first), 0};
+    if (kind == kLosses) return {ElementLoss(loss, first, second), 0};
+    return {first, kind == kSums ? double{first} * second : second};
   }
 
-  Around axis;
-  int64_t parts;
-  Source source;
-  // The level before, which is read instead of the source.
-  const Pair* earlier;
-  Pair* out;
+  Kind kind = kSums;
+  Input a, b;
+  ChannelSums largest = {};
+  Loss loss = Loss::kMse;
 };
 
-// One call for each line. One of the two outputs is null.
-struct StoreSums {
-  GW_PORTABLE void operator()(int64_t i) const {
-    if (scaled != nullptr) {
-      scaled[i] = sums[i].a * scale;
-    } else {
-      both[i] = sums[i].a;
-      both[lines + i] = sums[i].b;
-    }
+// Pairs that a PairSink has stored, `rows` of them for each group.
+struct StoredPairs {
+  static constexpr int kWidth = 1;
+
+  GW_PORTABLE void operator()(const Lane& lane, SumPair* pair) const {
+    int64_t row = lane.group * rows + lane.row - lane.row_step;
+    lane.ForEachRow<4>([&](int64_t) { return stored.At(row += lane.row_step, lane.column); },
+                       [&](int64_t, SumPair next) { *pair = Merge(*pair, next, largest); });
   }
 
-  int64_t lines;
-  const Pair* sums;
-  double* both;
-  float* scaled = nullptr;
+  ChannelSums stored;
+  int64_t rows;
+  bool largest = false;
+};
+
+// Writes doubles [groups, 2, columns]; or if `scaled` is set, [groups, columns] with each pair's
+// first sum times `scale`.
+struct PairSink {
+  GW_PORTABLE void operator()(int64_t group, int64_t column, SumPair pair) const {
+    if (scaled) return scaled.Set(group * columns + column, pair.plain * scale);
+    pairs[2 * group * columns + column] = pair.plain;
+    pairs[(2 * group + 1) * columns + column] = pair.weighted;
+  }
+
+  int64_t columns;
+  double* pairs;
+  Output scaled = {};
   float scale = 1;
 };
 

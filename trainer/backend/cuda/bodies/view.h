@@ -1,5 +1,6 @@
 #pragma once
 
+#include "trainer/backend/cuda/bodies/divisor.h"
 #include "trainer/ops/ops.h"
 
 namespace gradwire::cuda {
@@ -19,18 +20,19 @@ struct View {
   // Where the element lies that is at `index` in row-major order.
   GW_PORTABLE int64_t operator[](int64_t index) const {
     int64_t at = offset;
-    // A fixed count lets the compiler keep the arrays in the kernel's arguments.
-    for (int axis = kMaxAxes - 1; axis > 0; --axis) {
-      if (axis >= rank) continue;
+    for (int axis = rank - 1; axis > 0; --axis) {
       at += index % shape[axis] * strides[axis];
-      index /= shape[axis];
+      index = index / shape[axis];
     }
     return at + index * strides[0];
   }
 
+  // Whether neighbouring elements of a row are one and the same.
+  GW_PORTABLE bool repeats() const { return strides[rank - 1] == 0; }
+
   int rank;
   int64_t offset;
-  int64_t shape[kMaxAxes] = {};
+  Divisor shape[kMaxAxes];
   int64_t strides[kMaxAxes] = {};
 };
 
