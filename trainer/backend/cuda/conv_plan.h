@@ -1,0 +1,62 @@
+// Chooses and runs cuDNN's engines for one pass of a convolution, through the graph API.
+
+#pragma once
+
+#include <cudnn.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "trainer/ops/dtype.h"
+#include "trainer/ops/ops.h"
+
+namespace gradwire::cuda {
+
+// Names the pass and the shape, for messages.
+std::string Describe(const ConvOp& op);
+
+// Whether cuDNN can apply this axis's padding. If it cannot for either axis, the caller pads the
+// image and plans a convolution with no padding.
+bool CudnnCanPad(const Sweep& s);
+
+struct ConvPlanOptions {
+  // The type of all three tensors: float32 or bf16. Sums are float32 in either case.
+  DType type = DType::kFloat32;
+  // Lets tensor cores round float32 inputs to TF32.
+  bool tf32 = false;
+  // Rules out engines whose results differ between runs, and FFT and Winograd transforms.
+  bool deterministic = true;
+};
+
+// The choice depends only on the shape, the options, the model of GPU and cuDNN's version, so every
+// run chooses alike. The op's bias is ignored. Every error names the shape. It is for one thread.
+class ConvPlan {
+ public:
+  // Returns UNIMPLEMENTED only if cuDNN has no acceptable engine. `handle` must outlive the plan.
+  static absl::StatusOr<std::unique_ptr<ConvPlan>> Create(cudnnHandle_t handle, const ConvOp& op,
+                                                          const ConvPlanOptions& options);
+  ~ConvPlan();
+
+  // Enough for every engine that Run may try.
+  size_t workspace_bytes() const;
+  // Describes the engine in use: its index, knobs, numerical notes and workspace.
+  std::string engine() const;
+
+  // Device memory, aligned to 64 bytes. The pass decides which tensor is written.
+  struct Tensors {
+    // [batch, height, width, in_channels]
+    void* x;
+    // [out_channels, kernel height, kernel width, in_channels / groups]
+    void* weights;
+    // [batch, height, width, out_channels]
+    void* y;
+    void* workspace;
+  };
+  // Enqueues the pass on the handle's stream. If an engine fails, Run tries the next one, and keeps
+  // to that one in later calls.
+  absl::Status Run(const Tensors& tensors);
+};
+
+}  // namespace gradwire::cuda
