@@ -4,11 +4,13 @@
 
 #include <cudnn.h>
 
+#include <array>
+#include <deque>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
+#include "trainer/backend/cuda/cudnn_engine.h"
 #include "trainer/ops/dtype.h"
 #include "trainer/ops/ops.h"
 
@@ -37,11 +39,11 @@ class ConvPlan {
   // Returns UNIMPLEMENTED only if cuDNN has no acceptable engine. `handle` must outlive the plan.
   static absl::StatusOr<std::unique_ptr<ConvPlan>> Create(cudnnHandle_t handle, const ConvOp& op,
                                                           const ConvPlanOptions& options);
-  ~ConvPlan();
 
   // Enough for every engine that Run may try.
-  size_t workspace_bytes() const;
-  // Describes the engine in use: its index, knobs, numerical notes and workspace.
+  size_t workspace_bytes() const { return workspace_bytes_; }
+  // Describes the engine in use: its index, knobs, numerical notes and workspace, and the first
+  // failure of an engine before it, if there was one.
   std::string engine() const;
 
   // Device memory, aligned to 64 bytes. The pass decides which tensor is written.
@@ -57,6 +59,34 @@ class ConvPlan {
   // Enqueues the pass on the handle's stream. If an engine fails, Run tries the next one, and keeps
   // to that one in later calls.
   absl::Status Run(const Tensors& tensors);
+
+ private:
+  ConvPlan(cudnnHandle_t handle, const ConvOp& op, const ConvPlanOptions& options)
+      : handle_(handle), op_(op), options_(options) {}
+
+  absl::Status Prepare();
+  // Asks one of cuDNN's heuristics, and appends the acceptable engines to `untried_`, best first.
+  absl::Status AddCandidates(cudnnBackendHeurMode_t mode);
+  // Moves on to the next engine that cuDNN can plan within `workspace_limit` bytes.
+  absl::Status UseNextEngine(size_t workspace_limit);
+  void RecordFailure(const CudnnEngine& engine, const absl::Status& status);
+  absl::Status Bind(const Tensors& tensors);
+
+  const cudnnHandle_t handle_;
+  const ConvOp op_;
+  const ConvPlanOptions options_;
+  Descriptor graph_;
+  std::deque<CudnnEngine> untried_;
+  bool asked_for_fallbacks_ = false;
+  // The first failure of an engine, other than a refusal to plan this shape.
+  absl::Status failure_;
+  size_t workspace_bytes_ = 0;
+
+  CudnnEngine engine_;
+  Descriptor plan_;
+  // The addresses of the last call, and cuDNN's descriptor of them.
+  std::array<void*, 4> addresses_{};
+  Descriptor variant_pack_;
 };
 
 }  // namespace gradwire::cuda
