@@ -1,12 +1,16 @@
-// Only the functions that need a GPU. The descriptors' functions are the real library's.
+// The functions of cuDNN's graph API that need a GPU. The real library checks the descriptors,
+// ranks the engines and makes the plans, from a description of an H100 in place of a handle.
 
 #include <cudnn.h>
+#include <dlfcn.h>
 
-#include <array>
-#include <cstring>
+#include <algorithm>
+#include <map>
+#include <memory>
 #include <vector>
 
 #include "common/base/status.h"
+#include "tests/cuda/emulated_convolution.h"
 #include "tests/cuda/emulator.h"
 
 struct cudnnContext {
@@ -17,136 +21,136 @@ using namespace gradwire::emulator;
 
 namespace {
 
-// Algorithm 1 is exact in each pass. The heuristics prefer 3, which is inexact in each, and before
-// it list one that cannot run.
-constexpr int kExact = 1, kInexact = 3, kBroken = 2;
-constexpr size_t kWorkspaceBytes = 70;
+using Raw = cudnnBackendDescriptor_t;
+
+constexpr char kH100[] = R"({
+  "deviceName": "NVIDIA H100 80GB HBM3", "deviceVer": 900, "driverVer": 13000,
+  "cudaDeviceId": 0, "pciDeviceId": 0, "isTccDriver": 0, "supportCoopLaunch": 1,
+  "multiProcessorCount": 132, "warpSize": 32, "maxCtasPerSM": 32,
+  "maxGridSize": [2147483647, 65535, 65535], "maxBlockSize": [1024, 1024, 64],
+  "maxThreadsPerBlock": 1024, "maxThreadsPerSM": 2048,
+  "regsPerBlock": 65536, "maxRegistersPerSM": 65536,
+  "maxSharedMemoryPerBlock": 49152, "maxSharedMemoryPerBlockOptin": 232448,
+  "reservedSharedMemoryPerBlock": 1024, "totalGlobalMem": 85017493504, "l2CacheSize": 52428800,
+  "smClockRateKHz": 1980000, "memClockRateKHz": 2619000})";
+
+// Finds the real library's version of a function that this file defines too.
+void* FindReal(const char* name) {
+  static void* const library = dlopen("libcudnn.so.9", RTLD_NOW | RTLD_NOLOAD);
+  void* const function = library == nullptr ? nullptr : dlsym(library, name);
+  GW_CHECK(function != nullptr);
+  return function;
+}
+#define GW_REAL(function) reinterpret_cast<decltype(&function)>(FindReal(#function))
 
 void Require(cudnnStatus_t status) { GW_CHECK(status == CUDNN_STATUS_SUCCESS); }
 
-struct Tensor {
-  explicit Tensor(cudnnTensorDescriptor_t descriptor) {
-    Require(cudnnGetTensor4dDescriptor(descriptor, &type, &sizes[0], &sizes[1], &sizes[2],
-                                       &sizes[3], &strides[0], &strides[1], &strides[2],
-                                       &strides[3]));
+// A descriptor for the emulator's own questions to the real library.
+struct Scoped {
+  explicit Scoped(cudnnBackendDescriptorType_t type) {
+    Require(cudnnBackendCreateDescriptor(type, &raw));
   }
+  Scoped(const Scoped&) = delete;
+  ~Scoped() { cudnnBackendDestroyDescriptor(raw); }
 
-  explicit Tensor(cudnnFilterDescriptor_t descriptor) {
-    cudnnTensorFormat_t format;
-    auto& [k, c, h, w] = sizes;
-    Require(cudnnGetFilter4dDescriptor(descriptor, &type, &format, &k, &c, &h, &w));
-    strides = format == CUDNN_TENSOR_NHWC ? std::array{h * w * c, 1, w * c, c}
-                                          : std::array{c * h * w, h * w, w, 1};
-  }
-
-  int64_t count() const { return int64_t{sizes[0]} * sizes[1] * sizes[2] * sizes[3]; }
-  int64_t At(int64_t n, int c, int h, int w) const {
-    return n * strides[0] + c * strides[1] + h * strides[2] + w * strides[3];
-  }
-
-  cudnnDataType_t type = CUDNN_DATA_FLOAT;
-  // Channels first.
-  std::array<int, 4> sizes{}, strides{};
+  Raw raw = nullptr;
 };
 
-struct Convolution {
-  enum Output { kX, kWeights, kY };
+// Returns the number of values that the attribute has.
+int64_t Get(Raw from, cudnnBackendAttributeName_t name, cudnnBackendAttributeType_t type,
+            int64_t most, void* values) {
+  static const auto real = GW_REAL(cudnnBackendGetAttribute);
+  int64_t count = 0;
+  Require(real(from, name, type, most, &count, values));
+  return count;
+}
 
-  Convolution(cudnnTensorDescriptor_t x_type, cudnnFilterDescriptor_t w_type,
-              cudnnConvolutionDescriptor_t conv, cudnnTensorDescriptor_t y_type)
-      : x(x_type), w(w_type), y(y_type) {
-    cudnnConvolutionMode_t mode;
-    cudnnDataType_t type;
-    cudnnMathType_t math;
-    Require(cudnnGetConvolution2dDescriptor(conv, &pad[0], &pad[1], &stride[0], &stride[1],
-                                            &dilation[0], &dilation[1], &mode, &type));
-    Require(cudnnGetConvolutionGroupCount(conv, &groups));
-    Require(cudnnGetConvolutionMathType(conv, &math));
-    observations().tf32 |= math != CUDNN_FMA_MATH;
-    std::array<int, 4> out{};
-    Require(cudnnGetConvolution2dForwardOutputDim(conv, x_type, w_type, &out[0], &out[1], &out[2],
-                                                  &out[3]));
-    GW_CHECK(out == y.sizes && mode == CUDNN_CROSS_CORRELATION);
-    for (const cudnnDataType_t one : {type, x.type, w.type, y.type})
-      GW_CHECK(one == CUDNN_DATA_FLOAT);
-  }
+cudnnStatus_t SetH100(Raw descriptor, cudnnBackendAttributeName_t name) {
+  static const auto set = GW_REAL(cudnnBackendSetAttribute);
+  static const Scoped* const device = [] {
+    const auto* made = new Scoped(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR);
+    Require(set(made->raw, CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR, sizeof kH100,
+                kH100));
+    Require(cudnnBackendFinalize(made->raw));
+    return made;
+  }();
+  return set(descriptor, name, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &device->raw);
+}
 
-  // `data` is x, the weights and y.
-  void Compute(Output output, std::array<float*, 3> data, float alpha, float beta) const {
-    std::vector<double> sums((output == kX ? x : output == kWeights ? w : y).count());
-    const auto [kernels, channels, rows, columns] = w.sizes;
-    for (int64_t i = 0; i < y.count(); ++i) {
-      const int ox = i % y.sizes[3], oy = i / y.sizes[3] % y.sizes[2];
-      const int k = i / y.sizes[3] / y.sizes[2] % kernels,
-                n = i / y.sizes[3] / y.sizes[2] / kernels;
-      for (int tap = 0; tap < rows * columns; ++tap) {
-        const int r = tap / columns, s = tap % columns;
-        const int iy = oy * stride[0] - pad[0] + r * dilation[0],
-                  ix = ox * stride[1] - pad[1] + s * dilation[1];
-        if (iy < 0 || iy >= x.sizes[2] || ix < 0 || ix >= x.sizes[3]) continue;
-        for (int c = 0; c < channels; ++c) {
-          const int64_t at[] = {x.At(n, k / (kernels / groups) * channels + c, iy, ix),
-                                w.At(k, c, r, s), y.At(n, k, oy, ox)};
-          const int a = (output + 1) % 3, b = (output + 2) % 3;
-          sums[at[output]] += double{data[a][at[a]]} * data[b][at[b]];
-        }
-      }
-    }
-    for (size_t i = 0; i < sums.size(); ++i) {
-      data[output][i] = alpha * sums[i] + (beta == 0 ? 0 : beta * data[output][i]);
-    }
-  }
+// What an engine's numerical notes say.
+struct Numerics {
+  bool tensor_cores = false;
+  // It has a note other than that one and the one on NaNs, so it rounds worse or unpredictably.
+  bool inexact = false;
+};
 
-  struct Call {
-    Output output;
-    const void *x, *w, *y, *alpha, *beta;
-    int algorithm;
-    void* workspace;
-    size_t workspace_bytes;
+Numerics NumericsOf(Raw config) {
+  Scoped engine(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
+  Get(config, CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &engine.raw);
+  std::vector<cudnnBackendNumericalNote_t> notes(CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
+  notes.resize(Get(engine.raw, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE,
+                   notes.size(), notes.data()));
+  std::erase(notes, CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP);
+  return {.tensor_cores = std::erase(notes, CUDNN_NUMERICAL_NOTE_TENSOR_CORE) > 0,
+          .inexact = !notes.empty()};
+}
+
+// Fills `configs` with a heuristic's results: first the inexact engines, then those that use tensor
+// cores, then the rest. Returns their number.
+int64_t GetRiskiestFirst(Raw heuristic, int64_t most, Raw* configs) {
+  const auto fill = [&](Raw* places) {
+    return Get(heuristic, CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR, most,
+               places);
   };
-
-  cudnnStatus_t Run(cudnnHandle_t handle, const Call& call) const {
-    if (call.algorithm == kBroken || call.workspace_bytes < kWorkspaceBytes)
-      return CUDNN_STATUS_NOT_SUPPORTED;
-    CheckOnDevice({call.x, call.w, call.y, call.workspace}, 16);
-    observations().inexact_algorithm |= call.algorithm == kInexact;
-    const auto floats = [](const void* data) {
-      return static_cast<float*>(const_cast<void*>(data));
-    };
-    Enqueue(handle->stream,
-            [*this, call, floats, alpha = *floats(call.alpha), beta = *floats(call.beta)] {
-              std::memset(call.workspace, 0xff, call.workspace_bytes);
-              Compute(call.output, {floats(call.x), floats(call.w), floats(call.y)}, alpha, beta);
-              std::memset(call.workspace, 0xff, call.workspace_bytes);
-            });
-    return CUDNN_STATUS_SUCCESS;
+  std::vector<std::unique_ptr<Scoped>> probes;
+  std::vector<Raw> places;
+  while (std::ssize(places) < most) {
+    probes.push_back(std::make_unique<Scoped>(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR));
+    places.push_back(probes.back()->raw);
   }
+  const int64_t count = fill(places.data());
+  // Each pair is an engine's class and its place in the real order.
+  std::vector<std::pair<int, int64_t>> order;
+  for (int64_t i = 0; i < count; ++i) {
+    const Numerics numerics = NumericsOf(places[i]);
+    order.emplace_back(numerics.inexact ? 0 : numerics.tensor_cores ? 1 : 2, i);
+  }
+  std::ranges::sort(order);
+  for (int64_t i = 0; i < count; ++i) places[order[i].second] = configs[i];
+  return fill(places.data());
+}
 
-  Tensor x, w, y;
-  std::array<int, 2> pad{}, stride{}, dilation{};
-  int groups = 1;
+// The real library does not let a variant pack be read, so its attributes are kept here as well.
+struct VariantPack {
+  std::vector<int64_t> ids;
+  std::vector<void*> pointers;
+  void* workspace = nullptr;
 };
 
-template <typename Performance>
-cudnnStatus_t Rank(int wanted, int* count, Performance* ranked) {
-  ++observations().heuristics;
-  *count = 0;
-  for (const int algorithm : {kBroken, kInexact, kExact}) {
-    GW_CHECK(*count < wanted);
-    ranked[(*count)++] = {static_cast<decltype(Performance::algo)>(algorithm),
-                          algorithm == kBroken ? CUDNN_STATUS_NOT_SUPPORTED : CUDNN_STATUS_SUCCESS};
-  }
-  return CUDNN_STATUS_SUCCESS;
+std::map<Raw, VariantPack>& packs() {
+  static auto& packs = *new std::map<Raw, VariantPack>;
+  return packs;
 }
 
-cudnnStatus_t Workspace(size_t* bytes) {
-  *bytes = kWorkspaceBytes;
-  return settings().no_convolution_algorithms ? CUDNN_STATUS_NOT_SUPPORTED : CUDNN_STATUS_SUCCESS;
+template <typename T>
+std::vector<T> ListOf(const void* values, int64_t count) {
+  return {static_cast<const T*>(values), static_cast<const T*>(values) + count};
 }
 
-using Image = cudnnTensorDescriptor_t;
-using Filter = cudnnFilterDescriptor_t;
-using Conv = cudnnConvolutionDescriptor_t;
+std::string JsonOf(Raw plan) {
+  constexpr auto kName = CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION;
+  std::vector<char> text(Get(plan, kName, CUDNN_TYPE_CHAR, 0, nullptr) + 1);
+  Get(plan, kName, CUDNN_TYPE_CHAR, text.size() - 1, text.data());
+  return text.data();
+}
+
+void CheckRange(void* start, size_t bytes, size_t alignment) {
+  CheckOnDevice({start}, alignment);
+  CheckOnDevice({static_cast<char*>(start) + bytes}, 1);
+}
+
+// Counts down a setting such as `failing_plans`, and returns whether this call is to fail.
+bool TakeFailure(int& remaining) { return remaining > 0 && remaining-- > 0; }
 
 }  // namespace
 
@@ -165,66 +169,85 @@ cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t stream) {
   return CUDNN_STATUS_SUCCESS;
 }
 
-cudnnStatus_t cudnnGetConvolutionForwardAlgorithm_v7(cudnnHandle_t, Image x, Filter w, Conv conv,
-                                                     Image y, int wanted, int* count,
-                                                     cudnnConvolutionFwdAlgoPerf_t* ranked) {
-  const Convolution checked(x, w, conv, y);
-  return Rank(wanted, count, ranked);
+cudnnStatus_t cudnnBackendSetAttribute(Raw descriptor, cudnnBackendAttributeName_t name,
+                                       cudnnBackendAttributeType_t type, int64_t count,
+                                       const void* values) {
+  static const auto real = GW_REAL(cudnnBackendSetAttribute);
+  switch (name) {
+    case CUDNN_ATTR_OPERATIONGRAPH_HANDLE:
+    case CUDNN_ATTR_EXECUTION_PLAN_HANDLE:
+      GW_CHECK(type == CUDNN_TYPE_HANDLE && count == 1 &&
+               *static_cast<const cudnnHandle_t*>(values) != nullptr);
+      if (name == CUDNN_ATTR_OPERATIONGRAPH_HANDLE) return CUDNN_STATUS_SUCCESS;
+      if (TakeFailure(settings().failing_plans)) return CUDNN_STATUS_INTERNAL_ERROR;
+      return SetH100(descriptor, CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP);
+    case CUDNN_ATTR_ENGINEHEUR_MODE:
+      ++observations().heuristics;
+      if (settings().heuristics_status != 0) return cudnnStatus_t(settings().heuristics_status);
+      Require(SetH100(descriptor, CUDNN_ATTR_ENGINEHEUR_DEVICEPROP));
+      break;
+    case CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS:
+      ++observations().variant_packs;
+      packs()[descriptor].ids = ListOf<int64_t>(values, count);
+      break;
+    case CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS:
+      packs()[descriptor].pointers = ListOf<void*>(values, count);
+      break;
+    case CUDNN_ATTR_VARIANT_PACK_WORKSPACE:
+      packs()[descriptor].workspace = *static_cast<void* const*>(values);
+      break;
+    default:
+      break;
+  }
+  return real(descriptor, name, type, count, values);
 }
 
-cudnnStatus_t cudnnGetConvolutionBackwardDataAlgorithm_v7(
-    cudnnHandle_t, Filter w, Image dy, Conv conv, Image dx, int wanted, int* count,
-    cudnnConvolutionBwdDataAlgoPerf_t* ranked) {
-  const Convolution checked(dx, w, conv, dy);
-  return Rank(wanted, count, ranked);
+cudnnStatus_t cudnnBackendGetAttribute(Raw const descriptor, cudnnBackendAttributeName_t name,
+                                       cudnnBackendAttributeType_t type, int64_t most,
+                                       int64_t* count, void* values) {
+  static const auto real = GW_REAL(cudnnBackendGetAttribute);
+  if (name == CUDNN_ATTR_ENGINEHEUR_RESULTS && settings().no_convolution_algorithms) {
+    *count = 0;
+  } else if (name == CUDNN_ATTR_ENGINEHEUR_RESULTS && most > 0 && !settings().real_engine_order) {
+    *count = GetRiskiestFirst(descriptor, most, static_cast<Raw*>(values));
+  } else {
+    return real(descriptor, name, type, most, count, values);
+  }
+  return CUDNN_STATUS_SUCCESS;
 }
 
-cudnnStatus_t cudnnGetConvolutionBackwardFilterAlgorithm_v7(
-    cudnnHandle_t, Image x, Image dy, Conv conv, Filter dw, int wanted, int* count,
-    cudnnConvolutionBwdFilterAlgoPerf_t* ranked) {
-  const Convolution checked(x, dw, conv, dy);
-  return Rank(wanted, count, ranked);
+cudnnStatus_t cudnnBackendDestroyDescriptor(Raw descriptor) {
+  static const auto real = GW_REAL(cudnnBackendDestroyDescriptor);
+  packs().erase(descriptor);
+  return real(descriptor);
 }
 
-cudnnStatus_t cudnnGetConvolutionForwardWorkspaceSize(cudnnHandle_t, Image, Filter, Conv, Image,
-                                                      cudnnConvolutionFwdAlgo_t, size_t* bytes) {
-  return Workspace(bytes);
-}
+cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, Raw plan, Raw variant_pack) {
+  ++observations().convolutions;
+  const Convolution convolution(JsonOf(plan));
+  const VariantPack& pack = packs().at(variant_pack);
+  std::array<void*, 3> data{};
+  for (size_t i = 0; i < data.size(); ++i) {
+    const Convolution::Tensor& tensor = convolution.tensors()[i];
+    data[i] = pack.pointers.at(std::ranges::find(pack.ids, tensor.id) - pack.ids.begin());
+    CheckRange(data[i], tensor.bytes(), tensor.alignment);
+  }
+  int64_t workspace_bytes = 0;
+  Get(plan, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, 1, &workspace_bytes);
+  if (workspace_bytes > 0) CheckRange(pack.workspace, workspace_bytes, 16);
+  if (TakeFailure(settings().failing_convolutions)) return CUDNN_STATUS_NOT_SUPPORTED;
 
-cudnnStatus_t cudnnGetConvolutionBackwardDataWorkspaceSize(cudnnHandle_t, Filter, Image, Conv,
-                                                           Image, cudnnConvolutionBwdDataAlgo_t,
-                                                           size_t* bytes) {
-  return Workspace(bytes);
-}
-
-cudnnStatus_t cudnnGetConvolutionBackwardFilterWorkspaceSize(cudnnHandle_t, Image, Image, Conv,
-                                                             Filter,
-                                                             cudnnConvolutionBwdFilterAlgo_t,
-                                                             size_t* bytes) {
-  return Workspace(bytes);
-}
-
-cudnnStatus_t cudnnConvolutionForward(cudnnHandle_t handle, const void* alpha, Image x_type,
-                                      const void* x, Filter w_type, const void* w, Conv conv,
-                                      cudnnConvolutionFwdAlgo_t algorithm, void* workspace,
-                                      size_t bytes, const void* beta, Image y_type, void* y) {
-  return Convolution(x_type, w_type, conv, y_type)
-      .Run(handle, {Convolution::kY, x, w, y, alpha, beta, algorithm, workspace, bytes});
-}
-
-cudnnStatus_t cudnnConvolutionBackwardData(cudnnHandle_t handle, const void* alpha, Filter w_type,
-                                           const void* w, Image y_type, const void* dy, Conv conv,
-                                           cudnnConvolutionBwdDataAlgo_t algorithm, void* workspace,
-                                           size_t bytes, const void* beta, Image x_type, void* dx) {
-  return Convolution(x_type, w_type, conv, y_type)
-      .Run(handle, {Convolution::kX, dx, w, dy, alpha, beta, algorithm, workspace, bytes});
-}
-
-cudnnStatus_t cudnnConvolutionBackwardFilter(cudnnHandle_t handle, const void* alpha, Image x_type,
-                                             const void* x, Image y_type, const void* dy, Conv conv,
-                                             cudnnConvolutionBwdFilterAlgo_t algorithm,
-                                             void* workspace, size_t bytes, const void* beta,
-                                             Filter w_type, void* dw) {
-  return Convolution(x_type, w_type, conv, y_type)
-      .Run(handle, {Convolution::kWeights, x, dw, dy, alpha, beta, algorithm, workspace, bytes});
+  Scoped config(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
+  Get(plan, CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &config.raw);
+  const Numerics numerics = NumericsOf(config.raw);
+  const bool tf32 = numerics.tensor_cores && !convolution.tensors()[Convolution::kX].bf16;
+  observations().tf32 |= tf32;
+  observations().inexact_algorithm |= numerics.inexact;
+  // Spoiling the workspace before and after shows whether it overlaps an input or the output.
+  Enqueue(handle->stream, [=, workspace = static_cast<char*>(pack.workspace)] {
+    std::fill_n(workspace, workspace_bytes, '\xff');
+    convolution.Compute(data, tf32);
+    std::fill_n(workspace, workspace_bytes, '\xff');
+  });
+  return CUDNN_STATUS_SUCCESS;
 }

@@ -6,7 +6,7 @@
 // - A stream runs nothing until something waits for it, unless it is made restless.
 // - Our kernels run thread by thread over their launch geometry, last thread first.
 // - Matrix products go to the system's column-major BLAS with their arguments unchanged.
-// - Descriptors are the real cuDNN's, and convolutions compute from what it says that they hold.
+// - The real cuDNN plans convolutions for an H100, and they compute what it says that a plan does.
 //
 // It is for one thread.
 
@@ -33,6 +33,14 @@ struct Settings {
   // The launch that fails, from 1.
   int failing_launch = 0;
   bool no_convolution_algorithms = false;
+  // Keeps cuDNN's ranking of engines for an H100. Otherwise the engines that round the most come
+  // first, so that even small convolutions get them unless the back end rules them out.
+  bool real_engine_order = false;
+  // If not 0, the cudnnStatus_t with which every query of the heuristics fails.
+  int heuristics_status = 0;
+  // How many of the next attempts to plan an engine fail, and how many of the next to run one.
+  int failing_plans = 0;
+  int failing_convolutions = 0;
 };
 
 struct Observations {
@@ -40,6 +48,9 @@ struct Observations {
   int device_wide_waits = 0;
   int heuristics = 0;
   int launches = 0;
+  // Calls of cudnnBackendExecute, failed ones too, and the descriptors of addresses made for them.
+  int convolutions = 0;
+  int variant_packs = 0;
   bool tf32 = false;
   bool inexact_algorithm = false;
   // The most work that was left on the stream of kernels when a host callback ran.
