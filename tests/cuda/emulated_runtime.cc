@@ -11,7 +11,6 @@
 #include "absl/strings/str_split.h"
 #include "common/base/status.h"
 #include "tests/cuda/emulator.h"
-#include "trainer/backend/cuda/launch.h"
 
 // The types behind CUDA's handles.
 struct CUevent_st {
@@ -116,7 +115,9 @@ Observations& observations() {
   return observations;
 }
 
-void Enqueue(cudaStream_t stream, std::function<void()> work) { Add(stream, {std::move(work)}); }
+void Enqueue(cudaStream_t stream, std::function<void()> work) {
+  Add(stream, {settings().dry ? nullptr : std::move(work)});
+}
 
 void CheckOnDevice(std::initializer_list<const void*> pointers, size_t alignment) {
   for (const void* pointer : pointers) {
@@ -126,28 +127,6 @@ void CheckOnDevice(std::initializer_list<const void*> pointers, size_t alignment
 }
 
 }  // namespace gradwire::emulator
-
-namespace gradwire::cuda {
-
-template <typename Body>
-cudaError_t Launch(cudaStream_t stream, Geometry geometry, const Body& body) {
-  static_assert(std::is_trivially_copyable_v<Body> && sizeof(Body) < 4000);
-  GW_CHECK(geometry.count > 0 && geometry.blocks > 0);
-  if (++emulator::observations().launches == emulator::settings().failing_launch) {
-    return cudaErrorLaunchFailure;
-  }
-  emulator::Enqueue(stream, [geometry, body] {
-    for (unsigned block = geometry.blocks; block-- > 0;) {
-      for (unsigned thread = Geometry::kThreads; thread-- > 0;)
-        geometry.RunThread(body, block, thread);
-    }
-  });
-  return cudaSuccess;
-}
-
-GW_INSTANTIATE_LAUNCHES;
-
-}  // namespace gradwire::cuda
 
 using namespace gradwire::emulator;
 
@@ -166,6 +145,7 @@ cudaError_t cudaGetDeviceCount(int* count) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu) {
   GW_CHECK(gpu >= 0 && gpu < GpuCount());
   std::strcpy(properties->name, "emulated GPU");
+  properties->major = 9;
   properties->totalGlobalMem = settings().memory;
   return cudaSuccess;
 }
@@ -186,7 +166,7 @@ cudaError_t cudaMalloc(void** memory, size_t bytes) {
   char* at = s.base + std::exchange(s.top, s.top + taken);
   ASAN_POISON_MEMORY_REGION(at, taken);
   ASAN_UNPOISON_MEMORY_REGION(at, bytes);
-  WithDeviceMemory([&] { std::memset(at, 0xff, bytes); });
+  if (!settings().dry) WithDeviceMemory([&] { std::memset(at, 0xff, bytes); });
   s.used += s.device[at] = bytes;
   *memory = at;
   return cudaSuccess;
@@ -231,6 +211,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  ++observations().host_waits;
   if (settings().drop_host_waits_for != stream->number) Drain(stream);
   return cudaSuccess;
 }
@@ -247,6 +228,13 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   *event = {stream, stream->end()};
+  return cudaSuccess;
+}
+
+// The emulator keeps no time: each piece of work between the two events counts as a microsecond.
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  GW_CHECK(start->stream == end->stream && end->stream->done >= end->position);
+  *milliseconds = 1e-3 * (end->position - start->position);
   return cudaSuccess;
 }
 
@@ -271,6 +259,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   const bool up = kind == cudaMemcpyHostToDevice;
   GW_CHECK(Holds(state().device, up ? to : from, bytes) &&
            Holds(state().pinned, up ? from : to, bytes));
+  observations().copied_bytes += bytes;
   Enqueue(stream, [=] { std::memcpy(to, from, bytes); });
   return cudaSuccess;
 }
