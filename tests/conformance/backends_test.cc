@@ -8,6 +8,7 @@
 #include "common/base/testing.h"
 #include "tests/conformance/deferred_backend.h"
 #include "tests/conformance/probe.h"
+#include "tests/conformance/random_program.h"
 #include "tests/conformance/suite.h"
 #include "trainer/backend/cpu/cpu_backend.h"
 #include "trainer/models/builder.h"
@@ -40,7 +41,9 @@ TEST(ReferenceTest, GradientsMatchFiniteDifferences) {
   const auto backend = NewReferenceBackend();
   for (uint32_t seed = 0; seed < kPrograms && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    const v1::Program program = SuiteProgram(seed);
+    // A block's ReLU has so many inputs that every difference crosses some kinks. fusion_test.cc
+    // holds those gradients to the ones that are checked here.
+    const v1::Program program = RandomProgram(seed);
     Probe probe(program, *backend, {.loss = LossFor(seed, program)});
     probe.Choose(3);
     probe.ExpectTrueGradients(checked);

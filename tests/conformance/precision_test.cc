@@ -66,5 +66,26 @@ TEST(PrecisionTest, OneDnnRoundsEachKernelOnce) {
   ExpectEachKernelConforms(*NewCpuBackend(3), kBf16);
 }
 
+// With sizes that leave a rest in each loop of pointwise_conv.cc and grouped_conv.cc.
+TEST(PrecisionTest, OneDnnsStandInsConformInBothPrecisions) {
+  using Conv = ProgramBuilder::ConvOptions;
+  const std::tuple<Shape, Conv> cases[] = {{{64, 37, 38}, {64, 1}},
+                                           {{128, 5, 9}, {192, 1, 2, 0, false}},
+                                           {{576, 1, 3}, {320, 1}},
+                                           {{32, 9, 17}, {32, 3, 1, 1, true, 8}},
+                                           {{16, 17, 31}, {16, 3, 2, 1, false, 2}},
+                                           {{32, 8, 6}, {32, 3, 2, 1, true, 16}},
+                                           {{48, 2, 1}, {48, 3, 1, 1, false, 3}}};
+  for (const auto& [image, conv] : cases) {
+    ProgramBuilder model("wide");
+    const auto x = model.Conv("first", model.Input("x", {2, image[1], image[2]}), {image[0], 1});
+    const v1::Program program =
+        Must(model.Build(model.Conv("last", model.Conv("second", x, conv), {1, 1})));
+    for (const auto& [threads, precision] :
+         {std::pair(1, DType::kFloat32), {3, DType::kFloat32}, {3, kBf16}})
+      ExpectEachKernelConforms(program, Loss::kMse, *NewCpuBackend(threads), precision);
+  }
+}
+
 }  // namespace
 }  // namespace gradwire

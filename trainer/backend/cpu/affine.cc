@@ -57,22 +57,25 @@ void WithConstants(const Body& body, bool flag, Rest... rest) {
   flag ? bind(std::true_type()) : bind(std::false_type());
 }
 
-// Adds to `sums` the pairs that `term(index, channel)` gives. It takes four pixels at a time, which
-// loads and stores the sums a quarter as often.
-template <typename Term>
+// Adds to `sums` each v and v * x, of the pairs that `term(index, channel)` gives. It takes four
+// pixels at a time, which loads and stores the sums a quarter as often. Products of bf16 are exact
+// as floats, and four of them add up with far less error than they were stored with.
+template <typename T, typename Term>
 [[gnu::always_inline]] inline void AddUp(Run run, double* __restrict sums, const Term& term) {
+  using Partial = std::conditional_t<std::is_same_v<T, float>, double, float>;
   const int64_t channels = run.channels;
   const auto add = [&]<int kPixels>(int64_t first) __attribute__((always_inline)) {
 #pragma GCC ivdep
     for (int64_t c = 0; c < channels; ++c) {
-      SumPair sum{sums[c], sums[channels + c]};
+      Partial plain = 0, weighted = 0;
 #pragma GCC unroll 4
       for (int pixel = 0; pixel < kPixels; ++pixel) {
-        const SumPair next = term(first + pixel * channels + c, c);
-        sum = {sum.plain + next.plain, sum.weighted + next.weighted};
+        const auto [v, x] = term(first + pixel * channels + c, c);
+        plain += v;
+        weighted += Partial{v} * x;
       }
-      sums[c] = sum.plain;
-      sums[channels + c] = sum.weighted;
+      sums[c] += plain;
+      sums[channels + c] += weighted;
     }
   };
   int64_t pixel = 0;
@@ -83,10 +86,9 @@ template <typename Term>
 
 template <typename T>
 GW_WIDE void SumRun(const T* x, Run run, double* sums) {
-  AddUp(
+  AddUp<T>(
       run, sums, [=](int64_t i, int64_t) __attribute__((always_inline)) {
-        const double value = Load(x[i]);
-        return SumPair{value, value * value};
+        return std::pair(Load(x[i]), Load(x[i]));
       });
 }
 
@@ -96,7 +98,7 @@ GW_WIDE void SumGradientRun(const KernelArgs& args, Run run, double* sums) {
   const T *dy = args.in<T>(0), *more_dy = args.in<T>(1), *x = args.in<T>(2), *y = args.in<T>(3);
   const float* lines = args.in(4);
   T* stored = args.out<T>(1);
-  AddUp(
+  AddUp<T>(
       run, sums, [=](int64_t i, int64_t c) __attribute__((always_inline)) {
         const float value = Load(x[i]);
         float g = Load(dy[i]);
@@ -104,7 +106,7 @@ GW_WIDE void SumGradientRun(const KernelArgs& args, Run run, double* sums) {
         if constexpr (kFromY) g = Load(y[i]) <= 0 ? 0 : g;
         if constexpr (kFromLines) g = Line::Of(lines, run.channels, c).At(value) <= 0 ? 0 : g;
         if constexpr (kMore || kFromY) Store(g, stored[i]);
-        return SumPair{g, double{g} * value};
+        return std::pair(g, value);
       });
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "trainer/backend/cpu/avx512_convs.h"
 #include "trainer/backend/cpu/kernels.h"
 #include "trainer/backend/cpu/narrow_conv.h"
 #include "trainer/backend/cpu/sparse_conv.h"
@@ -60,6 +61,8 @@ class ConvKernel : public Kernel {
 }  // namespace
 
 std::unique_ptr<Kernel> MakeKernel(Device& device, const ConvOp& op, const Signature& signature) {
+  if (auto pointwise = MakePointwiseConv(op, signature)) return pointwise;
+  if (auto grouped = MakeGroupedConv(op, signature)) return grouped;
   if (signature.inputs[0].type == DType::kBFloat16 && HasBFloat16()) {
     return std::make_unique<ConvKernel>(device, op, DType::kBFloat16, signature.outputs[0].type);
   }
