@@ -271,7 +271,7 @@ TEST_F(ConvPlanTest, OnlyALackOfEnginesIsUnimplemented) {
   using enum absl::StatusCode;
   const std::pair<emulator::Settings, absl::StatusCode> cases[] = {
       {{.no_convolution_algorithms = true}, kUnimplemented},
-      {{.heuristics_status = CUDNN_STATUS_NOT_SUPPORTED_SHAPE}, kUnimplemented},
+      {{.cudnn_engines_missing = true}, kFailedPrecondition},
       {{.heuristics_status = CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED}, kFailedPrecondition},
       {{.heuristics_status = CUDNN_STATUS_NOT_SUPPORTED_SUBLIBRARY_UNAVAILABLE},
        kFailedPrecondition},
@@ -283,6 +283,13 @@ TEST_F(ConvPlanTest, OnlyALackOfEnginesIsUnimplemented) {
     EXPECT_EQ(status.code(), code) << status;
     EXPECT_ERROR(status, kPointwiseShape);
   }
+}
+
+TEST_F(ConvPlanTest, AShapeThatTheRealLibraryRefusesIsUnimplemented) {
+  const ConvOp op = {.batch = int64_t{1} << 32, .in_channels = 1, .out_channels = 1};
+  const absl::Status status = Plan(op).status();
+  EXPECT_TRUE(absl::IsUnimplemented(status)) << status;
+  EXPECT_ERROR(status, "from [4294967296, 1, 1, 1]");
 }
 
 TEST_F(ConvPlanTest, AnInconsistentShapeIsAnErrorThatNamesIt) {

@@ -3,6 +3,7 @@
 
 #include <cudnn.h>
 #include <dlfcn.h>
+#include <sanitizer/lsan_interface.h>
 
 #include <algorithm>
 #include <map>
@@ -12,6 +13,10 @@
 #include "common/base/status.h"
 #include "tests/cuda/emulated_convolution.h"
 #include "tests/cuda/emulator.h"
+
+// These are null unless LeakSanitizer is in the program.
+#pragma weak __lsan_disable
+#pragma weak __lsan_enable
 
 struct cudnnContext {
   cudaStream_t stream = nullptr;
@@ -45,6 +50,16 @@ void* FindReal(const char* name) {
 
 void Require(cudnnStatus_t status) { GW_CHECK(status == CUDNN_STATUS_SUCCESS); }
 
+// Calls a function of the real library, which leaks a little as it examines engines. LeakSanitizer
+// ignores that, but still sees a descriptor that is never destroyed.
+template <typename Function, typename... Arguments>
+cudnnStatus_t CallIgnoringLeaks(Function function, Arguments... arguments) {
+  if (&__lsan_disable != nullptr) __lsan_disable();
+  const cudnnStatus_t status = function(arguments...);
+  if (&__lsan_enable != nullptr) __lsan_enable();
+  return status;
+}
+
 // A descriptor for the emulator's own questions to the real library.
 struct Scoped {
   explicit Scoped(cudnnBackendDescriptorType_t type) {
@@ -61,7 +76,7 @@ int64_t Get(Raw from, cudnnBackendAttributeName_t name, cudnnBackendAttributeTyp
             int64_t most, void* values) {
   static const auto real = GW_REAL(cudnnBackendGetAttribute);
   int64_t count = 0;
-  Require(real(from, name, type, most, &count, values));
+  Require(CallIgnoringLeaks(real, from, name, type, most, &count, values));
   return count;
 }
 
@@ -183,6 +198,7 @@ cudnnStatus_t cudnnBackendSetAttribute(Raw descriptor, cudnnBackendAttributeName
       return SetH100(descriptor, CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP);
     case CUDNN_ATTR_ENGINEHEUR_MODE:
       ++observations().heuristics;
+      if (settings().no_convolution_algorithms) return CUDNN_STATUS_NOT_SUPPORTED;
       if (settings().heuristics_status != 0) return cudnnStatus_t(settings().heuristics_status);
       Require(SetH100(descriptor, CUDNN_ATTR_ENGINEHEUR_DEVICEPROP));
       break;
@@ -206,14 +222,19 @@ cudnnStatus_t cudnnBackendGetAttribute(Raw const descriptor, cudnnBackendAttribu
                                        cudnnBackendAttributeType_t type, int64_t most,
                                        int64_t* count, void* values) {
   static const auto real = GW_REAL(cudnnBackendGetAttribute);
-  if (name == CUDNN_ATTR_ENGINEHEUR_RESULTS && settings().no_convolution_algorithms) {
+  if (name == CUDNN_ATTR_ENGINEHEUR_RESULTS && settings().cudnn_engines_missing) {
     *count = 0;
   } else if (name == CUDNN_ATTR_ENGINEHEUR_RESULTS && most > 0 && !settings().real_engine_order) {
     *count = GetRiskiestFirst(descriptor, most, static_cast<Raw*>(values));
   } else {
-    return real(descriptor, name, type, most, count, values);
+    return CallIgnoringLeaks(real, descriptor, name, type, most, count, values);
   }
   return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnBackendFinalize(Raw descriptor) {
+  static const auto real = GW_REAL(cudnnBackendFinalize);
+  return CallIgnoringLeaks(real, descriptor);
 }
 
 cudnnStatus_t cudnnBackendDestroyDescriptor(Raw descriptor) {

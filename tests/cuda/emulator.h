@@ -38,6 +38,8 @@ struct Settings {
   bool real_engine_order = false;
   // If not 0, the cudnnStatus_t with which every query of the heuristics fails.
   int heuristics_status = 0;
+  // The heuristics succeed but offer nothing, as when a library of the real cuDNN does not load.
+  bool cudnn_engines_missing = false;
   // How many of the next attempts to plan an engine fail, and how many of the next to run one.
   int failing_plans = 0;
   int failing_convolutions = 0;

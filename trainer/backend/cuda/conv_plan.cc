@@ -148,6 +148,18 @@ void Reorder(std::vector<CudnnEngine>& engines, size_t image_bytes) {
   });
 }
 
+// cuDNN reports no error when its library of engines or of heuristics fails to load. It just offers
+// no precompiled engine, even for the plainest convolution.
+absl::Status CheckInstallation(cudnnHandle_t handle) {
+  const ConvOp plain = {.batch = 1, .in_channels = 8, .out_channels = 8};
+  GW_ASSIGN_OR_RETURN(const Descriptor graph, BuildGraph(handle, plain, DType::kFloat32));
+  GW_ASSIGN_OR_RETURN(const auto engines, RankEngines(graph, CUDNN_HEUR_MODE_A));
+  if (!std::ranges::all_of(engines, &CudnnEngine::compiled_at_run_time)) return absl::OkStatus();
+  return Refused(
+      "cuDNN offers no engine for any convolution; check that it supports this GPU, and that "
+      "libcudnn_engines_precompiled.so.9 and libcudnn_heuristic.so.9 can be loaded");
+}
+
 }  // namespace
 
 std::string Describe(const ConvOp& op) {
@@ -171,8 +183,13 @@ absl::StatusOr<std::unique_ptr<ConvPlan>> ConvPlan::Create(cudnnHandle_t handle,
                                                            const ConvPlanOptions& options) {
   GW_CHECK(options.type == DType::kFloat32 || options.type == DType::kBFloat16);
   std::unique_ptr<ConvPlan> plan(new ConvPlan(handle, op, options));
-  GW_RETURN_IF_ERROR(Annotate(plan->Prepare(), Describe(op)));
-  return plan;
+  const absl::Status status = plan->Prepare();
+  if (status.ok()) return plan;
+  if (absl::IsUnimplemented(status)) {
+    const absl::Status installation = CheckInstallation(handle);
+    if (absl::IsFailedPrecondition(installation)) return Annotate(installation, Describe(op));
+  }
+  return Annotate(status, Describe(op));
 }
 
 absl::Status ConvPlan::Prepare() {
