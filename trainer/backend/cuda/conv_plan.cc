@@ -137,13 +137,13 @@ void Reorder(std::vector<CudnnEngine>& engines, size_t image_bytes) {
   // Tensor cores outrun the memory, so an engine that uses them and copies no image goes first.
   // Without tensor cores, the engines that copy nothing are cuDNN's slow general ones.
   if (!engines.empty() && engines.front().Has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE)) {
-    std::ranges::stable_partition(engines, [&](const CudnnEngine& engine) {
+    std::stable_partition(engines.begin(), engines.end(), [&](const CudnnEngine& engine) {
       return engine.Has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE) &&
              engine.workspace_bytes <= SmallWorkspace(image_bytes);
     });
   }
   // A huge workspace goes last. The limit ignores the free memory, which differs between runs.
-  std::ranges::stable_partition(engines, [&](const CudnnEngine& engine) {
+  std::stable_partition(engines.begin(), engines.end(), [&](const CudnnEngine& engine) {
     return engine.workspace_bytes <= std::max<size_t>(2 * image_bytes, 1 << 30);
   });
 }
