@@ -137,15 +137,27 @@ void Reorder(std::vector<CudnnEngine>& engines, size_t image_bytes) {
   // Tensor cores outrun the memory, so an engine that uses them and copies no image goes first.
   // Without tensor cores, the engines that copy nothing are cuDNN's slow general ones.
   if (!engines.empty() && engines.front().Has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE)) {
-    std::ranges::stable_partition(engines, [&](const CudnnEngine& engine) {
+    std::stable_partition(engines.begin(), engines.end(), [&](const CudnnEngine& engine) {
       return engine.Has(CUDNN_NUMERICAL_NOTE_TENSOR_CORE) &&
              engine.workspace_bytes <= SmallWorkspace(image_bytes);
     });
   }
   // A huge workspace goes last. The limit ignores the free memory, which differs between runs.
-  std::ranges::stable_partition(engines, [&](const CudnnEngine& engine) {
+  std::stable_partition(engines.begin(), engines.end(), [&](const CudnnEngine& engine) {
     return engine.workspace_bytes <= std::max<size_t>(2 * image_bytes, 1 << 30);
   });
+}
+
+// cuDNN reports no error when its library of engines or of heuristics fails to load. It just offers
+// no precompiled engine, even for the plainest convolution.
+absl::Status CheckInstallation(cudnnHandle_t handle) {
+  const ConvOp plain = {.batch = 1, .in_channels = 8, .out_channels = 8};
+  GW_ASSIGN_OR_RETURN(const Descriptor graph, BuildGraph(handle, plain, DType::kFloat32));
+  GW_ASSIGN_OR_RETURN(const auto engines, RankEngines(graph, CUDNN_HEUR_MODE_A));
+  if (!std::ranges::all_of(engines, &CudnnEngine::compiled_at_run_time)) return absl::OkStatus();
+  return Refused(
+      "cuDNN offers no engine for any convolution; check that it supports this GPU, and that "
+      "libcudnn_engines_precompiled.so.9 and libcudnn_heuristic.so.9 can be loaded");
 }
 
 }  // namespace
@@ -171,8 +183,13 @@ absl::StatusOr<std::unique_ptr<ConvPlan>> ConvPlan::Create(cudnnHandle_t handle,
                                                            const ConvPlanOptions& options) {
   GW_CHECK(options.type == DType::kFloat32 || options.type == DType::kBFloat16);
   std::unique_ptr<ConvPlan> plan(new ConvPlan(handle, op, options));
-  GW_RETURN_IF_ERROR(Annotate(plan->Prepare(), Describe(op)));
-  return plan;
+  const absl::Status status = plan->Prepare();
+  if (status.ok()) return plan;
+  if (absl::IsUnimplemented(status)) {
+    const absl::Status installation = CheckInstallation(handle);
+    if (absl::IsFailedPrecondition(installation)) return Annotate(installation, Describe(op));
+  }
+  return Annotate(status, Describe(op));
 }
 
 absl::Status ConvPlan::Prepare() {
