@@ -10,6 +10,7 @@ from torch.nn import functional
 from gradwire._arrays import Staged
 from gradwire._errors import CollectiveError
 from gradwire._group import World
+from gradwire.torch._device import pinned
 
 # A round begins with how many trainers are at a layer, and the sums of their tags and of the tags'
 # squares, which show whether all are at the same one.
@@ -34,10 +35,17 @@ class Statistics:
         for tag, layer in enumerate(layers.values()):
             layer.forward = _Forward(layer, self, 2 * tag)
 
-    def add_up(self, tag: int, values: torch.Tensor) -> torch.Tensor:
-        sums = torch.zeros(self._size, dtype=torch.float64, device="cpu")
-        sums[:_HEADER] = torch.tensor([1, tag, tag**2], device="cpu")
-        sums[_HEADER:][: len(values)] = values
+    def add_up(
+        self, tag: int, values: torch.Tensor, counts: Sequence[float] = ()
+    ) -> tuple[torch.Tensor, list[float]]:
+        """Sums `values` and up to two `counts` over the trainers. It waits for a device once."""
+        if values.is_cpu:
+            sums = torch.zeros(self._size, dtype=torch.float64, device="cpu")
+        else:
+            sums = pinned([self._size], torch.float64).zero_()
+        start = _HEADER + len(counts)
+        sums[:start] = torch.tensor([1, tag, tag**2, *counts], dtype=torch.float64, device="cpu")
+        place = sums[start : start + len(values)].copy_(values)
         count, tags, squares = self._round(sums)
         if (tags, squares) != (count * tag, count * tag**2):
             raise RuntimeError(
@@ -45,7 +53,7 @@ class Statistics:
                 f"normalization {list(self._layers)[tag // 2]!r}, but another is elsewhere; call "
                 'model.eval() before evaluating on one rank, or pass batch_norm="local"'
             )
-        return sums[_HEADER:][: len(values)].to(values.device)
+        return place.to(values.device, non_blocking=True), sums[_HEADER:start].tolist()
 
     def end_step(self) -> None:
         """Adds zeros to the others' rounds until they have all come here."""
@@ -127,21 +135,19 @@ class _Interception(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def _moments(self, x: torch.Tensor) -> tuple[float, torch.Tensor, torch.Tensor]:
         channels = x.shape[1]
         count = x.numel() // channels
-        own = torch.zeros(2 + 2 * channels, dtype=torch.float64, device=x.device)
         if count > 0:
             variance, mean = (
                 m.double() for m in torch.var_mean(x.float(), _others(x), correction=0)
             )
-            own = torch.cat(
-                [own.new_tensor([count, len(x)]), count * mean, count * (variance + mean**2)]
-            )
-        sums = self._statistics.add_up(self._tag, own)
-        total, rows = sums[:2].tolist()
+            own = torch.cat([count * mean, count * (variance + mean**2)])
+        else:
+            own = torch.zeros(2 * channels, dtype=torch.float64, device=x.device)
+        sums, (total, rows) = self._statistics.add_up(self._tag, own, [count, len(x)])
         if total == 1:
             raise ValueError("batch normalization needs more than 1 value per channel to train")
         self._statistics.rows += len(x)
         self._statistics.all_rows += rows
-        mean, square = (sums[2:] / max(total, 1)).chunk(2)
+        mean, square = (sums / max(total, 1)).chunk(2)
         return total, mean, (square - mean**2).clamp(min=0)
 
 
@@ -160,7 +166,7 @@ class _Normalize(torch.autograd.Function):  # type: ignore[misc]
         variance: torch.Tensor,
         eps: float,
         count: float,
-        add_up: Callable[[torch.Tensor], torch.Tensor],
+        add_up: Callable[[torch.Tensor], tuple[torch.Tensor, list[float]]],
     ) -> torch.Tensor:
         scale, shift = (None if p is None else p.float() for p in (weight, bias))
         context.save_for_backward(x, scale, mean, (variance + eps).rsqrt())
@@ -178,7 +184,7 @@ class _Normalize(torch.autograd.Function):  # type: ignore[misc]
         # Each trainer's loss is a mean over its own samples, and the pservers will weigh its
         # gradients by their number. What it takes from the others must be in the same unit.
         rows = len(x)
-        sums = context.add_up(rows * torch.cat([d_bias, d_weight]).double())
+        sums, _ = context.add_up(rows * torch.cat([d_bias, d_weight]).double())
         shift, slope = (sums / max(1, rows * context.count)).float().chunk(2)
         dx = torch.addcmul(dy - shift.view(shape), normal, slope.view(shape), value=-1)
         dx *= (inverse if scale is None else inverse * scale).view(shape)

@@ -9,6 +9,7 @@ import torch
 
 from gradwire._connection import Connection
 from gradwire.torch._mirror import Mirror, span, version_of
+from gradwire.torch._staging import Checksum, Read, Staging
 
 
 @dataclass
@@ -21,13 +22,19 @@ class _Source:
     # How often backward has reached it in this step, and did in the last.
     passes: int = 0
     expected_passes: int = 1
-    # Of what has been sent in this step.
-    checksum: int | None = None
-    # Of what has been held back in this step instead.
+    # Whether its gradient was sent during this step's backward, and then that gradient's checksum.
+    sent: bool = False
+    checksum: Checksum | None = None
+    # The version of a gradient that has been held back in this step instead.
     version: tuple[int, int] | None = None
+    edited: bool = False
+
+    def set_checksum(self, checksum: Checksum) -> None:
+        self.checksum = checksum
 
     def reset(self) -> None:
         self.passes, self.checksum, self.version = 0, None, None
+        self.sent = self.edited = False
 
 
 class Gradients:
@@ -37,36 +44,46 @@ class Gradients:
     overlap with it, so it can do without its two checksums.
     """
 
-    def __init__(self, connection: Connection, mirrors: Sequence[Mirror], *, early: bool) -> None:
-        self._connection, self._early = connection, early
+    def __init__(
+        self, connection: Connection, staging: Staging, mirrors: Sequence[Mirror], *, early: bool
+    ) -> None:
+        self._connection, self._staging, self._early = connection, staging, early
         self._sources = [_Source(i, m) for i, m in enumerate(mirrors) if m.group is not None]
         self._latest: _Source | None = None
         self._held_back: _Source | None = None
         self._watch()
 
-    def push(self, scale: float = 1) -> str | None:
-        """Sends what has not left yet. Returns the name of one that was edited after backward."""
-        edited = None
+    def push(self, scale: float = 1) -> None:
+        """Sends what has not left yet or has changed since, by the end of `Staging.finish`."""
         for source in self._sources:
-            gradient, sent = source.mirror.tensor.grad, source.checksum
+            gradient = source.mirror.tensor.grad
             if gradient is None:
-                self._connection.native.withdraw(source.index)
-            elif sent is None or scale != 1 or source.passes != source.expected_passes:
+                continue
+            if not source.sent or scale != 1 or source.passes != source.expected_passes:
                 self._send(source, gradient if scale == 1 else gradient * scale)
-                if source.version is not None and source.version != version_of(gradient):
-                    edited = edited or source.mirror.name
-            elif gradient.is_sparse or source.mirror.checksum(gradient) != sent:
-                self._send(source, gradient)
-                edited = edited or source.mirror.name
+                source.edited = bool(source.version and source.version != version_of(gradient))
+            elif gradient.is_sparse:
+                self._compare(source, None)
+            else:
+                compare = functools.partial(self._compare, source)
+                self._staging.read(Read(source.mirror, gradient, on_checksum=compare))
+
+    def end_step(self) -> str | None:
+        """Follows `Staging.finish`. Returns the name of a gradient that was edited after backward."""
+        edited = next((source.mirror.name for source in self._sources if source.edited), None)
+        for source in self._sources:
+            if source.mirror.tensor.grad is None:
+                self._connection.native.withdraw(source.index)
             source.expected_passes = source.passes or source.expected_passes
             source.reset()
         self._held_back = self._latest
-        if edited or scale != 1:
+        if edited:
             self.send_late()
         self._watch()
         return edited
 
     def withdraw(self) -> None:
+        """Follows `Staging.finish`, which may still send some."""
         for source in self._sources:
             self._connection.native.withdraw(source.index)
             source.reset()
@@ -95,9 +112,18 @@ class Gradients:
         if source is self._held_back:
             source.version = version_of(gradient)
         elif source.passes == source.expected_passes:
-            source.checksum = source.mirror.checksum(gradient)
-            self._send(source, gradient)
+            source.sent = True
+            push = functools.partial(self._push, source)
+            self._staging.read_in_backward(Read(source.mirror, gradient, push, source.set_checksum))
+
+    def _compare(self, source: _Source, checksum: Checksum | None) -> None:
+        if checksum is None or checksum != source.checksum:
+            source.edited = True
+            self._send(source, source.mirror.tensor.grad)
 
     def _send(self, source: _Source, gradient: torch.Tensor) -> None:
-        flat = source.mirror.to_host(gradient.to_dense())
-        self._connection.push(source.index, span(flat), flat)
+        push = functools.partial(self._push, source)
+        self._staging.read(Read(source.mirror, gradient.to_dense(), on_values=push))
+
+    def _push(self, source: _Source, values: torch.Tensor) -> None:
+        self._connection.push(source.index, span(values), values)

@@ -16,6 +16,8 @@ from gradwire.torch._embedding import Link, tables_of
 from gradwire.torch._gradients import Gradients
 from gradwire.torch._mirror import mirrors_of, span
 from gradwire.torch._script_state import ScriptState
+from gradwire.torch._staging import Staging
+from gradwire.torch._values import Values
 
 
 class Job:
@@ -40,9 +42,9 @@ class Job:
                 raise ValueError(
                     f"Gradwire does not implement the max_norm of {name or 'a module'}"
                 )
-        self.relaxed = relaxed
         self.tables = tables_of(model)
         self.mirrors = mirrors_of(model, groups, {id(table.handle) for table in self.tables})
+        self._staging = Staging(self.mirrors)
         self._warned: set[str] = set()
         self._describe(description, groups)
         layers = (
@@ -70,15 +72,19 @@ class Job:
             connect("")
         self.connection.native.take_changed()
         self.initial = self.connection.native.initial
-        for mirror in self.mirrors:
-            if self.rank == 0 and self.initial and not description.compresses:
-                mirror.remember()
-            else:
-                mirror.land()
+        self._values = Values(
+            self.connection,
+            self._staging,
+            self.mirrors,
+            alone=self.world_size == 1,
+            writes_weights=self.rank == 0 or not relaxed,
+        )
+        keeps_its_own = self.rank == 0 and self.initial and not description.compresses
+        self._values.land([] if keeps_its_own else range(len(self.mirrors)))
         self.script = ScriptState(self.connection, groups, self.rank)
         for index, table in enumerate(self.tables):
             table._attach(Link(self.connection, index))
-        self.gradients = Gradients(self.connection, self.mirrors, early=bool(description.endpoints))
+        self.gradients = Gradients(self.connection, self._staging, self.mirrors, early=bool(description.endpoints))
 
     def step(
         self,
@@ -86,7 +92,7 @@ class Job:
         clip_norm: float | None,
         *,
         weight: float,
-        loss: float,
+        loss: torch.Tensor | float,
         scale: float | None,
     ) -> float:
         """`scale` multiplies the gradients, if a GradScaler is in use. Returns the global loss."""
@@ -99,10 +105,16 @@ class Job:
                 'batch normalization; use bfloat16 with no scaler, or batch_norm="local"'
             )
         self.connection.set_hyperparameters(self._hyperparameters(rules, clip_norm))
-        self._send_edits(buffers=weight > 0)
+        # A backward pass that raised has left its last reads open.
+        self._staging.flush()
+        own_loss: list[float] = []
+        self._staging.read_number(loss, own_loss.append)
+        self._values.send_edits(buffers=weight > 0)
         if scale is not None:
             self.gradients.send_late()
-        edited = self.gradients.push(1 if scale is None else scale)
+        self.gradients.push(1 if scale is None else scale)
+        self._staging.finish()
+        edited = self.gradients.end_step()
         if scale == 1:
             edited = "the model, by unscale_(),"
         if edited and scale in (None, 1) and self.world_size > 1:
@@ -119,7 +131,7 @@ class Job:
         if self._statistics:
             self._statistics.end_step()
         self.script.before_commit()
-        self.connection.wait(weight, loss)
+        self.connection.wait(weight, own_loss[0])
         self._land()
         self.script.after_step()
         all_weights, losses = self.connection.native.totals
@@ -130,8 +142,9 @@ class Job:
 
     def sit_out(self, *, finished: bool) -> None:
         """Until no other trainer has a step to make, or with `finished` ever will."""
+        self._values.send_edits(buffers=False)
+        self._staging.finish()
         self.gradients.withdraw()
-        self._send_edits(buffers=False)
         again = True
         while again:
             if self._statistics:
@@ -140,6 +153,7 @@ class Job:
             again = self.connection.native.sit_out(finished)
         self._land()
         if finished:
+            self._staging.finish()
             self.script.before_commit(last=True)
         else:
             self.connection.stop_if_asked()
@@ -176,32 +190,13 @@ class Job:
         ]
         return _specs.hyperparameters([*rules, *of_tables], clip_norm)
 
-    def _send_edits(self, *, buffers: bool) -> None:
-        """Of the trainers that have edited a tensor, the lowest-numbered one counts."""
-        for index, mirror in enumerate(self.mirrors):
-            if (mirror.group is None and not buffers) or not mirror.is_edited():
-                continue
-            if mirror.group is not None:
-                mirror.adopt()
-                if self.rank == 0 or not self.relaxed:
-                    self.connection.native.write_plane(index, 0, span(mirror.host), None)
-                continue
-            if mirror.tensor.grad is not None and self.world_size > 1:
-                raise RuntimeError(
-                    f"something else trains {mirror.name}, so the trainers' gradients of it would "
-                    "not be merged; put it in a group of the wrapped optimizer"
-                )
-            values = mirror.to_host(mirror.tensor).clone()
-            self.connection.push(index, span(values), values)
-
     def _await_verdict(self) -> None:
         """A trainer has left the collectives. Whether it comes back is for the pservers to say."""
         if hasattr(self, "connection"):
             self.connection.native.await_trouble(self._patience)
 
     def _land(self) -> None:
-        for index in self.connection.native.take_changed():
-            self.mirrors[index].land()
+        self._values.land(self.connection.native.take_changed())
 
     def _check_share(self, share: float) -> None:
         if not self._statistics:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -48,8 +49,10 @@ class Mirror:
         # A checkpoint is taken after the next forward pass, which changes buffers.
         if not isinstance(x, torch.nn.Parameter) and group is None:
             self.host = self.host.clone()
-        self._version: object = None
-        self._checksum: int | None = None
+        self.words: int = self.host.numel()
+        self._strides = [0] * x.dim()
+        for place, axis in enumerate(self._order):
+            self._strides[axis] = math.prod(x.shape[inner] for inner in self._order[place + 1 :])
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -60,6 +63,11 @@ class Mirror:
                 "pass, run one before wrapping"
             )
         return x
+
+    @property
+    def is_frozen(self) -> bool:
+        x = self.tensor
+        return isinstance(x, torch.nn.Parameter) and not x.requires_grad
 
     def spec(self) -> str:
         """As `TensorSpec` in proto/plan.proto."""
@@ -79,53 +87,36 @@ class Mirror:
         words.view(torch.uint8)[: flat.nbytes] = flat.view(torch.uint8)
         return words
 
-    def from_host(self, flat: torch.Tensor) -> torch.Tensor:
+    def unflatten(self, array: torch.Tensor, start: int = 0) -> torch.Tensor:
+        """Undoes `to_host`, as a view of the array's words from `start` on."""
         if self._raw:
-            flat = flat.view(torch.uint8)[: self._shape.numel() * self._dtype.itemsize].view(
-                self._dtype
-            )
-        back = [self._order.index(axis) for axis in range(len(self._order))]
-        return flat.view([self._shape[axis] for axis in self._order]).permute(back)
+            array, start = array.view(self._dtype), 4 * start // self._dtype.itemsize
+        return array.as_strided(self._shape, self._strides, array.storage_offset() + start)
 
     def checksum(self, x: torch.Tensor) -> int:
-        """Writes through `.data`, and batch normalization's, leave a tensor's version as it is."""
+        """For a tensor on the CPU. It shows edits that leave the version as it is.
+
+        Those are writes through `.data`, and batch normalization's.
+        """
         flat = self._flat(x)
-        if flat.is_cpu:
-            return _native.checksum((flat.data_ptr(), flat.nbytes))
-        words = flat.view(torch.int32 if flat.element_size() % 4 == 0 else torch.uint8)
-        return int(words.sum(dtype=torch.int64))
+        return _native.checksum((flat.data_ptr(), flat.nbytes))
 
-    def is_edited(self) -> bool:
-        """Since `remember` or `land`."""
-        x = self.tensor
-        if self._checksum is None:
-            return self._version != version_of(x)
-        return self._checksum != self.checksum(x)
-
-    def remember(self) -> None:
-        x = self.tensor
-        # A frozen model may be too large to read at every step.
-        frozen = isinstance(x, torch.nn.Parameter) and not x.requires_grad
-        self._version = version_of(x)
-        self._checksum = None if frozen else self.checksum(x)
-
-    def adopt(self) -> None:
-        """Brings the mirror up to the tensor."""
-        if not self._is_own_mirror():
-            self.host.copy_(self.to_host(self.tensor))
-        self.remember()
+    def writable(self, new: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The target and the source of a copy of `new` to the tensor."""
+        x = self.tensor.detach()
+        if 0 not in x.stride():
+            return x, new
+        # An expanded axis is written once.
+        once = tuple(slice(0, 1 if stride == 0 else None) for stride in x.stride())
+        return x[once], new[once]
 
     def land(self) -> None:
-        """Brings the tensor up to the mirror."""
-        x = self.tensor
+        """Brings a tensor on the CPU up to the mirror."""
         if self._is_own_mirror():
-            torch.autograd.graph.increment_version(x)
+            torch.autograd.graph.increment_version(self.tensor)
         else:
-            new, target = self.from_host(self.host), x.detach()
-            # An expanded axis is written once.
-            once = tuple(slice(0, 1 if stride == 0 else None) for stride in x.stride())
-            target[once].copy_(new[once])
-        self.remember()
+            target, source = self.writable(self.unflatten(self.host))
+            target.copy_(source)
 
     def _flat(self, x: torch.Tensor) -> torch.Tensor:
         return x.detach().permute(self._order).contiguous().view(-1)

@@ -124,7 +124,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             factor = getattr(self, "grad_scale", None)
             scale = 1 if factor is None else 1 / float(factor)
             weight = 0 if self.found_inf else weight
-        own = loss.item() if isinstance(loss, torch.Tensor) else float(loss or 0)
+        own = loss if isinstance(loss, torch.Tensor) else float(loss or 0)
         mean = self._job.step(self._rules(), self.clip_norm, weight=weight, loss=own, scale=scale)
         self.loss = None if loss is None and weight > 0 else mean
         # A scheduler of the wrapped optimizer looks for this.

@@ -26,7 +26,7 @@ def read_parameters(job: Job, rules: Sequence[_specs.Optimizer]) -> dict[torch.T
         for plane, name in enumerate(state_names(rule), 1):
             values = torch.empty_like(mirror.host)
             updates = job.connection.native.read_plane(index, plane, span(values))
-            state[name] = mirror.from_host(values)
+            state[name] = mirror.unflatten(values)
         if not isinstance(rule, _specs.SGD):
             state = {"step": torch.tensor(float(updates), device="cpu"), **state}
         if updates or isinstance(rule, _specs.Adagrad):
