@@ -69,7 +69,7 @@ class Gradients:
                 self._staging.read(Read(source.mirror, gradient, on_checksum=compare))
 
     def end_step(self) -> str | None:
-        """Follows `Staging.finish`. Returns the name of a gradient that was edited after backward."""
+        """Follows `Staging.finish`. Names a gradient that was edited after backward, if any."""
         edited = next((source.mirror.name for source in self._sources if source.edited), None)
         for source in self._sources:
             if source.mirror.tensor.grad is None:

@@ -84,7 +84,9 @@ class Job:
         self.script = ScriptState(self.connection, groups, self.rank)
         for index, table in enumerate(self.tables):
             table._attach(Link(self.connection, index))
-        self.gradients = Gradients(self.connection, self._staging, self.mirrors, early=bool(description.endpoints))
+        self.gradients = Gradients(
+            self.connection, self._staging, self.mirrors, early=bool(description.endpoints)
+        )
 
     def step(
         self,
