@@ -247,8 +247,8 @@ def _register():
     }
     for op in (aten.empty.memory_format, aten.empty_strided.default):
         kernels[op] = functools.partial(_new, op)
-    # PyTorch would otherwise look for a vendor's convolution.
-    for op in (aten.convolution.default, aten.convolution_backward.default):
+    # PyTorch would otherwise look for a vendor's convolution, and version 2.11 shrinks a loss.
+    for op in (aten.convolution.default, aten.convolution_backward.default, aten.mse_loss.default):
         kernels[op] = functools.partial(_launch, op)
     named, rest = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     for op, kernel in kernels.items():

@@ -14,6 +14,8 @@ from gradwire.torch._mirror import Mirror
 _ROW_WORDS = 1024
 # 16 MiB. PyTorch rounds pinned memory up to a power of two.
 _BUCKET_WORDS = 1 << 22
+# PyTorch's fused copy on a GPU refuses some of the rarer types, such as uint32.
+_FUSED = (torch.float32, torch.bfloat16, torch.float16, torch.int64)
 
 
 def _padded(mirror: Mirror) -> int:
@@ -88,9 +90,12 @@ class Bucket:
 def _copy_all(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
     """Copies each source to its target. PyTorch fuses the copies of a list that has one type."""
     by_types = defaultdict(list)
-    for target, source in pairs:
-        by_types[target.dtype, source.dtype].append((target, source))
     with torch.no_grad():
+        for target, source in pairs:
+            if target.dtype in _FUSED and source.dtype in _FUSED:
+                by_types[target.dtype, source.dtype].append((target, source))
+            else:
+                target.copy_(source)
         for alike in by_types.values():
             torch._foreach_copy_(*zip(*alike, strict=True))
 
