@@ -141,6 +141,7 @@ def unusual_tensors(run):
     def make():
         model = nn.Sequential(*(nn.Linear(5, 5) for _ in range(3)), nn.Linear(5, 2))
         model.unused = nn.Parameter(torch.rand(3))
+        model.rare = nn.Parameter(torch.rand(3))
         model.narrow = nn.Parameter(torch.rand(3).bfloat16())
         model.register_buffer("mask", torch.rand(3) > 0.5)
         model.register_buffer("seen", torch.rand((), dtype=torch.float64))
@@ -157,6 +158,10 @@ def unusual_tensors(run):
         x, y = run.part(*batch)
         optimizer.zero_grad()
         (functional.mse_loss(model(x) * model.on_host, y) + model.narrow.sum().cpu()).backward()
+        # Every second edit restores the old value, and no update comes between them.
+        model.rare.data.neg_()
+        if step == 3:
+            model.rare.sum().backward()
         # The other trainers must get these from trainer 0.
         if run.rank == 0:
             model.seen = model.seen + 1

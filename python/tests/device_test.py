@@ -12,7 +12,9 @@ from torch import nn
 from gradwire import _connection
 from gradwire._connection import Connection
 from gradwire.torch import _buckets
-from gradwire.torch._device import Device, pinned
+from gradwire.torch._device import pinned
+from gradwire.torch._mirror import Mirror
+from gradwire.torch._staging import Staging
 from tests.processes.harness import ROOT
 
 # A step must wait for the device fewer times than this.
@@ -39,8 +41,16 @@ def pservers(cluster, monkeypatch):
 
 @pytest.fixture
 def small_buckets(monkeypatch):
-    """A bucket has room for two small tensors."""
-    monkeypatch.setattr(_buckets, "_BUCKET_WORDS", 2 * _buckets._ROW_WORDS)
+    """A bucket has room for three small tensors."""
+    monkeypatch.setattr(_buckets, "_BUCKET_WORDS", 3 * _buckets._ROW_WORDS)
+
+
+@pytest.fixture
+def pushed(monkeypatch):
+    """The numbers of the tensors that have been sent."""
+    numbers, push = [], Connection.push
+    monkeypatch.setattr(Connection, "push", lambda *args: (numbers.append(args[1]), push(*args)))
+    return numbers
 
 
 @pytest.fixture(scope="module")
@@ -80,12 +90,16 @@ def test_the_emulator_punishes_a_missing_wait():
     assert copy.item() == 3
 
 
-def test_a_mirror_may_change_once_its_upload_has_been_awaited():
-    device, host = Device(DEVICE), pinned([1], torch.float32).fill_(2)
-    copy = device.upload(host)
-    device.await_uploads()
-    host.fill_(3)
-    assert copy.item() == 2
+def test_a_write_does_not_wait_and_its_mirror_is_free_after_finish():
+    x = torch.ones(1, device=DEVICE)
+    staging = Staging([mirror := Mirror("x", lambda: x, group=0)])
+    mirror.host.fill_(2)
+    before = STATE.waits
+    staging.write([mirror])
+    assert STATE.waits == before
+    staging.finish()
+    mirror.host.fill_(3)
+    assert x.item() == 2
 
 
 @pytest.mark.parametrize(
@@ -93,23 +107,22 @@ def test_a_mirror_may_change_once_its_upload_has_been_awaited():
     [(name, False) for name in CASES if name not in ("se_resnext", "uneven_data")]
     + [(name, True) for name in ("accumulation", "edited_gradients", "overflow")],
 )
-def test_the_bits_are_those_of_the_cpu(cluster, small_buckets, monkeypatch, name, keeps_up):
-    """First with no pservers, and then with two."""
+def test_the_bits_are_those_of_the_cpu(request, cluster, monkeypatch, name, keeps_up):
+    """First with one bucket and no pservers, and then with several of each."""
     monkeypatch.setattr(STATE, "keeps_up", keeps_up)
     on_cpu = Wrapped(torch.device("cpu")).run(name)
     torch.testing.assert_close(on_cpu, CASES[name](Plain()), atol=1e-4, rtol=0)
     assert_same_bits(Wrapped().run(name), on_cpu)
+    request.getfixturevalue("small_buckets")
     monkeypatch.setenv("GRADWIRE_ENDPOINTS", start_pservers(cluster, 1))
     assert_same_bits(Wrapped().run(name), on_cpu)
 
 
 @pytest.mark.parametrize("keeps_up", [False, True])
 def test_gradients_leave_during_backward_as_they_arrive(
-    pservers, small_buckets, monkeypatch, keeps_up
+    pservers, small_buckets, pushed, monkeypatch, keeps_up
 ):
     monkeypatch.setattr(STATE, "keeps_up", keeps_up)
-    pushed, push = [], Connection.push
-    monkeypatch.setattr(Connection, "push", lambda *args: (pushed.append(args[1]), push(*args)))
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3))).to(DEVICE)
     with Wrapped().wrap(torch.optim.SGD(model.parameters()), model) as optimizer:
         loss, before = model(torch.ones(1, 2, device=DEVICE)).sum(), STATE.waits
@@ -119,6 +132,16 @@ def test_gradients_leave_during_backward_as_they_arrive(
         optimizer.step(loss=loss)
         assert sorted(pushed) == list(range(6))
         assert optimizer.loss == loss.item()
+
+
+def test_a_bucket_that_is_not_full_is_read_at_the_end_of_backward(pservers, pushed):
+    model = nn.Linear(2, 2).to(DEVICE)
+    with Wrapped().wrap(torch.optim.SGD(model.parameters()), model) as optimizer:
+        model(torch.ones(1, 2, device=DEVICE)).sum().backward()
+        model.bias.grad.data.mul_(2)
+        optimizer.step()
+    # The edit has been noticed, so the bias has left twice.
+    assert sorted(pushed) == [0, 1, 1]
 
 
 def test_a_job_resumes_from_a_checkpoint(cluster, monkeypatch):
@@ -163,12 +186,12 @@ def test_se_resnext_keeps_to_the_budget(pservers, plain_se_resnext):
 
 def test_two_trainers_add_one_wait_for_each_all_reduce(cluster, monkeypatch, plain_se_resnext):
     """This process is trainer 0. The jobs share one trainer 1, since PyTorch is slow to start."""
-    expected = {name: CASES[name](Plain()) for name in ("unusual_tensors", "uneven_data")}
-    expected["se_resnext"] = plain_se_resnext
-    jobs = {name: start_pservers(cluster, 2) for name in expected}
+    small = ["unusual_tensors", "uneven_data"]
+    jobs = {name: start_pservers(cluster, 2) for name in [*small, "se_resnext"]}
     command = [sys.executable, ROOT / "python/tests/device_cases.py", *map("=".join, jobs.items())]
     env = {"PYTHONPATH": f"{ROOT / 'python'}:{ROOT}", "WORLD_SIZE": "2", "RANK": "1"}
     other = cluster.start(*command, env=env)
+    expected = {name: CASES[name](Plain()) for name in small} | {"se_resnext": plain_se_resnext}
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setattr(Wrapped, "size", 2)

@@ -63,7 +63,7 @@ class Gradients:
                 self._send(source, gradient if scale == 1 else gradient * scale)
                 source.edited = bool(source.version and source.version != version_of(gradient))
             elif gradient.is_sparse:
-                self._compare(source, None)
+                self._send_edited(source)
             else:
                 compare = functools.partial(self._compare, source)
                 self._staging.read(Read(source.mirror, gradient, on_checksum=compare))
@@ -116,10 +116,13 @@ class Gradients:
             push = functools.partial(self._push, source)
             self._staging.read_in_backward(Read(source.mirror, gradient, push, source.set_checksum))
 
-    def _compare(self, source: _Source, checksum: Checksum | None) -> None:
-        if checksum is None or checksum != source.checksum:
-            source.edited = True
-            self._send(source, source.mirror.tensor.grad)
+    def _compare(self, source: _Source, checksum: Checksum) -> None:
+        if checksum != source.checksum:
+            self._send_edited(source)
+
+    def _send_edited(self, source: _Source) -> None:
+        source.edited = True
+        self._send(source, source.mirror.tensor.grad)
 
     def _send(self, source: _Source, gradient: torch.Tensor) -> None:
         push = functools.partial(self._push, source)

@@ -27,6 +27,8 @@ class _Tracked:
 
 
 class Values:
+    """Sends the script's edits to the pservers, and puts their new values in the model."""
+
     def __init__(
         self,
         connection: Connection,
