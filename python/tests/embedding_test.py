@@ -80,11 +80,11 @@ for step in range(first, last):
 """
 
 
-def test_state_dicts_resume_bit_for_bit_on_other_pservers(scripts, tmp_path):
-    command = scripts.write(RESUME)
+def test_state_dicts_resume_bit_for_bit_on_other_pservers(torch_scripts, tmp_path):
+    command = torch_scripts.write(RESUME)
     for pservers, first, order in [(2, 0, 0), (3, 5, 1), (1, 5, 2)]:
-        scripts.cluster.launch(
-            pservers, 2, "--", *command, first, 10, order, env=scripts.env
+        torch_scripts.cluster.launch(
+            pservers, 2, "--", *command, first, 10, order, env=torch_scripts.env
         ).expect(0)
     whole, *resumed = (torch.load(tmp_path / f"{order}.out") for order in range(3))
     assert len(whole[0]["ids"]) > 50 and len(whole[1]["t"]["candidates"]) > 50
@@ -137,7 +137,7 @@ def test_mistakes_are_named():
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
-def test_row_totals_of_a_fast_and_a_slow_trainer_are_exact(scripts, mode):
+def test_row_totals_of_a_fast_and_a_slow_trainer_are_exact(torch_scripts, mode):
     source = f"""
     import torch, gradwire.torch as gw
     table = gw.Embedding("t", 1, uniform=0)
@@ -150,5 +150,7 @@ def test_row_totals_of_a_fast_and_a_slow_trainer_are_exact(scripts, mode):
     optimizer.join()
     print(table.export()[1].div(-2 if {mode!r} == "sync" else -4).flatten().tolist())
     """
-    job = scripts.cluster.launch(2, 2, "--", *scripts.write(source), env=scripts.env)
+    job = torch_scripts.cluster.launch(
+        2, 2, "--", *torch_scripts.write(source), env=torch_scripts.env
+    )
     assert job.expect(0).out.count("[2500.0, 2500.0, 2500.0, 2500.0, 20000.0]") == 2

@@ -94,7 +94,7 @@ def test_a_graph_from_before_the_step_is_refused_as_in_pytorch():
             loss.backward()
 
 
-def test_autocast_and_bfloat16_weights(scripts):
+def test_autocast_and_bfloat16_weights(torch_scripts):
     source = """
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(16, 1))
@@ -114,10 +114,10 @@ def test_autocast_and_bfloat16_weights(scripts):
     # No single update is large enough for bfloat16, so they must have added up in float32.
     assert torch.equal(model.small, torch.full([3], 1 - 20 * 0.01 / 16).bfloat16())
     """
-    launch(scripts, source).expect(0)
+    launch(torch_scripts, source).expect(0)
 
 
-def test_clip_grad_norm_counts_with_a_warning(scripts):
+def test_clip_grad_norm_counts_with_a_warning(torch_scripts):
     source = """
     model = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(model.weight)
@@ -129,13 +129,13 @@ def test_clip_grad_norm_counts_with_a_warning(scripts):
         optimizer.step()
     print(f"weight {model.weight.item():.3f}")
     """
-    job = launch(scripts, source).expect(0, "pass clip_norm= instead")
+    job = launch(torch_scripts, source).expect(0, "pass clip_norm= instead")
     assert job.out.count("weight -2.250") == 2
 
 
 @pytest.mark.parametrize("view", ["grad", "grad.data"])
 @pytest.mark.parametrize("layer", [0, 1])
-def test_a_late_edit_counts_whether_its_gradient_has_left_or_not(scripts, layer, view):
+def test_a_late_edit_counts_whether_its_gradient_has_left_or_not(torch_scripts, layer, view):
     source = f"""
     def train(wrap):
         torch.manual_seed(0)
@@ -151,11 +151,11 @@ def test_a_late_edit_counts_whether_its_gradient_has_left_or_not(scripts, layer,
 
     torch.testing.assert_close(train(gw.DistributedOptimizer), train(lambda plain, _: plain))
     """
-    job = launch(scripts, source).expect(0)
+    job = launch(torch_scripts, source).expect(0)
     assert ("was changed after backward" in job.err) == ((layer, view) != (0, "grad.data"))
 
 
-def test_a_trainer_that_ends_early_leaves_the_rest_to_a_slow_one(scripts):
+def test_a_trainer_that_ends_early_leaves_the_rest_to_a_slow_one(torch_scripts):
     source = """
     import torch._dynamo
     dist.init()
@@ -170,7 +170,7 @@ def test_a_trainer_that_ends_early_leaves_the_rest_to_a_slow_one(scripts):
     optimizer.close()
     print(f"bias {model.bias.item():.3f} after {optimizer.step_count}")
     """
-    assert launch(scripts, source, pservers=1).expect(0).out.count("bias -3.000 after 3") == 2
+    assert launch(torch_scripts, source, pservers=1).expect(0).out.count("bias -3.000 after 3") == 2
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_a_trainer_that_ends_early_leaves_the_rest_to_a_slow_one(scripts):
         ("model[0] = nn.Linear(2, 2, bias=False)", "", 'name: "0.bias"'),
     ],
 )
-def test_a_fault_is_named(scripts, before, fault, message):
+def test_a_fault_is_named(torch_scripts, before, fault, message):
     source = f"""
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     if rank == 1:
@@ -195,11 +195,11 @@ def test_a_fault_is_named(scripts, before, fault, message):
         {fault or "pass"}
     optimizer.step()
     """
-    job = launch(scripts, source).expect(1)
+    job = launch(torch_scripts, source).expect(1)
     assert message in job.err.replace("\\", "")
 
 
-def test_compare_fails_a_script_that_differs_and_needs_no_losses(scripts, tmp_path):
+def test_compare_fails_a_script_that_differs_and_needs_no_losses(torch_scripts, tmp_path):
     source = """
     torch.manual_seed(0)
     model = nn.Linear(1, 1)
@@ -208,6 +208,6 @@ def test_compare_fails_a_script_that_differs_and_needs_no_losses(scripts, tmp_pa
         model(torch.tensor([1.0 + rank])).backward()
         optimizer.step()
     """
-    out = launch(scripts, source, "--report=report.html", command="compare").expect(1).out
+    out = launch(torch_scripts, source, "--report=report.html", command="compare").expect(1).out
     assert "only the weights are compared" in out and "FAIL" in out
     assert "Final weights" in (tmp_path / "report.html").read_text()

@@ -66,34 +66,34 @@ def assert_undisturbed(scripts, steps):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_kills_change_no_byte(scripts, seed):
+def test_kills_change_no_byte(scripts, torch_scripts, seed):
     job = launch(scripts, [*SUPERVISED, *SAVING, "--timeout=40s"], 60, "m")
     victims = ["trainer-0", "trainer-1", "pserver-0", "pserver-1"]
     kill_at_random(scripts.cluster, job, seed, 60, victims, kills=4)
-    assert_undisturbed(scripts, 60)
+    assert_undisturbed(torch_scripts, 60)
 
 
-def test_with_replicas_a_script_does_not_restart(scripts, tmp_path):
-    job = launch(scripts, [*SUPERVISED, "--replicas=2"], 150, "m")
+def test_with_replicas_a_script_does_not_restart(torch_scripts, tmp_path):
+    job = launch(torch_scripts, [*SUPERVISED, "--replicas=2"], 150, "m")
     wait_until(lambda: last_step(tmp_path / "m.jsonl") > 3, "a step")
     for turn in range(2):
-        assert scripts.cluster.signal(tmp_path / f"run/pserver-{turn}.pid", signal.SIGKILL)
+        assert torch_scripts.cluster.signal(tmp_path / f"run/pserver-{turn}.pid", signal.SIGKILL)
         wait_until(lambda t=turn: job.err.count("has caught up") >= 2 * t + 2, "a pserver")
     job.expect(0)
     assert len((tmp_path / "m.jsonl").read_text().splitlines()) == 150
-    assert_undisturbed(scripts, 150)
+    assert_undisturbed(torch_scripts, 150)
 
 
-def test_sigterm_a_longer_run_and_export(scripts, tmp_path):
+def test_sigterm_a_longer_run_and_export(scripts, torch_scripts, tmp_path):
     job = launch(scripts, SAVING, 10**6, "m")
     wait_until(lambda: last_step(tmp_path / "m.jsonl") > 3, "a step")
     job.popen.terminate()
     job.expect(128 + signal.SIGTERM)
     stopped = len((tmp_path / "m.jsonl").read_text().splitlines())
     for more in (3, 12):
-        launch(scripts, SAVING, stopped + more, "m").expect(0)
+        launch(torch_scripts, SAVING, stopped + more, "m").expect(0)
     assert len((tmp_path / "m.jsonl").read_text().splitlines()) == stopped + 12
-    assert_undisturbed(scripts, stopped + 12)
+    assert_undisturbed(torch_scripts, stopped + 12)
 
     scripts.cluster.start(
         "gradwire", "export", "--checkpoint_dir=saved", "--save=e.safetensors"
@@ -104,11 +104,14 @@ def test_sigterm_a_longer_run_and_export(scripts, tmp_path):
     torch.testing.assert_close(exported, whole, atol=0, rtol=0)
 
 
-def test_one_process_resumes_too(scripts, tmp_path):
-    command, env = scripts.write(SCRIPT), {**scripts.env, "GRADWIRE_CHECKPOINT_DIR": "saved"}
+def test_one_process_resumes_too(torch_scripts, tmp_path):
+    command, env = (
+        torch_scripts.write(SCRIPT),
+        {**torch_scripts.env, "GRADWIRE_CHECKPOINT_DIR": "saved"},
+    )
     for steps in (4, 9):
-        scripts.cluster.start(*command, steps, "m", env=env).expect(0)
-    scripts.cluster.start(*command, 9, "whole", env=scripts.env).expect(0)
+        torch_scripts.cluster.start(*command, steps, "m", env=env).expect(0)
+    torch_scripts.cluster.start(*command, 9, "whole", env=torch_scripts.env).expect(0)
     assert len((tmp_path / "m.jsonl").read_text().splitlines()) == 9
     assert (tmp_path / "m.safetensors").read_bytes() == (
         tmp_path / "whole.safetensors"
@@ -133,7 +136,7 @@ def test_a_relaxed_script_counts_each_step_once(scripts, tmp_path):
     assert "[trainer-0] [40. 40.]" in job.expect(0, "exiting to be restarted").out
 
 
-def test_rates_statistics_and_loaders_resume_as_they_were(scripts):
+def test_rates_statistics_and_loaders_resume_as_they_were(torch_scripts):
     source = """
     import itertools, torch, gradwire.torch as gw
     class Counter:
@@ -158,9 +161,14 @@ def test_rates_statistics_and_loaders_resume_as_they_were(scripts):
                 time.sleep(0.01)
             os._exit(0)
     """
-    env = {**scripts.env, "GRADWIRE_CHECKPOINT_DIR": "saved", "GRADWIRE_CHECKPOINT_EVERY": "2"}
+    env = {
+        **torch_scripts.env,
+        "GRADWIRE_CHECKPOINT_DIR": "saved",
+        "GRADWIRE_CHECKPOINT_EVERY": "2",
+    }
     runs = [
-        scripts.cluster.start(*scripts.write(source), end, env=env).expect(0) for end in (4, 9, 5)
+        torch_scripts.cluster.start(*torch_scripts.write(source), end, env=env).expect(0)
+        for end in (4, 9, 5)
     ]
     assert [run.out for run in runs] == ["0 1 0.0 1\n", "3 4 3.0 4\n", "4 5 4.0 5\n"]
 

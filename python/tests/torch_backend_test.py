@@ -1,5 +1,7 @@
 """The same programs on the back ends "gloo" and "gradwire"."""
 
+import functools
+import itertools
 import os
 
 import pytest
@@ -8,29 +10,46 @@ import torch.distributed as c10d
 
 from gradwire import dist
 
+BACKENDS = ("gloo", "gradwire")
 
-def on_both_backends(size, program):
-    """Returns what `program(rank, size)` gives on each rank, for gloo and for Gradwire."""
 
-    @dist.launcher(size)
-    def worker():
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        import gradwire.torch  # noqa: F401
+@pytest.fixture(scope="module")
+def on_both_backends(tmp_path_factory):
+    """Gives what `program(rank, size)` returns on each rank, for gloo and for Gradwire.
 
-        rank, outcomes = dist.get_rank(), []
-        store = c10d.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), size, rank == 0)
-        for backend in ("gloo", "gradwire"):
-            c10d.init_process_group(
-                backend, store=c10d.PrefixStore(backend, store), rank=rank, world_size=size
-            )
-            assert c10d.get_backend() == backend
-            outcomes.append(program(rank, size))
-            c10d.barrier()
-            c10d.destroy_process_group()
-        dist.barrier()
-        return outcomes
+    Ranks take seconds to import PyTorch, so one job runs all the programs of a size.
+    """
+    programs = {
+        2: [mmengine_calls, train_with_ddp, train_with_hook_and_shards],
+        3: [mmengine_calls, train_with_ddp, torch_calls],
+    }
+    folder = tmp_path_factory.mktemp("ranks")
 
-    return zip(*worker(), strict=True)
+    @functools.cache
+    def run(size):
+        @dist.launcher(size)
+        def worker():
+            os.chdir(folder)
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+            import gradwire.torch  # noqa: F401
+
+            rank, outcomes = dist.get_rank(), {}
+            store = c10d.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]), size, rank == 0)
+            for program, backend in itertools.product(programs[size], BACKENDS):
+                own_store = c10d.PrefixStore(f"{program.__name__} {backend}", store)
+                c10d.init_process_group(backend, store=own_store, rank=rank, world_size=size)
+                assert c10d.get_backend() == backend
+                outcomes[program.__name__, backend] = program(rank, size)
+                c10d.barrier()
+                c10d.destroy_process_group()
+            dist.barrier()
+            return outcomes
+
+        return worker()
+
+    return lambda size, program: [
+        [outcomes[program.__name__, backend] for outcomes in run(size)] for backend in BACKENDS
+    ]
 
 
 def plain(value):
@@ -68,8 +87,7 @@ def mmengine_calls(rank, size):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_mmengine_gives_what_it_gives_on_gloo(size, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_mmengine_gives_what_it_gives_on_gloo(on_both_backends, size):
     gloo, ours = on_both_backends(size, mmengine_calls)
     assert ours == gloo
     assert ours[0]["results"] == [list(range(13))] * 2
@@ -112,7 +130,7 @@ def torch_calls(rank, size):
     return plain(seen)
 
 
-def test_torch_distributed_gives_what_it_gives_on_gloo():
+def test_torch_distributed_gives_what_it_gives_on_gloo(on_both_backends):
     gloo, ours = on_both_backends(3, torch_calls)
     assert ours == gloo
 
@@ -135,7 +153,7 @@ def train_with_ddp(rank, size):
 
 # A sum of two has one order, and gloo adds three in another order than by rank.
 @pytest.mark.parametrize(("size", "tolerance"), [(2, 0), (3, 1e-5)])
-def test_ddp_trains_to_the_weights_that_it_does_on_gloo(size, tolerance):
+def test_ddp_trains_to_the_weights_that_it_does_on_gloo(on_both_backends, size, tolerance):
     gloo, ours = on_both_backends(size, train_with_ddp)
     torch.testing.assert_close(ours, gloo, rtol=0, atol=tolerance)
     assert torch.equal(ours[0]["0.weight"], ours[-1]["0.weight"])
@@ -162,12 +180,12 @@ def train_with_hook_and_shards(rank, size):
     return hooked.module.weight.detach(), sharded.weight.full_tensor().detach()
 
 
-def test_hooks_that_wait_and_sharded_models_train_as_on_gloo():
+def test_hooks_that_wait_and_sharded_models_train_as_on_gloo(on_both_backends):
     gloo, ours = on_both_backends(2, train_with_hook_and_shards)
     torch.testing.assert_close(ours, gloo, rtol=0, atol=0)
 
 
-def test_the_groups_timeout_ends_a_wait_in_the_wrong_group(scripts):
+def test_the_groups_timeout_ends_a_wait_in_the_wrong_group(torch_scripts):
     source = """
         import datetime, torch, gradwire.torch
         c10d = torch.distributed
@@ -177,7 +195,9 @@ def test_the_groups_timeout_ends_a_wait_in_the_wrong_group(scripts):
             c10d.barrier(groups[0])
         c10d.barrier()
     """
-    scripts.ranks(2, source)[0].expect(1, "timed out after 3 s", "rank 1: has not made the call")
+    torch_scripts.ranks(2, source)[0].expect(
+        1, "timed out after 3 s", "rank 1: has not made the call"
+    )
 
 
 def test_a_rank_that_raises_exits_although_a_future_is_pending(scripts):
@@ -191,7 +211,7 @@ def test_a_rank_that_raises_exits_although_a_future_is_pending(scripts):
     scripts.ranks(2, source)[0].expect(1, "no good")
 
 
-def test_a_rank_that_dies_under_ddp_is_named(scripts):
+def test_a_rank_that_dies_under_ddp_is_named(torch_scripts):
     source = """
         import torch, gradwire.torch
         torch.distributed.init_process_group("gradwire")
@@ -202,4 +222,4 @@ def test_a_rank_that_dies_under_ddp_is_named(scripts):
         F.remote_recv(0) if dist.get_rank() else F.remote_send(np.ones(1), 1)
         os._exit(9) if dist.get_rank() else loss.backward()
     """
-    scripts.ranks(2, source)[0].expect(1, "rank 1 has died")
+    torch_scripts.ranks(2, source)[0].expect(1, "rank 1 has died")

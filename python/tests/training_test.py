@@ -1,7 +1,6 @@
 """`gw.DistributedOptimizer` beside plain PyTorch on the global batch."""
 
 import re
-import sys
 
 import pytest
 import torch
@@ -19,7 +18,7 @@ def assert_same(result, name):
 def launch(scripts, pservers, trainers, *arguments, **options):
     env = {**scripts.env, "PYTHONPATH": f"{ROOT / 'python'}:{ROOT}"}
     return scripts.cluster.launch(
-        pservers, trainers, "--", sys.executable, *arguments, env=env, **options
+        pservers, trainers, "--", *scripts.python, *arguments, env=env, **options
     )
 
 
@@ -29,11 +28,11 @@ def test_with_no_launcher(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_under_the_launcher(scripts, tmp_path, name):
+def test_under_the_launcher(torch_scripts, tmp_path, name):
     pservers, trainers = SHAPES.get(name, (2, 2))
-    job = launch(scripts, pservers, trainers, ROOT / "python/tests/training_cases.py", name).expect(
-        0
-    )
+    job = launch(
+        torch_scripts, pservers, trainers, ROOT / "python/tests/training_cases.py", name
+    ).expect(0)
     assert ("was changed after backward" in job.err) == (
         name in ("edited_gradients", "scaled_losses")
     )
@@ -50,13 +49,21 @@ def test_compare_checks_a_script(scripts, example):
     assert "PASS: every loss and every weight" in out and "\n   7 " in out
 
 
-def test_the_language_model_learns(scripts):
-    out = launch(scripts, 2, 2, ROOT / "examples/language_model.py", "--steps=150").expect(0).out
+def test_the_language_model_learns(torch_scripts):
+    out = (
+        launch(torch_scripts, 2, 2, ROOT / "examples/language_model.py", "--steps=150")
+        .expect(0)
+        .out
+    )
     # Guessing by the bytes' frequencies alone gives above 3.
     assert float(re.search(r"step 150  loss (\S+)", out)[1]) < 3
 
 
 @pytest.mark.parametrize("mode", ["sync", "async", "ssp"])
-def test_the_click_model_learns_in_each_mode(scripts, mode):
-    out = launch(scripts, 2, 2, ROOT / "examples/click_model.py", f"--mode={mode}").expect(0).out
+def test_the_click_model_learns_in_each_mode(torch_scripts, mode):
+    out = (
+        launch(torch_scripts, 2, 2, ROOT / "examples/click_model.py", f"--mode={mode}")
+        .expect(0)
+        .out
+    )
     assert float(re.search(r"accuracy (\S+)", out)[1]) > 0.7
