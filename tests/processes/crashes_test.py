@@ -44,6 +44,8 @@ JOBS = {
         "--expire_after=9",
     ],
 }
+# What undisturbed jobs have saved, by their flags. All tests have the same data, so each runs once.
+REFERENCES = {}
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +53,13 @@ def data(tmp_path):
     write_days(tmp_path)
     (tmp_path / "cnn.textproto").write_text(CNN)
     (tmp_path / "train.tsv").write_text("".join(criteo_rows(1000, seed=0)))
+
+
+def assert_undisturbed(cluster, *flags):
+    """Checks that the job has saved what an undisturbed one with these flags does."""
+    if flags not in REFERENCES:
+        REFERENCES[flags] = cluster.reference(*flags)
+    assert (cluster.folder / "m.safetensors").read_bytes() == REFERENCES[flags]
 
 
 def await_step(cluster, step):
@@ -75,14 +84,14 @@ def test_kills_change_no_byte(cluster, tmp_path, seed, model, recovery, victims)
     # Only a kill after another process has exited costs more than the open step.
     if not recovery and "restarting the job" not in job.err:
         assert len(read_events(tmp_path / "m.jsonl")) <= 150 + 6
-    assert (tmp_path / "m.safetensors").read_bytes() == cluster.reference(*flags)
+    assert_undisturbed(cluster, *flags)
 
 
-def test_with_compression_kills_change_no_byte_either(cluster, tmp_path):
+def test_with_compression_kills_change_no_byte_either(cluster):
     flags = [*JOBS["batch_norm"], "--steps=150", "--compression=fp16", "--block_bytes=1000000"]
     job = cluster.launch(2, 2, *flags, *SUPERVISED, *OUTPUT, *CHECKPOINTS)
     kill_at_random(cluster, job, 0, 150, TRAINERS + PSERVERS, kills=6)
-    assert (tmp_path / "m.safetensors").read_bytes() == cluster.reference(*flags)
+    assert_undisturbed(cluster, *flags)
 
 
 def test_a_pserver_with_no_checkpoint_costs_the_steps_and_no_byte(cluster, tmp_path):
@@ -91,7 +100,7 @@ def test_a_pserver_with_no_checkpoint_costs_the_steps_and_no_byte(cluster, tmp_p
     await_step(cluster, 20)
     assert cluster.signal(tmp_path / "run/pserver-0.pid", signal.SIGKILL)
     job.expect(0, "pserver-0 was killed by SIGKILL; restarting it (1 of 100)")
-    assert (tmp_path / "m.safetensors").read_bytes() == cluster.reference(*flags)
+    assert_undisturbed(cluster, *flags)
 
 
 def test_with_replicas_each_pserver_may_die_in_turn_with_no_step_repeated(cluster, tmp_path):
@@ -103,7 +112,7 @@ def test_with_replicas_each_pserver_may_die_in_turn_with_no_step_repeated(cluste
         wait_until(lambda t=turn: job.err.count("has caught up") >= 2 * t + 2, "a pserver")
     assert "rejoining" not in job.expect(0).out
     assert [event["step"] for event in read_events(tmp_path / "m.jsonl")] == list(range(1, 3001))
-    assert (tmp_path / "m.safetensors").read_bytes() == cluster.reference(*flags)
+    assert_undisturbed(cluster, *flags)
 
 
 def test_with_replicas_a_pserver_need_not_return(cluster, tmp_path):
@@ -112,7 +121,7 @@ def test_with_replicas_a_pserver_need_not_return(cluster, tmp_path):
     await_step(cluster, 5)
     assert cluster.signal(tmp_path / "run/pserver-0.pid", signal.SIGKILL)
     job.expect(0, "going on without pserver 0")
-    assert (tmp_path / "m.safetensors").read_bytes() == cluster.reference(*flags)
+    assert_undisturbed(cluster, *flags)
 
 
 def test_replicas_need_sync_mode_and_enough_pservers(cluster):
@@ -120,7 +129,7 @@ def test_replicas_need_sync_mode_and_enough_pservers(cluster):
     cluster.launch(1, 2, *MLP, "--replicas=2").expect(2, "the number of pservers, which is 1")
 
 
-def test_anything_may_restart_the_processes_and_a_frozen_one_does_no_harm(cluster, tmp_path):
+def test_anything_may_restart_the_processes_and_a_frozen_one_does_no_harm(cluster):
     flags = [*JOB, "--steps=3000"]
     cluster.plan(pservers=2, trainers=2)
     pservers = [cluster.pserver(i, *CHECKPOINTS) for i in range(2)]
@@ -138,7 +147,7 @@ def test_anything_may_restart_the_processes_and_a_frozen_one_does_no_harm(cluste
     frozen.expect(1, "a newer process has taken trainer id 0")
     for process in pservers + trainers:
         process.expect(0)
-    assert (tmp_path / "m.safetensors").read_bytes() == cluster.reference(*flags)
+    assert_undisturbed(cluster, *flags)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +164,7 @@ def test_the_launcher_gets_past_a_frozen_process(cluster, tmp_path, victim, reco
     await_step(cluster, 30)
     assert cluster.signal(tmp_path / f"run/{victim}.pid", signal.SIGSTOP)
     job.expect(0, message)
-    assert (tmp_path / "m.safetensors").read_bytes() == cluster.reference(*flags)
+    assert_undisturbed(cluster, *flags)
 
 
 def test_restarts_run_out(cluster):
@@ -229,4 +238,4 @@ def test_a_partition_ends_in_recovery_or_a_clear_error(cluster, tmp_path, replic
     for process in [*trainers, pservers[0]]:
         process.expect(0) if replicas == 2 else process.expect(1, "pserver 1 (10.9.0.2:7000)")
     if replicas == 2:
-        assert (tmp_path / "m.safetensors").read_bytes() == cluster.reference(*flags)
+        assert_undisturbed(cluster, *flags)
