@@ -212,6 +212,7 @@ void Engine::OnAllAnnounced(Channel& channel) {
   Run& run = *channel.run;
   const Operation& operation = *run.operation;
   std::vector<Announce> announces;
+  announces.reserve(run.announces.size());
   for (const std::optional<Announce>& announce : run.announces) announces.push_back(*announce);
   const absl::StatusOr<Agreement> agreement = Agree(std::move(announces), operation.members);
   if (!agreement.ok()) {

@@ -5,6 +5,9 @@
 readonly CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/gradwire
 readonly VENV=$CACHE/venv
 readonly SERVERS=$CACHE/servers
+# From version 21 clang-tidy skips the system's headers, which is where Debian's spends its time.
+readonly CLANG_TIDY_VERSION=22
+readonly CLANG_TIDY_HOME=$CACHE/clang-tidy-$CLANG_TIDY_VERSION
 readonly REQUIREMENTS=$PWD/tools/dev/requirements.txt
 readonly CONDA_INSTALL=$PWD/tools/dev/conda_install.py
 BAZEL_VERSION=$(<.bazelversion)
@@ -21,7 +24,7 @@ declare -rA PACKAGES=(
   [fresh]="debootstrap git"
   [fuzz]="clang libclang-rt-dev libomp-dev"
   [python]="python3-venv"
-  [lint]="clang-format clang-tidy libomp-dev shellcheck git"
+  [lint]="clang-format shellcheck git"
 )
 
 has() { command -v "$1" >/dev/null; }
@@ -46,11 +49,19 @@ install_conda() {
   touch "$1/complete"
 }
 
-require_servers() {
-  local specs=(etcd kubernetes-server kubernetes-client prometheus)
-  if [[ -e $SERVERS/complete ]]; then return; fi
-  echo "./dev will install from conda-forge, into $SERVERS: ${specs[*]}" >&2
-  install_conda "$SERVERS" "${specs[@]}"
+# Usage: require_conda FOLDER SPEC...
+require_conda() {
+  if [[ -e $1/complete ]]; then return; fi
+  echo "./dev will install from conda-forge, into $1: ${*:2}" >&2
+  install_conda "$@"
+}
+
+require_servers() { require_conda "$SERVERS" etcd kubernetes-server kubernetes-client prometheus; }
+
+# The other two packages hold the compiler's own headers and omp.h.
+require_clang_tidy() {
+  require_conda "$CLANG_TIDY_HOME" "clang-tools=$CLANG_TIDY_VERSION" "clang-$CLANG_TIDY_VERSION" \
+    llvm-openmp
 }
 
 install_python() {

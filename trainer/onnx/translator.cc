@@ -195,7 +195,7 @@ Name Translator::EmitIds(const Ids& ids, const Shape& shape) {
   v1::Constant constant;
   constant.mutable_shape()->Add(shape.begin(), shape.end());
   constant.mutable_ids()->Add(ids.begin(), ids.end());
-  GW_ASSIGN_OR_RETURN(const std::string name, EmitConstant(std::move(constant)));
+  GW_ASSIGN_OR_RETURN(std::string name, EmitConstant(std::move(constant)));
   if (!name.empty()) from_shape_.insert(name);
   return name;
 }
