@@ -21,6 +21,8 @@ from dataclasses import dataclass
 from typing import Any
 
 WARM_STEPS = 2
+# A PyTorch process prints this once it has loaded.
+READY = "ready"
 ENVIRONMENT = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 PRECISION_FLAGS = {"float32": [], "tf32": ["--tf32"], "bf16": ["--precision=bf16"]}
 # PyTorch's settings for each precision. On a GPU its defaults allow TF32 in convolutions, and
@@ -88,6 +90,7 @@ def serve_pytorch_rounds(options: argparse.Namespace) -> None:
     """Runs a round for each line of standard input, and prints its result as JSON."""
     torch = importlib.import_module("torch")
     step, on_gpu = make_pytorch_step(torch, options), options.device != "cpu"
+    print(READY, flush=True)
     for _ in sys.stdin:
         ends: list[Any] = []
         for _step in range(options.steps):
@@ -116,6 +119,9 @@ def pytorch_contender(command: list[str]) -> Iterator[Contender]:
             results = (json.loads(line) for line in process.stdout if line.startswith(b"{"))
             return next((Round(**result) for result in results), None)
 
+        # Loading takes seconds, and must not slow another contender's round.
+        assert process.stdout is not None
+        any(line.strip() == READY.encode() for line in process.stdout)
         yield run_round
 
 
