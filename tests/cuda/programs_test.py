@@ -1,10 +1,19 @@
-"""The programs with the emulated CUDA plugin, and with the real one where no GPU is seen."""
+"""The programs and the GPU check with the emulated CUDA plugin, and with the real one where no GPU
+is seen."""
 
+import itertools
+import json
+import os
+import re
+import shutil
+import struct
+import subprocess
 import sys
 
 import pytest
 
-from tests.processes.harness import MLP, ROOT, read_losses
+from tests.cuda.gpu_check.report import LOG_BYTES, Report
+from tests.processes.harness import ENVIRONMENT, MLP, ROOT, is_running, read_losses, wait_until
 
 EMULATED = ROOT / "tests/cuda/libgradwire_emulated.so"
 REAL = ROOT / "trainer/backend/cuda/libgradwire_cuda.so"
@@ -48,18 +57,6 @@ def test_errors_name_their_cause(cluster, flags, status, message):
     cluster.start("gradwire-trainer", *JOB, *flags, env=env).expect(status, message)
 
 
-def test_the_packed_check_passes_on_the_emulator_and_fails_with_no_gpu(cluster, tmp_path):
-    pack = [sys.executable, "-B", "-m", "tests.cuda.pack", ".", tmp_path / "made/gpu-check"]
-    cluster.start("env", f"--chdir={ROOT}", *pack, "--archive").expect(0)
-    cluster.start("tar", "xzf", "made/gpu-check.tar.gz").expect(0)
-    check = [sys.executable, "gpu-check/check.py"]
-    out = cluster.start(*check, env=NO_GPU).expect(1).out
-    assert out.endswith("FAIL: device\n") and "does not load" not in out
-    parts = ["conformance", "cases", "compare"]
-    out = cluster.start(*check, f"--plugin={EMULATED}", "--only", *parts).expect(0).out
-    assert out.endswith("PASS: conformance, cases, compare\n") and "[  PASSED  ] 4 tests" in out
-
-
 @pytest.mark.parametrize("mode", ["sync", "ssp"])
 def test_tables_train_on_the_device_as_on_the_host(cluster, tmp_path, mode):
     job = [*JOB, "--model=deepfm", "--lr=0.5", "--steps=4", f"--mode={mode}", "--metrics=m.jsonl"]
@@ -70,3 +67,107 @@ def test_tables_train_on_the_device_as_on_the_host(cluster, tmp_path, mode):
         )
         losses.append(read_losses(tmp_path / "m.jsonl"))
     assert losses[1] == pytest.approx(losses[0], abs=1e-5)
+
+
+@pytest.fixture(scope="module")
+def packed(tmp_path_factory):
+    """The GPU check's folder, moved away from where it was packed."""
+    folder = tmp_path_factory.mktemp("packed")
+    pack = [sys.executable, "-B", "-m", "tests.cuda.pack", ".", folder / "made"]
+    subprocess.run(pack, cwd=ROOT, check=True)
+    return (folder / "made").rename(folder / "gpu-check")
+
+
+def start_check(cluster, folder, *flags, env=None):
+    check = [sys.executable, "-B", folder / "check.py", "--logs=logs", "--small"]
+    return cluster.start(*check, f"--plugin={EMULATED}", "--pytorch_device=cpu", *flags, env=env)
+
+
+def with_faults(packed, folder, **scripts):
+    """A copy of the check in which each of the named programs is a shell script."""
+    shutil.copytree(packed, folder / "faulty", copy_function=os.link)
+    for name, script in scripts.items():
+        program = folder / "faulty/bin" / name.replace("_", "-")
+        program.unlink(missing_ok=True)
+        program.write_text(f"#!/bin/sh\n{script}\n")
+        program.chmod(0o755)
+    return folder / "faulty"
+
+
+def test_the_check_passes_on_the_emulator_and_keeps_its_results(cluster, tmp_path, packed):
+    parts = ["device", "versions", "conformance", "kernels", "tables", "modes", "fashion_mnist"]
+    out = start_check(cluster, packed, "--only", *parts).expect(0).out
+    assert "Fashion-MNIST was not packed" in out
+    assert out.endswith("PASS: 6 ok; skipped: fashion_mnist\n")
+    logs = tmp_path / "logs"
+    assert (logs / "summary.txt").read_text() == out
+    assert "cuDNN 9" in (logs / "versions.txt").read_text()
+    records = [json.loads(line) for line in (logs / "kernels.jsonl").read_text().splitlines()]
+    engines = {r["run"] for r in records if "convolution" in r["operator"] and r["implementation"]}
+    assert len(engines) == 4
+    # A part that takes times starts after all earlier ones, and ends before any later one.
+    writers = re.findall(r"^\[(\w+) ", (logs / "log.txt").read_text(), re.M)
+    assert [name for name, _ in itertools.groupby(writers)].count("kernels") == 1
+
+
+def test_the_check_fails_with_no_gpu(cluster, packed):
+    flags = [f"--plugin={packed}/bin/{REAL.name}", "--only", "device", "cudnn_properties"]
+    out = start_check(cluster, packed, *flags, env=NO_GPU).expect(1).out
+    assert "FAIL: 0 ok; failed: " in out and "does not load" not in out
+
+
+def test_the_check_tells_right_weights_from_wrong_ones(cluster, tmp_path, packed):
+    faulty = with_faults(packed, tmp_path)
+    for name in ("attention", "signals"):
+        shutil.rmtree(faulty / "cases" / name)
+    expected = faulty / "cases/clicks/expected.safetensors"
+    wrong = expected.read_bytes()[:-4] + struct.pack("<f", 7)
+    expected.unlink()
+    expected.write_bytes(wrong)
+    out = start_check(cluster, faulty, "--only", "cases").expect(1).out
+    assert "1 of 2 failed" in out and "clicks: 4 of 4 failed" in out and ", not 7\n" in out
+
+
+def test_the_check_goes_on_after_a_hang_a_crash_and_a_fallback(cluster, tmp_path, packed):
+    trainer = f"""case "$*" in
+        *=mlp*) echo opening the device; exec sleep 1000 ;;
+        *--tf32*) echo out of luck; exit 9 ;;
+        *=bf16*) echo 'warning: a slow kernel computes a shape' >&2 ;;
+        esac; exec {packed}/bin/gradwire-trainer "$@" """
+    sanitizer = """case "$*" in
+        *memcheck*) echo Invalid __global__ write ;;
+        *) echo Device not supported; seq 20 ;;
+        esac; exit 1"""
+    faulty = with_faults(packed, tmp_path, gradwire_trainer=trainer, compute_sanitizer=sanitizer)
+    env = {"PATH": f"{faulty}/bin:{ENVIRONMENT['PATH']}"}
+
+    hung = start_check(cluster, faulty, "--only", "device", "--part_deadline=2").expect(1).out
+    assert "it did not end in time" in hung and "opening the device" in hung
+    assert "in open_device" in (tmp_path / "logs/log.txt").read_text()
+    late = start_check(cluster, faulty, "--only", "device", "kernels", "--deadline=1").expect(1).out
+    assert "it did not start, since the check ran out of time" in late
+
+    parts = ["kernels", "memcheck", "racecheck"]
+    out = start_check(cluster, faulty, "--only", *parts, env=env).expect(1).out
+    assert "a fallback kernel ran: warning: a slow kernel computes a shape" in out
+    assert "1 of 4 failed" in out and "exited with status 9\n        out of luck" in out
+    assert "Invalid __global__ write" in out and "does not support this device" in out
+    assert out.endswith("FAIL: 0 ok; failed: kernels, memcheck; skipped: racecheck\n")
+
+
+def test_a_killed_check_leaves_its_log_and_no_process(cluster, tmp_path, packed):
+    faulty = with_faults(packed, tmp_path, gradwire_trainer="echo pid $$; exec sleep 1000")
+    check, log = start_check(cluster, faulty, "--only", "device"), tmp_path / "logs/log.txt"
+    found = wait_until(lambda: log.exists() and re.search(r"pid (\d+)\n", log.read_text()), "a log")
+    check.popen.kill()
+    wait_until(lambda: not is_running(found[1]), "the trainer to end")
+
+
+def test_a_flood_of_output_keeps_its_first_and_last_lines(tmp_path):
+    log = Report(tmp_path, part_count=1000).open_log("flood")
+    for number in range(10_000):
+        log.write(f"line {number}")
+    log.close()
+    text = (tmp_path / "log.txt").read_text()
+    assert len(text) < 2 * LOG_BYTES / 1000 and "lines are left out" in text
+    assert " line 0\n" in text and text.endswith(" line 9999\n")

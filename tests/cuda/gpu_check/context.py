@@ -43,6 +43,12 @@ def read_json_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
+def is_fallback(record):
+    """Whether a profile's record is of a fallback kernel, or of a convolution with no engine."""
+    convolves = record["operator"].startswith("convolution")
+    return record["fallback"] or (convolves and not record["implementation"])
+
+
 def attempt_each(function, items, at_a_time=1):
     """Returns `function(item)` for each item. If any call fails, the others are still made, and
     then one Failure lists the failed ones."""
@@ -144,7 +150,7 @@ class Context:
         # Other parts append to this file too, so all the lines go in one write.
         with self.output_file(KERNELS).open("ab", buffering=0) as file:
             file.write(text.encode())
-        self.fallbacks += [record["operator"] for record in records if record["fallback"]]
+        self.fallbacks += [record["operator"] for record in records if is_fallback(record)]
         if not records:
             raise Failure(f"the profile of {label} is empty")
         return job, records

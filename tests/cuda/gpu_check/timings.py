@@ -3,7 +3,6 @@
 import collections
 import importlib.util
 import os
-import re
 import shlex
 import statistics
 import sys
@@ -24,7 +23,7 @@ def summarize_kernels(label, records):
     """The total of a step's kernels, and the kinds of operator that take longest."""
     seconds, moved = collections.Counter(), collections.Counter()
     for record in records:
-        kind = re.match(r"[A-Za-z_ ]*", record["operator"])[0].strip()
+        kind = record["operator"].partition(" [")[0]
         seconds[kind] += record["seconds"]
         moved[kind] += record["bytes"]
     lines = [f"{label}: {len(records)} instructions take {1000 * seconds.total():.1f} ms"]
