@@ -4,17 +4,15 @@
 
 #include <gtest/gtest-spi.h>
 
-#include <cstring>
+#include <random>
 
 #include "common/base/testing.h"
-#include "common/tensor/random_fill.h"
-#include "tests/conformance/random_program.h"
 #include "tests/conformance/suite.h"
+#include "tests/conformance/updates.h"
 #include "trainer/backend/cuda/launch.h"
 #include "trainer/backend/cuda/plugin.h"
 #include "trainer/backend/reference/reference_backend.h"
 #include "trainer/models/builder.h"
-#include "trainer/ops/compile.h"
 
 namespace gradwire::emulator {
 namespace {
@@ -50,74 +48,41 @@ TEST(CudaTest, MatchesItWhenCudnnRefusesEveryConvolution) {
 TEST(CudaTest, MatchesItWhenTheyRunEarly) {
   for (uint32_t seed = 0; seed < 100 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    ExpectConformance(RandomProgram(seed), Loss::kMse, *Open({.restless = seed}), 1e-5);
+    ExpectConformance(SuiteProgram(seed), Loss::kMse, *Open({.restless = seed}), kTolerance);
   }
 }
 
-// Runs a graph with every buffer and scratch in an allocation of its own and of its exact size,
-// where ASan sees an overrun that an arena would hide. Returns the output.
-std::vector<float> RunApart(const Graph& graph, Backend& backend) {
-  std::vector<Floats> host, device;
-  for (const Graph::Buffer& buffer : graph.buffers) {
-    // Zeros are valid as ids and labels.
-    const Floats& values = host.emplace_back(Must(backend.AllocateStaging(buffer.size)));
-    if (buffer.kind == buffer.kParameter) std::fill_n(values.get(), buffer.size, 0.5f);
-    if (buffer.kind == buffer.kInput && buffer.index == 0)
-      FillUniform(1, 1, {values.get(), size_t(buffer.size)});
-    if (!buffer.words.empty())
-      std::memcpy(values.get(), buffer.words.data(), buffer.size * sizeof(float));
-  }
-  for (const Graph::IdInstruction& instruction : graph.id_instructions) {
-    std::vector<const void*> inputs;
-    inputs.reserve(instruction.inputs.size());
-    for (const int input : instruction.inputs) inputs.push_back(host[input].get());
-    EXPECT_FALSE(RunIdOp(instruction.op, inputs, host[instruction.output].get()));
-  }
-  for (size_t i = 0; i < host.size(); ++i) {
-    device.push_back(Must(backend.Allocate(graph.buffers[i].size)));
-    if (graph.buffers[i].size > 0)
-      backend.Upload(device[i].get(), host[i].get(), graph.buffers[i].size);
-  }
-  for (const Graph::Instruction& instruction : graph.instructions) {
-    const auto kernel = Must(backend.Prepare(instruction.op));
-    if (std::holds_alternative<MaxPoolOp>(instruction.op) && instruction.outputs.size() == 2) {
-      device[instruction.outputs[1]] = Must(backend.Allocate(kernel->needs().saved));
-    }
-    const Floats scratch = Must(backend.Allocate(kernel->needs().scratch));
-    KernelArgs args{.scratch = scratch.get(), .step = {1, 0, 3, 3}};
-    for (const int input : instruction.inputs) args.inputs.push_back(device[input].get());
-    for (const int output : instruction.outputs) args.outputs.push_back(device[output].get());
-    kernel->Run(args);
-    EXPECT_OK(backend.Wait());
-  }
-  const int64_t size = graph.buffers[graph.output].size;
-  backend.Download(host[graph.output].get(), device[graph.output].get(), size);
-  EXPECT_OK(backend.Wait());
-  return {host[graph.output].get(), host[graph.output].get() + size};
-}
+TEST(CudaTest, EachKernelConformsInFloat32) { ExpectEachKernelConforms(*Open(), DType::kFloat32); }
 
-TEST(CudaTest, EachKernelStaysWithinItsBuffers) {
-  const auto backend = Open(), reference = NewReferenceBackend();
-  for (uint32_t seed = 0; seed <= kPrograms && !HasFailure(); ++seed) {
-    SCOPED_TRACE(seed);
-    const v1::Program program = seed < kPrograms ? RandomProgram(seed) : LargeProgram();
-    const Graph graph = Must(Compile(program, {3, true}, LossFor(seed, program)));
-    ExpectClose({RunApart(graph, *backend)}, {RunApart(graph, *reference)}, 1e-5);
+TEST(CudaTest, EachKernelConformsInBf16) { ExpectEachKernelConforms(*Open(), DType::kBFloat16); }
+
+TEST(CudaTest, UpdatesGiveTheHostsBits) { ExpectTheHostsUpdates(*Open()); }
+
+TEST(CudaTest, ADivisorDividesExactly) {
+  std::mt19937_64 random(1);
+  const auto any_size = [&]() -> int64_t { return random() >> (1 + random() % 63); };
+  for (int i = 0; i < 100'000; ++i) {
+    const int64_t by = std::max<int64_t>(1, any_size()), multiple = any_size() / by * by;
+    for (const int64_t number :
+         {any_size(), multiple, std::max<int64_t>(0, multiple - 1), INT64_MAX})
+      ASSERT_EQ(number / cuda::Divisor(by), number / by) << number << " / " << by;
   }
 }
 
+// Its gradient also comes down in several pieces.
 TEST(CudaTest, ThreadsShareATensorThatIsLargerThanTheGrid) {
   ProgramBuilder model("wide");
-  const int64_t width = cuda::Geometry::kMaxBlocks * cuda::Geometry::kThreads / 2 + 3;
-  const auto x = model.Apply(
-      [] {
-        v1::Node node;
-        node.mutable_binary()->set_function(v1::Binary::MUL);
-        return node;
-      }(),
-      {model.Input("x", {width}).name, model.Parameter("w", {width}, 1).name});
-  const Graph graph = Must(Compile(Must(model.Build(x)), {3}));
-  EXPECT_TRUE(RunApart(graph, *Open()) == RunApart(graph, *NewReferenceBackend()));
+  const int64_t width = cuda::Each<cuda::Dropout>::kMaxBlocks * cuda::kThreads / 2 + 3;
+  v1::Node product;
+  product.mutable_binary()->set_function(v1::Binary::MUL);
+  const v1::Program program = Must(model.Build(model.Apply(
+      product, {model.Input("x", {width}).name, model.Parameter("w", {width}, 1).name})));
+  const auto backend = Open(), reference = NewReferenceBackend();
+  Probe actual(program, *backend), expected(program, *reference);
+  actual.Choose(3);
+  expected.Choose(3);
+  EXPECT_TRUE(actual.Predict() == expected.Predict());
+  EXPECT_TRUE(actual.Train()[0] == expected.Train()[0]);
 }
 
 v1::Program SmallCnn() {
@@ -190,7 +155,7 @@ TEST(CudaTest, AfterAFailedLaunchNoGradientIsHandedOver) {
   ASSERT_OK(executor->Forward(batch, Executor::kTrain));
   settings().failing_launch = observations().launches + 1;
   // The running statistics and the last layer's gradients, from parameter 4 on, need no launch.
-  EXPECT_ERROR(executor->Backward([](int index, const float*) { EXPECT_GE(index, 4); }),
+  EXPECT_ERROR(executor->Backward([](int index, const float*, size_t) { EXPECT_GE(index, 4); }),
                "cuda:0 (emulated GPU, 4.3 GB): Launch: unspecified launch failure");
 }
 
