@@ -5,6 +5,8 @@
 readonly CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/gradwire
 readonly VENV=$CACHE/venv
 readonly SERVERS=$CACHE/servers
+# The packed GPU check has the Python package for this version.
+readonly PACKED_PYTHON=$CACHE/python-3.12
 readonly REQUIREMENTS=$PWD/tools/dev/requirements.txt
 readonly CONDA_INSTALL=$PWD/tools/dev/conda_install.py
 BAZEL_VERSION=$(<.bazelversion)
@@ -51,6 +53,13 @@ require_servers() {
   if [[ -e $SERVERS/complete ]]; then return; fi
   echo "./dev will install from conda-forge, into $SERVERS: ${specs[*]}" >&2
   install_conda "$SERVERS" "${specs[@]}"
+}
+
+require_packed_python() {
+  local specs=("python=${PACKED_PYTHON##*-}" numpy)
+  if [[ -e $PACKED_PYTHON/complete ]]; then return; fi
+  echo "./dev will install from conda-forge, into $PACKED_PYTHON: ${specs[*]}" >&2
+  install_conda "$PACKED_PYTHON" "${specs[@]}"
 }
 
 install_python() {
