@@ -8,6 +8,8 @@ readonly SERVERS=$CACHE/servers
 # From version 21 clang-tidy skips the system's headers, which is where Debian's spends its time.
 readonly CLANG_TIDY_VERSION=22
 readonly CLANG_TIDY_HOME=$CACHE/clang-tidy-$CLANG_TIDY_VERSION
+# The packed GPU check has the Python package for this version.
+readonly PACKED_PYTHON=$CACHE/python-3.12
 readonly REQUIREMENTS=$PWD/tools/dev/requirements.txt
 readonly CONDA_INSTALL=$PWD/tools/dev/conda_install.py
 BAZEL_VERSION=$(<.bazelversion)
@@ -63,6 +65,8 @@ require_clang_tidy() {
   require_conda "$CLANG_TIDY_HOME" "clang-tools=$CLANG_TIDY_VERSION" "clang-$CLANG_TIDY_VERSION" \
     llvm-openmp
 }
+
+require_packed_python() { require_conda "$PACKED_PYTHON" "python=${PACKED_PYTHON##*-}" numpy; }
 
 install_python() {
   if [[ ! -x $VENV/bin/pip ]]; then /usr/bin/python3 -m venv --clear "$VENV"; fi
