@@ -6,9 +6,9 @@
 #include <set>
 
 #include "common/base/testing.h"
+#include "tests/conformance/block_program.h"
 #include "tests/conformance/deferred_backend.h"
 #include "tests/conformance/probe.h"
-#include "tests/conformance/random_program.h"
 #include "tests/conformance/suite.h"
 #include "trainer/backend/cpu/cpu_backend.h"
 #include "trainer/models/builder.h"
@@ -36,14 +36,23 @@ TEST(RandomProgramTest, CoversEveryOperatorAndFunction) {
   EXPECT_EQ(kernels.size(), std::variant_size_v<Op>);
 }
 
+// A block's ReLU has so many inputs that every difference crosses some kinks, so here it is a tanh.
+// fusion_test.cc holds the fused ReLU's gradients to those of the plain one.
+v1::Program SmoothBlockProgram(uint32_t seed) {
+  v1::Program program = BlockProgram(seed);
+  for (v1::Node& node : *program.mutable_nodes()) {
+    if (node.unary().function() == v1::Unary::RELU)
+      node.mutable_unary()->set_function(v1::Unary::TANH);
+  }
+  return program;
+}
+
 TEST(ReferenceTest, GradientsMatchFiniteDifferences) {
   Probe::Checked checked;
   const auto backend = NewReferenceBackend();
   for (uint32_t seed = 0; seed < kPrograms && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    // A block's ReLU has so many inputs that every difference crosses some kinks. fusion_test.cc
-    // holds those gradients to the ones that are checked here.
-    const v1::Program program = RandomProgram(seed);
+    const v1::Program program = seed % 8 == 7 ? SmoothBlockProgram(seed / 8) : SuiteProgram(seed);
     Probe probe(program, *backend, {.loss = LossFor(seed, program)});
     probe.Choose(3);
     probe.ExpectTrueGradients(checked);

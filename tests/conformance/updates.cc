@@ -38,7 +38,8 @@ Trained Train(Updater& updater, const UpdateRule* rule) {
   for (size_t i = 0; i + 1 < std::size(kCuts); ++i) {
     const auto at = [&](size_t array) { return arrays[array].get() + kCuts[i]; };
     blocks.push_back({rule, {at(0), 0.7}, {at(1), at(1), {}, kCuts[i + 1] - kCuts[i]}});
-    for (size_t slot = 0; rule != nullptr && slot < rule->slots(); ++slot) blocks.back().buffers.slots[slot] = at(2 + slot);
+    for (size_t slot = 0; rule != nullptr && slot < rule->slots(); ++slot)
+      blocks.back().buffers.slots[slot] = at(2 + slot);
   }
   Trained trained;
   for (int step = 0; step < 3; ++step) {
@@ -58,12 +59,10 @@ Trained Train(Updater& updater, const UpdateRule* rule) {
 }  // namespace
 
 void ExpectTheHostsUpdates(Backend& backend) {
-  const UpdateRule rules[] = {{Sgd{}, 0.1},
-                              {Sgd{0.9}, 0.1, 0.01, 0.3},
-                              {Sgd{0.9, true}, 0.1},
-                              {Adam{0.1, 0.999, 0.001, 0.3, 1e-8, 0.99}, 0.01, 0.02},
-                              {Adagrad{1e-10}, 0.1},
-                              {Ftrl{1, 0.4, 0.2}, 0.5}};
+  const UpdateRule rules[] = {
+      {Sgd{}, 0.1},          {Sgd{0.9}, 0.1, 0.01, 0.3},
+      {Sgd{0.9, true}, 0.1}, {Adam{0.1, 0.999, 0.001, 0.3, 1e-8, 0.99}, 0.01, 0.02},
+      {Adagrad{1e-10}, 0.1}, {Ftrl{1, 0.4, 0.2}, 0.5}};
   for (const UpdateRule& rule : rules) {
     SCOPED_TRACE(&rule - rules);
     const Trained expected = Train(*NewHostUpdater(1), &rule);

@@ -18,9 +18,9 @@ Observations CountStep(const std::string& model, DType precision) {
   GradwireOpenCuda({}, &opened);
   const auto backend = Must(std::move(opened)).backend;
   Notes notes;
-  const auto executor = Must(Executor::Create(
-      Must(LoadModel(model, {}, notes)).program, *backend,
-      {.max_rows = kRows, .precision = precision, .updates_on_device = true}));
+  const auto executor = Must(
+      Executor::Create(Must(LoadModel(model, {}, notes)).program, *backend,
+                       {.max_rows = kRows, .precision = precision, .updates_on_device = true}));
   Batch batch = Must(executor->NewBatch());
   batch.step = {.rows = kRows, .global_rows = kRows};
 

@@ -5,8 +5,7 @@
 // - Device memory starts as NaN, and faults if it is touched outside a stream's work.
 // - A stream runs nothing until something waits for it, unless it is made restless.
 // - Our kernels run thread by thread over their grid, last thread first, and shared memory starts
-// as
-//   NaN.
+//   as NaN.
 // - Matrix products go to the system's column-major BLAS with their arguments unchanged.
 // - The real cuDNN plans convolutions for an H100, and they compute what it says that a plan does.
 //

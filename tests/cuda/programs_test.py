@@ -13,7 +13,15 @@ import sys
 import pytest
 
 from tests.cuda.gpu_check.report import LOG_BYTES, Report
-from tests.processes.harness import ENVIRONMENT, MLP, ROOT, is_running, read_losses, wait_until
+from tests.processes.harness import (
+    ENVIRONMENT,
+    MLP,
+    ROOT,
+    is_running,
+    read_losses,
+    wait_until,
+    write_dataset,
+)
 
 EMULATED = ROOT / "tests/cuda/libgradwire_emulated.so"
 REAL = ROOT / "trainer/backend/cuda/libgradwire_cuda.so"
@@ -67,6 +75,60 @@ def test_tables_train_on_the_device_as_on_the_host(cluster, tmp_path, mode):
         )
         losses.append(read_losses(tmp_path / "m.jsonl"))
     assert losses[1] == pytest.approx(losses[0], abs=1e-5)
+
+
+ON_DEVICE = [f"--cuda_plugin={EMULATED}", "--device=cuda", "--data=synthetic", "--batch_size=6"]
+
+
+def saved_bytes(cluster, pservers, *flags):
+    job = [*ON_DEVICE, *flags, "--save=model.safetensors"]
+    cluster.launch(pservers, 1, *job, env={"CUDA_VISIBLE_DEVICES": "0"}).expect(0)
+    return (cluster.folder / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--model=lenet", "--momentum=0.9", "--nesterov", "--clip_norm=0.1", "--block_bytes=4000"],
+        ["--model=lenet", "--optimizer=adamw", "--weight_decay=0.1", "--precision=bf16"],
+        ["--model=deepfm", "--optimizer=adagrad", "--clip_norm=0.1"],
+        # The last layer's gradient has 1.6 MB, so it comes down and leaves in two pieces.
+        ["--model=mlp", "--classes=3200", "--optimizer=ftrl", "--block_bytes=100000"],
+    ],
+    ids=["sgd", "adamw", "adagrad", "ftrl"],
+)
+def test_an_update_on_the_device_has_the_bits_of_the_pservers(cluster, flags):
+    local = saved_bytes(cluster, 0, *flags, "--steps=4")
+    assert local == saved_bytes(cluster, 3, *flags, "--steps=4")
+    assert local != saved_bytes(cluster, 0, *flags, "--steps=3")
+
+
+@pytest.mark.parametrize(("first", "then"), [(0, 0), (0, 2), (2, 0)])
+def test_checkpoints_pass_between_the_device_and_the_pservers(cluster, first, then):
+    job = ["--model=mlp", "--optimizer=adam", "--checkpoint_dir=run"]
+    saved_bytes(cluster, first, *job, "--steps=2")
+    assert saved_bytes(cluster, then, *job, "--steps=5") == saved_bytes(
+        cluster, 0, *job[:2], "--steps=5"
+    )
+
+
+@pytest.mark.parametrize("pservers", [0, 2])
+def test_batches_that_go_up_early_are_the_right_ones(cluster, tmp_path, pservers):
+    """Each epoch ends with a short batch and an evaluation."""
+    write_dataset(tmp_path / "data", rows=15)
+    write_dataset(tmp_path / "data", rows=7, split="t10k", seed=1)
+    job, losses = ["--model=mlp", "--data=data", "--epochs=3", "--lr=0.1", "--metrics=m.jsonl"], []
+    for device in ("cpu", "cuda"):
+        saved_bytes(cluster, pservers, *job, f"--device={device}")
+        lines = (tmp_path / "m.jsonl").read_text().splitlines()
+        losses.append([json.loads(line)["loss"] for line in lines])
+    assert len(losses[0]) == 12 and losses[1] == pytest.approx(losses[0], abs=1e-5)
+
+
+def test_a_weight_that_overflows_on_the_device_stops_the_job(cluster, tmp_path):
+    job = [*ON_DEVICE, "--model=mlp", "--lr=3e38", "--weight_decay=1e9", "--save=model.safetensors"]
+    cluster.start("gradwire-trainer", *job).expect(1, "fc1.weight", "not finite")
+    assert not (tmp_path / "model.safetensors").exists()
 
 
 @pytest.fixture(scope="module")

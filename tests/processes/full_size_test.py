@@ -10,9 +10,11 @@ WIDE_MLP = ["--model=wide_mlp", "--data=synthetic", "--batch_size=128", "--lr=0.
 
 
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="dataset-fashion-mnist is not installed")
-def test_lenet_learns_fashion_mnist(cluster, tmp_path):
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+def test_lenet_learns_fashion_mnist(cluster, tmp_path, precision):
     job = [
         "--model=lenet",
+        f"--precision={precision}",
         f"--data={FASHION_MNIST}",
         "--batch_size=128",
         "--lr=0.01",
@@ -21,7 +23,7 @@ def test_lenet_learns_fashion_mnist(cluster, tmp_path):
     cluster.launch(2, 2, *job, "--epochs=3", "--metrics=m.jsonl").expect(0)
     evaluations = read_events(tmp_path / "m.jsonl", "eval")
     assert [e["step"] for e in evaluations] == [469, 938, 1407]
-    assert evaluations[-1]["accuracy"] >= 0.85
+    assert evaluations[-1]["accuracy"] >= 0.855
 
 
 def test_wide_mlp_equals_a_local_run(cluster):

@@ -101,11 +101,12 @@ class SyncTrainer : public Trainer {
   }
 
   // The pushes in any order with the commit among them, after some that are replaced or withdrawn.
+  // Some come in two parts, as from a GPU.
   void PlanStep(uint64_t step) {
     const Tensors& gradients = lent_.emplace_back(scenario_.Gradients(index_, step, weights_));
     const Tensors& drafts = lent_.emplace_back(scenario_.StartingValues(index_));
-    const auto push = [this](size_t tensor, const Tensors& from) {
-      return [this, tensor, &from] { return session_->Push(now(), tensor, from[tensor].data()); };
+    const auto push = [this](size_t tensor, const Tensors& from, size_t ready = SIZE_MAX) {
+      return [=, this, &from] { return session_->Push(now(), tensor, from[tensor].data(), ready); };
     };
     to_do_ = {[=, this] { return session_->Commit(now(), scenario_.CommitOf(index_, step)); }};
     std::vector<Action> early;
@@ -116,8 +117,11 @@ class SyncTrainer : public Trainer {
       if (drafted) {
         early.push_back(push(t, gradients));
       } else {
-        to_do_.insert(to_do_.begin() + world_.timeline.Below(to_do_.size() + 1),
-                      push(t, gradients));
+        const size_t place = world_.timeline.Below(to_do_.size() + 1);
+        to_do_.insert(to_do_.begin() + place, push(t, gradients));
+        if (gradients[t].empty() || !world_.timeline.Chance(0.3)) continue;
+        const size_t ready = world_.timeline.Below(gradients[t].size());
+        to_do_.insert(to_do_.begin() + world_.timeline.Below(place + 1), push(t, gradients, ready));
       }
     }
     if (scenario_.CommitOf(index_, step).rows()) {

@@ -144,6 +144,7 @@ shared_cache_options() {
     mkdir -p "$folder"
     cat >"$folder/bazelrc" <<END
 build '--disk_cache=$folder/actions'
+build --experimental_guard_against_concurrent_changes
 build --experimental_disk_cache_gc_max_size=8G --experimental_disk_cache_gc_idle_delay=10s
 build '--modify_execution_info=^(TestRunner|CppLink|CppArchive)$=+no-cache'
 END

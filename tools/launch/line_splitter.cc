@@ -14,7 +14,10 @@ std::vector<LineSplitter::Line> LineSplitter::Feed(absl::string_view bytes) {
       if (!after_return && !pending_.empty()) lines.push_back({pending_, true});
     } else {
       if (after_return) pending_.clear();
-      if (pending_.size() == kMaxLength) lines.push_back({std::exchange(pending_, "")});
+      if (pending_.size() == kMaxLength) {
+        lines.push_back({pending_});
+        pending_.clear();
+      }
       pending_ += c;
     }
   }

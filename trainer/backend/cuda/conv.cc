@@ -113,9 +113,12 @@ class ConvKernel : public Kernel {
 }  // namespace
 
 Made MakeKernel(Device& device, const ConvOp& op, const Signature& signature) {
-  absl::StatusOr<std::unique_ptr<ConvPlan>> plan = ConvPlan::Create(
-      device.cudnn, Framed(op),
-      {signature.inputs[0].type, device.options.tf32, device.options.deterministic});
+  const ConvPlanOptions options = {signature.inputs[0].type, device.options.tf32,
+                                   device.options.deterministic};
+  if (const auto product = ProductInPlaceOf(op, options))
+    return MakeKernel(device, *product, signature);
+  absl::StatusOr<std::unique_ptr<ConvPlan>> plan =
+      ConvPlan::Create(device.cudnn, Framed(op), options);
   if (plan.ok()) return std::make_unique<ConvKernel>(device, op, signature, *std::move(plan));
   if (!absl::IsUnimplemented(plan.status())) return plan.status();
   Log(absl::StrCat("warning: a slow kernel computes ", plan.status().message()));

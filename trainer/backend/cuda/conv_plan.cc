@@ -179,6 +179,23 @@ bool CudnnCanPad(const Sweep& s) {
   return s.padding < s.span() && slack >= 0 && slack / s.stride + 1 == s.out;
 }
 
+std::optional<ProductOp> ProductInPlaceOf(const ConvOp& op, const ConvPlanOptions& options) {
+  const auto pointwise = [](const Sweep& s) {
+    return s.kernel == 1 && s.stride == 1 && s.in == s.out;
+  };
+  const int64_t pixels = op.batch * op.height.out * op.width.out;
+  if (options.tf32 || options.type != DType::kFloat32 || op.pass == ConvOp::kWeights ||
+      op.groups != 1 || !pointwise(op.height) || !pointwise(op.width) || pixels > INT32_MAX) {
+    return std::nullopt;
+  }
+  const bool forward = op.pass == ConvOp::kForward;
+  return ProductOp{.m = pixels,
+                   .n = forward ? op.out_channels : op.in_channels,
+                   .k = forward ? op.in_channels : op.out_channels,
+                   .transpose_b = forward,
+                   .has_bias = op.has_bias};
+}
+
 absl::StatusOr<std::unique_ptr<ConvPlan>> ConvPlan::Create(cudnnHandle_t handle, const ConvOp& op,
                                                            const ConvPlanOptions& options) {
   GW_CHECK(options.type == DType::kFloat32 || options.type == DType::kBFloat16);

@@ -7,6 +7,7 @@
 #include <array>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -31,6 +32,10 @@ struct ConvPlanOptions {
   // Rules out engines whose results differ between runs, and FFT and Winograd transforms.
   bool deterministic = true;
 };
+
+// The matrix product to run in place of cuDNN, if there is one. Without tensor cores, cuDNN's fast
+// engines transpose both images of a 1x1 convolution in its forward pass and its input gradient.
+std::optional<ProductOp> ProductInPlaceOf(const ConvOp& op, const ConvPlanOptions& options);
 
 // The choice depends only on the shape, the options, the model of GPU and cuDNN's version, so every
 // run chooses alike. The op's bias is ignored. Every error names the shape. It is for one thread.

@@ -6,10 +6,13 @@
 #include "common/tensor/half.h"
 #include "trainer/ops/dtype.h"
 
+// To unroll a loop whose step varies, nvcc would work out its length by an integer division.
 #ifdef __CUDA_ARCH__
 #define GW_UNROLL _Pragma("unroll")
+#define GW_NO_UNROLL _Pragma("unroll 1")
 #else
 #define GW_UNROLL
+#define GW_NO_UNROLL
 #endif
 
 namespace gradwire::cuda {

@@ -26,6 +26,7 @@ struct Each {
   }
   GW_PORTABLE void Run(unsigned block, unsigned thread) const {
     const int64_t step = blocks() * kThreads;
+    GW_NO_UNROLL
     for (int64_t i = int64_t{block} * kThreads + thread; i < count; i += step) body(i);
   }
 
@@ -41,6 +42,7 @@ struct Lane {
   template <int kAhead, typename Load, typename Use>
   GW_PORTABLE void ForEachRow(const Load& load, const Use& use) const {
     int64_t index = first;
+    GW_NO_UNROLL
     for (; index + (kAhead - 1) * step < end; index += kAhead * step) {
       decltype(load(index)) loaded[kAhead];
       GW_UNROLL
@@ -48,6 +50,7 @@ struct Lane {
       GW_UNROLL
       for (int i = 0; i < kAhead; ++i) use(index + i * step, loaded[i]);
     }
+    GW_NO_UNROLL
     for (; index < end; index += step) use(index, load(index));
   }
 
