@@ -156,8 +156,8 @@ TEST_F(ConvPlanTest, EveryConvolutionOfTheBuiltInModelsHasAnExactEngine) {
   }
 }
 
-// The counts are those of cuDNN 9.19.
-TEST_F(ConvPlanTest, FewCallsCopyTheirImagesWhenTensorCoresAreAllowed) {
+TEST_F(ConvPlanTest, FewCallsCopyTheirImages) {
+  if (cudnnGetVersion() / 100 != 919) GTEST_SKIP() << "the counts are those of cuDNN 9.19";
   using Counts = std::map<std::string, int>;
   // Tensor cores need the stem's 3 channels padded to 4 or 8.
   EXPECT_EQ(CountCopyingCalls(kBf16), (Counts{{"stem forward", 1}, {"stem weights", 1}}));

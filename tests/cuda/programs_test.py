@@ -127,7 +127,7 @@ def test_batches_that_go_up_early_are_the_right_ones(cluster, tmp_path, pservers
 
 def test_a_weight_that_overflows_on_the_device_stops_the_job(cluster, tmp_path):
     job = [*ON_DEVICE, "--model=mlp", "--lr=3e38", "--weight_decay=1e9", "--save=model.safetensors"]
-    cluster.start("gradwire-trainer", *job).expect(1, "fc1.weight", "not finite")
+    cluster.start("gradwire-trainer", *job).expect(1, "update of fc1.weight overflows")
     assert not (tmp_path / "model.safetensors").exists()
 
 
