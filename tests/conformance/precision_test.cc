@@ -61,6 +61,27 @@ TEST(PrecisionTest, AProgramStaysWithinItsRoundingsOfFloat32) {
   }
 }
 
+TEST(PrecisionTest, AddingBf16ToFloat32RoundsNeither) {
+  ProgramBuilder model("skip");
+  const auto x = model.Input("x", {4});
+  const auto large = model.Parameter("large", {4}, 1000);
+  const auto combine = [&](v1::Binary::Function function, const ProgramBuilder::Value& a) {
+    v1::Node node;
+    node.mutable_binary()->set_function(function);
+    return model.Apply(node, {a.name, large.name});
+  };
+  const v1::Program program = Must(
+      model.Build(combine(v1::Binary::SUB, combine(v1::Binary::ADD, model.Linear("fc", x, 4)))));
+  const auto backend = NewReferenceBackend();
+  Probe exact(program, *backend), rounded(program, *backend, {.precision = kBf16});
+  for (Probe* probe : {&exact, &rounded}) {
+    std::fill_n(probe->parameter(0).data(), 4, 1000.0f);
+    probe->Choose(5);
+  }
+  // The layer rounds its input, its weights and its output.
+  ExpectClose({rounded.Predict()}, {exact.Predict()}, 3 * kBFloat16Rounding);
+}
+
 TEST(PrecisionTest, OneDnnRoundsEachKernelOnce) {
   ExpectEachKernelConforms(*NewCpuBackend(1), kBf16);
   ExpectEachKernelConforms(*NewCpuBackend(3), kBf16);

@@ -247,7 +247,9 @@ TEST_F(ConvPlanTest, AnEngineThatFailsToRunIsReplacedForGood) {
   const auto plan = Must(Plan(Pointwise()));
   const std::string first = plan->engine();
   settings().failing_convolutions = 1;
+  testing::internal::CaptureStderr();
   EXPECT_THAT(Must(Run(*plan)), Each(32));
+  EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("warning: another engine"));
   const std::string second = plan->engine();
   EXPECT_FALSE(absl::StartsWith(second, first));
   EXPECT_THAT(second, HasSubstr(", after a failure of " + first));

@@ -96,4 +96,24 @@ def test_the_profile_times_each_kernel_and_changes_no_bit(cluster, tmp_path):
     assert sum("convolution" in record["operator"] for record in records) == 5
     for record in records:
         assert record["calls"] > 0 and record["seconds"] > 0 and record["bytes"] > 0
-    cluster.start("gradwire-trainer", *MLP, "--profile=m", "--metrics=m").expect(2, "would replace")
+
+
+def test_a_finished_job_keeps_its_profile(cluster, tmp_path):
+    job = ["gradwire-trainer", *LENET, "--checkpoint_dir=run", "--profile=p.jsonl"]
+    cluster.start(*job).expect(0)
+    first = (tmp_path / "p.jsonl").read_text()
+    cluster.start(*job).expect(0)
+    assert first and (tmp_path / "p.jsonl").read_text() == first
+
+
+@pytest.mark.parametrize("report", ["profile", "trace", "metrics"])
+@pytest.mark.parametrize(
+    "other",
+    ["--save=a.onnx", "--model=a.onnx", "--init_from=a.onnx", "--data=*.onnx", "--eval_data=link"],
+)
+def test_a_report_replaces_no_other_file_of_the_job(cluster, tmp_path, report, other):
+    (tmp_path / "a.onnx").write_text("precious")
+    (tmp_path / "link").symlink_to("a.onnx")
+    job = cluster.start("gradwire-trainer", *MLP, other, f"--{report}=./a.onnx")
+    job.expect(2, f"--{report}=./a.onnx would replace", other)
+    assert (tmp_path / "a.onnx").read_text() == "precious"

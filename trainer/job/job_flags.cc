@@ -10,6 +10,7 @@
 #include "trainer/data/records.h"
 #include "trainer/job/device.h"
 #include "trainer/job/recipe.h"
+#include "trainer/job/report_paths.h"
 #include "trainer/job/table_flags.h"
 #include "trainer/models/models.h"
 #include "trainer/ops/compile.h"
@@ -163,10 +164,7 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
     if (path->empty() || HoldsWeights(*path)) continue;
     return Invalid("--", flag, "=", *path, " must end in .safetensors or .onnx");
   }
-  if (!o.trace.empty() && (o.trace == o.save || o.trace == o.metrics))
-    return Invalid("--trace=", o.trace, " would replace another output of the job");
-  if (!o.profile.empty() && (o.profile == o.save || o.profile == o.metrics || o.profile == o.trace))
-    return Invalid("--profile=", o.profile, " would replace another output of the job");
+  GW_RETURN_IF_ERROR(ValidateReportPaths(o));
   if (o.init_from.empty() && !o.init_except.empty())
     return Invalid("--init_except needs --init_from");
   const bool embeds = o.model == "word2vec" || o.model == "deepfm";

@@ -280,7 +280,9 @@ class Trainer {
     // First, so that the weights outlive an error in the evaluation data.
     GW_RETURN_IF_ERROR(Save(tables));
     for (const std::string& path : Outputs(options_.profile, "")) {
-      GW_RETURN_IF_ERROR(Annotate(WriteFileAtomically(path, {executor_->Profile()}), "--profile"));
+      // A finished job that is started again runs no kernel, and leaves its profile as it is.
+      if (const std::string profile = executor_->Profile(); !profile.empty())
+        GW_RETURN_IF_ERROR(Annotate(WriteFileAtomically(path, {profile}), "--profile"));
     }
     GW_RETURN_IF_ERROR(loop_->Evaluate());
     if (!checkpointer_->enabled()) return absl::OkStatus();

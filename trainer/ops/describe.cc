@@ -1,7 +1,9 @@
 #include "trainer/ops/describe.h"
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "common/tensor/shape.h"
+#include "proto/program.pb.h"
 
 namespace gradwire {
 namespace {
@@ -40,8 +42,13 @@ std::string Text(const NormalizeOp& op) {
   return Named("normalize", {op.rows, op.width}, op.backward);
 }
 std::string Text(const SoftmaxOp& op) { return Named("softmax", Of(op.axis), op.backward); }
-std::string Text(const UnaryOp& op) { return Named("unary", {op.count}, op.backward); }
-std::string Text(const BinaryOp& op) { return Named("binary", op.shape); }
+std::string Text(const UnaryOp& op) {
+  return Named(absl::AsciiStrToLower(v1::Unary::Function_Name(int{op.function.kind})), {op.count},
+               op.backward);
+}
+std::string Text(const BinaryOp& op) {
+  return Named(absl::AsciiStrToLower(v1::Binary::Function_Name(int(op.arithmetic))), op.shape);
+}
 std::string Text(const DropoutOp& op) { return Named("dropout", Of(op.axis)); }
 std::string Text(const SumOp& op) { return Named("sum", Of(op.axis)); }
 std::string Text(const CopyOp& op) { return Named("copy", op.shape); }

@@ -75,6 +75,7 @@ class Fuser {
       std::replace(readers_[input].begin(), readers_[input].end(), &first, &last);
     last.op = std::move(first.op);
     last.inputs = std::move(first.inputs);
+    last.node = std::move(first.node);
     first.outputs.clear();
   }
 

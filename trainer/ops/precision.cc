@@ -1,6 +1,5 @@
 #include "trainer/ops/precision.h"
 
-#include <algorithm>
 #include <map>
 
 namespace gradwire {
@@ -36,6 +35,16 @@ void KeepFloat32(Graph& graph) {
   }
 }
 
+// Whether an operand has this type. A batch normalization's lines do not count.
+bool Reads(const Graph& graph, const Instruction& instruction, DType type) {
+  for (size_t i = 0; i < instruction.inputs.size(); ++i) {
+    const Buffer& buffer = graph.buffers[instruction.inputs[i]];
+    if (buffer.type == type && buffer.count > 0 && !(Is<AffineOp>(instruction.op) && i == 1))
+      return true;
+  }
+  return false;
+}
+
 void ChooseTypes(Graph& graph) {
   // A buffer that is only ever a factor may as well be rounded when it is written.
   std::vector<bool> factor(graph.buffers.size()), other(graph.buffers.size());
@@ -43,12 +52,12 @@ void ChooseTypes(Graph& graph) {
     for (size_t i = 0; i < instruction.inputs.size(); ++i)
       (i < FactorsOf(instruction.op) ? factor : other)[instruction.inputs[i]] = true;
   }
-  for (const Instruction& instruction : graph.instructions) {
-    const bool reads_bf16 =
-        std::any_of(instruction.inputs.begin(), instruction.inputs.end(),
-                    [&](int input) { return graph.buffers[input].type == DType::kBFloat16; });
-    const bool exact = Is<SumOp, NormalizeOp, SoftmaxOp, LossOp>(instruction.op);
-    const bool narrows = FactorsOf(instruction.op) > 0 || (reads_bf16 && !exact);
+  for (size_t index = 0; index < graph.instructions.size(); ++index) {
+    const Instruction& instruction = graph.instructions[index];
+    const bool exact = Is<SumOp, NormalizeOp, SoftmaxOp, LossOp>(instruction.op) ||
+                       (index < graph.forward_count && Reads(graph, instruction, DType::kFloat32));
+    const bool narrows =
+        FactorsOf(instruction.op) > 0 || (Reads(graph, instruction, DType::kBFloat16) && !exact);
     for (const int output : instruction.outputs) {
       Buffer& buffer = graph.buffers[output];
       if (buffer.type == DType::kFloat32 && buffer.kind == Buffer::kTemporary && buffer.count > 0 &&

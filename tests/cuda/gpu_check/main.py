@@ -1,7 +1,7 @@
 """Checks the CUDA back end on a GPU, and ends with one verdict."""
 
 import argparse
-import ctypes.util
+import ctypes
 import importlib.util
 import json
 import os
@@ -41,10 +41,18 @@ def parse_options():
     return options
 
 
+def has_driver():
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
 def library_path():
     """The user's folders, then those where PyTorch's packages and the toolkit put CUDA."""
     # With no driver only the emulator can run, and PyTorch's cuDNN may not load without one.
-    nvidia = ctypes.util.find_library("cuda") and importlib.util.find_spec("nvidia")
+    nvidia = has_driver() and importlib.util.find_spec("nvidia")
     roots = nvidia.submodule_search_locations if nvidia else []
     from_pip = [folder for root in roots for folder in sorted(Path(root).glob("*/lib"))]
     folders = [os.environ.get("LD_LIBRARY_PATH"), *from_pip, "/usr/local/cuda/lib64"]

@@ -29,6 +29,7 @@ class GroupedConv : public Kernel {
         parts_(PartsFor(op.batch * bands_, op.width.out * kBandRows * channels_)) {}
 
   Needs needs() const override { return {size_t(weights_ + parts_ * FloatsPerPart())}; }
+  Implementation implementation() const override { return {"gradwire:grouped"}; }
 
   void Run(const KernelArgs& args) override {
     const bool learns = op_.pass == ConvOp::kWeights;

@@ -34,6 +34,8 @@ class NarrowConv : public Kernel {
 
   Needs needs() const override { return {size_t(8 * vectors_ * patch_ + parts_ * image_)}; }
 
+  Implementation implementation() const override { return {"gradwire:narrow"}; }
+
   void Run(const KernelArgs& args) override {
     Arrange(args.in(1), args.scratch);
     ForParts(parts_, op_.batch, [&](int part, int64_t begin, int64_t end) {

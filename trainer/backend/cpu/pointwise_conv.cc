@@ -13,6 +13,8 @@
 namespace gradwire::cpu {
 namespace {
 
+constexpr char kName[] = "gradwire:pointwise";
+
 using Word __attribute__((may_alias)) = float;
 
 // The sums of a tile of so many rows and columns stay in registers.
@@ -129,6 +131,7 @@ class ImageProduct : public Kernel {
         band_(std::clamp(kCachedWords / words_ / kColumns * kColumns, kColumns, columns_)) {}
 
   Needs needs() const override { return {size_t(words_ * columns_)}; }
+  Implementation implementation() const override { return {kName}; }
 
   void Run(const KernelArgs& args) override {
     ForRanges(columns_ / kColumns, words_ * kColumns, [&](int64_t begin, int64_t end) {
@@ -214,6 +217,7 @@ class WeightProduct : public Kernel {
   Needs needs() const override {
     return {size_t(threads_ * kPackedWords + (pixel_parts_ - 1) * weights_)};
   }
+  Implementation implementation() const override { return {kName}; }
 
   void Run(const KernelArgs& args) override {
     float* const others = args.scratch + threads_ * kPackedWords;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
+#include "common/base/report.h"
 #include "trainer/backend/cuda/status.h"
 
 namespace gradwire::cuda {
@@ -254,7 +255,10 @@ absl::Status ConvPlan::UseNextEngine(size_t workspace_limit) {
 }
 
 void ConvPlan::RecordFailure(const CudnnEngine& engine, const absl::Status& status) {
-  if (failure_.ok()) failure_ = Annotate(status, engine.ToString());
+  if (!failure_.ok()) return;
+  failure_ = Annotate(status, engine.ToString());
+  Log(absl::StrCat("warning: another engine will compute ", Describe(op_),
+                   ", so its last bits may differ from other runs': ", failure_.message()));
 }
 
 std::string ConvPlan::engine() const {
