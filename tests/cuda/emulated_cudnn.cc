@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <map>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "common/base/status.h"
@@ -165,7 +166,9 @@ void CheckRange(void* start, size_t bytes, size_t alignment) {
 }
 
 // Counts down a setting such as `failing_plans`, and returns whether this call is to fail.
-bool TakeFailure(int& remaining) { return remaining > 0 && remaining-- > 0; }
+bool TakeFailure(int& remaining) {
+  return std::exchange(remaining, std::max(0, remaining - 1)) > 0;
+}
 
 }  // namespace
 

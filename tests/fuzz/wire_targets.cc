@@ -14,7 +14,7 @@ namespace {
 // The first byte is one of these, times kVariants, plus the variant of the job.
 enum Receiver { kPserver, kTrainer, kRank, kReceivers };
 constexpr int kVariants = 8;
-const absl::Time kNow;
+constexpr absl::Time kNow;
 
 // One end of a stream, with no socket.
 class Side {

@@ -45,7 +45,7 @@ absl::StatusOr<Indices> FindColumns(absl::string_view flag, const Names& wanted,
 // Among the columns that are `kept`. None if nothing says which.
 absl::StatusOr<Indices> FindLabels(const Names& wanted, int64_t count, const Names& names,
                                    const Indices& kept, int64_t size) {
-  GW_ASSIGN_OR_RETURN(const Indices labels, FindColumns("--label_column", wanted, count, names));
+  GW_ASSIGN_OR_RETURN(Indices labels, FindColumns("--label_column", wanted, count, names));
   if (labels.size() == size_t(size)) return labels;
   if (!labels.empty()) {
     return Invalid("--label_column names ", Count(labels.size(), "column"), ", but the loss takes ",

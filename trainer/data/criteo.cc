@@ -183,7 +183,7 @@ absl::StatusOr<std::vector<SampleSpec::Input>> CriteoInputs(const DataOptions& o
 
 Format NewCriteo(const Paths& paths, const SampleSpec& spec, const DataOptions& options) {
   GW_RETURN_IF_ERROR(CriteoInputs(options).status());
-  const auto format = std::make_shared<Criteo>(paths, spec);
+  auto format = std::make_shared<Criteo>(paths, spec);
   GW_RETURN_IF_ERROR(format->MapInputs(options.ignore_columns));
   GW_RETURN_IF_ERROR(format->FindLayouts(options.header));
   return format;

@@ -24,6 +24,7 @@ absl::StatusOr<std::vector<std::string>> Read(const std::string& text,
   for (int64_t row = 0; row < data->size(); ++row) {
     std::vector<std::vector<float>> numbers;
     std::vector<void*> inputs;
+    inputs.reserve(spec.inputs.size());
     for (const auto& input : spec.inputs)
       inputs.push_back(numbers.emplace_back(input.size()).data());
     std::vector<IdLists> lists(inputs.size());

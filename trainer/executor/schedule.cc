@@ -77,6 +77,7 @@ void LayOut(Schedule& schedule, const std::vector<size_t>& last_uses) {
   const Graph& graph = schedule.graph;
   // Each step's scratch memory, then the buffers.
   std::vector<Lease> leases;
+  leases.reserve(schedule.steps.size() + graph.buffers.size());
   for (size_t i = 0; i < schedule.steps.size(); ++i) {
     leases.push_back({AlignedCount(schedule.steps[i].kernel->needs().scratch), i, i});
   }

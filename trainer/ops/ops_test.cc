@@ -29,6 +29,7 @@ TEST(CompileTest, WorksOutShapesAndDropsUnusedNodes) {
       nodes { inputs: "c" output: "y" max_pool { kernel: 3 } })"));
   EXPECT_EQ(graph.output_shape, Shape({3, 1, 2}));
   std::vector<std::string> nodes;
+  nodes.reserve(graph.instructions.size());
   for (const Graph::Instruction& instruction : graph.instructions)
     nodes.push_back(instruction.node);
   // To channels-last and back, and no copy in between.

@@ -23,7 +23,7 @@ constexpr int64_t kRows = 6, kVectors = 4, kColumns = kVectors * kLanes;
 constexpr int64_t kCachedWords = 128 << 10;
 
 template <typename T>
-constexpr int64_t kPerWord = sizeof(Word) / sizeof(T);
+constexpr int64_t kPerWord = std::is_same_v<T, float> ? 1 : 2;
 
 int64_t DivideUp(int64_t a, int64_t b) { return (a - 1) / b + 1; }
 
