@@ -50,12 +50,12 @@ void Probe::Choose(int64_t first, int64_t rows, int64_t global_rows) {
 }
 
 double Probe::TrainingLoss() {
-  executor_->ParametersChanged();
+  executor_->AllParametersChanged();
   return Must(executor_->Forward(batch_, Executor::kTrain)).loss_sum / batch_.step.global_rows;
 }
 
 std::vector<float> Probe::Predict() {
-  executor_->ParametersChanged();
+  executor_->AllParametersChanged();
   const absl::Span<const float> output =
       Must(executor_->Forward(batch_, Executor::kPredict)).output;
   return {output.begin(), output.end()};

@@ -151,7 +151,7 @@ TEST(CudaTest, AfterAFailedLaunchNoGradientIsHandedOver) {
   const auto executor = Must(Executor::Create(SmallCnn(), *backend, {}));
   Batch batch = Must(executor->NewBatch());
   batch.step = {.rows = 1, .global_rows = 1};
-  executor->ParametersChanged();
+  executor->AllParametersChanged();
   ASSERT_OK(executor->Forward(batch, Executor::kTrain));
   settings().failing_launch = observations().launches + 1;
   // The running statistics and the last layer's gradients, from parameter 4 on, need no launch.

@@ -85,7 +85,7 @@ void Executor::Upload(const Mirror& mirror, size_t offset, size_t count) {
   backend_.UploadAhead(mirror.device.get() + offset, mirror.host.get() + offset, count);
 }
 
-void Executor::ParametersChanged() {
+void Executor::AllParametersChanged() {
   for (const Mirror& parameter : parameters_) Upload(parameter, 0, parameter.size);
 }
 

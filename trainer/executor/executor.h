@@ -55,7 +55,7 @@ class Executor {
   absl::Span<float> parameter(int index) const { return parameters_[index].span(); }
   // Call one of these after writing to parameters, between passes. The values start on their way to
   // the device, and must stay as they are until the next Forward returns.
-  void ParametersChanged();
+  void AllParametersChanged();
   void ParameterChanged(int index, size_t offset, size_t count);
   // Or until this does.
   absl::Status AwaitParameters() { return backend_.Synchronize(); }

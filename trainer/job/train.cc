@@ -233,7 +233,7 @@ class Trainer {
   }
 
   absl::Status RunSteps(const Recipe& recipe) {
-    if (!UpdatesOnDevice()) executor_->ParametersChanged();
+    if (!UpdatesOnDevice()) executor_->AllParametersChanged();
     checkpointer_.emplace(Checkpointer::Parts{*store_, contents_, request_.recovery,
                                               cluster_.trainer, cluster_.trainers});
     stops_gently_ = checkpointer_->enabled();
@@ -275,7 +275,7 @@ class Trainer {
                                          : executor_->AwaitParameters());
     GW_ASSIGN_OR_RETURN(const std::vector<uint32_t> rewritten,
                         ReadExactWeights(*store_, contents_));
-    if (!rewritten.empty()) executor_->ParametersChanged();
+    if (!rewritten.empty()) executor_->AllParametersChanged();
     GW_ASSIGN_OR_RETURN(const TableSource tables, CountTables());
     // First, so that the weights outlive an error in the evaluation data.
     GW_RETURN_IF_ERROR(Save(tables));

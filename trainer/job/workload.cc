@@ -231,7 +231,7 @@ absl::StatusOr<std::unique_ptr<Executor>> Workload::Load(Backend& backend, Execu
     }
     parameter.set_constant(0);
   }
-  executor->ParametersChanged();
+  executor->AllParametersChanged();
   return executor;
 }
 
