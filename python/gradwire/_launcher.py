@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, overload
@@ -153,8 +154,8 @@ def _run(size: int, use_gpus: bool, call: Callable[[], R]) -> list[R]:
     job = (sys.argv, use_gpus, cloudpickle.dumps(call))
     ranks: list[_Rank] = []
     # While this is bound, the kernel gives the port to nobody else, yet rank 0 can listen on it.
-    with socket.socket() as port, open(os.memfd_create("gradwire-token"), "w") as token:
-        # Only this user can open it, and it is gone with this process.
+    with socket.socket() as port, tempfile.TemporaryFile("w", dir="/dev/shm") as token:
+        # The token's file is in memory, only this user can open it, and it ends with this process.
         print(secrets.token_hex(32), file=token, flush=True)
         token_file = f"/proc/{os.getpid()}/fd/{token.fileno()}"
         port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -23,6 +23,21 @@ def test_functions_closures_and_arguments():
     assert dist.launcher(2)(lambda: len(bytes(1 << 24)) * "x")() == [(1 << 24) * "x"] * 2
 
 
+def test_the_ranks_share_a_private_token_that_has_no_name(monkeypatch):
+    # conda-forge's Python lacks this call.
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+
+    @dist.launcher(2)
+    def read_token():
+        with open(os.environ["GRADWIRE_TOKEN_FILE"]) as file:
+            info = os.fstat(file.fileno())
+            return file.read().strip(), info.st_mode & 0o777, info.st_nlink
+
+    first, second = read_token()
+    token, mode, names = first
+    assert first == second and (len(token), mode, names) == (64, 0o600, 0)
+
+
 def test_it_works_from_a_script_with_no_guard_and_from_within_a_job(scripts):
     source = """
         dist.init()
