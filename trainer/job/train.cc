@@ -348,7 +348,7 @@ absl::Status TrainInRounds(const TrainRequest& request, const std::shared_ptr<Tr
   if (request.cluster.trainer != 0) options.eval_data = "none";
   while (true) {
     // Each round may need the initial values, which a trainer does not keep.
-    Workload workload{request.program, request.data, request.eval_data};
+    Workload workload{request.program, request.data, request.eval_data, request.recovery};
     GW_RETURN_IF_ERROR(workload.Open(options, Workload::kTraining));
     absl::Status status = Trainer(request, workload, tracer).Run();
     if (!IsRoundOver(status) || request.cluster.endpoints.empty()) return status;

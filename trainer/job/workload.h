@@ -1,5 +1,6 @@
 #pragma once
 
+#include "trainer/client/checkpointer.h"
 #include "trainer/data/dataset.h"
 #include "trainer/executor/executor.h"
 #include "trainer/job/job_options.h"
@@ -15,6 +16,8 @@ struct Workload {
   v1::Program program;
   Source data;
   Source eval_data;
+  // Names the folders of the checkpoints that the job may go on from.
+  RecoveryOptions recovery;
 
   absl::Status Open(const JobOptions& options, Purpose purpose);
 
