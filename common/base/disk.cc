@@ -39,8 +39,10 @@ class SystemDisk : public Disk {
     return MapFile(path);
   }
 
-  bool Exists(const std::string& path) override {
-    return access(path.c_str(), F_OK) == 0 || errno == EACCES;
+  absl::StatusOr<bool> Exists(const std::string& path) override {
+    if (access(path.c_str(), F_OK) == 0) return true;
+    if (errno == ENOENT || errno == ENOTDIR) return false;
+    return SystemError("cannot read " + path);
   }
 
   absl::StatusOr<std::vector<std::string>> List(const std::string& folder) override {

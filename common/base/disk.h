@@ -22,7 +22,8 @@ class Disk {
   // As CreateFile.
   virtual absl::StatusOr<std::unique_ptr<File>> Create(const std::string& path) = 0;
   virtual absl::StatusOr<MappedFile> Read(const std::string& path) = 0;
-  virtual bool Exists(const std::string& path) = 0;
+  // An error if the file system cannot tell at the moment.
+  virtual absl::StatusOr<bool> Exists(const std::string& path) = 0;
   // Empty if there is no such folder.
   virtual absl::StatusOr<std::vector<std::string>> List(const std::string& folder) = 0;
   virtual absl::Status Rename(const std::string& from, const std::string& to) = 0;

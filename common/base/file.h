@@ -33,13 +33,20 @@ class Descriptor {
 
 absl::StatusOr<std::string> ReadFile(const std::string& path, size_t max_bytes = SIZE_MAX);
 
-// A file's bytes, of which only the pages in use take memory. The file must not be changed in
-// place.
+// A file's bytes, of which only the pages in use take memory. They change if the file is changed in
+// place, so call CheckMappedFiles before you keep a result that came from them.
 struct MappedFile {
   absl::string_view bytes;
   std::shared_ptr<const void> owner;
 };
 absl::StatusOr<MappedFile> MapFile(const std::string& path);
+// Fails if any file that is mapped has been written to since it was mapped.
+absl::Status CheckMappedFiles();
+// The path of the file that is mapped at `address`, or null.
+const char* MappedPathAt(const void* address);
+
+// Makes the folder that `path` lies in, and those above it.
+absl::Status MakeFolderOf(const std::string& path);
 
 // Creates `path` for writing, with its folder if need be. It is emptied, unless it is to be
 // appended to.
@@ -47,8 +54,10 @@ absl::StatusOr<Descriptor> CreateFile(const std::string& path, bool append = fal
 
 absl::Status WriteAll(int fd, absl::string_view bytes, absl::string_view path);
 
-// Replaces `path` with the joined pieces, durably. After a failure or a crash it holds what it held
-// before. A symbolic link is followed, and a device or a pipe is simply written to.
+// Replaces `path` with the joined pieces, durably, and keeps its mode. After a failure or a crash
+// it holds what it held before. A symbolic link is followed, and a device or a pipe is simply
+// written to. Where nothing can be renamed to `path`, a finished draft is copied over it. A finished
+// draft that cannot be put in place is kept, and the error names it.
 absl::Status WriteFileAtomically(const std::string& path,
                                  absl::Span<const absl::string_view> pieces);
 
@@ -57,7 +66,8 @@ using WriteBytes = std::function<absl::Status(absl::string_view)>;
 absl::Status StreamFileAtomically(const std::string& path,
                                   const std::function<absl::Status(const WriteBytes&)>& produce);
 
-// Whether WriteFileAtomically(path) could work, so that a job can fail before it trains.
-absl::Status CheckWritable(const std::string& path);
+// Whether WriteFileAtomically(path) could work, with this many bytes, so that a job can fail before
+// it trains.
+absl::Status CheckWritable(const std::string& path, uint64_t bytes = 0);
 
 }  // namespace gradwire

@@ -2,6 +2,9 @@
 
 #include <unistd.h>
 
+#include <atomic>
+#include <cerrno>
+
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
@@ -9,13 +12,28 @@
 #include "common/base/file.h"
 
 namespace gradwire {
+namespace {
+
+std::atomic<int> output_error = 0;
+
+}  // namespace
 
 absl::Status Echo(absl::string_view cause) {
   return absl::AbortedError(absl::StrCat(kEchoPrefix, absl::StripPrefix(cause, kEchoPrefix)));
 }
 
 void Print(absl::string_view line) {
-  WriteAll(STDOUT_FILENO, absl::StrCat(line, "\n"), "standard output").IgnoreError();
+  if (!WriteAll(STDOUT_FILENO, absl::StrCat(line, "\n"), "standard output").ok())
+    NoteOutputError(errno);
+}
+
+void NoteOutputError(int error) {
+  if (int none = 0; error != EPIPE) output_error.compare_exchange_strong(none, error);
+}
+
+absl::Status StandardOutputStatus() {
+  errno = output_error;
+  return errno == 0 ? absl::OkStatus() : SystemError("cannot write standard output");
 }
 
 void Log(absl::string_view line) {

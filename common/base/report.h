@@ -27,6 +27,12 @@ absl::Status Echo(absl::string_view cause);
 void Print(absl::string_view line);
 void Log(absl::string_view line);
 
+// Notes that a write to standard output has failed with this errno. Print does so itself. A reader
+// that has gone, as `head` does, is no failure.
+void NoteOutputError(int error);
+// The first failure that was noted.
+absl::Status StandardOutputStatus();
+
 // "program: error: message".
 std::string ErrorLine(absl::string_view program, const absl::Status& status);
 

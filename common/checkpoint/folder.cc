@@ -70,15 +70,18 @@ absl::StatusOr<std::vector<CheckpointName>> CheckpointFolder::All() const {
 }
 
 absl::StatusOr<std::vector<CheckpointName>> CheckpointFolder::Published() const {
-  if (Has(kManifest)) {
+  GW_ASSIGN_OR_RETURN(const bool is_checkpoint, Has(kManifest));
+  if (is_checkpoint) {
     return Refused(path_,
                    " is one checkpoint; give the folder above it, and to go back to this one, move "
                    "the later ones away");
   }
-  GW_ASSIGN_OR_RETURN(std::vector<CheckpointName> names, All());
-  std::erase_if(names, [this](CheckpointName name) {
-    return !disk_->Exists(PathOf(name) + "/" + kManifest);
-  });
+  GW_ASSIGN_OR_RETURN(const std::vector<CheckpointName> all, All());
+  std::vector<CheckpointName> names;
+  for (const CheckpointName name : all) {
+    GW_ASSIGN_OR_RETURN(const bool published, disk_->Exists(PathOf(name) + "/" + kManifest));
+    if (published) names.push_back(name);
+  }
   return names;
 }
 
@@ -141,12 +144,28 @@ absl::Status CheckpointFolder::Publish(const v1::Manifest& manifest, uint64_t wr
   for (const CheckpointName name : names) {
     const std::string folder = PathOf(name), own = folder + "/" + kManifest;
     if (name.step >= manifest.step()) continue;
-    if (disk_->Exists(own) && !damaged.contains(name) && ++kept <= kEarlierKept) continue;
+    // One that cannot be looked at now is left for the next time.
+    const absl::StatusOr<bool> published = disk_->Exists(own);
+    if (!published.ok() || (*published && !damaged.contains(name) && ++kept <= kEarlierKept))
+      continue;
     // First, so that a crash leaves an unfinished checkpoint and not a damaged one.
     disk_->Remove(own);
     disk_->SyncFolder(folder);
     disk_->Remove(folder);
   }
+  return absl::OkStatus();
+}
+
+void CheckpointFolder::RemoveUnfinished() const {
+  for (const CheckpointName name : All().value_or(std::vector<CheckpointName>())) {
+    if (!disk_->Exists(PathOf(name) + "/" + kManifest).value_or(true)) disk_->Remove(PathOf(name));
+  }
+}
+
+absl::Status CheckpointFolder::CheckWritable(uint64_t writer) const {
+  const std::string mark = MarkName(writer);
+  GW_RETURN_IF_ERROR(PageWriter(*disk_, path_, mark, writer).Close().status());
+  Remove(mark);
   return absl::OkStatus();
 }
 

@@ -39,12 +39,16 @@ class CheckpointFolder {
   // Its files are durable. Of the earlier checkpoints that are not `damaged`, two are kept.
   absl::Status Publish(const v1::Manifest& manifest, uint64_t writer,
                        const std::set<CheckpointName>& damaged = {}) const;
+  // Removes the checkpoints that have no manifest. Nobody may be writing one.
+  void RemoveUnfinished() const;
+  // Writes, syncs and renames a file as a checkpoint would, and removes it again.
+  absl::Status CheckWritable(uint64_t writer) const;
 
   // Empty files, by which processes see that they share the folder, or that its job has finished.
   static std::string MarkName(uint64_t mark);
   static std::string FinishedName(uint64_t job);
   absl::Status Touch(const std::string& name) const;
-  bool Has(const std::string& name) const { return disk_->Exists(path_ + "/" + name); }
+  absl::StatusOr<bool> Has(const std::string& name) const { return disk_->Exists(path_ + "/" + name); }
   void Remove(const std::string& name) const { disk_->Remove(path_ + "/" + name); }
   bool AnyJobHasFinished() const;
   // Removes both kinds.

@@ -1,3 +1,5 @@
+#include <filesystem>
+
 #include "common/base/testing.h"
 #include "common/checkpoint/finder.h"
 
@@ -66,8 +68,26 @@ TEST(FolderTest, KeepsThreeAndTouchesNothingElse) {
   using Name = CheckpointName;
   EXPECT_THAT(Must(folder.Published()),
               ElementsAre(Name{9, 7}, Name{4, 7}, Name{3, 7}, Name{2, 7}));
-  EXPECT_TRUE(folder.Has("notes.txt") && folder.Has("step-1/manifest") &&
-              folder.Has("finished-run"));
+  for (const char* name : {"notes.txt", "step-1/manifest", "finished-run"})
+    EXPECT_TRUE(Must(folder.Has(name))) << name;
+}
+
+TEST(FolderTest, WhatCannotBeLookedAtIsNeitherMissingNorRemoved) {
+  const CheckpointFolder folder(RealDisk(), testing::TempDir() + "/unreadable");
+  Save(folder, 1);
+  Save(folder, 2);
+  for (const char* name : {"/shard-0", "/manifest"}) {
+    // A link to itself fails with ELOOP, which stands here for EIO or ESTALE.
+    const std::string path = folder.PathOf({2, 7}) + name;
+    std::filesystem::remove(path);
+    std::filesystem::create_symlink(path, path);
+    EXPECT_ERROR(ReadAll(folder, 2), "cannot read");
+    EXPECT_FALSE(absl::IsDataLoss(ReadAll(folder, 2)));
+  }
+  EXPECT_ERROR(CheckpointFinder(folder, nullptr).Newest(), "cannot read");
+  folder.RemoveUnfinished();
+  Save(folder, 3);
+  EXPECT_TRUE(std::filesystem::exists(folder.PathOf({2, 7})));
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "common/table/pages.h"
 
+#include <algorithm>
+
 #include "common/base/status.h"
 #include "common/table/buckets.h"
 
@@ -12,8 +14,9 @@ absl::Status ForEachPage(const ScanRows& scan, uint32_t table, size_t width, boo
   for (RowScan next{table, 0, 0, count, ids_only}; next.bucket < kBuckets;) {
     GW_ASSIGN_OR_RETURN(const OwnedRows page, scan(next));
     if (!page.ids.empty()) GW_RETURN_IF_ERROR(visit(page));
-    next.first = page.ids.size() < count ? 0 : page.ids.back() + 1;
-    if (next.first == 0) ++next.bucket;
+    if (page.ids.size() < count) break;
+    next.first = page.ids.back() + 1;
+    next.bucket = std::max(next.bucket, BucketOf(page.ids.back())) + (next.first == 0);
   }
   return absl::OkStatus();
 }

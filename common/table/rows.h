@@ -36,7 +36,8 @@ struct OwnedRows {
   Rows view() const { return {table, ids, values, sightings}; }
 };
 
-// A page of a bucket: its lowest ids from `first` on.
+// Asks for the next rows of a table in their saved order: those of `bucket` from the id `first` on,
+// and then those of the later buckets. Fewer than `count` come only at the end.
 struct RowScan {
   uint32_t table = 0;
   uint32_t bucket = 0;

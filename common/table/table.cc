@@ -218,7 +218,11 @@ absl::Status Table::WritePage(const RowPage& page) {
 
 OwnedRows Table::Scan(const RowScan& scan) const {
   OwnedRows page{scan.table};
-  for (const auto& [id, row] : Lowest(rows_, scan, false)) page.ids.push_back(id);
+  for (RowScan rest = scan; rest.bucket < kBuckets && rest.count > 0; ++rest.bucket) {
+    for (const auto& [id, row] : Lowest(rows_, rest, false)) page.ids.push_back(id);
+    rest.first = 0;
+    rest.count = scan.count - page.ids.size();
+  }
   if (scan.ids_only) return page;
   page.values.resize(page.ids.size() * width_);
   Read(page.ids, false, page.values.data());

@@ -97,6 +97,11 @@ Effects Host::Stop(absl::Time now, absl::string_view signal) {
   return Flush();
 }
 
+Effects Host::TrainersAreAlive(absl::Time now) {
+  CallAll(now, [&](Server& server) { return server.TrainersAreAlive(now); });
+  return Flush();
+}
+
 v1::PserverStatus Host::Status(absl::Time now) const {
   v1::PserverStatus status;
   status.set_pserver(options_.index);

@@ -18,6 +18,7 @@ class Host {
   Effects TaskDone(absl::Time now, Task task);
   Effects Tick(absl::Time now);
   Effects Stop(absl::Time now, absl::string_view signal);
+  Effects TrainersAreAlive(absl::Time now);
   v1::PserverStatus Status(absl::Time now) const;
 
  private:

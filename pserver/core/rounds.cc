@@ -120,7 +120,10 @@ absl::Status Server::HandleBegin(const v1::Begin& begin) {
     return Refused("--checkpoint_dir is set on the ",
                    folder ? "pserver but not on the trainer" : "trainer but not on the pserver");
   }
-  if (folder && !folder->Has(CheckpointFolder::MarkName(begin.mark()))) {
+  const absl::StatusOr<bool> shared =
+      folder ? folder->Has(CheckpointFolder::MarkName(begin.mark())) : true;
+  if (!shared.ok()) return Refused("--checkpoint_dir: ", shared.status().message());
+  if (!*shared) {
     return Refused("its --checkpoint_dir=", folder->path(),
                    " is not the same folder as trainer 0's; all must share one");
   }
@@ -158,6 +161,7 @@ absl::Status Server::HandleLaunch() {
     saver_ = std::make_unique<Saver>(*shard_, *options_.checkpoints, options_, generation_);
   if (stop_) shard_->AskToStop();
   stopped_ = stop_.has_value();
+  stop_agreed_ = false;
   started_ = true;
   effects_.notes.push_back(absl::StrCat(
       "holding ", Count(job_.program().blocks_size(), "block"), " (",

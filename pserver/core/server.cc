@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "common/base/fingerprint.h"
 #include "common/base/report.h"
+#include "common/process/stop_signals.h"
 
 namespace gradwire::pserver {
 namespace {
@@ -76,15 +77,18 @@ Effects Server::Tick(absl::Time now) {
   for (const StreamId stream : roster_.Loiterers(now)) {
     Close(stream, absl::UnavailableError("the stream did not join in time"));
   }
+  // Half the interval, since a tick may come late.
+  const absl::Duration interval =
+      std::min(kLongestHeartbeatInterval, timeout / (2 * kHeartbeatsPerTimeout));
   for (Roster::Seat& seat : roster_.seats()) {
-    // Half the interval, since a tick may come late.
-    if (now - seat.last_sent >= timeout / (2 * kHeartbeatsPerTimeout)) Send(seat, Heartbeat());
+    if (now - seat.last_sent >= interval) Send(seat, Heartbeat());
   }
   if (TakesNewcomers()) ExpelOverdue();
   WarnOfStragglers();
+  ReportWaiting();
   if (done_at_) {
     if (now - *done_at_ > timeout) Exit(absl::OkStatus(), absl::OkStatus());
-  } else if (stop_ && now - stop_->first > timeout) {
+  } else if (stop_ && !stop_agreed_ && now - stop_->first > timeout) {
     return Stop(now, stop_->second);
   } else if (const std::string overdue = roster_.Overdue(now); !overdue.empty()) {
     const absl::Status late = generation_ != 0
@@ -101,6 +105,7 @@ Effects Server::Tick(absl::Time now) {
 
 Effects Server::Stop(absl::Time now, absl::string_view signal) {
   now_ = now;
+  if (stop_ && now - stop_->first < absl::Seconds(kSignalCopySeconds)) return Flush();
   stopped_ |= !done_at_;
   if (!stop_ && saver_ && started_ && !done_at_ && (job_.rejoins() || !job_.program().relaxed())) {
     effects_.notes.push_back(absl::StrCat("stopping on ", signal, ", once there is a checkpoint"));
@@ -112,6 +117,14 @@ Effects Server::Stop(absl::Time now, absl::string_view signal) {
   Leave(absl::OkStatus(),
         absl::StrCat("pserver ", options_.index, " (", options_.endpoints[options_.index],
                      ") was stopped by ", signal));
+  return Flush();
+}
+
+Effects Server::TrainersAreAlive(absl::Time now) {
+  now_ = now;
+  for (Roster::Seat& seat : roster_.seats()) {
+    if (seat.stream == 0) seat.last_heard = now;
+  }
   return Flush();
 }
 
@@ -235,7 +248,8 @@ absl::Status Server::HandleStep(uint32_t trainer, const TrainerMessage& message,
       (!message.has_question() || question.has_claim() || question.has_write_state())) {
     roster_.seats()[trainer].bound = true;
   }
-  stopped_ |= message.commit().stop() || question.claim().stop();
+  stop_agreed_ |= message.commit().stop() || question.claim().stop();
+  stopped_ |= stop_agreed_;
   switch (message.body_case()) {
     case TrainerMessage::kPush:
       return shard_->Push(trainer, step, message.push(), payload);
@@ -334,8 +348,9 @@ Frame Server::Seal(PserverMessage message, Payload payload) const {
   return {message.SerializeAsString(), std::move(payload)};
 }
 
-Frame Server::Heartbeat() const {
+Frame Server::Heartbeat(const std::string& waiting) const {
   PserverMessage message;
+  message.mutable_heartbeat()->set_waiting(waiting);
   message.mutable_heartbeat()->set_timeout_ms(absl::ToInt64Milliseconds(roster_.timeout()));
   return Seal(message);
 }

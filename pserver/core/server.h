@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "common/process/wait_notice.h"
 #include "proto/status.pb.h"
 #include "pserver/core/admission.h"
 #include "pserver/core/effects.h"
@@ -27,8 +28,10 @@ class Server {
   // Call it several times in each heartbeat interval.
   Effects Tick(absl::Time now);
   // An operator wants the pserver gone, which is no failure of its own. With checkpoints, the first
-  // call only asks the trainers to stop.
+  // call only asks the trainers to stop, and one that follows it at once is taken for its copy.
   Effects Stop(absl::Time now, absl::string_view signal);
+  // The trainers that have no stream are known to be alive, so the wait for them begins anew.
+  Effects TrainersAreAlive(absl::Time now);
   // Another copy has exited with this farewell. An error ends the process, and OK means that the
   // job has finished.
   Effects Follow(absl::Time now, const absl::Status& farewell);
@@ -62,6 +65,8 @@ class Server {
   void SendRoll(Roster::Seat& seat);
 
   void WarnOfStragglers();
+  // Tells the log, and the trainers that wait too, who is holding the job up.
+  void ReportWaiting();
   void End();
   void SendDone(uint32_t trainer);
   bool Traces() const { return options_.tracer && options_.tracer->started(); }
@@ -71,7 +76,7 @@ class Server {
   absl::Status CheckNobodyGoesOn();
   Frame Seal(v1::PserverMessage message, Payload payload = {}) const;
   void Send(Roster::Seat& seat, const Frame& frame);
-  Frame Heartbeat() const;
+  Frame Heartbeat(const std::string& waiting = "") const;
   void Close(StreamId stream, const absl::Status& status);
   void Exit(const absl::Status& outcome, const absl::Status& for_trainers);
   void Fail(const absl::Status& cause);
@@ -97,7 +102,11 @@ class Server {
   std::optional<std::pair<absl::Time, std::string>> stop_;
   // This process or a trainer has been told to stop before the end.
   bool stopped_ = false;
+  // The trainers are writing the checkpoint that they stop with, which may take any time.
+  bool stop_agreed_ = false;
   std::optional<absl::Time> done_at_;
+  WaitNotice wait_notice_;
+  absl::Time waiting_reviewed_;
   Effects effects_;
 };
 

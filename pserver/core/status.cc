@@ -1,6 +1,7 @@
 // The part of Server that tells an operator how the job is doing.
 
 #include "absl/strings/str_format.h"
+#include "common/base/report.h"
 #include "pserver/core/server.h"
 
 namespace gradwire::pserver {
@@ -56,6 +57,42 @@ void Server::WarnOfStragglers() {
                         "and the others for %.1f ms",
                         trainer, roster_.seats()[trainer].peer, 1e3 * seconds, 1e3 * usual));
   }
+}
+
+void Server::ReportWaiting() {
+  if (options_.copy != 0 || now_ - waiting_reviewed_ < absl::Milliseconds(250)) return;
+  waiting_reviewed_ = now_;
+  std::vector<Roster::Seat>& seats = roster_.seats();
+  const std::vector<bool> working = started_ ? shard_->Awaited() : std::vector<bool>(seats.size());
+  const bool ending = started_ && roster_.AnyHasFinished();
+  // The first list that is not empty holds the cause.
+  std::vector<std::string> absent, silent, slow;
+  std::vector<Roster::Seat*> waiting;
+  for (size_t id = 0; id < seats.size(); ++id) {
+    Roster::Seat& seat = seats[id];
+    if (seat.said_goodbye) continue;
+    if (seat.stream == 0) {
+      absent.push_back(absl::StrCat(id));
+    } else if (now_ - seat.last_heard > kNoticeableSilence) {
+      silent.push_back(absl::StrCat(id));
+    } else if (!seat.last_step && (working[id] || ending)) {
+      slow.push_back(absl::StrCat(id));
+    } else {
+      waiting.push_back(&seat);
+    }
+  }
+  const auto name = [](const std::vector<std::string>& ids, const char* what) {
+    return absl::StrCat(ids.size() == 1 ? "trainer " : "trainers ", ListSome(ids), what);
+  };
+  const std::string awaited = !absent.empty()   ? name(absent, " to join")
+                              : !silent.empty() ? name(silent, " to answer")
+                              : !slow.empty()   ? name(slow, " to finish working")
+                                                : "";
+  const auto line = wait_notice_.Update(now_, awaited, generation_ != 0 ? shard_->steps_done() : 0);
+  if (!line) return;
+  effects_.notes.push_back(*line);
+  if (options_.index != 0) return;
+  for (Roster::Seat* seat : waiting) Send(*seat, Heartbeat(*line));
 }
 
 }  // namespace gradwire::pserver

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable
@@ -15,6 +16,9 @@ from gradwire._sockets import let_go, new_sockets, open_sockets
 
 _MODES = ["sync", "async", "ssp"]
 _AWAITED = ["GRADWIRE_COMPARE_DIR", "GRADWIRE_CHECKPOINT_DIR"]
+# A scheduler signals every process, and the launcher passes the signal on as well. So one that
+# follows the first within this time is a copy of it.
+_SIGNAL_COPY_SECONDS = 1
 
 
 def describe(
@@ -103,9 +107,13 @@ class Connection:
                 self._native.abort(f"{type(error).__name__}: {error}")
 
     def _stop_on_sigterm(self) -> None:
+        times: list[float] = []
+
         def ask(number: int, _: object) -> None:
-            signal.signal(number, signal.SIG_DFL)
-            if self.ended or self._process != os.getpid():
+            times.append(time.monotonic())
+            insists = times[-1] - times[0] > _SIGNAL_COPY_SECONDS
+            if insists or self.ended or self._process != os.getpid():
+                signal.signal(number, signal.SIG_DFL)
                 os.kill(os.getpid(), number)
             self._native.ask_to_stop()
 

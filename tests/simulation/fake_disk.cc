@@ -71,7 +71,7 @@ absl::StatusOr<std::unique_ptr<Disk::File>> FakeDisk::Create(const std::string& 
 }
 
 absl::StatusOr<MappedFile> FakeDisk::Read(const std::string& path) {
-  if (!Exists(path)) return absl::NotFoundError(path);
+  if (!volume_.files.contains(path)) return absl::NotFoundError(path);
   const auto copy = std::make_shared<const std::string>(volume_.files[path]->bytes);
   return MappedFile{*copy, copy};
 }
@@ -93,7 +93,7 @@ absl::Status FakeDisk::Rename(const std::string& from, const std::string& to) {
   const auto entry = volume_.files.extract(from);
   if (!entry) return absl::NotFoundError(from);
   // A crash leaves one of the two under that name.
-  entry.mapped()->listed = Exists(to) && volume_.files[to]->listed;
+  entry.mapped()->listed = volume_.files.contains(to) && volume_.files[to]->listed;
   volume_.files[to] = entry.mapped();
   return absl::OkStatus();
 }

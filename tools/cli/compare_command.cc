@@ -9,6 +9,7 @@
 #include "tools/cli/commands.h"
 #include "tools/compare/reports.h"
 #include "tools/launch/run_folder.h"
+#include "trainer/job/report_paths.h"
 
 namespace gradwire {
 namespace {
@@ -69,7 +70,7 @@ absl::StatusOr<bool> Run(Keeper& keeper, const CompareFlags& flags,
                          const std::string& command_line) {
   if (!flags.report.empty()) GW_RETURN_IF_ERROR(Annotate(CheckWritable(flags.report), "--report"));
   RunFolder folder;
-  GW_RETURN_IF_ERROR(folder.Create(flags.cluster.run_dir));
+  GW_RETURN_IF_ERROR(folder.Create(keeper, flags.cluster.run_dir));
   const LaunchOptions& launch = flags.cluster.launch;
   keeper.Write(STDOUT_FILENO,
                absl::StrCat("comparing one process with ", Count(launch.pservers, "pserver"),
@@ -102,7 +103,8 @@ int CompareCommand(const std::vector<std::string>& arguments) {
     if (compare.cluster.launch.command.empty()) {
       GW_RETURN_IF_ERROR(CheckRange("pservers", compare.cluster.launch.pservers, 1, kMaxPservers));
     }
-    return compare.cluster.Resolve(flags, "steps");
+    GW_RETURN_IF_ERROR(compare.cluster.Resolve(flags, "steps"));
+    return ValidateReportPaths(compare.cluster.job, {.outputs = {{"report", compare.report}}});
   };
   if (const auto exit = flags.Parse(arguments, resolve)) return *exit;
   return Keeper::Run([&](Keeper& keeper) {

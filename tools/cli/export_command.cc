@@ -45,7 +45,7 @@ class Weights {
       if (const v1::RowPage& rows = page->header.rows();
           page->header.has_rows() && !rows.candidates()) {
         source_.rows[rows.table()] += rows.count();
-        rows_[{rows.table(), rows.bucket()}].push_back(*page);
+        if (rows.count() > 0) rows_.insert({{rows.table(), rows.bucket()}, *page});
       }
       const v1::TensorPage& tensor = page->header.tensor();
       if (!page->header.has_tensor() || tensor.plane() != 0) continue;
@@ -99,12 +99,16 @@ class Weights {
   absl::StatusOr<OwnedRows> Scan(const RowScan& scan) {
     const v1::TableSpec& spec = manifest_.tables(scan.table);
     OwnedRows found{scan.table};
-    for (const Page& saved : rows_[{scan.table, scan.bucket}]) {
-      if (saved.header.rows().last() < scan.first || found.ids.size() == scan.count) continue;
+    const auto end = rows_.lower_bound({scan.table + 1, 0});
+    for (auto next = rows_.lower_bound({scan.table, scan.bucket});
+         next != end && found.ids.size() < scan.count; ++next) {
+      const Page& saved = next->second;
+      const uint64_t first = saved.header.rows().bucket() == scan.bucket ? scan.first : 0;
+      if (saved.header.rows().last() < first) continue;
       GW_ASSIGN_OR_RETURN(const RowPage page,
                           RowPage::Parse(saved.header.rows(), saved.payload, spec));
       for (size_t i = 0; i < page.ids.size() && found.ids.size() < scan.count; ++i) {
-        if (page.ids[i] < scan.first) continue;
+        if (page.ids[i] < first) continue;
         const float* row = page.records.data() + i * RowPage::RecordSize(page.header, spec);
         found.ids.push_back(page.ids[i]);
         if (!scan.ids_only) found.values.insert(found.values.end(), row, row + spec.width());
@@ -157,7 +161,7 @@ class Weights {
   std::vector<const ElementType*> types_;
   std::vector<std::vector<float>> tensors_;
   // By table and bucket.
-  std::map<std::pair<uint32_t, uint32_t>, std::vector<Page>> rows_;
+  std::multimap<std::pair<uint32_t, uint32_t>, Page> rows_;
   TableSource source_;
 };
 

@@ -7,6 +7,7 @@
 #include "trainer/job/device.h"
 #include "trainer/job/evaluation.h"
 #include "trainer/job/job_flags.h"
+#include "trainer/job/report_paths.h"
 #include "trainer/job/workload.h"
 
 namespace gradwire {
@@ -24,8 +25,9 @@ constexpr char kPredictUsage[] =
 Writes the model's outputs for each row, in order, as CSV. With cross_entropy or bce_with_logits and
 one output, the first column is the predicted class. The data needs no labels.)";
 
-absl::Status Validate(const JobOptions& job) {
+absl::Status Validate(const JobOptions& job, const std::string& output = "") {
   GW_RETURN_IF_ERROR(ValidateJobOptions(job, {}));
+  GW_RETURN_IF_ERROR(ValidateReportPaths(job, {.outputs = {{"output", output}}}));
   if (HoldsWeights(job.model) || !job.init_from.empty()) return absl::OkStatus();
   return Invalid("--model=", job.model,
                  " has no trained weights; give a saved model, or --init_from");
@@ -87,9 +89,12 @@ absl::Status Predict(const Inference& inference, const std::string& path) {
     const SampleSpec& spec = inference.spec;
     GW_RETURN_IF_ERROR(
         write(npy ? NpyHeader(inference.data.size(), spec.outputs) : CsvHeader(spec)));
-    return inference.ForEachBatch(Executor::kPredict, [&](const Batch&, const auto& result) {
-      return npy ? write(AsBytes(result.output)) : write(CsvRows(spec, result.output));
-    });
+    absl::Status status =
+        inference.ForEachBatch(Executor::kPredict, [&](const Batch&, const auto& result) {
+          return npy ? write(AsBytes(result.output)) : write(CsvRows(spec, result.output));
+        });
+    status.Update(CheckMappedFiles());
+    return status;
   };
   if (!path.empty()) return StreamFileAtomically(path, produce);
   return produce(
@@ -106,6 +111,7 @@ int EvalCommand(const std::vector<std::string>& arguments) {
   if (const auto exit = flags.Parse(arguments, [&] { return Validate(job); })) return *exit;
   const auto report = [](const Inference& inference) -> absl::Status {
     GW_ASSIGN_OR_RETURN(const Scores scores, inference.Evaluate());
+    GW_RETURN_IF_ERROR(CheckMappedFiles());
     Print(absl::StrCat(R"({"event": "eval", "samples": )", inference.data.size(), ", ",
                        scores.ToJson(), "}"));
     return absl::OkStatus();
@@ -122,7 +128,7 @@ int PredictCommand(const std::vector<std::string>& arguments) {
   flags.Add(
       "output", &output,
       "A file instead of standard output. One that ends in .npy gets [rows, outputs] as float32.");
-  if (const auto exit = flags.Parse(arguments, [&] { return Validate(job); })) return *exit;
+  if (const auto exit = flags.Parse(arguments, [&] { return Validate(job, output); })) return *exit;
   const auto write = [&](const Inference& inference) { return Predict(inference, output); };
   return ReportOutcome(kProgram, Infer(job, Workload::kPrediction, write));
 }

@@ -21,7 +21,7 @@ MASTER_ADDR and MASTER_PORT.)";
 
 absl::Status Run(Keeper& keeper, ClusterFlags& cluster) {
   RunFolder folder;
-  GW_RETURN_IF_ERROR(folder.Create(cluster.run_dir));
+  GW_RETURN_IF_ERROR(folder.Create(keeper, cluster.run_dir));
   cluster.launch.folder = folder.path();
   absl::Status status = Launch(keeper, cluster.launch);
   if (absl::IsAborted(status)) folder.Keep();

@@ -1,5 +1,6 @@
 #include "common/base/report.h"
 #include "common/base/version.h"
+#include "common/process/startup.h"
 #include "tools/cli/commands.h"
 
 namespace gradwire {
@@ -48,5 +49,10 @@ int Main(const std::string& command, const std::vector<std::string>& arguments) 
 }  // namespace gradwire
 
 int main(int argc, char** argv) {
-  return argc < 2 ? gradwire::Main("", {}) : gradwire::Main(argv[1], {argv + 2, argv + argc});
+  using gradwire::Output;
+  const std::string command = argc < 2 ? "" : argv[1];
+  const bool only_reports = command == "launch" || command == "run" || command == "export";
+  gradwire::PrepareProcess("gradwire " + command,
+                           only_reports ? Output::kProgress : Output::kResult);
+  return gradwire::FinishProcess(gradwire::Main(command, {argv + std::min(argc, 2), argv + argc}));
 }

@@ -7,7 +7,9 @@
 
 #include <cerrno>
 #include <csignal>
-#include <cstring>
+
+#include "common/process/startup.h"
+#include "common/process/stop_signals.h"
 
 namespace gradwire {
 namespace {
@@ -39,6 +41,10 @@ absl::StatusOr<Child> Spawn(const std::vector<std::string>& command,
   // Carries errno if the program cannot be run, and just closes if it can.
   GW_ASSIGN_OR_RETURN(Pipe failure, MakePipe());
   const pid_t parent = getpid(), pid = fork();
+  if (pid < 0 && errno == EAGAIN) {
+    return Exhausted("cannot start ", command[0],
+                     "; `ulimit -u` or the control group allows no more processes and threads");
+  }
   if (pid < 0) return SystemError("cannot start " + command[0]);
   if (pid == 0) {
     setpgid(0, 0);
@@ -48,6 +54,7 @@ absl::StatusOr<Child> Spawn(const std::vector<std::string>& command,
     dup2(out.write_end.get(), STDOUT_FILENO);
     dup2(err.write_end.get(), STDERR_FILENO);
     ResetSignals();
+    RestoreDescriptorLimit();
     Become(command, environment).IgnoreError();
     const int error = errno;
     _exit(write(failure.write_end.get(), &error, sizeof error) > 0 ? 127 : 126);
@@ -61,11 +68,6 @@ absl::StatusOr<Child> Spawn(const std::vector<std::string>& command,
   }
   for (const Pipe* pipe : {&out, &err}) fcntl(pipe->read_end.get(), F_SETFL, O_NONBLOCK);
   return Child{pid, std::move(out.read_end), std::move(err.read_end)};
-}
-
-std::string SignalName(int signal) {
-  const char* name = sigabbrev_np(signal);
-  return name ? absl::StrCat("SIG", name) : absl::StrCat("signal ", signal);
 }
 
 std::string DescribeExit(int wait_status) {

@@ -25,7 +25,4 @@ absl::StatusOr<Child> Spawn(const std::vector<std::string>& command,
 // "exited with status 3", or "was killed by SIGSEGV".
 std::string DescribeExit(int wait_status);
 
-// "SIGTERM".
-std::string SignalName(int signal);
-
 }  // namespace gradwire

@@ -17,6 +17,8 @@ absl::Status JobFiles::Write(const std::vector<std::string>& endpoints, AccessOp
     written_.push_back(access.token_file = token_);
     GW_RETURN_IF_ERROR(WriteAll(file.get(), NewToken() + "\n", token_));
   }
+  written_.push_back(heartbeat_);
+  GW_RETURN_IF_ERROR(CreateFile(heartbeat_).status());
   if (endpoints.empty()) return absl::OkStatus();
   written_.push_back(endpoints_);
   return WriteFileAtomically(endpoints_, {absl::StrJoin(endpoints, ","), "\n"});

@@ -12,12 +12,16 @@ namespace gradwire {
 class JobFiles {
  public:
   explicit JobFiles(const std::string& folder)
-      : endpoints_(folder + "/job.endpoints"), token_(folder + "/job.token") {}
+      : endpoints_(folder + "/job.endpoints"),
+        token_(folder + "/job.token"),
+        heartbeat_(folder + "/job.heartbeat") {}
 
   // Gives `access` a fresh token, which only this user can read, unless it has one or is insecure.
   absl::Status Write(const std::vector<std::string>& endpoints, AccessOptions& access);
   // Removes what was written.
   void Remove();
+  // The file of common/process/launcher_heartbeat.h.
+  const std::string& heartbeat() const { return heartbeat_; }
 
   // Returns the endpoints, and gives `access` the token if the folder has one.
   absl::StatusOr<std::vector<std::string>> Read(AccessOptions& access) const;
@@ -25,6 +29,7 @@ class JobFiles {
  private:
   const std::string endpoints_;
   const std::string token_;
+  const std::string heartbeat_;
   std::vector<std::string> written_;
 };
 

@@ -15,6 +15,8 @@
 #include "absl/strings/numbers.h"
 #include "common/base/clock.h"
 #include "common/base/report.h"
+#include "common/process/startup.h"
+#include "common/process/stop_signals.h"
 
 namespace gradwire {
 namespace {
@@ -37,28 +39,12 @@ sigset_t StopSignals() {
   return set;
 }
 
-std::set<pid_t> Children() {
-  std::set<pid_t> children;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry("/proc", error), end; !error && entry != end;
-       entry.increment(error)) {
-    pid_t pid = 0;
-    siginfo_t info;
-    // Only a child can be waited for.
-    if (absl::SimpleAtoi(entry->path().filename().string(), &pid) &&
-        waitid(P_PID, pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0) {
-      children.insert(pid);
-    }
-  }
-  return children;
-}
-
 // A child's id is not reused until it is reaped, so this can hit no stranger. Each death hands
 // over that process's own children.
 void KillChildren(std::set<pid_t> spared) {
   for (bool found = true; found;) {
     found = false;
-    for (const pid_t pid : Children()) {
+    for (const pid_t pid : Keeper::Children()) {
       if (spared.contains(pid)) continue;
       found = true;
       if (kill(pid, SIGKILL) == 0) {
@@ -107,8 +93,9 @@ int Keeper::Run(const std::function<int(Keeper&)>& work) {
     setpgid(0, 0);
     std::signal(SIGTTOU, SIG_IGN);
     std::signal(SIGPIPE, SIG_IGN);
+    AllowAllDescriptors();
     Keeper keeper;
-    const int status = work(keeper);
+    const int status = FinishProcess(work(keeper));
     keeper.KillDescendants();
     _exit(keeper.stop_signal() != 0 ? 128 + keeper.stop_signal() : status);
   }
@@ -122,13 +109,18 @@ int Keeper::Run(const std::function<int(Keeper&)>& work) {
 int Keeper::stop_signal() {
   for (signalfd_siginfo info; read(stops_.get(), &info, sizeof info) > 0;) {
     if (stop_signal_ != 0) {
-      insists_ |= MonotonicSeconds() - stopped_at_ > 0.2;
+      insists_ |= MonotonicSeconds() - stopped_at_ > kSignalCopySeconds;
       continue;
     }
     stop_signal_ = info.ssi_signo == kOrphaned ? SIGHUP : info.ssi_signo;
     stopped_at_ = MonotonicSeconds();
+    for (const FolderLock& lock : locks_) lock.AnnounceRelease();
   }
   return stop_signal_;
+}
+
+void Keeper::AwaitStopSignal(double seconds) {
+  if (pollfd stops{stop_fd(), POLLIN}; stop_signal() == 0) poll(&stops, 1, seconds * 1000);
 }
 
 void Keeper::AcknowledgeChildren() {
@@ -145,7 +137,10 @@ void Keeper::Write(int fd, absl::string_view text) {
       continue;
     }
     const ssize_t count = write(fd, text.data(), std::min<size_t>(text.size(), PIPE_BUF));
-    if (count < 0 && errno != EINTR && errno != EAGAIN) return;
+    if (count < 0 && errno != EINTR && errno != EAGAIN) {
+      if (fd == STDOUT_FILENO) NoteOutputError(errno);
+      return;
+    }
     text.remove_prefix(std::max<ssize_t>(count, 0));
   }
 }
@@ -154,6 +149,22 @@ int Keeper::Report(absl::string_view program, const absl::Status& status) {
   if (status.ok()) return 0;
   Write(STDERR_FILENO, ErrorLine(program, status) + "\n");
   return kExitFailure;
+}
+
+std::set<pid_t> Keeper::Children() {
+  std::set<pid_t> children;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry("/proc", error), end; !error && entry != end;
+       entry.increment(error)) {
+    pid_t pid = 0;
+    siginfo_t info;
+    // Only a child can be waited for.
+    if (absl::SimpleAtoi(entry->path().filename().string(), &pid) &&
+        waitid(P_PID, pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0) {
+      children.insert(pid);
+    }
+  }
+  return children;
 }
 
 void Keeper::KillDescendants() { KillChildren({}); }

@@ -4,9 +4,14 @@
 
 #pragma once
 
+#include <sys/types.h>
+
 #include <functional>
+#include <set>
+#include <vector>
 
 #include "common/base/file.h"
+#include "common/process/folder_lock.h"
 
 namespace gradwire {
 
@@ -20,6 +25,8 @@ class Keeper {
   int stop_signal();
   // Another has come since, and not as a mere copy of the first.
   bool insists() { return stop_signal() != 0 && insists_; }
+  // Waits at most this long for a stop signal.
+  void AwaitStopSignal(double seconds);
   // Readable when there is a new stop signal.
   int stop_fd() const { return stops_.get(); }
   // Readable when a child has ended, until `AcknowledgeChildren`.
@@ -31,6 +38,11 @@ class Keeper {
   // ReportOutcome, by way of Write.
   int Report(absl::string_view program, const absl::Status& status);
 
+  // Keeps a lock until no process of the job is left. A stop signal announces its release.
+  void Hold(FolderLock lock) { locks_.push_back(std::move(lock)); }
+
+  // The children of this process, those that it has adopted included.
+  static std::set<pid_t> Children();
   // Kills and reaps every process below this one.
   void KillDescendants();
 
@@ -39,6 +51,7 @@ class Keeper {
 
   Descriptor stops_;
   Descriptor children_;
+  std::vector<FolderLock> locks_;
   int stop_signal_ = 0;
   double stopped_at_ = 0;
   bool insists_ = false;

@@ -9,19 +9,26 @@
 #include <deque>
 
 #include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
 #include "common/base/clock.h"
 #include "common/base/environment.h"
 #include "common/base/report.h"
-#include "common/checkpoint/folder.h"
+#include "common/checkpoint/ownership.h"
 #include "common/plan/limits.h"
+#include "common/process/launcher_heartbeat.h"
+#include "common/process/stop_signals.h"
+#include "common/process/wait_notice.h"
 #include "common/rpc/endpoint.h"
 #include "tools/launch/job_files.h"
+#include "tools/launch/last_checkpoint.h"
 #include "tools/launch/line_splitter.h"
+#include "tools/launch/watchdog.h"
 
 namespace gradwire {
 namespace {
 
 constexpr char kLoopback[] = "127.0.0.1";
+constexpr char kPythonUnbuffered[] = "PYTHONUNBUFFERED";
 // Between SIGTERM and SIGKILL.
 constexpr double kGraceSeconds = 3;
 // How long the process that caused a failure may take to exit after one that only echoed it.
@@ -55,13 +62,26 @@ struct Process {
   std::deque<std::string> tail;
   // It has said that it stops because of another process.
   bool echoed = false;
+  // The launcher has killed it for being frozen.
+  bool frozen = false;
   std::optional<int> wait_status;
+
+  // "trainer-1 exited with status 3".
+  std::string DescribeEnd() const {
+    return absl::StrCat(name, " ",
+                        frozen ? "was frozen for longer than the --timeout"
+                               : DescribeExit(wait_status.value_or(0)));
+  }
 };
 
 class Launcher {
  public:
   Launcher(Keeper& keeper, const LaunchOptions& options)
-      : keeper_(keeper), options_(options), files_(options.folder) {}
+      : keeper_(keeper),
+        options_(options),
+        timeout_(options.timeout.value_or(kDefaultTimeout)),
+        files_(options.folder),
+        watchdog_(files_.heartbeat(), timeout_) {}
   ~Launcher() { files_.Remove(); }
 
   absl::Status Run() {
@@ -85,8 +105,7 @@ class Launcher {
                      " get and read ", env::kEndpoints, ", RANK and WORLD_SIZE?");
     }
     if (culprit_ == nullptr) return absl::OkStatus();
-    std::string message =
-        absl::StrCat(culprit_->name, " ", DescribeExit(culprit_->wait_status.value_or(0)));
+    std::string message = culprit_->DescribeEnd();
     if (!culprit_->tail.empty()) {
       absl::StrAppend(&message, ". Its last lines:\n    ", absl::StrJoin(culprit_->tail, "\n    "));
     }
@@ -100,9 +119,12 @@ class Launcher {
       GW_ASSIGN_OR_RETURN(ports_.emplace_back(), ReservePort({kLoopback, 0}));
       endpoints.push_back(Endpoint{kLoopback, ports_.back().port}.ToString());
     }
+    GW_RETURN_IF_ERROR(HoldCheckpointFolder(endpoints));
     AccessOptions access = options_.access;
     GW_RETURN_IF_ERROR(ReadAccessVariables(access));
     if (!options_.alone) GW_RETURN_IF_ERROR(files_.Write(endpoints, access));
+    Environment common = AccessVariables(access);
+    common[kHeartbeatFileVariable] = files_.heartbeat();
     const Membership job{
         .endpoints = endpoints, .trainers = options_.trainers, .timeout = options_.timeout};
     for (int i = 0; i < options_.pservers; ++i) {
@@ -110,10 +132,10 @@ class Launcher {
           PserverArguments(job, endpoints[i], options_.checkpoint_dir);
       command.insert(command.begin(), SiblingProgram("gradwire-pserver"));
       GW_RETURN_IF_ERROR(Start(processes_.emplace_back(
-          Process{absl::StrCat("pserver-", i), false, command, AccessVariables(access)})));
+          Process{absl::StrCat("pserver-", i), false, command, common})));
     }
     GW_ASSIGN_OR_RETURN(Environment environment, TrainerEnvironment(job));
-    environment.merge(AccessVariables(access));
+    environment.merge(common);
     for (int i = 0; i < options_.trainers; ++i) {
       if (!options_.alone) environment[env::kRank] = environment[env::kLocalRank] = absl::StrCat(i);
       GW_RETURN_IF_ERROR(Start(processes_.emplace_back(
@@ -122,9 +144,22 @@ class Launcher {
     return absl::OkStatus();
   }
 
+  absl::Status HoldCheckpointFolder(const std::vector<std::string>& endpoints) {
+    if (options_.checkpoint_dir.empty()) return absl::OkStatus();
+    // With no pservers the job is one trainer, which claims the folder in its own name.
+    GW_ASSIGN_OR_RETURN(FolderLock lock,
+                        endpoints.empty()
+                            ? OpenCheckpointFolder(options_.checkpoint_dir)
+                            : ClaimCheckpointFolder(options_.checkpoint_dir, endpoints));
+    keeper_.Hold(std::move(lock));
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<Environment> TrainerEnvironment(const Membership& job) const {
     Environment environment = TrainerVariables(options_.alone ? Membership() : job);
     environment.merge(Environment(options_.environment));
+    // Python would hold back what a script prints to a pipe.
+    if (std::getenv(kPythonUnbuffered) == nullptr) environment[kPythonUnbuffered] = "1";
     if (options_.alone) return environment;
     // Not held, since the program that binds it may not allow for that.
     GW_ASSIGN_OR_RETURN(const PortReservation master, ReservePort({kLoopback, 0}));
@@ -138,26 +173,40 @@ class Launcher {
     process.wait_status = 0;
     if (!process.log.valid()) {
       process.log_path = PathOf(process.name, ".log");
-      GW_ASSIGN_OR_RETURN(process.log, CreateFile(process.log_path));
+      // A job with checkpoints may be the rest of an earlier run, whose logs then go on.
+      GW_ASSIGN_OR_RETURN(process.log,
+                          CreateFile(process.log_path, !options_.checkpoint_dir.empty()));
     }
     GW_ASSIGN_OR_RETURN(Child child, Spawn(process.command, process.environment));
     process.pid = child.pid;
     process.wait_status.reset();
-    process.echoed = false;
+    process.echoed = process.frozen = false;
     process.tail.clear();
     process.outputs.clear();
     process.outputs.push_back({std::move(child.out), STDOUT_FILENO});
     process.outputs.push_back({std::move(child.err), STDERR_FILENO});
-    return WriteFileAtomically(PathOf(process.name, ".pid"), {absl::StrCat(child.pid, "\n")});
+    NoteFolderError(
+        WriteFileAtomically(PathOf(process.name, ".pid"), {absl::StrCat(child.pid, "\n")}));
+    return absl::OkStatus();
+  }
+
+  // A full disk under the logs must not stop the job, whose output is still shown.
+  void NoteFolderError(const absl::Status& status) {
+    if (status.ok() || std::exchange(folder_has_failed_, true)) return;
+    keeper_.Write(STDERR_FILENO, absl::StrCat(status.message(), "; the job goes on, but the files ",
+                                              "in its run folder are incomplete\n"));
+  }
+
+  // Whether a process has exited in good order, so that the job is at its end.
+  bool IsEnding() const {
+    return std::ranges::any_of(processes_, [](const Process& p) { return p.wait_status == 0; });
   }
 
   // The others wait for one that has been killed, and a script that follows it costs no restart.
   bool RestartAlone(Process& process) {
     const int status = process.wait_status.value_or(0);
     const bool follows = process.is_trainer && ExitedWith(status, kExitRestart);
-    const bool ending = std::any_of(processes_.begin(), processes_.end(),
-                                    [](const Process& p) { return p.wait_status == 0; });
-    if (options_.pservers == 0 || ending || keeper_.stop_signal() != 0) return false;
+    if (options_.pservers == 0 || IsEnding() || keeper_.stop_signal() != 0) return false;
     if (follows
             ? options_.max_restarts == 0 || followers_++ >= 4 * options_.trainers * (restarts_ + 1)
             : !WIFSIGNALED(status) || restarts_ == options_.max_restarts) {
@@ -189,8 +238,7 @@ class Launcher {
   void Announce(const Process& process, const char* what, int restart) {
     keeper_.Write(
         STDERR_FILENO,
-        absl::StrCat(process.name, " ", DescribeExit(process.wait_status.value_or(0)),
-                     "; restarting ", what, " (", restart, " of ", options_.max_restarts, ")\n"));
+        absl::StrCat(process.DescribeEnd(), "; restarting ", what, " (", restart, " of ", options_.max_restarts, ")\n"));
   }
 
   std::string PathOf(const std::string& name, const char* extension) const {
@@ -203,8 +251,30 @@ class Launcher {
     });
   }
 
+  // The pservers notice a frozen trainer, until the job ends. After that only the launcher can.
+  void WatchTrainers() {
+    std::vector<pid_t> running;
+    for (const Process& process : processes_) {
+      if (process.is_trainer && !process.wait_status) running.push_back(process.pid);
+    }
+    watchdog_.Look(running, std::ssize(running) == options_.trainers);
+    std::vector<std::string> frozen;
+    for (Process& process : processes_) {
+      const absl::Duration time = watchdog_.FrozenFor(process.pid);
+      if (process.wait_status || time == absl::ZeroDuration()) continue;
+      frozen.push_back(process.name + ", which is frozen");
+      process.frozen = time > timeout_ && IsEnding();
+      if (process.frozen) kill(-process.pid, SIGKILL);
+    }
+    if (const auto line = wait_notice_.Update(absl::Now(), ListSome(frozen)))
+      keeper_.Write(STDERR_FILENO, *line + "\n");
+  }
+
   void Supervise() {
-    while (AnyRunning(true) && culprit_ == nullptr && keeper_.stop_signal() == 0) Poll(1);
+    while (AnyRunning(true) && culprit_ == nullptr && keeper_.stop_signal() == 0) {
+      WatchTrainers();
+      Poll(absl::ToDoubleSeconds(watchdog_.interval()));
+    }
     if (culprit_ == nullptr && options_.pservers_must_serve) {
       PollWhile(kFarewellSeconds, [&] { return keeper_.stop_signal() == 0; });
     }
@@ -222,19 +292,12 @@ class Launcher {
     while (AnyRunning(false) && condition() && MonotonicSeconds() < deadline) Poll(0.05);
   }
 
-  // The trainers alone are told, and not their children, which they need until the step's end.
   void AwaitCheckpoint() {
-    keeper_.Write(STDERR_FILENO, "waiting for a checkpoint; a second signal stops at once\n");
+    StoppingJob job{{}, options_.checkpoint_dir, timeout_, [this] { Poll(0.05); }};
     for (const Process& process : processes_) {
-      if (process.is_trainer && !process.wait_status) kill(process.pid, SIGTERM);
+      if (process.is_trainer) job.trainers.insert(process.pid);
     }
-    PollWhile(absl::ToDoubleSeconds(options_.timeout.value_or(kDefaultTimeout)),
-              [this] { return AnyRunning(true) && !keeper_.insists(); });
-    const auto names = CheckpointFolder(RealDisk(), options_.checkpoint_dir).Published();
-    keeper_.Write(STDERR_FILENO,
-                  names.ok() && !names->empty()
-                      ? absl::StrCat("the last checkpoint is of step ", names->front().step, "\n")
-                      : "there is no checkpoint\n");
+    AwaitLastCheckpoint(keeper_, job);
   }
 
   // After a job that went well, this finds only pservers that are about to exit anyway, or that no
@@ -280,10 +343,13 @@ class Launcher {
       process->wait_status = status;
       Drain(*process);
       unlink(PathOf(process->name, ".pid").c_str());
+      // A signal to every process may reach a trainer's shell just before it reaches the launcher.
+      if (WIFSIGNALED(status) && WTERMSIG(status) == SIGTERM && !stopping_ && culprit_ == nullptr)
+        keeper_.AwaitStopSignal(kSignalCopySeconds);
       if (status == 0 || stopping_ || (culprit_ == nullptr && RestartAlone(*process))) continue;
       if (options_.replicated && !process->is_trainer && WIFSIGNALED(status)) {
         keeper_.Write(STDERR_FILENO,
-                      absl::StrCat(process->name, " ", DescribeExit(status),
+                      absl::StrCat(process->DescribeEnd(),
                                    "; no restart is left, so its replicas must do\n"));
         continue;
       }
@@ -311,8 +377,7 @@ class Launcher {
   void Relay(Process& process, int destination, const LineSplitter::Line& line) {
     const bool echo = destination == STDERR_FILENO && IsEchoLine(line.text);
     if (!line.transient) {
-      // A full disk must not stop the job.
-      WriteAll(process.log.get(), line.text + "\n", process.log_path).IgnoreError();
+      NoteFolderError(WriteAll(process.log.get(), line.text + "\n", process.log_path));
       process.tail.push_back(line.text);
       if (process.tail.size() > kTailLines) process.tail.pop_front();
       process.echoed |= echo;
@@ -328,7 +393,10 @@ class Launcher {
 
   Keeper& keeper_;
   const LaunchOptions& options_;
+  const absl::Duration timeout_;
   JobFiles files_;
+  Watchdog watchdog_;
+  WaitNotice wait_notice_;
   // Held to the end, so that no other program is given a pserver's port.
   std::vector<PortReservation> ports_;
   std::deque<Process> processes_;
@@ -338,6 +406,7 @@ class Launcher {
   double last_kill_ = -kAftermathSeconds;
   bool stopping_ = false;
   bool bar_shown_ = false;
+  bool folder_has_failed_ = false;
 };
 
 }  // namespace

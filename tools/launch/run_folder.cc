@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "common/base/machine.h"
+
 namespace gradwire {
 
 namespace fs = std::filesystem;
@@ -12,13 +14,16 @@ RunFolder::~RunFolder() {
   if (temporary_) fs::remove_all(path_, ignored);
 }
 
-absl::Status RunFolder::Create(const std::string& named) {
+absl::Status RunFolder::Create(Keeper& keeper, const std::string& named) {
   std::error_code error;
   if (!named.empty()) {
     fs::create_directories(named, error);
     if (!error) path_ = fs::canonical(named, error);
-    return error ? Invalid("--run_dir: cannot make ", named, ": ", error.message())
-                 : absl::OkStatus();
+    if (error) return Invalid("--run_dir: cannot make ", named, ": ", error.message());
+    absl::StatusOr<FolderLock> lock = FolderLock::Open(named, ".run.lock");
+    GW_RETURN_IF_ERROR(Annotate(lock.ok() ? lock->Claim(RandomId()) : lock.status(), "--run_dir"));
+    keeper.Hold(*std::move(lock));
+    return absl::OkStatus();
   }
   const fs::path parent = fs::temp_directory_path(error);
   path_ = fs::absolute((error ? "/tmp" : parent) / "gradwire-XXXXXX", error);

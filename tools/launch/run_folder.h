@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "common/base/status.h"
+#include "tools/launch/keeper.h"
 
 namespace gradwire {
 
@@ -14,8 +14,8 @@ class RunFolder {
   // Removes a temporary folder, unless it is kept.
   ~RunFolder();
 
-  // `named` may be empty.
-  absl::Status Create(const std::string& named);
+  // `named` may be empty. Otherwise the keeper holds the folder, and another launcher is refused.
+  absl::Status Create(Keeper& keeper, const std::string& named);
   // For the logs of a failure.
   void Keep() { temporary_ = false; }
   // Absolute.

@@ -117,6 +117,8 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(const ClientOpti
       TraceFile::Open(options.trace, options.trainer, options.trainers + options.endpoints.size()));
   std::unique_ptr<ClientCore> self(
       new ClientCore(options, std::move(model), std::move(plan), trace));
+  GW_ASSIGN_OR_RETURN(self->folder_lock_,
+                      self->recovery_.ClaimFolder(options.trainer, options.endpoints));
   StoreContents& contents = self->contents_;
   for (const ClientModel::Tensor& tensor : self->model_.tensors)
     contents.tensors.push_back(tensor.values.data());
@@ -367,8 +369,11 @@ absl::Status ClientCore::Finish() {
   phase_.reset();
   GW_RETURN_IF_ERROR(Note(store_->Finish()));
   finished_ = true;
+  folder_lock_.reset();
   if (const auto line = split_.Describe(); line && first_ && trace_.tracer()) Log(*line);
-  return trace_.Write();
+  // A finished job that is run again makes no step, and leaves its trace as it is.
+  const bool rerun = steps_ > 0 && steps_ == store_->round().started.steps();
+  return rerun ? absl::OkStatus() : trace_.Write();
 }
 
 void ClientCore::Abort(const absl::Status& cause) {

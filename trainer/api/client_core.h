@@ -96,6 +96,7 @@ class ClientCore {
 
   ClientModel model_;
   const RecoveryOptions recovery_;
+  std::optional<FolderLock> folder_lock_;
   StoreContents contents_;
   const bool local_;
   const bool first_;

@@ -1,7 +1,6 @@
 #include <google/protobuf/stubs/logging.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
@@ -9,10 +8,13 @@
 #include "common/base/environment.h"
 #include "common/base/report.h"
 #include "common/cluster/programs.h"
+#include "common/process/startup.h"
+#include "common/process/stop_signals.h"
 #include "common/rpc/endpoint.h"
 #include "common/rpc/transport.h"
 #include "gradwire/gradwire.h"
 #include "trainer/job/job_flags.h"
+#include "trainer/job/report_paths.h"
 #include "trainer/job/train.h"
 
 namespace gradwire {
@@ -95,25 +97,18 @@ absl::Status FollowCompare(const FlagSet& flags, TrainRequest& request) {
   return ReadVariable(env::kCompareSteps, request.options.steps);
 }
 
-std::atomic<int> stop_signal = 0;
-
 // The first signal lets the trainer save a checkpoint, or tell its peers, who would otherwise wait
-// out their timeout. A second one ends it at once.
-std::function<absl::Status()> CatchStopSignals() {
-  struct sigaction action {};
-  action.sa_handler = [](int signal) { stop_signal = signal; };
-  action.sa_flags = SA_RESTART | SA_RESETHAND;
-  for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &action, nullptr);
-  return [] {
-    if (stop_signal == 0) return absl::OkStatus();
-    return absl::CancelledError(stop_signal == SIGINT ? "stopped by SIGINT" : "stopped by SIGTERM");
-  };
+// out their timeout.
+absl::Status Interruption() {
+  if (StopSignal() == 0) return absl::OkStatus();
+  return absl::CancelledError("stopped by " + SignalName(StopSignal()));
 }
 
 }  // namespace
 
 int TrainerMain(int argc, char** argv, Job job) {
   const std::string name = std::filesystem::path(argv[0]).filename();
+  PrepareProcess(name, Output::kProgress);
   TrainRequest request{.options = job.options, .data = job.data, .eval_data = job.eval_data};
   JobOptions& options = request.options;
   PlaceFlags cluster;
@@ -136,8 +131,14 @@ int TrainerMain(int argc, char** argv, Job job) {
     GW_RETURN_IF_ERROR(
         request.recovery.Validate(request.cluster.endpoints.size(), options.mode != "sync"));
     GW_RETURN_IF_ERROR(FollowCompare(flags, request));
-    return ValidateJobOptions(options, {.model = job.program.ok() && job.program->nodes().empty(),
-                                        .data = job.data == nullptr});
+    GW_RETURN_IF_ERROR(
+        ValidateJobOptions(options, {.model = job.program.ok() && job.program->nodes().empty(),
+                                     .data = job.data == nullptr}));
+    const AccessOptions& access = request.cluster.access.options;
+    return ValidateReportPaths(options, {.inputs = {{"token_file", access.token_file},
+                                                    {"tls_ca", access.tls_ca},
+                                                    {"tls_cert", access.tls_cert},
+                                                    {"tls_key", access.tls_key}}});
   };
   if (const auto exit = flags.Parse(std::vector<std::string>(argv + 1, argv + argc), resolve)) {
     return *exit;
@@ -154,9 +155,14 @@ int TrainerMain(int argc, char** argv, Job job) {
   // A message that does not parse is reported as a status.
   google::protobuf::SetLogHandler(nullptr);
   std::signal(SIGPIPE, SIG_IGN);
-  if (!request.cluster.endpoints.empty() || request.recovery.saves())
-    request.interruption = CatchStopSignals();
-  return ReportOutcome(name, Train(request));
+  AllowAllDescriptors();
+  if (!request.cluster.endpoints.empty() || request.recovery.saves()) {
+    CatchStopSignals();
+    request.interruption = Interruption;
+  } else {
+    EndOnStopSignals();
+  }
+  return FinishProcess(ReportOutcome(name, Train(request)));
 }
 
 }  // namespace gradwire

@@ -6,6 +6,7 @@
 #include "common/base/fingerprint.h"
 #include "common/base/machine.h"
 #include "common/base/report.h"
+#include "common/checkpoint/ownership.h"
 #include "common/plan/settings.h"
 #include "common/tensor/shape.h"
 
@@ -97,6 +98,12 @@ void RecoveryOptions::AddSettings(std::vector<v1::Setting>& settings) const {
   settings.push_back(MakeSetting("--checkpoint_every", checkpoint_every.value_or(kDefaultEvery)));
 }
 
+absl::StatusOr<std::optional<FolderLock>> RecoveryOptions::ClaimFolder(
+    uint32_t trainer, const std::vector<std::string>& endpoints) const {
+  if (!saves() || trainer != 0) return std::nullopt;
+  return ClaimCheckpointFolder(checkpoint_dir.value_or(""), endpoints);
+}
+
 std::shared_ptr<Origins> RecoveryOptions::NewOrigins(v1::Manifest job, uint64_t last_step) const {
   Origins::Options options{.job = std::move(job),
                            .last_step = last_step,
@@ -168,10 +175,12 @@ absl::StatusOr<bool> Checkpointer::Write(uint64_t steps) const {
                             .WriteAll(PagesOf(std::move(frozen))));
   }
   for (uint32_t trainer = 0; trainer < parts_.trainers; ++trainer) {
-    if (!folder_->disk().Exists(path + "/" + ScriptFile(trainer))) continue;
+    GW_ASSIGN_OR_RETURN(const bool saved, folder_->disk().Exists(path + "/" + ScriptFile(trainer)));
+    if (!saved) continue;
     GW_ASSIGN_OR_RETURN((*manifest.mutable_scripts())[trainer],
                         Summarize(folder_->disk(), path, ScriptFile(trainer)));
   }
+  GW_RETURN_IF_ERROR(CheckMappedFiles());
   GW_RETURN_IF_ERROR(origins.Publish(manifest, writer_id_));
   return true;
 }

@@ -3,6 +3,7 @@
 #include <future>
 
 #include "common/base/flags.h"
+#include "common/process/folder_lock.h"
 #include "trainer/client/parameter_store.h"
 
 namespace gradwire {
@@ -22,6 +23,10 @@ struct RecoveryOptions {
   // What all trainers must agree on.
   void AddSettings(std::vector<v1::Setting>& settings) const;
   bool saves() const { return !checkpoint_dir.value_or("").empty(); }
+  // Keeps other jobs out of the checkpoint folder for as long as the result lives. Only trainer 0
+  // of a job that saves gets one.
+  absl::StatusOr<std::optional<FolderLock>> ClaimFolder(
+      uint32_t trainer, const std::vector<std::string>& endpoints) const;
   // Null with neither folder. What it has to say goes to standard error.
   std::shared_ptr<Origins> NewOrigins(v1::Manifest job, uint64_t last_step = UINT64_MAX) const;
 };

@@ -134,6 +134,12 @@ absl::Status Founder::Load() {
       break;
     }
     GW_ASSIGN_OR_RETURN(const uint32_t shard, ShardOf(job_.plan, page->header, &page->payload));
+    // A new shard's buckets are empty already. Any one page brings a table's count of updates.
+    if (const v1::RowPage& rows = page->header.rows();
+        page->header.has_rows() && !tables_begun_.insert({shard, rows.table()}).second &&
+        rows.count() == 0) {
+      continue;
+    }
     for (const Target& target : targets_) {
       if (target.shard == shard)
         *Add(target.link, page->payload).mutable_load_state() = page->header;

@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <map>
+#include <set>
 
 #include "common/checkpoint/folder.h"
 #include "trainer/client/link.h"
@@ -86,6 +87,8 @@ class Founder {
   v1::Begin begin_;
   const std::vector<Target> targets_;
   PageSource pages_;
+  // Each shard and table for which a page has been sent.
+  std::set<std::pair<uint32_t, uint32_t>> tables_begun_;
   std::deque<Read> reads_;
   Phase phase_ = kNew;
   bool marked_ = false;

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "absl/strings/str_join.h"
+#include "common/base/report.h"
 #include "common/plan/settings.h"
 
 namespace gradwire {
@@ -102,6 +103,13 @@ absl::Status Origins::CheckFits(const v1::Plan& plan, const v1::Manifest& saved,
                    ". To go on from it with this data, give it as --continue_from, with a new "
                    "--checkpoint_dir");
   }
+  if (saved.step() == options_.last_step && saved.step() > 0 && !saved.recipe().empty()) {
+    differences = Differences(saved.recipe(), "there", options_.job.recipe(), "here");
+    if (differences.empty()) return absl::OkStatus();
+    return Refused("its checkpoint is of another job that has finished these ",
+                   Count(saved.step(), "step"), ": ", absl::StrJoin(differences, "; "),
+                   ". Give this job a new --checkpoint_dir, or more steps to go on from there");
+  }
   if (saved.step() <= options_.last_step) return absl::OkStatus();
   return Refused("its checkpoint is of step ", saved.step(), ", and this job ends at step ",
                  options_.last_step);
@@ -127,7 +135,11 @@ absl::StatusOr<std::optional<Origins::Origin>> Origins::Find(const v1::Plan& pla
     start.set_checkpoint(resumes ? saved->generation() : 0);
     origin = {start, PagesFor(plan, *finder, *saved)};
   }
-  if (own_) own_->folder().RemoveMarks();
+  if (own_) {
+    own_->folder().RemoveMarks();
+    // A new generation begins, so the earlier ones' checkpoints will never be finished.
+    own_->folder().RemoveUnfinished();
+  }
   return origin;
 }
 

@@ -9,6 +9,7 @@
 #include "common/base/machine.h"
 #include "common/base/mutex.h"
 #include "common/base/report.h"
+#include "common/process/launcher_heartbeat.h"
 #include "common/rpc/transport.h"
 #include "trainer/client/questions.h"
 
@@ -89,8 +90,18 @@ class RemoteStore : public ParameterStore {
   }
 
   absl::StatusOr<OwnedRows> ScanRows(const RowScan& scan) override {
-    GW_ASSIGN_OR_RETURN(const Answer answer, AwaitAnswer(Ask({AskToScan(plan(), scan)})));
-    return TakeScan(plan(), scan, answer);
+    OwnedRows all{scan.table};
+    for (RowScan rest = scan; rest.bucket < kBuckets && rest.count > 0;) {
+      GW_ASSIGN_OR_RETURN(const Answer answer, AwaitAnswer(Ask({AskToScan(plan(), rest)})));
+      GW_ASSIGN_OR_RETURN(const OwnedRows part, TakeScan(plan(), rest, answer));
+      all.ids.insert(all.ids.end(), part.ids.begin(), part.ids.end());
+      all.values.insert(all.values.end(), part.values.begin(), part.values.end());
+      // The next pserver's buckets begin where this one's end.
+      rest.bucket = Place::Of(scan.table, rest.bucket, endpoints_.size()).Buckets(scan.table).end;
+      rest.first = 0;
+      rest.count -= part.ids.size();
+    }
+    return all;
   }
 
   absl::StatusOr<std::vector<std::vector<v1::TableCount>>> CountRows() override {
@@ -250,7 +261,7 @@ class RemoteStore : public ParameterStore {
         const absl::Status interrupted = interruption_ ? interruption_() : absl::OkStatus();
         Apply(interrupted.ok() ? session_.Tick(now) : session_.Abort(now, interrupted));
       } else if (now >= next_report) {
-        next_report = now + absl::Seconds(1);
+        next_report = now + kLongestHeartbeatInterval;
         Apply(session_.Report(now, ResidentBytes()));
       } else if (const auto event = transport_.Next(next_tick - now)) {
         Dispatch(*event);
@@ -285,6 +296,7 @@ class RemoteStore : public ParameterStore {
     for (const std::string& note : effects.notes) {
       if (speaks_) Log(note);
     }
+    if (effects.waiting && (speaks_ || !shares_a_terminal_)) Log(*effects.waiting);
     for (const uint32_t i : effects.discards) transport_.Discard(streams_[i]);
     for (const auto& [i, frame] : effects.sends) transport_.Send(streams_[i], frame);
     for (const uint32_t i : effects.closes) transport_.Close(streams_[i]);
@@ -314,6 +326,8 @@ class RemoteStore : public ParameterStore {
 
   const std::vector<std::string> endpoints_;
   const bool speaks_;
+  // Under a launcher, one trainer says for all whom they wait for.
+  const bool shares_a_terminal_ = LauncherHeartbeat().present();
   const std::function<absl::Status()> interruption_;
   int64_t awaited_step_ = 0;
   uint64_t claims_ = 0;

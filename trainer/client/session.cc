@@ -82,14 +82,25 @@ Session::Effects Session::Report(absl::Time now, uint64_t resident_bytes) {
   for (size_t i = 0; i < links_.size() && !outcome_; ++i) {
     if (links_[i].connected()) SendHeartbeat(i);
   }
+  if (!outcome_) effects_.waiting = wait_notice_.Update(now, AwaitedPservers());
   return Flush();
+}
+
+std::string Session::AwaitedPservers() const {
+  std::vector<std::string> names;
+  for (size_t i = 0; i < links_.size(); ++i) {
+    const Link& link = links_[i];
+    const bool there = link.state > Link::kJoining && now_ - link.last_heard < kNoticeableSilence;
+    if (!MayConnect(i) || there || link.spare || link.state == Link::kClosed) continue;
+    if (std::count(names.begin(), names.end(), Name(i)) == 0) names.push_back(Name(i));
+  }
+  return ListSome(names);
 }
 
 absl::Status Session::CheckDeadlines() const {
   std::vector<std::string> overdue;
   for (size_t i = 0; i < links_.size() && overdue.size() < 8 && !done_at_; ++i) {
-    const bool tried = i == 0 || links_[0].ever_welcomed || options_.replicas > 1;
-    if (!tried || links_[i].spare) continue;
+    if (!MayConnect(i) || links_[i].spare) continue;
     const std::string why = links_[i].Overdue(now_, options_.timeout, Name(i));
     if (!why.empty() && std::count(overdue.begin(), overdue.end(), why) == 0)
       overdue.push_back(why);
@@ -99,10 +110,13 @@ absl::Status Session::CheckDeadlines() const {
                   step() == 0 ? ", before step 1" : absl::StrCat(", at step ", step()));
 }
 
+// Pserver 0 settles rival claims to this id before any other hears of them.
+bool Session::MayConnect(uint32_t index) const {
+  return index == 0 || links_[0].ever_welcomed || options_.replicas > 1;
+}
+
 void Session::ConnectWhereDue() {
-  // Pserver 0 settles rival claims to this id before any other hears of them.
-  const size_t reachable = links_[0].ever_welcomed || options_.replicas > 1 ? links_.size() : 1;
-  for (size_t i = 0; i < reachable; ++i) {
+  for (size_t i = 0; i < links_.size() && MayConnect(i); ++i) {
     Link& link = links_[i];
     if (link.state != Link::kWaiting || now_ < link.retry_at) continue;
     link.state = Link::kJoining;
@@ -166,6 +180,8 @@ absl::Status Session::Handle(uint32_t index, const PserverMessage& message,
   if (message.has_heartbeat()) {
     link.pserver_timeout =
         absl::Milliseconds(static_cast<double>(message.heartbeat().timeout_ms()));
+    if (const std::string& line = message.heartbeat().waiting(); !line.empty())
+      effects_.waiting = Printable(line);
     return absl::OkStatus();
   }
   if (message.has_roll()) {

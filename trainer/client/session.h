@@ -8,6 +8,7 @@
 
 #include "absl/time/time.h"
 #include "common/plan/limits.h"
+#include "common/process/wait_notice.h"
 #include "common/rpc/access.h"
 #include "common/rpc/frame.h"
 #include "common/trace/tracer.h"
@@ -75,6 +76,8 @@ class Session {
     std::vector<Answer> answers;
     // For the log.
     std::vector<std::string> notes;
+    // A line for the log that says whom this trainer waits for.
+    std::optional<std::string> waiting;
   };
 
   Session(SessionOptions options, StoreContents contents, absl::Time now);
@@ -120,11 +123,14 @@ class Session {
   absl::Status HandleWelcome(uint32_t index, const v1::Welcome& welcome);
   absl::Status HandleAnswer(uint32_t index, const v1::Answer& answer, const Payload& payload);
   void HandleDone(uint32_t index);
+  bool MayConnect(uint32_t index) const;
   void ConnectWhereDue();
   // Its stream is gone.
   void Broke(uint32_t index, bool silently);
   void Retire(uint32_t index);
   absl::Status CheckDeadlines() const;
+  // The pservers that are not there or have fallen silent. Empty if there are none.
+  std::string AwaitedPservers() const;
   // All that a stream which has started must carry.
   void CatchUp(uint32_t index);
   void Deliver(uint64_t ticket);
@@ -184,6 +190,7 @@ class Session {
   bool finishing_ = false;
   std::optional<absl::Time> done_at_;
   std::optional<absl::Status> outcome_;
+  WaitNotice wait_notice_;
   Effects effects_;
 };
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "common/base/clock.h"
+#include "common/base/file.h"
 #include "common/base/random.h"
 #include "trainer/job/evaluation.h"
 #include "trainer/job/job_flags.h"
@@ -309,6 +310,7 @@ absl::Status Loop::Evaluate() {
   if (absl::IsCancelled(scores.status()) || absl::IsAborted(scores.status()))
     return scores.status();
   if (!scores.ok()) return Annotate(scores.status(), "evaluation data");
+  GW_RETURN_IF_ERROR(CheckMappedFiles());
   const int64_t epoch = parts_.order.steps_per_epoch();
   const int64_t epochs =
       reported_ < parts_.total_steps ? reported_ / epoch : (reported_ + epoch - 1) / epoch;

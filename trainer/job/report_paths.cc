@@ -1,49 +1,84 @@
 #include "trainer/job/report_paths.h"
 
-#include <fnmatch.h>
-
 #include <filesystem>
+
+#include "absl/strings/match.h"
+#include "trainer/data/dataset.h"
+#include "trainer/models/models.h"
 
 namespace gradwire {
 namespace {
 
-struct FileFlag {
-  const char* name;
-  const std::string& path;
-};
+namespace fs = std::filesystem;
 
-// The absolute path with no links. It is empty if the flag is not given or cannot be resolved.
-std::filesystem::path Resolve(const FileFlag& flag) {
+// The absolute path with no links. It is empty if `path` is, or cannot be resolved.
+fs::path Resolve(const std::string& path) {
   std::error_code ignored;
-  const std::filesystem::path absolute = std::filesystem::absolute(flag.path, ignored);
-  return absolute.empty() ? absolute : std::filesystem::weakly_canonical(absolute, ignored);
+  const fs::path absolute = fs::absolute(path, ignored);
+  return absolute.empty() ? absolute : fs::weakly_canonical(absolute, ignored);
+}
+
+bool SameFile(const fs::path& a, const fs::path& b) {
+  std::error_code ignored;
+  return fs::equivalent(a, b, ignored);
+}
+
+// Every file that an input flag makes the job read. What cannot be listed is an error later.
+std::vector<std::string> FilesOf(const FileFlag& input) {
+  if (input.name == "data" || input.name == "eval_data")
+    return {input.path};  // MERGE
+  if (input.name == "model" && IsBuiltIn(input.path)) return {};
+  return {input.path};
+}
+
+bool IsInCheckpoint(const fs::path& file) {
+  std::error_code ignored;
+  return absl::StartsWith(file.parent_path().filename().string(), "step-") &&
+         fs::exists(file.parent_path() / "manifest", ignored);
+}
+
+absl::Status WouldReplace(const FileFlag& output, absl::string_view what) {
+  return Invalid("--", output.name, "=", output.path, " would replace ", what,
+                 "; give it another name");
 }
 
 }  // namespace
 
-absl::Status ValidateReportPaths(const JobOptions& o) {
-  const FileFlag inputs[] = {
-      {"model", o.model}, {"init_from", o.init_from}, {"data", o.data}, {"eval_data", o.eval_data}};
-  std::vector<FileFlag> outputs = {{"save", o.save}};
-  for (const FileFlag& report :
-       {FileFlag{"metrics", o.metrics}, {"trace", o.trace}, {"profile", o.profile}}) {
-    const std::filesystem::path file = Resolve(report);
-    if (file.empty()) continue;
-    const auto refuse = [&](const char* what, const FileFlag& other) {
-      return Invalid("--", report.name, "=", report.path, " would replace ", what,
-                     " of the job, --", other.name, "=", other.path);
-    };
-    for (const FileFlag& output : outputs) {
-      if (Resolve(output) == file) return refuse("another output", output);
-    }
-    outputs.push_back(report);
+absl::Status ValidateReportPaths(const JobOptions& o, OtherFiles others) {
+  std::vector<FileFlag>& inputs = others.inputs;
+  inputs.insert(inputs.end(), {{"model", o.model},
+                               {"init_from", o.init_from},
+                               {"data", o.data},
+                               {"eval_data", o.eval_data},
+                               {"cuda_plugin", o.cuda_plugin}});
+  std::vector<FileFlag>& outputs = others.outputs;
+  outputs.insert(
+      outputs.begin(),
+      {{"save", o.save}, {"metrics", o.metrics}, {"trace", o.trace}, {"profile", o.profile}});
+
+  // Only a file that exists can be an input.
+  std::vector<const FileFlag*> existing;
+  for (auto output = outputs.begin(); output != outputs.end(); ++output) {
+    const fs::path file = Resolve(output->path);
     std::error_code ignored;
-    if (!std::filesystem::is_regular_file(file, ignored)) continue;
-    for (const FileFlag& input : inputs) {
-      // The data may be named by a glob.
-      const std::filesystem::path pattern = Resolve(input);
-      if (pattern == file || fnmatch(pattern.c_str(), file.c_str(), FNM_PATHNAME) == 0)
-        return refuse("an input", input);
+    if (file.empty() || fs::is_other(file, ignored)) continue;
+    for (auto earlier = outputs.begin(); earlier != output; ++earlier) {
+      if (Resolve(earlier->path) != file && !SameFile(earlier->path, file)) continue;
+      return WouldReplace(*output, absl::StrCat("another output of the job, --", earlier->name, "=",
+                                                earlier->path));
+    }
+    if (!fs::is_regular_file(file, ignored)) continue;
+    if (IsInCheckpoint(file)) return WouldReplace(*output, "a file of a checkpoint");
+    existing.push_back(&*output);
+  }
+  if (existing.empty()) return absl::OkStatus();
+  for (const FileFlag& input : inputs) {
+    for (const std::string& file : FilesOf(input)) {
+      for (const FileFlag* output : existing) {
+        if (!SameFile(file, output->path)) continue;
+        return WouldReplace(*output,
+                            absl::StrCat("an input of the job, --", input.name, "=", input.path));
+      }
     }
   }
   return absl::OkStatus();

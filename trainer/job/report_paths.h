@@ -5,8 +5,21 @@
 
 namespace gradwire {
 
-// Refuses a --metrics, --trace or --profile that names another file of the job, however the two
-// paths are spelled.
-absl::Status ValidateReportPaths(const JobOptions& options);
+struct FileFlag {
+  // Without the dashes.
+  std::string name;
+  // Empty if the flag is not given.
+  std::string path;
+};
+
+// The files that a command has beside those of its job flags.
+struct OtherFiles {
+  std::vector<FileFlag> inputs;
+  std::vector<FileFlag> outputs;
+};
+
+// Refuses an output that would replace an input, another output, or a file of a checkpoint. It sees
+// through links, globs and folders.
+absl::Status ValidateReportPaths(const JobOptions& options, OtherFiles others = {});
 
 }  // namespace gradwire

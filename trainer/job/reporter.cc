@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cmath>
+#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <numeric>
 
@@ -28,6 +29,15 @@ void DrawTransient(const std::string& text) {
   WriteAll(STDOUT_FILENO, text + "\033[K\r", "standard output").IgnoreError();
 }
 
+// Removes the part of a line that a full disk or a crash has left at the file's end.
+void DropTornLine(const std::string& path) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored)) return;
+  const absl::StatusOr<MappedFile> file = MapFile(path);
+  if (file.ok() && !file->bytes.empty() && file->bytes.back() != '\n')
+    std::filesystem::resize_file(path, file->bytes.rfind('\n') + 1, ignored);
+}
+
 }  // namespace
 
 std::string Scores::ToJson() const {
@@ -37,14 +47,27 @@ std::string Scores::ToJson() const {
 }
 
 absl::Status Reporter::AddMetricsFile(const std::string& path, bool resumes) {
+  if (resumes) DropTornLine(path);
   GW_ASSIGN_OR_RETURN(Descriptor file, CreateFile(path, resumes));
   files_.emplace_back(path, std::move(file));
   return absl::OkStatus();
 }
 
 absl::Status Reporter::WriteMetrics(const std::string& line) {
-  for (const auto& [path, file] : files_)
-    GW_RETURN_IF_ERROR(WriteAll(file.get(), line + "\n", path));
+  for (const auto& [path, file] : files_) {
+    absl::Status status = WriteAll(file.get(), line + "\n", path);
+    if (status.ok()) continue;
+    DropTornLine(path);
+    return status;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Reporter::Sync() const {
+  for (const auto& [path, file] : files_) {
+    // A pipe or a terminal has nothing to sync.
+    if (fsync(file.get()) != 0 && errno != EINVAL) return SystemError("cannot write " + path);
+  }
   return absl::OkStatus();
 }
 

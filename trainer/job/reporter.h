@@ -69,6 +69,8 @@ class Reporter {
   absl::Status Eval(const EvalRecord& record);
   absl::Status Tables(int64_t step, const std::vector<TableRecord>& tables);
   void Say(const std::string& line);
+  // Waits for the metrics to be stored, since a network file system reports a failed write late.
+  absl::Status Sync() const;
 
  private:
   absl::Status WriteMetrics(const std::string& line);

@@ -79,6 +79,9 @@ class Trainer {
                                              "; the same command resumes"));
   }
 
+  // False if the job was refused, or had finished before this trainer joined it.
+  bool had_work() const { return had_work_; }
+
  private:
   // The files that this trainer writes, of the two that it is given.
   std::vector<std::string> Outputs(const std::string& path, const std::string& extra) const {
@@ -90,7 +93,7 @@ class Trainer {
   bool IsLatecomer(const absl::Status& status) const {
     const bool alone = absl::IsDeadlineExceeded(status) || absl::IsAborted(status);
     const CheckpointFolder* folder = contents_.origins ? contents_.origins->folder() : nullptr;
-    return HasMissedTheEnd(status) || (alone && folder != nullptr && folder->Has(FinishedMark()));
+    return HasMissedTheEnd(status) || (alone && folder != nullptr && folder->Has(FinishedMark()).value_or(false));
   }
 
   std::string FinishedMark() const {
@@ -105,9 +108,17 @@ class Trainer {
     return cluster_.endpoints.empty() && !backend_->shares_host_memory();
   }
 
+  // The least that a saved model or a checkpoint takes.
+  uint64_t WeightBytes() const {
+    uint64_t elements = 0;
+    for (const v1::Parameter& parameter : workload_.program.parameters())
+      elements += ElementCount({parameter.shape().begin(), parameter.shape().end()});
+    return elements * sizeof(float);
+  }
+
   absl::Status Prepare() {
     for (const std::string& path : Outputs(options_.save, request_.extra_save)) {
-      GW_RETURN_IF_ERROR(Annotate(CheckWritable(path), "--save"));
+      GW_RETURN_IF_ERROR(Annotate(CheckWritable(path, WeightBytes()), "--save"));
     }
     for (const std::string& path : Outputs(options_.metrics, request_.extra_metrics)) {
       GW_RETURN_IF_ERROR(Annotate(CheckWritable(path), "--metrics"));
@@ -177,6 +188,8 @@ class Trainer {
       if (is({"--data", "--batch_size", "--seed", "--shuffle", "--shuffle_window", "--label_column",
               "--ignore_columns"}))
         *job.add_data() = setting;
+      if (!is({"--block_bytes", "--placement", "--table_memory", "the number of steps"}))
+        *job.add_recipe() = setting;
     }
     *job.add_model() =
         MakeSetting("--model", "of the structure " + ToHex(workload_.StructureFingerprint()));
@@ -238,6 +251,11 @@ class Trainer {
                                               cluster_.trainer, cluster_.trainers});
     stops_gently_ = checkpointer_->enabled();
     const v1::Started start = store_->round().started;
+    had_work_ = start.steps() == 0 || int64_t(start.steps()) < total_steps_;
+    if (had_work_ && checkpointer_->enabled() && cluster_.trainer == 0) {
+      const std::string probe = checkpointer_->folder()->path() + "/checkpoint";
+      GW_RETURN_IF_ERROR(Annotate(CheckWritable(probe, WeightBytes()), "--checkpoint_dir"));
+    }
     // Only now, so that a trainer that is refused leaves the file of the one that runs alone.
     for (const std::string& path : Outputs(options_.metrics, request_.extra_metrics)) {
       GW_RETURN_IF_ERROR(Annotate(
@@ -269,8 +287,19 @@ class Trainer {
         !backend_->shares_host_memory(), !backend_->shares_host_memory() && !UpdatesOnDevice()});
     GW_RETURN_IF_ERROR(loop_->Run());
     if (const std::optional<std::string> line = split_.Describe()) reporter_.Say(*line);
-    GW_RETURN_IF_ERROR(checkpointer_->Conclude(loop_->stopped_at().value_or(total_steps_)));
-    if (cluster_.trainer != 0 || loop_->stopped_at()) return absl::OkStatus();
+    absl::Status checkpoint = checkpointer_->Conclude(loop_->stopped_at().value_or(total_steps_));
+    if (cluster_.trainer != 0 || loop_->stopped_at()) return checkpoint;
+    // A last checkpoint that cannot be written must not cost the model as well.
+    checkpoint.Update(WriteResults());
+    GW_RETURN_IF_ERROR(checkpoint);
+    if (!checkpointer_->enabled()) return absl::OkStatus();
+    checkpointer_->folder()->RemoveMarks();
+    return checkpointer_->folder()->Touch(FinishedMark());
+  }
+
+  // Saves the model and the profile, and evaluates.
+  absl::Status WriteResults() {
+    GW_RETURN_IF_ERROR(CheckMappedFiles());
     GW_RETURN_IF_ERROR(UpdatesOnDevice() ? executor_->DownloadParameters()
                                          : executor_->AwaitParameters());
     GW_ASSIGN_OR_RETURN(const std::vector<uint32_t> rewritten,
@@ -285,9 +314,7 @@ class Trainer {
         GW_RETURN_IF_ERROR(Annotate(WriteFileAtomically(path, {profile}), "--profile"));
     }
     GW_RETURN_IF_ERROR(loop_->Evaluate());
-    if (!checkpointer_->enabled()) return absl::OkStatus();
-    checkpointer_->folder()->RemoveMarks();
-    return checkpointer_->folder()->Touch(FinishedMark());
+    return reporter_.Sync();
   }
 
   absl::StatusOr<TableSource> CountTables() {
@@ -336,6 +363,7 @@ class Trainer {
   std::unique_ptr<Loop> loop_;
   std::vector<v1::Setting> settings_;
   StoreContents contents_;
+  bool had_work_ = false;
   // From then on a signal is answered by a checkpoint.
   std::atomic<bool> stops_gently_ = false;
   // Last, since they use the executor's memory until they are gone.
@@ -343,30 +371,35 @@ class Trainer {
   std::optional<Checkpointer> checkpointer_;
 };
 
-absl::Status TrainInRounds(const TrainRequest& request, const std::shared_ptr<Tracer>& tracer) {
-  JobOptions options = request.options;
-  if (request.cluster.trainer != 0) options.eval_data = "none";
-  while (true) {
-    // Each round may need the initial values, which a trainer does not keep.
-    Workload workload{request.program, request.data, request.eval_data, request.recovery};
-    GW_RETURN_IF_ERROR(workload.Open(options, Workload::kTraining));
-    absl::Status status = Trainer(request, workload, tracer).Run();
-    if (!IsRoundOver(status) || request.cluster.endpoints.empty()) return status;
-    if (request.progress != Progress::kNone)
-      Print(absl::StrCat("rejoining, because of ", status.message()));
-  }
-}
-
 }  // namespace
 
 absl::Status Train(const TrainRequest& request) {
   const SessionOptions& cluster = request.cluster;
+  GW_ASSIGN_OR_RETURN(const std::optional<FolderLock> lock,
+                      request.recovery.ClaimFolder(cluster.trainer, cluster.endpoints));
   GW_ASSIGN_OR_RETURN(const TraceFile trace,
                       TraceFile::Open(request.options.trace, cluster.trainer,
                                       cluster.trainers + cluster.endpoints.size()));
-  absl::Status status = TrainInRounds(request, trace.tracer());
-  status.Update(trace.Write());
-  return status;
+  JobOptions options = request.options;
+  if (cluster.trainer != 0) options.eval_data = "none";
+  for (bool had_work = false;;) {
+    // Each round may need the initial values, which a trainer does not keep.
+    Workload workload{request.program, request.data, request.eval_data, request.recovery};
+    absl::Status status = workload.Open(options, Workload::kTraining);
+    if (status.ok()) {
+      Trainer trainer(request, workload, trace.tracer());
+      status = trainer.Run();
+      had_work |= trainer.had_work();
+      if (IsRoundOver(status) && !cluster.endpoints.empty()) {
+        if (request.progress != Progress::kNone)
+          Print(absl::StrCat("rejoining, because of ", status.message()));
+        continue;
+      }
+    }
+    // With no work there is nothing to trace, and an earlier run's file stays.
+    if (had_work) status.Update(trace.Write());
+    return status;
+  }
 }
 
 }  // namespace gradwire

@@ -1,0 +1,62 @@
+#include "common/process/stop_signals.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <cstring>
+
+#include "absl/strings/str_cat.h"
+#include "common/base/clock.h"
+
+namespace gradwire {
+namespace {
+
+std::atomic<int> noted_signal = 0;
+// When the first signal came that was not from AskToStop, or 0.
+std::atomic<double> signalled_at = 0;
+
+void End(int signal, siginfo_t*, void*) {
+  std::signal(signal, SIG_DFL);
+  raise(signal);
+  if (getpid() == 1) _exit(128 + signal);
+}
+
+void NoteOrEnd(int signal, siginfo_t* info, void* context) {
+  noted_signal = signal;
+  if (info->si_code == SI_QUEUE) return;
+  const double now = MonotonicSeconds();
+  double first = 0;
+  if (!signalled_at.compare_exchange_strong(first, now) && now - first > kSignalCopySeconds)
+    End(signal, info, context);
+}
+
+// Only the signals that have their default action are taken, unless `always`. SIGHUP never is
+// otherwise.
+void Handle(void (*handler)(int, siginfo_t*, void*), bool always) {
+  for (const int signal : {SIGTERM, SIGINT, SIGHUP}) {
+    struct sigaction action {};
+    sigaction(signal, nullptr, &action);
+    if (action.sa_handler != SIG_DFL && (!always || signal == SIGHUP)) continue;
+    action.sa_sigaction = handler;
+    action.sa_flags = SA_SIGINFO | SA_RESTART;
+    sigaction(signal, &action, nullptr);
+  }
+}
+
+}  // namespace
+
+void CatchStopSignals() { Handle(NoteOrEnd, true); }
+
+int StopSignal() { return noted_signal; }
+
+void EndOnStopSignals() { Handle(End, false); }
+
+void AskToStop(pid_t process) { sigqueue(process, SIGTERM, {}); }
+
+std::string SignalName(int signal) {
+  const char* name = sigabbrev_np(signal);
+  return name ? absl::StrCat("SIG", name) : absl::StrCat("signal ", signal);
+}
+
+}  // namespace gradwire

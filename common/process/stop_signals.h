@@ -1,0 +1,30 @@
+// The signals that ask a process to stop: SIGTERM, SIGINT, and SIGHUP unless nohup has it ignored.
+
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+
+namespace gradwire {
+
+// A scheduler signals every process of a job, and launchers pass the signal on as well. So one that
+// follows the first within this time is a copy of it, and not a user who insists.
+inline constexpr double kSignalCopySeconds = 1;
+
+// From now on the first such signal is only noted, and a second ends the process.
+void CatchStopSignals();
+// The signal that has been noted, or 0.
+int StopSignal();
+
+// From now on the first such signal ends the process, even if that is process 1 of a container,
+// which the kernel would spare.
+void EndOnStopSignals();
+
+// Sends SIGTERM in a way that CatchStopSignals never counts as a second signal.
+void AskToStop(pid_t process);
+
+// "SIGTERM".
+std::string SignalName(int signal);
+
+}  // namespace gradwire
