@@ -33,6 +33,7 @@ inline constexpr char kTlsCa[] = "GRADWIRE_TLS_CA";
 inline constexpr char kTlsCert[] = "GRADWIRE_TLS_CERT";
 inline constexpr char kTlsKey[] = "GRADWIRE_TLS_KEY";
 inline constexpr char kInsecure[] = "GRADWIRE_INSECURE";
+inline constexpr char kPlaintext[] = "GRADWIRE_PLAINTEXT";
 inline constexpr char kThreads[] = "OMP_NUM_THREADS";
 inline constexpr char kProgress[] = "GRADWIRE_PROGRESS";
 inline constexpr char kCompareDir[] = "GRADWIRE_COMPARE_DIR";

@@ -58,7 +58,9 @@ absl::StatusOr<std::shared_ptr<Driver>> Join(const Options& options) {
                    " ranks");
   }
   GW_ASSIGN_OR_RETURN(Mesh mesh, ConnectMesh(options, addresses, *transport));
-  return std::make_shared<Driver>(options.rank, std::move(transport), std::move(mesh));
+  auto driver = std::make_shared<Driver>(options.rank, std::move(transport), std::move(mesh));
+  GW_RETURN_IF_ERROR(driver->Start());
+  return driver;
 }
 
 std::vector<int> FirstRanks(int count) {

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "common/base/report.h"
+#include "common/rpc/resources.h"
+
 namespace gradwire::collective {
 
 Driver::Driver(int rank, std::unique_ptr<Transport> transport, Mesh mesh)
@@ -9,11 +12,14 @@ Driver::Driver(int rank, std::unique_ptr<Transport> transport, Mesh mesh)
       streams_(mesh.streams),
       addresses_(mesh.addresses),
       timeout_(mesh.timeouts[rank]),
+      backlog_(std::move(mesh.backlog)),
       engine_(rank, mesh.timeouts, clock_.Now()),
-      transport_(std::move(transport)) {
-  if (!transport_) return;
+      transport_(std::move(transport)) {}
+
+absl::Status Driver::Start() {
   transport_->WakeAfterWrites();
-  thread_ = std::thread([this, backlog = std::move(mesh.backlog)] { Serve(backlog); });
+  GW_ASSIGN_OR_RETURN(thread_, StartThread([this] { Serve(); }));
+  return absl::OkStatus();
 }
 
 void Driver::Submit(std::shared_ptr<Operation> operation) {
@@ -38,8 +44,8 @@ void Driver::Close() {
   });
 }
 
-void Driver::Serve(const std::vector<Transport::Event>& backlog) {
-  for (const Transport::Event& event : backlog) Dispatch(event);
+void Driver::Serve() {
+  for (const Transport::Event& event : std::exchange(backlog_, {})) Dispatch(event);
   // A peer ends its stream once it has read all that this rank sent, up to its Leave.
   absl::Time next_tick = clock_.Now(), deadline = absl::InfiniteFuture();
   while (deadline == absl::InfiniteFuture() || (engine_.has_peers() && clock_.Now() < deadline)) {
@@ -85,6 +91,7 @@ void Driver::Flush() {
   while (true) {
     engine_.Settle();
     const Engine::Effects effects = engine_.TakeEffects();
+    for (const std::string& note : effects.notes) Log(note);
     if (effects.sends.empty() && effects.closes.empty()) return;
     for (const auto& [rank, frame] : effects.sends) transport_->Send(streams_[rank], frame);
     for (const int rank : effects.closes) {

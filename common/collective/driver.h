@@ -17,6 +17,9 @@ class Driver {
   Driver(int rank, std::unique_ptr<Transport> transport, Mesh mesh);
   ~Driver() { Close(); }
 
+  // Starts the thread of a world of several ranks.
+  absl::Status Start();
+
   int rank() const { return rank_; }
   const std::vector<std::string>& addresses() const { return addresses_; }
   void Submit(std::shared_ptr<Operation> operation);
@@ -24,7 +27,7 @@ class Driver {
   void Close();
 
  private:
-  void Serve(const std::vector<Transport::Event>& backlog);
+  void Serve();
   void Dispatch(const Transport::Event& event);
   void Flush();
 
@@ -32,6 +35,7 @@ class Driver {
   const std::vector<StreamId> streams_;
   const std::vector<std::string> addresses_;
   const absl::Duration timeout_;
+  std::vector<Transport::Event> backlog_;
   AwakeClock clock_;
   Engine engine_;
   std::unique_ptr<Transport> transport_;

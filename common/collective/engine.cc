@@ -56,6 +56,14 @@ absl::Status FinishEagerly(const TransferSetup& setup, const std::vector<Payload
   return absl::OkStatus();
 }
 
+v1::PeerMessage FailureOf(uint64_t channel, uint64_t sequence, const absl::Status& cause) {
+  v1::PeerMessage header;
+  header.set_channel(channel);
+  header.set_sequence(sequence);
+  header.mutable_failure()->set_reason(std::string(cause.message()));
+  return header;
+}
+
 }  // namespace
 
 Engine::Engine(int rank, const std::vector<absl::Duration>& timeouts, absl::Time now)
@@ -64,7 +72,16 @@ Engine::Engine(int rank, const std::vector<absl::Duration>& timeouts, absl::Time
 }
 
 Engine::Channel& Engine::ChannelOf(uint64_t id) {
-  return channels_.try_emplace(id, Channel{id}).first->second;
+  if (const auto found = channels_.find(id); found != channels_.end()) return found->second;
+  return channels_.emplace(id, Channel{id, first_sequence_}).first->second;
+}
+
+// A channel that is not broken has had every member's announcement of each call that has ended.
+void Engine::ForgetIfIdle(const Channel& channel) {
+  if (channel.run || !channel.held.empty() || channel.broken_at != UINT64_MAX) return;
+  first_sequence_ = std::max(first_sequence_, channel.sequence);
+  const uint64_t id = channel.id;
+  channels_.erase(id);
 }
 
 void Engine::Submit(std::shared_ptr<Operation> operation) {
@@ -89,6 +106,7 @@ void Engine::Received(absl::Time now, int rank, const Frame& frame) {
     return Lose(rank, "sent too much that this rank had not asked for");
   }
   Channel& channel = ChannelOf(header.channel());
+  header.set_sequence(channel.numbers.Translate(rank, header));
   if (header.has_failure()) {
     Break(channel, header.sequence(), absl::AbortedError(Printable(header.failure().reason())));
   } else {
@@ -96,6 +114,7 @@ void Engine::Received(absl::Time now, int rank, const Frame& frame) {
     channel.held.push_back({rank, std::move(header), frame.payload, bytes});
   }
   Advance(channel);
+  ForgetIfIdle(channel);
 }
 
 void Engine::Closed(int rank) { Lose(rank, "has died or lost its connection"); }
@@ -275,7 +294,7 @@ void Engine::Fail(Channel& channel, const absl::Status& cause) {
   run.result = channel.failure;
   if (channel.sequence > channel.broken_at) return;
   for (const int rank : run.operation->members)
-    SendFailure(rank, channel.id, channel.sequence, channel.failure);
+    Send(rank, FailureOf(channel.id, channel.sequence, channel.failure));
 }
 
 void Engine::Settle() {
@@ -288,6 +307,7 @@ void Engine::Settle() {
       Advance(channel);
     }
     entry = channel.run ? std::next(entry) : active_.erase(entry);
+    ForgetIfIdle(channel);
   }
 }
 
@@ -302,6 +322,7 @@ void Engine::Tick(absl::Time now) {
   }
   for (const auto& [id, channel] : active_) Advance(*channel);
   UpdatePresence(now);
+  for (const auto& [id, channel] : active_) NoteLongWait(*channel->run, now);
   BreakDeadlock();
   if (now < next_heartbeat_) return;
   // Half the interval, since a tick may come late.
@@ -336,6 +357,29 @@ void Engine::UpdatePresence(absl::Time now) {
   }
 }
 
+void Engine::NoteLongWait(Run& run, absl::Time now) {
+  const absl::Duration waited = now - run.awaited_since.value_or(now);
+  if (run.ended || waited < Reminder::kFirst) return;
+  std::vector<int> ranks;
+  for (size_t i = 0; i < run.announces.size(); ++i) {
+    const int rank = run.operation->members[i];
+    // A large call may take long without waiting for anyone.
+    const bool sending = run.transfer && now - peers_[rank].last_heard < Reminder::kFirst;
+    if (run.Awaits(i) && !sending) ranks.push_back(rank);
+  }
+  // A rank that is late for call after call is named once a minute.
+  if (ranks.empty() || (ranks == noted_ranks_ && now - noted_at_ < absl::Minutes(1)) ||
+      !run.reminder.Due(waited)) {
+    return;
+  }
+  effects_.notes.push_back(absl::StrCat(
+      "rank ", rank_, " has been waiting for ", ranks.size() == 1 ? "rank " : "ranks ",
+      absl::StrJoin(ranks, ", "), " for ", absl::ToInt64Seconds(waited), " s, in ",
+      Describe(*run.announces[run.me])));
+  noted_ranks_ = std::move(ranks);
+  noted_at_ = now;
+}
+
 void Engine::BreakDeadlock() {
   const std::vector<int> ranks = FindDeadlock(presences_, rank_);
   if (ranks.empty()) return;
@@ -346,7 +390,9 @@ void Engine::BreakDeadlock() {
     const v1::Presence presence = std::exchange(presences_[rank], {});
     for (const v1::Presence::Wait& wait : presence.waits()) {
       if (rank == rank_) Fail(ChannelOf(wait.channel()), cause);
-      SendFailure(rank, wait.channel(), wait.sequence(), cause);
+      v1::PeerMessage header = FailureOf(wait.channel(), wait.sequence(), cause);
+      header.mutable_failure()->set_ends_wait(true);
+      Send(rank, header);
     }
   }
 }
@@ -362,14 +408,6 @@ void Engine::Leave() {
 void Engine::Send(int rank, const v1::PeerMessage& header, Payload payload) {
   if (rank == rank_ || !peers_[rank].fate.empty()) return;
   effects_.sends.emplace_back(rank, Frame{header.SerializeAsString(), std::move(payload)});
-}
-
-void Engine::SendFailure(int rank, uint64_t channel, uint64_t sequence, const absl::Status& cause) {
-  v1::PeerMessage header;
-  header.set_channel(channel);
-  header.set_sequence(sequence);
-  header.mutable_failure()->set_reason(std::string(cause.message()));
-  Send(rank, header);
 }
 
 void Engine::SendData(Channel& channel, int member, Body body, Payload::Chunk bytes) {

@@ -5,6 +5,8 @@
 #include <memory>
 #include <vector>
 
+#include "common/collective/call_numbers.h"
+#include "common/collective/reminder.h"
 #include "common/collective/transfer.h"
 #include "common/rpc/frame.h"
 
@@ -18,6 +20,8 @@ class Engine {
     std::vector<std::pair<int, Frame>> sends;
     // End the streams to these ranks. No event of theirs is expected.
     std::vector<int> closes;
+    // Lines for the user, which say whom a call has long been waiting for.
+    std::vector<std::string> notes;
   };
 
   // `timeouts` are by rank: how long each waits for a silent peer.
@@ -35,6 +39,8 @@ class Engine {
   // Completes the calls that have ended and whose memory no stream uses any more.
   void Settle();
   bool has_peers() const;
+  // Counts the channels that take memory: those with a call under way, and the broken ones.
+  size_t channels() const { return channels_.size(); }
 
  private:
   struct Peer {
@@ -65,6 +71,7 @@ class Engine {
     // The chunks that streams still use.
     std::shared_ptr<std::atomic<int>> loans = std::make_shared<std::atomic<int>>(0);
     std::optional<absl::Time> awaited_since;
+    Reminder reminder;
     bool ended = false;
 
     bool Awaits(int member) const {
@@ -76,6 +83,7 @@ class Engine {
     uint64_t id = 0;
     // Of `run`, or else of the next call.
     uint64_t sequence = 0;
+    CallNumbers numbers{sequence};
     std::optional<Run> run;
     std::deque<std::shared_ptr<Operation>> queue;
     std::vector<Held> held;
@@ -85,6 +93,7 @@ class Engine {
   };
 
   Channel& ChannelOf(uint64_t id);
+  void ForgetIfIdle(const Channel& channel);
   // Does all that can be done on the channel now.
   void Advance(Channel& channel);
   void Begin(Channel& channel);
@@ -97,9 +106,9 @@ class Engine {
   void Fail(Channel& channel, const absl::Status& cause);
   void Lose(int rank, std::string fate);
   void UpdatePresence(absl::Time now);
+  void NoteLongWait(Run& run, absl::Time now);
   void BreakDeadlock();
   void Send(int rank, const v1::PeerMessage& header, Payload payload = {});
-  void SendFailure(int rank, uint64_t channel, uint64_t sequence, const absl::Status& cause);
   void SendData(Channel& channel, int member, Body body, Payload::Chunk bytes);
 
   const int rank_;
@@ -107,8 +116,13 @@ class Engine {
   std::vector<v1::Presence> presences_;
   absl::Time next_heartbeat_;
   std::map<uint64_t, Channel> channels_;
+  // A new channel's numbers begin here, above all that a forgotten one has used.
+  uint64_t first_sequence_ = 1;
   // Those that have a run.
   std::map<uint64_t, Channel*> active_;
+  // The ranks that the last note named, and its time.
+  std::vector<int> noted_ranks_;
+  absl::Time noted_at_;
   Effects effects_;
   bool left_ = false;
 };

@@ -82,12 +82,14 @@ class World {
   std::mt19937 random;
   std::deque<Engine> engines;
   std::map<int, size_t> bytes_sent;
+  std::vector<std::string> notes;
 
  private:
   void Flush(int rank) {
     engines[rank].Settle();
-    for (auto& [to, frame] : engines[rank].TakeEffects().sends)
-      links_[rank * size() + to].push_back(frame);
+    const Engine::Effects effects = engines[rank].TakeEffects();
+    for (const auto& [to, frame] : effects.sends) links_[rank * size() + to].push_back(frame);
+    notes.insert(notes.end(), effects.notes.begin(), effects.notes.end());
   }
 
   absl::Time now_;
@@ -161,6 +163,7 @@ TEST(EngineTest, QueuedCallsOnSeveralChannelsEqualTheSequentialModel) {
             << "seed " << seed << ", " << Announce::Kind_Name(call.kind) << " on rank " << rank;
       }
     }
+    for (const Engine& engine : world.engines) EXPECT_EQ(engine.channels(), 0) << seed;
   }
 }
 
@@ -213,6 +216,48 @@ TEST(EngineTest, ABusyRankIsWaitedForButADeadlockIsNot) {
     EXPECT_ERROR(Outcome(operation),
                  "rank 0: all_reduce(sum) of int32 [1], without rank 1; rank 1: all_gather of "
                  "int32 [1], without rank 0");
+  }
+}
+
+TEST(EngineTest, ARankSaysWhomItWaitsForOnceAndThenSeldom) {
+  World world(3, 1);
+  Values values = {1};
+  const auto call_with_rank_2_late_by = [&](int seconds) {
+    for (const int rank : {0, 1}) world.Submit(rank, Announce::ALL_GATHER, values)->waiters = !rank;
+    world.Pass(seconds);
+    world.Submit(2, Announce::ALL_GATHER, values);
+    world.Run();
+  };
+  call_with_rank_2_late_by(3);
+  EXPECT_THAT(world.notes, testing::IsEmpty());
+  for (int i = 0; i < 5; ++i) call_with_rank_2_late_by(10);
+  EXPECT_THAT(world.notes,
+              testing::ElementsAre(
+                  "rank 0 has been waiting for rank 2 for 3 s, in all_gather of int32 [1]"));
+  call_with_rank_2_late_by(1000);
+  EXPECT_LE(world.notes.size(), 5);
+}
+
+// The ranks forget the channel at different moments, and so come to number its calls differently.
+TEST(EngineTest, ACancelledCallBreaksItsChannelForAllAndSparesEarlierCalls) {
+  for (uint32_t seed = 0; seed < 100; ++seed) {
+    SCOPED_TRACE(seed);
+    World world(3, seed);
+    Values values = {1};
+    std::vector<std::shared_ptr<Operation>> earlier;
+    for (int call = 0; call < 12; ++call) {
+      const uint64_t channel = world.random() % 3;
+      for (int rank = 0; rank < 3; ++rank) {
+        earlier.push_back(world.Submit(rank, Announce::ALL_GATHER, values, 0, channel));
+        world.Run(world.random() % 6);
+      }
+    }
+    const auto cancelled = world.Submit(0, Announce::ALL_GATHER, values);
+    cancelled->cancelled = true;
+    world.Pass(2);
+    for (const auto& operation : earlier) EXPECT_EQ(Must(Outcome(operation)), Values(3, 1));
+    for (int rank = 0; rank < 3; ++rank)
+      EXPECT_ERROR(Outcome(world.Submit(rank, Announce::ALL_GATHER, values)), "rank 0 gave up");
   }
 }
 

@@ -7,6 +7,7 @@
 #include "common/base/clock.h"
 #include "common/base/fingerprint.h"
 #include "common/base/report.h"
+#include "common/collective/reminder.h"
 #include "common/plan/limits.h"
 #include "common/rpc/endpoint.h"
 #include "proto/collective.pb.h"
@@ -22,13 +23,18 @@ constexpr uint32_t kProtocol = 1;
 class Vigil {
  public:
   Vigil(const Options& options, Transport& transport)
-      : options_(options), transport_(transport), deadline_(clock_.Now() + options.timeout) {}
+      : options_(options), transport_(transport), start_(clock_.Now()) {}
 
-  // Nothing if none came within a tick. `absent` describes the wait, if it fails.
+  // Nothing if none came within a tick. `absent` describes the wait, if it is long or fails.
   absl::StatusOr<std::optional<Event>> Next(const std::function<std::string()>& absent) {
     if (options_.interruption) GW_RETURN_IF_ERROR(options_.interruption());
-    if (clock_.Now() > deadline_)
+    const absl::Duration waited = clock_.Now() - start_;
+    if (waited > options_.timeout)
       return TimedOut(absent(), " within ", absl::FormatDuration(options_.timeout));
+    if (reminder_.Due(waited)) {
+      Log(absl::StrCat("rank ", options_.rank, " has been waiting for ",
+                       absl::ToInt64Seconds(waited), " s, since ", absent()));
+    }
     return transport_.Next(AwakeClock::kTick);
   }
 
@@ -36,7 +42,8 @@ class Vigil {
   const Options& options_;
   Transport& transport_;
   AwakeClock clock_;
-  const absl::Time deadline_;
+  const absl::Time start_;
+  Reminder reminder_;
 };
 
 v1::PeerMessage HelloOf(const Options& options) {
@@ -91,7 +98,7 @@ class Master {
     for (Vigil vigil(options_, transport_); status.ok() && !Absent().empty();) {
       const auto event = vigil.Next([&] {
         return DidNotJoin(Absent()) + remark_ +
-               (transport_.refused_calls() > 0 ? " (a caller had the wrong token)" : "");
+               (transport_.refused_calls() > 0 ? " (a caller was refused for its token, certificate or user)" : "");
       });
       status = event.status();
       if (event.ok() && *event) Handle(**event);

@@ -1,14 +1,13 @@
 #include "common/rpc/access.h"
 
-#include <openssl/crypto.h>
-
 #include <algorithm>
 #include <filesystem>
 
 #include "absl/strings/ascii.h"
 #include "common/base/fingerprint.h"
 #include "common/base/machine.h"
-#include "common/rpc/certificates.h"
+#include "common/rpc/derived_certificates.h"
+#include "common/rpc/keys.h"
 
 namespace gradwire {
 namespace {
@@ -23,7 +22,7 @@ struct FileFlag {
 
 constexpr FileFlag kFileFlags[] = {
     {"token_file", env::kTokenFile, &AccessOptions::token_file, &Access::token,
-     "A file with the job's secret, which every caller must show."},
+     "A file with the job's secret. It keeps others out, and encrypts the traffic between hosts."},
     {"tls_ca", env::kTlsCa, &AccessOptions::tls_ca, &Access::authority,
      "For mutual TLS: the PEM certificate of the authority that signs the job's certificates."},
     {"tls_cert", env::kTlsCert, &AccessOptions::tls_cert, &Access::certificate,
@@ -31,8 +30,31 @@ constexpr FileFlag kFileFlags[] = {
     {"tls_key", env::kTlsKey, &AccessOptions::tls_key, &Access::key,
      "That certificate's private key."}};
 
+struct SwitchFlag {
+  const char* name;
+  const char* variable;
+  bool AccessOptions::*value;
+  const char* help;
+};
+
+constexpr SwitchFlag kSwitchFlags[] = {
+    {"insecure", env::kInsecure, &AccessOptions::insecure,
+     "With no token or certificate, let anyone in: other users, and other machines."},
+    {"plaintext", env::kPlaintext, &AccessOptions::plaintext,
+     "Leave the traffic between hosts unencrypted, on a trusted network. The token is still not "
+     "sent."}};
+
+// Whoever sees a handshake can try guesses at the token in private.
+constexpr size_t kMinNetworkToken = 16;
+
+std::string ShortTokenError(const AccessOptions& options) {
+  return absl::StrCat("the token in ", options.token_file,
+                      " could be guessed: beyond loopback it needs at least ", kMinNetworkToken,
+                      " characters; make one with `openssl rand -hex 32`");
+}
+
 absl::Status CleanToken(std::string& token) {
-  // It travels as a header.
+  // A stock client sends it as a header.
   constexpr size_t kMaxLength = 1024;
   absl::StripAsciiWhitespace(&token);
   if (token.empty()) return Invalid("it holds no token");
@@ -47,18 +69,21 @@ void AddAccessFlags(FlagSet& flags, AccessOptions& options) {
   flags.BeginSection("Who may connect");
   for (const FileFlag& flag : kFileFlags)
     flags.Add(flag.name, &(options.*flag.path), absl::StrCat(flag.help, " [$", flag.variable, "]"));
-  flags.Add(
-      "insecure", &options.insecure,
-      absl::StrCat("Do without a token and TLS, even beyond loopback. [$", env::kInsecure, "]"));
+  for (const SwitchFlag& flag : kSwitchFlags) {
+    flags.Add(flag.name, &(options.*flag.value),
+              absl::StrCat(flag.help, " [$", flag.variable, "]"));
+  }
 }
 
 absl::Status ReadAccessVariables(AccessOptions& options) {
   for (const FileFlag& flag : kFileFlags) {
     if ((options.*flag.path).empty()) ReadText(flag.variable, options.*flag.path);
   }
-  std::optional<bool> insecure;
-  GW_RETURN_IF_ERROR(ReadVariable(env::kInsecure, insecure));
-  options.insecure |= insecure.value_or(false);
+  for (const SwitchFlag& flag : kSwitchFlags) {
+    std::optional<bool> value;
+    GW_RETURN_IF_ERROR(ReadVariable(flag.variable, value));
+    options.*flag.value |= value.value_or(false);
+  }
   return absl::OkStatus();
 }
 
@@ -69,7 +94,9 @@ Environment AccessVariables(const AccessOptions& options) {
     if (std::error_code ignored; !path.empty())
       variables[flag.variable] = std::filesystem::absolute(path, ignored);
   }
-  if (options.insecure) variables.emplace(env::kInsecure, "1");
+  for (const SwitchFlag& flag : kSwitchFlags) {
+    if (options.*flag.value) variables.emplace(flag.variable, "1");
+  }
   return variables;
 }
 
@@ -84,6 +111,8 @@ absl::StatusOr<Access> Access::Load(const AccessOptions& options) {
       options.tls_ca.empty() != options.tls_key.empty()) {
     return Invalid("TLS needs all of --tls_ca, --tls_cert and --tls_key");
   }
+  if (options.plaintext && !options.tls_ca.empty())
+    return Invalid("give --plaintext or certificates for TLS, not both");
   Access access{options};
   for (const FileFlag& flag : kFileFlags) {
     if ((options.*flag.path).empty()) continue;
@@ -91,8 +120,13 @@ absl::StatusOr<Access> Access::Load(const AccessOptions& options) {
     GW_RETURN_IF_ERROR(Annotate(contents.status(), absl::StrCat("--", flag.name)));
     access.*flag.contents = *std::move(contents);
   }
-  if (!options.token_file.empty())
-    GW_RETURN_IF_ERROR(Annotate(CleanToken(access.token), "--token_file=" + options.token_file));
+  if (!options.token_file.empty()) {
+    const std::string flag = "--token_file=" + options.token_file;
+    GW_RETURN_IF_ERROR(Annotate(CleanToken(access.token), flag));
+    absl::StatusOr<std::string> job_key = KeyOfToken(access.token);
+    GW_RETURN_IF_ERROR(Annotate(job_key.status(), flag));
+    access.job_key = *std::move(job_key);
+  }
   if (!options.tls_ca.empty()) {
     GW_RETURN_IF_ERROR(CheckCredentials({"--tls_ca=" + options.tls_ca, access.authority},
                                         {"--tls_cert=" + options.tls_cert, access.certificate},
@@ -106,26 +140,48 @@ absl::StatusOr<Access> Access::Resolve(AccessOptions options) {
   return Load(options);
 }
 
+TlsIdentity Access::Identity() const {
+  GW_CHECK(has_tls() || has_token());
+  return has_tls() ? TlsIdentity{authority, certificate, key} : DeriveIdentity(job_key);
+}
+
 absl::Status Access::CheckListen(const Endpoint& endpoint) const {
-  if (!token.empty() || has_tls() || options.insecure || !ReachesBeyondLoopback(endpoint.host))
-    return absl::OkStatus();
+  const bool safe = has_token() ? token.size() >= kMinNetworkToken : has_tls() || options.insecure;
+  if (safe || !ReachesBeyondLoopback(endpoint.host)) return absl::OkStatus();
+  if (has_token()) return Invalid(ShortTokenError(options));
   return Invalid("anyone could connect to ", endpoint.host,
                  ", which is not loopback; give --token_file, or --tls_ca, --tls_cert and "
                  "--tls_key, or else --insecure (for a script: ",
                  env::kTokenFile, " and its kin)");
 }
 
-absl::Status Access::Admit(absl::string_view authorization) const {
-  const std::string own = Authorization();
-  if (authorization.size() == own.size() &&
-      CRYPTO_memcmp(authorization.data(), own.data(), own.size()) == 0) {
-    return absl::OkStatus();
+absl::Status Access::CheckPeer(const Endpoint& peer, const absl::StatusOr<PeerUser>& user) const {
+  const bool remote = user.ok() && *user == PeerUser::kRemote;
+  if (has_token() && token.size() < kMinNetworkToken && remote)
+    return absl::UnauthenticatedError(ShortTokenError(options));
+  if (has_token() || has_tls() || options.insecure) return absl::OkStatus();
+  if (!user.ok() || *user == PeerUser::kSame) return user.status();
+  return absl::UnauthenticatedError(absl::StrCat(
+      "the process at ", peer.ToString(), remote ? " is on another host" : " is another user's",
+      ", and a job with no token is for one user on one host; give all of its processes the same "
+      "--token_file, or else --insecure"));
+}
+
+absl::Status Access::CheckUnencrypted(const Endpoint& peer,
+                                      const absl::StatusOr<PeerUser>& user) const {
+  if (has_tls() || (has_token() && user.ok() && *user == PeerUser::kRemote)) {
+    return absl::UnauthenticatedError(
+        "it does not use TLS, as a stock client or another version of Gradwire has to here");
   }
-  // A caller with a token believes the job to be closed, and must learn that it is not.
-  return absl::UnauthenticatedError(
-      own.empty()             ? "the caller has a token, but this process has no --token_file"
-      : authorization.empty() ? "the job's token is needed; give --token_file"
-                              : "the token is not this job's");
+  return CheckPeer(peer, user);
+}
+
+absl::Status Access::Admit(absl::string_view authorization, bool certified) const {
+  if (SameSecret(authorization, has_token() ? "Bearer " + token : "") || (certified && !has_tls()))
+    return absl::OkStatus();
+  return absl::UnauthenticatedError(!has_token()            ? kNoTokenHere
+                                    : authorization.empty() ? kTokenNeeded
+                                                            : kWrongToken);
 }
 
 }  // namespace gradwire

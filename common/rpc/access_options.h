@@ -11,6 +11,7 @@ struct AccessOptions {
   std::string tls_cert;
   std::string tls_key;
   bool insecure = false;
+  bool plaintext = false;
 };
 
 }  // namespace gradwire

@@ -1,7 +1,10 @@
-// Checks of X.509 certificates. gRPC makes the first too, but does not say what is wrong.
+// Reads X.509 certificates and checks them. gRPC checks them too, but does not say what is wrong.
 
 #pragma once
 
+#include <openssl/types.h>
+
+#include <memory>
 #include <string>
 
 #include "common/base/status.h"
@@ -10,6 +13,17 @@ namespace gradwire {
 
 // A certificate for this name serves any host of its job.
 inline constexpr char kAnyHostName[] = "gradwire";
+
+// Owns one of OpenSSL's objects.
+template <typename T>
+using Owned = std::unique_ptr<T, void (*)(T*)>;
+
+// What a process needs for mutual TLS, as PEM.
+struct TlsIdentity {
+  std::string authority;
+  std::string certificate;
+  std::string key;
+};
 
 struct Pem {
   // For errors.
@@ -22,5 +36,12 @@ absl::Status CheckCredentials(const Pem& authority, const Pem& certificate, cons
 
 // That the certificate is for `host`, which is a name or an address, or for kAnyHostName.
 absl::Status CheckCertificateName(absl::string_view certificate, const std::string& host);
+
+// Makes an OpenSSL server show the identity, and refuse clients that have no certificate from its
+// authority. Returns whether that worked.
+bool DemandMutualTls(const TlsIdentity& identity, SSL_CTX* server);
+
+// The SHA-256 of a chain's first certificate, or empty if there is none.
+std::string CertificateDigest(absl::string_view chain);
 
 }  // namespace gradwire

@@ -8,15 +8,18 @@ namespace {
 namespace tls = grpc::experimental;
 
 // gRPC has checked the signatures by then.
-class NameVerifier : public tls::ExternalCertificateVerifier {
+class ServerVerifier : public tls::ExternalCertificateVerifier {
  public:
-  explicit NameVerifier(std::string host) : host_(std::move(host)) {}
+  ServerVerifier(std::string host, std::string digest)
+      : host_(std::move(host)), digest_(std::move(digest)) {}
 
   bool Verify(tls::TlsCustomVerificationCheckRequest* request, std::function<void(grpc::Status)>,
               grpc::Status* verdict) override {
-    const grpc::string_ref certificate = request->peer_cert();
-    const absl::Status status =
-        CheckCertificateName({certificate.data(), certificate.size()}, host_);
+    const absl::string_view certificate(request->peer_cert().data(), request->peer_cert().size());
+    absl::Status status = CheckCertificateName(certificate, host_);
+    // Another job with the same authority must not get the ticket by passing the handshake on.
+    if (!digest_.empty() && CertificateDigest(certificate) != digest_)
+      status.Update(Refused("its certificate is not the one that its greeting named"));
     if (!status.ok()) *verdict = {grpc::UNAUTHENTICATED, std::string(status.message())};
     return true;
   }
@@ -25,29 +28,30 @@ class NameVerifier : public tls::ExternalCertificateVerifier {
 
  private:
   const std::string host_;
+  const std::string digest_;
 };
 
 }  // namespace
 
-std::shared_ptr<grpc::ServerCredentials> ServerCredentialsOf(const Access& access) {
-  if (!access.has_tls()) return grpc::InsecureServerCredentials();
+std::shared_ptr<grpc::ServerCredentials> ServerCredentialsOf(const TlsIdentity& identity) {
   grpc::SslServerCredentialsOptions options(
       GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  options.pem_root_certs = access.authority;
-  options.pem_key_cert_pairs.push_back({access.key, access.certificate});
+  options.pem_root_certs = identity.authority;
+  options.pem_key_cert_pairs.push_back({identity.key, identity.certificate});
   return grpc::SslServerCredentials(options);
 }
 
-std::shared_ptr<grpc::ChannelCredentials> ClientCredentialsOf(const Access& access,
-                                                              const std::string& address) {
-  if (!access.has_tls()) return grpc::InsecureChannelCredentials();
+std::shared_ptr<grpc::ChannelCredentials> ClientCredentialsOf(const TlsIdentity& identity,
+                                                              const std::string& host,
+                                                              const std::string& digest) {
   tls::TlsChannelCredentialsOptions options;
   options.set_certificate_provider(std::make_shared<tls::StaticDataCertificateProvider>(
-      access.authority, std::vector<tls::IdentityKeyCertPair>{{access.key, access.certificate}}));
+      identity.authority,
+      std::vector<tls::IdentityKeyCertPair>{{identity.key, identity.certificate}}));
   options.watch_root_certs();
   options.watch_identity_key_cert_pairs();
-  options.set_certificate_verifier(tls::ExternalCertificateVerifier::Create<NameVerifier>(
-      ParseEndpoint(address).value_or(Endpoint()).host));
+  options.set_certificate_verifier(
+      tls::ExternalCertificateVerifier::Create<ServerVerifier>(host, digest));
   options.set_check_call_host(false);
   return tls::TlsCredentials(options);
 }

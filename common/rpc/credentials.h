@@ -1,4 +1,4 @@
-// An Access as gRPC takes it. Internal to the Transport.
+// An Access as gRPC's TLS takes it. Internal to the Transport.
 
 #pragma once
 
@@ -9,8 +9,11 @@
 
 namespace gradwire {
 
-std::shared_ptr<grpc::ServerCredentials> ServerCredentialsOf(const Access& access);
-std::shared_ptr<grpc::ChannelCredentials> ClientCredentialsOf(const Access& access,
-                                                              const std::string& address);
+std::shared_ptr<grpc::ServerCredentials> ServerCredentialsOf(const TlsIdentity& identity);
+
+// The server's certificate must be for `host`, and must have the `digest` unless that is empty.
+std::shared_ptr<grpc::ChannelCredentials> ClientCredentialsOf(const TlsIdentity& identity,
+                                                              const std::string& host,
+                                                              const std::string& digest);
 
 }  // namespace gradwire

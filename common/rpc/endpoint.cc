@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <memory>
 #include <set>
 #include <thread>
 
@@ -16,20 +15,17 @@
 #include "common/base/clock.h"
 #include "common/base/report.h"
 #include "common/plan/limits.h"
+#include "common/rpc/resources.h"
+#include "common/rpc/sockets.h"
 
 namespace gradwire {
 namespace {
 
-using Addresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
-
-absl::StatusOr<Addresses> Resolve(const Endpoint& endpoint, const std::string& context) {
-  const addrinfo hints{.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (const int error =
-          getaddrinfo(endpoint.host.c_str(), absl::StrCat(endpoint.port).c_str(), &hints, &found)) {
-    return Invalid(context, ": ", gai_strerror(error));
-  }
-  return Addresses(found, freeaddrinfo);
+absl::StatusOr<std::vector<SocketAddress>> Resolve(const Endpoint& endpoint,
+                                                   const std::string& context) {
+  absl::StatusOr<std::vector<SocketAddress>> addresses = gradwire::Resolve(endpoint);
+  GW_RETURN_IF_ERROR(Annotate(addresses.status(), context));
+  return addresses;
 }
 
 Endpoint InNumbers(const sockaddr* address, socklen_t size) {
@@ -54,11 +50,11 @@ Endpoint EndOf(int socket, Call call) {
 }
 
 // On failure the result is not valid, and errno says why.
-PortReservation Bind(const addrinfo& address) {
-  Descriptor fd(socket(address.ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+PortReservation Bind(const SocketAddress& address) {
+  Descriptor fd = NewTcpSocket(address);
   const int on = 1;
   if (!fd.valid() || setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) ||
-      bind(fd.get(), address.ai_addr, address.ai_addrlen)) {
+      bind(fd.get(), address.get(), address.size)) {
     return {};
   }
   const int port = LocalEnd(fd.get()).port;
@@ -94,10 +90,9 @@ bool AllLoopback(const std::vector<std::string>& endpoints) {
 }
 
 bool ReachesBeyondLoopback(const std::string& host) {
-  const absl::StatusOr<Addresses> addresses = Resolve({host, 1}, "");
-  for (const addrinfo* address = addresses.ok() ? addresses->get() : nullptr; address != nullptr;
-       address = address->ai_next) {
-    if (!AllLoopback({InNumbers(address->ai_addr, address->ai_addrlen).ToString()})) return true;
+  for (const SocketAddress& address :
+       Resolve({host, 1}, "").value_or(std::vector<SocketAddress>())) {
+    if (!AllLoopback({InNumbers(address.get(), address.size).ToString()})) return true;
   }
   return false;
 }
@@ -121,14 +116,14 @@ Endpoint RemoteEnd(int socket) { return EndOf(socket, getpeername); }
 
 absl::StatusOr<std::string> LocalHostToward(const std::string& host) {
   const std::string context = "cannot find a route to " + host;
-  GW_ASSIGN_OR_RETURN(const Addresses addresses, Resolve({host, 1}, context));
-  for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
+  GW_ASSIGN_OR_RETURN(const auto addresses, Resolve({host, 1}, context));
+  for (const SocketAddress& address : addresses) {
     // Connecting a datagram socket only chooses its route.
-    const Descriptor probe(socket(address->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-    if (probe.valid() && connect(probe.get(), address->ai_addr, address->ai_addrlen) == 0)
+    const Descriptor probe(socket(address.storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    if (probe.valid() && connect(probe.get(), address.get(), address.size) == 0)
       return LocalEnd(probe.get()).host;
   }
-  return SystemError(context);
+  return Refused(context, ": ", DescribeError(errno));
 }
 
 absl::Status CheckEndpointsFlag(const std::vector<std::string>& endpoints) {
@@ -151,16 +146,16 @@ absl::Status CheckTimeoutFlag(absl::Duration timeout) {
 
 absl::StatusOr<PortReservation> ReservePort(const Endpoint& endpoint) {
   const std::string context = "cannot listen on " + endpoint.ToString();
-  GW_ASSIGN_OR_RETURN(const Addresses addresses, Resolve(endpoint, context));
+  GW_ASSIGN_OR_RETURN(const auto addresses, Resolve(endpoint, context));
   PortReservation reservation;
-  for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
-    if (PortReservation bound = Bind(*address); bound.socket.valid()) {
+  for (const SocketAddress& address : addresses) {
+    if (PortReservation bound = Bind(address); bound.socket.valid()) {
       reservation = std::move(bound);
     } else if (errno == EADDRINUSE) {
       return SystemError(context);
     }
   }
-  if (!reservation.socket.valid()) return SystemError(context);
+  if (!reservation.socket.valid()) return Refused(context, ": ", DescribeError(errno));
   return reservation;
 }
 

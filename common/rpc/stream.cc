@@ -1,6 +1,7 @@
 #include "common/rpc/stream.h"
 
 #include <grpcpp/create_channel.h>
+#include <grpcpp/create_channel_posix.h>
 
 #include <atomic>
 
@@ -11,6 +12,8 @@
 #include "common/rpc/credentials.h"
 #include "common/rpc/endpoint.h"
 #include "common/rpc/health.h"
+#include "common/rpc/resources.h"
+#include "common/rpc/sockets.h"
 
 namespace gradwire {
 namespace {
@@ -71,6 +74,29 @@ Payload Adopt(grpc::ByteBuffer& buffer) {
   return message;
 }
 
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Access& access,
+                                           Dialed& dialed) {
+  const std::string server = dialed.server.ToString();
+  grpc::ChannelArguments arguments;
+  for (const auto& [name, value] : SharedChannelArguments(server)) arguments.SetInt(name, value);
+  arguments.SetInt(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET, 1 << GRPC_COMPRESS_NONE);
+  if (!dialed.terms.encrypted)
+    return grpc::CreateCustomInsecureChannelFromFd(server, GiveAway(std::move(dialed.socket)), arguments);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  // A shared connection would bring along the back-off of earlier attempts.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // gRPC gets an address in numbers, since its own resolver knows only DNS and /etc/hosts.
+  const std::string target =
+      absl::StrCat(absl::StrContains(dialed.server.host, ':') ? "ipv6:" : "ipv4:",
+                   absl::StrReplaceAll(server, {{"%", "%25"}}));
+  return grpc::CreateCustomChannel(
+      target,
+      ClientCredentialsOf(access.Identity(), ParseEndpoint(address)->host,
+                          dialed.terms.certificate),
+      arguments);
+}
+
 }  // namespace
 
 std::vector<std::pair<const char*, int>> SharedChannelArguments(const std::string& address) {
@@ -110,22 +136,35 @@ void Stream::Accept(grpc::AsyncGenericService& service, grpc::ServerCompletionQu
 
 void Stream::Connect(const std::string& address, grpc::CompletionQueue& queue) {
   owned_ = true;
-  grpc::ChannelArguments arguments;
-  for (const auto& [name, value] : SharedChannelArguments(address)) arguments.SetInt(name, value);
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
-  arguments.SetInt(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET, 1 << GRPC_COMPRESS_NONE);
-  // A shared connection would bring along the back-off of earlier attempts.
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  grpc::GenericStub stub(grpc::CreateCustomChannel(
-      "dns:///" + address, ClientCredentialsOf(context_.access, address), arguments));
+  dialing_ = std::make_unique<Dialing>();
+  Dialing& dialing = *dialing_;
+  dialing.address = address;
+  dialing.queue = &queue;
+  const auto finish = [&dialing, tag = Expect(on_dialed_)](absl::StatusOr<Dialed> result) {
+    dialing.result = std::move(result);
+    dialing.alarm.Set(dialing.queue, gpr_time_0(GPR_CLOCK_MONOTONIC), tag);
+  };
+  absl::StatusOr<std::thread> thread = StartThread([this, &dialing, finish] {
+    finish(Dial(dialing.address, context_.access, dialing.cancelled));
+  });
+  if (!thread.ok()) return finish(absl::UnavailableError(thread.status().message()));
+  dialing.thread = *std::move(thread);
+}
+
+void Stream::OnDialed(bool) {
+  const std::unique_ptr<Dialing> dialing = std::move(dialing_);
+  if (dialing->thread.joinable()) dialing->thread.join();
+  if (dialing->cancelled) return;
+  if (!dialing->result.ok()) return Break(dialing->result.status());
+  Dialed& dialed = *dialing->result;
+  link_ = {dialed.server.ToString(), id_};
+  grpc::GenericStub stub(OpenChannel(dialing->address, context_.access, dialed));
   client_context_ = std::make_unique<grpc::ClientContext>();
-  if (!context_.access.token.empty())
-    client_context_->AddMetadata(kAuthorizationKey, context_.access.Authorization());
+  if (!dialed.terms.ticket.empty())
+    client_context_->AddMetadata(kAuthorizationKey, dialed.terms.ticket);
   if (context_.route == Route::kAuto) offer_ = MemoryOffer::Make();
   if (offer_) client_context_->AddMetadata(kMemoryOfferKey, offer_->text());
-  client_ = stub.PrepareCall(client_context_.get(), context_.method, &queue);
+  client_ = stub.PrepareCall(client_context_.get(), context_.method, dialing->queue);
   client_->StartCall(Expect(on_started_));
 }
 
@@ -140,19 +179,16 @@ void Stream::OnStarted(bool ok) {
     Expect(on_call_ended_);
     on_call_();
     if (const absl::Status status = Admit(); !status.ok()) return Close(status);
-  } else {
-    link_ = {AddressIn(client_context_->peer()), id_};
   }
   Read();
   Pump();
 }
 
 absl::Status Stream::Admit() {
-  if (absl::Status status = context_.access.Admit(Header(kAuthorizationKey)); !status.ok()) {
-    ++context_.refused_calls;
-    return status;
-  }
-  link_ = {AddressIn(server_context_->peer())};
+  const std::string peer = AddressIn(server_context_->peer());
+  GW_RETURN_IF_ERROR(context_.gate.Admit(peer, Header(kAuthorizationKey),
+                                         server_context_->auth_context()->IsPeerAuthenticated()));
+  link_ = {peer};
   const std::string& method = server_context_->method();
   if (method == kHealthCheckMethod || method == kHealthWatchMethod ||
       context_.answers.contains(method))
@@ -288,14 +324,11 @@ void Stream::OnFinished(bool) {
   writes_ended_ = true;
   if (!client_) return;
   absl::Status status = FromGrpc(client_status_);
-  // Neither side can tell the other why it ends a handshake.
-  if (absl::IsUnavailable(status) && absl::StartsWith(status.message(), "failed to connect") &&
-      (absl::StrContains(status.message(), "andshake") ||
-       absl::StrContains(status.message(), "Socket closed") ||
-       absl::StrContains(status.message(), "reset by peer"))) {
-    status = absl::UnavailableError(absl::StrCat(
-        status.message(), context_.access.has_tls() ? "; does it use TLS, with the same authority?"
-                                                    : "; does it need TLS?"));
+  // The server has answered the greeting, and neither side can say why it ends a TLS handshake.
+  if (context_.access.has_tls() && absl::IsUnavailable(status) &&
+      absl::StartsWith(status.message(), "failed to connect")) {
+    status = absl::UnavailableError(
+        absl::StrCat(status.message(), "; does it use TLS, with the same authority?"));
   }
   Break(status);
 }
@@ -323,6 +356,7 @@ void Stream::Close(const absl::Status& status) {
 void Stream::Cancel() {
   if (!closing_) closing_ = absl::CancelledError();
   writes_ended_ = true;
+  if (dialing_) dialing_->cancelled = true;
   if (client_) client_context_->TryCancel();
   if (server_ && started_) server_context_->TryCancel();
 }

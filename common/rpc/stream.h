@@ -2,13 +2,18 @@
 
 #pragma once
 
+#include <grpcpp/alarm.h>
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/generic/generic_stub.h>
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <map>
+#include <thread>
 
+#include "common/rpc/dialer.h"
+#include "common/rpc/gate.h"
 #include "common/rpc/intake.h"
 #include "common/rpc/shared_memory.h"
 #include "common/rpc/transport.h"
@@ -20,13 +25,16 @@ std::vector<std::pair<const char*, int>> SharedChannelArguments(const std::strin
 
 // What the streams of one Transport have in common.
 struct StreamContext {
+  StreamContext(std::string method, Route route, Access access)
+      : method(std::move(method)), route(route), access(std::move(access)) {}
+
   const std::string method;
   const Route route;
   const Access access;
   // By method.
   std::map<std::string, std::function<std::string()>> answers;
   std::deque<Transport::Event> events;
-  uint64_t refused_calls = 0;
+  Gate gate{access};
 };
 
 // What a completion queue's tags point to.
@@ -68,8 +76,19 @@ class Stream {
   double closing_seconds() const;
 
  private:
+  // A client's connection while it is being opened, on a thread that sets the alarm when it is done.
+  struct Dialing {
+    std::string address;
+    grpc::CompletionQueue* queue = nullptr;
+    std::atomic<bool> cancelled = false;
+    absl::StatusOr<Dialed> result;
+    grpc::Alarm alarm;
+    std::thread thread;
+  };
+
   Completion* Expect(Completion& completion);
   Completion Bind(void (Stream::*handler)(bool));
+  void OnDialed(bool ok);
   void OnStarted(bool ok);
   void OnRead(bool ok);
   void OnWritten(bool ok);
@@ -92,10 +111,12 @@ class Stream {
   std::unique_ptr<grpc::GenericServerContext> server_context_;
   std::unique_ptr<grpc::GenericServerAsyncReaderWriter> server_;
   std::function<void()> on_call_;
+  std::unique_ptr<Dialing> dialing_;
   std::unique_ptr<grpc::ClientContext> client_context_;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> client_;
   grpc::Status client_status_;
 
+  Completion on_dialed_ = Bind(&Stream::OnDialed);
   Completion on_started_ = Bind(&Stream::OnStarted);
   Completion on_read_ = Bind(&Stream::OnRead);
   Completion on_written_ = Bind(&Stream::OnWritten);

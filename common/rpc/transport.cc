@@ -17,6 +17,8 @@
 #include "common/base/mutex.h"
 #include "common/rpc/credentials.h"
 #include "common/rpc/intake.h"
+#include "common/rpc/listener.h"
+#include "common/rpc/sockets.h"
 #include "common/rpc/stream.h"
 
 namespace gradwire {
@@ -42,13 +44,15 @@ void ConfigureGrpc() {
 
 class Transport::Impl {
  public:
-  explicit Impl(StreamContext shared) : context(std::move(shared)) {
+  Impl(std::string method, Route route, Access access)
+      : context(std::move(method), route, std::move(access)) {
     ConfigureGrpc();
     queue_ = builder_.AddCompletionQueue();
   }
 
   ~Impl() {
     stopping_ = true;
+    listener_.reset();
     if (server_) StopServer();
     for (auto& [id, stream] : streams_) stream->Cancel();
     while (!streams_.empty()) Poll(0.01);
@@ -71,12 +75,10 @@ class Transport::Impl {
     GW_CHECK(server_ == nullptr);
     GW_ASSIGN_OR_RETURN(Endpoint endpoint, ParseEndpoint(address));
     GW_RETURN_IF_ERROR(context.access.CheckListen(endpoint));
-    // gRPC does not say why it could not bind.
-    GW_ASSIGN_OR_RETURN(const PortReservation reservation, ReservePort(endpoint));
-    endpoint.port = reservation.port;
+    GW_ASSIGN_OR_RETURN(std::vector<Descriptor> sockets, ListenOn(endpoint));
+    endpoint.port = LocalEnd(sockets[0].get()).port;
     intake_.SetServerPort(endpoint.port);
 
-    builder_.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     // A stranger's connection is not kept for long.
     builder_.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 20'000);
     builder_.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, 60'000);
@@ -84,11 +86,19 @@ class Transport::Impl {
       builder_.AddChannelArgument(name, value);
     builder_.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
     builder_.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
-    builder_.AddListeningPort(endpoint.ToString(), ServerCredentialsOf(context.access));
+    plain_acceptor_ = AddAcceptor(grpc::InsecureServerCredentials());
+    if (context.access.has_token() || context.access.has_tls())
+      tls_acceptor_ = AddAcceptor(ServerCredentialsOf(context.access.Identity()));
     builder_.RegisterAsyncGenericService(&service_);
     server_ = builder_.BuildAndStart();
-    if (!server_) return Refused("cannot listen on ", address, ": another process took the port");
+    if (!server_) return Refused("cannot listen on ", address, ": gRPC's server did not start");
     Accept();
+    listener_.emplace(std::move(sockets), context.access, context.gate,
+                      [this](Descriptor socket, bool tls) {
+                        Acceptor::NewConnectionParameters connection{.fd = GiveAway(std::move(socket))};
+                        (tls ? tls_acceptor_ : plain_acceptor_)->HandleNewConnection(&connection);
+                      });
+    GW_RETURN_IF_ERROR(listener_->Start());
     return endpoint.ToString();
   }
 
@@ -136,6 +146,16 @@ class Transport::Impl {
   bool wake_after_writes = false;
 
  private:
+  using Acceptor = grpc::experimental::ExternalConnectionAcceptor;
+
+  // gRPC's own listener has one kind of credentials for all callers, and stops for good when the
+  // descriptors run out. So the Listener accepts, and gives gRPC the sockets through these.
+  std::unique_ptr<Acceptor> AddAcceptor(std::shared_ptr<grpc::ServerCredentials> credentials) {
+    return builder_.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+        std::move(credentials));
+  }
+
   Stream& Add() {
     ++last_id_;
     return *(streams_[last_id_] = std::make_unique<Stream>(last_id_, context));
@@ -218,6 +238,8 @@ class Transport::Impl {
   grpc::ServerBuilder builder_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<Acceptor> plain_acceptor_, tls_acceptor_;
+  std::optional<Listener> listener_;
 
   std::map<StreamId, std::unique_ptr<Stream>> streams_;
   StreamId last_id_ = 0;
@@ -238,7 +260,7 @@ class Transport::Impl {
 };
 
 Transport::Transport(std::string method, Route route, Access access)
-    : impl_(std::make_unique<Impl>(StreamContext{std::move(method), route, std::move(access)})) {}
+    : impl_(std::make_unique<Impl>(std::move(method), route, std::move(access))) {}
 Transport::~Transport() = default;
 
 absl::StatusOr<std::string> Transport::Listen(const std::string& address) {
@@ -249,7 +271,7 @@ void Transport::Answer(const std::string& method, std::function<std::string()> a
   impl_->context.answers[method] = std::move(answer);
 }
 
-uint64_t Transport::refused_calls() const { return impl_->context.refused_calls; }
+uint64_t Transport::refused_calls() const { return impl_->context.gate.refusals(); }
 
 StreamId Transport::Connect(const std::string& address) { return impl_->Connect(address); }
 

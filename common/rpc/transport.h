@@ -38,7 +38,7 @@ class Transport {
   absl::StatusOr<std::string> Listen(const std::string& address);
   // Also serves a unary method, whose request says nothing. `answer` runs within `Next`.
   void Answer(const std::string& method, std::function<std::string()> answer);
-  // How many have lacked the right token.
+  // Counts the callers that `access` has not admitted.
   uint64_t refused_calls() const;
 
   // One attempt. Frames can be sent at once; a failure arrives as kClosed.

@@ -2,45 +2,18 @@
 
 import datetime
 import functools
-import hmac
 import importlib
 import os
 import sys
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from gradwire import _native
-from gradwire._errors import CollectiveError
 from gradwire._group import Group, World
+from gradwire._store import exchange_through_store
 
 _default: World | None = None
 _inits = 0
-
-
-def _signature(rank: int, address: str) -> str:
-    path = os.environ.get("GRADWIRE_TOKEN_FILE")
-    token = Path(path).read_bytes().strip() if path else b""
-    return hmac.new(token, f"{rank} {address}".encode(), "sha256").hexdigest()
-
-
-def exchange_through_store(store: Any, rank: int, size: int, address: str) -> list[str]:
-    """Trades addresses through a `torch.distributed.Store`.
-
-    They are signed: anyone can write there, and a rank would take the token to a false address.
-    """
-    store.set(f"gradwire/{rank}", f"{_signature(rank, address)} {address}")
-    addresses = []
-    for other in range(size):
-        try:
-            entry = store.get(f"gradwire/{other}").decode("ascii", "backslashreplace")
-        except RuntimeError as error:
-            raise CollectiveError(f"rank {other} did not join: {error}") from None
-        signature, _, theirs = entry.partition(" ")
-        if not hmac.compare_digest(signature, _signature(other, theirs)):
-            raise CollectiveError(f"rank {other}'s address in the store lacks this job's token")
-        addresses.append(theirs)
-    return addresses
 
 
 def _store_on_master_port(options: _native.Options, timeout: float) -> Any:
@@ -72,11 +45,12 @@ def _select_device(device: Any) -> str | None:
     name = f"cuda:{device}" if isinstance(device, int) else str(device)
     if name == "cpu":
         return name
-    if name == "cuda":
-        name = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
-    if not (name.startswith("cuda:") and name[5:].isdigit()):
+    if name != "cuda" and not (name.startswith("cuda:") and name[5:].isdigit()):
         raise ValueError(f"device must be 'cpu', 'cuda', 'cuda:N' or a number, not {device!r}")
     cuda = importlib.import_module("torch").cuda
+    if name == "cuda":
+        # A scheduler may show each task only its own GPU.
+        name = f"cuda:{int(os.environ.get('LOCAL_RANK', '0')) % max(1, cuda.device_count())}"
     if int(name[5:]) >= cuda.device_count():
         raise RuntimeError(
             f"device {name} was asked for, but this machine has {cuda.device_count()} GPUs"

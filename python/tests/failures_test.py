@@ -258,17 +258,78 @@ def test_ranks_do_not_listen_beyond_loopback_unasked(scripts):
         rank.expect(1, "not loopback", "GRADWIRE_TOKEN_FILE")
 
 
-def test_an_address_that_a_stranger_put_into_pytorchs_store_is_not_called(scripts, tmp_path):
-    (tmp_path / "job").write_text("secret")
+def test_an_address_that_a_stranger_put_into_pytorchs_store_gets_no_token(scripts, tmp_path):
+    write_token(tmp_path / "job")
     source = """
-        from gradwire._world import exchange_through_store
+        import socket, threading
+        from gradwire import _group, _native, _store
 
         class Store(dict):
             def set(self, key, text):
                 self[key] = text.encode()
 
-        exchange_through_store(store := Store(), 1, 0, "127.0.0.1:1")
-        os.environ["GRADWIRE_TOKEN_FILE"] = "job"
-        exchange_through_store(store, 0, 2, "127.0.0.1:2")
+        def echo():
+            with stranger.accept()[0] as caller, open("heard", "wb", 0) as heard:
+                while data := caller.recv(1 << 16):
+                    heard.write(data)
+                    caller.sendall(data)
+
+        stranger = socket.create_server(("127.0.0.1", 0))
+        threading.Thread(target=echo, daemon=True).start()
+        store = Store({"gradwire/0": b"127.0.0.1:%d" % stranger.getsockname()[1]})
+        options = _native.Options.from_environment()
+        options.rank, options.world_size, options.master_addr = 1, 2, "127.0.0.1"
+        _group.World(options, 60, lambda own: _store.exchange_through_store(store, 1, 2, own))
     """
-    scripts.run(source).expect(1, "rank 1's address in the store lacks this job's token")
+    scripts.env["GRADWIRE_TOKEN_FILE"] = "job"
+    scripts.run(source).expect(1, "cannot reach rank 0", "the token is not this job's")
+    assert (tmp_path / "job").read_bytes().strip() not in (tmp_path / "heard").read_bytes()
+
+
+def test_a_rank_says_whom_it_waits_for_at_the_rendezvous_in_a_store_and_in_a_call(scripts):
+    in_store = """
+        from gradwire._store import exchange_through_store
+
+        class Store(dict):
+            set = dict.__setitem__
+
+            def get(self, key):
+                return self[key].encode() if key in self else time.sleep(3600)
+
+        exchange_through_store(Store(), 0, 2, "127.0.0.1:1")
+    """
+    source = f"""
+        if "RANK" not in os.environ:
+            exec({textwrap.dedent(in_store)!r})
+        if os.environ["RANK"] == os.environ["ABSENT"]:
+            sys.exit()
+        dist.init()
+        time.sleep(3600 if dist.get_rank() == 1 else 0)
+        dist.all_reduce(np.ones(2))
+    """
+    master, member, _ = scripts.ranks(3, source, ABSENT="2")
+    command = [*scripts.python, scripts.path]
+    host, port = scripts.cluster.closed_port().split(":")
+    env = {**scripts.env, "WORLD_SIZE": "2", "MASTER_ADDR": host, "MASTER_PORT": port, "ABSENT": ""}
+    caller, _ = (scripts.cluster.start(*command, env={**env, "RANK": rank}) for rank in "01")
+    for process, note in [
+        (master, r"rank 0 has been waiting for \d+ s, since ranks? (1, )?2 did not join"),
+        (member, r"rank 1 has been waiting for \d+ s, since rank (2 did not join|0 did not answer)"),
+        (scripts.cluster.start(*command, env=scripts.env), r"rank 0 .* since rank 1 did not join"),
+        (caller, r"rank 0 has been waiting for rank 1 for \d+ s, in all_reduce\(sum\)"),
+    ]:
+        wait_until(lambda process=process, note=note: re.search(note, process.err), note)
+
+
+def test_a_rank_takes_the_one_gpu_that_its_scheduler_shows_it(scripts):
+    source = """
+        import types
+
+        for count in (1, 2, 4, 0):
+            cuda = types.SimpleNamespace(device_count=lambda: count, set_device=print)
+            sys.modules["torch"] = types.SimpleNamespace(cuda=cuda)
+            dist.init(device="cuda")
+            dist.shutdown()
+    """
+    scripts.env["LOCAL_RANK"] = "3"
+    assert scripts.run(source).expect(1, "has 0 GPUs").out.split() == ["cuda:0", "cuda:1", "cuda:3"]

@@ -9,11 +9,19 @@ namespace {
 
 using Handling = httplib::Server::HandlerResponse;
 
-std::unique_ptr<httplib::Server> NewServer(const Access& access) {
-  if (!access.has_tls()) return std::make_unique<httplib::Server>();
-  const AccessOptions& files = access.options;
-  return std::make_unique<httplib::SSLServer>(files.tls_cert.c_str(), files.tls_key.c_str(),
-                                              files.tls_ca.c_str());
+absl::Status Admit(const Access& access, const httplib::Request& request, bool tls) {
+  if (!tls) {
+    const Endpoint peer{request.remote_addr, request.remote_port};
+    GW_RETURN_IF_ERROR(access.CheckUnencrypted(
+        peer, FindPeerUser({request.local_addr, request.local_port}, peer)));
+  }
+  return access.Admit(request.get_header_value("Authorization"), tls);
+}
+
+std::unique_ptr<httplib::Server> NewServer(const Access& access, bool tls) {
+  if (!tls) return std::make_unique<httplib::Server>();
+  return std::make_unique<httplib::SSLServer>(
+      [&](SSL_CTX& context) { return DemandMutualTls(access.Identity(), &context); });
 }
 
 }  // namespace
@@ -24,7 +32,8 @@ absl::Status ServeMetrics(Endpoint endpoint, const Access& access,
   // The library does not say why it could not bind.
   GW_ASSIGN_OR_RETURN(const PortReservation reservation, ReservePort(endpoint));
   endpoint.port = reservation.port;
-  const std::unique_ptr<httplib::Server> server = NewServer(access);
+  const bool tls = access.has_tls() || (access.has_token() && ReachesBeyondLoopback(endpoint.host));
+  const std::unique_ptr<httplib::Server> server = NewServer(access, tls);
   // In place of SO_REUSEPORT, which would let another process share the port.
   server->set_socket_options([](int socket) {
     const int on = 1;
@@ -35,8 +44,7 @@ absl::Status ServeMetrics(Endpoint endpoint, const Access& access,
   // Before any body is read.
   server->set_pre_routing_handler(
       [&](const httplib::Request& request, httplib::Response& response) {
-        if (const absl::Status status = access.Admit(request.get_header_value("Authorization"));
-            !status.ok()) {
+        if (const absl::Status status = Admit(access, request, tls); !status.ok()) {
           response.status = 401;
           response.set_content(absl::StrCat(status.message(), "\n"), "text/plain");
         } else if (request.method != "GET" || request.path != "/metrics") {
@@ -47,7 +55,7 @@ absl::Status ServeMetrics(Endpoint endpoint, const Access& access,
         return Handling::Handled;
       });
   if (server->is_valid() && server->bind_to_port(endpoint.host, endpoint.port)) {
-    Print(absl::StrCat("serving ", access.has_tls() ? "https://" : "http://", endpoint.ToString(),
+    Print(absl::StrCat("serving ", tls ? "https://" : "http://", endpoint.ToString(),
                        "/metrics"));
     server->listen_after_bind();
   }

@@ -49,7 +49,10 @@ void MergeTrainers(JobStatus& job) {
 JobStatus Survey(const std::vector<std::string>& endpoints, const Access& access,
                  absl::Duration timeout) {
   JobStatus job;
-  Transport transport(kStatusMethod, Route::kTcp, access);
+  // A question gives nothing away, so an --insecure job on other hosts can be asked without the flag.
+  Access asker = access;
+  asker.options.insecure |= !AllLoopback(endpoints);
+  Transport transport(kStatusMethod, Route::kTcp, std::move(asker));
   std::map<StreamId, size_t> open;
   for (const std::string& endpoint : endpoints) {
     const StreamId stream = transport.Connect(endpoint);
@@ -75,6 +78,19 @@ JobStatus Survey(const std::vector<std::string>& endpoints, const Access& access
   }
   MergeTrainers(job);
   return job;
+}
+
+std::vector<absl::Status> ProbeLiveness(const std::vector<std::string>& endpoints,
+                                        const Access& access, absl::Duration timeout) {
+  std::vector<absl::Status> verdicts;
+  for (const JobStatus::Pserver& pserver : Survey(endpoints, access, timeout).pservers) {
+    absl::Status status = pserver.error;
+    // TLS just hangs up on a certificate that it does not trust. A caller with none is told so.
+    if (absl::IsUnavailable(status) && access.has_tls())
+      status = Survey({pserver.endpoint}, {}, timeout).pservers[0].error;
+    verdicts.push_back(absl::IsUnauthenticated(status) ? absl::OkStatus() : status);
+  }
+  return verdicts;
 }
 
 }  // namespace gradwire

@@ -36,4 +36,8 @@ inline bool IsSilent(const v1::TrainerStatus& trainer) {
 JobStatus Survey(const std::vector<std::string>& endpoints, const Access& access,
                  absl::Duration timeout);
 
+// Returns OK for each pserver that answers, even with a refusal, and an error for each other one.
+std::vector<absl::Status> ProbeLiveness(const std::vector<std::string>& endpoints,
+                                        const Access& access, absl::Duration timeout);
+
 }  // namespace gradwire

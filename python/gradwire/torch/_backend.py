@@ -13,7 +13,7 @@ from torch import Tensor
 from gradwire import _native
 from gradwire._arrays import Staged, from_result, split_rows
 from gradwire._group import Handle, World
-from gradwire._world import exchange_through_store
+from gradwire._store import exchange_through_store
 from gradwire.torch._work import Completer, Work
 
 NAME = "gradwire"

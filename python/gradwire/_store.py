@@ -1,0 +1,49 @@
+"""How ranks find each other through a `torch.distributed.Store`."""
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gradwire._errors import CollectiveError
+
+
+@contextlib.contextmanager
+def _reminders(rank: int, awaited: Callable[[], int]) -> Iterator[None]:
+    """Says whom the rank waits for, at the times of common/collective/reminder.h."""
+    over = threading.Event()
+
+    def remind() -> None:
+        start, pause = time.monotonic(), 3.0
+        while not over.wait(pause):
+            waited = time.monotonic() - start
+            since = f"since rank {awaited()} did not join"
+            sys.stderr.write(f"rank {rank} has been waiting for {waited:.0f} s, {since}\n")
+            pause = min(9 * waited, 600)
+
+    thread = threading.Thread(target=remind, name="gradwire", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+def exchange_through_store(store: Any, rank: int, size: int, address: str) -> list[str]:
+    """Publishes this rank's address, and returns every rank's.
+
+    Anyone can write to the store. A false address only fails the handshake, which gives away nothing.
+    """
+    store.set(f"gradwire/{rank}", address)
+    addresses: list[str] = []
+    with _reminders(rank, lambda: len(addresses)):
+        for other in range(size):
+            try:
+                entry = store.get(f"gradwire/{other}")
+            except RuntimeError as error:
+                raise CollectiveError(f"rank {other} did not join: {error}") from None
+            addresses.append(entry.decode("ascii", "backslashreplace"))
+    return addresses
