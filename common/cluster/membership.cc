@@ -38,6 +38,17 @@ absl::StatusOr<Role> ReadRole() {
   return Invalid(env::kPaddleRole, " must be PSERVER or TRAINER, not '", role, "'");
 }
 
+int PserversOnThisMachine(const std::vector<std::string>& endpoints, const std::string& own) {
+  const auto host_of = [](const std::string& endpoint) {
+    return AllLoopback({endpoint}) ? "127.0.0.1"
+                                   : ParseEndpoint(endpoint).value_or(Endpoint()).host;
+  };
+  const std::string host = host_of(own);
+  const int count = std::ranges::count(endpoints, host, host_of);
+  // Only an address of this machine can be bound.
+  return count > 1 && ReservePort({host, 0}).ok() ? count : 1;
+}
+
 absl::Status Membership::ReadEndpoints() {
   if (endpoints) return CheckEndpointsFlag(*endpoints);
   GW_RETURN_IF_ERROR(ReadVariable(env::kEndpoints, endpoints));

@@ -16,6 +16,10 @@ enum class Role { kUnknown, kPserver, kTrainer };
 // From TRAINING_ROLE.
 absl::StatusOr<Role> ReadRole();
 
+// Counts the pservers among `endpoints` that run on the machine of the calling one, which is at
+// `own`. Endpoints that only share the host of a proxy do not count.
+int PserversOnThisMachine(const std::vector<std::string>& endpoints, const std::string& own);
+
 // Its functions fill in what is not set.
 struct Membership {
   absl::Status ReadEndpoints();

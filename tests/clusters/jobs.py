@@ -14,10 +14,10 @@ output: "y"
 
 
 class Job:
-    def __init__(self, cluster):
+    def __init__(self, cluster, save="out.safetensors"):
         (cluster.folder / "model.textproto").write_text(MODEL)
         flags = [f"--model={cluster.folder}/model.textproto", "--data=synthetic", "--steps=10"]
-        self._expected, self._saved = cluster.reference(*flags), cluster.folder / "out.safetensors"
+        self._expected, self._saved = cluster.reference(*flags), cluster.folder / save
         self.flags = [*flags, f"--save={self._saved}"]
 
     def check(self):

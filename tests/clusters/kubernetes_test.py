@@ -7,7 +7,7 @@ import pytest
 
 from tests.clusters.jobs import Job
 from tests.processes.certificates import Authority
-from tests.processes.harness import wait_until
+from tests.processes.harness import wait_until, write_token
 from tests.processes.pods import container_of, objects, write_secrets
 
 
@@ -40,16 +40,48 @@ def kubectl(cluster, network, servers, tmp_path):
     return call
 
 
+def manifest(cluster, *flags, user="state"):
+    env = {"XDG_STATE_HOME": str(cluster.folder / user)}
+    line = ["--image=registry.invalid/gradwire:1", *flags]
+    return cluster.launch(2, 2, *line, command="manifest", env=env).expect(0).out
+
+
 def apply(cluster, kubectl, *flags):
     """Returns the objects as the server has stored them."""
-    text = (
-        cluster.launch(2, 2, "--image=registry.invalid/gradwire:1", *flags, command="manifest")
-        .expect(0)
-        .out
-    )
+    text = manifest(cluster, *flags)
     stored = kubectl("apply", "--validate=strict", "--output=json", "--filename=-", text=text)
     assert stored.returncode == 0, stored.stderr
     return json.loads(stored.stdout)
+
+
+def test_a_second_apply_changes_nothing(cluster, kubectl, tmp_path):
+    def stored():
+        listed = kubectl("get", "job,service,secret,pvc", ours, "--output=json")
+        return {
+            (item["kind"], item["metadata"]["name"]): item["metadata"]["resourceVersion"]
+            for item in json.loads(listed.stdout)["items"]
+        }
+
+    def apply_again(*flags, user="state"):
+        return kubectl("apply", "--filename=-", text=manifest(cluster, *job, *flags, user=user))
+
+    ours = "--selector=app.kubernetes.io/instance=gradwire"
+    job = ["--model=mlp", "--data=/data/a.npz", "--volumes=/data=days", "--checkpoint_dir=/c"]
+    apply(cluster, kubectl, *job)
+    first = stored()
+    assert len(first) == 6
+    again = apply_again()
+    assert again.returncode == 0, again.stderr
+    assert stored() == first
+
+    others = ["--lr=0.5", "--max_restarts=1", "--trainers=3", write_token(tmp_path / "token")]
+    for refused in [*map(apply_again, others), apply_again(user="another")]:
+        assert refused.returncode != 0 and "immutable" in refused.stderr
+    assert stored() == first
+
+    assert kubectl("delete", "job,service,secret", ours).returncode == 0
+    assert list(stored()) == [("PersistentVolumeClaim", "gradwire-checkpoints")]
+    apply(cluster, kubectl, *job, "--lr=0.5", "--save=/data/m.onnx")
 
 
 def test_the_server_accepts_the_objects_and_their_commands_train(
@@ -76,12 +108,13 @@ def test_the_server_accepts_the_objects_and_their_commands_train(
         "sh",
     )
 
-    job, tls = Job(cluster), Authority(tmp_path, "job").issue()
+    job, tls = Job(cluster, save="out/model.safetensors"), Authority(tmp_path, "job").issue()
     stored = apply(
         cluster,
         kubectl,
         *tls,
         f"--checkpoint_dir={tmp_path}/checkpoints",
+        f"--volumes={tmp_path}/out=models",
         "--threads=1",
         *job.flags,
     )

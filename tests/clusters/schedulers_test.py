@@ -8,7 +8,7 @@ import pytest
 
 from tests.clusters.jobs import Job
 from tests.processes.certificates import Authority
-from tests.processes.harness import wait_until, write_token
+from tests.processes.harness import ENDLESS, PATIENCE, wait_until, write_token
 
 RUN = ["gradwire", "run", "--pservers=2"]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "4"]
@@ -59,6 +59,18 @@ def test_srun_on_one_node(cluster):
     failed = cluster.start("srun", "-n", "4", "-K", *RUN, *job.flags, "--data=missing", env=env)
     assert failed.popen.wait(30) != 0
     assert "missing" in failed.err
+
+
+@pytest.mark.usefixtures("network")
+def test_scancel_brings_a_checkpoint(cluster, tmp_path):
+    env = start_slurm(cluster, [[]])
+    job = [*ENDLESS, "--checkpoint_dir=run", "--checkpoint_every=100000000", "--metrics=metrics"]
+    step = cluster.start("srun", "-n", "4", "-K", *RUN, *job, env=env)
+    metrics = tmp_path / "metrics"
+    wait_until(lambda: metrics.exists() and metrics.stat().st_size, "the first step")
+    cluster.start("scancel", "--user=root", env=env).expect(0)
+    assert step.popen.wait(PATIENCE) != 0
+    assert list(tmp_path.glob("run/step-*/manifest")), step.err
 
 
 def test_srun_on_two_nodes_with_tls(cluster, network, tmp_path):

@@ -26,6 +26,17 @@ def container_of(job, index):
     return [expand(word, variables) for word in command], variables
 
 
+def claims_of(job):
+    """For each path at which the job's pods mount a claim: its name, and whether they can write."""
+    pod = job["spec"]["template"]["spec"]
+    sources = {each["name"]: each.get("persistentVolumeClaim") for each in pod.get("volumes", [])}
+    return {
+        mount["mountPath"]: (source["claimName"], not source.get("readOnly"))
+        for mount in pod["containers"][0].get("volumeMounts", [])
+        if (source := sources[mount["name"]])
+    }
+
+
 def write_secrets(manifest, job):
     """Puts the files of the job's projected volume where its pods mount them."""
     pod = job["spec"]["template"]["spec"]

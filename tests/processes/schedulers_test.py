@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.processes.harness import MLP, write_token
-from tests.processes.pods import container_of, objects
+from tests.processes.pods import claims_of, container_of, objects
 
 JOB = [*MLP, "--steps=5"]
 SAVE = "--save=out.safetensors"
@@ -31,13 +31,24 @@ def open_mpi_5(rank, size, host):
     return {**place, "PMIX_NAMESPACE": f"prterun-{host}-4711@1"}
 
 
+def hydra(rank, size, nodes):
+    """Slurm has started one proxy on each node, whose variables the tasks inherit."""
+    place = {"PMI_RANK": str(rank), "PMI_SIZE": str(size), "MPI_LOCALNRANKS": "3"}
+    return {**slurm(rank // 3, 2, nodes), **place}
+
+
 def port_flag(cluster):
     return "--port=" + cluster.closed_port().partition(":")[2]
 
 
 @pytest.mark.parametrize(
     ("scheduler", "hosts"),
-    [(slurm, "127.[0-3].0.[1,7-9],other"), (open_mpi, "127.0.0.1"), (open_mpi_5, "localhost")],
+    [
+        (slurm, "127.[0-3].0.[1,7-9],other"),
+        (open_mpi, "127.0.0.1"),
+        (open_mpi_5, "localhost"),
+        (hydra, "127.0.0.[1-2]"),
+    ],
 )
 def test_tasks_find_their_roles_and_peers(cluster, tmp_path, scheduler, hosts):
     line = ["gradwire", "run", "--pservers=2", port_flag(cluster), write_token(tmp_path / "token")]
@@ -70,6 +81,27 @@ def test_a_command_is_told_its_place_on_its_host(cluster):
     )
 
 
+def test_tasks_with_gpus_become_the_trainers(cluster):
+    line = ["gradwire", "run", "--pservers=1", port_flag(cluster), "--", *SHOW]
+    pserver, *trainers = [
+        cluster.start(*line, env={**slurm(i, 3, "127.0.0.1"), "CUDA_VISIBLE_DEVICES": gpus})
+        for i, gpus in enumerate(["", "0", "1"])
+    ]
+    seen = [json.loads(task.expect(0).out) for task in trainers]
+    assert [each["RANK"] for each in seen] == ["0", "1"]
+    pserver.await_output("listening on " + seen[0]["GRADWIRE_ENDPOINTS"])
+
+
+def test_a_script_that_is_killed_has_logged_what_it_printed(cluster):
+    script = [sys.executable, "-c", "import os; print('epoch 1'); os.kill(os.getpid(), 9)"]
+    run = ["env", "-u", "PYTHONUNBUFFERED", "gradwire", "run", "--pservers=0", port_flag(cluster)]
+    task = cluster.start(*run, "--", *script, env=slurm(0, 1, "127.0.0.1"))
+    assert task.expect(-9).out == "epoch 1\n"
+    command, variables = container_of(jobs_of(cluster, "--", *script)["trainer"], 0)
+    pod = cluster.start(*command, env={"PYTHONUNBUFFERED": "", **variables})
+    assert pod.expect(-9).out == "epoch 1\n"
+
+
 def test_what_run_cannot_do_is_explained(cluster):
     cluster.start("gradwire", "run", *JOB).expect(2, "srun or mpirun")
     line = ["gradwire", "run", *JOB, port_flag(cluster), "--timeout=1s"]
@@ -78,6 +110,9 @@ def test_what_run_cannot_do_is_explained(cluster):
     cluster.start(*line, env=slurm(0, 2, "")).expect(2, "--master")
     cluster.start(*line, "--master=localhost", env=slurm(0, 2, "a")).expect(2, "several hosts")
     cluster.start(*line, env=slurm(0, 3, "127.0.0.1")).expect(1, "ranks 1, 2 did not join")
+    pmi = {"PMI_RANK": "0", "PMI_SIZE": "2"}
+    cluster.start(*line, env={**slurm(0, 1, "a"), **pmi}).expect(2, "0 of 1, but PMI_SIZE is 2")
+    cluster.start("gradwire", "run", *JOB, env={**pmi, "MPI_LOCALNRANKS": "2"}).expect(2, "--port")
 
 
 def has_ipv6():
@@ -158,8 +193,20 @@ def test_after_an_eviction_every_process_asks_to_be_restarted(cluster, mode, evi
         process.expect(0)
 
 
-def manifest(cluster, *flags):
-    return cluster.launch(2, 3, "--image=registry.invalid/gradwire", *flags, command="manifest")
+def manifest(cluster, *flags, user="state"):
+    line = ["--image=registry.invalid/gradwire", *flags]
+    env = {"XDG_STATE_HOME": str(cluster.folder / user)}
+    return cluster.launch(2, 3, *line, command="manifest", env=env)
+
+
+def jobs_of(cluster, *flags):
+    """The manifest's Jobs by their role."""
+    jobs = objects(json.loads(manifest(cluster, *flags).expect(0).out), "Job")
+    return {name.removeprefix("gradwire-"): job for name, job in jobs.items()}
+
+
+def pod_of(job):
+    return job["spec"]["template"]["spec"]
 
 
 def test_a_manifest_keeps_a_users_text_as_text(cluster):
@@ -188,10 +235,101 @@ def test_a_manifest_makes_only_the_secret_and_the_claim_that_are_lacking(cluster
     }
     assert kinds("--checkpoint_dir=/data/run", "--volumes=/data=mine", "--token_secret=t") == set()
     assert kinds("--insecure") == set()
-    lost = manifest(cluster, *JOB, SAVE, "--metrics=/data/m", "--volumes=/data/=mine").expect(0)
-    assert re.findall(r"warning: (\S+)", lost.err) == ["out.safetensors"]
     for flag in ["--name=Big", "--name=a.b", "--volumes=data", "--checkpoint_dir=run", "--gpus=-1"]:
         manifest(cluster, *JOB, flag).expect(2, flag.partition("=")[0])
+    for volumes in ["/a=x,/a/=y", "/a=x:rw", "/=x", "/dev/shm=x"]:
+        manifest(cluster, *JOB, f"--volumes={volumes}").expect(2, "--volumes")
+
+
+@pytest.mark.parametrize(
+    ("flags", "error"),
+    [
+        ([*JOB, SAVE], "--save=out.safetensors lies in no volume"),
+        ([*JOB, "--save=/output/m.onnx"], "lies in no volume"),
+        ([*JOB, "--save=/out/../m.onnx", "--checkpoint_dir=/c"], "lies in no volume"),
+        *[
+            ([*JOB, f"--{name}=m"], f"--{name}=m lies")
+            for name in ["metrics", "tensorboard", "trace", "profile"]
+        ],
+        ([*JOB, "--save=/out/in/m.onnx"], "read-only volume /out/in"),
+        ([*JOB, "--checkpoint_dir=/out/in"], "read-only volume /out/in"),
+        (["--model=mlp", "--data=/out/in/a.npz", "--metrics=/out/m"], "model would be lost"),
+        (["--", "/bin/gradwire-trainer", "--model", "mlp", "--data", "a"], "model would be lost"),
+        (["--", "python", "a.py", "--save", "m.pt"], "--save=m.pt lies in no volume"),
+        (["--", "python", "a.py", "--output-dir=runs"], "--output_dir=runs lies in no volume"),
+        (["--trace=t.json", "--", "python", "a.py"], "--trace=t.json lies in no volume"),
+    ],
+)
+def test_a_manifest_that_would_lose_an_output_is_refused(cluster, flags, error):
+    assert (
+        not manifest(cluster, "--volumes=/out=models,/out/in=days:ro", *flags).expect(2, error).out
+    )
+
+
+def test_a_manifest_takes_outputs_that_outlive_the_pods(cluster):
+    job = ["--model=mlp", "--data=a.npz", "--volumes=/out/=models"]
+    manifest(cluster, *job, "--save=/out/a/m.onnx", "--metrics=/dev/stdout").expect(0)
+    manifest(cluster, *job, "--checkpoint_dir=/c/", "--tensorboard=/c").expect(0)
+    script = ["python", "a.py", "--save", "--metrics", "auc", "--output_dir=s3://b/m", "--out=0.5"]
+    manifest(cluster, "--", *script).expect(0)
+
+
+def test_pods_mount_only_the_claims_that_they_need_and_leave_the_data_as_it_is(cluster):
+    job = ["--model=mlp", "--data=/data/*.npz", "--volumes=/data=days,/out=models,/old=models"]
+    jobs = jobs_of(cluster, *job, "--save=/out/m.onnx", "--checkpoint_dir=/c")
+    checkpoints = {"/c": ("gradwire-checkpoints", True)}
+    assert claims_of(jobs["pserver"]) == checkpoints
+    models = {"/out": ("models", True), "/old": ("models", True)}
+    assert claims_of(jobs["trainer"]) == {**checkpoints, **models, "/data": ("days", False)}
+    assert json.dumps(pod_of(jobs["trainer"])).count('"models"') == 1
+    assert pod_of(jobs["trainer"])["securityContext"]["fsGroupChangePolicy"] == "OnRootMismatch"
+
+    for each in jobs_of(cluster, *job, "--checkpoint_dir=/data/run").values():
+        assert claims_of(each)["/data"] == ("days", True)
+        assert "fsGroup" not in pod_of(each)["securityContext"]
+
+    jobs = jobs_of(cluster, "--volumes=/data=days:ro,/out=models", "--", "python", "a.py")
+    assert claims_of(jobs["pserver"]) == {}
+    assert claims_of(jobs["trainer"]) == {"/data": ("days", False), "/out": ("models", True)}
+
+
+def test_a_manifest_is_the_same_each_time_and_cannot_change_another(cluster, tmp_path):
+    def written(*flags, user="state"):
+        return json.loads(manifest(cluster, *JOB, *flags, user=user).expect(0).out)
+
+    def token(each):
+        secret = objects(each, "Secret")["gradwire-secret"]
+        assert secret["immutable"]
+        return secret["data"]["token"]
+
+    first, other = written(), written("--max_restarts=1")
+    assert written() == first
+    for name, job in objects(other, "Job").items():
+        assert job["spec"]["template"] != objects(first, "Job")[name]["spec"]["template"]
+    (tmp_path / "no folder").touch()
+    strangers = [written(user=user) for user in ["another", "no folder", "no folder"]]
+    (tmp_path / "state/gradwire/manifest.key").chmod(0o644)
+    assert len({token(each) for each in [first, other, *strangers, written()]}) == 6
+
+
+@pytest.mark.parametrize("secret", [True, False])
+def test_only_its_owner_can_read_a_manifest_with_a_secret(cluster, tmp_path, secret):
+    access = write_token(tmp_path / "token") if secret else "--token_secret=mine"
+    line = ["gradwire", "manifest", "--image=image", *JOB, access]
+    cluster.start("sh", "-c", 'umask 022; "$@" >job.json', "-", *line).expect(0)
+    assert (tmp_path / "job.json").stat().st_mode & 0o777 == (0o600 if secret else 0o644)
+
+
+def test_a_pod_gets_its_signals_and_time_for_a_checkpoint(cluster):
+    for job in jobs_of(cluster, "--timeout=1h", "--", "python", "a.py").values():
+        assert pod_of(job)["shareProcessNamespace"]
+        assert pod_of(job)["terminationGracePeriodSeconds"] == 3600
+
+
+@pytest.mark.parametrize(("cpu", "threads"), [("4", "4"), ("2500m", "2"), (".5", "1")])
+def test_a_pod_starts_as_many_threads_as_it_has_cores(cluster, cpu, threads):
+    jobs = jobs_of(cluster, f"--trainer_resources=cpu={cpu}", "--", "python", "a.py")
+    assert container_of(jobs["trainer"], 0)[1]["OMP_NUM_THREADS"] == threads
 
 
 def test_a_manifest_takes_only_quantities_that_kubernetes_does(cluster):

@@ -1,5 +1,7 @@
 #include "tools/cli/cluster_flags.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <map>
@@ -29,6 +31,15 @@ absl::Status ResolveRecovery(ClusterFlags& cluster) {
   launch.environment[env::kContinueFrom] = recovery.continue_from;
   launch.environment[env::kReplicas] = text(recovery.replicas);
   return CheckRange("max_restarts", launch.max_restarts, 0, 100'000);
+}
+
+// Python holds back what it prints to a pipe or a file, and loses that when it is killed.
+void UnbufferPython(ClusterFlags& cluster) {
+  constexpr char kVariable[] = "PYTHONUNBUFFERED";
+  if (cluster.use == ClusterFlags::kManifest ||
+      (cluster.use == ClusterFlags::kRun && !isatty(STDOUT_FILENO) && !std::getenv(kVariable))) {
+    cluster.launch.environment[kVariable] = "1";
+  }
 }
 
 }  // namespace
@@ -83,6 +94,7 @@ absl::Status ClusterFlags::Resolve(const FlagSet& flags, absl::string_view allow
   if (!own_command && launch.pservers == 0 && launch.trainers > 1) {
     return Invalid("--trainers=", launch.trainers, " needs --pservers of at least 1");
   }
+  UnbufferPython(*this);
   // Otherwise each trainer would start a thread for every core.
   if ((use == kCompare || use == kLaunch) && std::getenv(env::kThreads) == nullptr) {
     launch.environment[env::kThreads] = absl::StrCat(std::max(1, UsableCores() / launch.trainers));

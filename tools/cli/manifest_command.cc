@@ -5,11 +5,13 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "common/base/report.h"
 #include "common/rpc/certificates.h"
 #include "tools/cli/cluster_flags.h"
 #include "tools/cli/commands.h"
 #include "tools/schedulers/kubernetes.h"
+#include "tools/schedulers/secrets.h"
 
 namespace gradwire {
 namespace {
@@ -19,8 +21,9 @@ constexpr char kUsage[] =
     R"(Usage: gradwire manifest --image=IMAGE --pservers=2 --trainers=2 JOB_FLAGS | kubectl apply -f -
        gradwire manifest --image=IMAGE --pservers=2 --trainers=2 -- COMMAND...
 
-Prints a job's objects for Kubernetes. Paths are the containers', but --token_file and the files for
-TLS are read here, into a Secret. With no token, that gets a fresh one.)";
+Prints a job's objects for Kubernetes. Paths are the containers', and outputs must lie in volumes.
+--token_file and the files for TLS are read here, into a Secret. With no token, the job gets one of
+its own. A file to which a Secret is printed is made private.)";
 
 using Pairs = std::vector<std::string>;
 
@@ -64,6 +67,21 @@ absl::Status ReadResources(const char* flag, const Pairs& texts,
   return absl::OkStatus();
 }
 
+absl::Status ReadVolumes(const Pairs& texts, Volumes& volumes) {
+  std::map<std::string, std::string> pairs;
+  GW_RETURN_IF_ERROR(ReadPairs("volumes", texts, "/data=CLAIM", pairs));
+  for (const auto& [path, text] : pairs) {
+    if (path[0] != '/') return Invalid("--volumes needs absolute paths, not ", path);
+    absl::string_view claim = text;
+    const bool read_only = absl::ConsumeSuffix(&claim, ":ro");
+    if (claim.empty() || claim.find(':') != claim.npos)
+      return Invalid("--volumes needs a claim as CLAIM or CLAIM:ro, not '", text, "'");
+    if (!volumes.emplace(MountPath(path), Volume{std::string(claim), read_only}).second)
+      return Invalid("--volumes has two claims for ", MountPath(path));
+  }
+  return absl::OkStatus();
+}
+
 struct ManifestFlags {
   void AddTo(FlagSet& flags) {
     flags.Add("name", &job.name, "Begins the name of each object.");
@@ -73,7 +91,8 @@ struct ManifestFlags {
               "What each requests and is limited to, such as cpu=8,memory=16Gi.");
     flags.Add("pserver_resources", &pserver_resources, "The same for each pserver.");
     flags.Add("volumes", &volumes,
-              "Claims that exist, by where they are mounted, such as /data=clicks,/out=models.");
+              "Claims that exist, by where they are mounted, such as /data=clicks,/out=models. "
+              "With :ro after its name, a script can only read a claim.");
     flags.Add("storage", &job.storage,
               "The size of the claim that is made for a --checkpoint_dir outside --volumes.");
     flags.Add("storage_class", &job.storage_class, "Its class, which must allow ReadWriteMany.");
@@ -96,11 +115,8 @@ struct ManifestFlags {
     GW_RETURN_IF_ERROR(
         ReadResources("pserver_resources", pserver_resources, job.pserver_resources));
     GW_RETURN_IF_ERROR(CheckQuantity("storage", job.storage));
-    GW_RETURN_IF_ERROR(ReadPairs("volumes", volumes, "/data=CLAIM", job.volumes));
+    GW_RETURN_IF_ERROR(ReadVolumes(volumes, job.volumes));
     if (gpus > 0) job.trainer_resources["nvidia.com/gpu"] = absl::StrCat(gpus);
-    for (const auto& [path, claim] : job.volumes) {
-      if (path[0] != '/') return Invalid("--volumes needs absolute paths, not ", path);
-    }
     if (const std::string& folder = cluster.launch.checkpoint_dir;
         !folder.empty() && folder[0] != '/')
       return Invalid("--checkpoint_dir must be an absolute path in the containers, not ", folder);
@@ -113,12 +129,6 @@ struct ManifestFlags {
       GW_RETURN_IF_ERROR(
           Annotate(CheckCertificateName(cluster.access.certificate, "every pod"), "--tls_cert"));
     }
-    for (const std::string& path : {cluster.job.save, cluster.job.metrics, cluster.job.tensorboard,
-                                    cluster.job.trace, cluster.job.profile}) {
-      if (!path.empty() && !job.HasVolumeFor(path) &&
-          !IsWithin(path, cluster.launch.checkpoint_dir))
-        Log(absl::StrCat("warning: ", path, " lies in no volume, so it will be lost with its pod"));
-    }
     GW_ASSIGN_OR_RETURN(manifest, WriteManifest(job, cluster.launch, cluster.access));
     return absl::OkStatus();
   }
@@ -127,8 +137,20 @@ struct ManifestFlags {
   KubernetesJob job;
   int gpus = 0;
   Pairs trainer_resources, pserver_resources, volumes;
-  std::string manifest;
+  Manifest manifest;
 };
+
+absl::Status PrintManifest(const Manifest& manifest) {
+  if (const absl::Status hidden =
+          manifest.holds_secret ? MakePrivate(STDOUT_FILENO) : absl::OkStatus();
+      !hidden.ok()) {
+    return Refused(
+        "the manifest holds a Secret, and standard output is no private file: ", hidden.message(),
+        "; pipe it to kubectl, or name Secrets that exist with --token_secret and "
+        "--tls_secret");
+  }
+  return WriteAll(STDOUT_FILENO, manifest.text + "\n", "standard output");
+}
 
 }  // namespace
 
@@ -137,7 +159,7 @@ int ManifestCommand(const std::vector<std::string>& arguments) {
   FlagSet flags(kProgram, kUsage);
   own.AddTo(flags);
   if (const auto exit = flags.Parse(arguments, [&] { return own.Resolve(flags); })) return *exit;
-  return ReportOutcome(kProgram, WriteAll(STDOUT_FILENO, own.manifest + "\n", "standard output"));
+  return ReportOutcome(kProgram, PrintManifest(own.manifest));
 }
 
 }  // namespace gradwire

@@ -1,8 +1,6 @@
 #include <fcntl.h>
 #include <google/protobuf/stubs/logging.h>
-#include <unistd.h>
 
-#include "common/base/machine.h"
 #include "common/base/report.h"
 #include "common/plan/limits.h"
 #include "tools/cli/cluster_flags.h"
@@ -94,6 +92,9 @@ class Runner {
               .advertise = advertise_.value_or("")};
     if (tasks_.master_addr.empty())
       return Invalid("the scheduler does not say where task 0 runs; give --master");
+    if (!port_ && task.port == 0)
+      return Invalid(
+          "the scheduler gives the job no id from which a port could follow; give --port");
     return CheckRange("port", tasks_.master_port, 1, 65535);
   }
 
@@ -115,11 +116,8 @@ class Runner {
     environment[env::kMasterPort] = absl::StrCat(own->master.port);
     environment[env::kListen] = own->listen;
     environment[env::kAdvertise] = own->address.host;
-    // Unless the scheduler has given the task cores of its own, it shares the host's.
-    const int cores = UsableCores(),
-              sharers = cores < sysconf(_SC_NPROCESSORS_ONLN) ? 1 : own->local_trainers;
     if (std::getenv(env::kThreads) == nullptr)
-      environment[env::kThreads] = absl::StrCat(std::max(1, cores / sharers));
+      environment[env::kThreads] = absl::StrCat(own->threads);
     // mpirun gives each task a terminal, even when its own output goes to a file.
     if (std::getenv(env::kProgress) == nullptr) environment[env::kProgress] = "lines";
     return Become(launch_.command, environment);

@@ -29,12 +29,43 @@ declare -rA PACKAGES=(
   [lint]="clang-format shellcheck git"
 )
 
+# The oldest versions with which Gradwire is built, which are Debian 12's.
+declare -rA OLDEST=(
+  [g++]=12 [libprotobuf-dev]=3.21 [protobuf-compiler]=3.21 [libgrpc++-dev]=1.51
+  [libabsl-dev]=20220623 [libssl-dev]=3.0 [libdnnl-dev]=2.6 [libhwy-dev]=1.0 [libonnx-dev]=1.12
+  [libcpp-httplib-dev]=0.11 [pybind11-dev]=2.10
+)
+
 has() { command -v "$1" >/dev/null; }
+
+installed_version() { dpkg-query -W -f='${Version}\n' "$1" | head -n 1; }
+
+offered_version() {
+  LC_ALL=C apt-cache policy "$1" | awk '$1 == "Candidate:" && $2 != "(none)" { print $2; exit }'
+}
+
+# Usage: check_versions COMMAND PACKAGE..., where COMMAND prints a package's version.
+# Exits if any of the packages is too old.
+check_versions() {
+  local package version faults=()
+  for package in "${@:2}"; do
+    if [[ -z ${OLDEST[$package]:-} ]]; then continue; fi
+    version=$("$1" "$package") || true
+    if ! dpkg --compare-versions "${version#*:}" ge "${OLDEST[$package]}"; then
+      faults+=("  $package ${OLDEST[$package]} or later, and this system has ${version:-none}")
+    fi
+  done
+  if ((${#faults[@]} == 0)); then return; fi
+  printf '%s\n' "./dev has installed nothing, because Gradwire needs:" "${faults[@]}" \
+    "Use Debian 12, Ubuntu 24.04 or a later release, if need be in a container." >&2
+  exit 1
+}
 
 install_packages() {
   local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
   if ((EUID != 0)); then apt=(sudo "${apt[@]}"); fi
   "${apt[@]}" update
+  check_versions offered_version "$@"
   "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null
 }
 
@@ -89,7 +120,7 @@ require_peers() {
 
 # Usage: require GROUP..., with the keys of PACKAGES. Says all that it will install, then does.
 require() {
-  local groups=("$@") missing=() want_bazel='' want_python='' group package
+  local groups=("$@") present=() missing=() want_bazel='' want_python='' group package
   if ! has dpkg-query; then
     echo "./dev installs packages on Debian and Ubuntu only; see docs/contributing.md." >&2
     exit 1
@@ -106,9 +137,12 @@ require() {
     for package in ${PACKAGES[$group]}; do
       if [[ $(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null) != installed ]]; then
         missing+=("$package")
+      else
+        present+=("$package")
       fi
     done
   done
+  check_versions installed_version "${present[@]}"
   if [[ -z ${missing[*]}$want_bazel$want_python ]]; then return; fi
 
   {

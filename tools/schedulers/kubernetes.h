@@ -5,33 +5,36 @@
 
 #include "common/rpc/access.h"
 #include "tools/launch/launcher.h"
+#include "tools/schedulers/volumes.h"
 
 namespace gradwire {
-
-// By their names alone.
-bool IsWithin(const std::string& path, const std::string& folder);
 
 // As the flags of `gradwire manifest`, once they are checked.
 struct KubernetesJob {
   using Resources = std::map<std::string, std::string>;
 
-  bool HasVolumeFor(const std::string& path) const;
-
   std::string name = "gradwire";
   std::string image;
   Resources pserver_resources;
   Resources trainer_resources;
-  // The claims, by where they are mounted.
-  std::map<std::string, std::string> volumes;
+  // The claims that exist.
+  Volumes volumes;
   std::string storage = "10Gi";
   std::string storage_class;
   std::string token_secret;
   std::string tls_secret;
 };
 
-// A List in JSON, of an Indexed Job and a headless Service for each role, and of the Secret and the
-// checkpoints' claim unless they exist.
-absl::StatusOr<std::string> WriteManifest(const KubernetesJob& job, const LaunchOptions& launch,
-                                          const Access& access);
+struct Manifest {
+  // A List in JSON, of an Indexed Job and a headless Service for each role, and of the Secret and
+  // the checkpoints' claim unless they exist.
+  std::string text;
+  bool holds_secret = false;
+};
+
+// Refuses a job that would lose its results. The API server refuses to change a Job or the Secret
+// of one manifest to those of another.
+absl::StatusOr<Manifest> WriteManifest(const KubernetesJob& job, const LaunchOptions& launch,
+                                       const Access& access);
 
 }  // namespace gradwire

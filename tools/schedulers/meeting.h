@@ -2,11 +2,21 @@
 
 #pragma once
 
+#include <sched.h>
+
 #include "common/cluster/membership.h"
 #include "common/collective/communicator.h"
 #include "common/rpc/access.h"
 
 namespace gradwire {
+
+// What each task tells the others of itself.
+struct TaskResources {
+  Endpoint address;
+  bool has_gpu = false;
+  // The cores to which it is bound.
+  cpu_set_t cores{};
+};
 
 struct Assignment {
   // With no trainer id, the task is the pserver at `address`.
@@ -18,13 +28,18 @@ struct Assignment {
   PortReservation port;
   // Trainer 0's `address`, which is free for the trainers' collectives.
   Endpoint master;
-  // Its number among its host's trainers, and how many those are.
+  // Its number among its host's trainers.
   int local_rank = 0;
-  int local_trainers = 0;
+  // Its share of the cores that it has in common with other trainers.
+  int threads = 1;
 };
 
-// The ranks of `tasks` meet at its master's port. The pservers are spread evenly among them, and so
-// over the hosts, and task 0 is trainer 0.
+// Gives task `rank` all of its assignment but `listen` and `port`. The pservers are the tasks
+// without a GPU as far as there are any, and are spread evenly, so that each host gets its share.
+// The trainers of a host together may keep `quota` cores busy.
+Assignment Assign(const std::vector<TaskResources>& tasks, int rank, int pservers, int64_t quota);
+
+// The ranks of `tasks` meet at its master's port, and this one gets its assignment.
 absl::StatusOr<Assignment> Meet(collective::Options tasks, const Access& access, int pservers);
 
 }  // namespace gradwire

@@ -53,25 +53,54 @@ absl::StatusOr<SchedulerTask> ReadPlace(const char* rank_name, const char* size_
   return SchedulerTask{*rank, *size};
 }
 
+absl::StatusOr<SchedulerTask> ReadOpenMpiTask() {
+  GW_ASSIGN_OR_RETURN(SchedulerTask task,
+                      ReadPlace("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"));
+  task.one_host = Text("OMPI_COMM_WORLD_LOCAL_SIZE") == Text("OMPI_COMM_WORLD_SIZE");
+  task.first_host = FirstSlurmHost(Text("SLURM_JOB_NODELIST"));
+  if (task.first_host.empty()) task.first_host = MpirunHost();
+  task.port = PortOf(Text("PMIX_NAMESPACE"));
+  return task;
+}
+
+void ReadSlurmStep(SchedulerTask& task) {
+  task.first_host = FirstSlurmHost(Text("SLURM_STEP_NODELIST"));
+  task.port = PortOf(absl::StrCat(Text("SLURM_JOB_ID"), ".", Text("SLURM_STEP_ID")));
+}
+
+// Hydra is the mpiexec of MPICH and Intel MPI. Under Slurm it starts one proxy on each node as a
+// step, so Slurm's variables give the hosts, but number the proxies and not the tasks.
+absl::StatusOr<SchedulerTask> ReadHydraTask(bool in_step) {
+  GW_ASSIGN_OR_RETURN(SchedulerTask task, ReadPlace("PMI_RANK", "PMI_SIZE"));
+  task.one_host = Text("MPI_LOCALNRANKS") == Text("PMI_SIZE");
+  if (in_step) ReadSlurmStep(task);
+  return task;
+}
+
+absl::StatusOr<SchedulerTask> ReadSlurmTask() {
+  GW_ASSIGN_OR_RETURN(SchedulerTask task, ReadPlace("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"));
+  // With --mpi=pmi2, srun sets these too. If they differ, either launcher may be the inner one.
+  for (const auto& [name, own] : {std::pair{"PMI_SIZE", task.size}, {"PMI_RANK", task.rank}}) {
+    if (const std::string other = Text(name); !other.empty() && other != absl::StrCat(own)) {
+      return Invalid("Slurm says that this is task ", task.rank, " of ", task.size, ", but ", name,
+                     " is ", other,
+                     "; start the tasks with srun, with PMI_RANK and PMI_SIZE unset");
+    }
+  }
+  task.one_host = Text("SLURM_STEP_NUM_NODES") == "1";
+  ReadSlurmStep(task);
+  return task;
+}
+
 }  // namespace
 
 absl::StatusOr<std::optional<SchedulerTask>> SchedulerTask::FromEnvironment() {
-  // First, since mpirun within an allocation passes on the variables of Slurm's own tasks.
-  if (const std::string size = Text("OMPI_COMM_WORLD_SIZE"); !size.empty()) {
-    GW_ASSIGN_OR_RETURN(SchedulerTask task,
-                        ReadPlace("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"));
-    task.one_host = Text("OMPI_COMM_WORLD_LOCAL_SIZE") == size;
-    task.first_host = FirstSlurmHost(Text("SLURM_JOB_NODELIST"));
-    if (task.first_host.empty()) task.first_host = MpirunHost();
-    task.port = PortOf(Text("PMIX_NAMESPACE"));
-    return task;
-  }
-  if (Text("SLURM_STEP_NUM_TASKS").empty()) return std::nullopt;
-  GW_ASSIGN_OR_RETURN(SchedulerTask task, ReadPlace("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"));
-  task.one_host = Text("SLURM_STEP_NUM_NODES") == "1";
-  task.first_host = FirstSlurmHost(Text("SLURM_STEP_NODELIST"));
-  task.port = PortOf(absl::StrCat(Text("SLURM_JOB_ID"), ".", Text("SLURM_STEP_ID")));
-  return task;
+  // Slurm comes last, since mpirun within an allocation passes on the variables of Slurm's tasks.
+  if (!Text("OMPI_COMM_WORLD_SIZE").empty()) return ReadOpenMpiTask();
+  const bool in_step = !Text("SLURM_STEP_NUM_TASKS").empty();
+  if (!Text("MPI_LOCALNRANKS").empty()) return ReadHydraTask(in_step);
+  if (in_step) return ReadSlurmTask();
+  return std::nullopt;
 }
 
 }  // namespace gradwire

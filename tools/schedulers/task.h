@@ -17,7 +17,8 @@ struct SchedulerTask {
   bool one_host = false;
   // Where task 0 runs; empty if the scheduler does not say.
   std::string first_host;
-  // The same for all tasks of the job, and unlikely to be another job's.
+  // The same for all tasks of the job, and unlikely to be another job's. It is 0 if the scheduler
+  // gives the job no id.
   int port = 0;
 };
 

@@ -1,0 +1,124 @@
+#include "tools/schedulers/volumes.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+
+namespace gradwire {
+namespace {
+
+using Path = std::filesystem::path;
+using Options = std::map<std::string, std::string>;
+
+// The first six are Gradwire's own flags, and the rest are usual in scripts.
+constexpr const char* kOutputOptions[] = {"save",     "checkpoint_dir", "metrics",  "tensorboard",
+                                          "trace",    "profile",        "save_dir", "save_path",
+                                          "out",      "out_dir",        "output",   "output_dir",
+                                          "out_path", "output_path"};
+constexpr const char* kInputOptions[] = {"model", "data", "eval_data", "init_from",
+                                         "continue_from"};
+
+// Returns the command's `--name=value` and `--name value`, where a dash in a name counts as an
+// underscore. They win over the variables that stand for Gradwire's flags.
+Options OptionsOf(const LaunchOptions& launch) {
+  Options options = {{"checkpoint_dir", launch.checkpoint_dir}};
+  for (const auto& [name, variable] :
+       {std::pair{"trace", env::kTrace}, {"continue_from", env::kContinueFrom}}) {
+    if (launch.environment.contains(variable))
+      options[name] = launch.environment.at(variable).value_or("");
+  }
+  const std::vector<std::string>& words = launch.command;
+  for (size_t i = 1; i < words.size(); ++i) {
+    if (!words[i].starts_with("--")) continue;
+    std::pair<std::string, std::string> option =
+        absl::StrSplit(absl::string_view(words[i]).substr(2), absl::MaxSplits('=', 1));
+    std::replace(option.first.begin(), option.first.end(), '-', '_');
+    if (!absl::StrContains(words[i], '=') && i + 1 < words.size() && !words[i + 1].starts_with('-'))
+      option.second = words[++i];
+    options[option.first] = option.second;
+  }
+  return options;
+}
+
+// A script's option may also hold a word, as in `--save best`, or a bucket's URL.
+bool LooksLikePath(const std::string& option, const std::string& value) {
+  if (absl::StrContains(value, "://")) return false;
+  const std::string extension = Path(value).extension();
+  return option.ends_with("_dir") || option.ends_with("_path") || absl::StrContains(value, '/') ||
+         (extension.size() > 1 && absl::ascii_isalpha(extension[1]));
+}
+
+bool NamesAFile(const std::string& path) {
+  return !path.empty() && path != "/dev/stdout" && path != "/dev/stderr" && path != "/dev/null";
+}
+
+// Returns the mount path of the volume that keeps an output.
+absl::StatusOr<std::string> KeeperOf(const Volumes& volumes, const std::string& option,
+                                     const std::string& path) {
+  const auto volume = FindVolume(volumes, path);
+  if (volume == volumes.end()) {
+    return Invalid("--", option, "=", path,
+                   " lies in no volume, so it would be lost with its pod; mount a claim, as with "
+                   "--volumes=/out=CLAIM, and give an absolute path within it");
+  }
+  if (volume->second.read_only)
+    return Invalid("--", option, "=", path, " lies in the read-only volume ", volume->first);
+  return volume->first;
+}
+
+}  // namespace
+
+std::string MountPath(const std::string& path) {
+  const Path normal = Path(path).lexically_normal();
+  return normal.has_filename() ? normal : normal.parent_path();
+}
+
+Volumes::const_iterator FindVolume(const Volumes& volumes, const std::string& path) {
+  for (Path folder = MountPath(path); folder.has_filename(); folder = folder.parent_path()) {
+    if (const auto volume = volumes.find(folder); volume != volumes.end()) return volume;
+  }
+  return volumes.end();
+}
+
+absl::Status PlanVolumes(const LaunchOptions& launch, Volumes& volumes) {
+  const bool is_script = Path(launch.command[0]).filename() != "gradwire-trainer";
+  Options options = OptionsOf(launch);
+  std::set<std::string> written;
+  if (!launch.checkpoint_dir.empty()) {
+    // The pservers write there even if the command names another folder.
+    GW_ASSIGN_OR_RETURN(const std::string mount,
+                        KeeperOf(volumes, "checkpoint_dir", launch.checkpoint_dir));
+    written.insert(mount);
+  }
+  for (const char* option : kOutputOptions) {
+    const std::string& path = options[option];
+    if (!NamesAFile(path) || (is_script && !LooksLikePath(option, path))) continue;
+    GW_ASSIGN_OR_RETURN(const std::string mount, KeeperOf(volumes, option, path));
+    written.insert(mount);
+  }
+  if (is_script) return absl::OkStatus();
+
+  // A job on synthetic data only tries out a cluster, and its model is of no use.
+  if (options["save"].empty() && options["checkpoint_dir"].empty() &&
+      options["data"] != "synthetic") {
+    return Invalid(
+        "the trained model would be lost with the pods; give --checkpoint_dir, or a --save within "
+        "one of --volumes");
+  }
+  std::set<std::string> read_claims;
+  for (const char* option : kInputOptions) {
+    if (const auto volume = FindVolume(volumes, options[option]); volume != volumes.end())
+      read_claims.insert(volume->second.claim);
+  }
+  for (auto& [mount, volume] : volumes) {
+    volume.read_only = !written.contains(mount);
+    volume.holds_input = read_claims.contains(volume.claim);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace gradwire
