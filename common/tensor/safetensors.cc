@@ -1,11 +1,14 @@
 #include "common/tensor/safetensors.h"
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
+#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/strip.h"
 #include "common/base/fingerprint.h"
+#include "common/base/machine.h"
 #include "common/base/report.h"
 #include "common/tensor/half.h"
 
@@ -15,6 +18,24 @@ namespace {
 static_assert(std::endian::native == std::endian::little);
 
 using nlohmann::json;
+
+// A tensor's entry has 10 values, so this allows 400,000 tensors.
+constexpr size_t kMaxJsonValues = 4'000'000;
+
+// The parser's memory follows the number of values, and it aborts if that runs out while it unwinds.
+absl::Status CheckJsonSize(absl::string_view text) {
+  size_t values = 0;
+  bool quoted = false;
+  for (size_t i = 0; i < text.size() && text[i] != 0; ++i) {
+    const char c = text[i];
+    if (c == '\\') ++i;
+    if (c == '"') quoted = !quoted;
+    if (!quoted && (c == ',' || c == '[' || c == '{') && ++values > kMaxJsonValues) {
+      return Exhausted("its JSON has more than ", kMaxJsonValues, " values");
+    }
+  }
+  return absl::OkStatus();
+}
 
 // What follows the header, and how much of it the tensors so far take.
 struct Data {
@@ -32,6 +53,8 @@ struct Data {
 
   absl::string_view bytes;
   size_t claimed = 0;
+  // What is left for the tensors, which are copied.
+  uint64_t free_floats = UsableMemoryBytes() / sizeof(float);
 };
 
 template <typename T>
@@ -40,6 +63,11 @@ absl::StatusOr<Tensor> ParseTensor(const json& entry, Data& data) {
   GW_RETURN_IF_ERROR(ValidateShape(tensor.shape));
   const size_t count = ElementCount(tensor.shape);
   GW_ASSIGN_OR_RETURN(const absl::string_view bytes, data.Claim(entry, count, sizeof(T)));
+  if (count > data.free_floats) {
+    return Exhausted("the tensors need more than the ", FormatBytes(UsableMemoryBytes()),
+                     " of memory that this process may use");
+  }
+  data.free_floats -= count;
   tensor.values.resize(count);
   for (size_t i = 0; i < count; ++i) {
     T value;
@@ -51,6 +79,11 @@ absl::StatusOr<Tensor> ParseTensor(const json& entry, Data& data) {
 
 absl::string_view BytesOf(const TensorView& tensor) {
   return tensor.type ? tensor.bytes : AsBytes(tensor.values);
+}
+
+bool HasElements(const json& entry) {
+  const Shape shape = entry.at("shape").get<Shape>();
+  return std::count(shape.begin(), shape.end(), 0) == 0;
 }
 
 bool HoldsFloats(const std::string& type) {
@@ -100,6 +133,7 @@ absl::StatusOr<Safetensors> Parse(const MappedFile& file) {
   std::memcpy(&header_size, bytes.data(), sizeof header_size);
   bytes.remove_prefix(sizeof header_size);
   if (header_size > bytes.size()) return Invalid("not a safetensors file, or cut short");
+  GW_RETURN_IF_ERROR(CheckJsonSize(bytes.substr(0, header_size)));
   const json header = json::parse(bytes.begin(), bytes.begin() + header_size);
   Data data{bytes.substr(header_size)};
 
@@ -115,7 +149,7 @@ absl::StatusOr<Safetensors> Parse(const MappedFile& file) {
       const absl::StatusOr<SavedTable> table = ParseTable(*ids, entry, data, file);
       if (!table.ok()) return Annotate(table.status(), "table " + Printable(stem));
       contents.tables[stem] = *table;
-    } else if (HoldsFloats(type)) {
+    } else if (HoldsFloats(type) && HasElements(entry)) {
       absl::StatusOr<Tensor> tensor = ParseFloats(type, entry, data);
       if (!tensor.ok()) return Annotate(tensor.status(), "tensor " + Printable(name));
       contents.tensors[name] = *std::move(tensor);
@@ -124,18 +158,9 @@ absl::StatusOr<Safetensors> Parse(const MappedFile& file) {
   return contents;
 }
 
-}  // namespace
-
-SavedTable SavedTable::Of(int64_t width, std::vector<uint64_t> ids, std::vector<float> values) {
-  const auto owner = std::make_shared<const std::pair<decltype(ids), decltype(values)>>(
-      std::move(ids), std::move(values));
-  return {width, owner->first, owner->second, owner};
-}
-
-absl::Status WriteSafetensors(const std::string& path,
-                              const std::map<std::string, TensorView>& tensors,
-                              const Metadata& metadata,
-                              const std::map<std::string, StreamedTable>& tables) {
+absl::StatusOr<std::string> MakeHeader(const std::map<std::string, TensorView>& tensors,
+                                       const Metadata& metadata,
+                                       const std::map<std::string, StreamedTable>& tables) {
   json header = json::object();
   if (!metadata.empty()) header["__metadata__"] = metadata;
   uint64_t offset = 0;
@@ -152,10 +177,55 @@ absl::Status WriteSafetensors(const std::string& path,
     declare(name + ".rows", "F32", {table.rows, table.width}, 4 * table.rows * table.width);
   }
   for (const auto& [name, tensor] : tensors) {
-    declare(name, tensor.type ? tensor.type : "F32", tensor.shape, BytesOf(tensor).size());
+    declare(name, tensor.type ? tensor.type : "F32", tensor.shape, 
+            tensor.type ? tensor.bytes.size() : 4 * ElementCount(tensor.shape));
   }
   std::string text = header.dump(-1, ' ', false, json::error_handler_t::replace);
   text.resize((text.size() + 7) / 8 * 8, ' ');
+  if (text.size() > kMaxSafetensorsHeader) {
+    return Exhausted("its header would take ", FormatBytes(text.size()), ", but safetensors allows ",
+                     FormatBytes(kMaxSafetensorsHeader));
+  }
+  GW_RETURN_IF_ERROR(CheckJsonSize(text));
+  return text;
+}
+
+// The names that an index assigns to each of its files.
+absl::StatusOr<std::map<std::string, std::vector<std::string>>> ReadIndex(const std::string& path) {
+  GW_ASSIGN_OR_RETURN(const std::string text, ReadFile(path, kMaxSafetensorsHeader));
+  GW_RETURN_IF_ERROR(Annotate(CheckJsonSize(text), path));
+  std::map<std::string, std::vector<std::string>> shards;
+  try {
+    for (const auto& [name, file] : json::parse(text).at("weight_map").get<Metadata>()) {
+      shards[file].push_back(name);
+    }
+  } catch (const json::exception& error) {
+    return Invalid(path, ": malformed safetensors index: ", Printable(error.what()));
+  }
+  return shards;
+}
+
+}  // namespace
+
+SavedTable SavedTable::Of(int64_t width, std::vector<uint64_t> ids, std::vector<float> values) {
+  const auto owner = std::make_shared<const std::pair<decltype(ids), decltype(values)>>(
+      std::move(ids), std::move(values));
+  return {width, owner->first, owner->second, owner};
+}
+
+absl::Status CheckSafetensors(const std::map<std::string, TensorView>& tensors,
+                              const Metadata& metadata,
+                              const std::map<std::string, StreamedTable>& tables) {
+  return MakeHeader(tensors, metadata, tables).status();
+}
+
+absl::Status WriteSafetensors(const std::string& path,
+                              const std::map<std::string, TensorView>& tensors,
+                              const Metadata& metadata,
+                              const std::map<std::string, StreamedTable>& tables) {
+  const absl::StatusOr<std::string> header = MakeHeader(tensors, metadata, tables);
+  if (!header.ok()) return Annotate(header.status(), path);
+  const std::string& text = *header;
   const uint64_t header_size = text.size();
   return StreamFileAtomically(path, [&](const WriteBytes& write) {
     GW_RETURN_IF_ERROR(write(AsBytes(absl::MakeSpan(&header_size, 1))));
@@ -176,6 +246,27 @@ absl::StatusOr<Safetensors> ReadSafetensors(const std::string& path) {
   } catch (const json::exception& error) {
     return Invalid(path, ": malformed safetensors header: ", Printable(error.what()));
   }
+}
+
+absl::StatusOr<Safetensors> ReadShardedSafetensors(const std::string& index) {
+  namespace fs = std::filesystem;
+  GW_ASSIGN_OR_RETURN(const auto shards, ReadIndex(index));
+  Safetensors all;
+  for (const auto& [file, names] : shards) {
+    const fs::path location = fs::path(file).lexically_normal();
+    if (location.extension() != ".safetensors" || location.is_absolute() ||
+        *location.begin() == "..") {
+      return Invalid(index, ": '", Printable(file), "' is no .safetensors file in its folder");
+    }
+    GW_ASSIGN_OR_RETURN(Safetensors shard,
+                        ReadSafetensors(fs::path(index).parent_path() / location));
+    for (const std::string& name : names) {
+      all.tensors.insert(shard.tensors.extract(name));
+      all.tables.insert(shard.tables.extract(std::string(absl::StripSuffix(name, ".rows"))));
+    }
+    all.metadata.merge(shard.metadata);
+  }
+  return all;
 }
 
 }  // namespace gradwire

@@ -46,6 +46,14 @@ struct StreamedTable {
   std::function<absl::Status(const WriteBytes&)> write_values;
 };
 
+// The safetensors library reads no longer header, so none is written.
+inline constexpr size_t kMaxSafetensorsHeader = 100'000'000;
+
+// Whether the format can hold what WriteSafetensors is to be given. It reads no tensor's values.
+absl::Status CheckSafetensors(const std::map<std::string, TensorView>& tensors,
+                              const Metadata& metadata,
+                              const std::map<std::string, StreamedTable>& tables);
+
 // Atomic and durable. The bytes depend on nothing but the arguments.
 absl::Status WriteSafetensors(const std::string& path,
                               const std::map<std::string, TensorView>& tensors,
@@ -58,7 +66,11 @@ struct Safetensors {
   Metadata metadata;
 };
 
-// Floats of other widths are converted. Integer tensors, such as step counters, are left out.
+// Floats of other widths are converted. Integer tensors, such as step counters, and tensors with no
+// elements are left out.
 absl::StatusOr<Safetensors> ReadSafetensors(const std::string& path);
+
+// Reads the files that a `model.safetensors.index.json` lists, as one.
+absl::StatusOr<Safetensors> ReadShardedSafetensors(const std::string& index);
 
 }  // namespace gradwire

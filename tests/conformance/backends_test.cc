@@ -18,7 +18,8 @@ namespace gradwire {
 namespace {
 
 TEST(RandomProgramTest, CoversEveryOperatorAndFunction) {
-  std::set<int> ops = {v1::Node::kIdentity}, functions;
+  // Finite differences cannot check Detach, so tests/processes compares it with PyTorch.
+  std::set<int> ops = {v1::Node::kIdentity, v1::Node::kDetach}, functions;
   std::set<size_t> kernels;
   for (uint32_t seed = 0; seed < kPrograms; ++seed) {
     const v1::Program program = SuiteProgram(seed);

@@ -5,6 +5,7 @@
 #include "trainer/ops/fusion.h"
 #include "trainer/ops/gradients.h"
 #include "trainer/ops/precision.h"
+#include "trainer/ops/utf8.h"
 
 namespace gradwire {
 namespace {
@@ -45,6 +46,18 @@ void DropUnused(Graph& graph) {
   std::erase_if(graph.instructions, std::not_fn(is_used));
   for (int& contribution : graph.contributions) {
     if (contribution != Graph::kNone && !used[contribution]) contribution = Graph::kNone;
+  }
+}
+
+// What reaches the output only through a Detach needs no gradient.
+void ClearUnreachedGradients(Graph& graph) {
+  std::vector<bool> reached(graph.buffers.size());
+  reached[graph.output] = true;
+  for (auto i = graph.instructions.rbegin(); i != graph.instructions.rend(); ++i) {
+    Buffer& output = graph.buffers[i->outputs[0]];
+    output.needs_gradient = output.needs_gradient && reached[i->outputs[0]];
+    if (!output.needs_gradient) continue;
+    for (const int input : i->inputs) reached[input] = true;
   }
 }
 
@@ -104,6 +117,7 @@ absl::StatusOr<Graph> Compile(const v1::Program& program, const LoweringOptions&
   GW_RETURN_IF_ERROR(Annotate(SetOutput(program, lowering), "output"));
   Graph graph = std::move(lowering.graph());
   DropUnused(graph);
+  ClearUnreachedGradients(graph);
   Fuse(graph);
   if (loss) {
     GW_RETURN_IF_ERROR(
@@ -123,6 +137,7 @@ absl::StatusOr<Graph> Compile(const v1::Program& program, const LoweringOptions&
 
 absl::Status ValidateProgram(const v1::Program& program) {
   if (program.inputs().empty()) return Invalid("the program has no inputs");
+  GW_RETURN_IF_ERROR(CheckUtf8(program));
   if (!program.loss().empty()) {
     GW_RETURN_IF_ERROR(Annotate(ParseLoss(program.loss()).status(), "loss"));
   }

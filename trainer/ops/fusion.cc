@@ -96,6 +96,10 @@ class Fuser {
       }
     }
     if (product == nullptr) return false;
+    // The mean's gradient travels with the product's, so it would be lost if that is detached.
+    if (graph_.buffers[z].needs_gradient && !graph_.buffers[product->outputs[0]].needs_gradient) {
+      return false;
+    }
     if (mean != nullptr) {
       const Instruction* totals = writers_[norm->inputs[0]];
       mean->op = NormalizedSumsOp{images};

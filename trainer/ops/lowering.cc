@@ -15,8 +15,9 @@ namespace {
 
 using Buffer = Graph::Buffer;
 
-// In floats. Shape arithmetic is far smaller.
-constexpr size_t kMaxFolded = 1 << 16;
+// The most floats that are computed at once for one node, and for all of a program's. Shape
+// arithmetic is far smaller.
+constexpr size_t kMaxFolded = 1 << 16, kMaxFoldedInAll = 1 << 24;
 
 struct Rule {
   v1::Node::OpCase op;
@@ -48,6 +49,7 @@ constexpr Rule kRules[] = {
     {v1::Node::kReshape, rules::Reshape, 1, 1, true},
     {v1::Node::kExpand, rules::Expand, 1, 1, true},
     {v1::Node::kIdentity, rules::Identity, 1, 1, true},
+    {v1::Node::kDetach, rules::Detach, 1, 2, true},
     {v1::Node::kToFloat, rules::ToFloat, 1, 1, true},
 };
 
@@ -253,7 +255,8 @@ absl::StatusOr<int> Lowering::EmitIds(IdOp op, const std::vector<int>& inputs, i
     const Buffer& buffer = graph_.buffers[input];
     if (buffer.kind == Buffer::kConstant) constants.push_back(buffer.words.data());
   }
-  if (constants.size() == inputs.size() && contents.floats() <= kMaxFolded) {
+  if (constants.size() == inputs.size() && contents.floats() <= kMaxFolded &&
+      (folded_floats_ += contents.floats()) <= kMaxFoldedInAll) {
     Buffer folded = ConstantBuffer(contents, nullptr);
     if (const auto error = RunIdOp(op, constants, folded.words.data())) {
       return Invalid(error->message);

@@ -79,6 +79,7 @@ class Lowering {
   std::map<std::string, Value> values_;
   std::map<std::string, Table> tables_;
   int input_count_ = 0;
+  size_t folded_floats_ = 0;
   std::vector<v1::Parameter::Role> roles_;
 };
 

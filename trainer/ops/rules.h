@@ -33,6 +33,7 @@ Result Flatten(Lowering& lowering, const v1::Node& node, Inputs in);
 Result Reshape(Lowering& lowering, const v1::Node& node, Inputs in);
 Result Expand(Lowering& lowering, const v1::Node& node, Inputs in);
 Result Identity(Lowering& lowering, const v1::Node& node, Inputs in);
+Result Detach(Lowering& lowering, const v1::Node& node, Inputs in);
 Result ToFloat(Lowering& lowering, const v1::Node& node, Inputs in);
 
 // `x` in a new shape of as many elements, with its samples along `batch_axis`; no buffer yet.

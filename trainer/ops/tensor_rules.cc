@@ -220,6 +220,37 @@ Result Expand(Lowering& lowering, const v1::Node& node, Inputs in) {
 
 Result Identity(Lowering&, const v1::Node&, Inputs in) { return in[0]; }
 
+Result Detach(Lowering& lowering, const v1::Node& node, Inputs in) {
+  const Value& x = in[0];
+  if (in.size() == 2 && (x.ids || !in[1].ids || x.rank() == 0 ||
+                         in[1].shape != Shape(x.shape.begin(), x.shape.end() - 1) ||
+                         in[1].batch_axis != x.batch_axis || in[1].batch_stride != x.batch_stride)) {
+    return Invalid("its second input must hold an id for each row of ", x.Describe());
+  }
+  Graph& graph = lowering.graph();
+  if (!lowering.options().training || !graph.buffers[x.buffer].needs_gradient) return x;
+  Value fixed = x;
+  fixed.buffer = graph.Emit(CopyOp{{x.count()}, {1}, 0, x.count()}, {x.buffer}, {x.count()});
+  graph.buffers[fixed.buffer].needs_gradient = false;
+  if (in.size() == 1) return fixed;
+
+  // fixed + (x - fixed) * kept equals x, and has the slope `kept`, which is 0 for the padding id.
+  using enum Arithmetic;
+  const Value padding{.ids = true,
+                      .buffer = graph.AddBuffer({.kind = Graph::Buffer::kConstant,
+                                                 .count = 1,
+                                                 .type = DType::kInt64,
+                                                 .words = {node.detach().padding_id()}})};
+  GW_ASSIGN_OR_RETURN(const Value offsets, lowering.Combine(kSub, in[1], padding));
+  GW_ASSIGN_OR_RETURN(Value kept, ToFloat(lowering, node, {offsets}));
+  kept = lowering.Apply({Function::kClip, 0, 1}, lowering.Apply({Function::kAbs}, kept));
+  kept.shape.push_back(1);
+  kept.strides.push_back(1);
+  GW_ASSIGN_OR_RETURN(const Value zeros, lowering.Combine(kSub, x, fixed));
+  GW_ASSIGN_OR_RETURN(const Value masked, lowering.Combine(kMul, zeros, kept));
+  return lowering.Combine(kAdd, fixed, masked);
+}
+
 Result ToFloat(Lowering& lowering, const v1::Node&, Inputs in) {
   if (!in[0].ids) return in[0];
   Value out = in[0];
