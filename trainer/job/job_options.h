@@ -79,6 +79,8 @@ struct JobOptions {
   std::string tensorboard;
   std::string precision = "float32";
   std::string profile;
+  std::optional<int> pixel_max;
+  bool ignore_layout = false;
 };
 
 }  // namespace gradwire
