@@ -22,6 +22,8 @@ class Descriptor {
   }
   ~Descriptor();
 
+  // Returns the number, which the caller then has to close.
+  int Release() { return std::exchange(fd_, -1); }
   int get() const { return fd_; }
   bool valid() const { return fd_ >= 0; }
 

@@ -1,13 +1,14 @@
 #include "common/base/machine.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
 #include <random>
 
-#include "common/base/resource_limits.h"
+#include "common/base/cgroup.h"
 
 namespace gradwire {
 
@@ -18,7 +19,16 @@ int UsableCores() {
   return std::max<int64_t>(std::min(cores, ReadCgroupLimits().cores), 1);
 }
 
-uint64_t UsableMemoryBytes() { return MemoryShareBytes(1); }
+uint64_t UsableMemoryBytes() {
+  static const uint64_t machine = std::min<int64_t>(
+      sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE), ReadCgroupLimits().memory_bytes);
+  uint64_t bytes = machine;
+  for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
+    if (rlimit limit{}; getrlimit(resource, &limit) == 0)
+      bytes = std::min<uint64_t>(bytes, limit.rlim_cur);
+  }
+  return bytes;
+}
 
 uint64_t ResidentBytes() {
   uint64_t mapped = 0, resident = 0;

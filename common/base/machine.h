@@ -9,7 +9,7 @@ namespace gradwire {
 // The processors in this process's affinity mask, or its control group's quota if that is less.
 int UsableCores();
 
-// Physical memory, or this process's control group's limit if that is less.
+// Physical memory, or less if this process's control group or its `ulimit` allows less.
 uint64_t UsableMemoryBytes();
 
 // How much of this process is in memory now.

@@ -322,7 +322,7 @@ void Engine::Tick(absl::Time now) {
   }
   for (const auto& [id, channel] : active_) Advance(*channel);
   UpdatePresence(now);
-  for (const auto& [id, channel] : active_) NoteLongWait(*channel->run, now);
+  NoteLongWait(now);
   BreakDeadlock();
   if (now < next_heartbeat_) return;
   // Half the interval, since a tick may come late.
@@ -357,27 +357,27 @@ void Engine::UpdatePresence(absl::Time now) {
   }
 }
 
-void Engine::NoteLongWait(Run& run, absl::Time now) {
-  const absl::Duration waited = now - run.awaited_since.value_or(now);
-  if (run.ended || waited < Reminder::kFirst) return;
-  std::vector<int> ranks;
-  for (size_t i = 0; i < run.announces.size(); ++i) {
-    const int rank = run.operation->members[i];
-    // A large call may take long without waiting for anyone.
-    const bool sending = run.transfer && now - peers_[rank].last_heard < Reminder::kFirst;
-    if (run.Awaits(i) && !sending) ranks.push_back(rank);
-  }
-  // A rank that is late for call after call is named once a minute.
-  if (ranks.empty() || (ranks == noted_ranks_ && now - noted_at_ < absl::Minutes(1)) ||
-      !run.reminder.Due(waited)) {
+void Engine::NoteLongWait(absl::Time now) {
+  for (const auto& [id, channel] : active_) {
+    const Run& run = *channel->run;
+    if (run.ended || !run.awaited_since) continue;
+    std::vector<int> ranks;
+    for (size_t i = 0; i < run.announces.size(); ++i) {
+      const int rank = run.operation->members[i];
+      // A large call may take long without waiting for anyone.
+      const bool sending = run.transfer && now - peers_[rank].last_heard < kNoticeableSilence;
+      if (run.Awaits(i) && !sending) ranks.push_back(rank);
+    }
+    if (ranks.empty()) continue;
+    const std::string awaited =
+        absl::StrCat(ranks.size() == 1 ? "rank " : "ranks ", absl::StrJoin(ranks, ", "));
+    if (const auto line = wait_notice_.Update(now, awaited, id + channel->sequence)) {
+      effects_.notes.push_back(
+          absl::StrCat("rank ", rank_, " is ", *line, " in ", Describe(*run.announces[run.me])));
+    }
     return;
   }
-  effects_.notes.push_back(absl::StrCat(
-      "rank ", rank_, " has been waiting for ", ranks.size() == 1 ? "rank " : "ranks ",
-      absl::StrJoin(ranks, ", "), " for ", absl::ToInt64Seconds(waited), " s, in ",
-      Describe(*run.announces[run.me])));
-  noted_ranks_ = std::move(ranks);
-  noted_at_ = now;
+  wait_notice_.Update(now, "");
 }
 
 void Engine::BreakDeadlock() {

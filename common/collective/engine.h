@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "common/collective/call_numbers.h"
-#include "common/collective/reminder.h"
 #include "common/collective/transfer.h"
+#include "common/process/wait_notice.h"
 #include "common/rpc/frame.h"
 
 namespace gradwire::collective {
@@ -71,7 +71,6 @@ class Engine {
     // The chunks that streams still use.
     std::shared_ptr<std::atomic<int>> loans = std::make_shared<std::atomic<int>>(0);
     std::optional<absl::Time> awaited_since;
-    Reminder reminder;
     bool ended = false;
 
     bool Awaits(int member) const {
@@ -106,7 +105,7 @@ class Engine {
   void Fail(Channel& channel, const absl::Status& cause);
   void Lose(int rank, std::string fate);
   void UpdatePresence(absl::Time now);
-  void NoteLongWait(Run& run, absl::Time now);
+  void NoteLongWait(absl::Time now);
   void BreakDeadlock();
   void Send(int rank, const v1::PeerMessage& header, Payload payload = {});
   void SendData(Channel& channel, int member, Body body, Payload::Chunk bytes);
@@ -120,9 +119,7 @@ class Engine {
   uint64_t first_sequence_ = 1;
   // Those that have a run.
   std::map<uint64_t, Channel*> active_;
-  // The ranks that the last note named, and its time.
-  std::vector<int> noted_ranks_;
-  absl::Time noted_at_;
+  WaitNotice wait_notice_;
   Effects effects_;
   bool left_ = false;
 };

@@ -228,14 +228,14 @@ TEST(EngineTest, ARankSaysWhomItWaitsForOnceAndThenSeldom) {
     world.Submit(2, Announce::ALL_GATHER, values);
     world.Run();
   };
-  call_with_rank_2_late_by(3);
+  call_with_rank_2_late_by(2);
   EXPECT_THAT(world.notes, testing::IsEmpty());
   for (int i = 0; i < 5; ++i) call_with_rank_2_late_by(10);
   EXPECT_THAT(world.notes,
               testing::ElementsAre(
-                  "rank 0 has been waiting for rank 2 for 3 s, in all_gather of int32 [1]"));
-  call_with_rank_2_late_by(1000);
-  EXPECT_LE(world.notes.size(), 5);
+                  "rank 0 is waiting for rank 2 in all_gather of int32 [1]"));
+  call_with_rank_2_late_by(100);
+  EXPECT_EQ(world.notes.size(), 3);
 }
 
 // The ranks forget the channel at different moments, and so come to number its calls differently.

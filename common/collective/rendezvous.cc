@@ -7,8 +7,9 @@
 #include "common/base/clock.h"
 #include "common/base/fingerprint.h"
 #include "common/base/report.h"
-#include "common/collective/reminder.h"
 #include "common/plan/limits.h"
+#include "common/process/launcher_heartbeat.h"
+#include "common/process/wait_notice.h"
 #include "common/rpc/endpoint.h"
 #include "proto/collective.pb.h"
 
@@ -28,13 +29,12 @@ class Vigil {
   // Nothing if none came within a tick. `absent` describes the wait, if it is long or fails.
   absl::StatusOr<std::optional<Event>> Next(const std::function<std::string()>& absent) {
     if (options_.interruption) GW_RETURN_IF_ERROR(options_.interruption());
-    const absl::Duration waited = clock_.Now() - start_;
-    if (waited > options_.timeout)
+    const absl::Time now = clock_.Now();
+    if (launcher_.HasBeaten()) start_ = now;
+    if (now - start_ > options_.timeout)
       return TimedOut(absent(), " within ", absl::FormatDuration(options_.timeout));
-    if (reminder_.Due(waited)) {
-      Log(absl::StrCat("rank ", options_.rank, " has been waiting for ",
-                       absl::ToInt64Seconds(waited), " s, since ", absent()));
-    }
+    if (const auto line = notice_.Update(now, "the other ranks"))
+      Log(absl::StrCat("rank ", options_.rank, " is ", *line, ": ", absent(), " so far"));
     return transport_.Next(AwakeClock::kTick);
   }
 
@@ -42,8 +42,9 @@ class Vigil {
   const Options& options_;
   Transport& transport_;
   AwakeClock clock_;
-  const absl::Time start_;
-  Reminder reminder_;
+  absl::Time start_;
+  LauncherHeartbeat launcher_;
+  WaitNotice notice_;
 };
 
 v1::PeerMessage HelloOf(const Options& options) {

@@ -88,15 +88,6 @@ absl::StatusOr<std::vector<Descriptor>> ListenOn(const Endpoint& endpoint) {
   return Refused(context, ": ", DescribeError(error));
 }
 
-int GiveAway(Descriptor socket) {
-  // A union does not destroy its member.
-  union Kept {
-    Descriptor socket;
-    ~Kept() {}
-  } const kept{std::move(socket)};
-  return kept.socket.get();
-}
-
 bool SendShort(int socket, absl::string_view message) {
   return send(socket, message.data(), message.size(), MSG_NOSIGNAL) ==
          static_cast<ssize_t>(message.size());

@@ -32,9 +32,6 @@ Descriptor NewTcpSocket(const SocketAddress& address);
 // 0 lets the kernel choose.
 absl::StatusOr<std::vector<Descriptor>> ListenOn(const Endpoint& endpoint);
 
-// Returns the socket's number, for gRPC to own and close.
-int GiveAway(Descriptor socket);
-
 // Sends a message that is short enough for a new socket's buffer. False means that it has broken.
 bool SendShort(int socket, absl::string_view message);
 

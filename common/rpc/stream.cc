@@ -81,7 +81,7 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Acc
   for (const auto& [name, value] : SharedChannelArguments(server)) arguments.SetInt(name, value);
   arguments.SetInt(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET, 1 << GRPC_COMPRESS_NONE);
   if (!dialed.terms.encrypted)
-    return grpc::CreateCustomInsecureChannelFromFd(server, GiveAway(std::move(dialed.socket)), arguments);
+    return grpc::CreateCustomInsecureChannelFromFd(server, dialed.socket.Release(), arguments);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   // A shared connection would bring along the back-off of earlier attempts.

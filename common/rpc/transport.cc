@@ -95,7 +95,7 @@ class Transport::Impl {
     Accept();
     listener_.emplace(std::move(sockets), context.access, context.gate,
                       [this](Descriptor socket, bool tls) {
-                        Acceptor::NewConnectionParameters connection{.fd = GiveAway(std::move(socket))};
+                        Acceptor::NewConnectionParameters connection{.fd = socket.Release()};
                         (tls ? tls_acceptor_ : plain_acceptor_)->HandleNewConnection(&connection);
                       });
     GW_RETURN_IF_ERROR(listener_->Start());

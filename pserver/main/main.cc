@@ -1,5 +1,4 @@
 #include <google/protobuf/stubs/logging.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <csignal>
@@ -10,6 +9,8 @@
 #include "common/base/machine.h"
 #include "common/base/report.h"
 #include "common/cluster/membership.h"
+#include "common/process/startup.h"
+#include "common/process/stop_signals.h"
 #include "common/rpc/endpoint.h"
 #include "pserver/service/service.h"
 
@@ -101,22 +102,15 @@ absl::Status Resolve(Flags& flags) {
   server.boot_id = RandomId();
   server.tracer = std::make_shared<Tracer>(absl::StrCat("pserver ", server.index));
   server.memory_bytes = UsableMemoryBytes();
-  if (AllLoopback(server.endpoints)) server.memory_sharers = server.endpoints.size();
+  server.memory_sharers = PserversOnThisMachine(server.endpoints, flags.current_endpoint);
   return CheckRange("threads", *flags.threads, 1, 1024);
-}
-
-// Each trainer takes a descriptor, and gRPC stops listening for good when there is none left.
-void AllowAllDescriptors() {
-  if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-    limit.rlim_cur = limit.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &limit);
-  }
 }
 
 std::atomic<Service*> running = nullptr;
 
 void OnSignal(int signal) {
-  if (Service* service = running) service->RequestStop(signal == SIGTERM ? "SIGTERM" : "SIGINT");
+  if (Service* service = running)
+    service->RequestStop(signal == SIGTERM ? "SIGTERM" : signal == SIGINT ? "SIGINT" : "SIGHUP");
 }
 
 absl::Status Serve(const Flags& flags, Service& service) {
@@ -145,6 +139,8 @@ absl::Status Serve(const Flags& flags, Service& service) {
 }
 
 int Main(const std::vector<std::string>& arguments) {
+  PrepareProcess(kProgram, Output::kProgress);
+  EndOnStopSignals();
   Flags flags;
   FlagSet set(kProgram, kUsage);
   AddFlags(set, flags);
@@ -164,9 +160,11 @@ int Main(const std::vector<std::string>& arguments) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGTERM, OnSignal);
   std::signal(SIGINT, OnSignal);
+  // Under nohup it stays ignored.
+  if (std::signal(SIGHUP, OnSignal) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);
   const int status = ReportOutcome(kProgram, Serve(flags, service));
   running = nullptr;
-  return status;
+  return FinishProcess(status);
 }
 
 }  // namespace

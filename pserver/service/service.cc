@@ -31,7 +31,8 @@ absl::Status Service::Run() {
       Apply(server_.Stop(now, signal));
     } else if (now >= next_tick) {
       next_tick = now + AwakeClock::kTick;
-      Apply(server_.Tick(now));
+      if (launcher_.HasBeaten()) Apply(server_.TrainersAreAlive(now));
+      if (!outcome_) Apply(server_.Tick(now));
     } else {
       auto event = transport_.Next(waiting_.empty() ? next_tick - now : absl::ZeroDuration());
       if (event) Dispatch(*event);

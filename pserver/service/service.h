@@ -7,6 +7,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/thread_pool.h"
+#include "common/process/launcher_heartbeat.h"
 #include "common/rpc/transport.h"
 #include "pserver/core/host.h"
 
@@ -40,6 +41,7 @@ class Service {
   const std::function<void(const std::string&)> log_;
   const std::shared_ptr<Tracer> tracer_;
   AwakeClock clock_;
+  LauncherHeartbeat launcher_;
   Host server_;
   Transport transport_;
   std::atomic<const char*> stop_signal_ = nullptr;

@@ -3,7 +3,6 @@
 import contextlib
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,16 +11,14 @@ from gradwire._errors import CollectiveError
 
 @contextlib.contextmanager
 def _reminders(rank: int, awaited: Callable[[], int]) -> Iterator[None]:
-    """Says whom the rank waits for, at the times of common/collective/reminder.h."""
+    """Says whom the rank waits for, after three seconds and then once a minute."""
     over = threading.Event()
 
     def remind() -> None:
-        start, pause = time.monotonic(), 3.0
+        pause = 3
         while not over.wait(pause):
-            waited = time.monotonic() - start
-            since = f"since rank {awaited()} did not join"
-            sys.stderr.write(f"rank {rank} has been waiting for {waited:.0f} s, {since}\n")
-            pause = min(9 * waited, 600)
+            sys.stderr.write(f"rank {rank} is waiting for rank {awaited()} to join\n")
+            pause = 60
 
     thread = threading.Thread(target=remind, name="gradwire", daemon=True)
     thread.start()

@@ -313,10 +313,10 @@ def test_a_rank_says_whom_it_waits_for_at_the_rendezvous_in_a_store_and_in_a_cal
     env = {**scripts.env, "WORLD_SIZE": "2", "MASTER_ADDR": host, "MASTER_PORT": port, "ABSENT": ""}
     caller, _ = (scripts.cluster.start(*command, env={**env, "RANK": rank}) for rank in "01")
     for process, note in [
-        (master, r"rank 0 has been waiting for \d+ s, since ranks? (1, )?2 did not join"),
-        (member, r"rank 1 has been waiting for \d+ s, since rank (2 did not join|0 did not answer)"),
-        (scripts.cluster.start(*command, env=scripts.env), r"rank 0 .* since rank 1 did not join"),
-        (caller, r"rank 0 has been waiting for rank 1 for \d+ s, in all_reduce\(sum\)"),
+        (master, r"rank 0 is waiting for the other ranks: ranks? (1, )?2 did not join"),
+        (member, r"rank 1 is waiting for the other ranks: rank (2 did not join|0 did not answer)"),
+        (scripts.cluster.start(*command, env=scripts.env), r"rank 0 is waiting for rank 1 to join"),
+        (caller, r"rank 0 is waiting for rank 1 in all_reduce\(sum\)"),
     ]:
         wait_until(lambda process=process, note=note: re.search(note, process.err), note)
 

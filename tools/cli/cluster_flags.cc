@@ -1,7 +1,5 @@
 #include "tools/cli/cluster_flags.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <map>
@@ -36,10 +34,8 @@ absl::Status ResolveRecovery(ClusterFlags& cluster) {
 // Python holds back what it prints to a pipe or a file, and loses that when it is killed.
 void UnbufferPython(ClusterFlags& cluster) {
   constexpr char kVariable[] = "PYTHONUNBUFFERED";
-  if (cluster.use == ClusterFlags::kManifest ||
-      (cluster.use == ClusterFlags::kRun && !isatty(STDOUT_FILENO) && !std::getenv(kVariable))) {
+  if (cluster.use == ClusterFlags::kManifest || std::getenv(kVariable) == nullptr)
     cluster.launch.environment[kVariable] = "1";
-  }
 }
 
 }  // namespace

@@ -9,7 +9,7 @@
 #include "tools/cli/commands.h"
 #include "tools/compare/reports.h"
 #include "tools/launch/run_folder.h"
-#include "trainer/job/report_paths.h"
+#include "trainer/job/output_paths.h"
 
 namespace gradwire {
 namespace {
@@ -104,7 +104,7 @@ int CompareCommand(const std::vector<std::string>& arguments) {
       GW_RETURN_IF_ERROR(CheckRange("pservers", compare.cluster.launch.pservers, 1, kMaxPservers));
     }
     GW_RETURN_IF_ERROR(compare.cluster.Resolve(flags, "steps"));
-    return ValidateReportPaths(compare.cluster.job, {.outputs = {{"report", compare.report}}});
+    return ValidateOutputPaths(compare.cluster.job, {.outputs = {{"report", compare.report}}});
   };
   if (const auto exit = flags.Parse(arguments, resolve)) return *exit;
   return Keeper::Run([&](Keeper& keeper) {

@@ -7,7 +7,7 @@
 #include "trainer/job/device.h"
 #include "trainer/job/evaluation.h"
 #include "trainer/job/job_flags.h"
-#include "trainer/job/report_paths.h"
+#include "trainer/job/output_paths.h"
 #include "trainer/job/workload.h"
 
 namespace gradwire {
@@ -27,7 +27,7 @@ one output, the first column is the predicted class. The data needs no labels.)"
 
 absl::Status Validate(const JobOptions& job, const std::string& output = "") {
   GW_RETURN_IF_ERROR(ValidateJobOptions(job, {}));
-  GW_RETURN_IF_ERROR(ValidateReportPaths(job, {.outputs = {{"output", output}}}));
+  GW_RETURN_IF_ERROR(ValidateOutputPaths(job, {.outputs = {{"output", output}}}));
   if (HoldsWeights(job.model) || !job.init_from.empty()) return absl::OkStatus();
   return Invalid("--model=", job.model,
                  " has no trained weights; give a saved model, or --init_from");

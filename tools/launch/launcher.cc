@@ -28,7 +28,6 @@ namespace gradwire {
 namespace {
 
 constexpr char kLoopback[] = "127.0.0.1";
-constexpr char kPythonUnbuffered[] = "PYTHONUNBUFFERED";
 // Between SIGTERM and SIGKILL.
 constexpr double kGraceSeconds = 3;
 // How long the process that caused a failure may take to exit after one that only echoed it.
@@ -158,8 +157,6 @@ class Launcher {
   absl::StatusOr<Environment> TrainerEnvironment(const Membership& job) const {
     Environment environment = TrainerVariables(options_.alone ? Membership() : job);
     environment.merge(Environment(options_.environment));
-    // Python would hold back what a script prints to a pipe.
-    if (std::getenv(kPythonUnbuffered) == nullptr) environment[kPythonUnbuffered] = "1";
     if (options_.alone) return environment;
     // Not held, since the program that binds it may not allow for that.
     GW_ASSIGN_OR_RETURN(const PortReservation master, ReservePort({kLoopback, 0}));

@@ -6,7 +6,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_split.h"
 #include "common/base/environment.h"
-#include "common/base/resource_limits.h"
+#include "common/base/cgroup.h"
 #include "common/collective/rendezvous.h"
 
 namespace gradwire {

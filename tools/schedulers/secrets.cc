@@ -1,6 +1,5 @@
 #include "tools/schedulers/secrets.h"
 
-#include <openssl/hmac.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -9,6 +8,7 @@
 
 #include "absl/strings/escaping.h"
 #include "common/rpc/access.h"
+#include "common/rpc/keys.h"
 
 namespace gradwire {
 namespace {
@@ -52,11 +52,7 @@ std::string UsersKey() {
 std::string TokenFor(absl::string_view job) {
   const std::string key = UsersKey();
   if (key.empty()) return NewToken();
-  std::string digest(32, 0);
-  GW_CHECK(HMAC(EVP_sha256(), key.data(), key.size(),
-                reinterpret_cast<const unsigned char*>(job.data()), job.size(),
-                reinterpret_cast<unsigned char*>(digest.data()), nullptr) != nullptr);
-  return absl::BytesToHexString(digest);
+  return absl::BytesToHexString(Sign(key, "manifest", job));
 }
 
 absl::Status MakePrivate(int fd) {

@@ -14,7 +14,7 @@
 #include "common/rpc/transport.h"
 #include "gradwire/gradwire.h"
 #include "trainer/job/job_flags.h"
-#include "trainer/job/report_paths.h"
+#include "trainer/job/output_paths.h"
 #include "trainer/job/train.h"
 
 namespace gradwire {
@@ -135,7 +135,7 @@ int TrainerMain(int argc, char** argv, Job job) {
         ValidateJobOptions(options, {.model = job.program.ok() && job.program->nodes().empty(),
                                      .data = job.data == nullptr}));
     const AccessOptions& access = request.cluster.access.options;
-    return ValidateReportPaths(options, {.inputs = {{"token_file", access.token_file},
+    return ValidateOutputPaths(options, {.inputs = {{"token_file", access.token_file},
                                                     {"tls_ca", access.tls_ca},
                                                     {"tls_cert", access.tls_cert},
                                                     {"tls_key", access.tls_key}}});

@@ -10,7 +10,7 @@
 #include "trainer/data/records.h"
 #include "trainer/job/device.h"
 #include "trainer/job/recipe.h"
-#include "trainer/job/report_paths.h"
+#include "trainer/job/output_paths.h"
 #include "trainer/job/table_flags.h"
 #include "trainer/models/models.h"
 #include "trainer/ops/compile.h"
@@ -164,7 +164,7 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
     if (path->empty() || HoldsWeights(*path)) continue;
     return Invalid("--", flag, "=", *path, " must end in .safetensors or .onnx");
   }
-  GW_RETURN_IF_ERROR(ValidateReportPaths(o));
+  GW_RETURN_IF_ERROR(ValidateOutputPaths(o));
   if (o.init_from.empty() && !o.init_except.empty())
     return Invalid("--init_except needs --init_from");
   const bool embeds = o.model == "word2vec" || o.model == "deepfm";

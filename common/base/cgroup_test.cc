@@ -1,4 +1,4 @@
-#include "common/base/resource_limits.h"
+#include "common/base/cgroup.h"
 
 #include <sys/resource.h>
 
@@ -78,19 +78,15 @@ TEST(CgroupLimits, AreAbsentWithoutReadableFiles) {
               FieldsAre(INT64_MAX, INT64_MAX));
 }
 
-TEST(MemoryShare, DividesTheMachineButNotTheLimitsOfOneProcess) {
-  constexpr int kProcesses = 1 << 20;
-  const uint64_t share = MemoryShareBytes(kProcesses);
-  EXPECT_NEAR(MemoryShareBytes(kProcesses / 2), 2 * share, 1);
+TEST(UsableMemory, KeepsToTheLimitsOfTheProcess) {
   for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
     rlimit before{};
     getrlimit(resource, &before);
-    const rlimit low{share / 2, before.rlim_max};
+    const rlimit low{UsableMemoryBytes() / 2, before.rlim_max};
     setrlimit(resource, &low);
-    const uint64_t alone = UsableMemoryBytes(), shared = MemoryShareBytes(kProcesses);
+    const uint64_t bytes = UsableMemoryBytes();
     setrlimit(resource, &before);
-    EXPECT_EQ(alone, low.rlim_cur);
-    EXPECT_EQ(shared, low.rlim_cur);
+    EXPECT_EQ(bytes, low.rlim_cur);
   }
 }
 

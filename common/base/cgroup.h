@@ -1,4 +1,4 @@
-// The limits that a scheduler, a container or a shell has put on this process.
+// The limits that a scheduler or a container has put on this process's control groups.
 
 #pragma once
 
@@ -17,9 +17,5 @@ struct CgroupLimits {
 // Reads this process's limits, under version 1 or 2 of control groups or a mix of the two. `root`
 // is put before every path, so that a test can supply /proc and the hierarchies.
 CgroupLimits ReadCgroupLimits(const std::string& root = "");
-
-// The memory that this process may use as one of `processes` that share its machine and its control
-// group equally. Its own limits on address space and data (`ulimit -v` and `-d`) count as well.
-uint64_t MemoryShareBytes(int processes);
 
 }  // namespace gradwire

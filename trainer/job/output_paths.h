@@ -20,6 +20,6 @@ struct OtherFiles {
 
 // Refuses an output that would replace an input, another output, or a file of a checkpoint. It sees
 // through links, globs and folders.
-absl::Status ValidateReportPaths(const JobOptions& options, OtherFiles others = {});
+absl::Status ValidateOutputPaths(const JobOptions& options, OtherFiles others = {});
 
 }  // namespace gradwire

@@ -1,7 +1,4 @@
-#include "common/base/resource_limits.h"
-
-#include <sys/resource.h>
-#include <unistd.h>
+#include "common/base/cgroup.h"
 
 #include <algorithm>
 #include <filesystem>
@@ -98,17 +95,6 @@ CgroupLimits ReadCgroupLimits(const std::string& root) {
     }
   }
   return limits;
-}
-
-uint64_t MemoryShareBytes(int processes) {
-  static const uint64_t shared = std::min<int64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE),
-                                                   ReadCgroupLimits().memory_bytes);
-  uint64_t bytes = shared / processes;
-  for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
-    if (rlimit limit{}; getrlimit(resource, &limit) == 0)
-      bytes = std::min<uint64_t>(bytes, limit.rlim_cur);
-  }
-  return bytes;
 }
 
 }  // namespace gradwire

@@ -1,4 +1,4 @@
-#include "trainer/job/report_paths.h"
+#include "trainer/job/output_paths.h"
 
 #include <filesystem>
 
@@ -26,7 +26,7 @@ bool SameFile(const fs::path& a, const fs::path& b) {
 // Every file that an input flag makes the job read. What cannot be listed is an error later.
 std::vector<std::string> FilesOf(const FileFlag& input) {
   if (input.name == "data" || input.name == "eval_data")
-    return {input.path};  // MERGE
+    return Dataset::FilesOf(input.path);
   if (input.name == "model" && IsBuiltIn(input.path)) return {};
   return {input.path};
 }
@@ -44,7 +44,7 @@ absl::Status WouldReplace(const FileFlag& output, absl::string_view what) {
 
 }  // namespace
 
-absl::Status ValidateReportPaths(const JobOptions& o, OtherFiles others) {
+absl::Status ValidateOutputPaths(const JobOptions& o, OtherFiles others) {
   std::vector<FileFlag>& inputs = others.inputs;
   inputs.insert(inputs.end(), {{"model", o.model},
                                {"init_from", o.init_from},
