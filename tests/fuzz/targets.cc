@@ -41,8 +41,8 @@ absl::Status ReadData(const std::string& path, std::optional<int64_t> window) {
   };
   absl::Status status = Invalid("no model takes it");
   for (const SampleSpec& spec : specs) {
-    Notes notes;
-    const absl::StatusOr<Source> data = dataset.Bind(spec, notes);
+    Reading reading;
+    const absl::StatusOr<Source> data = dataset.Bind(spec, reading);
     if (data.ok() && Materialize(**data, spec, std::min<int64_t>((*data)->size(), 20)).ok()) {
       status = absl::OkStatus();
     }
@@ -183,8 +183,8 @@ absl::Status RunRecords(absl::string_view bytes, const std::string& folder) {
   GW_ASSIGN_OR_RETURN(const Schema schema, dataset.FindFields());
   if (schema.inputs.empty()) return Invalid("it has no fields");
   const SampleSpec spec{schema.inputs, SampleSpec::kProbabilities, 1, bytes.size() % 3 != 0};
-  Notes notes;
-  GW_ASSIGN_OR_RETURN(const Source data, dataset.Bind(spec, notes));
+  Reading reading;
+  GW_ASSIGN_OR_RETURN(const Source data, dataset.Bind(spec, reading));
   return Materialize(*data, spec, std::min<int64_t>(data->size(), 20)).status();
 }
 

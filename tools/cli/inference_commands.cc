@@ -35,7 +35,7 @@ absl::Status Validate(const JobOptions& job, const std::string& output = "") {
 
 // Calls `use` with the loaded model on the data.
 absl::Status Infer(JobOptions job, Workload::Purpose purpose,
-                   const std::function<absl::Status(const Inference&)>& use) {
+                   const std::function<absl::Status(const Inference&, const v1::DataLayout&)>& use) {
   if (!job.threads) job.threads = DefaultThreads(1);
   Workload workload;
   GW_RETURN_IF_ERROR(workload.Open(job, purpose));
@@ -47,7 +47,7 @@ absl::Status Infer(JobOptions job, Workload::Purpose purpose,
       const auto executor,
       workload.Load(*device.backend, {.max_rows = rows, .read_rows = workload.SavedRowReader()},
                     job.seed, true));
-  return use({*executor, workload.spec, *workload.data, rows});
+  return use({*executor, workload.spec, *workload.data, rows}, workload.to_save.data_layout());
 }
 
 bool HasClasses(const SampleSpec& spec) {
@@ -63,12 +63,17 @@ std::string CsvHeader(const SampleSpec& spec) {
   return text;
 }
 
-std::string CsvRows(const SampleSpec& spec, absl::Span<const float> values) {
+std::string CsvRows(const SampleSpec& spec, const v1::DataLayout& layout, absl::Span<const float> values) {
   std::string text;
   for (; !values.empty(); values.remove_prefix(spec.outputs)) {
     const absl::Span<const float> row = values.first(spec.outputs);
-    if (HasClasses(spec))
-      absl::StrAppend(&text, row.size() == 1 ? row[0] > 0 : PredictedClass(row), ",");
+    if (HasClasses(spec)) {
+      const int64_t index = row.size() == 1 ? row[0] > 0 : PredictedClass(row);
+      absl::StrAppend(&text,
+                      index < layout.class_labels_size() ? FormatFloat(layout.class_labels(index))
+                                                         : absl::StrCat(index),
+                      ",");
+    }
     for (const float value : row) absl::StrAppend(&text, FormatFloat(value), ",");
     text.back() = '\n';
   }
@@ -83,7 +88,7 @@ std::string NpyHeader(int64_t rows, int64_t columns) {
   return absl::StrCat("\x93NUMPY", std::string({1, 0, kLength, 0}), text, "\n");
 }
 
-absl::Status Predict(const Inference& inference, const std::string& path) {
+absl::Status Predict(const Inference& inference, const v1::DataLayout& layout, const std::string& path) {
   const bool npy = absl::EndsWithIgnoreCase(path, ".npy");
   const auto produce = [&](const WriteBytes& write) {
     const SampleSpec& spec = inference.spec;
@@ -91,7 +96,7 @@ absl::Status Predict(const Inference& inference, const std::string& path) {
         write(npy ? NpyHeader(inference.data.size(), spec.outputs) : CsvHeader(spec)));
     absl::Status status =
         inference.ForEachBatch(Executor::kPredict, [&](const Batch&, const auto& result) {
-          return npy ? write(AsBytes(result.output)) : write(CsvRows(spec, result.output));
+          return npy ? write(AsBytes(result.output)) : write(CsvRows(spec, layout, result.output));
         });
     status.Update(CheckMappedFiles());
     return status;
@@ -109,7 +114,7 @@ int EvalCommand(const std::vector<std::string>& arguments) {
   FlagSet flags(kProgram, kEvalUsage);
   AddInferenceFlags(flags, job);
   if (const auto exit = flags.Parse(arguments, [&] { return Validate(job); })) return *exit;
-  const auto report = [](const Inference& inference) -> absl::Status {
+  const auto report = [](const Inference& inference, const v1::DataLayout&) -> absl::Status {
     GW_ASSIGN_OR_RETURN(const Scores scores, inference.Evaluate());
     GW_RETURN_IF_ERROR(CheckMappedFiles());
     Print(absl::StrCat(R"({"event": "eval", "samples": )", inference.data.size(), ", ",
@@ -129,7 +134,8 @@ int PredictCommand(const std::vector<std::string>& arguments) {
       "output", &output,
       "A file instead of standard output. One that ends in .npy gets [rows, outputs] as float32.");
   if (const auto exit = flags.Parse(arguments, [&] { return Validate(job, output); })) return *exit;
-  const auto write = [&](const Inference& inference) { return Predict(inference, output); };
+  const auto write = [&](const Inference& inference, const v1::DataLayout& layout) {
+ return Predict(inference, layout, output); };
   return ReportOutcome(kProgram, Infer(job, Workload::kPrediction, write));
 }
 

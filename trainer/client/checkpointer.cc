@@ -104,6 +104,17 @@ absl::StatusOr<std::optional<FolderLock>> RecoveryOptions::ClaimFolder(
   return ClaimCheckpointFolder(checkpoint_dir.value_or(""), endpoints);
 }
 
+absl::StatusOr<v1::Program> RecoveryOptions::CheckpointedProgram() const {
+  for (const std::string& folder : {checkpoint_dir.value_or(""), continue_from.value_or("")}) {
+    if (folder.empty()) continue;
+    const auto newest = CheckpointFinder({RealDisk(), folder}, [](const std::string&) {}).Newest();
+    if (absl::IsFailedPrecondition(newest.status())) break;
+    GW_RETURN_IF_ERROR(newest.status());
+    if (const std::optional<v1::Manifest>& manifest = *newest) return manifest->program();
+  }
+  return v1::Program();
+}
+
 std::shared_ptr<Origins> RecoveryOptions::NewOrigins(v1::Manifest job, uint64_t last_step) const {
   Origins::Options options{.job = std::move(job),
                            .last_step = last_step,

@@ -27,6 +27,9 @@ struct RecoveryOptions {
   // of a job that saves gets one.
   absl::StatusOr<std::optional<FolderLock>> ClaimFolder(
       uint32_t trainer, const std::vector<std::string>& endpoints) const;
+  // The program in the checkpoint that the job will go on from. It is empty if there is none, or
+  // only one that Origins will refuse.
+  absl::StatusOr<v1::Program> CheckpointedProgram() const;
   // Null with neither folder. What it has to say goes to standard error.
   std::shared_ptr<Origins> NewOrigins(v1::Manifest job, uint64_t last_step = UINT64_MAX) const;
 };

@@ -59,7 +59,7 @@ absl::StatusOr<Array> Array::Allocate(Type type, Shape shape) {
 }
 
 absl::StatusOr<Array> Array::Read(ByteReader& reader, Type type, Shape shape, bool big_endian) {
-  if (shape.empty() || shape[0] == 0) return Invalid("it has no rows");
+  if (shape.empty() || shape[0] == 0) return absl::OutOfRangeError("it has no rows");
   GW_RETURN_IF_ERROR(ValidateShape(shape));
   const size_t size = ElementCount(shape) * type.width;
   absl::Status truncated = Invalid("it is truncated: its header promises ", size,

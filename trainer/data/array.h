@@ -21,7 +21,8 @@ struct Array {
 
   // Zeros. The type and the shape are valid.
   static absl::StatusOr<Array> Allocate(Type type, Shape shape);
-  // All that is left in `reader`. A shape that it cannot fill is refused before any is read.
+  // All that is left in `reader`. A shape that it cannot fill is refused before any is read, and
+  // one with no rows is OUT_OF_RANGE.
   static absl::StatusOr<Array> Read(ByteReader& reader, Type type, Shape shape, bool big_endian);
 
   int64_t rows() const { return shape[0]; }

@@ -1,7 +1,8 @@
 #include "trainer/data/array_source.h"
 
 #include <algorithm>
-#include <cmath>
+#include <map>
+#include <numeric>
 
 #include "absl/strings/match.h"
 #include "common/base/fingerprint.h"
@@ -11,19 +12,59 @@
 namespace gradwire {
 namespace {
 
+// The entries of all the list inputs, row after row. Most inputs may be empty in most rows.
+struct ListEntries {
+  struct Entry {
+    uint64_t id;
+    float weight;
+    uint32_t input;
+  };
+
+  void AddRow(const std::vector<std::vector<WeightedId>>& lists) {
+    for (uint32_t input = 0; input < lists.size(); ++input) {
+      for (const auto& [id, weight] : lists[input]) entries.push_back({id, weight, input});
+    }
+    starts.push_back(entries.size());
+  }
+
+  // Hashes each input's IdLists. Checkpoints hold the result, so it never changes.
+  uint64_t Hash(uint64_t hash) const {
+    // Here `ends` first holds the row of each entry.
+    std::map<uint32_t, IdLists> lists;
+    for (const uint32_t input : inputs) lists[input];
+    for (size_t row = 0; row + 1 < starts.size(); ++row) {
+      for (size_t i = starts[row]; i < starts[row + 1]; ++i) {
+        IdLists& list = lists[entries[i].input];
+        list.ids.push_back(entries[i].id);
+        list.weights.push_back(entries[i].weight);
+        list.ends.push_back(row);
+      }
+    }
+    for (const auto& [input, list] : lists) {
+      std::vector<uint32_t> ends(starts.size() - 1);
+      for (const uint32_t row : list.ends) ++ends[row];
+      std::partial_sum(ends.begin(), ends.end(), ends.begin());
+      hash = Fingerprint(AsBytes(absl::MakeSpan(list.ids)), hash);
+      hash = Fingerprint(AsBytes(absl::MakeSpan(list.weights)), hash);
+      hash = Fingerprint(AsBytes(absl::MakeSpan(ends)), hash);
+    }
+    return hash;
+  }
+
+  // The inputs that are lists. If there is none, there are no rows either.
+  std::vector<uint32_t> inputs;
+  std::vector<Entry> entries;
+  // Where each row's entries begin, and where the last one's end.
+  std::vector<size_t> starts = {0};
+};
+
 struct ArraySource : DataSource {
   int64_t size() const override { return inputs[0].rows(); }
 
   std::optional<uint64_t> fingerprint() const override {
     uint64_t hash = labels ? labels->Hash(0) : 0;
     for (const Array& input : inputs) hash = input.Hash(hash);
-    for (const IdLists& list : lists) {
-      if (list.ends.empty()) continue;
-      hash = Fingerprint(AsBytes(absl::MakeSpan(list.ids)), hash);
-      hash = Fingerprint(AsBytes(absl::MakeSpan(list.weights)), hash);
-      hash = Fingerprint(AsBytes(absl::MakeSpan(list.ends)), hash);
-    }
-    return hash;
+    return lists.Hash(hash);
   }
 
   absl::Status Read(int64_t row, Sample& sample) const override {
@@ -31,11 +72,10 @@ struct ArraySource : DataSource {
       inputs[i].ToFloats(row * sample.inputs[i].size(), sample.inputs[i]);
       inputs[i].ToIds(row * sample.ids[i].size(), sample.ids[i]);
     }
-    for (size_t i = 0; i < lists.size(); ++i) {
-      const IdLists& list = lists[i];
-      if (list.ends.empty()) continue;
-      for (size_t j = row == 0 ? 0 : list.ends[row - 1]; j < list.ends[row]; ++j) {
-        sample.lists[i].push_back({list.ids[j], list.weights[j]});
+    if (!lists.inputs.empty()) {
+      for (size_t i = lists.starts[row]; i < lists.starts[row + 1]; ++i) {
+        const auto& [id, weight, input] = lists.entries[i];
+        sample.lists[input].push_back({id, weight});
       }
     }
     if (labels && sample.target.empty()) sample.label = labels->At(row);
@@ -45,8 +85,7 @@ struct ArraySource : DataSource {
 
   Arrays inputs;
   std::optional<Array> labels;
-  // None, or one for each input.
-  std::vector<IdLists> lists;
+  ListEntries lists;
 };
 
 class Concatenation : public DataSource {
@@ -71,28 +110,6 @@ class Concatenation : public DataSource {
  private:
   const std::vector<Source> parts_;
   std::vector<int64_t> firsts_ = {0};
-};
-
-class ScaledPixels : public DataSource {
- public:
-  ScaledPixels(Source source, std::vector<size_t> inputs)
-      : source_(std::move(source)), inputs_(std::move(inputs)) {}
-
-  int64_t size() const override { return source_->size(); }
-  int64_t window() const override { return source_->window(); }
-  std::optional<uint64_t> fingerprint() const override { return source_->fingerprint(); }
-
-  absl::Status Read(int64_t row, Sample& sample) const override {
-    GW_RETURN_IF_ERROR(source_->Read(row, sample));
-    for (const size_t input : inputs_) {
-      for (float& value : sample.inputs[input]) value /= 255;
-    }
-    return absl::OkStatus();
-  }
-
- private:
-  const Source source_;
-  const std::vector<size_t> inputs_;
 };
 
 // Axes of size 1 do not matter, and either side may be flat.
@@ -127,28 +144,6 @@ absl::Status Missing(const ArraySet& set, const std::string& what) {
   if (!names.empty()) absl::StrAppend(&text, ", only ", ListSome(names));
   for (const std::string& remark : set.remarks) absl::StrAppend(&text, "; ", remark);
   return Invalid(text);
-}
-
-absl::StatusOr<ArraySource> CopyRows(const DataSource& source, const SampleSpec& spec, int64_t rows,
-                                     int64_t stride) {
-  ArraySource copy;
-  const auto allocate = [&](bool ids, int64_t size) -> absl::StatusOr<Array> {
-    GW_RETURN_IF_ERROR(ValidateShape({rows, size}));
-    return Array::Allocate(ids ? Array::Type{'i', 8} : Array::Type{'f', 4}, {rows, size});
-  };
-  std::vector<void*> inputs;
-  for (const SampleSpec::Input& input : spec.inputs) {
-    GW_ASSIGN_OR_RETURN(copy.inputs.emplace_back(), input.list ? Array::Allocate({'u', 1}, {rows})
-                                                               : allocate(input.ids, input.size()));
-    inputs.push_back(copy.inputs.back().bytes());
-  }
-  GW_ASSIGN_OR_RETURN(const Array labels,
-                      allocate(spec.label == SampleSpec::kClass, spec.label_size()));
-  copy.labels = labels;
-  copy.lists.resize(inputs.size());
-  SampleWriter writer(spec, inputs, labels.bytes(), absl::MakeSpan(copy.lists));
-  for (int64_t i = 0; i < rows; ++i) GW_RETURN_IF_ERROR(writer.Read(source, i * stride, i));
-  return copy;
 }
 
 }  // namespace
@@ -210,31 +205,33 @@ absl::StatusOr<Source> BindArrays(const ArraySet& set, const SampleSpec& spec,
 
 absl::StatusOr<Source> Materialize(const DataSource& source, const SampleSpec& spec, int64_t rows,
                                    int64_t stride) {
-  GW_ASSIGN_OR_RETURN(ArraySource copy, CopyRows(source, spec, rows, stride));
-  return std::make_shared<ArraySource>(std::move(copy));
+  const auto copy = std::make_shared<ArraySource>();
+  const auto allocate = [&](bool ids, int64_t size) -> absl::StatusOr<Array> {
+    GW_RETURN_IF_ERROR(ValidateShape({rows, size}));
+    return Array::Allocate(ids ? Array::Type{'i', 8} : Array::Type{'f', 4}, {rows, size});
+  };
+  // It stands in for every list.
+  GW_ASSIGN_OR_RETURN(const Array unused, Array::Allocate({'u', 1}, {rows}));
+  std::vector<void*> inputs;
+  for (const SampleSpec::Input& input : spec.inputs) {
+    if (input.list) copy->lists.inputs.push_back(inputs.size());
+    GW_ASSIGN_OR_RETURN(copy->inputs.emplace_back(),
+                        input.list ? unused : allocate(input.ids, input.size()));
+    inputs.push_back(copy->inputs.back().bytes());
+  }
+  GW_ASSIGN_OR_RETURN(const Array labels,
+                      allocate(spec.label == SampleSpec::kClass, spec.label_size()));
+  copy->labels = labels;
+  SampleWriter writer(spec, inputs, labels.bytes(), {});
+  for (int64_t i = 0; i < rows; ++i) {
+    GW_RETURN_IF_ERROR(writer.Read(source, i * stride, i));
+    if (!copy->lists.inputs.empty()) copy->lists.AddRow(writer.last_lists());
+  }
+  return copy;
 }
 
 Source Concatenate(std::vector<Source> parts) {
   return parts.size() == 1 ? parts[0] : std::make_shared<Concatenation>(std::move(parts));
-}
-
-absl::StatusOr<Source> ScalePixels(Source source, const SampleSpec& spec) {
-  constexpr int64_t kRows = 32;
-  std::vector<size_t> scaled;
-  for (size_t input = 0; input < spec.inputs.size(); ++input) {
-    if (!spec.inputs[input].pixels) continue;
-    GW_ASSIGN_OR_RETURN(const ArraySource first,
-                        CopyRows(*source, spec, std::min(kRows, source->window()), 1));
-    const Array& array = first.inputs[input];
-    const absl::Span<const float> values(array.memory.get(), ElementCount(array.shape));
-    const auto is_byte = [](float v) { return v >= 0 && v <= 255 && v == std::floor(v); };
-    if (std::all_of(values.begin(), values.end(), is_byte) &&
-        *std::max_element(values.begin(), values.end()) > 1) {
-      scaled.push_back(input);
-    }
-  }
-  if (scaled.empty()) return source;
-  return std::make_shared<ScaledPixels>(std::move(source), std::move(scaled));
 }
 
 }  // namespace gradwire

@@ -35,8 +35,4 @@ absl::StatusOr<Source> Materialize(const DataSource& source, const SampleSpec& s
 // One after another.
 Source Concatenate(std::vector<Source> parts);
 
-// Divides by 255 each input of pixels whose first rows are whole numbers from 0 to 255, and not all
-// 0 or 1. If there is none, it returns `source` itself.
-absl::StatusOr<Source> ScalePixels(Source source, const SampleSpec& spec);
-
 }  // namespace gradwire

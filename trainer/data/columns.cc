@@ -1,62 +1,9 @@
 #include "trainer/data/columns.h"
 
-#include <algorithm>
-
-#include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
-#include "common/base/report.h"
-#include "trainer/data/dialect.h"
+#include "trainer/data/label_evidence.h"
 
 namespace gradwire {
 namespace {
-
-using Names = std::vector<std::string>;
-using Indices = std::vector<int64_t>;
-
-absl::StatusOr<int64_t> FindColumn(const std::string& wanted, int64_t count, const Names& names) {
-  if (std::count(names.begin(), names.end(), wanted) > 1) {
-    return Invalid("several columns are named '", wanted, "'");
-  }
-  auto named = std::find(names.begin(), names.end(), wanted);
-  if (named == names.end()) {
-    named = std::find_if(names.begin(), names.end(),
-                         [&](auto& name) { return absl::EqualsIgnoreCase(name, wanted); });
-  }
-  if (named != names.end()) return named - names.begin();
-  int64_t index = 0;
-  if (absl::SimpleAtoi(wanted, &index) && index >= -count && index < count) {
-    return index < 0 ? index + count : index;
-  }
-  return Invalid("'", wanted, "' is none of its ", Count(count, "column"), ", which are ",
-                 names.empty() ? "" : ListSome(names) + ", or ", "0 to ", count - 1);
-}
-
-absl::StatusOr<Indices> FindColumns(absl::string_view flag, const Names& wanted, int64_t count,
-                                    const Names& names) {
-  Indices columns;
-  for (const std::string& name : wanted) {
-    const absl::StatusOr<int64_t> column = FindColumn(name, count, names);
-    if (!column.ok()) return Annotate(column.status(), flag);
-    columns.push_back(*column);
-  }
-  return columns;
-}
-
-// Among the columns that are `kept`. None if nothing says which.
-absl::StatusOr<Indices> FindLabels(const Names& wanted, int64_t count, const Names& names,
-                                   const Indices& kept, int64_t size) {
-  GW_ASSIGN_OR_RETURN(Indices labels, FindColumns("--label_column", wanted, count, names));
-  if (labels.size() == size_t(size)) return labels;
-  if (!labels.empty()) {
-    return Invalid("--label_column names ", Count(labels.size(), "column"), ", but the loss takes ",
-                   size);
-  }
-  for (const char* usual : kLabelNames) {
-    const int64_t found = FindColumn(usual, count, names).value_or(-1);
-    if (size == 1 && std::count(kept.begin(), kept.end(), found) > 0) return Indices{found};
-  }
-  return Indices();
-}
 
 class Table : public DataSource {
  public:
@@ -86,57 +33,15 @@ class Table : public DataSource {
 
 }  // namespace
 
-absl::StatusOr<Columns> Columns::Map(int64_t count, const Names& names, const SampleSpec& spec,
-                                     const DataOptions& options) {
-  int64_t features = 0;
-  for (const SampleSpec::Input& input : spec.inputs) features += input.size();
-  Columns columns;
-  columns.spec_ = spec;
-  columns.names_ = names;
-  columns.cells_.resize(count);
-  GW_ASSIGN_OR_RETURN(Indices ignored,
-                      FindColumns("--ignore_columns", options.ignore_columns, count, names));
-  // As pandas and R write the rows' numbers.
-  if (!names.empty() && (names[0].empty() || names[0] == "Unnamed: 0")) ignored.push_back(0);
-  for (const int64_t column : ignored) columns.cells_[column].input = kIgnored;
-  Indices kept;
-  for (int64_t column = 0; column < count; ++column) {
-    if (!columns.Ignores(column)) kept.push_back(column);
+Columns::Columns(ColumnRoles roles, SampleSpec spec)
+    : roles_(std::move(roles)), spec_(std::move(spec)), cells_(roles_.count) {
+  for (int64_t i = 0; spec_.labelled && i < std::ssize(roles_.labels); ++i)
+    cells_[roles_.labels[i]] = {kLabel, false, i};
+  auto column = roles_.values.begin();
+  for (int input = 0; input < std::ssize(spec_.inputs); ++input) {
+    for (int64_t i = 0; i < spec_.inputs[input].size(); ++i)
+      cells_[*column++] = {input, spec_.inputs[input].ids, i};
   }
-  const int64_t extra = kept.size() - features;
-  if (extra != spec.label_size() && (extra != 0 || spec.labelled)) {
-    return Invalid("it has ", Count(kept.size(), "column"),
-                   ignored.empty() ? "" : " that are not ignored", ", but the model takes ",
-                   Count(features, "value"), " and ", Count(spec.label_size(), "label"),
-                   extra > spec.label_size() ? "; see --ignore_columns" : "");
-  }
-  if (extra > 0) {
-    GW_ASSIGN_OR_RETURN(Indices labels,
-                        FindLabels(options.label_column, count, names, kept, extra));
-    if (labels.empty() && !spec.labelled && !names.empty()) {
-      return Invalid(
-          "it has ", Count(extra, "column"),
-          " more than the model takes; say which with --ignore_columns or --label_column");
-    }
-    if (labels.empty()) {
-      labels.assign(kept.end() - extra, kept.end());
-      columns.guessed_ = labels[0];
-    }
-    for (int64_t i = 0; i < extra; ++i) {
-      Cell& cell = columns.cells_[labels[i]];
-      if (cell.input != 0)
-        return Invalid("--label_column repeats a column, or names an ignored one");
-      cell = {spec.labelled ? kLabel : kIgnored, false, i};
-    }
-  }
-  Cell next;
-  for (Cell& cell : columns.cells_) {
-    if (cell.input != 0) continue;
-    next.ids = spec.inputs[next.input].ids;
-    cell = next;
-    if (++next.offset == spec.inputs[next.input].size()) next = {next.input + 1};
-  }
-  return columns;
 }
 
 absl::Status Columns::Put(size_t column, double value, Sample& sample) const {
@@ -158,16 +63,19 @@ absl::Status Columns::Put(size_t column, double value, Sample& sample) const {
   return absl::OkStatus();
 }
 
-std::string Columns::Describe(size_t column) const {
-  return absl::StrCat("column ", column + 1,
-                      names_.empty() ? "" : " ('" + Printable(names_[column]) + "')");
-}
-
 absl::StatusOr<Source> BindTable(const Array& table, const SampleSpec& spec,
-                                 const DataOptions& options) {
-  absl::StatusOr<Columns> columns = Columns::Map(table.shape[1], {}, spec, options);
-  if (!columns.ok()) return Annotate(columns.status(), table.origin);
-  return Materialize(Table(table, *std::move(columns)), spec, table.rows());
+                                 const DataOptions& options, Reading& reading) {
+  GW_ASSIGN_OR_RETURN(const auto known, ColumnRoles::Of(reading.layout, spec));
+  const int64_t count = table.shape[1];
+  const absl::StatusOr<ColumnRoles> roles =
+      MatchColumns({count}, spec, options, reading.history, known);
+  if (!roles.ok()) return Annotate(roles.status(), table.origin);
+  LabelEvidence evidence(*roles, spec);
+  for (int64_t i = 0; roles->basis != ColumnRoles::kName && i < table.rows() * count; ++i)
+    evidence.Add(i % count, table.At(i));
+  GW_RETURN_IF_ERROR(Annotate(evidence.Check(), table.origin));
+  roles->RecordIn(reading.layout);
+  return Materialize(Table(table, Columns(*roles, spec)), spec, table.rows());
 }
 
 }  // namespace gradwire

@@ -1,14 +1,16 @@
 #include "trainer/data/dataset.h"
 
+#include <algorithm>
 #include <cmath>
 #include <filesystem>
-#include <set>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "trainer/data/columns.h"
 #include "trainer/data/dialect.h"
+#include "trainer/data/foreign_formats.h"
+#include "trainer/data/pixels.h"
 #include "trainer/data/synthetic.h"
 
 namespace gradwire {
@@ -47,9 +49,14 @@ absl::StatusOr<Dataset> Dataset::Open(const std::string& name, Split split, Data
   dataset.options_ = std::move(options);
   if (name == kSynthetic) return dataset;
   GW_ASSIGN_OR_RETURN(const Paths paths, ExpandGlob(name));
+  absl::Status empty;
   for (const std::string& path : paths) {
-    GW_RETURN_IF_ERROR(IsFolder(path) ? dataset.AddFolder(path) : dataset.AddFile(path));
+    const absl::Status status = IsFolder(path) ? dataset.AddFolder(path) : dataset.AddFile(path);
+    // Programs that write their output in parts leave empty ones.
+    if (IsFolder(path) || !absl::IsOutOfRange(status)) GW_RETURN_IF_ERROR(status);
+    empty.Update(status);
   }
+  if (dataset.sets_.empty() && dataset.texts_.empty()) return empty;
   if (!dataset.sets_.empty() && !dataset.texts_.empty()) {
     return Invalid(name, " matches both text, such as ", dataset.texts_[0], ", and arrays");
   }
@@ -59,6 +66,27 @@ absl::StatusOr<Dataset> Dataset::Open(const std::string& name, Split split, Data
 bool Dataset::HasTestSet(const std::string& name) {
   return IsFolder(name) && (!absl::IsNotFound(FindIdxImages(name, Split::kTest).status()) ||
                             !FindCifar(name, Split::kTest).value_or(Paths()).empty());
+}
+
+Paths Dataset::FilesOf(const std::string& name) {
+  Paths files;
+  const auto add = [&](const Paths& paths) { files.insert(files.end(), paths.begin(), paths.end()); };
+  IdxLabelFinder finder;
+  const auto add_with_labels = [&](const std::string& path) {
+    add({path, finder.Find(path).value_or(path)});
+  };
+  for (const std::string& path : name == kSynthetic ? Paths() : ExpandGlob(name).value_or(Paths())) {
+    if (!IsFolder(path)) {
+      add_with_labels(path);
+      continue;
+    }
+    add(FindNpy(path).value_or(Paths()));
+    for (const Split split : {Split::kTrain, Split::kTest}) {
+      add(FindCifar(path, split).value_or(Paths()));
+      if (const auto images = FindIdxImages(path, split); images.ok()) add_with_labels(*images);
+    }
+  }
+  return files;
 }
 
 absl::Status Dataset::AddFolder(const std::string& folder) {
@@ -80,34 +108,41 @@ absl::Status Dataset::AddFolder(const std::string& folder) {
 }
 
 absl::Status Dataset::AddIdx(const std::string& images) {
-  ArraySet& set = sets_.emplace_back(ArraySet{images});
-  GW_ASSIGN_OR_RETURN(set.arrays.emplace_back(), ReadIdx(images));
+  GW_ASSIGN_OR_RETURN(Array pixels, ReadIdx(images));
+  ArraySet& set = sets_.emplace_back(ArraySet{images, {std::move(pixels)}});
   set.arrays.back().name = "image";
-  const absl::StatusOr<std::string> labels = FindIdxLabels(images);
+  const absl::StatusOr<std::string> labels = idx_labels_.Find(images);
   if (!labels.ok()) {
     set.remarks.emplace_back(labels.status().message());
     return absl::OkStatus();
   }
-  GW_ASSIGN_OR_RETURN(set.arrays.emplace_back(), ReadIdx(*labels));
-  set.arrays.back().name = "label";
+  const absl::StatusOr<Array> array = ReadIdx(*labels);
+  // Labels with no rows do not make the images empty.
+  if (!array.ok()) return Invalid(array.status().message());
+  set.arrays.emplace_back(*array).name = "label";
   return absl::OkStatus();
 }
 
 // The contents decide, except for CIFAR, which has no header.
 absl::Status Dataset::AddFile(const std::string& path) {
   GW_ASSIGN_OR_RETURN(const auto reader, OpenBytes(path));
-  std::string start(6, ' ');
-  GW_RETURN_IF_ERROR(Annotate(reader->Read(start.data(), start.size()).status(), path));
+  std::string start(kSignatureBytes, ' ');
+  const absl::StatusOr<size_t> count = reader->Read(start.data(), start.size());
+  if (!count.ok()) return Annotate(count.status(), path);
+  if (*count == 0) return absl::OutOfRangeError(path + ": it is empty");
+  const bool cifar = absl::EndsWithIgnoreCase(absl::StripSuffix(path, ".gz"), ".bin");
+  const bool npy = absl::StartsWith(start, "\x93NUMPY"), idx = start[0] == 0 && start[1] == 0;
+  if (!cifar && !npy && !idx) GW_RETURN_IF_ERROR(Annotate(CheckNotForeign(start), path));
   ArraySet set{path};
-  if (start == "\x93NUMPY") {
+  if (npy) {
     GW_ASSIGN_OR_RETURN(set.arrays.emplace_back(), ReadNpy(path));
     set.remarks.emplace_back(
         "give a table with the labels as a column, an .npz, or a folder that has label.npy");
   } else if (absl::StartsWith(start, "PK\3\4") || absl::StartsWith(start, "PK\5\6")) {
     GW_ASSIGN_OR_RETURN(set.arrays, ReadNpz(path, set.remarks));
-  } else if (absl::EndsWithIgnoreCase(absl::StripSuffix(path, ".gz"), ".bin")) {
+  } else if (cifar) {
     GW_ASSIGN_OR_RETURN(set.arrays, ReadCifar(path));
-  } else if (start[0] == 0 && start[1] == 0) {
+  } else if (idx) {
     return AddIdx(path);
   } else {
     texts_.push_back(path);
@@ -122,7 +157,7 @@ std::string Dataset::LabelName() const { return absl::StrJoin(options_.label_col
 absl::StatusOr<Shape> Dataset::ImageShape() const {
   std::vector<Shape> samples;
   if (!texts_.empty()) {
-    GW_ASSIGN_OR_RETURN(const Dialect dialect, Dialect::Sniff(texts_[0], options_.header));
+    GW_ASSIGN_OR_RETURN(const Dialect dialect, Dialect::Sniff(texts_[0], options_));
     // Less the label, the rows' numbers, both or neither.
     for (const int64_t others : {1, 0, 2}) samples.push_back({int64_t(dialect.columns) - others});
   } else if (sets_.empty()) {
@@ -153,50 +188,46 @@ void Dataset::PreferFormat(const std::string& format) {
   if (options_.format.empty()) options_.format = format;
 }
 
-absl::Status Dataset::CheckSameOrder(const Dataset& other) const {
-  if (texts_.empty() || other.texts_.empty() || !options_.format.empty()) return absl::OkStatus();
-  const auto names = Dialect::Sniff(texts_[0], options_.header).value_or(Dialect()).names;
-  const auto others = Dialect::Sniff(other.texts_[0], options_.header).value_or(Dialect()).names;
-  if (names == others ||
-      std::set(names.begin(), names.end()) != std::set(others.begin(), others.end())) {
-    return absl::OkStatus();
-  }
-  return Invalid(texts_[0], ": its columns are those of ", other.texts_[0], " in another order");
+absl::StatusOr<Source> Dataset::BindText(const SampleSpec& spec, Reading& reading) const {
+  if (spec.FirstList() || !options_.format.empty())
+    return OpenRecords(texts_, spec, options_, reading);
+  return spec.inputs[0].vocabulary.empty() ? OpenCsv(texts_, spec, options_, reading)
+                                           : OpenWords(texts_, spec, options_);
 }
 
-absl::StatusOr<Source> Dataset::BindFiles(const SampleSpec& spec,
-                                          std::vector<std::string>& notes) const {
-  const SampleSpec::Input* list = spec.FirstList();
-  if (!texts_.empty()) {
-    if (list || !options_.format.empty()) return OpenRecords(texts_, spec, options_, notes);
-    return spec.inputs[0].vocabulary.empty() ? OpenCsv(texts_, spec, options_, notes)
-                                             : OpenWords(texts_, spec, options_);
-  }
-  if (list != nullptr) {
+absl::StatusOr<Source> Dataset::BindSets(const SampleSpec& spec, Reading& reading) const {
+  if (const SampleSpec::Input* list = spec.FirstList()) {
     return Invalid(name_, " holds arrays, but the model's input '", list->name,
                    "' is a list, which needs libsvm, Criteo's TSV or slots");
   }
+  const std::string known_label = absl::StrJoin(reading.layout.label_names(), ",");
   std::vector<Source> parts;
-  for (const ArraySet& set : sets_) {
-    GW_ASSIGN_OR_RETURN(parts.emplace_back(), IsTable(set)
-                                                  ? BindTable(set.arrays[0], spec, options_)
-                                                  : BindArrays(set, spec, LabelName()));
+  for (ArraySet set : sets_) {
+    if (IsTable(set)) {
+      GW_ASSIGN_OR_RETURN(parts.emplace_back(), BindTable(set.arrays[0], spec, options_, reading));
+      continue;
+    }
+    for (Array& array : set.arrays) array.pixels &= !TakesUndividedBytes(reading.layout);
+    const bool as_known = LabelName().empty() && set.Labels(known_label) != nullptr;
+    GW_ASSIGN_OR_RETURN(parts.emplace_back(),
+                        BindArrays(set, spec, as_known ? known_label : LabelName()));
+    const Names& flag = options_.label_column;
+    if (!as_known) reading.layout.mutable_label_names()->Assign(flag.begin(), flag.end());
   }
   return Concatenate(std::move(parts));
 }
 
-absl::StatusOr<Source> Dataset::Bind(const SampleSpec& spec,
-                                     std::vector<std::string>& notes) const {
-  if (name_ == kSynthetic) return NewSyntheticData(spec, split_);
-  GW_ASSIGN_OR_RETURN(const Source stored, BindFiles(spec, notes));
-  GW_ASSIGN_OR_RETURN(Source scaled, ScalePixels(stored, spec));
-  if (scaled != stored)
-    notes.push_back(name_ + " holds pixels up to 255, which are divided by 255");
+absl::StatusOr<Source> Dataset::Bind(const SampleSpec& spec, Reading& reading) const {
+  if (is_synthetic()) return NewSyntheticData(spec, split_);
+  const bool divided = !sets_.empty() && !sets_[0].arrays.empty() && sets_[0].arrays[0].pixels &&
+                       !TakesUndividedBytes(reading.layout);
+  GW_ASSIGN_OR_RETURN(const Source stored,
+                      texts_.empty() ? BindSets(spec, reading) : BindText(spec, reading));
   if (stored->window() < stored->size() && split_ == Split::kTrain) {
-    notes.push_back(absl::StrCat(name_, " is streamed, and shuffled only within each ",
-                                 stored->window(), " rows; see --shuffle_window"));
+    reading.notes.push_back(absl::StrCat(name_, " is streamed, and shuffled only within each ",
+                                         stored->window(), " rows; see --shuffle_window"));
   }
-  return scaled;
+  return ScalePixels({name_, stored, split_, divided}, spec, reading);
 }
 
 }  // namespace gradwire

@@ -17,26 +17,27 @@ class Dataset {
                                       DataOptions options = {});
   // Whether the training data `name` comes with a test set, which Open(name, kTest) gives.
   static bool HasTestSet(const std::string& name);
+  // Every file that Open(name) may read, as far as they can be listed.
+  static Paths FilesOf(const std::string& name);
 
   // For the models that take their sizes from the data. Synthetic data gives empty ones.
   absl::StatusOr<Shape> ImageShape() const;
   absl::StatusOr<std::vector<std::string>> Vocabulary(int64_t size) const;
   // Synthetic data has Criteo's.
   absl::StatusOr<Schema> FindFields() const;
+  bool is_synthetic() const { return sets_.empty() && texts_.empty(); }
   // Unless the options name one.
   void PreferFormat(const std::string& format);
 
-  // Columns go by position, so two tables must not have the same names in different orders.
-  absl::Status CheckSameOrder(const Dataset& other) const;
-
-  // `notes` gets what a user should know about how the data is read.
-  absl::StatusOr<Source> Bind(const SampleSpec& spec, std::vector<std::string>& notes) const;
+  absl::StatusOr<Source> Bind(const SampleSpec& spec, Reading& reading) const;
 
  private:
   absl::Status AddFolder(const std::string& folder);
+  // OUT_OF_RANGE if it is empty.
   absl::Status AddFile(const std::string& path);
   absl::Status AddIdx(const std::string& images);
-  absl::StatusOr<Source> BindFiles(const SampleSpec& spec, std::vector<std::string>& notes) const;
+  absl::StatusOr<Source> BindText(const SampleSpec& spec, Reading& reading) const;
+  absl::StatusOr<Source> BindSets(const SampleSpec& spec, Reading& reading) const;
   std::string LabelName() const;
 
   std::string name_;
@@ -45,6 +46,7 @@ class Dataset {
   // One of these holds the files, or none if the data is synthetic.
   std::vector<ArraySet> sets_;
   Paths texts_;
+  IdxLabelFinder idx_labels_;
 };
 
 }  // namespace gradwire

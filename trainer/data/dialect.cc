@@ -5,15 +5,19 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <tuple>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "common/base/report.h"
+#include "trainer/data/column_roles.h"
 #include "trainer/data/text_reader.h"
 
 namespace gradwire {
 namespace {
+
+constexpr absl::string_view kDelimiters = "\t;|, ";
 
 struct Line {
   int64_t number = 0;
@@ -23,7 +27,7 @@ using Lines = std::vector<Line>;
 
 absl::StatusOr<Lines> FirstLines(const std::string& path) {
   constexpr size_t kLines = 64, kBytes = 16 << 20;
-  GW_ASSIGN_OR_RETURN(TextReader reader, TextReader::Open(path, TextReader::kLines));
+  GW_ASSIGN_OR_RETURN(TextReader reader, TextReader::Open(path, TextReader::kCsvRows));
   Lines lines;
   for (size_t bytes = 0; lines.size() < kLines && (bytes < kBytes || lines.size() < 3);) {
     GW_ASSIGN_OR_RETURN(const absl::string_view text, reader.Next());
@@ -31,7 +35,6 @@ absl::StatusOr<Lines> FirstLines(const std::string& path) {
     bytes += text.size();
     if (!Dialect::IsBlank(text)) lines.push_back({reader.line(), std::string(text)});
   }
-  if (lines.empty()) return Invalid(path, ": it is empty");
   return lines;
 }
 
@@ -39,44 +42,79 @@ absl::StatusOr<Lines> FirstLines(const std::string& path) {
 struct Census {
   Census(const Dialect& dialect, const std::string& line) {
     dialect.Split(line, fields);
+    // As numpy.savetxt writes a header.
+    if (dialect.delimiter == ' ' && fields[0] == "#" && fields.size() > 1)
+      fields.erase(fields.begin());
     std::optional<double> last;
     for (const absl::string_view field : fields) {
       const std::optional<double> number = dialect.Number(field);
-      words += !number && !field.empty() && !MeansMissing(field);
+      const bool absent = !number && MeansMissing(field);
+      is_word.push_back(!number && !absent && !field.empty());
+      words += is_word.back();
+      missing += absent;
       if (!number) continue;
-      counting &= last ? *number == *last + 1 : *number == 0;
+      counting &= last ? *number == *last + 1 : field == "0";
       last = number;
       ++numbers;
     }
   }
 
-  static bool MeansMissing(absl::string_view field) {
-    return field == "NA" || field == "N/A" || field == "?" || absl::EqualsIgnoreCase(field, "null");
-  }
-
-  // Names may be numbers too, if they count up from 0.
-  bool IsText() const { return words > 0 && (numbers == 0 || (numbers > words && counting)); }
+  // A name such as NA may look like a missing value.
+  bool IsText() const { return words > missing && numbers == 0; }
 
   Fields fields;
+  std::vector<bool> is_word;
   size_t numbers = 0;
   size_t words = 0;
+  size_t missing = 0;
+  // Its numbers count up from 0.
   bool counting = true;
 };
 
-// The first that cuts about as many lines into numbers as any does. A decimal comma also cuts.
-char FindDelimiter(const Lines& lines) {
-  constexpr absl::string_view kCandidates = "\t;|, ";
-  std::vector<size_t> scores;
-  for (const char delimiter : kCandidates) {
-    scores.push_back(std::count_if(lines.begin(), lines.end(), [&](const Line& line) {
+// How well a delimiter cuts the lines.
+struct Fit {
+  Fit(const Lines& lines, char delimiter) {
+    std::map<size_t, size_t> widths;
+    size_t fields = 0, words = 0;
+    for (const Line& line : lines) {
       const Census points({delimiter, '.'}, line.text), commas({delimiter, ','}, line.text);
-      return points.fields.size() > 1 && points.numbers + commas.numbers > 0;
-    }));
+      if (points.fields.size() < 2) continue;
+      // Split would drop the empty fields at a row's end.
+      Fields all;
+      Dialect{delimiter, '.', SIZE_MAX}.Split(line.text, all);
+      even_lines = std::max(even_lines, ++widths[all.size()]);
+      if (points.numbers + commas.numbers == 0) continue;
+      ++numeric_lines;
+      clean_lines += std::min(points.words, commas.words) == 0;
+      fields += points.fields.size();
+      words += std::min(points.words, commas.words);
+    }
+    word_share = 1.0 * words / std::max<size_t>(fields, 1);
   }
-  const size_t best = *std::max_element(scores.begin(), scores.end());
-  const auto good =
-      std::find_if(scores.begin(), scores.end(), [=](size_t s) { return 2 * s > best; });
-  return best == 0 ? ',' : kCandidates[good - scores.begin()];
+
+  // The lines that it cuts into some numbers, into nothing else, and into the commonest width.
+  size_t numeric_lines = 0;
+  size_t clean_lines = 0;
+  size_t even_lines = 0;
+  double word_share = 0;
+};
+
+// Among the delimiters that cut about as many lines into numbers as any does, this takes the first
+// that leaves no text. If all do, as when a column of text holds delimiters, it takes the one that
+// cuts most evenly.
+char FindDelimiter(const Lines& lines) {
+  std::vector<Fit> fits;
+  for (const char delimiter : kDelimiters) fits.emplace_back(lines, delimiter);
+  const size_t most = std::ranges::max(fits, {}, &Fit::numeric_lines).numeric_lines;
+  char best = ',';
+  std::tuple<size_t, double, bool> best_score;
+  for (size_t i = 0; i < fits.size(); ++i) {
+    if (2 * fits[i].numeric_lines <= most) continue;
+    if (2 * fits[i].clean_lines > fits[i].numeric_lines) return kDelimiters[i];
+    const std::tuple score(fits[i].even_lines, -fits[i].word_share, kDelimiters[i] == ',');
+    if (score > best_score) std::tie(best, best_score) = std::pair(kDelimiters[i], score);
+  }
+  return best;
 }
 
 // "1,234" may be a thousand and more, but "0,234" and "1,23" may not.
@@ -104,100 +142,156 @@ absl::StatusOr<char> FindDecimal(const std::string& path, const Lines& lines, ch
   return decimal;
 }
 
-size_t UsualColumns(const Dialect& dialect, const Lines& lines) {
-  std::map<size_t, size_t> counts;
+struct Widths {
+  // The commonest number of fields in a row, with the empty ones at its end.
+  size_t written = 0;
+  // The most of those that any such row fills.
+  size_t filled = 0;
+};
+
+Widths UsualWidths(Dialect dialect, const Lines& lines) {
+  std::map<size_t, std::pair<size_t, size_t>> seen;
   size_t usual = 0;
   for (const Line& line : lines) {
-    const Census census(dialect, line.text);
-    if (census.IsText()) continue;
-    if (++counts[census.fields.size()] > counts[usual]) usual = census.fields.size();
+    dialect.columns = 0;
+    const Census filled(dialect, line.text);
+    if (filled.IsText()) continue;
+    dialect.columns = SIZE_MAX;
+    const size_t written = Census(dialect, line.text).fields.size();
+    auto& [count, widest] = seen[written];
+    widest = std::max(widest, filled.fields.size());
+    if (++count >= seen[usual].first) usual = written;
   }
-  return usual;
+  return {usual, seen[usual].second};
 }
 
-void SetNames(const Fields& fields, Dialect& dialect) {
-  dialect.names = std::vector<std::string>(fields.begin(), fields.end());
+Names NamesIn(const Fields& fields) {
+  Names names(fields.begin(), fields.end());
   // As numpy.savetxt writes it.
-  dialect.names[0] = std::string(absl::StripPrefix(dialect.names[0], "# "));
+  names[0] = std::string(absl::StripPrefix(names[0], "# "));
+  return names;
 }
 
-template <typename Names>
-bool NamesALabel(const Names& names) {
-  return std::any_of(names.begin(), names.end(), [](absl::string_view name) {
-    return std::any_of(std::begin(kLabelNames), std::end(kLabelNames), [&](const char* usual) {
-      return absl::EqualsIgnoreCase(absl::StripPrefix(name, "# "), usual);
-    });
-  });
-}
+// Tells the titles and the header at the top of a file from its first row. A line that may be a
+// row is never passed over.
+class Preamble {
+ public:
+  Preamble(const DataOptions& options, const Names& known, const Lines& lines, size_t written,
+           Dialect& dialect)
+      : header_flag_(options.header),
+        known_(known.begin(), known.end()),
+        written_(written),
+        dialect_(dialect),
+        late_row_(dialect, lines.back().text) {}
 
-// Takes a line of text before the rows as the header, or as a title. Returns false if it can only
-// be a row, and a bad one. `near_miss` gets the error for a header that does not fit, should none
-// follow.
-bool TakeText(const Census& census, bool whole, Dialect& dialect, absl::Status& near_miss) {
-  const Fields& fields = census.fields;
-  const bool distinct = std::set(fields.begin(), fields.end()).size() == fields.size();
-  // What looked like the header may have been a title.
-  if (!dialect.names.empty() && (!whole || !distinct || NamesALabel(dialect.names))) return false;
-  const bool off_by_one =
-      fields.size() + 1 == dialect.columns || fields.size() == dialect.columns + 1;
-  if (whole) {
-    SetNames(fields, dialect);
-  } else if (NamesALabel(fields) || (dialect.delimiter != ' ' && census.words > 2 && off_by_one)) {
-    near_miss = Invalid("the header has ", Count(census.words + census.numbers, "name"),
-                        ", but the rows have ", Count(dialect.columns, "field"));
-  }
-  return true;
-}
-
-// Whether the rows end in a column that is named but empty, as the labels of a test set may be.
-bool HasEmptyLastColumn(const Census& header, const Lines& lines, Dialect dialect) {
-  ++dialect.columns;
-  const Census last(dialect, lines.back().text);
-  return header.words == dialect.columns && last.fields.size() == dialect.columns &&
-         NamesALabel(Fields{header.fields.back()});
-}
-
-// Titles and a header come before the first row.
-absl::Status FindFirstRow(const std::string& path, const Lines& lines, std::optional<bool> header,
-                          Dialect& dialect) {
-  absl::Status near_miss;
-  for (const Line& line : lines) {
-    const std::string where = absl::StrCat(path, ":", line.number);
-    Census census(dialect, line.text);
-    Fields& fields = census.fields;
-    if (dialect.delimiter == ' ' && fields[0] == "#" && fields.size() > 1)
-      fields.erase(fields.begin());
-    if (dialect.names.empty() && HasEmptyLastColumn(census, lines, dialect)) ++dialect.columns;
-    const bool whole =
-        fields.size() == dialect.columns && std::count(fields.begin() + 1, fields.end(), "") == 0;
-    const bool sparse = census.words > 0 && 2 * (census.words + census.numbers) < dialect.columns;
-    dialect.first_line = line.number;
-    if (census.IsText() || sparse || (whole && NamesALabel(fields))) {
-      absl::Status miss;
-      if ((whole && header == false) || !TakeText(census, whole, dialect, miss))
-        return absl::OkStatus();
-      near_miss.Update(Annotate(miss, where));
-      continue;
+  // Returns whether the line comes before the rows.
+  absl::StatusOr<bool> Take(const Line& line) {
+    dialect_.first_line = line.number;
+    Census census(dialect_, line.text);
+    // The last columns may be named, and yet empty in all the first rows.
+    if (const size_t width = census.fields.size(); dialect_.names.empty() && census.IsText() &&
+                                                   dialect_.delimiter != ' ' && width <= written_) {
+      dialect_.columns = std::max(dialect_.columns, width);
     }
-    if (!dialect.names.empty()) return absl::OkStatus();
+    const Fields& fields = census.fields;
+    const bool whole =
+        fields.size() == dialect_.columns && std::count(fields.begin() + 1, fields.end(), "") == 0;
+    if (!whole) return dialect_.names.empty() && TakeTitle(line, census);
+    GW_ASSIGN_OR_RETURN(const bool header, IsHeader(census));
+    if (!header) return false;
+    dialect_.names = NamesIn(fields);
+    dialect_.header_text = line.text;
+    ++dialect_.first_line;
+    return true;
+  }
+
+  // Call it after the last line that was taken. An error begins with its line's number.
+  absl::Status Finish() {
+    if (!dialect_.names.empty()) return absl::OkStatus();
+    dialect_.first_line = possible_row_.value_or(dialect_.first_line);
+    return unfit_header_;
+  }
+
+ private:
+  bool LateRowHasText(size_t column) const {
+    return column < late_row_.is_word.size() && late_row_.is_word[column];
+  }
+
+  // Whether the line has the known names, or a label's. A column of text may hold such a name too.
+  bool HasSureNames(const Census& census) const {
+    const Names names = NamesIn(census.fields);
+    const auto is_known = [&](const std::string& name) { return known_.contains(name); };
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (census.numbers == 0 && is_known(names[i])) return true;
+      if (IsLabelName(names[i]) && (census.numbers == 0 || !LateRowHasText(i))) return true;
+    }
+    return !known_.contains("0") && std::ranges::all_of(names, is_known);
+  }
+
+  // For a line that has as many fields as the rows.
+  absl::StatusOr<bool> IsHeader(const Census& census) {
+    const Fields& fields = census.fields;
+    const size_t distinct = std::set(fields.begin(), fields.end()).size();
+    if (header_flag_ == false || sure_) return false;
+    sure_ = HasSureNames(census);
+    if (sure_) return true;
+    if (!dialect_.names.empty()) {
+      if (!census.IsText() || distinct < fields.size()) return false;
+      if (dialect_.header_text.starts_with('#')) return true;
+      return Invalid("both this line and one above it may be the header; remove the other one");
+    }
+    if (census.IsText()) return distinct > 1 || fields.size() == 1;
+    if (header_flag_) return sure_ = true;
     // pandas names its columns by number if nobody else has.
     constexpr size_t kSurelyNames = 8;
-    const bool numbered = whole && census.counting && census.numbers > 2 &&
-                          census.numbers + fields[0].empty() == fields.size() &&
-                          fields[fields[0].empty()] == "0";
-    if (numbered && !header && census.numbers < kSurelyNames && !fields[0].empty()) {
-      return Invalid(where,
-                     ": this line may number the columns or be a row; say --header or --noheader");
+    if (!census.counting || census.numbers < 3 || census.numbers <= census.words ||
+        census.missing > 0) {
+      return false;
     }
-    if (!whole || !header.value_or(numbered)) return near_miss;
-    SetNames(fields, dialect);
-    ++dialect.first_line;
-    break;
+    sure_ = census.numbers >= kSurelyNames || fields[0].empty();
+    for (size_t i = 0; i < fields.size(); ++i) sure_ |= census.is_word[i] && !LateRowHasText(i);
+    if (sure_) return true;
+    return Invalid("this line may number the columns or be a row; say --header or --noheader");
   }
-  return absl::OkStatus();
-}
+
+  bool TakeTitle(const Line& line, const Census& census) {
+    const size_t columns = dialect_.columns, filled = census.words + census.numbers;
+    const Names names = NamesIn(census.fields);
+    const bool names_label = census.numbers == 0 && std::ranges::any_of(names, IsLabelName);
+    if (census.words == 0 || (census.numbers > 0 && 2 * census.numbers >= columns)) return false;
+    if (names_label || (census.IsText() && dialect_.delimiter != ' ' && filled > 1 &&
+                        2 * filled > columns && filled <= columns + 1)) {
+      unfit_header_.Update(Invalid(line.number, ": the header has ", Count(filled, "name"),
+                                   ", but the rows have ", Count(columns, "field")));
+    }
+    bool text_fits = true;
+    for (size_t i = 0; i < names.size(); ++i) text_fits &= !census.is_word[i] || LateRowHasText(i);
+    const bool has_values = census.numbers + census.missing > 0;
+    if (names.size() == columns ? has_values || text_fits : has_values && !census.is_word[0])
+      possible_row_ = possible_row_.value_or(line.number);
+    return true;
+  }
+
+  const std::optional<bool> header_flag_;
+  const std::set<std::string> known_;
+  const size_t written_;
+  Dialect& dialect_;
+  const Census late_row_;
+  // The header that has been found cannot be a title.
+  bool sure_ = false;
+  // These two count unless a header follows.
+  std::optional<int64_t> possible_row_;
+  absl::Status unfit_header_;
+};
 
 }  // namespace
+
+bool MeansMissing(absl::string_view text) {
+  static const auto* const kMarks = new std::set<std::string>{
+      "na",   "n/a",  "<na>",   "none",   "null",    "nil",     "missing", "?",     "-",    "--",
+      ".",    "\\n",  "#n/a",   "#na",    "#name?",  "#value!", "#div/0!", "#ref!", "#num!", "#null!"};
+  return text.size() < 8 && kMarks->contains(absl::AsciiStrToLower(text));
+}
 
 bool Dialect::IsBlank(absl::string_view line) {
   return line.find_first_not_of(" \t,;|\"\x1a") == line.npos;
@@ -209,7 +303,10 @@ void Dialect::Split(absl::string_view line, Fields& fields) const {
   while (true) {
     while (at < end && *at == ' ') ++at;
     const char* const begin = at;
-    for (bool quoted = false; at < end && (quoted || *at != delimiter); ++at) quoted ^= *at == '"';
+    // A quote within a field, as in 5" disk, is only a character.
+    const bool quoting = at < end && *at == '"';
+    for (bool quoted = false; at < end && (quoted || *at != delimiter); ++at)
+      quoted ^= quoting && *at == '"';
     absl::string_view field(begin, at - begin);
     if (!field.empty() && !absl::ascii_isdigit(field.back())) {
       field = absl::StripAsciiWhitespace(absl::StripSuffix(field, "\x1a"));
@@ -236,18 +333,37 @@ std::optional<double> Dialect::Number(absl::string_view field) const {
   return {};
 }
 
-absl::StatusOr<Dialect> Dialect::Sniff(const std::string& path, std::optional<bool> header) {
+absl::StatusOr<Dialect> Dialect::Sniff(const std::string& path, const DataOptions& options,
+                                       const Names& known) {
   GW_ASSIGN_OR_RETURN(const Lines lines, FirstLines(path));
-  Dialect dialect{FindDelimiter(lines)};
+  if (lines.empty()) return Invalid(path, ": it is empty");
+  Dialect dialect{options.separator.empty() ? FindDelimiter(lines) : options.separator[0]};
   GW_ASSIGN_OR_RETURN(dialect.decimal, FindDecimal(path, lines, dialect.delimiter));
-  dialect.columns = UsualColumns(dialect, lines);
+  const Widths widths = UsualWidths(dialect, lines);
+  dialect.columns = widths.filled;
   if (dialect.columns == 0) {
     return Invalid(path, ":", lines.back().number,
                    ": there is no row of numbers up to this line, '", Printable(lines.back().text),
                    "'");
   }
-  GW_RETURN_IF_ERROR(FindFirstRow(path, lines, header, dialect));
+  Preamble preamble(options, known, lines, widths.written, dialect);
+  for (const Line& line : lines) {
+    const absl::StatusOr<bool> taken = preamble.Take(line);
+    if (!taken.ok()) return Annotate(taken.status(), absl::StrCat(path, ":", line.number));
+    if (!*taken) break;
+  }
+  if (const absl::Status status = preamble.Finish(); !status.ok())
+    return Invalid(path, ":", status.message());
   return dialect;
+}
+
+bool Dialect::HasNoRows(const std::string& path, const Names& names) {
+  const absl::StatusOr<Lines> lines = FirstLines(path);
+  if (!lines.ok() || lines->size() != 1) return lines.ok() && lines->empty();
+  return std::ranges::any_of(kDelimiters, [&](char delimiter) {
+    const Names own = NamesIn(Census({delimiter}, lines->front().text).fields);
+    return std::set(own.begin(), own.end()) == std::set(names.begin(), names.end());
+  });
 }
 
 }  // namespace gradwire

@@ -5,18 +5,22 @@
 #include <vector>
 
 #include "common/base/status.h"
+#include "trainer/data/data_options.h"
 
 namespace gradwire {
 
 using Fields = std::vector<absl::string_view>;
 
-// The names that mark a column as the label, in order of preference.
-inline constexpr const char* kLabelNames[] = {"label", "labels", "target", "targets", "class"};
+// Whether the text is one of the ways in which programs and people write that a value is missing.
+bool MeansMissing(absl::string_view text);
 
 // How one file writes its table.
 struct Dialect {
-  // From the file's first lines. `header` is the flag.
-  static absl::StatusOr<Dialect> Sniff(const std::string& path, std::optional<bool> header);
+  // Goes by the file's first lines. `known` has the names that its header is expected to have.
+  static absl::StatusOr<Dialect> Sniff(const std::string& path, const DataOptions& options,
+                                       const Names& known = {});
+  // Whether the file is blank, or has only a header of these names.
+  static bool HasNoRows(const std::string& path, const Names& names);
 
   // Whether it has nothing but separators.
   static bool IsBlank(absl::string_view line);
@@ -30,7 +34,8 @@ struct Dialect {
   char decimal = '.';
   size_t columns = 0;
   // Empty if there is no header.
-  std::vector<std::string> names;
+  Names names;
+  std::string header_text;
   // The line of the first row.
   int64_t first_line = 1;
 };

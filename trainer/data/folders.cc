@@ -86,7 +86,7 @@ absl::StatusOr<Paths> FindNpy(const std::string& folder) {
   return ListPaths(folder, [](absl::string_view name) { return absl::EndsWith(name, ".npy"); });
 }
 
-absl::StatusOr<std::string> FindIdxLabels(const std::string& images) {
+absl::StatusOr<std::string> IdxLabelFinder::Find(const std::string& images) {
   const fs::path folder = fs::path(images).parent_path();
   const std::string name = fs::path(images).filename();
   const size_t at = name.rfind("images");
@@ -94,9 +94,13 @@ absl::StatusOr<std::string> FindIdxLabels(const std::string& images) {
     return Invalid("give a folder of IDX files, or the one with 'images' in its name");
   }
   const std::string prefix = name.substr(0, at) + "labels";
-  GW_ASSIGN_OR_RETURN(const auto names, List(folder, [&](const std::string& other) {
-                        return MayBeIdx(other) && absl::StartsWith(other, prefix);
-                      }));
+  if (!listings_.contains(folder)) {
+    GW_ASSIGN_OR_RETURN(listings_[folder], List(folder, MayBeIdx));
+  }
+  const std::set<std::string>& all = listings_[folder];
+  std::set<std::string> names;
+  for (auto next = all.lower_bound(prefix); next != all.end() && next->starts_with(prefix); ++next)
+    names.insert(*next);
   if (names.empty()) return Invalid("there is no ", prefix, "-idx1-ubyte beside it");
   return TheOnly(folder, names);
 }

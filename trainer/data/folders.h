@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -23,6 +25,15 @@ absl::StatusOr<Paths> FindNpy(const std::string& folder);
 // or without `.gz`, a prefix, or a dot before `idx`. The test split's name is `t10k` or `test`.
 // NOT_FOUND if the folder has no file of that split at all.
 absl::StatusOr<std::string> FindIdxImages(const std::string& folder, Split split);
-absl::StatusOr<std::string> FindIdxLabels(const std::string& images);
+
+// Finds the labels that belong to IDX files of images. It lists each folder only once.
+class IdxLabelFinder {
+ public:
+  absl::StatusOr<std::string> Find(const std::string& images);
+
+ private:
+  // The names in each folder.
+  std::map<std::string, std::set<std::string>> listings_;
+};
 
 }  // namespace gradwire

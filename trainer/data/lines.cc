@@ -3,16 +3,17 @@
 #include <algorithm>
 
 #include "common/base/fingerprint.h"
+#include "common/base/machine.h"
+#include "common/base/random.h"
 #include "common/base/report.h"
-#include "trainer/data/text_reader.h"
-#include "trainer/data/windows.h"
+#include "trainer/data/label_order.h"
 
 namespace gradwire {
 namespace {
 
 absl::Status AtLine(const LineFormat& format, const Line& line, const absl::Status& status) {
   if (status.ok()) return status;
-  return Annotate(status, absl::StrCat(format.paths[line.file], ":", line.number));
+  return Annotate(status, absl::StrCat(format.files.paths()[line.file], ":", line.number));
 }
 
 // Its text is empty at the end.
@@ -51,7 +52,7 @@ struct TextWindow : DataSource {
 class LineCursor : public Cursor {
  public:
   explicit LineCursor(std::shared_ptr<const LineFormat> format)
-      : format_(std::move(format)), files_(format_->paths, TextReader::kLines) {}
+      : format_(std::move(format)), files_(format_->files) {}
 
   absl::StatusOr<Source> Next(int64_t rows) override {
     auto window = std::make_shared<TextWindow>();
@@ -69,27 +70,61 @@ class LineCursor : public Cursor {
   TextFiles files_;
 };
 
-absl::StatusOr<TextSummary> Summarize(const LineFormat& format) {
-  TextSummary summary{ListSome(format.paths)};
-  int64_t values = 0;
-  GW_RETURN_IF_ERROR(ForEachRow(format, [&](const Line& row) -> absl::Status {
-    GW_ASSIGN_OR_RETURN(const int64_t count, format.Inspect(row));
-    values += count;
-    ++summary.rows;
-    summary.bytes += row.text.size();
-    summary.fingerprint = Fingerprint(row.text, summary.fingerprint);
-    return absl::OkStatus();
-  }));
-  if (summary.rows == 0) return Invalid(summary.name, ": it has no rows");
-  summary.values_per_row = std::max<int64_t>(1, values / summary.rows);
-  return summary;
+// Keeps the rows whose index has a low enough hash, and lowers that bound as the sample grows.
+class Sampler {
+ public:
+  explicit Sampler(std::vector<SampledRow>& sample) : sample_(sample) {}
+
+  void Offer(int64_t index, const Line& row) {
+    constexpr size_t kMaxRows = 1 << 14, kMaxBytes = 16 << 20;
+    if (!Keeps(index)) return;
+    sample_.push_back({index, std::string(row.text), row.file, row.number});
+    bytes_ += row.text.size();
+    if (sample_.size() <= kMaxRows && (bytes_ <= kMaxBytes || sample_.size() < 4)) return;
+    bound_ /= 2;
+    std::erase_if(sample_, [this](const SampledRow& kept) {
+      if (!Keeps(kept.index)) bytes_ -= kept.text.size();
+      return !Keeps(kept.index);
+    });
+  }
+
+ private:
+  bool Keeps(int64_t index) const { return RandomAt(0, index) <= bound_; }
+
+  std::vector<SampledRow>& sample_;
+  uint64_t bound_ = UINT64_MAX;
+  size_t bytes_ = 0;
+};
+
+bool IsSorted(const std::shared_ptr<const LineFormat>& format, const LineSurvey& survey,
+              const SampleSpec& spec, int64_t window) {
+  TextWindow text;
+  text.format = format;
+  for (const SampledRow& row : survey.sample) text.rows.push_back(row.line());
+  RowReader reader(spec);
+  std::vector<RowLabel> labels;
+  for (int64_t i = 0; i < text.size(); ++i) {
+    // A bad row is named when training comes to it.
+    if (reader.Read(text, i).ok()) labels.push_back({survey.sample[i].index, reader.label()});
+  }
+  return IsSortedByLabel(std::move(labels), spec.label == SampleSpec::kClass, survey.summary.rows,
+                         window);
+}
+
+absl::Status CheckFitsInMemory(const TextSummary& summary) {
+  // Every trainer must decide alike, so the machine's memory can only make it an error.
+  constexpr double kMaxBytes = uint64_t{2} << 30;
+  const double bytes = 1.0 * summary.rows * summary.values_per_row * sizeof(double);
+  if (bytes <= std::min<double>(kMaxBytes, UsableMemoryBytes())) return absl::OkStatus();
+  return Refused(summary.name, " is sorted by its label, and too large to be shuffled in memory; ",
+                 "shuffle its rows on disk, or accept their order with a --shuffle_window");
 }
 
 }  // namespace
 
 absl::Status ForEachRow(const LineFormat& format,
                         absl::FunctionRef<absl::Status(const Line&)> visit) {
-  TextFiles files(format.paths, TextReader::kLines);
+  TextFiles files(format.files);
   while (true) {
     GW_ASSIGN_OR_RETURN(const Line row, NextRow(format, files));
     if (row.text.empty()) return absl::OkStatus();
@@ -97,16 +132,39 @@ absl::Status ForEachRow(const LineFormat& format,
   }
 }
 
+absl::StatusOr<LineSurvey> SurveyLines(const LineFormat& format) {
+  LineSurvey survey{{ListSome(format.files.paths())}};
+  TextSummary& summary = survey.summary;
+  Sampler sampler(survey.sample);
+  int64_t values = 0;
+  GW_RETURN_IF_ERROR(ForEachRow(format, [&](const Line& row) -> absl::Status {
+    GW_ASSIGN_OR_RETURN(const int64_t count, format.Inspect(row));
+    values += count;
+    sampler.Offer(summary.rows++, row);
+    summary.bytes += row.text.size();
+    summary.fingerprint = Fingerprint(row.text, summary.fingerprint);
+    return absl::OkStatus();
+  }));
+  if (summary.rows == 0) return Invalid(summary.name, ": it has no rows");
+  summary.values_per_row = std::max<int64_t>(1, values / summary.rows);
+  return survey;
+}
+
 absl::StatusOr<Source> OpenLines(const std::shared_ptr<const LineFormat>& format,
-                                 const SampleSpec& spec, std::optional<int64_t> shuffle_window) {
-  GW_ASSIGN_OR_RETURN(TextSummary summary, Summarize(*format));
-  if (const int64_t window = summary.Window(shuffle_window); window < summary.rows) {
-    return NewWindowedSource(std::move(summary), window,
-                             [format] { return std::make_unique<LineCursor>(format); });
+                                 const LineSurvey& survey, const SampleSpec& spec,
+                                 const DataOptions& options) {
+  const TextSummary& summary = survey.summary;
+  const int64_t window = summary.Window(options.shuffle_window);
+  if (window == summary.rows) {
+    GW_ASSIGN_OR_RETURN(const Source text, LineCursor(format).Next(summary.rows));
+    return Materialize(*text, spec, summary.rows);
   }
-  LineCursor cursor(format);
-  GW_ASSIGN_OR_RETURN(const Source text, ReadWindow(cursor, summary.rows, summary));
-  return Materialize(*text, spec, summary.rows);
+  Source stream = NewWindowedSource(summary, window,
+                                    [format] { return std::make_unique<LineCursor>(format); });
+  if (!options.shuffle || options.shuffle_window || !IsSorted(format, survey, spec, window))
+    return stream;
+  GW_RETURN_IF_ERROR(CheckFitsInMemory(summary));
+  return Materialize(*stream, spec, summary.rows);
 }
 
 }  // namespace gradwire

@@ -5,8 +5,10 @@
 #include <optional>
 
 #include "absl/functional/function_ref.h"
-#include "trainer/data/array_source.h"
+#include "trainer/data/data_options.h"
 #include "trainer/data/folders.h"
+#include "trainer/data/text_reader.h"
+#include "trainer/data/windows.h"
 
 namespace gradwire {
 
@@ -20,7 +22,7 @@ struct Line {
 // How such files are read. Its errors get the file and the line added.
 class LineFormat {
  public:
-  explicit LineFormat(Paths paths) : paths(std::move(paths)) {}
+  LineFormat(Paths paths, TextReader::Unit unit) : files(std::move(paths), unit) {}
   virtual ~LineFormat() = default;
 
   // As opposed to a header, a comment or a blank.
@@ -29,15 +31,36 @@ class LineFormat {
   virtual absl::StatusOr<int64_t> Inspect(const Line& line) const = 0;
   virtual absl::Status Parse(const Line& line, Sample& sample) const = 0;
 
-  const Paths paths;
+  const TextFileSet files;
 };
+
+struct SampledRow {
+  Line line() const { return {text, file, number}; }
+
+  // Among all the rows, from 0.
+  int64_t index = 0;
+  std::string text;
+  size_t file = 0;
+  int64_t number = 0;
+};
+
+// What a first pass over the files has found.
+struct LineSurvey {
+  TextSummary summary;
+  // All the rows of a small file, or else some thousands from all over it, in order.
+  std::vector<SampledRow> sample;
+};
+
+absl::StatusOr<LineSurvey> SurveyLines(const LineFormat& format);
 
 absl::Status ForEachRow(const LineFormat& format,
                         absl::FunctionRef<absl::Status(const Line&)> visit);
 
 // What fits one window is parsed at once. Otherwise a row is parsed when it is read, so each
-// trainer parses only its own.
+// trainer parses only its own. Rows that are sorted by label cannot be shuffled window by window,
+// so they are one window if they fit in memory, and otherwise an error.
 absl::StatusOr<Source> OpenLines(const std::shared_ptr<const LineFormat>& format,
-                                 const SampleSpec& spec, std::optional<int64_t> shuffle_window);
+                                 const LineSurvey& survey, const SampleSpec& spec,
+ const DataOptions& options);
 
 }  // namespace gradwire

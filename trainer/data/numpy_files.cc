@@ -128,6 +128,7 @@ absl::StatusOr<Arrays> ReadNpz(const std::string& path, std::vector<std::string>
     return Invalid(path, ": it is truncated, damaged or gzipped, and no whole zip file");
   }
   Arrays arrays;
+  bool any_without_rows = false;
   for (int64_t i = 0; i < zip_get_num_entries(zip.get(), 0); ++i) {
     zip_stat_t stat;
     if (zip_stat_index(zip.get(), i, 0, &stat) != 0) return Invalid(path, ": it is damaged");
@@ -135,7 +136,8 @@ absl::StatusOr<Arrays> ReadNpz(const std::string& path, std::vector<std::string>
     if (!absl::ConsumeSuffix(&name, ".npy")) continue;
     const std::string origin = absl::StrCat(path, ": array '", Printable(name), "'");
     absl::StatusOr<Array> array = ParseMember(zip.get(), stat, file_size);
-    if (absl::IsUnimplemented(array.status())) {
+    any_without_rows |= absl::IsOutOfRange(array.status());
+    if (absl::IsUnimplemented(array.status()) || absl::IsOutOfRange(array.status())) {
       skipped.push_back(absl::StrCat("array '", Printable(name), "': ", array.status().message()));
       continue;
     }
@@ -144,6 +146,7 @@ absl::StatusOr<Arrays> ReadNpz(const std::string& path, std::vector<std::string>
     array->origin = origin;
     arrays.push_back(*std::move(array));
   }
+  if (arrays.empty() && any_without_rows) return absl::OutOfRangeError(path + ": it has no rows");
   if (arrays.empty() && skipped.empty()) {
     return Invalid(path,
                    ": it is a zip file with no NumPy arrays; unpack it, or save it as .npz or CSV");

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
 #include "common/base/report.h"
 #include "trainer/data/dialect.h"
 
@@ -12,8 +13,9 @@ namespace gradwire {
 absl::string_view NextWord(absl::string_view& text) {
   const auto separates = [](char c) { return absl::ascii_isspace(c); };
   const char* begin = std::find_if_not(text.begin(), text.end(), separates);
-  const char* end =
-      begin != text.end() && *begin == '#' ? begin : std::find_if(begin, text.end(), separates);
+  const char* end = std::find_if(begin, text.end(), separates);
+  // A spreadsheet's #N/A is a value, and no comment.
+  if (begin != end && *begin == '#' && !MeansMissing({begin, size_t(end - begin)})) end = begin;
   text.remove_prefix(end - text.begin());
   return {begin, static_cast<size_t>(end - begin)};
 }
@@ -47,7 +49,15 @@ absl::Status RecordFormat::PutLabel(absl::string_view text, Sample& sample) cons
   if (!spec_.labelled) return absl::OkStatus();
   const bool binary = spec_.label == SampleSpec::kProbabilities ||
                       (spec_.label == SampleSpec::kClass && spec_.outputs == 2);
-  const float value = binary && *label == -1 ? 0 : *label;
+  float value = binary && *label == -1 ? 0 : *label;
+  if (!class_labels_.empty()) {
+    const auto found = std::ranges::find(class_labels_, *label);
+    if (found == class_labels_.end()) {
+      return Invalid("label ", *label, " is none of the model's, which are ",
+                     absl::StrJoin(class_labels_, ", "));
+    }
+    value = found - class_labels_.begin();
+  }
   GW_RETURN_IF_ERROR(spec_.CheckLabel(value));
   if (spec_.label == SampleSpec::kClass) {
     sample.label = value;

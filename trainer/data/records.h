@@ -2,7 +2,6 @@
 
 #pragma once
 
-#include "trainer/data/columns.h"
 #include "trainer/data/lines.h"
 
 namespace gradwire {
@@ -18,6 +17,6 @@ struct Schema {
 // Both go by `options.format`, or else by the first rows. With no rows, it is Criteo's.
 absl::StatusOr<Schema> FindSchema(const Paths& paths, const DataOptions& options);
 absl::StatusOr<Source> OpenRecords(const Paths& paths, const SampleSpec& spec,
-                                   const DataOptions& options, std::vector<std::string>& notes);
+                                   const DataOptions& options, Reading& reading);
 
 }  // namespace gradwire

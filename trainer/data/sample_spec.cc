@@ -98,4 +98,27 @@ absl::Status SampleWriter::Read(const DataSource& source, int64_t row, int64_t i
   return spec_.CheckLabel(sample.label);
 }
 
+RowReader::RowReader(const SampleSpec& spec)
+    : spec_(spec),
+      memory_(Allocate()),
+      writer_(spec, {memory_.begin(), memory_.end() - 1}, memory_.back(), {}) {}
+
+std::vector<void*> RowReader::Allocate() {
+  std::vector<void*> memory;
+  const auto add = [&](bool ids, int64_t size) {
+    floats_.emplace_back(ids ? 0 : size);
+    ids_.emplace_back(ids ? size : 0);
+    memory.push_back(ids ? static_cast<void*>(ids_.back().data()) : floats_.back().data());
+  };
+  for (const SampleSpec::Input& input : spec_.inputs) add(input.ids, input.size());
+  add(spec_.label == SampleSpec::kClass, spec_.label_size());
+  return memory;
+}
+
+absl::Span<const float> RowReader::floats(size_t input) const { return floats_[input]; }
+
+double RowReader::label() const {
+  return spec_.label == SampleSpec::kClass ? double(ids_.back()[0]) : floats_.back()[0];
+}
+
 }  // namespace gradwire

@@ -59,6 +59,8 @@ class SampleWriter {
   // Makes the source's `row` sample `index` of the arrays, and checks its label. `index` counts up
   // from 0.
   absl::Status Read(const DataSource& source, int64_t row, int64_t index);
+  // The last row's entries, for each input.
+  const std::vector<std::vector<WeightedId>>& last_lists() const { return own_lists_; }
 
  private:
   absl::Status AppendLists();
@@ -70,6 +72,28 @@ class SampleWriter {
   std::vector<std::vector<WeightedId>> own_lists_;
   std::vector<absl::Span<float>> floats_;
   std::vector<absl::Span<int64_t>> ids_;
+};
+
+// Reads one row at a time into memory of its own.
+class RowReader {
+ public:
+  // `spec` must outlive it.
+  explicit RowReader(const SampleSpec& spec);
+
+  absl::Status Read(const DataSource& source, int64_t row) { return writer_.Read(source, row, 0); }
+  // These two give the last row's values of an input of floats, and its class or its first target.
+  absl::Span<const float> floats(size_t input) const;
+  double label() const;
+
+ private:
+  std::vector<void*> Allocate();
+
+  const SampleSpec& spec_;
+  // One for each input, and then one for the labels. Only one of each pair is used.
+  std::vector<std::vector<float>> floats_;
+  std::vector<std::vector<int64_t>> ids_;
+  std::vector<void*> memory_;
+  SampleWriter writer_;
 };
 
 }  // namespace gradwire

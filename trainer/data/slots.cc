@@ -10,8 +10,6 @@
 namespace gradwire {
 namespace {
 
-using Names = std::vector<std::string>;
-
 constexpr size_t kMaxSlotsInData = 2000;
 
 bool Has(const Names& names, absl::string_view name) {
@@ -132,9 +130,11 @@ absl::StatusOr<std::vector<SampleSpec::Input>> SlotInputs(const Paths& paths,
       if (!std::all_of(name.begin(), name.end(), absl::ascii_isgraph)) {
         return Invalid("its name is not plain ASCII");
       }
+      if (name.size() >= 10 && std::ranges::all_of(name, absl::ascii_isdigit))
+        return Invalid("its name looks like an id; write slots as slot:id, not id:slot");
       if (slots.size() == kMaxSlotsInData) {
         return Invalid("there are more than ", kMaxSlotsInData,
-                       " slots; is --format=libsvm meant?");
+                       " slots; is --format=libsvm meant, or are they written id:slot?");
       }
       found = slots.emplace(name, Slot{row}).first;
     }

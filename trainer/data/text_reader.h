@@ -12,10 +12,14 @@ namespace gradwire {
 // byte-order mark. It holds only a little of the file at a time. Its errors name the file.
 class TextReader {
  public:
-  enum Unit { kLines, kWords };
+  // A row of CSV is a line, or several if a quoted field spans them.
+  enum Unit { kLines, kCsvRows, kWords };
   static constexpr size_t kMaxBytes = 64 << 20;
 
-  static absl::StatusOr<TextReader> Open(const std::string& path, Unit unit);
+  // `hashes` may hold those of the chunks that an earlier reader has read, and gets the rest. A
+  // chunk that differs from the earlier one is an error.
+  static absl::StatusOr<TextReader> Open(const std::string& path, Unit unit,
+                                         std::vector<uint64_t>* hashes = nullptr);
 
   // The next one that is not empty, valid until the next call; an empty one at the end.
   absl::StatusOr<absl::string_view> Next();
@@ -27,6 +31,7 @@ class TextReader {
       : path_(std::move(path)), unit_(unit), reader_(std::move(reader)) {}
   // Drops what has been given, and reads more. False at the end.
   absl::StatusOr<bool> Refill();
+  absl::Status CheckChunk(absl::string_view chunk);
   size_t FindEnd(size_t from) const;
 
   std::string path_;
@@ -35,23 +40,43 @@ class TextReader {
   std::string buffer_;
   size_t next_ = 0;
   int64_t line_ = 1;
+  // The line ends within the row that Next gave.
+  int64_t inner_lines_ = 0;
   char previous_ = 0;
+  std::vector<uint64_t>* hashes_ = nullptr;
+  size_t chunk_ = 0;
 };
 
-// The same over several files, one after another.
+// Text files that are read more than once. A later pass fails where it meets other bytes than the
+// first did. Once the first has ended, several may run at a time.
+class TextFileSet {
+ public:
+  TextFileSet(std::vector<std::string> paths, TextReader::Unit unit)
+      : paths_(std::move(paths)), unit_(unit), hashes_(paths_.size()) {}
+
+  const std::vector<std::string>& paths() const { return paths_; }
+  absl::StatusOr<TextReader> Open(size_t file) const {
+    return TextReader::Open(paths_[file], unit_, &hashes_[file]);
+  }
+
+ private:
+  std::vector<std::string> paths_;
+  TextReader::Unit unit_;
+  mutable std::vector<std::vector<uint64_t>> hashes_;
+};
+
+// One pass over such files, one after another.
 class TextFiles {
  public:
-  // `paths` must outlive it.
-  TextFiles(const std::vector<std::string>& paths, TextReader::Unit unit)
-      : paths_(paths), unit_(unit) {}
+  // `files` must outlive it.
+  explicit TextFiles(const TextFileSet& files) : files_(files) {}
 
   absl::StatusOr<absl::string_view> Next();
   size_t file() const { return file_; }
   int64_t line() const { return line_; }
 
  private:
-  const std::vector<std::string>& paths_;
-  const TextReader::Unit unit_;
+  const TextFileSet& files_;
   size_t file_ = 0;
   int64_t line_ = 0;
   std::unique_ptr<TextReader> reader_;

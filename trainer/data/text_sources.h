@@ -2,13 +2,14 @@
 
 #pragma once
 
-#include "trainer/data/columns.h"
+#include "trainer/data/array_source.h"
+#include "trainer/data/data_options.h"
 
 namespace gradwire {
 
 // CSV and its kin.
 absl::StatusOr<Source> OpenCsv(const std::vector<std::string>& paths, const SampleSpec& spec,
-                               const DataOptions& options, std::vector<std::string>& notes);
+                               const DataOptions& options, Reading& reading);
 
 // Running text, for a model whose one input has a vocabulary. Each word is the label of the words
 // before it.

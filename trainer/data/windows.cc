@@ -47,7 +47,7 @@ class WindowedSource : public DataSource {
     while (window.index < index) {
       const int64_t first = ++window.index * window_;
       window.rows = nullptr;
-      window.rows = ReadWindow(*window.cursor, std::min(window_, size() - first), summary_);
+      window.rows = window.cursor->Next(std::min(window_, size() - first));
       if (!window.rows.ok()) return {index, window.rows.status()};
     }
     return window;
@@ -73,12 +73,6 @@ int64_t TextSummary::Window(std::optional<int64_t> flag) const {
 Source NewWindowedSource(TextSummary summary, int64_t window,
                          std::function<std::unique_ptr<Cursor>()> begin) {
   return std::make_shared<WindowedSource>(std::move(summary), window, std::move(begin));
-}
-
-absl::StatusOr<Source> ReadWindow(Cursor& cursor, int64_t rows, const TextSummary& summary) {
-  GW_ASSIGN_OR_RETURN(Source window, cursor.Next(rows));
-  if (window->size() == rows) return window;
-  return Invalid(summary.name, " has changed since the job began");
 }
 
 }  // namespace gradwire

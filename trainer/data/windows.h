@@ -34,7 +34,4 @@ struct TextSummary {
 Source NewWindowedSource(TextSummary summary, int64_t window,
                          std::function<std::unique_ptr<Cursor>()> begin);
 
-// The next window, or an error if it has fewer rows than the first pass found.
-absl::StatusOr<Source> ReadWindow(Cursor& cursor, int64_t rows, const TextSummary& summary);
-
 }  // namespace gradwire

@@ -13,7 +13,7 @@ namespace {
 constexpr char kUnknown[] = "<unk>";
 
 struct Corpus {
-  std::vector<std::string> paths;
+  TextFileSet files;
   std::unordered_map<std::string, int32_t> ids;
   // The words before a label.
   int64_t context = 0;
@@ -39,7 +39,7 @@ struct WordWindow : DataSource {
 class WordCursor : public Cursor {
  public:
   explicit WordCursor(std::shared_ptr<const Corpus> corpus)
-      : corpus_(std::move(corpus)), files_(corpus_->paths, TextReader::kWords) {}
+      : corpus_(std::move(corpus)), files_(corpus_->files) {}
 
   absl::StatusOr<Source> Next(int64_t rows) override {
     auto window = std::make_shared<WordWindow>();
@@ -63,8 +63,8 @@ class WordCursor : public Cursor {
 };
 
 template <typename Visit>
-absl::Status ForEachWord(const std::vector<std::string>& paths, Visit visit) {
-  TextFiles files(paths, TextReader::kWords);
+absl::Status ForEachWord(const TextFileSet& set, Visit visit) {
+  TextFiles files(set);
   while (true) {
     GW_ASSIGN_OR_RETURN(const absl::string_view word, files.Next());
     if (word.empty()) return absl::OkStatus();
@@ -80,14 +80,13 @@ absl::StatusOr<Source> OpenWords(const std::vector<std::string>& paths, const Sa
   if (spec.inputs.size() != 1 || spec.label != SampleSpec::kClass) {
     return Invalid("running text suits only a model with one input, and cross entropy");
   }
-  const auto corpus = std::make_shared<Corpus>();
-  corpus->paths = paths;
+  const auto corpus = std::make_shared<Corpus>(Corpus{{paths, TextReader::kWords}});
   corpus->context = spec.inputs[0].size();
   corpus->open_ended = !spec.labelled;
   for (size_t i = 0; i < vocabulary.size(); ++i) corpus->ids.emplace(vocabulary[i], i);
 
   TextSummary summary{ListSome(paths), corpus->open_ended - corpus->context, 1};
-  GW_RETURN_IF_ERROR(ForEachWord(paths, [&](absl::string_view word) {
+  GW_RETURN_IF_ERROR(ForEachWord(corpus->files, [&](absl::string_view word) {
     ++summary.rows;
     summary.bytes += word.size() + 1;
     summary.fingerprint = Fingerprint(word, summary.fingerprint);
@@ -99,8 +98,7 @@ absl::StatusOr<Source> OpenWords(const std::vector<std::string>& paths, const Sa
     return NewWindowedSource(std::move(summary), window,
                              [corpus] { return std::make_unique<WordCursor>(corpus); });
   }
-  WordCursor cursor(corpus);
-  return ReadWindow(cursor, summary.rows, summary);
+  return WordCursor(corpus).Next(summary.rows);
 }
 
 absl::StatusOr<std::vector<std::string>> CountVocabulary(const std::vector<std::string>& paths,
@@ -108,7 +106,7 @@ absl::StatusOr<std::vector<std::string>> CountVocabulary(const std::vector<std::
   // Past this many distinct words the rarest so far are forgotten, which bounds the memory.
   const size_t max_distinct = std::max<size_t>(1 << 22, 4 * size);
   std::unordered_map<std::string, int64_t> counts;
-  GW_RETURN_IF_ERROR(ForEachWord(paths, [&](absl::string_view word) {
+  GW_RETURN_IF_ERROR(ForEachWord({paths, TextReader::kWords}, [&](absl::string_view word) {
     if (word != kUnknown) ++counts[std::string(word)];
     if (counts.size() <= max_distinct) return;
     for (int64_t rare = 1; counts.size() > max_distinct / 2; rare *= 2) {

@@ -32,11 +32,16 @@ void AddInferenceFlags(FlagSet& flags, JobOptions& o) {
       "The slots that hold numbers and not ids. By default those whose names begin with dense.");
   flags.Add("label_column", &o.label_column,
             "The labels' columns, by name or from 0 (-1 is the last), or their array. By default "
-            "the one named label, or else the last.");
+            "the trained model's own, or the one named label, or else the last if no other could be.");
   flags.Add("ignore_columns", &o.ignore_columns,
             "The columns or slots to leave out, named likewise.");
   flags.Add("header", &o.header,
             "Whether a CSV file's first line of numbers only names its columns.");
+  flags.Add("separator", &o.separator,
+            "The character between a CSV file's fields. By default what the first rows look like.");
+  flags.Add("ignore_layout", &o.ignore_layout,
+            "Read the data as for a new model, and not by the columns, labels and scaling that the "
+            "model was trained with.");
   flags.Add("loss", &o.loss,
             "cross_entropy, bce_with_logits or mse; the mean over the global batch. By default a "
             "saved model's own, or cross_entropy.");
@@ -149,6 +154,7 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   }
   if (!o.format.empty())
     GW_RETURN_IF_ERROR(CheckChoice("format", o.format, {kLibsvm, kCriteo, kSlots}));
+  if (o.separator.size() > 1) return Invalid("--separator must be one character, not ", o.separator);
   GW_RETURN_IF_ERROR(CheckChoice("batch_norm", o.batch_norm, {"global", "local"}));
   GW_RETURN_IF_ERROR(CheckChoice("mode", o.mode, {"sync", "async", "ssp"}));
   if (o.staleness && o.mode != "ssp") return Invalid("--staleness is for --mode=ssp, not ", o.mode);

@@ -79,7 +79,7 @@ struct JobOptions {
   std::string tensorboard;
   std::string precision = "float32";
   std::string profile;
-  std::optional<int> pixel_max;
+  std::string separator;
   bool ignore_layout = false;
 };
 

@@ -199,6 +199,8 @@ class Trainer {
         frozen = Fingerprint(AsBytes(executor_->parameter(i)), frozen + i);
     }
     *job.add_model() = MakeSetting("what --freeze keeps", frozen == 0 ? "" : ToHex(frozen));
+    const std::string layout = workload_.to_save.data_layout().SerializeAsString();
+    settings_.push_back(MakeSetting("the layout of the data", ToHex(Fingerprint(layout))));
     request_.recovery.AddSettings(settings_);
     return job;
   }

@@ -16,9 +16,25 @@ namespace {
 // How many ids synthetic data gives a table.
 constexpr int64_t kSyntheticIds = 10'000;
 
-DataOptions DataOptionsOf(const JobOptions& options) {
-  return {options.label_column,   options.ignore_columns, options.header,
-          options.shuffle_window, options.format,         options.dense_slots};
+DataOptions DataOptionsOf(const JobOptions& options, Split split) {
+  return {options.label_column, options.ignore_columns,
+          options.header,       options.shuffle_window,
+          options.format,       options.dense_slots,
+          options.separator,    options.shuffle && split == Split::kTrain};
+}
+
+// What a trained model remembers of its data, if `program` has the same inputs.
+std::optional<Reading> MemoryOf(const v1::Program& trained, const v1::Program& program) {
+  const auto alike = [](const v1::Input& a, const v1::Input& b) {
+    return a.name() == b.name() && absl::MakeSpan(a.shape()) == absl::MakeSpan(b.shape());
+  };
+  // Only training gives a saved model its loss.
+  if (trained.loss().empty() || !std::equal(trained.inputs().begin(), trained.inputs().end(),
+                                            program.inputs().begin(), program.inputs().end(), alike)) {
+    return std::nullopt;
+  }
+  return Reading{trained.has_data_layout() ? Reading::kRecorded : Reading::kUnrecorded,
+                 trained.data_layout()};
 }
 
 // For each buffer, the size of the smallest table that its ids reach.
@@ -58,6 +74,11 @@ SampleSpec SampleSpecOf(const v1::Program& program, const Graph& graph, Loss los
   return spec;
 }
 
+Names VocabularyOf(const v1::Program& program) {
+  if (program.inputs().empty()) return {};
+  return {program.inputs(0).vocabulary().begin(), program.inputs(0).vocabulary().end()};
+}
+
 absl::StatusOr<v1::Program> FieldsOf(const Dataset& dataset) {
   GW_ASSIGN_OR_RETURN(const Schema schema, dataset.FindFields());
   v1::Program fields;
@@ -73,16 +94,17 @@ absl::StatusOr<v1::Program> FieldsOf(const Dataset& dataset) {
   return fields;
 }
 
-absl::Status OpenProgram(const JobOptions& options, const Dataset& dataset, Use use,
-                         Workload& workload) {
+// Returns what the weights that the job starts from remember of their data.
+absl::StatusOr<Reading> OpenProgram(const JobOptions& options, const Dataset& dataset, Use use,
+                                    Workload& workload) {
   SavedWeights start;
   if (!options.init_from.empty()) {
     GW_ASSIGN_OR_RETURN(start, ReadWeights(options.init_from));
   }
   const auto vocabulary = [&] {
     // The rows of a saved table belong to its own words.
-    return start.vocabulary.empty() ? dataset.Vocabulary(options.vocabulary_size)
-                                    : start.vocabulary;
+    const Names own = VocabularyOf(start.program);
+    return own.empty() ? dataset.Vocabulary(options.vocabulary_size) : own;
   };
   Model model{std::move(workload.program)};
   if (!options.model.empty()) {
@@ -96,13 +118,16 @@ absl::Status OpenProgram(const JobOptions& options, const Dataset& dataset, Use 
     GW_RETURN_IF_ERROR(UseTables(options.tables, model));
     GW_RETURN_IF_ERROR(Annotate(ValidateProgram(model.program), "--tables"));
   }
+  std::optional<Reading> reading = MemoryOf(start.program, model.program);
+  if (!reading && HoldsWeights(options.model)) reading = MemoryOf(model.program, model.program);
   if (!options.init_from.empty()) {
     GW_RETURN_IF_ERROR(
         InitializeFrom(std::move(start), options.init_except, model, workload.notes));
   }
   workload.program = std::move(model.program);
+  workload.program.clear_data_layout();
   workload.tables = std::move(model.tables);
-  return absl::OkStatus();
+  return reading.value_or(Reading());
 }
 
 // A copy with no stored values, which may be most of the memory. Their hash goes into `hash`.
@@ -120,16 +145,31 @@ v1::Program Outline(v1::Program& program, uint64_t& hash) {
   return outline;
 }
 
-absl::Status OpenEvalData(const JobOptions& options, const Dataset& training, Workload& workload) {
+absl::Status OpenData(const JobOptions& options, const Dataset& dataset, Reading& reading,
+                      Workload& workload) {
+  GW_ASSIGN_OR_RETURN(const v1::Program checkpointed, workload.recovery.CheckpointedProgram());
+  reading = MemoryOf(checkpointed, workload.program).value_or(reading);
+  if (options.ignore_layout) reading = {};
+  if (!options.data.empty()) {
+    GW_ASSIGN_OR_RETURN(workload.data, dataset.Bind(workload.spec, reading));
+    if (!dataset.is_synthetic()) reading.history = Reading::kRecorded;
+  }
+  if (reading.history == Reading::kRecorded) *workload.to_save.mutable_data_layout() = reading.layout;
+  if (workload.data->size() < 1) return Invalid("the training data has no rows");
+  if (workload.data->window() < 1) return Invalid("the training data's window has no rows");
+  return absl::OkStatus();
+}
+
+absl::Status OpenEvalData(const JobOptions& options, Reading& reading, Workload& workload) {
   const bool beside = options.eval_data.empty() && Dataset::HasTestSet(options.data);
   if (options.eval_data == "none") {
     workload.eval_data = nullptr;
   } else if (beside || !options.eval_data.empty()) {
-    GW_ASSIGN_OR_RETURN(Dataset dataset, Dataset::Open(beside ? options.data : options.eval_data,
-                                                       Split::kTest, DataOptionsOf(options)));
+    GW_ASSIGN_OR_RETURN(Dataset dataset,
+                        Dataset::Open(beside ? options.data : options.eval_data, Split::kTest,
+                                      DataOptionsOf(options, Split::kTest)));
     dataset.PreferFormat(workload.program.format());
-    GW_RETURN_IF_ERROR(dataset.CheckSameOrder(training));
-    GW_ASSIGN_OR_RETURN(workload.eval_data, dataset.Bind(workload.spec, workload.notes));
+    GW_ASSIGN_OR_RETURN(workload.eval_data, dataset.Bind(workload.spec, reading));
   }
   if (!workload.eval_data || workload.eval_data->size() > 0) return absl::OkStatus();
   return Invalid("the evaluation data has no rows");
@@ -142,9 +182,9 @@ absl::Status Workload::Open(const JobOptions& options, Purpose purpose) {
   Dataset dataset;
   if (!options.data.empty()) {
     const Split split = trains ? Split::kTrain : Split::kTest;
-    GW_ASSIGN_OR_RETURN(dataset, Dataset::Open(options.data, split, DataOptionsOf(options)));
+    GW_ASSIGN_OR_RETURN(dataset, Dataset::Open(options.data, split, DataOptionsOf(options, split)));
   }
-  GW_RETURN_IF_ERROR(
+  GW_ASSIGN_OR_RETURN(Reading reading,
       OpenProgram(options, dataset, trains ? Use::kTraining : Use::kInference, *this));
   if (!options.loss.empty()) program.set_loss(options.loss);
   if (program.loss().empty()) program.set_loss("cross_entropy");
@@ -173,17 +213,16 @@ absl::Status Workload::Open(const JobOptions& options, Purpose purpose) {
                               purpose == kPrediction ? std::nullopt : std::optional(loss)));
   spec = SampleSpecOf(program, graph, loss);
   spec.labelled = purpose != kPrediction;
-  if (!options.data.empty()) {
-    GW_ASSIGN_OR_RETURN(data, dataset.Bind(spec, notes));
-  }
-  if (data->size() < 1) return Invalid("the training data has no rows");
-  if (data->window() < 1) return Invalid("the training data's window has no rows");
-  return purpose == kTraining ? OpenEvalData(options, dataset, *this) : absl::OkStatus();
+  GW_RETURN_IF_ERROR(OpenData(options, dataset, reading, *this));
+  if (purpose == kTraining) GW_RETURN_IF_ERROR(OpenEvalData(options, reading, *this));
+  notes.insert(notes.end(), reading.notes.begin(), reading.notes.end());
+  return absl::OkStatus();
 }
 
 uint64_t Workload::StructureFingerprint() const {
   v1::Program structure = to_save;
   structure.clear_name();
+  structure.clear_data_layout();
   for (v1::Parameter& parameter : *structure.mutable_parameters()) parameter.clear_initializer();
   return Fingerprint(structure.SerializeAsString());
 }

@@ -32,11 +32,12 @@ struct Workload {
   ReadRows SavedRowReader() const;
 
   SavedTables tables;
-  // `program` before --freeze and the tables' flags, with no initial values.
+  // `program` before --freeze and the tables' flags, with no initial values, and with the layout of
+  // the data.
   v1::Program to_save;
   // Of `program` and its initial values.
   uint64_t fingerprint = 0;
-  // Of `to_save` alone, whatever its initializers.
+  // Of `to_save` alone, whatever its initializers and its data's layout.
   uint64_t StructureFingerprint() const;
   Loss loss = Loss::kCrossEntropy;
   DType precision = DType::kFloat32;

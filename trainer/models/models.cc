@@ -89,11 +89,6 @@ absl::StatusOr<v1::Program> ReadSavedProgram(const std::string& path, SavedTable
   return program;
 }
 
-std::vector<std::string> VocabularyOf(const v1::Program& program) {
-  if (program.inputs().empty()) return {};
-  return {program.inputs(0).vocabulary().begin(), program.inputs(0).vocabulary().end()};
-}
-
 const BuiltInModel* FindBuiltIn(const std::string& model) {
   for (const BuiltInModel& built_in : BuiltInModels()) {
     if (model == built_in.name) return &built_in;
@@ -157,7 +152,7 @@ absl::Status SaveModel(v1::Program program, absl::Span<const absl::Span<const fl
 
 absl::StatusOr<SavedWeights> ReadWeights(const std::string& path) {
   SavedWeights saved;
-  v1::Program program;
+  v1::Program& program = saved.program;
   if (IsOnnx(path)) {
     Notes ignored;
     GW_ASSIGN_OR_RETURN(program, ImportOnnx(path, ignored, Use::kInference));
@@ -172,7 +167,7 @@ absl::StatusOr<SavedWeights> ReadWeights(const std::string& path) {
     saved.tensors = std::move(file.tensors);
     saved.tables = std::move(file.tables);
   }
-  saved.vocabulary = VocabularyOf(program);
+  program.clear_parameters();
   return saved;
 }
 

@@ -40,8 +40,8 @@ absl::Status SaveModel(v1::Program program, absl::Span<const absl::Span<const fl
 struct SavedWeights {
   std::map<std::string, Tensor> tensors;
   SavedTables tables;
-  // If it is a model of running text.
-  std::vector<std::string> vocabulary;
+  // The model that the file holds beside them, if any, without its parameters.
+  v1::Program program;
 };
 absl::StatusOr<SavedWeights> ReadWeights(const std::string& path);
 

@@ -1,0 +1,46 @@
+// What decides how data is read: the user's flags, and what the model remembers.
+
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "proto/data_layout.pb.h"
+
+namespace gradwire {
+
+using Names = std::vector<std::string>;
+
+// The flags of the same names.
+struct DataOptions {
+  Names label_column;
+  Names ignore_columns;
+  std::optional<bool> header;
+  std::optional<int64_t> shuffle_window;
+  // Empty if it is to be worked out.
+  std::string format;
+  Names dense_slots;
+  // Empty if it is to be worked out.
+  std::string separator;
+  // Set only for training, since nothing else depends on the order of the rows.
+  bool shuffle = false;
+};
+
+// One reading of data for a model.
+struct Reading {
+  enum History {
+    kUntrained,
+    // The model has been trained, but its file or checkpoint does not say on what.
+    kUnrecorded,
+    kRecorded
+  };
+
+  History history = kUntrained;
+  // It starts as the model's record, and ends as the record of a model trained on this data.
+  v1::DataLayout layout;
+  // What a user should know about how the data is read.
+  std::vector<std::string> notes;
+};
+
+}  // namespace gradwire
