@@ -58,8 +58,8 @@ absl::Status WriteAll(int fd, absl::string_view bytes, absl::string_view path);
 
 // Replaces `path` with the joined pieces, durably, and keeps its mode. After a failure or a crash
 // it holds what it held before. A symbolic link is followed, and a device or a pipe is simply
-// written to. Where nothing can be renamed to `path`, a finished draft is copied over it. A finished
-// draft that cannot be put in place is kept, and the error names it.
+// written to. Where nothing can be renamed to `path`, a finished draft is copied over it. A
+// finished draft that cannot be put in place is kept, and the error names it.
 absl::Status WriteFileAtomically(const std::string& path,
                                  absl::Span<const absl::string_view> pieces);
 

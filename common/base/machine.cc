@@ -20,8 +20,8 @@ int UsableCores() {
 }
 
 uint64_t UsableMemoryBytes() {
-  static const uint64_t machine = std::min<int64_t>(
-      sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE), ReadCgroupLimits().memory_bytes);
+  static const uint64_t machine = std::min<int64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE),
+                                                    ReadCgroupLimits().memory_bytes);
   uint64_t bytes = machine;
   for (const auto resource : {RLIMIT_AS, RLIMIT_DATA}) {
     if (rlimit limit{}; getrlimit(resource, &limit) == 0)

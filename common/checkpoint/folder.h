@@ -48,7 +48,9 @@ class CheckpointFolder {
   static std::string MarkName(uint64_t mark);
   static std::string FinishedName(uint64_t job);
   absl::Status Touch(const std::string& name) const;
-  absl::StatusOr<bool> Has(const std::string& name) const { return disk_->Exists(path_ + "/" + name); }
+  absl::StatusOr<bool> Has(const std::string& name) const {
+    return disk_->Exists(path_ + "/" + name);
+  }
   void Remove(const std::string& name) const { disk_->Remove(path_ + "/" + name); }
   bool AnyJobHasFinished() const;
   // Removes both kinds.

@@ -24,9 +24,8 @@ absl::StatusOr<PageReader> Open(Disk& disk, const std::string& folder,
                                 const v1::CheckpointFile& expected) {
   const std::string path = folder + "/" + Printable(expected.name());
   // What cannot be read now may be whole, and is no reason to go back to an older checkpoint.
-  GW_ASSIGN_OR_RETURN(const bool exists, expected.name().find('/') != std::string::npos
-                                             ? false
-                                             : disk.Exists(path));
+  GW_ASSIGN_OR_RETURN(const bool exists,
+                      expected.name().find('/') != std::string::npos ? false : disk.Exists(path));
   if (!exists) return Damaged(path, " is missing");
   GW_ASSIGN_OR_RETURN(MappedFile file, disk.Read(path));
   if (file.bytes.size() == expected.bytes()) return PageReader(std::move(file), path);

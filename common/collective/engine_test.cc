@@ -232,8 +232,7 @@ TEST(EngineTest, ARankSaysWhomItWaitsForOnceAndThenSeldom) {
   EXPECT_THAT(world.notes, testing::IsEmpty());
   for (int i = 0; i < 5; ++i) call_with_rank_2_late_by(10);
   EXPECT_THAT(world.notes,
-              testing::ElementsAre(
-                  "rank 0 is waiting for rank 2 in all_gather of int32 [1]"));
+              testing::ElementsAre("rank 0 is waiting for rank 2 in all_gather of int32 [1]"));
   call_with_rank_2_late_by(100);
   EXPECT_EQ(world.notes.size(), 3);
 }

@@ -99,7 +99,9 @@ class Master {
     for (Vigil vigil(options_, transport_); status.ok() && !Absent().empty();) {
       const auto event = vigil.Next([&] {
         return DidNotJoin(Absent()) + remark_ +
-               (transport_.refused_calls() > 0 ? " (a caller was refused for its token, certificate or user)" : "");
+               (transport_.refused_calls() > 0
+                    ? " (a caller was refused for its token, certificate or user)"
+                    : "");
       });
       status = event.status();
       if (event.ok() && *event) Handle(**event);

@@ -7,9 +7,9 @@
 namespace gradwire {
 
 // Gives a folder one owner at a time. An owner is a job, whose processes all claim the folder with
-// the same number. The claims are POSIX locks on an empty file in the folder, so they end with their
-// process, however that ends, and a forked child has no part in them. A process must have only one
-// FolderLock for a file. On a file system that has no locks, every claim succeeds.
+// the same number. The claims are POSIX locks on an empty file in the folder, so they end with
+// their process, however that ends, and a forked child has no part in them. A process must have
+// only one FolderLock for a file. On a file system that has no locks, every claim succeeds.
 class FolderLock {
  public:
   // Makes the file `name`, and the folder if need be.

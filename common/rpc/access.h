@@ -40,7 +40,8 @@ struct Access {
   bool has_token() const { return !token.empty(); }
   // Whether the user has given certificates.
   bool has_tls() const { return !certificate.empty(); }
-  // Those certificates, or else ones that are derived from the token. It must have one or the other.
+  // Those certificates, or else ones that are derived from the token. It must have one or the
+  // other.
   TlsIdentity Identity() const;
 
   // Refuses an address beyond loopback if anybody could then connect, or guess the token. One that

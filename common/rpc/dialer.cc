@@ -30,7 +30,8 @@ class Dialer {
     GW_ASSIGN_OR_RETURN(const std::vector<SocketAddress> addresses, LookUp(endpoint));
     absl::Status status;
     for (const SocketAddress& address : addresses) {
-      status = Connect(address, &address == &addresses.back() ? kLastConnectSeconds : kConnectSeconds);
+      status =
+          Connect(address, &address == &addresses.back() ? kLastConnectSeconds : kConnectSeconds);
       if (status.ok()) break;
     }
     GW_RETURN_IF_ERROR(status);
@@ -57,8 +58,8 @@ class Dialer {
     thread.join();
     auto addresses = result.get();
     if (addresses.ok()) return addresses;
-    return absl::UnavailableError(absl::StrCat("the name ", endpoint.host, " does not resolve: ",
-                                               addresses.status().message()));
+    return absl::UnavailableError(absl::StrCat(
+        "the name ", endpoint.host, " does not resolve: ", addresses.status().message()));
   }
 
   // Returns 0 once the socket is ready, or else an errno.
@@ -73,7 +74,8 @@ class Dialer {
 
   absl::Status Connect(const SocketAddress& address, double seconds) {
     socket_ = NewTcpSocket(address);
-    int error = socket_.valid() && connect(socket_.get(), address.get(), address.size) == 0 ? 0 : errno;
+    int error =
+        socket_.valid() && connect(socket_.get(), address.get(), address.size) == 0 ? 0 : errno;
     if (error == EINPROGRESS && (error = Await(POLLOUT, seconds)) == 0) {
       socklen_t size = sizeof error;
       getsockopt(socket_.get(), SOL_SOCKET, SO_ERROR, &error, &size);

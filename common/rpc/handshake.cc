@@ -72,7 +72,8 @@ const char* Mismatch(const Greeting& client, const Greeting& server, bool is_pri
   if (View(client.magic) != kMagic) return kOtherVersion;
   if (client.has_certificate != server.has_certificate) {
     return server.has_certificate
-               ? "the job's certificates for TLS are needed; give --tls_ca, --tls_cert and --tls_key"
+               ? "the job's certificates for TLS are needed; give --tls_ca, --tls_cert and "
+                 "--tls_key"
                : "the caller has certificates for TLS, but the process it called has no --tls_cert";
   }
   if (client.has_token != server.has_token) return server.has_token ? kTokenNeeded : kNoTokenHere;

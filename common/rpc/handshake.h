@@ -2,7 +2,8 @@
 //
 // Each sends a greeting with its settings and a nonce, the client first. The server's greeting may
 // hold a refusal. If the job has a token, the client and then the server sign both greetings with
-// the job's key. A third signature, which is not sent here, is the ticket for the client's one call.
+// the job's key. A third signature, which is not sent here, is the ticket for the client's one
+// call.
 //
 // The call uses this connection if both sides allow it to stay unencrypted. Otherwise the client
 // makes a second one with TLS, since gRPC cannot start TLS on a connection that it is handed.

@@ -27,7 +27,10 @@ size_t MaxArrivals() { return std::min<uint64_t>(DescriptorLimit() / 2, 4096); }
 
 Listener::Listener(std::vector<Descriptor> sockets, const Access& access, Gate& gate,
                    HandOver hand_over)
-    : sockets_(std::move(sockets)), access_(access), gate_(gate), hand_over_(std::move(hand_over)) {}
+    : sockets_(std::move(sockets)),
+      access_(access),
+      gate_(gate),
+      hand_over_(std::move(hand_over)) {}
 
 Listener::~Listener() {
   if (!thread_.joinable()) return;
@@ -54,7 +57,8 @@ void Listener::Serve() {
     if (watched[0].revents != 0) return;
 
     const pollfd* next = &watched[1];
-    const double oldest = MonotonicSeconds() - (paused ? kCrowdedHandshakeSeconds : kHandshakeSeconds);
+    const double oldest =
+        MonotonicSeconds() - (paused ? kCrowdedHandshakeSeconds : kHandshakeSeconds);
     for (auto arrival = arrivals_.begin(); arrival != arrivals_.end(); ++next) {
       const bool stays = next->revents != 0 ? Read(*arrival) : arrival->since > oldest;
       arrival = stays ? std::next(arrival) : arrivals_.erase(arrival);
@@ -67,9 +71,10 @@ void Listener::Serve() {
 
 void Listener::Accept(const Descriptor& listening) {
   if (arrivals_.size() >= MaxArrivals()) {
-    return Pause(absl::StrCat(arrivals_.size(), " that have not finished their handshake hold as "
-                              "many descriptors as can be spared of ", DescriptorLimit(),
-                              " (see ulimit -n)"));
+    return Pause(absl::StrCat(arrivals_.size(),
+                              " that have not finished their handshake hold as "
+                              "many descriptors as can be spared of ",
+                              DescriptorLimit(), " (see ulimit -n)"));
   }
   // The handshake needs a second descriptor for a moment, to find out who the peer is.
   const Descriptor spare(eventfd(0, EFD_CLOEXEC));
@@ -131,7 +136,8 @@ void Listener::HandOverStockClient(Descriptor socket, bool tls) {
   if (!tls) {
     status = access_.CheckUnencrypted(peer, FindPeerUser(LocalEnd(socket.get()), peer));
   } else if (!access_.has_token() && !access_.has_tls()) {
-    status = absl::UnauthenticatedError("it speaks TLS, but this process has no token or certificate");
+    status =
+        absl::UnauthenticatedError("it speaks TLS, but this process has no token or certificate");
   }
   if (status.ok()) return hand_over_(std::move(socket), tls);
   if (absl::IsUnauthenticated(status)) gate_.Refuse(peer.ToString(), status);

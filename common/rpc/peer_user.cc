@@ -88,9 +88,9 @@ absl::StatusOr<PeerUser> FindPeerUser(const Endpoint& own, const Endpoint& peer)
   if (!uid) uid = SearchTable(FamilyOf(peer), own, peer);
   if (!uid && FamilyOf(peer) == AF_INET) uid = SearchTable(AF_INET6, own, peer);
   if (uid) return *uid == geteuid() ? PeerUser::kSame : PeerUser::kOther;
-  return absl::UnavailableError(
-      absl::StrCat("the system does not say which user is at ", peer.ToString(),
-                   "; if that persists, give the job a --token_file"));
+  return absl::UnavailableError(absl::StrCat("the system does not say which user is at ",
+                                             peer.ToString(),
+                                             "; if that persists, give the job a --token_file"));
 }
 
 }  // namespace gradwire

@@ -71,8 +71,8 @@ absl::StatusOr<std::vector<Descriptor>> ListenOn(const Endpoint& endpoint) {
   const bool everywhere = endpoint.host == "0.0.0.0" || endpoint.host == "::";
   std::vector<Descriptor> sockets;
   int port = endpoint.port, error = 0;
-  for (const std::string& host : everywhere ? std::vector<std::string>{"::", "0.0.0.0"}
-                                            : std::vector{endpoint.host}) {
+  for (const std::string& host :
+       everywhere ? std::vector<std::string>{"::", "0.0.0.0"} : std::vector{endpoint.host}) {
     const absl::StatusOr<std::vector<SocketAddress>> addresses = Resolve({host, port});
     GW_RETURN_IF_ERROR(Annotate(addresses.status(), context));
     for (const SocketAddress& address : *addresses) {

@@ -76,7 +76,8 @@ class Stream {
   double closing_seconds() const;
 
  private:
-  // A client's connection while it is being opened, on a thread that sets the alarm when it is done.
+  // A client's connection while it is being opened, on a thread that sets the alarm when it is
+  // done.
   struct Dialing {
     std::string address;
     grpc::CompletionQueue* queue = nullptr;

@@ -22,7 +22,8 @@ using nlohmann::json;
 // A tensor's entry has 10 values, so this allows 400,000 tensors.
 constexpr size_t kMaxJsonValues = 4'000'000;
 
-// The parser's memory follows the number of values, and it aborts if that runs out while it unwinds.
+// The parser's memory follows the number of values, and it aborts if that runs out while it
+// unwinds.
 absl::Status CheckJsonSize(absl::string_view text) {
   size_t values = 0;
   bool quoted = false;
@@ -177,14 +178,14 @@ absl::StatusOr<std::string> MakeHeader(const std::map<std::string, TensorView>& 
     declare(name + ".rows", "F32", {table.rows, table.width}, 4 * table.rows * table.width);
   }
   for (const auto& [name, tensor] : tensors) {
-    declare(name, tensor.type ? tensor.type : "F32", tensor.shape, 
+    declare(name, tensor.type ? tensor.type : "F32", tensor.shape,
             tensor.type ? tensor.bytes.size() : 4 * ElementCount(tensor.shape));
   }
   std::string text = header.dump(-1, ' ', false, json::error_handler_t::replace);
   text.resize((text.size() + 7) / 8 * 8, ' ');
   if (text.size() > kMaxSafetensorsHeader) {
-    return Exhausted("its header would take ", FormatBytes(text.size()), ", but safetensors allows ",
-                     FormatBytes(kMaxSafetensorsHeader));
+    return Exhausted("its header would take ", FormatBytes(text.size()),
+                     ", but safetensors allows ", FormatBytes(kMaxSafetensorsHeader));
   }
   GW_RETURN_IF_ERROR(CheckJsonSize(text));
   return text;
@@ -214,9 +215,8 @@ SavedTable SavedTable::Of(int64_t width, std::vector<uint64_t> ids, std::vector<
 }
 
 absl::Status CheckSafetensors(const std::map<std::string, TensorView>& tensors,
-                              const Metadata& metadata,
-                              const std::map<std::string, StreamedTable>& tables) {
-  return MakeHeader(tensors, metadata, tables).status();
+                              const Metadata& metadata) {
+  return MakeHeader(tensors, metadata, {}).status();
 }
 
 absl::Status WriteSafetensors(const std::string& path,

@@ -51,8 +51,7 @@ inline constexpr size_t kMaxSafetensorsHeader = 100'000'000;
 
 // Whether the format can hold what WriteSafetensors is to be given. It reads no tensor's values.
 absl::Status CheckSafetensors(const std::map<std::string, TensorView>& tensors,
-                              const Metadata& metadata,
-                              const std::map<std::string, StreamedTable>& tables);
+                              const Metadata& metadata);
 
 // Atomic and durable. The bytes depend on nothing but the arguments.
 absl::Status WriteSafetensors(const std::string& path,

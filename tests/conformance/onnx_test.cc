@@ -58,7 +58,8 @@ absl::StatusOr<v1::Program> ImportCase(onnx::ModelProto model, const fs::path& d
   }
   GW_RETURN_IF_ERROR(WriteFileAtomically(TempPath("case.onnx"), {model.SerializeAsString()}));
   std::vector<std::string> notes;
-  return ImportOnnx(TempPath("case.onnx"), notes);
+  GW_ASSIGN_OR_RETURN(ImportedModel imported, ImportOnnx(TempPath("case.onnx"), notes));
+  return std::move(imported.program);
 }
 
 void ExpectOutput(const std::string& name, const v1::Program& program, const std::string& raw,
@@ -128,7 +129,7 @@ TEST(RoundTripTest, AnExportedProgramComesBackWithTheSameOutputs) {
     const std::string path = TempPath("trip.onnx");
     ASSERT_OK(ExportOnnx(program, weights, path, seed % 4 == 0 ? 0 : 1 << 30));
     std::vector<std::string> notes;
-    Probe original(program, *backend), imported(Must(ImportOnnx(path, notes)), *backend);
+    Probe original(program, *backend), imported(Must(ImportOnnx(path, notes)).program, *backend);
     original.Choose(3);
     imported.Choose(3);
     ExpectClose({imported.Predict()}, {original.Predict()}, 1e-6);

@@ -78,8 +78,9 @@ def test_save_keeps_a_files_mode_and_clears_away_abandoned_drafts(cluster, tmp_p
 
 def test_save_reaches_a_file_that_is_mounted(cluster, tmp_path):
     job = f"gradwire-trainer {' '.join(SHORT)} --save=m.safetensors"
-    in_own_mounts(cluster, f"touch real m.safetensors; mount --bind real m.safetensors; {job}")\
-        .expect(0)
+    in_own_mounts(
+        cluster, f"touch real m.safetensors; mount --bind real m.safetensors; {job}"
+    ).expect(0)
     cluster.start("sh", "-c", job).expect(0)
     assert (tmp_path / "real").read_bytes() == (tmp_path / "m.safetensors").read_bytes()
 
@@ -141,7 +142,16 @@ def test_a_result_that_cannot_be_printed_fails_the_command(cluster, tmp_path):
 
 def test_a_scripts_output_reaches_its_log_as_it_is_printed(cluster, tmp_path):
     script = "import os; print('epoch 1'); os.kill(os.getpid(), 9)"
-    command = ["gradwire", "launch", "--pservers=0", "--run_dir=run", "--", sys.executable, "-c", script]
+    command = [
+        "gradwire",
+        "launch",
+        "--pservers=0",
+        "--run_dir=run",
+        "--",
+        sys.executable,
+        "-c",
+        script,
+    ]
     cluster.start("env", "-u", "PYTHONUNBUFFERED", *command).expect(1, "killed by SIGKILL")
     assert (tmp_path / "run/trainer-0.log").read_text() == "epoch 1\n"
 

@@ -39,7 +39,9 @@ class FakeDisk : public Disk {
 
   absl::StatusOr<std::unique_ptr<File>> Create(const std::string& path) override;
   absl::StatusOr<MappedFile> Read(const std::string& path) override;
-  absl::StatusOr<bool> Exists(const std::string& path) override { return volume_.files.contains(path); }
+  absl::StatusOr<bool> Exists(const std::string& path) override {
+    return volume_.files.contains(path);
+  }
   absl::StatusOr<std::vector<std::string>> List(const std::string& folder) override;
   absl::Status Rename(const std::string& from, const std::string& to) override;
   void Remove(const std::string& path) override;

@@ -131,7 +131,7 @@ absl::Status RunRank(const Bench& bench) {
 
 absl::Status RunRanks(Keeper& keeper, LaunchOptions launch) {
   RunFolder folder;
-  GW_RETURN_IF_ERROR(folder.Create(""));
+  GW_RETURN_IF_ERROR(folder.Create(keeper, ""));
   launch.environment[kFolder] = launch.folder = folder.path();
   launch.environment[kLaunched] = absl::StrFormat("%.6f", MonotonicSeconds());
   const absl::Status status = Launch(keeper, launch);

@@ -34,8 +34,9 @@ absl::Status Validate(const JobOptions& job, const std::string& output = "") {
 }
 
 // Calls `use` with the loaded model on the data.
-absl::Status Infer(JobOptions job, Workload::Purpose purpose,
-                   const std::function<absl::Status(const Inference&, const v1::DataLayout&)>& use) {
+absl::Status Infer(
+    JobOptions job, Workload::Purpose purpose,
+    const std::function<absl::Status(const Inference&, const v1::DataLayout&)>& use) {
   if (!job.threads) job.threads = DefaultThreads(1);
   Workload workload;
   GW_RETURN_IF_ERROR(workload.Open(job, purpose));
@@ -63,7 +64,8 @@ std::string CsvHeader(const SampleSpec& spec) {
   return text;
 }
 
-std::string CsvRows(const SampleSpec& spec, const v1::DataLayout& layout, absl::Span<const float> values) {
+std::string CsvRows(const SampleSpec& spec, const v1::DataLayout& layout,
+                    absl::Span<const float> values) {
   std::string text;
   for (; !values.empty(); values.remove_prefix(spec.outputs)) {
     const absl::Span<const float> row = values.first(spec.outputs);
@@ -88,7 +90,8 @@ std::string NpyHeader(int64_t rows, int64_t columns) {
   return absl::StrCat("\x93NUMPY", std::string({1, 0, kLength, 0}), text, "\n");
 }
 
-absl::Status Predict(const Inference& inference, const v1::DataLayout& layout, const std::string& path) {
+absl::Status Predict(const Inference& inference, const v1::DataLayout& layout,
+                     const std::string& path) {
   const bool npy = absl::EndsWithIgnoreCase(path, ".npy");
   const auto produce = [&](const WriteBytes& write) {
     const SampleSpec& spec = inference.spec;
@@ -135,7 +138,8 @@ int PredictCommand(const std::vector<std::string>& arguments) {
       "A file instead of standard output. One that ends in .npy gets [rows, outputs] as float32.");
   if (const auto exit = flags.Parse(arguments, [&] { return Validate(job, output); })) return *exit;
   const auto write = [&](const Inference& inference, const v1::DataLayout& layout) {
- return Predict(inference, layout, output); };
+    return Predict(inference, layout, output);
+  };
   return ReportOutcome(kProgram, Infer(job, Workload::kPrediction, write));
 }
 

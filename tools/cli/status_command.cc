@@ -93,7 +93,8 @@ int Show(const StatusFlags& own) {
 int Probe(const StatusFlags& own) {
   const std::vector<std::string> endpoints = own.endpoints();
   int exit = 0;
-  for (size_t i = 0; const absl::Status& verdict : ProbeLiveness(endpoints, own.access, own.timeout))
+  for (size_t i = 0;
+       const absl::Status& verdict : ProbeLiveness(endpoints, own.access, own.timeout))
     exit |= ReportOutcome(kProgram, Annotate(verdict, "the pserver at " + endpoints[i++]));
   return exit;
 }

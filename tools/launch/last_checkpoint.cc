@@ -52,11 +52,10 @@ void AwaitLastCheckpoint(Keeper& keeper, const StoppingJob& job) {
     deadline = MonotonicSeconds() + timeout;
   }
   const auto names = CheckpointFolder(RealDisk(), job.checkpoint_dir).Published();
-  keeper.Write(STDERR_FILENO,
-               !names.ok()      ? absl::StrCat(names.status().message(), "\n")
-               : names->empty() ? "there is no checkpoint\n"
-                                : absl::StrCat("the last checkpoint is of step ",
-                                               names->front().step, "\n"));
+  keeper.Write(STDERR_FILENO, !names.ok()      ? absl::StrCat(names.status().message(), "\n")
+                              : names->empty() ? "there is no checkpoint\n"
+                                               : absl::StrCat("the last checkpoint is of step ",
+                                                              names->front().step, "\n"));
 }
 
 }  // namespace gradwire

@@ -130,8 +130,8 @@ class Launcher {
       std::vector<std::string> command =
           PserverArguments(job, endpoints[i], options_.checkpoint_dir);
       command.insert(command.begin(), SiblingProgram("gradwire-pserver"));
-      GW_RETURN_IF_ERROR(Start(processes_.emplace_back(
-          Process{absl::StrCat("pserver-", i), false, command, common})));
+      GW_RETURN_IF_ERROR(Start(
+          processes_.emplace_back(Process{absl::StrCat("pserver-", i), false, command, common})));
     }
     GW_ASSIGN_OR_RETURN(Environment environment, TrainerEnvironment(job));
     environment.merge(common);
@@ -233,9 +233,8 @@ class Launcher {
   }
 
   void Announce(const Process& process, const char* what, int restart) {
-    keeper_.Write(
-        STDERR_FILENO,
-        absl::StrCat(process.DescribeEnd(), "; restarting ", what, " (", restart, " of ", options_.max_restarts, ")\n"));
+    keeper_.Write(STDERR_FILENO, absl::StrCat(process.DescribeEnd(), "; restarting ", what, " (",
+                                              restart, " of ", options_.max_restarts, ")\n"));
   }
 
   std::string PathOf(const std::string& name, const char* extension) const {

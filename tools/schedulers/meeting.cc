@@ -5,8 +5,8 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_split.h"
-#include "common/base/environment.h"
 #include "common/base/cgroup.h"
+#include "common/base/environment.h"
 #include "common/collective/rendezvous.h"
 
 namespace gradwire {

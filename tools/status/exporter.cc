@@ -55,8 +55,7 @@ absl::Status ServeMetrics(Endpoint endpoint, const Access& access,
         return Handling::Handled;
       });
   if (server->is_valid() && server->bind_to_port(endpoint.host, endpoint.port)) {
-    Print(absl::StrCat("serving ", tls ? "https://" : "http://", endpoint.ToString(),
-                       "/metrics"));
+    Print(absl::StrCat("serving ", tls ? "https://" : "http://", endpoint.ToString(), "/metrics"));
     server->listen_after_bind();
   }
   return Refused("cannot listen on ", endpoint.ToString());

@@ -49,7 +49,8 @@ void MergeTrainers(JobStatus& job) {
 JobStatus Survey(const std::vector<std::string>& endpoints, const Access& access,
                  absl::Duration timeout) {
   JobStatus job;
-  // A question gives nothing away, so an --insecure job on other hosts can be asked without the flag.
+  // A question gives nothing away, so an --insecure job on other hosts can be asked without the
+  // flag.
   Access asker = access;
   asker.options.insecure |= !AllLoopback(endpoints);
   Transport transport(kStatusMethod, Route::kTcp, std::move(asker));

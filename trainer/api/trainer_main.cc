@@ -131,9 +131,9 @@ int TrainerMain(int argc, char** argv, Job job) {
     GW_RETURN_IF_ERROR(
         request.recovery.Validate(request.cluster.endpoints.size(), options.mode != "sync"));
     GW_RETURN_IF_ERROR(FollowCompare(flags, request));
-    GW_RETURN_IF_ERROR(
-        ValidateJobOptions(options, {.model = job.program.ok() && job.program->nodes().empty(),
-                                     .data = job.data == nullptr}));
+    GW_RETURN_IF_ERROR(ValidateJobOptions(
+        options,
+        {.model = job.program.ok() && job.program->nodes().empty(), .data = job.data == nullptr}));
     const AccessOptions& access = request.cluster.access.options;
     return ValidateOutputPaths(options, {.inputs = {{"token_file", access.token_file},
                                                     {"tls_ca", access.tls_ca},

@@ -61,8 +61,8 @@ class Matcher {
   Matcher(const TableShape& table, const SampleSpec& spec, const DataOptions& options)
       : spec_(spec), options_(options), names_(table.names), roles_{table.columns, table.names} {
     for (size_t i = 0; i < names_.size(); ++i) {
-      for (auto [map, key] : {std::pair{&exact_, names_[i]},
-                              {&folded_, absl::AsciiStrToLower(names_[i])}}) {
+      for (auto [map, key] :
+           {std::pair{&exact_, names_[i]}, {&folded_, absl::AsciiStrToLower(names_[i])}}) {
         if (const auto [entry, fresh] = map->emplace(key, i); !fresh) entry->second = kRepeated;
       }
     }
@@ -125,7 +125,8 @@ class Matcher {
     roles.basis = ColumnRoles::kModelsRecord;
     if (names_.empty()) return roles;
     GW_ASSIGN_OR_RETURN(const Positions named, FindNamedLabel());
-    const bool agrees = named.empty() ? spec_.labelled || roles.labels.empty() : named == roles.labels;
+    const bool agrees =
+        named.empty() ? spec_.labelled || roles.labels.empty() : named == roles.labels;
     return agrees && NamedInputs().empty() ? std::optional(roles) : std::nullopt;
   }
 
@@ -211,7 +212,9 @@ class Matcher {
       const SampleSpec::Input& input = spec_.inputs[i];
       const Positions columns = input.size() == 1 ? Positions{Find(input.name)}
                                                   : by_stem[absl::AsciiStrToLower(input.name)];
-      const auto is_free = [&](int64_t column) { return IsKept(column) && !taken.contains(column); };
+      const auto is_free = [&](int64_t column) {
+        return IsKept(column) && !taken.contains(column);
+      };
       if (std::ssize(columns) != input.size() || !std::ranges::all_of(columns, is_free)) continue;
       taken.insert(columns.begin(), columns.end());
       named[i] = columns;

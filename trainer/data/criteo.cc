@@ -173,7 +173,7 @@ absl::StatusOr<std::vector<SampleSpec::Input>> CriteoInputs(const DataOptions& o
 }
 
 Format NewCriteo(const Paths& paths, const SampleSpec& spec, const DataOptions& options,
- v1::DataLayout& layout) {
+                 v1::DataLayout& layout) {
   GW_RETURN_IF_ERROR(CriteoInputs(options).status());
   auto format = std::make_shared<Criteo>(paths, spec);
   GW_RETURN_IF_ERROR(format->MapInputs(options.ignore_columns));

@@ -43,7 +43,9 @@ std::vector<int> RolesByName(const Fields& header, const Names& names) {
   std::vector<int> roles;
   for (const absl::string_view name : header) {
     const auto found = features.find(absl::AsciiStrToLower(name));
-    roles.push_back(found != features.end() ? found->second : IsLabelName(name) ? kLabel : kIgnored);
+    roles.push_back(found != features.end() ? found->second
+                    : IsLabelName(name)     ? kLabel
+                                            : kIgnored);
   }
   return roles;
 }

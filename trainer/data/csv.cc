@@ -107,8 +107,8 @@ absl::Status MatchFiles(Csv& csv, const SampleSpec& spec, const DataOptions& opt
     DataOptions own = options;
     // A position in a flag is one of the first file's.
     if (i > 0) own.label_column = own.ignore_columns = {};
-    const absl::StatusOr<ColumnRoles> roles = MatchColumns(
-        {int64_t(dialect.columns), dialect.names}, spec, own, reading.history, known);
+    const absl::StatusOr<ColumnRoles> roles =
+        MatchColumns({int64_t(dialect.columns), dialect.names}, spec, own, reading.history, known);
     if (!roles.ok())
       return Annotate(roles.status(), absl::StrCat(paths[i], ":", dialect.first_line));
     csv.file_columns.push_back(std::make_shared<Columns>(*roles, spec));
@@ -125,7 +125,8 @@ absl::Status CheckLabel(const Csv& csv, const LineSurvey& survey, const SampleSp
     if (csv.file_columns[row.file] != csv.file_columns[0]) continue;
     const absl::StatusOr<const Fields*> fields = csv.Split(row.line());
     for (int64_t i = 0; fields.ok() && i < roles.count; ++i) {
-      if (const auto number = csv.dialects[row.file].Number((**fields)[i])) evidence.Add(i, *number);
+      if (const auto number = csv.dialects[row.file].Number((**fields)[i]))
+        evidence.Add(i, *number);
     }
   }
   return Annotate(evidence.Check(), csv.files.paths()[0]);

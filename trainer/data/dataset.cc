@@ -70,12 +70,15 @@ bool Dataset::HasTestSet(const std::string& name) {
 
 Paths Dataset::FilesOf(const std::string& name) {
   Paths files;
-  const auto add = [&](const Paths& paths) { files.insert(files.end(), paths.begin(), paths.end()); };
+  const auto add = [&](const Paths& paths) {
+    files.insert(files.end(), paths.begin(), paths.end());
+  };
   IdxLabelFinder finder;
   const auto add_with_labels = [&](const std::string& path) {
     add({path, finder.Find(path).value_or(path)});
   };
-  for (const std::string& path : name == kSynthetic ? Paths() : ExpandGlob(name).value_or(Paths())) {
+  for (const std::string& path :
+       name == kSynthetic ? Paths() : ExpandGlob(name).value_or(Paths())) {
     if (!IsFolder(path)) {
       add_with_labels(path);
       continue;

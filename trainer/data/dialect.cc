@@ -288,8 +288,8 @@ class Preamble {
 
 bool MeansMissing(absl::string_view text) {
   static const auto* const kMarks = new std::set<std::string>{
-      "na",   "n/a",  "<na>",   "none",   "null",    "nil",     "missing", "?",     "-",    "--",
-      ".",    "\\n",  "#n/a",   "#na",    "#name?",  "#value!", "#div/0!", "#ref!", "#num!", "#null!"};
+      "na", "n/a", "<na>", "none", "null",   "nil",     "missing", "?",     "-",     "--",
+      ".",  "\\n", "#n/a", "#na",  "#name?", "#value!", "#div/0!", "#ref!", "#num!", "#null!"};
   return text.size() < 8 && kMarks->contains(absl::AsciiStrToLower(text));
 }
 

@@ -19,7 +19,9 @@ struct Signature {
 
 constexpr Signature kSignatures[] = {
     {"packed with bzip2", kUnpack, "1AY&SY", 4},
-    {"packed with xz", kUnpack, "\xfd" "7zXZ"},
+    {"packed with xz", kUnpack,
+     "\xfd"
+     "7zXZ"},
     {"packed with lzma", kUnpack, "]\0\0"sv},
     {"packed with Zstandard", kUnpack, "\x28\xb5\x2f\xfd"},
     {"packed with LZ4", kUnpack, "\x04\x22\x4d\x18"},
@@ -49,7 +51,8 @@ absl::Status CheckNotForeign(absl::string_view start) {
   const std::string_view bytes(start.data(), start.size());
   for (const Signature& signature : kSignatures) {
     if (bytes.substr(std::min(signature.offset, bytes.size())).starts_with(signature.bytes))
-      return Invalid("it is ", signature.format, ", which Gradwire does not read; ", signature.advice);
+      return Invalid("it is ", signature.format, ", which Gradwire does not read; ",
+                     signature.advice);
   }
   return absl::OkStatus();
 }

@@ -14,7 +14,8 @@ constexpr double kMaxAssociation = 0.1;
 void Bin(std::vector<RowLabel>& sample) {
   std::ranges::sort(sample, {}, &RowLabel::label);
   std::map<double, int64_t> bins;
-  for (size_t i = 0; i < sample.size(); ++i) bins.emplace(sample[i].label, i * kBins / sample.size());
+  for (size_t i = 0; i < sample.size(); ++i)
+    bins.emplace(sample[i].label, i * kBins / sample.size());
   if (bins.size() <= kBins) return;
   for (RowLabel& each : sample) each.label = bins[each.label];
 }

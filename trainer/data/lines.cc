@@ -159,8 +159,8 @@ absl::StatusOr<Source> OpenLines(const std::shared_ptr<const LineFormat>& format
     GW_ASSIGN_OR_RETURN(const Source text, LineCursor(format).Next(summary.rows));
     return Materialize(*text, spec, summary.rows);
   }
-  Source stream = NewWindowedSource(summary, window,
-                                    [format] { return std::make_unique<LineCursor>(format); });
+  Source stream =
+      NewWindowedSource(summary, window, [format] { return std::make_unique<LineCursor>(format); });
   if (!options.shuffle || options.shuffle_window || !IsSorted(format, survey, spec, window))
     return stream;
   GW_RETURN_IF_ERROR(CheckFitsInMemory(summary));

@@ -61,6 +61,6 @@ absl::Status ForEachRow(const LineFormat& format,
 // so they are one window if they fit in memory, and otherwise an error.
 absl::StatusOr<Source> OpenLines(const std::shared_ptr<const LineFormat>& format,
                                  const LineSurvey& survey, const SampleSpec& spec,
- const DataOptions& options);
+                                 const DataOptions& options);
 
 }  // namespace gradwire

@@ -73,8 +73,8 @@ absl::StatusOr<std::optional<Image::Scaling>> ChooseScaling(const ImageData& dat
   if (!known && !own.pixels && own.size() < kMinPixels) return std::nullopt;
   if (known && known->scaling() != Image::UNIT && known->scaling() != Image::DIVIDED_BYTES)
     return known->scaling();
-  const Range range =
-      RangeOf(*data.source, spec, input, std::clamp<int64_t>(kValues / own.size(), kFirstRows, 4096), true);
+  const Range range = RangeOf(*data.source, spec, input,
+                              std::clamp<int64_t>(kValues / own.size(), kFirstRows, 4096), true);
   if (!known) {
     if (own.pixels && RangeOf(*data.source, spec, input, kFirstRows, false).IsWholeBytes())
       return Image::DIVIDED_BYTES;
@@ -102,7 +102,8 @@ absl::StatusOr<Source> ScalePixels(const ImageData& data, const SampleSpec& spec
   std::vector<size_t> divided;
   for (size_t input = 0; input < spec.inputs.size(); ++input) {
     const auto found = std::find_if(images.begin(), images.end(), [&](const Image& image) {
- return image.input() == spec.inputs[input].name; });
+      return image.input() == spec.inputs[input].name;
+    });
     Image* known = found == images.end() ? nullptr : &*found;
     GW_ASSIGN_OR_RETURN(const auto scaling, ChooseScaling(data, spec, input, known));
     if (!scaling) continue;

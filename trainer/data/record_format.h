@@ -39,8 +39,8 @@ SampleSpec::Input ListInput(std::string name);
 
 // libsvm.cc
 Format NewLibsvm(const Paths& paths, const SampleSpec& spec);
-// The labels in order, if there is one for each of the model's classes but they are not the classes'
-// own numbers, as with 1 and 2. Otherwise none.
+// The labels in order, if there is one for each of the model's classes but they are not the
+// classes' own numbers, as with 1 and 2. Otherwise none.
 std::vector<float> FindClassLabels(const LineSurvey& survey, const SampleSpec& spec);
 // Fails if the values of the rows look like ids, which would make the rows slots.
 absl::Status CheckNotSlots(const LineSurvey& survey);
@@ -49,7 +49,7 @@ absl::Status CheckNotSlots(const LineSurvey& survey);
 bool LooksLikeCriteo(absl::string_view line);
 absl::StatusOr<std::vector<SampleSpec::Input>> CriteoInputs(const DataOptions& options);
 Format NewCriteo(const Paths& paths, const SampleSpec& spec, const DataOptions& options,
- v1::DataLayout& layout);
+                 v1::DataLayout& layout);
 
 // slots.cc. Finding the slots takes a pass over the data.
 absl::StatusOr<std::vector<SampleSpec::Input>> SlotInputs(const Paths& paths,

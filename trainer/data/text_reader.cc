@@ -54,7 +54,8 @@ absl::StatusOr<bool> TextReader::Refill() {
   const size_t kept = buffer_.size();
   if (kept > kMaxBytes) {
     return Invalid(path_, ":", line_, ": the ", unit_ == kWords ? "word" : "line",
-                   " is longer than 64 MiB", inner_lines_ > 0 ? "; is its quote never closed?" : "");
+                   " is longer than 64 MiB",
+                   inner_lines_ > 0 ? "; is its quote never closed?" : "");
   }
   buffer_.resize(kept + kChunk);
   const absl::StatusOr<size_t> count = reader_->Read(buffer_.data() + kept, kChunk);

@@ -9,8 +9,8 @@
 #include "common/rpc/frame.h"
 #include "trainer/data/records.h"
 #include "trainer/job/device.h"
-#include "trainer/job/recipe.h"
 #include "trainer/job/output_paths.h"
+#include "trainer/job/recipe.h"
 #include "trainer/job/table_flags.h"
 #include "trainer/models/models.h"
 #include "trainer/ops/compile.h"
@@ -30,9 +30,10 @@ void AddInferenceFlags(FlagSet& flags, JobOptions& o) {
   flags.Add(
       "dense_slots", &o.dense_slots,
       "The slots that hold numbers and not ids. By default those whose names begin with dense.");
-  flags.Add("label_column", &o.label_column,
-            "The labels' columns, by name or from 0 (-1 is the last), or their array. By default "
-            "the trained model's own, or the one named label, or else the last if no other could be.");
+  flags.Add(
+      "label_column", &o.label_column,
+      "The labels' columns, by name or from 0 (-1 is the last), or their array. By default "
+      "the trained model's own, or the one named label, or else the last if no other could be.");
   flags.Add("ignore_columns", &o.ignore_columns,
             "The columns or slots to leave out, named likewise.");
   flags.Add("header", &o.header,
@@ -52,7 +53,9 @@ void AddInferenceFlags(FlagSet& flags, JobOptions& o) {
   flags.Add("tables", &o.tables,
             "Embeddings that become sparse tables on the pservers: names, modules or patterns, "
             "with commas.");
-  flags.Add("init_from", &o.init_from, "A .safetensors or .onnx file with weights to start from.");
+  flags.Add("init_from", &o.init_from,
+            "A .safetensors or .onnx file with weights to start from, or the .index.json of "
+            "sharded safetensors.");
   flags.Add("device", &o.device,
             "auto, cpu, cuda or cuda:N. With cuda, the trainers of a machine take its visible GPUs "
             "in turn. auto is cuda if there is a GPU, and else cpu.");
@@ -92,6 +95,9 @@ void AddJobFlags(FlagSet& flags, JobOptions& o) {
   flags.Add("init_except", &o.init_except,
             "Tensors that --init_from leaves alone: names, modules or patterns, with commas.");
   flags.Add("freeze", &o.freeze, "Tensors that stay as they start, named in the same way.");
+  flags.Add("train", &o.train,
+            "Tensors of an ONNX file to train although it does not say that they are trained, "
+            "named in the same way.");
   flags.Add("batch_norm", &o.batch_norm,
             "global normalizes by the whole batch's statistics, and local by each trainer's own.");
   flags.Add("optimizer", &o.optimizer,
@@ -154,7 +160,8 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   }
   if (!o.format.empty())
     GW_RETURN_IF_ERROR(CheckChoice("format", o.format, {kLibsvm, kCriteo, kSlots}));
-  if (o.separator.size() > 1) return Invalid("--separator must be one character, not ", o.separator);
+  if (o.separator.size() > 1)
+    return Invalid("--separator must be one character, not ", o.separator);
   GW_RETURN_IF_ERROR(CheckChoice("batch_norm", o.batch_norm, {"global", "local"}));
   GW_RETURN_IF_ERROR(CheckChoice("mode", o.mode, {"sync", "async", "ssp"}));
   if (o.staleness && o.mode != "ssp") return Invalid("--staleness is for --mode=ssp, not ", o.mode);
@@ -166,10 +173,11 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   GW_RETURN_IF_ERROR(CheckChoice("placement", o.placement, {"balanced", "round_robin", "hash"}));
   GW_RETURN_IF_ERROR(ValidateRecipe(o));
   GW_RETURN_IF_ERROR(ValidateTableFlags(o));
-  for (const auto& [flag, path] : {std::pair{"save", &o.save}, {"init_from", &o.init_from}}) {
-    if (path->empty() || HoldsWeights(*path)) continue;
-    return Invalid("--", flag, "=", *path, " must end in .safetensors or .onnx");
-  }
+  if (!o.save.empty() && !HoldsWeights(o.save))
+    return Invalid("--save=", o.save, " must end in .safetensors or .onnx");
+  if (!o.init_from.empty() && !HoldsWeights(o.init_from) && !IsShardIndex(o.init_from))
+    return Invalid("--init_from=", o.init_from, " must end in .safetensors, .index.json or .onnx");
+  if (!o.train.empty() && !IsOnnx(o.model)) return Invalid("--train is only for an .onnx model");
   GW_RETURN_IF_ERROR(ValidateOutputPaths(o));
   if (o.init_from.empty() && !o.init_except.empty())
     return Invalid("--init_except needs --init_from");

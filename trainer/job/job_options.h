@@ -81,6 +81,7 @@ struct JobOptions {
   std::string profile;
   std::string separator;
   bool ignore_layout = false;
+  std::vector<std::string> train;
 };
 
 }  // namespace gradwire

@@ -25,8 +25,7 @@ bool SameFile(const fs::path& a, const fs::path& b) {
 
 // Every file that an input flag makes the job read. What cannot be listed is an error later.
 std::vector<std::string> FilesOf(const FileFlag& input) {
-  if (input.name == "data" || input.name == "eval_data")
-    return Dataset::FilesOf(input.path);
+  if (input.name == "data" || input.name == "eval_data") return Dataset::FilesOf(input.path);
   if (input.name == "model" && IsBuiltIn(input.path)) return {};
   return {input.path};
 }

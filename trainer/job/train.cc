@@ -93,7 +93,8 @@ class Trainer {
   bool IsLatecomer(const absl::Status& status) const {
     const bool alone = absl::IsDeadlineExceeded(status) || absl::IsAborted(status);
     const CheckpointFolder* folder = contents_.origins ? contents_.origins->folder() : nullptr;
-    return HasMissedTheEnd(status) || (alone && folder != nullptr && folder->Has(FinishedMark()).value_or(false));
+    return HasMissedTheEnd(status) ||
+           (alone && folder != nullptr && folder->Has(FinishedMark()).value_or(false));
   }
 
   std::string FinishedMark() const {
@@ -192,7 +193,7 @@ class Trainer {
         *job.add_recipe() = setting;
     }
     *job.add_model() =
-        MakeSetting("--model", "of the structure " + ToHex(workload_.StructureFingerprint()));
+        MakeSetting("--model", "of the structure " + ToHex(workload_.structure_fingerprint));
     uint64_t frozen = 0;
     for (int i = 0; i < workload_.program.parameters_size(); ++i) {
       if (workload_.program.parameters(i).role() == v1::Parameter::FROZEN)

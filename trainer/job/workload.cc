@@ -29,8 +29,9 @@ std::optional<Reading> MemoryOf(const v1::Program& trained, const v1::Program& p
     return a.name() == b.name() && absl::MakeSpan(a.shape()) == absl::MakeSpan(b.shape());
   };
   // Only training gives a saved model its loss.
-  if (trained.loss().empty() || !std::equal(trained.inputs().begin(), trained.inputs().end(),
-                                            program.inputs().begin(), program.inputs().end(), alike)) {
+  if (trained.loss().empty() ||
+      !std::equal(trained.inputs().begin(), trained.inputs().end(), program.inputs().begin(),
+                  program.inputs().end(), alike)) {
     return std::nullopt;
   }
   return Reading{trained.has_data_layout() ? Reading::kRecorded : Reading::kUnrecorded,
@@ -94,9 +95,15 @@ absl::StatusOr<v1::Program> FieldsOf(const Dataset& dataset) {
   return fields;
 }
 
-// Returns what the weights that the job starts from remember of their data.
-absl::StatusOr<Reading> OpenProgram(const JobOptions& options, const Dataset& dataset, Use use,
-                                    Workload& workload) {
+struct OpenedProgram {
+  // What the weights that the job starts from remember of their data.
+  Reading reading;
+  // The constants and buffers that the model's file gave as parameters.
+  std::set<std::string> fixed;
+};
+
+absl::StatusOr<OpenedProgram> OpenProgram(const JobOptions& options, const Dataset& dataset,
+                                          Use use, Workload& workload) {
   SavedWeights start;
   if (!options.init_from.empty()) {
     GW_ASSIGN_OR_RETURN(start, ReadWeights(options.init_from));
@@ -114,6 +121,8 @@ absl::StatusOr<Reading> OpenProgram(const JobOptions& options, const Dataset& da
     GW_ASSIGN_OR_RETURN(model, LoadModel(options.model, sizes, workload.notes, use));
   }
   GW_RETURN_IF_ERROR(ValidateProgram(model.program));
+  const auto fixed = SettleDoubts(options.freeze, options.train, model);
+  if (!fixed.ok()) return Annotate(fixed.status(), options.model);
   if (!options.tables.empty()) {
     GW_RETURN_IF_ERROR(UseTables(options.tables, model));
     GW_RETURN_IF_ERROR(Annotate(ValidateProgram(model.program), "--tables"));
@@ -127,7 +136,7 @@ absl::StatusOr<Reading> OpenProgram(const JobOptions& options, const Dataset& da
   workload.program = std::move(model.program);
   workload.program.clear_data_layout();
   workload.tables = std::move(model.tables);
-  return reading.value_or(Reading());
+  return OpenedProgram{reading.value_or(Reading()), *fixed};
 }
 
 // A copy with no stored values, which may be most of the memory. Their hash goes into `hash`.
@@ -145,6 +154,12 @@ v1::Program Outline(v1::Program& program, uint64_t& hash) {
   return outline;
 }
 
+uint64_t StructureFingerprint(v1::Program structure) {
+  structure.clear_name();
+  for (v1::Parameter& parameter : *structure.mutable_parameters()) parameter.clear_initializer();
+  return Fingerprint(structure.SerializeAsString());
+}
+
 absl::Status OpenData(const JobOptions& options, const Dataset& dataset, Reading& reading,
                       Workload& workload) {
   GW_ASSIGN_OR_RETURN(const v1::Program checkpointed, workload.recovery.CheckpointedProgram());
@@ -154,7 +169,8 @@ absl::Status OpenData(const JobOptions& options, const Dataset& dataset, Reading
     GW_ASSIGN_OR_RETURN(workload.data, dataset.Bind(workload.spec, reading));
     if (!dataset.is_synthetic()) reading.history = Reading::kRecorded;
   }
-  if (reading.history == Reading::kRecorded) *workload.to_save.mutable_data_layout() = reading.layout;
+  if (reading.history == Reading::kRecorded)
+    *workload.to_save.mutable_data_layout() = reading.layout;
   if (workload.data->size() < 1) return Invalid("the training data has no rows");
   if (workload.data->window() < 1) return Invalid("the training data's window has no rows");
   return absl::OkStatus();
@@ -184,7 +200,8 @@ absl::Status Workload::Open(const JobOptions& options, Purpose purpose) {
     const Split split = trains ? Split::kTrain : Split::kTest;
     GW_ASSIGN_OR_RETURN(dataset, Dataset::Open(options.data, split, DataOptionsOf(options, split)));
   }
-  GW_ASSIGN_OR_RETURN(Reading reading,
+  GW_ASSIGN_OR_RETURN(
+      OpenedProgram opened,
       OpenProgram(options, dataset, trains ? Use::kTraining : Use::kInference, *this));
   if (!options.loss.empty()) program.set_loss(options.loss);
   if (program.loss().empty()) program.set_loss("cross_entropy");
@@ -194,12 +211,15 @@ absl::Status Workload::Open(const JobOptions& options, Purpose purpose) {
   if (!program.format().empty()) {
     GW_RETURN_IF_ERROR(CheckChoice("format", program.format(), {kLibsvm, kCriteo, kSlots}));
   }
-  if (IsOnnx(options.save) && !program.tables().empty()) {
-    return Invalid("--save: ONNX has no tables, so this model needs a .safetensors file");
-  }
   dataset.PreferFormat(program.format());
   to_save = Outline(program, fingerprint);
   fingerprint = Fingerprint(to_save.SerializeAsString(), fingerprint);
+  structure_fingerprint = StructureFingerprint(to_save);
+  for (int i = 0; i < program.parameters_size(); ++i) {
+    if (!opened.fixed.contains(program.parameters(i).name())) continue;
+    for (v1::Program* each : {&program, &to_save})
+      each->mutable_parameters(i)->set_role(v1::Parameter::FROZEN);
+  }
   GW_RETURN_IF_ERROR(Freeze(options.freeze, program));
   GW_RETURN_IF_ERROR(ApplyTableFlags(options, program));
   for (const v1::Table& table : program.tables()) {
@@ -213,18 +233,11 @@ absl::Status Workload::Open(const JobOptions& options, Purpose purpose) {
                               purpose == kPrediction ? std::nullopt : std::optional(loss)));
   spec = SampleSpecOf(program, graph, loss);
   spec.labelled = purpose != kPrediction;
-  GW_RETURN_IF_ERROR(OpenData(options, dataset, reading, *this));
-  if (purpose == kTraining) GW_RETURN_IF_ERROR(OpenEvalData(options, reading, *this));
-  notes.insert(notes.end(), reading.notes.begin(), reading.notes.end());
-  return absl::OkStatus();
-}
-
-uint64_t Workload::StructureFingerprint() const {
-  v1::Program structure = to_save;
-  structure.clear_name();
-  structure.clear_data_layout();
-  for (v1::Parameter& parameter : *structure.mutable_parameters()) parameter.clear_initializer();
-  return Fingerprint(structure.SerializeAsString());
+  GW_RETURN_IF_ERROR(OpenData(options, dataset, opened.reading, *this));
+  if (purpose == kTraining) GW_RETURN_IF_ERROR(OpenEvalData(options, opened.reading, *this));
+  notes.insert(notes.end(), opened.reading.notes.begin(), opened.reading.notes.end());
+  if (options.save.empty()) return absl::OkStatus();
+  return Annotate(CheckSavable(to_save, options.save), "--save");
 }
 
 absl::StatusOr<std::vector<Rows>> Workload::InitialRows() const {

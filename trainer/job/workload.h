@@ -37,8 +37,8 @@ struct Workload {
   v1::Program to_save;
   // Of `program` and its initial values.
   uint64_t fingerprint = 0;
-  // Of `to_save` alone, whatever its initializers and its data's layout.
-  uint64_t StructureFingerprint() const;
+  // Of the model's graph alone. Checkpoints hold it, so it never changes.
+  uint64_t structure_fingerprint = 0;
   Loss loss = Loss::kCrossEntropy;
   DType precision = DType::kFloat32;
   SampleSpec spec;

@@ -2,6 +2,7 @@
 
 #include <fnmatch.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "common/base/report.h"
@@ -133,6 +134,33 @@ absl::Status InitializeFrom(SavedWeights weights, const Patterns& except, Model&
   for (const auto& [name, table] : weights.tables) unused.push_back(name);
   if (!unused.empty()) notes.push_back("the model does not use --init_from's " + ListSome(unused));
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::set<std::string>> SettleDoubts(const Patterns& freeze, const Patterns& train,
+                                                   Model& model) {
+  GW_RETURN_IF_ERROR(Select("train", train, model.program).status());
+  std::map<std::string, v1::Parameter*> parameters;
+  for (v1::Parameter& p : *model.program.mutable_parameters()) parameters[p.name()] = &p;
+  std::set<std::string> fixed;
+  std::map<std::string, std::vector<std::string>> open;
+  for (const Doubt& doubt : model.doubts) {
+    const auto matches = [&](const std::string& pattern) { return Matches(pattern, doubt.tensor); };
+    const bool trained = std::ranges::any_of(train, matches);
+    if (!parameters.contains(doubt.tensor)) continue;
+    if (std::ranges::any_of(freeze, matches) || (doubt.likely_fixed && !trained)) {
+      fixed.insert(doubt.tensor);
+    } else if (trained) {
+      parameters[doubt.tensor]->set_role(doubt.role);
+    } else {
+      open[doubt.question].push_back(doubt.tensor);
+    }
+  }
+  if (open.empty()) return fixed;
+  std::string questions;
+  for (const auto& [question, names] : open)
+    absl::StrAppend(&questions, "\n  whether these ", question, ": ", ListSome(names));
+  return Invalid("the file does not say", questions, "\n  If it is from PyTorch, ", kExportAdvice,
+                 ". Otherwise name each of them with --train or --freeze");
 }
 
 absl::Status Freeze(const Patterns& patterns, v1::Program& program) {

@@ -4,6 +4,8 @@
 
 #pragma once
 
+#include <set>
+
 #include "trainer/models/models.h"
 
 namespace gradwire {
@@ -21,5 +23,10 @@ absl::Status InitializeFrom(SavedWeights weights, const Patterns& except, Model&
 absl::Status UseTables(const Patterns& patterns, Model& model);
 
 absl::Status Freeze(const Patterns& patterns, v1::Program& program);
+
+// Gives each doubtful tensor that `train` matches its role. Returns the names of those that stay
+// fixed: the ones that `freeze` matches, and the likely constants. Any other is an error.
+absl::StatusOr<std::set<std::string>> SettleDoubts(const Patterns& freeze, const Patterns& train,
+                                                   Model& model);
 
 }  // namespace gradwire

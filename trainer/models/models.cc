@@ -11,6 +11,7 @@
 #include "common/base/report.h"
 #include "trainer/ops/compile.h"
 #include "trainer/ops/initializer.h"
+#include "trainer/ops/utf8.h"
 
 namespace gradwire {
 namespace {
@@ -18,6 +19,8 @@ namespace {
 // Of a safetensors file's metadata: its Program in text format, with no name and no initial values.
 constexpr char kProgramKey[] = "gradwire.program";
 constexpr char kFeaturesKey[] = "gradwire.features";
+// Begins the name of a tensor that holds the floats of a constant, in place of the Program.
+constexpr char kConstantPrefix[] = "gradwire.constant.";
 
 bool IsSafetensors(const std::string& path) {
   return absl::EndsWithIgnoreCase(path, ".safetensors");
@@ -56,7 +59,8 @@ absl::StatusOr<v1::Program> ReadTextProgram(const std::string& path) {
 }
 
 absl::StatusOr<Safetensors> ReadInOrder(const std::string& path) {
-  GW_ASSIGN_OR_RETURN(Safetensors file, ReadSafetensors(path));
+  GW_ASSIGN_OR_RETURN(Safetensors file,
+                      IsShardIndex(path) ? ReadShardedSafetensors(path) : ReadSafetensors(path));
   for (auto& [name, table] : file.tables) {
     GW_RETURN_IF_ERROR(Annotate(PutInOrder(table), path + ": table " + Printable(name)));
   }
@@ -79,6 +83,10 @@ absl::StatusOr<v1::Program> ReadSavedProgram(const std::string& path, SavedTable
     }
     GW_RETURN_IF_ERROR(SetValues(node.mapped().values, parameter));
   }
+  for (v1::Constant& constant : *program.mutable_constants()) {
+    if (const auto node = file.tensors.extract(kConstantPrefix + constant.name()))
+      constant.mutable_floats()->Assign(node.mapped().values.begin(), node.mapped().values.end());
+  }
   for (const v1::Table& table : program.tables()) {
     auto node = file.tables.extract(table.name());
     if (!node || node.mapped().width != table.width()) {
@@ -87,6 +95,44 @@ absl::StatusOr<v1::Program> ReadSavedProgram(const std::string& path, SavedTable
     tables.insert(std::move(node));
   }
   return program;
+}
+
+struct SafetensorsContents {
+  std::map<std::string, TensorView> tensors;
+  Metadata metadata = {{"format", "pt"}};
+};
+
+// The result points into `program` and `weights`, which may be empty.
+SafetensorsContents ContentsOf(const v1::Program& program,
+                               absl::Span<const absl::Span<const float>> weights) {
+  // More would not fit in the header as text. Fewer stay there, so that a module can load the file.
+  constexpr int64_t kMaxFloatsAsText = 5'000'000;
+  SafetensorsContents contents;
+  v1::Program outline = program;
+  outline.clear_name();
+  for (int i = 0; i < outline.parameters_size(); ++i) {
+    v1::Parameter& parameter = *outline.mutable_parameters(i);
+    parameter.clear_initializer();
+    contents.tensors[parameter.name()] = {{parameter.shape().begin(), parameter.shape().end()},
+                                          weights.empty() ? absl::Span<const float>() : weights[i]};
+  }
+  int64_t as_text = 0;
+  for (int i = 0; i < program.constants_size(); ++i) {
+    const v1::Constant& constant = program.constants(i);
+    if (as_text + constant.floats_size() <= kMaxFloatsAsText) {
+      as_text += constant.floats_size();
+      continue;
+    }
+    contents.tensors[kConstantPrefix + constant.name()] = {
+        {constant.shape().begin(), constant.shape().end()}, constant.floats()};
+    outline.mutable_constants(i)->clear_floats();
+  }
+  google::protobuf::TextFormat::Printer printer;
+  printer.SetSingleLineMode(true);
+  printer.SetUseShortRepeatedPrimitives(true);
+  printer.PrintToString(outline, &contents.metadata[kProgramKey]);
+  if (!program.tables().empty()) contents.metadata[kFeaturesKey] = DescribeFeatures(program);
+  return contents;
 }
 
 const BuiltInModel* FindBuiltIn(const std::string& model) {
@@ -101,6 +147,8 @@ const BuiltInModel* FindBuiltIn(const std::string& model) {
 bool IsBuiltIn(const std::string& model) { return FindBuiltIn(model) != nullptr; }
 bool IsOnnx(const std::string& path) { return absl::EndsWithIgnoreCase(path, ".onnx"); }
 bool HoldsWeights(const std::string& path) { return IsOnnx(path) || IsSafetensors(path); }
+
+bool IsShardIndex(const std::string& path) { return absl::EndsWith(path, ".index.json"); }
 
 absl::Status CheckModelFlag(const std::string& model) {
   if (IsBuiltIn(model) || HoldsWeights(model) || absl::EndsWithIgnoreCase(model, ".textproto")) {
@@ -121,33 +169,36 @@ absl::StatusOr<Model> LoadModel(const std::string& name, const ModelSizes& sizes
     GW_ASSIGN_OR_RETURN(program, built_in->build(sizes));
     return model;
   }
-  GW_ASSIGN_OR_RETURN(program, IsOnnx(name)          ? ImportOnnx(name, notes, use)
-                               : IsSafetensors(name) ? ReadSavedProgram(name, model.tables)
+  if (IsOnnx(name)) {
+    GW_ASSIGN_OR_RETURN(ImportedModel imported, ImportOnnx(name, notes, use));
+    program = std::move(imported.program);
+    if (use == Use::kTraining) model.doubts = std::move(imported.doubts);
+  } else {
+    GW_ASSIGN_OR_RETURN(program, IsSafetensors(name) ? ReadSavedProgram(name, model.tables)
                                                      : ReadTextProgram(name));
-  if (program.name().empty()) program.set_name(std::filesystem::path(name).stem());
+  }
+  if (program.name().empty()) program.set_name(ToUtf8(std::filesystem::path(name).stem()));
   GW_RETURN_IF_ERROR(Annotate(ValidateProgram(program), name));
   return model;
 }
 
-absl::Status SaveModel(v1::Program program, absl::Span<const absl::Span<const float>> weights,
-                       const std::string& path, const TableSource& tables) {
+absl::Status SaveModel(const v1::Program& program,
+                       absl::Span<const absl::Span<const float>> weights, const std::string& path,
+                       const TableSource& tables) {
   GW_CHECK(tables.rows.size() == size_t(program.tables_size()) &&
            (tables.rows.empty() || !IsOnnx(path)));
   if (IsOnnx(path)) return ExportOnnx(program, weights, path);
-  program.clear_name();
-  std::map<std::string, TensorView> tensors;
-  for (int i = 0; i < program.parameters_size(); ++i) {
-    v1::Parameter& parameter = *program.mutable_parameters(i);
-    parameter.clear_initializer();
-    tensors[parameter.name()] = {{parameter.shape().begin(), parameter.shape().end()}, weights[i]};
-  }
-  google::protobuf::TextFormat::Printer printer;
-  printer.SetSingleLineMode(true);
-  printer.SetUseShortRepeatedPrimitives(true);
-  Metadata metadata = {{"format", "pt"}};
-  printer.PrintToString(program, &metadata[kProgramKey]);
-  if (!program.tables().empty()) metadata[kFeaturesKey] = DescribeFeatures(program);
+  const auto [tensors, metadata] = ContentsOf(program, weights);
   return WriteSafetensors(path, tensors, metadata, StreamTables(program, tables));
+}
+
+absl::Status CheckSavable(const v1::Program& program, const std::string& path) {
+  if (IsOnnx(path)) {
+    if (program.tables().empty()) return absl::OkStatus();
+    return Invalid("ONNX has no tables, so this model needs a .safetensors file");
+  }
+  const auto [tensors, metadata] = ContentsOf(program, {});
+  return Annotate(CheckSafetensors(tensors, metadata), path);
 }
 
 absl::StatusOr<SavedWeights> ReadWeights(const std::string& path) {
@@ -155,7 +206,8 @@ absl::StatusOr<SavedWeights> ReadWeights(const std::string& path) {
   v1::Program& program = saved.program;
   if (IsOnnx(path)) {
     Notes ignored;
-    GW_ASSIGN_OR_RETURN(program, ImportOnnx(path, ignored, Use::kInference));
+    GW_ASSIGN_OR_RETURN(ImportedModel imported, ImportOnnx(path, ignored, Use::kInference));
+    program = std::move(imported.program);
     for (const v1::Parameter& p : program.parameters()) {
       saved.tensors[p.name()] = {{p.shape().begin(), p.shape().end()},
                                  {p.values().data().begin(), p.values().data().end()}};

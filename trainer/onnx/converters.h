@@ -41,8 +41,4 @@ inline constexpr UnaryName kUnaryNames[] = {
 // By v1::Binary::Function.
 inline constexpr const char* kBinaryNames[] = {"", "Add", "Sub", "Mul", "Div"};
 
-// Of the file's metadata: a Program in text format that has only the inputs, the loss, and the
-// names of the frozen parameters.
-inline constexpr char kInterfaceKey[] = "gradwire.interface";
-
 }  // namespace gradwire::onnx_io

@@ -5,6 +5,7 @@
 #include "common/base/file.h"
 #include "common/base/fingerprint.h"
 #include "trainer/onnx/converters.h"
+#include "trainer/onnx/metadata.h"
 #include "trainer/onnx/onnx.h"
 #include "trainer/ops/rules.h"
 
@@ -15,7 +16,6 @@ namespace {
 using onnx::AttributeProto;
 using onnx::NodeProto;
 using onnx::TensorProto;
-using Names = std::vector<std::string>;
 
 // The first that has Gelu.
 constexpr int kOpset = 20, kIrVersion = 9;
@@ -209,8 +209,12 @@ class Exporter {
         SetInt(pool, "count_include_pad", node.average_pool().count_padding());
         return pool;
       }
-      case v1::Node::kBatchNorm:
-        return WithEpsilon(Add("BatchNormalization", in), node.batch_norm());
+      case v1::Node::kBatchNorm: {
+        NodeProto& norm = WithEpsilon(Add("BatchNormalization", in), node.batch_norm());
+        if (node.batch_norm().has_momentum())
+          SetFloat(norm, "momentum", 1 - node.batch_norm().momentum());
+        return norm;
+      }
       case v1::Node::kLayerNorm:
         return WithEpsilon(Add("LayerNormalization", in, "axis", node.layer_norm().axis()),
                            node.layer_norm());
@@ -246,6 +250,11 @@ class Exporter {
       case v1::Node::kToFloat:
         return Add("Cast", in, "to", TensorProto::FLOAT);
       case v1::Node::kDropout:
+      case v1::Node::kDetach: {
+        NodeProto& identity = Add("Identity", {in[0]});
+        SetTrainingNode(node, identity);
+        return identity;
+      }
       case v1::Node::kIdentity:
       case v1::Node::kLookup:
       case v1::Node::OP_NOT_SET:
@@ -268,11 +277,13 @@ void AddInterface(const v1::Program& program, onnx::ModelProto& model) {
   v1::Program interface;
   *interface.mutable_inputs() = program.inputs();
   interface.set_loss(program.loss());
+  interface.set_format(program.format());
+  if (program.has_data_layout()) *interface.mutable_data_layout() = program.data_layout();
   for (const v1::Parameter& parameter : program.parameters()) {
-    if (parameter.role() != v1::Parameter::FROZEN) continue;
-    v1::Parameter& frozen = *interface.add_parameters();
-    frozen.set_name(parameter.name());
-    frozen.set_role(parameter.role());
+    if (parameter.role() == v1::Parameter::TRAINED) continue;
+    v1::Parameter& listed = *interface.add_parameters();
+    listed.set_name(parameter.name());
+    listed.set_role(parameter.role());
   }
   std::string text;
   google::protobuf::TextFormat::PrintToString(interface, &text);
@@ -287,7 +298,7 @@ absl::Status ExportOnnx(const v1::Program& program,
                         size_t max_inline_bytes) {
   onnx::ModelProto model;
   model.set_ir_version(onnx_io::kIrVersion);
-  model.set_producer_name("gradwire");
+  model.set_producer_name(onnx_io::kProducer);
   model.add_opset_import()->set_version(onnx_io::kOpset);
   onnx_io::AddInterface(program, model);
   onnx::GraphProto& graph = *model.mutable_graph();

@@ -1,14 +1,15 @@
-#include <google/protobuf/text_format.h>
-
 #include <algorithm>
 #include <climits>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "common/base/file.h"
+#include "common/base/machine.h"
 #include "common/base/report.h"
 #include "trainer/onnx/converters.h"
 #include "trainer/onnx/onnx.h"
+#include "trainer/onnx/roles.h"
+#include "trainer/onnx/torch_training.h"
 
 namespace gradwire {
 namespace onnx_io {
@@ -46,13 +47,17 @@ class Importer {
         use_(use),
         translator_(opset, folder, use == Use::kTraining && IsFromPyTorch(model)) {}
 
-  absl::StatusOr<v1::Program> Run(std::vector<std::string>& notes) {
-    AddInitializers(notes);
+  absl::StatusOr<ImportedModel> Run(std::vector<std::string>& notes) {
+    GW_ASSIGN_OR_RETURN(interface_, ReadInterface(model_));
+    GW_RETURN_IF_ERROR(AddInitializers());
     for (const onnx::ValueInfoProto& input : graph_.input()) {
       if (translator_.Knows(input.name()) || failed_.contains(input.name())) continue;
       Record(translator_.AddInput(input), "input", input.name());
     }
-    for (const NodeProto& node : graph_.node()) AddNode(node);
+    for (NodeProto& node : *graph_.mutable_node()) {
+      AddNode(node);
+      GW_RETURN_IF_ERROR(translator_.CheckSize());
+    }
     if (graph_.output().empty()) problems_.emplace_back("it has no output");
     if (problems_.size() == 1) return Invalid(problems_[0], Hint());
     if (!problems_.empty()) {
@@ -63,20 +68,36 @@ class Importer {
       notes.push_back(absl::StrCat("only the first of the ", graph_.output_size(), " outputs, '",
                                    Printable(graph_.output(0).name()), "', is used"));
     }
-    return translator_.Finish(graph_.output(0).name());
+    GW_ASSIGN_OR_RETURN(v1::Program program, translator_.Finish(graph_.output(0).name()));
+    ApplyInterface(program);
+    return ImportedModel{std::move(program), std::move(doubts_)};
   }
 
  private:
+  void ApplyInterface(v1::Program& program) const {
+    program.set_loss(interface_.loss());
+    program.set_format(interface_.format());
+    if (interface_.has_data_layout()) *program.mutable_data_layout() = interface_.data_layout();
+    for (v1::Input& input : *program.mutable_inputs()) {
+      for (const v1::Input& saved : interface_.inputs()) {
+        if (saved.name() != input.name()) continue;
+        input.set_pixels(saved.pixels());
+        input.set_transform(saved.transform());
+        *input.mutable_vocabulary() = saved.vocabulary();
+      }
+    }
+  }
+
   std::string Hint() const {
     const auto about_batch = [](const std::string& p) {
       return absl::StrContains(p, "batch]") || absl::StrContains(p, "batch, ") ||
              absl::StrContains(p, "batch axis");
     };
-    if (translator_.fixed_batch() == 0 ||
-        std::none_of(problems_.begin(), problems_.end(), about_batch)) {
-      return "";
-    }
-    return "\n  The file fixes its batch size; export it with a dynamic batch axis";
+    if (translator_.fixed_batch() != 0 && std::ranges::any_of(problems_, about_batch))
+      return "\n  The file fixes its batch size; export it with a dynamic batch axis";
+    if (!any_node_refused_) return "";
+    return "\n  A PyTorch script can train any module on the pservers, with "
+           "gradwire.torch.DistributedOptimizer; see docs/pytorch.md";
   }
 
   void Record(const absl::Status& status, absl::string_view kind, const std::string& name) {
@@ -85,26 +106,39 @@ class Importer {
     failed_.insert(name);
   }
 
-  void AddInitializers(std::vector<std::string>& notes) {
+  // Also changes the nodes to match the module that the file came from.
+  absl::Status PrepareForUse(std::list<Initializer>& initializers) {
+    const TorchSignature signature = TorchSignature::Of(model_);
+    if (IsFromPyTorch(model_)) GW_RETURN_IF_ERROR(RecoverWeights(graph_, signature, initializers));
+    GW_ASSIGN_OR_RETURN(doubts_, AssignRoles(model_, signature, interface_, use_, initializers));
+    if (use_ != Use::kTraining || signature.empty()) return absl::OkStatus();
+    GW_RETURN_IF_ERROR(CheckNothingIsLost(graph_, signature, initializers));
+    return RestoreDetaches(graph_);
+  }
+
+  absl::Status AddInitializers() {
     if (!graph_.sparse_initializer().empty()) problems_.emplace_back("it has sparse initializers");
     std::list<Initializer> initializers;
+    uint64_t bytes = 0;
     for (onnx::TensorProto& stored : *graph_.mutable_initializer()) {
       absl::StatusOr<v1::Constant> tensor = ReadTensor(stored, translator_.folder());
       Record(tensor.status(), "tensor", stored.name());
       std::string().swap(*stored.mutable_raw_data());
       if (!tensor.ok()) continue;
+      // Any number of tensors may name the same external data.
+      if ((bytes += tensor->SpaceUsedLong()) > UsableMemoryBytes() / 2)
+        return Exhausted("its tensors do not fit in memory");
       tensor->set_name(stored.name());
       initializers.push_back({*std::move(tensor)});
     }
     const bool readable = problems_.empty();
-    if (const absl::Status status = RecoverWeights(model_, use_, initializers, notes);
-        !status.ok() && readable) {
+    if (const absl::Status status = PrepareForUse(initializers); !status.ok() && readable)
       problems_.emplace_back(status.message());
-    }
     for (Initializer& initializer : initializers) {
       const std::string name = initializer.tensor.name();
       Record(translator_.AddInitializer(std::move(initializer)), "tensor", name);
     }
+    return absl::OkStatus();
   }
 
   // What can be said of a node without its inputs.
@@ -127,9 +161,12 @@ class Importer {
   }
 
   // An input that has failed is no further problem.
-  absl::Status Convert(const NodeProto& node) {
+  absl::Status Convert(NodeProto& node) {
     const Converter* converter = ConverterOf(node);
     GW_RETURN_IF_ERROR(CheckForm(node, converter));
+    const std::optional<v1::Node> training =
+        use_ == Use::kTraining ? TrainingNodeOf(node) : std::nullopt;
+    if (training) *node.mutable_input() = training->inputs();
     for (const std::string& input : node.input()) {
       if (input.empty() || translator_.Knows(input)) continue;
       if (failed_.contains(input)) return absl::OkStatus();
@@ -139,15 +176,17 @@ class Importer {
                          : "no input, initializer or earlier node's output");
     }
     translator_.Begin(node);
-    GW_ASSIGN_OR_RETURN(const std::string name, converter->convert(translator_));
+    GW_ASSIGN_OR_RETURN(const std::string name, training ? translator_.EmitInstead(*training)
+                                                         : converter->convert(translator_));
     translator_.Bind(0, name);
     side_outputs_.insert(node.output().begin() + 1, node.output().end());
     return absl::OkStatus();
   }
 
-  void AddNode(const NodeProto& node) {
+  void AddNode(NodeProto& node) {
     const std::string output = node.output().empty() ? "" : node.output(0);
     if (const absl::Status status = Convert(node); !status.ok()) {
+      any_node_refused_ = true;
       problems_.push_back(
           absl::StrCat("node '", Printable(node.name().empty() ? output : node.name()), "' (",
                        Printable(IsStandard(node.domain()) ? node.op_type()
@@ -161,39 +200,18 @@ class Importer {
   onnx::GraphProto& graph_;
   const Use use_;
   Translator translator_;
+  v1::Program interface_;
+  std::vector<Doubt> doubts_;
   std::vector<std::string> problems_;
+  bool any_node_refused_ = false;
   // ONNX names.
   std::set<std::string> failed_, side_outputs_;
 };
 
-absl::Status ReadInterface(const onnx::ModelProto& model, v1::Program& program) {
-  for (const onnx::StringStringEntryProto& entry : model.metadata_props()) {
-    if (entry.key() != kInterfaceKey) continue;
-    v1::Program interface;
-    if (!google::protobuf::TextFormat::ParseFromString(entry.value(), &interface)) {
-      return Invalid("its ", kInterfaceKey, " is damaged, or from a newer release");
-    }
-    program.set_loss(interface.loss());
-    std::set<std::string> frozen;
-    for (const v1::Parameter& saved : interface.parameters()) frozen.insert(saved.name());
-    for (v1::Parameter& parameter : *program.mutable_parameters()) {
-      if (frozen.contains(parameter.name())) parameter.set_role(v1::Parameter::FROZEN);
-    }
-    for (v1::Input& input : *program.mutable_inputs()) {
-      for (const v1::Input& saved : interface.inputs()) {
-        if (saved.name() != input.name()) continue;
-        input.set_pixels(saved.pixels());
-        *input.mutable_vocabulary() = saved.vocabulary();
-      }
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<v1::Program> Import(std::string bytes, const std::filesystem::path& folder, Use use,
-                                   std::vector<std::string>& notes) {
+absl::StatusOr<ImportedModel> Import(std::string bytes, const std::filesystem::path& folder,
+                                     Use use, std::vector<std::string>& notes) {
   if (absl::StartsWith(bytes, "PK")) {
-    return Invalid("it is a zip file, as torch.save writes; use torch.onnx.export");
+    return Invalid("it is a zip file, as torch.save writes; ", kExportAdvice);
   }
   if (absl::StartsWith(bytes, "\x1f\x8b")) return Invalid("it is gzipped; unpack it");
   onnx::ModelProto model;
@@ -205,21 +223,19 @@ absl::StatusOr<v1::Program> Import(std::string bytes, const std::filesystem::pat
     if (IsStandard(set.domain())) opset = set.version();
   }
   if (opset < 1) return Invalid("it names no version of the standard operators");
-  GW_ASSIGN_OR_RETURN(v1::Program program, Importer(model, opset, folder, use).Run(notes));
-  GW_RETURN_IF_ERROR(ReadInterface(model, program));
-  return program;
+  return Importer(model, opset, folder, use).Run(notes);
 }
 
 }  // namespace
 }  // namespace onnx_io
 
-absl::StatusOr<v1::Program> ImportOnnx(const std::string& path, std::vector<std::string>& notes,
-                                       Use use) {
+absl::StatusOr<ImportedModel> ImportOnnx(const std::string& path, std::vector<std::string>& notes,
+                                         Use use) {
   GW_ASSIGN_OR_RETURN(std::string bytes, ReadFile(path, INT_MAX));
-  absl::StatusOr<v1::Program> program =
+  absl::StatusOr<ImportedModel> model =
       onnx_io::Import(std::move(bytes), std::filesystem::path(path).parent_path(), use, notes);
-  if (!program.ok()) return Annotate(program.status(), path);
-  return program;
+  if (!model.ok()) return Annotate(model.status(), path);
+  return model;
 }
 
 }  // namespace gradwire

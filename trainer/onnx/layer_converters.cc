@@ -18,12 +18,13 @@ std::vector<std::string> AllInputs(const Translator& t) {
   return inputs;
 }
 
-Name EmitUnary(Translator& t, v1::Unary::Function function, float alpha, float beta = 0) {
+Name EmitUnary(Translator& t, v1::Unary::Function function, float alpha, float beta = 0,
+               int input = 0) {
   v1::Node node;
   node.mutable_unary()->set_function(function);
   node.mutable_unary()->set_alpha(alpha);
   node.mutable_unary()->set_beta(beta);
-  return t.Emit(node, {t.In(0)});
+  return t.Emit(node, {t.In(input)});
 }
 
 Name Unary(Translator& t) {
@@ -51,11 +52,14 @@ Name Clip(Translator& t) {
   return EmitUnary(t, v1::Unary::CLIP, low, high);
 }
 
-// Max and Min, with a constant as the second input.
+// Max and Min, with a constant as either input.
 Name Bound(Translator& t) {
-  GW_ASSIGN_OR_RETURN(const float bound, t.Number(1));
+  GW_ASSIGN_OR_RETURN(const Value second, t.TypeOf(t.In(1)));
+  const int constant = second.batched() || second.count() > 1 ? 0 : 1;
+  GW_ASSIGN_OR_RETURN(const float bound, t.Number(constant));
   const bool lower = t.node().op_type() == "Max";
-  return EmitUnary(t, v1::Unary::CLIP, lower ? bound : -INFINITY, lower ? INFINITY : bound);
+  return EmitUnary(t, v1::Unary::CLIP, lower ? bound : -INFINITY, lower ? INFINITY : bound,
+                   1 - constant);
 }
 
 Name HardSwish(Translator& t) {

@@ -1,6 +1,7 @@
 // The operators that move elements, and those of shape arithmetic.
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "common/base/report.h"
@@ -98,7 +99,27 @@ Name CastLike(Translator& t) {
   return CastTo(t, like.ids);
 }
 
+Name FloatRange(Translator& t) {
+  GW_ASSIGN_OR_RETURN(const float start, t.Number(0));
+  GW_ASSIGN_OR_RETURN(const float limit, t.Number(1));
+  GW_ASSIGN_OR_RETURN(const float step, t.Number(2));
+  const double count = std::max(0.0, std::ceil((double{limit} - start) / step));
+  if (step == 0 || !(count <= kMaxRange))
+    return Invalid("it needs at most ", kMaxRange, " elements, and a step other than 0");
+  Ids counts(count);
+  std::iota(counts.begin(), counts.end(), 0);
+  GW_ASSIGN_OR_RETURN(const std::string ids, t.EmitIds(counts, {int64_t(count)}));
+  if (ids.empty()) return "";
+  v1::Node node;
+  node.mutable_to_float();
+  const Name offsets = t.Emit(node, {ids});
+  const Name steps = t.EmitBinary(v1::Binary::MUL, offsets, t.EmitFloat(step));
+  return t.EmitBinary(v1::Binary::ADD, steps, t.EmitFloat(start));
+}
+
 Name Range(Translator& t) {
+  GW_ASSIGN_OR_RETURN(const Value first, t.TypeOf(t.In(0)));
+  if (!first.ids) return FloatRange(t);
   int64_t bounds[3];
   for (int i = 0; i < 3; ++i) {
     GW_ASSIGN_OR_RETURN(const Ids ids, t.Integers(i));
@@ -384,13 +405,18 @@ Name Pad(Translator& t) {
   for (size_t i = 0; i < axes.size(); ++i) {
     if (pads[i] == 0 && pads[axes.size() + i] == 0) continue;
     GW_ASSIGN_OR_RETURN(const int axis, x.AxisWithinSample(axes[i]));
+    // A negative pad cuts elements off.
+    const auto cut = [&](int64_t pad) { return -std::clamp<int64_t>(pad, -x.shape[axis], 0); };
+    const int64_t start = cut(pads[i]), kept = x.shape[axis] - start - cut(pads[axes.size() + i]);
+    if (kept < x.shape[axis]) {
+      GW_ASSIGN_OR_RETURN(name, EmitSlice(t, name, axis, start, kept));
+    }
     GW_ASSIGN_OR_RETURN(const Value padded, t.TypeOf(name));
     GW_ASSIGN_OR_RETURN(Ids sizes, SizesOf(padded));
     std::vector<std::string> parts = {"", name, ""};
     for (const int side : {0, 1}) {
       sizes[axis] = pads[side * axes.size() + i];
-      if (sizes[axis] < 0) return Invalid("negative pads are not supported");
-      if (sizes[axis] == 0) continue;
+      if (sizes[axis] <= 0) continue;
       GW_ASSIGN_OR_RETURN(parts[2 * side], t.EmitExpand(t.EmitFloat(value), sizes));
     }
     GW_ASSIGN_OR_RETURN(name, EmitConcat(t, axis, parts));

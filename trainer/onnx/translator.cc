@@ -184,6 +184,18 @@ Name Translator::Emit(v1::Node node, const std::vector<std::string>& inputs) {
   return name;
 }
 
+Name Translator::EmitInstead(const v1::Node& node) {
+  std::vector<std::string> inputs(node_->input_size());
+  for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = In(i);
+  return Emit(node, inputs);
+}
+
+absl::Status Translator::CheckSize() const {
+  constexpr int64_t kMaxComputed = 1 << 24;
+  if (computed_ <= kMaxComputed) return absl::OkStatus();
+  return Exhausted("its nodes compute constants of more than ", kMaxComputed, " elements in all");
+}
+
 Name Translator::EmitConstant(v1::Constant constant) {
   if (constant.floats().empty() && constant.ids().empty()) return "";
   constant.set_name(NewName());
@@ -195,6 +207,7 @@ Name Translator::EmitIds(const Ids& ids, const Shape& shape) {
   v1::Constant constant;
   constant.mutable_shape()->Add(shape.begin(), shape.end());
   constant.mutable_ids()->Add(ids.begin(), ids.end());
+  computed_ += ids.size();
   GW_ASSIGN_OR_RETURN(std::string name, EmitConstant(std::move(constant)));
   if (!name.empty()) from_shape_.insert(name);
   return name;

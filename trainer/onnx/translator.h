@@ -27,6 +27,8 @@ class Translator {
   absl::Status AddInput(const onnx::ValueInfoProto& input);
   absl::Status AddInitializer(Initializer initializer);
   void Begin(const onnx::NodeProto& node) { node_ = &node; }
+  // Fails once the nodes have made more constants than any real model's do.
+  absl::Status CheckSize() const;
   // Makes `name` the present node's output.
   void Bind(int output, const std::string& name) { names_[node_->output(output)] = name; }
   bool Knows(const std::string& onnx_name) const { return names_.contains(onnx_name); }
@@ -60,6 +62,8 @@ class Translator {
   absl::StatusOr<Ids> Moved(int input, absl::string_view attribute, int64_t since);
 
   Name Emit(v1::Node node, const std::vector<std::string>& inputs);
+  // Emits `node` on the present node's inputs.
+  Name EmitInstead(const v1::Node& node);
   Name EmitConstant(v1::Constant constant);
   Name EmitIds(const Ids& ids, const Shape& shape);
   Name EmitFloat(float value);
@@ -78,6 +82,8 @@ class Translator {
   const std::filesystem::path folder_;
   const bool own_weights_;
   int64_t fixed_batch_ = 0;
+  // Counts the elements of the constants that are computed, and not stored in the file.
+  int64_t computed_ = 0;
   const onnx::NodeProto* node_ = nullptr;
   v1::Program program_;
   Lowering lowering_;

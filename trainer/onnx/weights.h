@@ -1,14 +1,13 @@
-// Which of a file's initializers are trained, and under which names. PyTorch's exporters optimize
-// for inference: they merge equal tensors, transpose weights and drop biases of 0. What they leave
-// enough of a trace of is undone here.
+// PyTorch's exporters optimize for inference: they merge equal tensors, transpose weights and drop
+// biases of 0. What they leave enough of a trace of is undone here.
 
 #pragma once
 
 #include <list>
 #include <optional>
 
+#include "trainer/onnx/metadata.h"
 #include "trainer/onnx/onnx.h"
-#include "trainer/onnx/tensors.h"
 
 namespace gradwire::onnx_io {
 
@@ -18,13 +17,15 @@ struct Initializer {
   std::optional<v1::Parameter::Role> role;
 };
 
-inline bool IsFromPyTorch(const onnx::ModelProto& model) {
-  return model.producer_name() == "pytorch";
-}
+// Gives the initializers of a file from PyTorch the module's names and shapes, and changes the
+// nodes to match.
+absl::Status RecoverWeights(onnx::GraphProto& graph, const TorchSignature& signature,
+                            std::list<Initializer>& initializers);
 
-// Sets the roles, and may change both the initializers and the nodes. An error means that training
-// the file would not be training the model that it came from.
-absl::Status RecoverWeights(onnx::ModelProto& model, Use use, std::list<Initializer>& initializers,
-                            std::vector<std::string>& notes);
+// "fc.weight" for "fc.bias"; empty if `name` does not end in `from`.
+std::string Sibling(absl::string_view name, absl::string_view from, absl::string_view to);
+
+// Whether all its elements are equal.
+bool IsOneValue(const v1::Constant& tensor);
 
 }  // namespace gradwire::onnx_io

@@ -222,9 +222,10 @@ Result Identity(Lowering&, const v1::Node&, Inputs in) { return in[0]; }
 
 Result Detach(Lowering& lowering, const v1::Node& node, Inputs in) {
   const Value& x = in[0];
-  if (in.size() == 2 && (x.ids || !in[1].ids || x.rank() == 0 ||
-                         in[1].shape != Shape(x.shape.begin(), x.shape.end() - 1) ||
-                         in[1].batch_axis != x.batch_axis || in[1].batch_stride != x.batch_stride)) {
+  if (in.size() == 2 &&
+      (x.ids || !in[1].ids || x.rank() == 0 ||
+       in[1].shape != Shape(x.shape.begin(), x.shape.end() - 1) ||
+       in[1].batch_axis != x.batch_axis || in[1].batch_stride != x.batch_stride)) {
     return Invalid("its second input must hold an id for each row of ", x.Describe());
   }
   Graph& graph = lowering.graph();

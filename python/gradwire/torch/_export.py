@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 # The key of the file's metadata that trainer/onnx/metadata.h describes.
-_TRAINING_KEY = "gradwire.training"
+_INTERFACE_KEY = "gradwire.interface"
 
 
 def export_onnx(
@@ -38,7 +38,7 @@ def export_onnx(
         exported = _trace(model, inputs)
     _detach_no_grad_regions(exported)
     program = torch.onnx.export(exported, input_names=input_names, optimize=False, verbose=False)
-    program.model.metadata_props[_TRAINING_KEY] = "".join(
+    program.model.metadata_props[_INTERFACE_KEY] = "".join(
         f"parameters {{ name: {json.dumps(name, ensure_ascii=False)} role: FROZEN }}\n"
         for name, parameter in model.named_parameters(remove_duplicate=False)
         if parameter not in trained
