@@ -5,12 +5,15 @@
 #include <atomic>
 #include <csignal>
 #include <cstring>
+#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "common/base/clock.h"
 
 namespace gradwire {
 namespace {
+
+constexpr int kSignals[] = {SIGTERM, SIGINT, SIGHUP};
 
 std::atomic<int> noted_signal = 0;
 // When the first signal came that was not from AskToStop, or 0.
@@ -34,7 +37,7 @@ void NoteOrEnd(int signal, siginfo_t* info, void* context) {
 // Only the signals that have their default action are taken, unless `always`. SIGHUP never is
 // otherwise.
 void Handle(void (*handler)(int, siginfo_t*, void*), bool always) {
-  for (const int signal : {SIGTERM, SIGINT, SIGHUP}) {
+  for (const int signal : kSignals) {
     struct sigaction action {};
     sigaction(signal, nullptr, &action);
     if (action.sa_handler != SIG_DFL && (!always || signal == SIGHUP)) continue;
@@ -46,7 +49,18 @@ void Handle(void (*handler)(int, siginfo_t*, void*), bool always) {
 
 }  // namespace
 
-void CatchStopSignals() { Handle(NoteOrEnd, true); }
+// Some of oneDNN's kernels use a small buffer on the heap as their stack, which a handler would
+// overrun. So the signals go to a thread that does nothing else.
+void CatchStopSignals() {
+  Handle(NoteOrEnd, true);
+  std::thread([] {
+    while (true) pause();
+  }).detach();
+  sigset_t set;
+  sigemptyset(&set);
+  for (const int signal : kSignals) sigaddset(&set, signal);
+  pthread_sigmask(SIG_BLOCK, &set, nullptr);
+}
 
 int StopSignal() { return noted_signal; }
 

@@ -12,7 +12,8 @@ namespace gradwire {
 // follows the first within this time is a copy of it, and not a user who insists.
 inline constexpr double kSignalCopySeconds = 1;
 
-// From now on the first such signal is only noted, and a second ends the process.
+// From now on the first such signal is only noted, and a second ends the process. It never
+// interrupts the calling thread, or one that this starts later.
 void CatchStopSignals();
 // The signal that has been noted, or 0.
 int StopSignal();

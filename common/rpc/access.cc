@@ -44,15 +44,6 @@ constexpr SwitchFlag kSwitchFlags[] = {
      "Leave the traffic between hosts unencrypted, on a trusted network. The token is still not "
      "sent."}};
 
-// Whoever sees a handshake can try guesses at the token in private.
-constexpr size_t kMinNetworkToken = 16;
-
-std::string ShortTokenError(const AccessOptions& options) {
-  return absl::StrCat("the token in ", options.token_file,
-                      " could be guessed: beyond loopback it needs at least ", kMinNetworkToken,
-                      " characters; make one with `openssl rand -hex 32`");
-}
-
 absl::Status CleanToken(std::string& token) {
   // A stock client sends it as a header.
   constexpr size_t kMaxLength = 1024;
@@ -146,9 +137,8 @@ TlsIdentity Access::Identity() const {
 }
 
 absl::Status Access::CheckListen(const Endpoint& endpoint) const {
-  const bool safe = has_token() ? token.size() >= kMinNetworkToken : has_tls() || options.insecure;
-  if (safe || !ReachesBeyondLoopback(endpoint.host)) return absl::OkStatus();
-  if (has_token()) return Invalid(ShortTokenError(options));
+  if (has_token() || has_tls() || options.insecure || !ReachesBeyondLoopback(endpoint.host))
+    return absl::OkStatus();
   return Invalid("anyone could connect to ", endpoint.host,
                  ", which is not loopback; give --token_file, or --tls_ca, --tls_cert and "
                  "--tls_key, or else --insecure (for a script: ",
@@ -156,13 +146,11 @@ absl::Status Access::CheckListen(const Endpoint& endpoint) const {
 }
 
 absl::Status Access::CheckPeer(const Endpoint& peer, const absl::StatusOr<PeerUser>& user) const {
-  const bool remote = user.ok() && *user == PeerUser::kRemote;
-  if (has_token() && token.size() < kMinNetworkToken && remote)
-    return absl::UnauthenticatedError(ShortTokenError(options));
   if (has_token() || has_tls() || options.insecure) return absl::OkStatus();
   if (!user.ok() || *user == PeerUser::kSame) return user.status();
   return absl::UnauthenticatedError(absl::StrCat(
-      "the process at ", peer.ToString(), remote ? " is on another host" : " is another user's",
+      "the process at ", peer.ToString(),
+      *user == PeerUser::kRemote ? " is on another host" : " is another user's",
       ", and a job with no token is for one user on one host; give all of its processes the same "
       "--token_file, or else --insecure"));
 }

@@ -44,8 +44,8 @@ struct Access {
   // other.
   TlsIdentity Identity() const;
 
-  // Refuses an address beyond loopback if anybody could then connect, or guess the token. One that
-  // does not resolve passes, since nothing can listen there.
+  // Refuses an address beyond loopback if anybody could then connect. One that does not
+  // resolve passes, since nothing can listen there.
   absl::Status CheckListen(const Endpoint& endpoint) const;
   // Whether to go on with a handshake, on either side. With no token or certificate, only the
   // peer's user can vouch for it.

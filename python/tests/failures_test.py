@@ -1,14 +1,17 @@
 """Ranks that disagree, leave, die, freeze or are interrupted; and the ways to start them."""
 
 import json
+import re
 import signal
 import sys
+import textwrap
 
 import numpy as np
 import pytest
 
 from gradwire import InvalidCallError, dist
 from gradwire import functional as F
+from tests.processes.harness import wait_until, write_token
 
 
 def test_every_rank_hears_what_differs_and_can_go_on():

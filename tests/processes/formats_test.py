@@ -22,7 +22,7 @@ output: "y"
 def trained(cluster, model, data, *flags):
     job = [f"--model={model}", f"--data={data}", "--batch_size=8", "--epochs=2", *flags]
     cluster.start("gradwire-trainer", *job, "--save=out.safetensors").expect(0)
-    return (cluster.folder / "out.safetensors").read_bytes()
+    return {k: v.tobytes() for k, v in load_file(cluster.folder / "out.safetensors").items()}
 
 
 def write_linear(folder, inputs, outputs):
@@ -30,7 +30,7 @@ def write_linear(folder, inputs, outputs):
     return "m.textproto"
 
 
-def test_every_format_of_the_same_pixels_trains_to_the_same_bytes(cluster, tmp_path):
+def test_every_format_of_the_same_pixels_trains_to_the_same_weights(cluster, tmp_path):
     random = np.random.default_rng(0)
     x, label = random.integers(256, size=(20, 28, 28)), random.integers(10, size=20)
     table = np.column_stack([x.reshape(20, -1), label])

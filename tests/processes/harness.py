@@ -85,11 +85,11 @@ class Process:
 
     @property
     def out(self):
-        return self._out.read_text()
+        return self._out.read_text(errors="replace")
 
     @property
     def err(self):
-        return self._err.read_text()
+        return self._err.read_text(errors="replace")
 
     def await_output(self, text):
         wait_until(lambda: text in self.out or self.popen.poll() is not None, repr(text))

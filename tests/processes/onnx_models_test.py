@@ -14,6 +14,13 @@ from tests.processes.harness import read_losses
 from tests.processes.torch_cases import assert_same_weights, double, export, train, write_npz
 from tests.processes.torch_models import NAMES, make
 
+# The older exporter does not tell a buffer from a parameter.
+ROLES = {
+    "images": ["--freeze=mean"],
+    "attention": ["--train=position"],
+    "signals": ["--train=temperature"],
+}
+
 
 @pytest.mark.parametrize(
     ("name", "exporter"),
@@ -32,8 +39,7 @@ def test_training_matches_pytorch(cluster, tmp_path, name, exporter):
     losses, trained = train(model, inputs, label, loss, batch_size=10, steps=5, lr=0.02)
     job = ["--model=model.onnx", "--data=data.npz", f"--loss={loss}", "--shuffle=false"]
     job += ["--batch_size=10", "--steps=5", "--lr=0.02", "--momentum=0.9", "--metrics=m.jsonl"]
-    # The older exporter does not tell a buffer from a parameter.
-    job += ["--freeze=mean"] if name == "images" and exporter.startswith("old") else []
+    job += ROLES.get(name, []) if exporter.startswith("old") else []
 
     cluster.launch(2, 4, *job, "--block_bytes=256", "--save=out.safetensors").expect(0)
     np.testing.assert_allclose(read_losses(tmp_path / "m.jsonl"), losses, atol=1e-5, rtol=0)
@@ -58,7 +64,7 @@ def test_per_trainer_statistics_are_an_option(cluster, tmp_path):
     write_npz(tmp_path / "data.npz", inputs, label)
     job = ["--model=model.onnx", "--data=data.npz", "--shuffle=false", "--batch_size=20", "--lr=0"]
     job += ["--steps=1", "--batch_norm=local", "--metrics=m.jsonl", "--save=out.safetensors"]
-    cluster.launch(1, 2, *job).expect(0)
+    cluster.launch(1, 2, *job, *ROLES["images"]).expect(0)
     halves = [
         train(model, {"x": inputs["x"][rows]}, label[rows], "cross_entropy", 10, 1, lr=0)
         for rows in (slice(0, 10), slice(10, 20))
@@ -77,7 +83,7 @@ def test_frozen_tensors_stay_and_the_rest_match(cluster, tmp_path):
     _, trained = train(model, inputs, label, loss, batch_size=10, steps=4, lr=0.02)
     job = ["--model=model.onnx", "--data=data.npz", "--loss=mse", "--shuffle=false", "--steps=4"]
     job += ["--batch_size=10", "--lr=0.02", "--momentum=0.9", "--save=out.safetensors"]
-    cluster.launch(2, 2, *job, "--freeze=conv,bn").expect(0)
+    cluster.launch(2, 2, *job, "--freeze=conv,bn", *ROLES["signals"]).expect(0)
     assert_same_weights(tmp_path / "out.safetensors", trained, 1e-5)
     cluster.start("gradwire-trainer", *job, "--freeze=*").expect(1, "no parameter that is trained")
 
@@ -96,17 +102,73 @@ def test_dropout_drops_its_share_anew_at_each_step_and_not_in_evaluation(cluster
     assert "eval loss 0.0000" in trainer.out
 
 
-def test_what_an_exporter_has_optimized_away_is_said(cluster, tmp_path):
-    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(4, 2))
-    inputs, job = {"x": torch.randn(2, 3, 3, 3)}, ["--model=model.onnx", "--data=synthetic"]
-    export(model, inputs, tmp_path / "model.onnx", "new, defaults")
-    cluster.start("gradwire-trainer", *job).expect(
-        1, "optimized away the batch norm", "optimize=False"
-    )
-    export(model, inputs, tmp_path / "model.onnx", "old, defaults")
-    assert (
-        "folded parameters into onnx::Conv" in cluster.start("gradwire-trainer", *job).expect(0).out
-    )
+class Lossy(nn.Module):
+    """Each kind has something that an exporter may lose."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+        self.table = nn.Embedding(7, 4, padding_idx=0 if kind == "padding" else None)
+        self.conv, self.fc = nn.Conv1d(3, 3, 1), nn.Linear(12, 2)
+        if kind.endswith("norm"):
+            self.bn = nn.BatchNorm1d(3)
+        if kind in ("exp", "one"):
+            self.scale = nn.Parameter(torch.tensor(1.0))
+        if kind == "buffer":
+            self.register_buffer("scale", torch.rand(4))
+
+    def forward(self, words):
+        x = self.conv(self.table(words))
+        if self.kind.endswith("norm"):
+            x = self.bn(x.tanh() if self.kind == "lone norm" else x)
+        if hasattr(self, "scale"):
+            x = x * (self.scale.exp() if self.kind == "exp" else self.scale)
+        return self.fc((x * x.detach() if self.kind == "detach" else x).flatten(1))
+
+
+def export_lossy(folder, kind, exporter):
+    torch.manual_seed(0)
+    model, inputs, label = Lossy(kind), {"words": torch.randint(7, (8, 3))}, torch.randint(2, (8,))
+    export(model, inputs, folder / "model.onnx", exporter)
+    write_npz(folder / "data.npz", inputs, label)
+    return model, inputs, label
+
+
+@pytest.mark.parametrize(
+    ("kind", "exporter", "message"),
+    [
+        ("norm", "new, defaults", "optimized away the batch normalization"),
+        ("exp", "new, defaults", "folded the parameter scale"),
+        ("one", "new, defaults", "optimized away scale"),
+        ("detach", "new, defaults", "optimized away a call of detach()"),
+        ("norm", "old, defaults", "were computed from them: onnx::Conv"),
+        ("lone norm", "old, defaults", "statistics follow the batches: bn.running_mean"),
+        ("buffer", "old", "constants and buffers: scale"),
+        ("padding", "old", "padding_idx at their row of zeros: table.weight"),
+    ],
+)
+def test_a_file_that_would_train_otherwise_is_refused(cluster, tmp_path, kind, exporter, message):
+    export_lossy(tmp_path, kind, exporter)
+    trainer = cluster.start("gradwire-trainer", "--model=model.onnx", "--data=data.npz")
+    trainer.expect(1, message, "gradwire.torch.export_onnx")
+
+
+@pytest.mark.parametrize(
+    ("kind", "exporter", "flags"),
+    [
+        ("padding", "new, defaults", []),
+        ("detach", "new", []),
+        ("lone norm", "old, defaults", ["--train=bn"]),
+    ],
+)
+def test_what_a_file_records_holds_also_once_it_is_saved(cluster, tmp_path, kind, exporter, flags):
+    model, inputs, label = export_lossy(tmp_path, kind, exporter)
+    job = ["--data=data.npz", "--lr=0.1"]
+    cluster.launch(1, 2, *job, *flags, "--model=model.onnx", "--save=first.onnx").expect(0)
+    cluster.launch(1, 2, *job, "--model=first.onnx", "--save=out.safetensors").expect(0)
+    for _ in range(2):
+        _, model = train(model, inputs, label, "cross_entropy", batch_size=8, steps=1, lr=0.1)
+    assert_same_weights(tmp_path / "out.safetensors", model, 1e-5)
 
 
 class Decoder(nn.Module):
@@ -203,6 +265,7 @@ def test_everything_unsupported_is_listed_at_once(cluster, tmp_path):
         "'third' (com.example.Relu)",
         "'fourth' (ReduceMean): it works across the batch axis",
         "'fifth' (Identity): its input 'mask' is a mask",
+        "DistributedOptimizer",
     )
 
 
@@ -211,7 +274,7 @@ def test_bad_ids_and_external_data_are_named(cluster, tmp_path):
     export(model, inputs, tmp_path / "model.onnx", "old")
     inputs["words"][17, 2] = 11
     write_npz(tmp_path / "data.npz", inputs, label)
-    job = ["gradwire-trainer", "--model=model.onnx", "--data=data.npz"]
+    job = ["gradwire-trainer", "--model=model.onnx", "--data=data.npz", *ROLES["attention"]]
     cluster.start(*job).expect(1, "row 17: ", "id 11 is out of range: the ids are 0 to 10")
 
     graph = onnx.load(tmp_path / "model.onnx")

@@ -1,8 +1,10 @@
 """A checkpoint folder and a run folder belong to one job, which no signal robs of its work."""
 
 import os
+import re
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -92,3 +94,15 @@ def test_a_later_second_signal_ends_a_trainer_at_once(cluster):
         return trainer.popen.poll()
 
     assert wait_until(has_ended, "the trainer to end") == -signal.SIGTERM
+
+
+def test_no_signal_interrupts_a_thread_that_computes(cluster):
+    """A handler there could overrun the small stack that a kernel of oneDNN has made for itself."""
+    trainer = cluster.start("gradwire-trainer", *ENDLESS, *SAVING, "--threads=2")
+    trainer.await_output("step 1/")
+    receivers = []
+    for thread in Path(f"/proc/{trainer.pid}/task").iterdir():
+        blocked = int(re.search(r"SigBlk:\s*(\w+)", (thread / "status").read_text())[1], 16)
+        if not blocked >> (signal.SIGTERM - 1) & 1:
+            receivers.append(int(thread.name))
+    assert len(receivers) == 1 and trainer.pid not in receivers

@@ -1,18 +1,24 @@
 """Who may connect: the job's token and mutual TLS, against our programs and stock gRPC clients."""
 
+import contextlib
 import os
 import re
+import shutil
 import signal
+import socket
 import stat
+import tempfile
+import threading
 from pathlib import Path
 
 import grpc
 import pytest
+from safetensors.numpy import load_file
 
 from proto import pserver_pb2 as pb
 from proto import status_pb2
 from tests.processes.certificates import Authority, paths_of
-from tests.processes.harness import ENDLESS, MLP, PATIENCE, write_token
+from tests.processes.harness import ENDLESS, MLP, PATIENCE, ROOT, wait_until, write_token
 
 STATUS = "/gradwire.v1.Monitor/Status"
 METHODS = [STATUS, "/gradwire.v1.ParameterServer/Train", "/grpc.health.v1.Health/Check", "/No/Such"]
@@ -97,9 +103,99 @@ def test_without_a_certificate_nothing_is_read_written_or_disturbed(cluster, tmp
     with tls_channel(address, ours, member) as channel:
         assert channel.unary_unary(STATUS)(b"", timeout=PATIENCE)
     strangers = [cluster.trainer(1, *JOB, "--timeout=1s", *flags) for flags in ([], stranger)]
-    strangers[0].expect(1, "does it need TLS?")
+    strangers[0].expect(1, "certificates for TLS are needed")
     strangers[1].expect(1, "with the same authority?")
     job.finish()
+
+
+class Relay:
+    """Stands for a network, and keeps all that crosses it."""
+
+    def __init__(self, target):
+        self.seen = []
+        self._server = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._server.getsockname()[1]}"
+        threading.Thread(target=self._accept, args=[target.split(":")], daemon=True).start()
+
+    def _accept(self, target):
+        while True:
+            near, far = self._server.accept()[0], socket.create_connection(target)
+            for ends in [(near, far), (far, near)]:
+                threading.Thread(target=self._copy, args=ends, daemon=True).start()
+
+    def _copy(self, source, sink):
+        self.seen.append(seen := bytearray())
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                seen += data
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+
+@pytest.mark.parametrize("plaintext", [False, True])
+def test_a_network_never_sees_the_token_nor_unasked_the_weights(cluster, tmp_path, plaintext):
+    access = [write_token(tmp_path / "token"), f"--plaintext={str(plaintext).lower()}"]
+    cluster.plan(pservers=1, trainers=1)
+    cluster.pserver(0, *access)
+    relay = Relay(cluster.endpoints[0])
+    job = [*MLP, "--steps=2", "--transport=tcp", f"--endpoints={relay.address}", *access]
+    cluster.trainer(0, *job, f"--plaintext={str(not plaintext).lower()}").expect(1, "--plaintext")
+    cluster.trainer(0, *job, "--save=m.safetensors").expect(0)
+    seen = b"".join(relay.seen)
+    assert (tmp_path / "token").read_bytes().strip() not in seen
+    rows = load_file(tmp_path / "m.safetensors")["fc1.weight"]
+    assert any(row[:8].tobytes() in seen for row in rows) == plaintext
+
+
+def test_a_stock_client_gets_in_with_the_tokens_certificates(cluster, tmp_path):
+    token, other = write_token(tmp_path / "token"), write_token(tmp_path / "other")
+    cluster.plan(pservers=1, trainers=1)
+    cluster.pserver(0, token)
+    for flag, folder in [(token, "ours"), (other, "theirs")]:
+        cluster.start("gradwire", "status", flag, f"--write_tls={folder}").expect(0)
+
+    def channel(folder):
+        files = ["ours/ca.crt", f"{folder}/job.key", f"{folder}/job.crt"]
+        credentials = grpc.ssl_channel_credentials(*((tmp_path / f).read_bytes() for f in files))
+        options = [*OPTIONS, ("grpc.ssl_target_name_override", "gradwire")]
+        return grpc.secure_channel(cluster.endpoints[0], credentials, options)
+
+    with channel("ours") as ours, channel("theirs") as theirs:
+        assert ours.unary_unary(STATUS)(b"", timeout=PATIENCE)
+        assert refusal(theirs, STATUS) == grpc.StatusCode.UNAVAILABLE
+    assert stat.S_IMODE((tmp_path / "ours/job.key").stat().st_mode) == 0o600
+    probe = ["gradwire", "status", "--alive", other]
+    cluster.start(*probe, f"--endpoints={cluster.endpoints[0]}").expect(0)
+    cluster.start(*probe, f"--endpoints={cluster.closed_port()}").expect(1)
+
+
+def test_with_no_token_another_user_is_kept_out(cluster):
+    stranger = ["setpriv", "--reuid=61002", "--regid=61002", "--clear-groups"]
+    if cluster.start(*stranger, "true").popen.wait() != 0:
+        pytest.skip("only root can be two users")
+    cluster.plan(pservers=1, trainers=1)
+    pserver = cluster.pserver(0)
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        Path(folder).chmod(0o755)
+        trainer = shutil.copy(ROOT / "trainer/main/gradwire-trainer", folder)
+        job = [*MLP, "--steps=1", f"--endpoints={cluster.endpoints[0]}", "--trainers=1"]
+        for flags in ([], ["--insecure"]):
+            refused = cluster.start(*stranger, trainer, *job, "--trainer_id=0", *flags)
+            refused.expect(1, "another user's")
+    cluster.trainer(0, *MLP, "--steps=1").expect(0)
+    pserver.expect(0, "refused a caller")
+
+
+def test_a_pserver_accepts_again_once_it_has_descriptors(cluster):
+    address = cluster.closed_port()
+    shape = [f"--endpoints={address}", "--trainers=1"]
+    command = f"ulimit -n 64; exec gradwire-pserver {' '.join(shape)} --current_endpoint={address}"
+    pserver = cluster.start("sh", "-c", command).await_output("listening")
+    with contextlib.ExitStack() as stack:
+        for _ in range(100):
+            stack.enter_context(socket.create_connection(address.split(":")))
+        wait_until(lambda: "ulimit -n" in pserver.err, "the limit to be named")
+    cluster.start("gradwire-trainer", *shape, "--trainer_id=0", *MLP, "--steps=1").expect(0)
 
 
 def test_a_certificate_must_name_its_host(cluster, tmp_path):

@@ -35,7 +35,7 @@ absl::Status ResolveRecovery(ClusterFlags& cluster) {
 void UnbufferPython(ClusterFlags& cluster) {
   constexpr char kVariable[] = "PYTHONUNBUFFERED";
   if (cluster.use == ClusterFlags::kManifest || std::getenv(kVariable) == nullptr)
-    cluster.launch.environment[kVariable] = "1";
+    cluster.launch.environment[kVariable] = absl::StrCat(1);
 }
 
 }  // namespace

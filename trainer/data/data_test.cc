@@ -6,9 +6,11 @@
 #include <set>
 
 #include "common/base/file.h"
+#include "common/base/random.h"
 #include "common/base/testing.h"
 #include "trainer/data/batches.h"
 #include "trainer/data/dataset.h"
+#include "trainer/data/label_order.h"
 
 namespace gradwire {
 namespace {
@@ -55,6 +57,27 @@ TEST(BatchesTest, PartsAreContiguous) {
   EXPECT_THAT(PartOf(1, 2, 3), testing::FieldsAre(1, 0));
 }
 
+// For a million rows in ten windows, of which every 250th is sampled.
+bool IsSorted(bool classes, const std::function<double(int64_t row)>& label) {
+  std::vector<RowLabel> sample;
+  for (int64_t row = 0; row < 1'000'000; row += 250) sample.push_back({row, label(row)});
+  return IsSortedByLabel(sample, classes, 1'000'000, 100'000);
+}
+
+TEST(LabelOrderTest, TellsSortedLabelsFromShuffledOnesAndFromAMildDrift) {
+  for (const int64_t classes : {2, 10, 1000}) {
+    EXPECT_TRUE(IsSorted(true, [=](int64_t row) { return row * classes / 1'000'000; }));
+    EXPECT_FALSE(IsSorted(true, [=](int64_t row) { return RandomAt(1, row) % classes; }));
+  }
+  EXPECT_TRUE(IsSorted(false, [](int64_t row) { return row < 30'000; }));
+  EXPECT_TRUE(IsSorted(false, [](int64_t row) { return row * 0.37; }));
+  EXPECT_FALSE(IsSorted(false, [](int64_t row) { return RandomAt(1, row) * 1e-19; }));
+  // The rate of clicks doubles from the first day to the last.
+  EXPECT_FALSE(IsSorted(
+      false, [](int64_t row) { return int64_t(RandomAt(1, row) % 10'000'000) < 1'000'000 + row; }));
+  EXPECT_FALSE(IsSorted(true, [](int64_t) { return 3; }));
+}
+
 struct IdxTest : testing::Test {
   void Write(const std::string& name, const std::string& bytes) {
     const std::string path = folder + "/" + name;
@@ -70,8 +93,8 @@ struct IdxTest : testing::Test {
 
   absl::StatusOr<Source> Open(Split split = Split::kTrain) {
     GW_ASSIGN_OR_RETURN(const Dataset dataset, Dataset::Open(folder, split));
-    std::vector<std::string> notes;
-    return dataset.Bind(spec, notes);
+    Reading reading;
+    return dataset.Bind(spec, reading);
   }
 
   // The inputs of the last row, then its label.

@@ -19,8 +19,9 @@ absl::StatusOr<std::vector<std::string>> Read(const std::string& text,
   GW_ASSIGN_OR_RETURN(const Dataset dataset, Dataset::Open(path, Split::kTrain, options));
   GW_ASSIGN_OR_RETURN(const Schema schema, dataset.FindFields());
   const SampleSpec spec{schema.inputs, SampleSpec::kProbabilities, 1, labelled};
-  std::vector<std::string> notes, rows;
-  GW_ASSIGN_OR_RETURN(const Source data, dataset.Bind(spec, notes));
+  std::vector<std::string> rows;
+  Reading reading;
+  GW_ASSIGN_OR_RETURN(const Source data, dataset.Bind(spec, reading));
   for (int64_t row = 0; row < data->size(); ++row) {
     std::vector<std::vector<float>> numbers;
     std::vector<void*> inputs;
@@ -55,7 +56,10 @@ TEST(RecordsTest, Libsvm) {
   EXPECT_THAT(Must(Read("3:1\n7 4:1\n", {}, false)),
               ElementsAre("0 features=3*1", "0 features=4*1"));
   EXPECT_ERROR(Read("1 3:1\n3:1\n"), "rows:2: it has no label");
-  EXPECT_ERROR(Read("1 3:1\n2 3:1\n"), "rows:2: label 2 is out of range");
+  EXPECT_THAT(Must(Read("2 3:1\n1 3:1\n")), ElementsAre("1 features=3*1", "0 features=3*1"));
+  EXPECT_ERROR(Read("1 3:1\n2 3:1\n0 3:1\n"), "rows:2: label 2 is out of range");
+  EXPECT_ERROR(Read("1 3:1\n#N/A 3:1\n"), "rows:2: the label: '#N/A' is not a number");
+  EXPECT_ERROR(Read("1 3:715353 4:88211\n"), "say --format=slots or --format=libsvm");
   EXPECT_ERROR(Read("1 3:1\n1 3:1 4\n"), "rows:2: '4' is not id:value");
   EXPECT_ERROR(Read("1 18446744073709551616:1\n"), "from 0 to 2^64 - 1");
   EXPECT_ERROR(Read("1 3:\n"), "rows:1: id 3: '' is not a number");
@@ -97,6 +101,20 @@ TEST(RecordsTest, Criteo) {
               ElementsAre(expected));
 }
 
+TEST(RecordsTest, CriteosHeaderIsBelieved) {
+  // C26, C25 and so on down to I1, and then the label.
+  std::map<int, std::string> names = {{39, "clicked"}};
+  for (int i = 0; i < 39; ++i)
+    names[38 - i] = i < 13 ? absl::StrCat("I", i + 1) : absl::StrCat("C", i - 12);
+  const std::string header = Criteo(names, ";");
+  const std::string row = Criteo({{0, "a"}, {38, "1"}, {39, "1"}}, ";");
+  const char* expected = "1 dense=0.693147,0,0,0,0,0,0,0,0,0,0,0,0 C26=10*1";
+  EXPECT_THAT(Must(Read("Day 1\n" + header + row + header + row)), ElementsAre(expected, expected));
+  EXPECT_ERROR(Read(header.substr(4) + row.substr(2), {}, false), "has no column for C26");
+  EXPECT_OK(Read(header.substr(4) + row.substr(2), {.ignore_columns = {"C26"}}));
+  EXPECT_ERROR(Read("C25" + header.substr(3) + row), "two columns for 'C25'");
+}
+
 TEST(RecordsTest, Slots) {
   EXPECT_THAT(Must(Read("click:1 dense_a:0.5 10:7 2:8 dense_a:2 2:9:0.5 10:\n0 late:-1\n")),
               ElementsAre("1 2=8*1 2=9*0.5 10=7*1 dense_a=0.5,2",
@@ -110,6 +128,7 @@ TEST(RecordsTest, Slots) {
   EXPECT_ERROR(Read("1 dense:1 dense:2 u:1\n1 dense:1\n"), "rows:2: slot 'dense' has 1 value, but");
   EXPECT_ERROR(Read("y:1 u:1\n"), "rows:1: it has no label");
   EXPECT_ERROR(Read("1 click:1 u:1\n"), "two labels");
+  EXPECT_ERROR(Read("1 83217716654:3\n", {.format = "slots"}), "not id:slot");
   EXPECT_ERROR(Read("1 u:1 v\n"), "'v' is not name:value");
   EXPECT_ERROR(Read("1 u:4#5 u:1\n"), "'4#5' is not an id");
   EXPECT_ERROR(Read("1 user:4\n", {.ignore_columns = {"usr"}}), "the data has no slot usr");

@@ -1,5 +1,6 @@
 #include <random>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "common/base/file.h"
@@ -21,8 +22,8 @@ std::string Write(const std::string& name, const std::string& bytes) {
 absl::StatusOr<Source> Open(const std::string& path, const SampleSpec& spec, DataOptions options) {
   GW_ASSIGN_OR_RETURN(const Dataset dataset,
                       Dataset::Open(path, Split::kTrain, std::move(options)));
-  std::vector<std::string> notes;
-  return dataset.Bind(spec, notes);
+  Reading reading;
+  return dataset.Bind(spec, reading);
 }
 
 absl::StatusOr<std::vector<double>> ReadRow(const DataSource& data, const SampleSpec& spec,
@@ -51,6 +52,8 @@ absl::StatusOr<Table> ReadAll(const std::string& path, const SampleSpec& spec,
 SampleSpec Features(int64_t count) { return {.inputs = {{"x", {count}}}, .outputs = 10}; }
 
 absl::StatusOr<Table> Parse(const std::string& text, DataOptions options = {}) {
+  if (options.label_column.empty() && !absl::StrContains(text, "label"))
+    options.label_column = {"-1"};
   return ReadAll(Write("t.csv", text), Features(2), std::move(options));
 }
 
@@ -137,9 +140,9 @@ TEST(TableTest, FlagsSettleTheLabelAndTheHeader) {
   for (const char* label : {"b", "1", "-2"}) {
     EXPECT_EQ(Must(Parse("a,b,c\n1,2,3\n", {.label_column = {label}})), Table({{1, 3, 2}}));
   }
-  EXPECT_EQ(
-      Must(Parse("id,a,b,c,note\nr1,1,2,3,\"fine, thanks\"\n", {.ignore_columns = {"id", "-1"}})),
-      Table({{1, 2, 3}}));
+  EXPECT_EQ(Must(Parse("id,a,b,c,note\nr1,1,2,3,\"fine, thanks\"\n",
+                       {.label_column = {"c"}, .ignore_columns = {"id", "-1"}})),
+            Table({{1, 2, 3}}));
   EXPECT_EQ(Must(Parse("0,1,2\n4,5,6\n", {.header = true})), Table({{4, 5, 6}}));
   EXPECT_EQ(Must(Parse("0,1,2\nTrue,false,6\n", {.header = false})), Table({{0, 1, 2}, {1, 0, 6}}));
 }
@@ -154,18 +157,61 @@ TEST(TableTest, PredictionDropsOnlyAColumnThatItKnowsForTheLabel) {
   spec.labelled = false;
   EXPECT_EQ(Must(ReadAll(Write("t.csv", "a,b,label\n1,2,\n"), spec)), Table({{1, 2, 0}}));
   EXPECT_ERROR(ReadAll(Write("t.csv", "id,a,b\n7,1,2\n"), spec), "say which with --ignore_columns");
+  EXPECT_ERROR(ReadAll(Write("t.csv", "7,1,0.5\n8,1,2.5\n"), spec), "column 3 should be the label");
+  EXPECT_ERROR(ReadAll(Write("t.csv", "a,label\n7,1\n"), spec), "beside the label in column 2");
 }
 
-TEST(TableTest, AGlobIsReadInNaturalOrder) {
+TEST(TableTest, NoRowPassesForATitleOrAHeader) {
+  EXPECT_ERROR(Parse("a,b,c\n0,None,1\n1,2,3\n"), "t.csv:2: column 2 ('b'): 'None'");
+  EXPECT_ERROR(Parse("#N/A,#N/A,#N/A\n1,2,3\n"), "t.csv:1: column 1: '#N/A'");
+  EXPECT_ERROR(Parse("0,oops,1\n1,2,3\n"), "t.csv:1: column 2: 'oops'");
+  EXPECT_ERROR(Parse("oops,,3\n1,2,3\n"), "t.csv:1: column 1: 'oops'");
+  EXPECT_ERROR(Parse("a,b,c\nkg,cm,years\n1,2,3\n"), "t.csv:2: both this line and one above it");
+  const DataOptions named{.ignore_columns = {"0"}};
+  EXPECT_ERROR(Parse("r1,,,\nr2,1,2,3\n", named), "t.csv:1: column 2: it is empty");
+  EXPECT_EQ(Must(Parse("store,a,b,c\nTarget,1,2,3\nAldi,4,5,6\n", named)),
+            Table({{1, 2, 3}, {4, 5, 6}}));
+}
+
+TEST(TableTest, AnIgnoredColumnMayHoldAnyText) {
+  const Table expected = {{1, 2, 3}, {4, 5, 6}};
+  for (const std::string note :
+       {"3|17|42", "a;b;3", "\"one\r\n\ntwo, \"\"3\"\"\"", "5\" disk", ""}) {
+    const std::string text = absl::StrCat("a,b,label,note\n1,2,3,", note, "\n4,5,6,", note, "\n");
+    EXPECT_EQ(Parse(text, {.ignore_columns = {"note"}}).value_or(Table()), expected) << note;
+  }
+  const DataOptions options{.ignore_columns = {"3"}};
+  EXPECT_ERROR(Parse("1,2,3,\"a\nb\"\n4,x,6,c\n", options), "t.csv:3: column 2");
+  EXPECT_ERROR(Parse("1,2,3,\"a\n4,5,6,\"b\"\n", options), "t.csv:1: it has a quoted field");
+  EXPECT_EQ(Must(Parse("1:2:3\n4:5:6\n", {.separator = ":"})), expected);
+}
+
+TEST(TableTest, TheLastColumnIsTheLabelOnlyIfNoOtherCouldBe) {
+  SampleSpec spec = Features(2);
+  const auto read = [&](const char* text) { return ReadAll(Write("t.csv", text), spec); };
+  EXPECT_EQ(Must(read("0.5,1,3\n2,2,4\n")), Table({{0.5, 1, 3}, {2, 2, 4}}));
+  EXPECT_ERROR(read("3,0.5,0\n4,0.5,1\n"), "the label may be the last column or column 1");
+  EXPECT_ERROR(read("0.5,3,0\n0.5,4,0\n"), "or column 2");
+  EXPECT_ERROR(read("age,survived,sex\n31,0,1\n40,1,0\n"), "or column 2 ('survived')");
+  EXPECT_ERROR(read("a,target,label\n31,0,1\n"), "both column 2 ('target') and column 3");
+  spec.label = SampleSpec::kNumbers;
+  spec.outputs = 1;
+  EXPECT_ERROR(read("price,rooms,class\n1.5,2,3\n"), "may be the label; say which");
+  spec.inputs[0].shape = {3};
+  EXPECT_ERROR(read("1999,0.5,0.1,0.2\n2004,0.3,0.4,0.6\n"), "or column 1");
+}
+
+TEST(TableTest, AGlobIsReadInNaturalOrderAndByName) {
   Write("day_10.csv", "10,0,1\n");
   Write("day_2.csv", "a,b,label\n2,0,1\n");
-  EXPECT_EQ(Must(ReadAll(TempPath("day_*.csv"), Features(2))), Table({{2, 0, 1}, {10, 0, 1}}));
-  Write("day_3.csv", "b,a,label\n2,0,1\n");
-  EXPECT_ERROR(ReadAll(TempPath("day_*.csv"), Features(2)), "day_3.csv: its columns differ");
-  const auto open = [](const char* name) {
-    return Must(Dataset::Open(TempPath(name), Split::kTest));
-  };
-  EXPECT_ERROR(open("day_3.csv").CheckSameOrder(open("day_2.csv")), "in another order");
+  Write("day_3.csv", "B;label;a;more\n0;1;3;9\n");
+  Write("day_0.csv", "");
+  Write("day_1.csv", "a,b,label\n");
+  Write("day_4.csv", "\xef\xbb\xbf\r\n");
+  EXPECT_EQ(Must(ReadAll(TempPath("day_*.csv"), Features(2))),
+            Table({{2, 0, 1}, {3, 0, 1}, {10, 0, 1}}));
+  Write("day_5.csv", "a,c,label\n2,0,1\n");
+  EXPECT_ERROR(ReadAll(TempPath("day_*.csv"), Features(2)), "day_5.csv:2: it has no column for b");
   EXPECT_ERROR(ReadAll(TempPath("night_*.csv"), Features(2)), "no file matches");
 }
 
@@ -174,12 +220,13 @@ TEST(TableTest, AStreamGivesAnyRowAndParsesNoOther) {
   for (int row = 0; row < 50'000; ++row)
     absl::StrAppend(&text, row, row == 777 ? ",bad," : ",0.5,", "1\r\n");
   const std::string path = Write("long.csv", text);
-  const Source data = Must(Open(path, Features(2), {.shuffle_window = 3000}));
+  const Source data =
+      Must(Open(path, Features(2), {.label_column = {"2"}, .shuffle_window = 3000}));
   for (const int64_t row : {0, 778, 3000, 49'999, 5, 30'000, 9000, 9001}) {
     EXPECT_THAT(Must(ReadRow(*data, Features(2), row)), ElementsAre(row, 0.5, 1));
   }
   EXPECT_ERROR(ReadRow(*data, Features(2), 777), "long.csv:778: column 2");
-  ASSERT_OK(WriteFileAtomically(path, {"1,2,3\n"}));
+  ASSERT_OK(WriteFileAtomically(path, {absl::StrReplaceAll(text, {{"\n5,0.5", "\n5,0.7"}})}));
   EXPECT_OK(ReadRow(*data, Features(2), 40'000));
   EXPECT_ERROR(ReadRow(*data, Features(2), 20'000), "has changed since the job began");
 }
