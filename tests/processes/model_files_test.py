@@ -55,6 +55,14 @@ def test_constants_stay_fixed_and_a_doubtful_tensor_is_refused(cluster, tmp_path
     assert saved["scale"] != np.float32(1 / 255) and (saved["mean"] != 0.5).all()
 
 
+def test_a_head_that_only_a_later_output_uses_is_not_left_untrained_unasked(cluster, tmp_path):
+    write_model(tmp_path, [node("Mul", ["x", "x"], ["h"])], {})
+    model = onnx.load(tmp_path / "m.onnx")
+    model.graph.output.insert(0, helper.make_tensor_value_info("h", onnx.TensorProto.FLOAT, None))
+    onnx.save(model, tmp_path / "m.onnx")
+    cluster.start(*JOB).expect(1, "only the first output gets a loss: W, B")
+
+
 def test_negative_pads_a_range_of_floats_and_a_constant_first(cluster, tmp_path):
     nodes = [
         constant("pads", [0, -1, 0, 1], "i8"),

@@ -106,3 +106,11 @@ def test_no_signal_interrupts_a_thread_that_computes(cluster):
         if not blocked >> (signal.SIGTERM - 1) & 1:
             receivers.append(int(thread.name))
     assert len(receivers) == 1 and trainer.pid not in receivers
+
+
+def test_a_new_job_does_not_begin_from_an_earlier_checkpoint_unasked(cluster, tmp_path):
+    job = ["gradwire-trainer", *MLP, "--steps=2"]
+    cluster.start(*job, "--checkpoint_dir=saved", "--checkpoint_every=1").expect(0)
+    shard = max(tmp_path.glob("saved/*/shard-0"))
+    shard.write_bytes(shard.read_bytes()[:-4] + b"oops")
+    cluster.start(*job, "--continue_from=saved").expect(1, "its last checkpoint is damaged")

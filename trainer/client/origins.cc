@@ -124,6 +124,11 @@ absl::StatusOr<std::optional<Origins::Origin>> Origins::Find(const v1::Plan& pla
         (resumes ? "--checkpoint_dir=" : "--continue_from=") + finder->folder().path();
     GW_ASSIGN_OR_RETURN(const std::optional<v1::Manifest> saved, finder->Newest());
     if (!saved && !resumes) return Refused(flag, " has no checkpoint");
+    // A job that resumes replays the lost steps, but a new job would silently lack them.
+    if (!resumes && !finder->damaged().empty()) {
+      return Refused(flag, ": its last checkpoint is damaged; resume that job to make it again, ",
+                     "or move the damaged one away to begin from the one before");
+    }
     if (!saved) continue;
     GW_RETURN_IF_ERROR(Annotate(CheckFits(plan, *saved, resumes), flag));
     if (!resumes)

@@ -64,16 +64,30 @@ class Importer {
       return Invalid("it has ", problems_.size(), " problems:\n  ",
                      absl::StrJoin(problems_, "\n  "), Hint());
     }
+    GW_ASSIGN_OR_RETURN(v1::Program program, translator_.Finish(graph_.output(0).name()));
     if (graph_.output_size() > 1) {
       notes.push_back(absl::StrCat("only the first of the ", graph_.output_size(), " outputs, '",
                                    Printable(graph_.output(0).name()), "', is used"));
+      DoubtUnreached(program);
     }
-    GW_ASSIGN_OR_RETURN(v1::Program program, translator_.Finish(graph_.output(0).name()));
     ApplyInterface(program);
     return ImportedModel{std::move(program), std::move(doubts_)};
   }
 
  private:
+  // Parameters that the first output does not need suggest that another was meant.
+  void DoubtUnreached(const v1::Program& program) {
+    std::set<std::string> reached;
+    for (const v1::Node& node : program.nodes())
+      reached.insert(node.inputs().begin(), node.inputs().end());
+    for (const v1::Parameter& parameter : program.parameters()) {
+      if (parameter.role() != v1::Parameter::TRAINED || reached.contains(parameter.name()))
+        continue;
+      doubts_.push_back(
+          {parameter.name(), "may stay untrained, since only the first output gets a loss"});
+    }
+  }
+
   void ApplyInterface(v1::Program& program) const {
     program.set_loss(interface_.loss());
     program.set_format(interface_.format());
