@@ -138,7 +138,7 @@ std::string Roster::Overdue(absl::Time now) const {
     } else if (seat.instance != 0) {
       absl::StrAppend(&text, " (", seat.peer, ") disconnected and did not return within ", time);
     } else {
-      absl::StrAppend(&text, " did not join within ", time, ", the --timeout");
+      absl::StrAppend(&text, " did not join within ", time);
     }
     if (!seat.remark.empty()) absl::StrAppend(&text, " (", seat.remark, ")");
     overdue.push_back(std::move(text));

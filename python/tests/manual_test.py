@@ -11,7 +11,7 @@ import pytest
 from tests.processes.click_data import criteo_rows
 from tests.processes.harness import ENVIRONMENT, ROOT, write_dataset, write_token
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Lines that need other hosts or Paddle, or what `./dev clusters`, `example`, `bench` or
 # `gpu-check` has.
 ELSEWHERE = re.compile(

@@ -6,6 +6,7 @@
 #include "common/base/report.h"
 #include "trainer/data/criteo_header.h"
 #include "trainer/data/record_format.h"
+#include "trainer/data/thousands.h"
 
 namespace gradwire {
 namespace {
@@ -79,6 +80,11 @@ class Criteo : public RecordFormat {
       if (!status.ok()) return Annotate(status, "column " + criteo::FeatureName(roles[i]));
     }
     return absl::OkStatus();
+  }
+
+  absl::Status CheckSample(const LineSurvey& survey) const override {
+    return CheckPointsAreDecimal(
+        *this, survey, [this](size_t i) -> auto& { return layouts_[i].dialect; });
   }
 
  private:

@@ -6,6 +6,7 @@
 #include "trainer/data/label_evidence.h"
 #include "trainer/data/lines.h"
 #include "trainer/data/text_sources.h"
+#include "trainer/data/thousands.h"
 
 namespace gradwire {
 namespace {
@@ -58,6 +59,11 @@ struct Csv : LineFormat {
       if (!status.ok()) return Annotate(status, columns.roles().Describe(i));
     }
     return absl::OkStatus();
+  }
+
+  absl::Status CheckSample(const LineSurvey& survey) const override {
+    return CheckPointsAreDecimal(
+        *this, survey, [this](size_t i) -> auto& { return dialects[i]; });
   }
 
   // These have one entry for each file.

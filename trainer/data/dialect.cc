@@ -13,17 +13,18 @@
 #include "common/base/report.h"
 #include "trainer/data/column_roles.h"
 #include "trainer/data/text_reader.h"
+#include "trainer/data/thousands.h"
 
 namespace gradwire {
 namespace {
 
 constexpr absl::string_view kDelimiters = "\t;|, ";
 
-struct Line {
+struct KeptLine {
   int64_t number = 0;
   std::string text;
 };
-using Lines = std::vector<Line>;
+using Lines = std::vector<KeptLine>;
 
 absl::StatusOr<Lines> FirstLines(const std::string& path) {
   constexpr size_t kLines = 64, kBytes = 16 << 20;
@@ -76,7 +77,7 @@ struct Fit {
   Fit(const Lines& lines, char delimiter) {
     std::map<size_t, size_t> widths;
     size_t fields = 0, words = 0;
-    for (const Line& line : lines) {
+    for (const KeptLine& line : lines) {
       const Census points({delimiter, '.'}, line.text), commas({delimiter, ','}, line.text);
       if (points.fields.size() < 2) continue;
       // Split would drop the empty fields at a row's end.
@@ -117,23 +118,16 @@ char FindDelimiter(const Lines& lines) {
   return best;
 }
 
-// "1,234" may be a thousand and more, but "0,234" and "1,23" may not.
-bool MayGroupThousands(absl::string_view number) {
-  absl::ConsumePrefix(&number, "-");
-  const size_t comma = number.find(',');
-  return comma >= 1 && comma <= 3 && number.size() == comma + 4 && number[0] != '0';
-}
-
 absl::StatusOr<char> FindDecimal(const std::string& path, const Lines& lines, char delimiter) {
   const Dialect commas{delimiter, ','}, points{delimiter, '.'};
   absl::StatusOr<char> decimal = '.';
   Fields fields;
-  for (const Line& line : lines) {
+  for (const KeptLine& line : lines) {
     commas.Split(line.text, fields);
     for (const absl::string_view field : fields) {
       if (absl::StrContains(field, '.') && points.Number(field)) return '.';
       if (!absl::StrContains(field, ',') || !commas.Number(field)) continue;
-      if (!MayGroupThousands(field)) return ',';
+      if (!MayGroupThousands(field, ',')) return ',';
       if (!decimal.ok()) continue;
       decimal = Invalid(path, ":", line.number, ": the comma in '", Printable(field),
                         "' may mark decimals or thousands; write numbers like 1234.5");
@@ -152,7 +146,7 @@ struct Widths {
 Widths UsualWidths(Dialect dialect, const Lines& lines) {
   std::map<size_t, std::pair<size_t, size_t>> seen;
   size_t usual = 0;
-  for (const Line& line : lines) {
+  for (const KeptLine& line : lines) {
     dialect.columns = 0;
     const Census filled(dialect, line.text);
     if (filled.IsText()) continue;
@@ -185,7 +179,7 @@ class Preamble {
         late_row_(dialect, lines.back().text) {}
 
   // Returns whether the line comes before the rows.
-  absl::StatusOr<bool> Take(const Line& line) {
+  absl::StatusOr<bool> Take(const KeptLine& line) {
     dialect_.first_line = line.number;
     Census census(dialect_, line.text);
     // The last columns may be named, and yet empty in all the first rows.
@@ -254,7 +248,7 @@ class Preamble {
     return Invalid("this line may number the columns or be a row; say --header or --noheader");
   }
 
-  bool TakeTitle(const Line& line, const Census& census) {
+  bool TakeTitle(const KeptLine& line, const Census& census) {
     const size_t columns = dialect_.columns, filled = census.words + census.numbers;
     const Names names = NamesIn(census.fields);
     const bool names_label = census.numbers == 0 && std::ranges::any_of(names, IsLabelName);
@@ -347,7 +341,7 @@ absl::StatusOr<Dialect> Dialect::Sniff(const std::string& path, const DataOption
                    "'");
   }
   Preamble preamble(options, known, lines, widths.written, dialect);
-  for (const Line& line : lines) {
+  for (const KeptLine& line : lines) {
     const absl::StatusOr<bool> taken = preamble.Take(line);
     if (!taken.ok()) return Annotate(taken.status(), absl::StrCat(path, ":", line.number));
     if (!*taken) break;

@@ -147,6 +147,7 @@ absl::StatusOr<LineSurvey> SurveyLines(const LineFormat& format) {
   }));
   if (summary.rows == 0) return Invalid(summary.name, ": it has no rows");
   summary.values_per_row = std::max<int64_t>(1, values / summary.rows);
+  GW_RETURN_IF_ERROR(format.CheckSample(survey));
   return survey;
 }
 

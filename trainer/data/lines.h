@@ -19,6 +19,8 @@ struct Line {
   int64_t number = 0;
 };
 
+struct LineSurvey;
+
 // How such files are read. Its errors get the file and the line added.
 class LineFormat {
  public:
@@ -30,6 +32,8 @@ class LineFormat {
   // A quick check of every row before training. Returns about how many values the row has.
   virtual absl::StatusOr<int64_t> Inspect(const Line& line) const = 0;
   virtual absl::Status Parse(const Line& line, Sample& sample) const = 0;
+  // Looks for what only several rows together can show. This error names its own file and line.
+  virtual absl::Status CheckSample(const LineSurvey&) const { return absl::OkStatus(); }
 
   const TextFileSet files;
 };

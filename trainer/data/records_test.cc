@@ -94,6 +94,7 @@ TEST(RecordsTest, Criteo) {
   EXPECT_ERROR(Read(Criteo({{0, "1"}, {3, "x"}})), "rows:1: column I3: 'x' is not a number");
   EXPECT_ERROR(Read(Criteo({{0, "1"}, {16, "1ffffffffffffffff"}})), "column C3: '1fff");
   EXPECT_ERROR(Read(Criteo({{1, "1"}})), "rows:1: it has no label");
+  EXPECT_ERROR(Read(Criteo({{0, "1"}, {2, "7"}}) + Criteo({{0, "1"}, {2, "1.324"}})), "thousands");
   EXPECT_ERROR(Read(Criteo(row) + Criteo({{0, "#N/A"}})), "rows:2: the label: '#N/A' is not");
   EXPECT_ERROR(Read(Criteo(row) + Criteo({{0, "1"}}, "\t", 39), {}, false), "rows:2: it has 39");
   EXPECT_ERROR(Read(Criteo({{0, "17"}}), {}, false), "a field for the label, but '17' is none");

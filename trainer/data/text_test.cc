@@ -126,6 +126,8 @@ TEST(TableTest, NamesTheFileTheLineAndTheCause) {
   EXPECT_ERROR(Parse("a,b,c\noops\n1,2,3\n"), "t.csv:2: it has 1 field");
   EXPECT_ERROR(Parse("a,b,label\n1,2,\n"), "t.csv:2: column 3 ('label'): it is empty");
   EXPECT_ERROR(Parse("1,234;5;6\n"), "may mark decimals or thousands");
+  EXPECT_ERROR(Parse("980;5;6\n1.234;5;6\n"), "t.csv:2: the point in '1.234' may mark");
+  EXPECT_OK(Parse("980;5;6\n1.234;0.5;6\n"));
   EXPECT_ERROR(Parse("0,1,2\n4,5,6\n"), "say --header or --noheader");
   EXPECT_ERROR(Parse("a,b,c\n"), "no row of numbers");
   EXPECT_ERROR(Parse("\n\n"), "it is empty");
@@ -180,7 +182,7 @@ TEST(TableTest, AnIgnoredColumnMayHoldAnyText) {
     const std::string text = absl::StrCat("a,b,label,note\n1,2,3,", note, "\n4,5,6,", note, "\n");
     EXPECT_EQ(Parse(text, {.ignore_columns = {"note"}}).value_or(Table()), expected) << note;
   }
-  const DataOptions options{.ignore_columns = {"3"}};
+  const DataOptions options{.label_column = {"2"}, .ignore_columns = {"3"}};
   EXPECT_ERROR(Parse("1,2,3,\"a\nb\"\n4,x,6,c\n", options), "t.csv:3: column 2");
   EXPECT_ERROR(Parse("1,2,3,\"a\n4,5,6,\"b\"\n", options), "t.csv:1: it has a quoted field");
   EXPECT_EQ(Must(Parse("1:2:3\n4:5:6\n", {.separator = ":"})), expected);
