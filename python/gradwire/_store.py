@@ -32,7 +32,7 @@ def _reminders(rank: int, awaited: Callable[[], int]) -> Iterator[None]:
 def exchange_through_store(store: Any, rank: int, size: int, address: str) -> list[str]:
     """Publishes this rank's address, and returns every rank's.
 
-    Anyone can write to the store. A false address only fails the handshake, which gives away nothing.
+    Anyone can write to the store. A false address only fails the handshake.
     """
     store.set(f"gradwire/{rank}", address)
     addresses: list[str] = []

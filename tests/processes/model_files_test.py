@@ -123,7 +123,8 @@ def test_a_file_past_the_limits_is_refused_in_little_memory(cluster, tmp_path, m
 
 
 def test_what_is_saved_under_names_that_are_not_utf8_opens_again(cluster, tmp_path):
-    program = """inputs {{ name: 'x' shape: 1 }} parameters {{ name: '{0}' shape: [2, 1] constant: 0 }}
+    program = """inputs {{ name: 'x' shape: 1 }}
+        parameters {{ name: '{0}' shape: [2, 1] constant: 0 }}
         nodes {{ inputs: ['x', '{0}'] output: 'y' linear {{}} }} output: 'y'"""
     (tmp_path / "tensor.textproto").write_text(program.format("w\\351"))
     (tmp_path / "mod\udce9l.textproto").write_text(program.format("w"))
