@@ -16,13 +16,14 @@ class Net(nn.Module):
         self.frozen, self.teacher, self.fc = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 2)
         self.frozen.requires_grad_(False)
         self.live, self.stored = nn.BatchNorm1d(4), nn.BatchNorm1d(4).eval()
+        self.probed = nn.BatchNorm1d(4)
         self.log_scale = nn.Parameter(torch.tensor(0.5))
         self.register_buffer("shift", torch.randn(4))
 
     def forward(self, words, dense):
         x = self.frozen(self.table(words).sum(1) + dense - self.shift)
         with torch.no_grad():
-            hint = self.teacher(x)
+            hint = self.probed(self.teacher(x))
         x = self.stored(self.live(x + hint)) * x.detach().tanh()
         return self.fc(x) * self.log_scale.exp()
 
@@ -55,15 +56,38 @@ class Adversary(nn.Linear):
         return Reverse.apply(super().forward(x))
 
 
+class Hooked(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        y.register_hook(lambda gradient: -gradient)
+        return nn.functional.dropout(y)
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [
         (nn.BatchNorm1d(3, momentum=None), "momentum=None"),
         (nn.Embedding(3, 3, max_norm=1), "max_norm"),
-        (Adversary(3, 3), "a backward pass of its own"),
+        (Adversary(3, 3), "changes the gradient of 'weight'"),
+        (Hooked(3, 3), "changes the gradient of 'weight'"),
     ],
 )
 def test_what_onnx_cannot_hold_is_refused(tmp_path, model, message):
     with pytest.raises(ValueError, match=message):
         gw.export_onnx(model, torch.ones(2, 3), tmp_path / "m.onnx")
     assert not (tmp_path / "m.onnx").exists()
+
+
+class Averaging(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.register_buffer("centre", torch.ones(3))
+
+    def forward(self, x):
+        return super().forward(x) + self.centre.mul_(0.5)
+
+
+def test_a_buffer_that_forward_changes_is_not_trained_as_a_fixed_one(cluster, tmp_path):
+    gw.export_onnx(Averaging(), torch.ones(2, 3), tmp_path / "m.onnx")
+    trainer = cluster.start("gradwire-trainer", "--model=m.onnx", "--data=synthetic")
+    trainer.expect(1, "changes its buffer centre", "DistributedOptimizer")

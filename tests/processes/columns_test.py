@@ -129,6 +129,11 @@ def test_pixels_are_scaled_as_in_training(cluster, tmp_path):
         for data in [*others, "images"]:
             np.testing.assert_allclose(predict(cluster, model, data)[1:], expected[1:], atol=1e-5)
         np.testing.assert_allclose(predict(cluster, model, "dark.npz"), expected[1], rtol=1e-4)
+    mixed = predict(cluster, "bytes.safetensors", "[bu][yn]*.npz")
+    np.testing.assert_allclose(mixed[:8], mixed[8:], atol=1e-5)
+    cluster.start("gradwire", "eval", "--model=resized.safetensors", "--data=unit.npz").expect(
+        1, "trained on 0 to 255"
+    )
     cluster.start("gradwire", "eval", "--model=bytes.safetensors", "--data=centred.npz").expect(
         1, "trained on pixels from 0 to 255"
     )

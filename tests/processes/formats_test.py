@@ -133,6 +133,7 @@ def test_bad_arrays_are_named(cluster, tmp_path):
     np.savez(tmp_path / "words.npz", x=x, label=["a", "b", "a", "b"])
     np.savez(tmp_path / "one_hot.npz", x=x, label=np.ones((4, 2)))
     np.savez(tmp_path / "names.npz", a=x, b=x, label=label)
+    np.savez(tmp_path / "two.npz", x=x, labels=label, target=label)
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(
         header, {"descr": "<f4", "fortran_order": False, "shape": (10**11, 4)}
@@ -150,6 +151,7 @@ def test_bad_arrays_are_named(cluster, tmp_path):
         "names.npz": "no array for the model's input 'x', only a, b, label",
         "boast.npy.gz": "its header promises 1600000000000 bytes",
         "boast.npz": "its header promises 1600000000000 bytes",
+        "two.npz": "both 'labels' and 'target' may be the labels",
         "cut.npz": "it is truncated",
     }.items():
         cluster.start("gradwire-trainer", f"--model={model}", f"--data={data}").expect(

@@ -12,6 +12,8 @@
 namespace gradwire {
 namespace {
 
+constexpr const char* kLabelArrays[] = {"label", "labels", "target", "targets", "y"};
+
 // The entries of all the list inputs, row after row. Most inputs may be empty in most rows.
 struct ListEntries {
   struct Entry {
@@ -149,7 +151,7 @@ absl::Status Missing(const ArraySet& set, const std::string& what) {
 }  // namespace
 
 const Array* ArraySet::Labels(const std::string& name) const {
-  for (const char* usual : {"label", "labels", "target", "targets", "y"}) {
+  for (const char* usual : kLabelArrays) {
     for (const Array& array : arrays) {
       if (name.empty() ? absl::EqualsIgnoreCase(array.name, usual) : array.name == name) {
         return &array;
@@ -191,6 +193,16 @@ absl::StatusOr<Source> BindArrays(const ArraySet& set, const SampleSpec& spec,
     GW_RETURN_IF_ERROR(CheckRows(source->inputs.back(), source->inputs[0]));
   }
   if (!spec.labelled) return source;
+  for (const Array& other : set.arrays) {
+    const auto is_its_name = [&](const char* usual) {
+      return absl::EqualsIgnoreCase(other.name, usual);
+    };
+    if (label_name.empty() && &other != labels && std::ranges::any_of(kLabelArrays, is_its_name) &&
+        std::ranges::count(source->inputs, other.name, &Array::name) == 0) {
+      return Invalid(set.origin, ": both '", labels->name, "' and '", other.name,
+                     "' may be the labels; say which with --label_column");
+    }
+  }
   GW_RETURN_IF_ERROR(CheckRows(*labels, source->inputs[0]));
   if (labels->row_size() != spec.label_size()) {
     return Invalid(labels->origin, ": its shape is ", FormatShape(labels->shape),

@@ -56,6 +56,14 @@ absl::string_view Stem(absl::string_view name) {
   return name.substr(0, absl::StrContains("_.[ -", name[end - 1]) ? end - 1 : end);
 }
 
+// 3 for "user_3".
+int64_t NumberIn(absl::string_view name) {
+  name = absl::StripSuffix(name, "]");
+  int64_t number = 0;
+  return absl::SimpleAtoi(name.substr(name.find_last_not_of("0123456789") + 1), &number) ? number
+                                                                                         : 0;
+}
+
 class Matcher {
  public:
   Matcher(const TableShape& table, const SampleSpec& spec, const DataOptions& options)
@@ -69,10 +77,11 @@ class Matcher {
   }
 
   absl::StatusOr<ColumnRoles> ByKnownNames(const ColumnRoles& known) {
+    const bool same = names_ == known.names;
     Names lacking;
     for (const int64_t column : known.values) {
       const std::string& name = known.names[column];
-      roles_.values.push_back(names_ == known.names ? column : Find(name));
+      roles_.values.push_back(same ? column : Find(name));
       if (roles_.values.back() == kRepeated)
         return Invalid("several columns are named '", Printable(name), "'");
       if (roles_.values.back() == kAbsent) lacking.push_back(name);
@@ -142,9 +151,14 @@ class Matcher {
     }
     GW_RETURN_IF_ERROR(extra > 0 ? FindLabels() : CheckHasNoLabel());
     kept_ = Without(kept_, roles_.labels);
-    const std::map<size_t, Positions> named = NamedInputs();
-    Positions rest = kept_;
-    for (const auto& [input, columns] : named) rest = Without(std::move(rest), columns);
+    std::map<size_t, Positions> named = NamedInputs();
+    // A model with no record has taken an input's columns in the order that they had.
+    if (history != Reading::kUnrecorded) {
+      for (auto& [input, columns] : named) {
+        std::ranges::stable_sort(columns, {}, [this](int64_t i) { return NumberIn(names_[i]); });
+      }
+    }
+    const Positions rest = Unnamed();
     auto next = rest.begin();
     for (size_t i = 0; i < spec_.inputs.size(); ++i) {
       if (named.contains(i)) {
@@ -223,9 +237,10 @@ class Matcher {
   }
 
   Positions Unnamed() const {
-    Positions rest = kept_;
-    for (const auto& [input, columns] : NamedInputs()) rest = Without(std::move(rest), columns);
-    return rest;
+    Positions named;
+    for (const auto& [input, columns] : NamedInputs())
+      named.insert(named.end(), columns.begin(), columns.end());
+    return Without(kept_, named);
   }
 
   // The kept column that has a label's usual name, or none.
@@ -256,15 +271,18 @@ class Matcher {
 
   absl::Status FindKnownLabels(const ColumnRoles& known) {
     if (!options_.label_column.empty()) return FindFlaggedLabels();
+    const bool same = names_ == known.names;
     Names wanted;
     for (const int64_t column : known.labels) {
       wanted.push_back(known.names[column]);
-      const int64_t found = names_ == known.names ? column : Find(wanted.back());
+      const int64_t found = same ? column : Find(wanted.back());
       if (IsKept(found)) roles_.labels.push_back(found);
     }
     if (std::ssize(roles_.labels) == spec_.label_size()) return absl::OkStatus();
     // What training ignored is no label, whatever its name.
-    for (const std::string& name : known.names) std::erase(kept_, Find(name));
+    Positions seen;
+    for (const std::string& name : known.names) seen.push_back(Find(name));
+    kept_ = Without(kept_, seen);
     GW_ASSIGN_OR_RETURN(roles_.labels, FindNamedLabel());
     if (!roles_.labels.empty()) return absl::OkStatus();
     return Invalid("it has no column for the label, which was ", ListSome(wanted),
@@ -278,7 +296,8 @@ class Matcher {
     const Positions rest = Unnamed();
     roles_.labels.assign(rest.end() - spec_.label_size(), rest.end());
     if (rest.size() == roles_.labels.size()) return absl::OkStatus();
-    if (!names_.empty() && absl::EqualsIgnoreCase(names_[rest.back()], "y") && spec_.labelled)
+    // Beside an x and other features, y is a coordinate.
+    if (spec_.labelled && Find("y") == rest.back() && (Find("x") == kAbsent || rest.size() == 2))
       return absl::OkStatus();
     roles_.basis = ColumnRoles::kGuess;
     if (names_.empty()) return absl::OkStatus();

@@ -6,7 +6,6 @@
 #include "common/base/report.h"
 #include "trainer/data/criteo_header.h"
 #include "trainer/data/record_format.h"
-#include "trainer/data/thousands.h"
 
 namespace gradwire {
 namespace {
@@ -82,10 +81,7 @@ class Criteo : public RecordFormat {
     return absl::OkStatus();
   }
 
-  absl::Status CheckSample(const LineSurvey& survey) const override {
-    return CheckPointsAreDecimal(
-        *this, survey, [this](size_t i) -> auto& { return layouts_[i].dialect; });
-  }
+  const Dialect* DialectOf(size_t file) const override { return &layouts_[file].dialect; }
 
  private:
   // The input that takes a feature, if any does.

@@ -6,7 +6,6 @@
 #include "trainer/data/label_evidence.h"
 #include "trainer/data/lines.h"
 #include "trainer/data/text_sources.h"
-#include "trainer/data/thousands.h"
 
 namespace gradwire {
 namespace {
@@ -61,10 +60,7 @@ struct Csv : LineFormat {
     return absl::OkStatus();
   }
 
-  absl::Status CheckSample(const LineSurvey& survey) const override {
-    return CheckPointsAreDecimal(
-        *this, survey, [this](size_t i) -> auto& { return dialects[i]; });
-  }
+  const Dialect* DialectOf(size_t file) const override { return &dialects[file]; }
 
   // These have one entry for each file.
   std::vector<Dialect> dialects;

@@ -21,8 +21,9 @@ struct DataOptions {
   // Empty if it is to be worked out.
   std::string format;
   Names dense_slots;
-  // Empty if it is to be worked out.
+  // These two are one character, or empty if they are to be worked out.
   std::string separator;
+  std::string decimal;
   // Set only for training, since nothing else depends on the order of the rows.
   bool shuffle = false;
 };

@@ -69,7 +69,8 @@ TEST(LabelOrderTest, TellsSortedLabelsFromShuffledOnesAndFromAMildDrift) {
     EXPECT_TRUE(IsSorted(true, [=](int64_t row) { return row * classes / 1'000'000; }));
     EXPECT_FALSE(IsSorted(true, [=](int64_t row) { return RandomAt(1, row) % classes; }));
   }
-  EXPECT_TRUE(IsSorted(false, [](int64_t row) { return row < 30'000; }));
+  EXPECT_TRUE(IsSorted(false, [](int64_t row) { return row < 3'000; }));
+  EXPECT_FALSE(IsSorted(false, [](int64_t row) { return RandomAt(1, row) % 300 == 0; }));
   EXPECT_TRUE(IsSorted(false, [](int64_t row) { return row * 0.37; }));
   EXPECT_FALSE(IsSorted(false, [](int64_t row) { return RandomAt(1, row) * 1e-19; }));
   // The rate of clicks doubles from the first day to the last.

@@ -198,39 +198,41 @@ absl::StatusOr<Source> Dataset::BindText(const SampleSpec& spec, Reading& readin
                                            : OpenWords(texts_, spec, options_);
 }
 
-absl::StatusOr<Source> Dataset::BindSets(const SampleSpec& spec, Reading& reading) const {
-  if (const SampleSpec::Input* list = spec.FirstList()) {
-    return Invalid(name_, " holds arrays, but the model's input '", list->name,
-                   "' is a list, which needs libsvm, Criteo's TSV or slots");
+absl::StatusOr<Source> Dataset::BindSet(ArraySet set, const SampleSpec& spec,
+                                        Reading& reading) const {
+  if (IsTable(set)) {
+    GW_ASSIGN_OR_RETURN(const Source rows, BindTable(set.arrays[0], spec, options_, reading));
+    return ScalePixels({name_, rows, split_}, spec, reading);
   }
+  for (Array& array : set.arrays) array.pixels &= !TakesUndividedBytes(reading.layout);
   const std::string known_label = absl::StrJoin(reading.layout.label_names(), ",");
-  std::vector<Source> parts;
-  for (ArraySet set : sets_) {
-    if (IsTable(set)) {
-      GW_ASSIGN_OR_RETURN(parts.emplace_back(), BindTable(set.arrays[0], spec, options_, reading));
-      continue;
-    }
-    for (Array& array : set.arrays) array.pixels &= !TakesUndividedBytes(reading.layout);
-    const bool as_known = LabelName().empty() && set.Labels(known_label) != nullptr;
-    GW_ASSIGN_OR_RETURN(parts.emplace_back(),
-                        BindArrays(set, spec, as_known ? known_label : LabelName()));
-    const Names& flag = options_.label_column;
-    if (!as_known) reading.layout.mutable_label_names()->Assign(flag.begin(), flag.end());
-  }
-  return Concatenate(std::move(parts));
+  const bool as_known = LabelName().empty() && set.Labels(known_label) != nullptr;
+  GW_ASSIGN_OR_RETURN(const Source rows,
+                      BindArrays(set, spec, as_known ? known_label : LabelName()));
+  const Names& flag = options_.label_column;
+  if (!as_known) reading.layout.mutable_label_names()->Assign(flag.begin(), flag.end());
+  return ScalePixels({name_, rows, split_, set.arrays[0].pixels}, spec, reading);
 }
 
 absl::StatusOr<Source> Dataset::Bind(const SampleSpec& spec, Reading& reading) const {
   if (is_synthetic()) return NewSyntheticData(spec, split_);
-  const bool divided = !sets_.empty() && !sets_[0].arrays.empty() && sets_[0].arrays[0].pixels &&
-                       !TakesUndividedBytes(reading.layout);
-  GW_ASSIGN_OR_RETURN(const Source stored,
-                      texts_.empty() ? BindSets(spec, reading) : BindText(spec, reading));
-  if (stored->window() < stored->size() && split_ == Split::kTrain) {
-    reading.notes.push_back(absl::StrCat(name_, " is streamed, and shuffled only within each ",
-                                         stored->window(), " rows; see --shuffle_window"));
+  if (!texts_.empty()) {
+    GW_ASSIGN_OR_RETURN(const Source rows, BindText(spec, reading));
+    if (rows->window() < rows->size() && split_ == Split::kTrain) {
+      reading.notes.push_back(absl::StrCat(name_, " is streamed, and shuffled only within each ",
+                                           rows->window(), " rows; see --shuffle_window"));
+    }
+    return ScalePixels({name_, rows, split_}, spec, reading);
   }
-  return ScalePixels({name_, stored, split_, divided}, spec, reading);
+  if (const SampleSpec::Input* list = spec.FirstList()) {
+    return Invalid(name_, " holds arrays, but the model's input '", list->name,
+                   "' is a list, which needs libsvm, Criteo's TSV or slots");
+  }
+  std::vector<Source> parts;
+  for (const ArraySet& set : sets_) {
+    GW_ASSIGN_OR_RETURN(parts.emplace_back(), BindSet(set, spec, reading));
+  }
+  return Concatenate(std::move(parts));
 }
 
 }  // namespace gradwire

@@ -37,7 +37,7 @@ class Dataset {
   absl::Status AddFile(const std::string& path);
   absl::Status AddIdx(const std::string& images);
   absl::StatusOr<Source> BindText(const SampleSpec& spec, Reading& reading) const;
-  absl::StatusOr<Source> BindSets(const SampleSpec& spec, Reading& reading) const;
+  absl::StatusOr<Source> BindSet(ArraySet set, const SampleSpec& spec, Reading& reading) const;
   std::string LabelName() const;
 
   std::string name_;

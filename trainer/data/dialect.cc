@@ -129,8 +129,9 @@ absl::StatusOr<char> FindDecimal(const std::string& path, const Lines& lines, ch
       if (!absl::StrContains(field, ',') || !commas.Number(field)) continue;
       if (!MayGroupThousands(field, ',')) return ',';
       if (!decimal.ok()) continue;
-      decimal = Invalid(path, ":", line.number, ": the comma in '", Printable(field),
-                        "' may mark decimals or thousands; write numbers like 1234.5");
+      decimal =
+          Invalid(path, ":", line.number, ": the comma in '", Printable(field),
+                  "' may mark decimals or thousands; say --decimal=, or write numbers like 1234.5");
     }
   }
   return decimal;
@@ -219,7 +220,9 @@ class Preamble {
       if (census.numbers == 0 && is_known(names[i])) return true;
       if (IsLabelName(names[i]) && (census.numbers == 0 || !LateRowHasText(i))) return true;
     }
-    return !known_.contains("0") && std::ranges::all_of(names, is_known);
+    // A row of small numbers may be any mix of pandas' names for its columns.
+    return (!known_.contains("0") || (census.counting && names.size() == known_.size())) &&
+           std::ranges::all_of(names, is_known);
   }
 
   // For a line that has as many fields as the rows.
@@ -332,7 +335,9 @@ absl::StatusOr<Dialect> Dialect::Sniff(const std::string& path, const DataOption
   GW_ASSIGN_OR_RETURN(const Lines lines, FirstLines(path));
   if (lines.empty()) return Invalid(path, ": it is empty");
   Dialect dialect{options.separator.empty() ? FindDelimiter(lines) : options.separator[0]};
-  GW_ASSIGN_OR_RETURN(dialect.decimal, FindDecimal(path, lines, dialect.delimiter));
+  GW_ASSIGN_OR_RETURN(dialect.decimal, options.decimal.empty()
+                                           ? FindDecimal(path, lines, dialect.delimiter)
+                                           : options.decimal[0]);
   const Widths widths = UsualWidths(dialect, lines);
   dialect.columns = widths.filled;
   if (dialect.columns == 0) {

@@ -4,11 +4,16 @@
 #include <cmath>
 
 namespace gradwire {
+namespace {
+
+constexpr size_t kMaxCounted = 16;
+
+}  // namespace
 
 void LabelEvidence::Add(int64_t column, double value) {
   Column& seen = columns_[column];
-  if (seen.count++ == 0) seen.first = value;
-  seen.varies |= value != seen.first;
+  if (seen.distinct.size() <= kMaxCounted && std::ranges::count(seen.distinct, value) == 0)
+    seen.distinct.push_back(value);
   seen.whole &= value == std::floor(value);
   seen.valid = seen.valid && spec_.CheckLabel(value).ok();
 }
@@ -22,14 +27,17 @@ std::optional<int64_t> LabelEvidence::FindRival() const {
     const bool stands_apart = is_whole(first) && !label.whole && !spec_.inputs[0].ids &&
                               roles_.values.size() > 2 &&
                               std::ranges::count_if(roles_.values, is_whole) == 1;
-    if (columns_[first].varies && (stands_apart || !label.varies)) return first;
+    if (columns_[first].varies() && (stands_apart || !label.varies())) return first;
     return std::nullopt;
   }
+  const size_t classes = spec_.label == SampleSpec::kClass ? spec_.outputs : 2;
   // With no header, a label comes first or last.
-  const bool anywhere = !label.varies || (!roles_.names.empty() && !spec_.inputs[0].pixels);
+  const bool anywhere = !label.varies() || (!roles_.names.empty() && !spec_.inputs[0].pixels);
   for (const int64_t column : roles_.values) {
     const Column& seen = columns_[column];
-    if ((anywhere || column == first) && seen.varies && seen.whole && seen.valid) return column;
+    // Classes may also be written as 1 and 2, or as -1 and 1.
+    const bool fits = seen.valid || (classes <= kMaxCounted && seen.distinct.size() == classes);
+    if ((anywhere || column == first) && seen.varies() && seen.whole && fits) return column;
   }
   return std::nullopt;
 }
@@ -37,7 +45,7 @@ std::optional<int64_t> LabelEvidence::FindRival() const {
 absl::Status LabelEvidence::Check() const {
   if (roles_.basis == ColumnRoles::kName || roles_.labels.empty()) return absl::OkStatus();
   const int64_t label = roles_.labels.back();
-  if (!spec_.labelled && columns_[label].varies && !columns_[label].valid) {
+  if (!spec_.labelled && columns_[label].varies() && !columns_[label].valid) {
     return Invalid(roles_.Describe(label), " should be the label, but holds other values; say ",
                    "what the model does not take with --ignore_columns or --label_column");
   }

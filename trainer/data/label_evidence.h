@@ -18,9 +18,10 @@ class LabelEvidence {
 
  private:
   struct Column {
-    int64_t count = 0;
-    double first = 0;
-    bool varies = false;
+    bool varies() const { return distinct.size() > 1; }
+
+    // Its first few different values.
+    std::vector<double> distinct;
     bool whole = true;
     // The loss would take each of its values as a label.
     bool valid = true;

@@ -7,6 +7,7 @@
 #include "common/base/random.h"
 #include "common/base/report.h"
 #include "trainer/data/label_order.h"
+#include "trainer/data/thousands.h"
 
 namespace gradwire {
 namespace {
@@ -147,13 +148,13 @@ absl::StatusOr<LineSurvey> SurveyLines(const LineFormat& format) {
   }));
   if (summary.rows == 0) return Invalid(summary.name, ": it has no rows");
   summary.values_per_row = std::max<int64_t>(1, values / summary.rows);
-  GW_RETURN_IF_ERROR(format.CheckSample(survey));
   return survey;
 }
 
 absl::StatusOr<Source> OpenLines(const std::shared_ptr<const LineFormat>& format,
                                  const LineSurvey& survey, const SampleSpec& spec,
                                  const DataOptions& options) {
+  if (options.decimal.empty()) GW_RETURN_IF_ERROR(CheckPointsAreDecimal(*format, survey));
   const TextSummary& summary = survey.summary;
   const int64_t window = summary.Window(options.shuffle_window);
   if (window == summary.rows) {

@@ -19,7 +19,7 @@ struct Line {
   int64_t number = 0;
 };
 
-struct LineSurvey;
+struct Dialect;
 
 // How such files are read. Its errors get the file and the line added.
 class LineFormat {
@@ -32,8 +32,8 @@ class LineFormat {
   // A quick check of every row before training. Returns about how many values the row has.
   virtual absl::StatusOr<int64_t> Inspect(const Line& line) const = 0;
   virtual absl::Status Parse(const Line& line, Sample& sample) const = 0;
-  // Looks for what only several rows together can show. This error names its own file and line.
-  virtual absl::Status CheckSample(const LineSurvey&) const { return absl::OkStatus(); }
+  // How a file writes its numbers, if that varies.
+  virtual const Dialect* DialectOf(size_t /*file*/) const { return nullptr; }
 
   const TextFileSet files;
 };

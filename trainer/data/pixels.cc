@@ -71,8 +71,7 @@ absl::StatusOr<std::optional<Image::Scaling>> ChooseScaling(const ImageData& dat
   if (own.ids) return std::nullopt;
   if (data.divided) return Image::UNIT;
   if (!known && !own.pixels && own.size() < kMinPixels) return std::nullopt;
-  if (known && known->scaling() != Image::UNIT && known->scaling() != Image::DIVIDED_BYTES)
-    return known->scaling();
+  if (known && known->scaling() == Image::OTHER) return Image::OTHER;
   const Range range = RangeOf(*data.source, spec, input,
                               std::clamp<int64_t>(kValues / own.size(), kFirstRows, 4096), true);
   if (!known) {
@@ -83,6 +82,11 @@ absl::StatusOr<std::optional<Image::Scaling>> ChooseScaling(const ImageData& dat
     return range.low >= 0 && range.high <= 1 ? Image::UNIT : Image::OTHER;
   }
   if (range.IsBinary()) return known->scaling();
+  if (known->scaling() == Image::UNDIVIDED_BYTES) {
+    if (!own.pixels || !range.IsUnit()) return Image::UNDIVIDED_BYTES;
+    return Invalid(data.name,
+                   ": its pixels run from 0 to 1, but the model was trained on 0 to 255");
+  }
   if (range.IsUnit()) return Image::UNIT;
   if (range.IsBytes()) return Image::DIVIDED_BYTES;
   if (known->scaling() == Image::UNIT || data.split == Split::kTrain) return Image::OTHER;
@@ -113,7 +117,8 @@ absl::StatusOr<Source> ScalePixels(const ImageData& data, const SampleSpec& spec
     if (scaling == Image::DIVIDED_BYTES) divided.push_back(input);
   }
   if (divided.empty()) return data.source;
-  reading.notes.push_back(data.name + " holds pixels up to 255, which are divided by 255");
+  const std::string note = data.name + " holds pixels up to 255, which are divided by 255";
+  if (std::ranges::count(reading.notes, note) == 0) reading.notes.push_back(note);
   return std::make_shared<ScaledPixels>(data.source, std::move(divided));
 }
 

@@ -128,6 +128,8 @@ TEST(TableTest, NamesTheFileTheLineAndTheCause) {
   EXPECT_ERROR(Parse("1,234;5;6\n"), "may mark decimals or thousands");
   EXPECT_ERROR(Parse("980;5;6\n1.234;5;6\n"), "t.csv:2: the point in '1.234' may mark");
   EXPECT_OK(Parse("980;5;6\n1.234;0.5;6\n"));
+  EXPECT_EQ(Must(Parse("9;5;6\n1.125;5;6\n", {.decimal = "."})), Table({{9, 5, 6}, {1.125, 5, 6}}));
+  EXPECT_EQ(Must(Parse("1,125;5;6\n", {.decimal = ","})), Table({{1.125, 5, 6}}));
   EXPECT_ERROR(Parse("0,1,2\n4,5,6\n"), "say --header or --noheader");
   EXPECT_ERROR(Parse("a,b,c\n"), "no row of numbers");
   EXPECT_ERROR(Parse("\n\n"), "it is empty");
@@ -152,6 +154,10 @@ TEST(TableTest, FlagsSettleTheLabelAndTheHeader) {
 TEST(TableTest, FindsTheLabelUnderATitleAndAmongNumberedNames) {
   EXPECT_EQ(Must(Parse("By Bob, lab A, final\nlabel,a,b\n1,2,3\n")), Table({{2, 3, 1}}));
   EXPECT_EQ(Must(Parse("label,400,410\n1,2,3\n")), Table({{2, 3, 1}}));
+}
+
+TEST(TableTest, AnInputsColumnsGoByTheirNumbers) {
+  EXPECT_EQ(Must(Parse("x_10,x_2,label\n1,2,3\n")), Table({{2, 1, 3}}));
 }
 
 TEST(TableTest, PredictionDropsOnlyAColumnThatItKnowsForTheLabel) {
@@ -194,7 +200,10 @@ TEST(TableTest, TheLastColumnIsTheLabelOnlyIfNoOtherCouldBe) {
   EXPECT_EQ(Must(read("0.5,1,3\n2,2,4\n")), Table({{0.5, 1, 3}, {2, 2, 4}}));
   EXPECT_ERROR(read("3,0.5,0\n4,0.5,1\n"), "the label may be the last column or column 1");
   EXPECT_ERROR(read("0.5,3,0\n0.5,4,0\n"), "or column 2");
-  EXPECT_ERROR(read("age,survived,sex\n31,0,1\n40,1,0\n"), "or column 2 ('survived')");
+  EXPECT_ERROR(read("a,x,y\n0,0.5,1\n1,0.5,0\n"), "or column 1 ('a')");
+  spec.outputs = 2;
+  EXPECT_ERROR(read("-1,0.5,0\n1,0.5,1\n"), "or column 1");
+  EXPECT_ERROR(read("age,survived,sex\n31,0,1\n40,1,0\n52,1,1\n"), "or column 2 ('survived')");
   EXPECT_ERROR(read("a,target,label\n31,0,1\n"), "both column 2 ('target') and column 3");
   spec.label = SampleSpec::kNumbers;
   spec.outputs = 1;

@@ -2,8 +2,6 @@
 
 #pragma once
 
-#include "absl/functional/function_ref.h"
-#include "trainer/data/dialect.h"
 #include "trainer/data/lines.h"
 
 namespace gradwire {
@@ -13,7 +11,6 @@ bool MayGroupThousands(absl::string_view number, char mark);
 
 // Fails if each point in the sampled rows may group thousands, and a column has both such numbers
 // and plain whole ones. Files with commas between their fields come from where points are decimal.
-absl::Status CheckPointsAreDecimal(const LineFormat& format, const LineSurvey& survey,
-                                   absl::FunctionRef<const Dialect&(size_t file)> dialect_of);
+absl::Status CheckPointsAreDecimal(const LineFormat& format, const LineSurvey& survey);
 
 }  // namespace gradwire

@@ -39,7 +39,10 @@ void AddInferenceFlags(FlagSet& flags, JobOptions& o) {
   flags.Add("header", &o.header,
             "Whether a CSV file's first line of numbers only names its columns.");
   flags.Add("separator", &o.separator,
-            "The character between a CSV file's fields. By default what the first rows look like.");
+            "The character between a CSV file's fields, or \\t. By default what the first rows "
+            "look like.");
+  flags.Add("decimal", &o.decimal,
+            "A point or a comma: what marks decimals in a CSV file, where that is doubtful.");
   flags.Add("ignore_layout", &o.ignore_layout,
             "Read the data as for a new model, and not by the columns, labels and scaling that the "
             "model was trained with.");
@@ -160,7 +163,8 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   }
   if (!o.format.empty())
     GW_RETURN_IF_ERROR(CheckChoice("format", o.format, {kLibsvm, kCriteo, kSlots}));
-  if (o.separator.size() > 1)
+  if (!o.decimal.empty()) GW_RETURN_IF_ERROR(CheckChoice("decimal", o.decimal, {".", ","}));
+  if (o.separator.size() > 1 && o.separator != "\\t")
     return Invalid("--separator must be one character, not ", o.separator);
   GW_RETURN_IF_ERROR(CheckChoice("batch_norm", o.batch_norm, {"global", "local"}));
   GW_RETURN_IF_ERROR(CheckChoice("mode", o.mode, {"sync", "async", "ssp"}));

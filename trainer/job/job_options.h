@@ -80,6 +80,7 @@ struct JobOptions {
   std::string precision = "float32";
   std::string profile;
   std::string separator;
+  std::string decimal;
   bool ignore_layout = false;
   std::vector<std::string> train;
 };

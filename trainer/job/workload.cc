@@ -17,10 +17,15 @@ namespace {
 constexpr int64_t kSyntheticIds = 10'000;
 
 DataOptions DataOptionsOf(const JobOptions& options, Split split) {
-  return {options.label_column, options.ignore_columns,
-          options.header,       options.shuffle_window,
-          options.format,       options.dense_slots,
-          options.separator,    options.shuffle && split == Split::kTrain};
+  return {.label_column = options.label_column,
+          .ignore_columns = options.ignore_columns,
+          .header = options.header,
+          .shuffle_window = options.shuffle_window,
+          .format = options.format,
+          .dense_slots = options.dense_slots,
+          .separator = options.separator == "\\t" ? "\t" : options.separator,
+          .decimal = options.decimal,
+          .shuffle = options.shuffle && split == Split::kTrain};
 }
 
 // What a trained model remembers of its data, if `program` has the same inputs.

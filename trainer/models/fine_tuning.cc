@@ -159,8 +159,8 @@ absl::StatusOr<std::set<std::string>> SettleDoubts(const Patterns& freeze, const
   std::string questions;
   for (const auto& [question, names] : open)
     absl::StrAppend(&questions, "\n  whether these ", question, ": ", ListSome(names));
-  return Invalid("the file does not say", questions, "\n  If it is from PyTorch, ", kExportAdvice,
-                 ". Otherwise name each of them with --train or --freeze");
+  return Invalid("the file does not say", questions,
+                 "\n  Name each of them with --train or --freeze, or else ", kExportAdvice);
 }
 
 absl::Status Freeze(const Patterns& patterns, v1::Program& program) {

@@ -123,7 +123,18 @@ class Losses {
 
 absl::Status CheckNothingIsLost(const onnx::GraphProto& graph, const TorchSignature& signature,
                                 const std::list<Initializer>& initializers) {
-  return Losses(graph, signature, initializers).Check();
+  GW_RETURN_IF_ERROR(Losses(graph, signature, initializers).Check());
+  for (const auto& [tensor, role] : initializers) {
+    if (tensor.floats().empty() || role == v1::Parameter::STATISTIC ||
+        !signature.updated_buffers.contains(tensor.name())) {
+      continue;
+    }
+    return Invalid("the module changes its buffer ", Printable(tensor.name()),
+                   " as it runs, which ",
+                   "an ONNX file cannot hold; train it in a script, with "
+                   "gradwire.torch.DistributedOptimizer");
+  }
+  return absl::OkStatus();
 }
 
 absl::Status RestoreDetaches(onnx::GraphProto& graph) {

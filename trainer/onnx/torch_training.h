@@ -6,7 +6,8 @@
 
 namespace gradwire::onnx_io {
 
-// Fails if the exporter's optimizer has merged, folded or dropped what training needs.
+// Fails if the exporter's optimizer has merged, folded or dropped what training needs, or if the
+// module keeps other state than running statistics.
 absl::Status CheckNothingIsLost(const onnx::GraphProto& graph, const TorchSignature& signature,
                                 const std::list<Initializer>& initializers);
 

@@ -33,15 +33,24 @@ def export_onnx(
     # PyTorch would take a batch of one row for a constant size.
     inputs = tuple(torch.cat([x, x]) if len(x) == 1 else x for x in inputs)
     _check_layers(model)
+    parameters = [each for each in model.parameters() if each.requires_grad]
     with _training_mode(model), torch.enable_grad():
-        trained = _parameters_with_gradients(model, inputs)
+        own = _Pass(model, inputs, parameters)
         exported = _trace(model, inputs)
-    _detach_no_grad_regions(exported)
-    program = torch.onnx.export(exported, input_names=input_names, optimize=False, verbose=False)
+        _detach_no_grad_regions(exported)
+        program = torch.onnx.export(
+            exported, input_names=input_names, optimize=False, verbose=False
+        )
+        kept = _Pass(program.exported_program.module(), inputs, parameters)
+    for name, parameter in model.named_parameters():
+        if parameter in own.gradients and not own.agrees_with(kept, parameter):
+            raise _unsupported(
+                f"a hook, a backward pass of its own or the like changes the gradient of '{name}'"
+            )
     program.model.metadata_props[_INTERFACE_KEY] = "".join(
         f"parameters {{ name: {json.dumps(name, ensure_ascii=False)} role: FROZEN }}\n"
         for name, parameter in model.named_parameters(remove_duplicate=False)
-        if parameter not in trained
+        if parameter not in own.gradients
     )
     program.save(path)
 
@@ -79,24 +88,44 @@ def _training_mode(model: torch.nn.Module) -> Iterator[None]:
             layer.training = mode
 
 
-def _parameters_with_gradients(
-    model: torch.nn.Module, inputs: tuple[torch.Tensor, ...]
-) -> set[torch.Tensor]:
-    """Runs the model once, and follows its autograd graph to the parameters that it reaches."""
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    with torch.random.fork_rng(devices=[x.device for x in inputs[:1] if x.is_cuda]):
-        output = torch.func.functional_call(model, buffers, inputs)
-    waiting = [x.grad_fn for x in torch.utils._pytree.tree_leaves(output) if torch.is_tensor(x)]
-    seen = set()
-    while waiting:
-        function = waiting.pop()
-        if function is None or function in seen:
-            continue
-        if isinstance(function, torch.autograd.function.BackwardCFunction):
-            raise _unsupported(f"the model has a backward pass of its own in {function.name()}")
-        seen.add(function)
-        waiting += [source for source, _ in function.next_functions]
-    return {function.variable for function in seen if hasattr(function, "variable")}
+class _Pass:
+    """A seeded forward and backward pass, which leaves the module and the generators alone."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        inputs: tuple[torch.Tensor, ...],
+        parameters: Sequence[torch.Tensor],
+    ) -> None:
+        buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+        # An exported module updates its statistics in place, after it has used them.
+        keeps_copies = torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: tensor.detach().clone(), lambda copy: copy
+        )
+        with torch.random.fork_rng(), keeps_copies:
+            torch.manual_seed(0)
+            outputs = torch.func.functional_call(module, buffers, inputs)
+            self.output = torch.utils._pytree.tree_leaves(outputs)[0]
+            slope = torch.randn_like(self.output)
+        # The parameters that get a gradient from the first output.
+        self.gradients: dict[torch.Tensor, torch.Tensor] = {}
+        if self.output.requires_grad and parameters:
+            found = torch.autograd.grad(self.output, parameters, slope, allow_unused=True)
+            pairs = zip(parameters, found, strict=True)
+            self.gradients = {key: value.to_dense() for key, value in pairs if value is not None}
+
+    def agrees_with(self, other: "_Pass", parameter: torch.Tensor) -> bool:
+        if parameter not in other.gradients:
+            return False
+        # Passes that have drawn different random numbers cannot be compared.
+        if not torch.allclose(self.output, other.output, rtol=1e-3, atol=1e-4):
+            return True
+        # A gradient that should be 0 is all rounding, so the others set the scale too.
+        largest = max(gradient.norm().item() for gradient in self.gradients.values())
+        mine = self.gradients[parameter]
+        return bool(
+            (mine - other.gradients[parameter]).norm() <= 1e-2 * mine.norm() + 1e-4 * largest
+        )
 
 
 def _trace(
@@ -110,6 +139,7 @@ def _trace(
 
 def _detach_no_grad_regions(exported: torch.export.ExportedProgram) -> None:
     """Detaches the inputs of each region, since ONNX keeps a trace of that and none of no_grad."""
+    buffers = exported.graph_signature.inputs_to_buffers
     for module in exported.graph_module.modules():
         for node in module.graph.find_nodes(
             op="call_function", target=torch.ops.higher_order.wrap_with_set_grad_enabled
@@ -119,7 +149,7 @@ def _detach_no_grad_regions(exported: torch.export.ExportedProgram) -> None:
                 continue
             _check_region(getattr(module, body.target))
             for operand in operands:
-                if not isinstance(operand.meta.get("val"), torch.Tensor):
+                if operand.name in buffers or not isinstance(operand.meta.get("val"), torch.Tensor):
                     continue
                 with module.graph.inserting_before(node):
                     detached = module.graph.call_function(torch.ops.aten.detach.default, (operand,))
