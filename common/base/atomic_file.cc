@@ -2,8 +2,10 @@
 // the file, and then rename it.
 
 #include <fcntl.h>
+#include <linux/limits.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -21,11 +23,6 @@ namespace fs = std::filesystem;
 
 constexpr char kDraftSuffix[] = ".part";
 
-bool IsDeviceOrPipe(const std::string& path) {
-  std::error_code ignored;
-  return fs::is_other(path, ignored);
-}
-
 struct Draft {
   // Locked, which tells other writers that the draft is not abandoned.
   Descriptor file;
@@ -33,7 +30,16 @@ struct Draft {
   fs::path target;
 };
 
-// A file that is there passes its owner and its mode on to the draft.
+// A list that the folder has passed on to the new file goes, since it may let more users in.
+void CopyAccessList(const fs::path& from, int to) {
+  constexpr char kName[] = "system.posix_acl_access";
+  fremovexattr(to, kName);
+  std::string list(XATTR_SIZE_MAX, 0);
+  if (const ssize_t size = getxattr(from.c_str(), kName, list.data(), list.size()); size > 0)
+    fsetxattr(to, kName, list.data(), size, 0);
+}
+
+// A file that is there passes its owner and its permissions on to the draft.
 absl::StatusOr<Draft> CreateDraft(const std::string& path) {
   GW_RETURN_IF_ERROR(MakeFolderOf(path));
   std::error_code error;
@@ -57,6 +63,7 @@ absl::StatusOr<Draft> CreateDraft(const std::string& path) {
   if (replaces) {
     const bool same_group =
         fchown(fd, old.st_uid, old.st_gid) == 0 || fchown(fd, geteuid(), old.st_gid) == 0;
+    CopyAccessList(draft.target, fd);
     fchmod(fd, old.st_mode & (same_group ? 0777 : 0707));
   }
   return draft;
@@ -90,6 +97,13 @@ absl::Status CopyInPlace(const Draft& draft) {
   return absl::OkStatus();
 }
 
+// Returns the draft's new name, under which no later writer takes it for abandoned.
+std::string Keep(const Draft& draft) {
+  const std::string kept = fs::path(draft.path).replace_extension(".kept");
+  const bool is_free = access(kept.c_str(), F_OK) != 0;
+  return is_free && rename(draft.path.c_str(), kept.c_str()) == 0 ? kept : draft.path;
+}
+
 // Gives a finished draft the target's name. After an error the draft is still there.
 absl::Status Install(const Draft& draft) {
   if (rename(draft.path.c_str(), draft.target.c_str()) != 0) {
@@ -97,7 +111,7 @@ absl::Status Install(const Draft& draft) {
                                 errno == EXDEV || errno == EPERM;
     const absl::Status status =
         never_possible ? CopyInPlace(draft) : SystemError("cannot write " + draft.target.string());
-    if (!status.ok()) return Refused(status.message(), "; the whole file is kept as ", draft.path);
+    if (!status.ok()) return Refused(status.message(), "; the whole file is kept as ", Keep(draft));
   }
   // Some file systems cannot sync a folder, and the file is in place either way.
   const Descriptor folder(open(draft.target.parent_path().c_str(), O_RDONLY | O_CLOEXEC));
@@ -121,7 +135,7 @@ absl::Status StreamFileAtomically(const std::string& path,
   const auto produce_into = [&](const Descriptor& file) {
     return produce([&](absl::string_view bytes) { return WriteAll(file.get(), bytes, path); });
   };
-  if (IsDeviceOrPipe(path)) {
+  if (IsStream(path)) {
     GW_ASSIGN_OR_RETURN(const Descriptor file, CreateFile(path));
     return produce_into(file);
   }
@@ -133,17 +147,18 @@ absl::Status StreamFileAtomically(const std::string& path,
   return status;
 }
 
-absl::Status CheckWritable(const std::string& path, uint64_t bytes) {
-  if (IsDeviceOrPipe(path)) return absl::OkStatus();
-  GW_ASSIGN_OR_RETURN(const Draft draft, CreateDraft(path));
-  absl::Status status;
+absl::Status CheckWritable(const std::string& path) { return ReserveRoom(path, 0).status(); }
+
+absl::StatusOr<Descriptor> ReserveRoom(const std::string& path, uint64_t bytes) {
+  if (IsStream(path)) return Descriptor();
+  GW_ASSIGN_OR_RETURN(Draft draft, CreateDraft(path));
+  unlink(draft.path.c_str());
   // Any other error only says that the file system cannot set room aside.
   if (bytes > 0 && fallocate(draft.file.get(), 0, 0, bytes) != 0 &&
       (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
-    status = SystemError(absl::StrCat("cannot write ", FormatBytes(bytes), " to ", path));
+    return SystemError(absl::StrCat("cannot write ", FormatBytes(bytes), " to ", path));
   }
-  unlink(draft.path.c_str());
-  return status;
+  return std::move(draft.file);
 }
 
 }  // namespace gradwire

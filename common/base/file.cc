@@ -6,10 +6,38 @@
 
 #include <cerrno>
 #include <filesystem>
+#include <optional>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "common/base/report.h"
 
 namespace gradwire {
+namespace {
 
 namespace fs = std::filesystem;
+
+// Opening such a name anew would empty the file that the shell has redirected the descriptor to.
+std::optional<int> DescriptorNamed(absl::string_view path) {
+  if (path == "/dev/stdout") return STDOUT_FILENO;
+  if (path == "/dev/stderr") return STDERR_FILENO;
+  const bool numbered =
+      absl::ConsumePrefix(&path, "/dev/fd/") || absl::ConsumePrefix(&path, "/proc/self/fd/");
+  if (int fd = 0; numbered && absl::SimpleAtoi(path, &fd)) return fd;
+  return std::nullopt;
+}
+
+int OpenForWriting(const std::string& path, int flags) {
+  if (const std::optional<int> fd = DescriptorNamed(path)) return fcntl(*fd, F_DUPFD_CLOEXEC, 0);
+  if (std::error_code ignored; fs::is_fifo(path, ignored)) {
+    if (const int fd = open(path.c_str(), flags | O_NONBLOCK, 0666); fd >= 0 || errno != ENXIO)
+      return fd;
+    Log("waiting for a program to read the pipe " + path);
+  }
+  return open(path.c_str(), flags, 0666);
+}
+
+}  // namespace
 
 Descriptor::~Descriptor() {
   if (fd_ >= 0) close(fd_);
@@ -42,10 +70,15 @@ absl::Status MakeFolderOf(const std::string& path) {
   return error ? Invalid("cannot write ", path, ": ", error.message()) : absl::OkStatus();
 }
 
+bool IsStream(const std::string& path) {
+  std::error_code ignored;
+  return DescriptorNamed(path) || fs::is_other(path, ignored);
+}
+
 absl::StatusOr<Descriptor> CreateFile(const std::string& path, bool append) {
   GW_RETURN_IF_ERROR(MakeFolderOf(path));
   Descriptor file(
-      open(path.c_str(), O_WRONLY | O_CREAT | (append ? O_APPEND : O_TRUNC) | O_CLOEXEC, 0666));
+      OpenForWriting(path, O_WRONLY | O_CREAT | (append ? O_APPEND : O_TRUNC) | O_CLOEXEC));
   if (!file.valid()) return SystemError("cannot write " + path);
   return file;
 }

@@ -50,16 +50,20 @@ const char* MappedPathAt(const void* address);
 // Makes the folder that `path` lies in, and those above it.
 absl::Status MakeFolderOf(const std::string& path);
 
+// Whether `path` can only be written to, and not replaced or cut: a device, a pipe, or the name of
+// an open descriptor, such as /dev/stdout.
+bool IsStream(const std::string& path);
+
 // Creates `path` for writing, with its folder if need be. It is emptied, unless it is to be
-// appended to.
+// appended to or is a stream.
 absl::StatusOr<Descriptor> CreateFile(const std::string& path, bool append = false);
 
 absl::Status WriteAll(int fd, absl::string_view bytes, absl::string_view path);
 
-// Replaces `path` with the joined pieces, durably, and keeps its mode. After a failure or a crash
-// it holds what it held before. A symbolic link is followed, and a device or a pipe is simply
-// written to. Where nothing can be renamed to `path`, a finished draft is copied over it. A
-// finished draft that cannot be put in place is kept, and the error names it.
+// Replaces `path` with the joined pieces, durably, and keeps its permissions. After a failure or a
+// crash it holds what it held before. A symbolic link is followed, and a stream is simply written
+// to. Where nothing can be renamed to `path`, a finished draft is copied over it. A finished draft
+// that cannot be put in place is kept, and the error names it.
 absl::Status WriteFileAtomically(const std::string& path,
                                  absl::Span<const absl::string_view> pieces);
 
@@ -68,8 +72,10 @@ using WriteBytes = std::function<absl::Status(absl::string_view)>;
 absl::Status StreamFileAtomically(const std::string& path,
                                   const std::function<absl::Status(const WriteBytes&)>& produce);
 
-// Whether WriteFileAtomically(path) could work, with this many bytes, so that a job can fail before
-// it trains.
-absl::Status CheckWritable(const std::string& path, uint64_t bytes = 0);
+// Whether WriteFileAtomically(path) could work, so that a job can fail before it trains.
+absl::Status CheckWritable(const std::string& path);
+// The same for a file of this size. The room stays taken for as long as the result lives, so that
+// several files can be tried together.
+absl::StatusOr<Descriptor> ReserveRoom(const std::string& path, uint64_t bytes);
 
 }  // namespace gradwire

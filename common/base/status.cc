@@ -20,7 +20,8 @@ absl::Status Annotate(const absl::Status& status, absl::string_view context) {
 absl::Status SystemError(absl::string_view context) {
   const int error = errno;
   return absl::Status(error == ENOENT ? absl::StatusCode::kNotFound : absl::StatusCode::kUnknown,
-                      absl::StrCat(context, ": ", std::generic_category().message(error)));
+                      absl::StrCat(context, ": ", std::generic_category().message(error),
+                                   error == EMFILE ? "; `ulimit -n` allows no more" : ""));
 }
 
 }  // namespace gradwire

@@ -19,7 +19,7 @@ namespace {
 constexpr char kManifest[] = "manifest", kMagic[] = "gradwire checkpoint ";
 constexpr char kMark[] = ".mark-", kFinished[] = "finished-";
 constexpr uint64_t kFormat = 1;
-constexpr size_t kEarlierKept = 2;
+constexpr size_t kEarlierKept = CheckpointFolder::kKept - 1;
 
 std::string FolderName(CheckpointName name) {
   return absl::StrFormat("step-%09d-%s", name.step, ToHex(name.generation));

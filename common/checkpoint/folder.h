@@ -23,6 +23,8 @@ inline CheckpointName NameOf(const v1::Manifest& manifest) {
 // A --checkpoint_dir, which has a folder for each checkpoint. One with no manifest is unfinished.
 class CheckpointFolder {
  public:
+  static constexpr size_t kKept = 3;
+
   CheckpointFolder(Disk& disk, std::string path) : disk_(&disk), path_(std::move(path)) {}
 
   Disk& disk() const { return *disk_; }

@@ -26,6 +26,9 @@ constexpr char kNoMemory[] =
     "out of memory; the machine, its control group or `ulimit -v` allows no more";
 constexpr char kNoThreads[] =
     "cannot start another thread; `ulimit -u` or the control group's pids.max allows no more";
+constexpr char kNoThreadsOrStacks[] =
+    "cannot start another thread; `ulimit -v` leaves no memory for its stack, or `ulimit -u` or "
+    "the control group's pids.max allows no more";
 constexpr char kNoDescriptors[] = "too many open files; `ulimit -n` allows no more descriptors";
 
 // These are not destroyed at exit, since a handler may still run then.
@@ -48,6 +51,13 @@ void WriteError(const char* first, const char* second = "") {
   _exit(kExitFailure);
 }
 
+bool LimitsAddressSpace() {
+  rlimit limit{};
+  return getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+}
+
+const char* NoThreads() { return LimitsAddressSpace() ? kNoThreadsOrStacks : kNoThreads; }
+
 // Libraries abort, crash or fall silent when they are refused a resource, and do not say which. So
 // this asks for a little of each, and describes the one that is refused. Null if none is.
 const char* ReachedLimit() {
@@ -62,7 +72,7 @@ const char* ReachedLimit() {
   pthread_t thread{};
   if (pthread_create(
           &thread, nullptr, [](void*) -> void* { return nullptr; }, nullptr) != 0) {
-    return kNoThreads;
+    return NoThreads();
   }
   pthread_join(thread, nullptr);
   return nullptr;
@@ -77,7 +87,7 @@ void OnUncaughtException() {
   } catch (const std::system_error& error) {
     const char* limit = ReachedLimit();
     if (error.code() == std::errc::resource_unavailable_try_again)
-      ExitWithError(limit != nullptr ? limit : kNoThreads);
+      ExitWithError(limit != nullptr ? limit : NoThreads());
   } catch (...) {  // NOLINT(bugprone-empty-catch): the earlier handler describes it.
   }
   earlier_terminate_handler();
@@ -127,8 +137,7 @@ void PrepareProcess(const std::string& program, Output output) {
   for (const int signal : {SIGABRT, SIGSEGV, SIGBUS}) HandleUnlessTaken(signal, OnCrash);
   HandleUnlessTaken(SIGXFSZ, [](int, siginfo_t*, void*) {});
   // Each arena of malloc takes 64 MiB of address space, and by default each thread gets its own.
-  if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
-    mallopt(M_ARENA_MAX, 1);
+  if (LimitsAddressSpace()) mallopt(M_ARENA_MAX, 1);
 }
 
 void AllowAllDescriptors() {

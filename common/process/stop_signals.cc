@@ -18,6 +18,7 @@ constexpr int kSignals[] = {SIGTERM, SIGINT, SIGHUP};
 std::atomic<int> noted_signal = 0;
 // When the first signal came that was not from AskToStop, or 0.
 std::atomic<double> signalled_at = 0;
+std::atomic<pid_t> obeyed_sender = 0;
 
 void End(int signal, siginfo_t*, void*) {
   std::signal(signal, SIG_DFL);
@@ -32,6 +33,10 @@ void NoteOrEnd(int signal, siginfo_t* info, void* context) {
   double first = 0;
   if (!signalled_at.compare_exchange_strong(first, now) && now - first > kSignalCopySeconds)
     End(signal, info, context);
+}
+
+void EndIfObeyed(int, siginfo_t* info, void*) {
+  if (info->si_pid == obeyed_sender) _exit(0);
 }
 
 // Only the signals that have their default action are taken, unless `always`. SIGHUP never is
@@ -65,6 +70,11 @@ void CatchStopSignals() {
 int StopSignal() { return noted_signal; }
 
 void EndOnStopSignals() { Handle(End, false); }
+
+void ObeyStopSignalsOnlyFrom(pid_t sender) {
+  obeyed_sender = sender;
+  Handle(EndIfObeyed, true);
+}
 
 void AskToStop(pid_t process) { sigqueue(process, SIGTERM, {}); }
 

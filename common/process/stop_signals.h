@@ -22,6 +22,10 @@ int StopSignal();
 // which the kernel would spare.
 void EndOnStopSignals();
 
+// From now on such a signal ends the process, with status 0, only if `sender` has sent it. That
+// suits a helper whose parent needs it until a checkpoint is taken.
+void ObeyStopSignalsOnlyFrom(pid_t sender);
+
 // Sends SIGTERM in a way that CatchStopSignals never counts as a second signal.
 void AskToStop(pid_t process);
 

@@ -23,7 +23,7 @@ Owned<EVP_PKEY> DeriveKey(const std::string& job_key, absl::string_view purpose)
                           absl::HexStringToBytes("a00a06082a8648ce3d030107");
   const auto* next = reinterpret_cast<const unsigned char*>(der.data());
   Owned<EVP_PKEY> key(d2i_PrivateKey(EVP_PKEY_EC, nullptr, &next, der.size()), EVP_PKEY_free);
-  GW_CHECK(key != nullptr);
+  CheckOpenSsl(key != nullptr);
   return key;
 }
 
@@ -31,32 +31,33 @@ Owned<EVP_PKEY> DeriveKey(const std::string& job_key, absl::string_view purpose)
 Owned<X509> Draft(const char* name, int serial, EVP_PKEY* key) {
   Owned<X509> draft(X509_new(), X509_free);
   X509* raw = draft.get();
-  GW_CHECK(raw != nullptr && X509_set_version(raw, X509_VERSION_3) &&
-           ASN1_INTEGER_set(X509_get_serialNumber(raw), serial) &&
-           ASN1_TIME_set_string_X509(X509_getm_notBefore(raw), "19700101000000Z") &&
-           ASN1_TIME_set_string_X509(X509_getm_notAfter(raw), "99991231235959Z") &&
-           X509_NAME_add_entry_by_txt(X509_get_subject_name(raw), "CN", MBSTRING_ASC,
-                                      reinterpret_cast<const unsigned char*>(name), -1, -1, 0) &&
-           X509_set_pubkey(raw, key));
+  CheckOpenSsl(raw != nullptr && X509_set_version(raw, X509_VERSION_3) &&
+               ASN1_INTEGER_set(X509_get_serialNumber(raw), serial) &&
+               ASN1_TIME_set_string_X509(X509_getm_notBefore(raw), "19700101000000Z") &&
+               ASN1_TIME_set_string_X509(X509_getm_notAfter(raw), "99991231235959Z") &&
+               X509_NAME_add_entry_by_txt(X509_get_subject_name(raw), "CN", MBSTRING_ASC,
+                                          reinterpret_cast<const unsigned char*>(name), -1, -1,
+                                          0) &&
+               X509_set_pubkey(raw, key));
   return draft;
 }
 
 void Issue(X509* draft, X509* issuer, EVP_PKEY* issuer_key, Extensions extensions) {
-  GW_CHECK(X509_set_issuer_name(draft, X509_get_subject_name(issuer)));
+  CheckOpenSsl(X509_set_issuer_name(draft, X509_get_subject_name(issuer)));
   X509V3_CTX context{};
   X509V3_set_ctx(&context, issuer, draft, nullptr, nullptr, 0);
   for (const auto& [kind, value] : extensions) {
     const Owned<X509_EXTENSION> extension(X509V3_EXT_nconf_nid(nullptr, &context, kind, value),
                                           X509_EXTENSION_free);
-    GW_CHECK(extension != nullptr && X509_add_ext(draft, extension.get(), -1));
+    CheckOpenSsl(extension != nullptr && X509_add_ext(draft, extension.get(), -1));
   }
-  GW_CHECK(X509_sign(draft, issuer_key, EVP_sha256()) > 0);
+  CheckOpenSsl(X509_sign(draft, issuer_key, EVP_sha256()) > 0);
 }
 
 template <typename Write>
 std::string AsPem(const Write& write) {
   const Owned<BIO> output(BIO_new(BIO_s_mem()), BIO_vfree);
-  GW_CHECK(output != nullptr && write(output.get()));
+  CheckOpenSsl(output != nullptr && write(output.get()));
   char* text = nullptr;
   const size_t size = BIO_get_mem_data(output.get(), &text);
   return {text, size};

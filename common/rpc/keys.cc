@@ -4,6 +4,9 @@
 #include <openssl/evp.h>
 #include <openssl/hmac.h>
 
+#include <cerrno>
+#include <new>
+
 #include "common/base/fingerprint.h"
 #include "common/base/machine.h"
 
@@ -34,9 +37,14 @@ absl::StatusOr<std::string> KeyOfToken(const std::string& token) {
 std::string Sign(const std::string& key, absl::string_view purpose, absl::string_view message) {
   const std::string text = absl::StrCat(purpose, "\n", message);
   std::string signature(kKeyBytes, 0);
-  GW_CHECK(HMAC(EVP_sha256(), key.data(), key.size(), In(text), text.size(), Out(signature),
-                nullptr) != nullptr);
+  CheckOpenSsl(HMAC(EVP_sha256(), key.data(), key.size(), In(text), text.size(), Out(signature),
+                    nullptr) != nullptr);
   return signature;
+}
+
+void CheckOpenSsl(bool succeeded) {
+  if (!succeeded && errno == ENOMEM) throw std::bad_alloc();
+  GW_CHECK(succeeded);
 }
 
 std::string NewNonce() {

@@ -18,6 +18,9 @@ absl::StatusOr<std::string> KeyOfToken(const std::string& token);
 // HMAC-SHA256. Signatures for different purposes say nothing about each other.
 std::string Sign(const std::string& key, absl::string_view purpose, absl::string_view message = "");
 
+// For a call to OpenSSL that can fail only for want of memory.
+void CheckOpenSsl(bool succeeded);
+
 std::string NewNonce();
 
 // Takes the same time wherever the two differ.

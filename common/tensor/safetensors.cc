@@ -269,4 +269,13 @@ absl::StatusOr<Safetensors> ReadShardedSafetensors(const std::string& index) {
   return all;
 }
 
+std::vector<std::string> ShardsOf(const std::string& index) {
+  const auto shards = ReadIndex(index);
+  std::vector<std::string> paths;
+  if (!shards.ok()) return paths;
+  for (const auto& [file, names] : *shards)
+    paths.push_back(std::filesystem::path(index).parent_path() / file);
+  return paths;
+}
+
 }  // namespace gradwire

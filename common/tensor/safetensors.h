@@ -71,5 +71,7 @@ absl::StatusOr<Safetensors> ReadSafetensors(const std::string& path);
 
 // Reads the files that a `model.safetensors.index.json` lists, as one.
 absl::StatusOr<Safetensors> ReadShardedSafetensors(const std::string& index);
+// The paths of those files, or none if the index cannot be read.
+std::vector<std::string> ShardsOf(const std::string& index);
 
 }  // namespace gradwire

@@ -9,6 +9,7 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable
+from types import FrameType
 
 from gradwire import _native
 from gradwire._errors import JobError, Restart
@@ -19,6 +20,12 @@ _AWAITED = ["GRADWIRE_COMPARE_DIR", "GRADWIRE_CHECKPOINT_DIR"]
 # A scheduler signals every process, and the launcher passes the signal on as well. So one that
 # follows the first within this time is a copy of it.
 _SIGNAL_COPY_SECONDS = 1
+# The signals that bring a checkpoint, unless the program has another handler than this.
+_USUAL_HANDLERS: dict[int, signal.Handlers | Callable[[int, FrameType | None], object]] = {
+    signal.SIGTERM: signal.SIG_DFL,
+    signal.SIGHUP: signal.SIG_DFL,
+    signal.SIGINT: signal.default_int_handler,
+}
 
 
 def describe(
@@ -54,10 +61,10 @@ class Connection:
         self._memory, self._process, self._hyperparameters = memory, os.getpid(), hyperparameters
         self._in_flight: list[object] = []
         self.before_finish: Callable[[], None] = lambda: None
-        self.ended = False
+        self.ended = self._interrupted = False
         _open.add(self)
         if self._native.saves and job.sync:
-            self._stop_on_sigterm()
+            self._stop_on_signals()
         # One that nothing else waits for may simply be collected.
         if job.endpoints or any(name in os.environ for name in _AWAITED):
             atexit.register(self._end_with_the_program)
@@ -85,7 +92,8 @@ class Connection:
         """Ends the job with a checkpoint, and the program, once the trainers have agreed to."""
         if self.native.stopping and not self.ended:
             self.end(None)
-            sys.exit(f"stopped on request, with a checkpoint of step {self._native.steps}")
+            message = f"stopped on request, with a checkpoint of step {self._native.steps}"
+            raise KeyboardInterrupt(message) if self._interrupted else SystemExit(message)
 
     def end(self, error: BaseException | None) -> None:
         """Finishes the job, or fails it because of `error`."""
@@ -106,20 +114,23 @@ class Connection:
             if error is not None:
                 self._native.abort(f"{type(error).__name__}: {error}")
 
-    def _stop_on_sigterm(self) -> None:
+    def _stop_on_signals(self) -> None:
         times: list[float] = []
 
         def ask(number: int, _: object) -> None:
             times.append(time.monotonic())
             insists = times[-1] - times[0] > _SIGNAL_COPY_SECONDS
             if insists or self.ended or self._process != os.getpid():
-                signal.signal(number, signal.SIG_DFL)
+                signal.signal(number, _USUAL_HANDLERS[number])
                 os.kill(os.getpid(), number)
+                return
+            self._interrupted |= number == signal.SIGINT
             self._native.ask_to_stop()
 
-        in_main = threading.current_thread() is threading.main_thread()
-        if in_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, ask)
+        if threading.current_thread() is threading.main_thread():
+            for number, usual in _USUAL_HANDLERS.items():
+                if signal.getsignal(number) == usual:
+                    signal.signal(number, ask)
 
     def _end_with_the_program(self) -> None:
         if self._native.failed:

@@ -3,6 +3,8 @@ from collections.abc import Callable, Sequence
 # Type, shape and address.
 _RawArray = tuple[int, Sequence[int], int] | None
 
+def obey_stop_signals_only_from(sender: int, /) -> None: ...
+
 class Options:
     rank: int
     world_size: int

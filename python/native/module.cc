@@ -7,6 +7,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/status.h"
+#include "common/process/stop_signals.h"
 #include "gradwire/collective.h"
 #include "python/native/binding.h"
 
@@ -132,6 +133,7 @@ PYBIND11_MODULE(_native, module) {
   google::protobuf::SetLogHandler(nullptr);
   BindClient(module);
   BindMemory(module);
+  module.def("obey_stop_signals_only_from", ObeyStopSignalsOnlyFrom);
 
   py::class_<Options>(module, "Options")
       .def_static("from_environment", [] { return Unwrap(Options::FromEnvironment()); })

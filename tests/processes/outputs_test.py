@@ -3,9 +3,11 @@
 import json
 import os
 import signal
+import struct
 import subprocess
 import sys
 
+import onnx
 import pytest
 
 from tests.processes.harness import ENDLESS, ENVIRONMENT, MLP, PATIENCE, read_events
@@ -50,6 +52,20 @@ def test_no_output_replaces_an_input(cluster, tmp_path):
     assert {path: path.read_bytes() for path in before} == before
 
 
+def test_no_output_replaces_a_file_that_a_model_names(cluster, tmp_path):
+    for name in ["shard.safetensors", "m.onnx"]:
+        cluster.start("gradwire-trainer", *SHORT, f"--save={name}").expect(0)
+    index = {"weight_map": {"fc1.weight": "shard.safetensors"}}
+    (tmp_path / "m.safetensors.index.json").write_text(json.dumps(index))
+    model = onnx.load(tmp_path / "m.onnx")
+    onnx.save(model, tmp_path / "split.onnx", save_as_external_data=True, location="weights")
+    for flags in [
+        ["--init_from=m.safetensors.index.json", "--metrics=shard.safetensors"],
+        ["--model=split.onnx", "--trace=weights"],
+    ]:
+        cluster.start("gradwire-trainer", *SHORT, *flags).expect(2, "would replace an input")
+
+
 @pytest.mark.usefixtures("clicks")
 @pytest.mark.parametrize("size", [0, None])
 def test_a_model_that_is_rewritten_while_in_use_is_an_error(tmp_path, size):
@@ -76,6 +92,20 @@ def test_save_keeps_a_files_mode_and_clears_away_abandoned_drafts(cluster, tmp_p
     assert [path.name for path in tmp_path.glob("*.part")] == ["m.safetensors.mine.part"]
 
 
+def test_save_keeps_a_files_access_list(cluster, tmp_path):
+    # The owner may write and read, a named user may read, and the group may do nothing.
+    entries = [(1, 6, -1), (2, 4, os.getuid()), (4, 0, -1), (16, 4, -1), (32, 0, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    model = tmp_path / "m.safetensors"
+    model.touch()
+    try:
+        os.setxattr(model, "system.posix_acl_access", acl)
+    except OSError:
+        pytest.skip("this file system has no access lists")
+    cluster.start("gradwire-trainer", *SHORT, "--save=m.safetensors").expect(0)
+    assert os.getxattr(model, "system.posix_acl_access") == acl and model.stat().st_size > 0
+
+
 def test_save_reaches_a_file_that_is_mounted(cluster, tmp_path):
     job = f"gradwire-trainer {' '.join(SHORT)} --save=m.safetensors"
     in_own_mounts(
@@ -91,25 +121,63 @@ def test_a_finished_draft_that_cannot_be_put_in_place_is_kept(cluster, tmp_path)
     in_own_mounts(cluster, f"{small}; mount --bind small/file m.safetensors; {job}").expect(
         1, "No space left", "the whole file is kept as"
     )
-    (draft,) = tmp_path.glob("*.part")
-    kept = draft.read_bytes()
     cluster.start("sh", "-c", job).expect(0)
-    assert kept == (tmp_path / "m.safetensors").read_bytes()
+    (draft,) = tmp_path.glob("*.kept")
+    assert draft.read_bytes() == (tmp_path / "m.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("flag", ["--save=disk/m.safetensors", "--checkpoint_dir=disk"])
-def test_a_disk_that_is_too_small_is_found_out_at_the_start(cluster, flag):
-    job = f"gradwire-trainer {' '.join(ENDLESS)} {flag}"
-    done = in_own_mounts(cluster, f"mkdir disk; mount -t tmpfs -o size=100k none disk; {job}")
-    assert "training" not in done.expect(1, flag.split("=")[0], "No space left").out
+@pytest.mark.parametrize(
+    ("size", "flags", "error"),
+    [
+        # The weights take 407 kB.
+        ("100k", "--save=disk/m.safetensors", "--save"),
+        ("1m", "--checkpoint_dir=disk --optimizer=adam", "room for 1 checkpoint"),
+        ("1500k", "--checkpoint_dir=disk --checkpoint_every=1", "room for 4 checkpoints"),
+        ("600k", "--checkpoint_dir=disk --save=disk/m.safetensors", "--save"),
+    ],
+)
+def test_a_disk_that_is_too_small_is_found_out_at_the_start(cluster, size, flags, error):
+    job = f"gradwire-trainer {' '.join(SHORT)} {flags}"
+    done = in_own_mounts(cluster, f"mkdir disk; mount -t tmpfs -o size={size} none disk; {job}")
+    assert "training" not in done.expect(1, error, "No space left").out
 
 
+def test_a_disk_that_is_just_large_enough_serves(cluster):
+    job = f"gradwire-trainer {' '.join(SHORT)} --checkpoint_dir=disk --checkpoint_every=1"
+    disk = "mkdir disk; mount -t tmpfs -o size=1800k none disk"
+    in_own_mounts(cluster, f"{disk}; {job} && {job} --steps=9").expect(0)
+
+
+@pytest.mark.usefixtures("clicks")
 def test_a_last_checkpoint_that_fails_does_not_cost_the_model(cluster, tmp_path):
-    job = f"gradwire launch {' '.join(SHORT)} --optimizer=adam --checkpoint_dir=disk"
-    script = f"mkdir disk; mount -t tmpfs -o size=600k none disk; {job} --save=m.safetensors"
-    in_own_mounts(cluster, script).expect(1, "the checkpoint of step 4", "No space left")
-    expected = cluster.reference(*SHORT, "--optimizer=adam", trainers=1)
-    assert (tmp_path / "m.safetensors").read_bytes() == expected
+    job = "gradwire launch --pservers=1 --trainers=1 --model=logistic --data=days/1 --steps=50"
+    disk = "mkdir disk; mount -t tmpfs -o size=40k none disk"
+    script = f"{disk}; {job} --save=a.safetensors; {job} --checkpoint_dir=disk --save=b.safetensors"
+    in_own_mounts(cluster, script).expect(1, "the checkpoint of step 50", "No space left")
+    assert (tmp_path / "b.safetensors").read_bytes() == (tmp_path / "a.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_metrics_that_cannot_be_written_bring_a_checkpoint(cluster, tmp_path, mode):
+    flags = [f"--mode={mode}", "--metrics=/dev/full", "--checkpoint_dir=saved"]
+    cluster.launch(1, 2, *ENDLESS, *flags).expect(1, "/dev/full: No space left")
+    assert len(list(tmp_path.glob("saved/step-*/manifest"))) == 1
+
+
+def test_standard_output_as_an_output_keeps_what_its_file_has(cluster, tmp_path):
+    train = f"gradwire-trainer {' '.join(SHORT)} --save=m.safetensors --metrics=/dev/stdout"
+    predict = "gradwire predict --model=m.safetensors --data=synthetic --output=/dev/fd/1"
+    cluster.start("sh", "-c", f"(echo first; {train}) >out; {predict} >>out").expect(0)
+    lines = (tmp_path / "out").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines if line[0] == "{"] == [1, 2, 3, 4]
+    assert lines[0] == "first" and any(line.startswith("class,") for line in lines)
+
+
+def test_a_mistyped_run_keeps_the_logs_of_the_one_before(cluster, tmp_path):
+    cluster.launch(1, 1, *SHORT, "--run_dir=run").expect(0)
+    log = (tmp_path / "run/trainer-0.log").read_text()
+    cluster.launch(1, 1, *SHORT, "--run_dir=run", "--data=missing.csv").expect(1)
+    assert (tmp_path / "run/trainer-0.log").read_text().startswith(log)
 
 
 def test_the_metrics_stay_json_after_a_full_disk_or_a_crash(cluster, tmp_path):

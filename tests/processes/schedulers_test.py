@@ -257,6 +257,7 @@ def test_a_manifest_makes_only_the_secret_and_the_claim_that_are_lacking(cluster
         (["--", "/bin/gradwire-trainer", "--model", "mlp", "--data", "a"], "model would be lost"),
         (["--", "python", "a.py", "--save", "m.pt"], "--save=m.pt lies in no volume"),
         (["--", "python", "a.py", "--output-dir=runs"], "--output_dir=runs lies in no volume"),
+        (["--", "sh", "-c", "cd /a && exec a.py --save '/m.pt'"], "--save=/m.pt lies in no volume"),
         (["--trace=t.json", "--", "python", "a.py"], "--trace=t.json lies in no volume"),
     ],
 )

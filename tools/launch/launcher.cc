@@ -170,9 +170,7 @@ class Launcher {
     process.wait_status = 0;
     if (!process.log.valid()) {
       process.log_path = PathOf(process.name, ".log");
-      // A job with checkpoints may be the rest of an earlier run, whose logs then go on.
-      GW_ASSIGN_OR_RETURN(process.log,
-                          CreateFile(process.log_path, !options_.checkpoint_dir.empty()));
+      GW_ASSIGN_OR_RETURN(process.log, CreateFile(process.log_path, /*append=*/true));
     }
     GW_ASSIGN_OR_RETURN(Child child, Spawn(process.command, process.environment));
     process.pid = child.pid;
@@ -247,19 +245,22 @@ class Launcher {
     });
   }
 
-  // The pservers notice a frozen trainer, until the job ends. After that only the launcher can.
+  // Its peers notice a frozen trainer, unless the job is ending or they are frozen too.
   void WatchTrainers() {
     std::vector<pid_t> running;
     for (const Process& process : processes_) {
       if (process.is_trainer && !process.wait_status) running.push_back(process.pid);
     }
     watchdog_.Look(running, std::ssize(running) == options_.trainers);
+    const bool unnoticed = IsEnding() || std::ranges::all_of(running, [&](pid_t pid) {
+                             return watchdog_.FrozenFor(pid) > absl::ZeroDuration();
+                           });
     std::vector<std::string> frozen;
     for (Process& process : processes_) {
       const absl::Duration time = watchdog_.FrozenFor(process.pid);
       if (process.wait_status || time == absl::ZeroDuration()) continue;
       frozen.push_back(process.name + ", which is frozen");
-      process.frozen = time > timeout_ && IsEnding();
+      process.frozen = time > timeout_ && unnoticed;
       if (process.frozen) kill(-process.pid, SIGKILL);
     }
     if (const auto line = wait_notice_.Update(absl::Now(), ListSome(frozen)))

@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 
 namespace gradwire {
@@ -22,6 +23,20 @@ constexpr const char* kOutputOptions[] = {"save",     "checkpoint_dir", "metrics
 constexpr const char* kInputOptions[] = {"model", "data", "eval_data", "init_from",
                                          "continue_from"};
 
+// Of `sh -c SCRIPT` these are the words of the script's last command, since a later one may copy
+// what an earlier one has written.
+std::vector<std::string> WordsOf(const std::vector<std::string>& command) {
+  if (command.size() < 3 || !command[0].ends_with("sh") || !command[1].starts_with('-') ||
+      !command[1].ends_with('c')) {
+    return command;
+  }
+  const std::string script = absl::StrReplaceAll(
+      command[2], {{"\\\n", " "}, {"\n", ";"}, {"&&", ";"}, {"\"", ""}, {"'", ""}});
+  const std::vector<std::string> commands = absl::StrSplit(script, ';', absl::SkipWhitespace());
+  if (commands.empty()) return command;
+  return absl::StrSplit(commands.back(), absl::ByAnyChar(" \t"), absl::SkipEmpty());
+}
+
 // Returns the command's `--name=value` and `--name value`, where a dash in a name counts as an
 // underscore. They win over the variables that stand for Gradwire's flags.
 Options OptionsOf(const LaunchOptions& launch) {
@@ -31,7 +46,7 @@ Options OptionsOf(const LaunchOptions& launch) {
     if (launch.environment.contains(variable))
       options[name] = launch.environment.at(variable).value_or("");
   }
-  const std::vector<std::string>& words = launch.command;
+  const std::vector<std::string> words = WordsOf(launch.command);
   for (size_t i = 1; i < words.size(); ++i) {
     if (!words[i].starts_with("--")) continue;
     std::pair<std::string, std::string> option =
@@ -44,9 +59,9 @@ Options OptionsOf(const LaunchOptions& launch) {
   return options;
 }
 
-// A script's option may also hold a word, as in `--save best`, or a bucket's URL.
+// A script's option may also hold a word, as in `--save best`, a bucket's URL or a variable.
 bool LooksLikePath(const std::string& option, const std::string& value) {
-  if (absl::StrContains(value, "://")) return false;
+  if (absl::StrContains(value, "://") || value.starts_with('$')) return false;
   const std::string extension = Path(value).extension();
   return option.ends_with("_dir") || option.ends_with("_path") || absl::StrContains(value, '/') ||
          (extension.size() > 1 && absl::ascii_isalpha(extension[1]));

@@ -152,6 +152,9 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(const ClientOpti
   self->totals_.set_complete_steps(self->steps_);
   self->checkpointer_ = std::make_unique<Checkpointer>(
       Checkpointer::Parts{*self->store_, contents, self->recovery_, trainer, trainers});
+  // Nobody knows how long the program will run, but it will take one checkpoint.
+  GW_RETURN_IF_ERROR(self->Note(
+      self->checkpointer_->ReserveRoom(self->model_.hyperparameters, self->steps_ + 1).status()));
   self->phase_.emplace(self->split_, TimeSplit::kCompute, "program", self->steps_ + 1);
   return self;
 }

@@ -7,6 +7,7 @@
 #include "common/base/machine.h"
 #include "common/base/report.h"
 #include "common/checkpoint/ownership.h"
+#include "common/optimizer/hyperparameters.h"
 #include "common/plan/settings.h"
 #include "common/tensor/shape.h"
 
@@ -36,6 +37,18 @@ std::vector<Page> FrozenPages(const StoreContents& contents) {
     }
   }
   return pages;
+}
+
+// The dense weights and their optimizer's state.
+uint64_t DenseBytes(const v1::TrainerProgram& trainer, const v1::Hyperparameters& hyperparameters) {
+  uint64_t floats = 0;
+  for (const v1::Block& block : trainer.blocks()) {
+    const v1::TensorSpec& tensor = trainer.tensors(block.tensor());
+    const bool has_state = tensor.rule() == v1::TensorSpec::RULE_OPTIMIZE;
+    const uint64_t states = has_state ? StatesOf(hyperparameters.groups(tensor.group())) : 0;
+    floats += block.size() * (1 + states);
+  }
+  return floats * sizeof(float);
 }
 
 absl::StatusOr<v1::CheckpointFile> Summarize(Disk& disk, const std::string& folder,
@@ -131,6 +144,23 @@ Checkpointer::Checkpointer(const Parts& parts)
       writer_id_(RandomId()),
       taken_(round_.started.steps()) {
   if (round_.started.checkpoint() != 0) published_ = taken_;
+}
+
+absl::StatusOr<Descriptor> Checkpointer::ReserveRoom(const v1::Hyperparameters& hyperparameters,
+                                                     uint64_t last_step) const {
+  if (!enabled() || parts_.trainer != 0 || last_step <= taken_) return Descriptor();
+  const uint64_t every = parts_.options.checkpoint_every.value_or(kDefaultEvery);
+  const uint64_t coming = (last_step - 1) / every - taken_ / every + 1;
+  GW_ASSIGN_OR_RETURN(const std::vector<CheckpointName> present, folder_->Published());
+  // The oldest goes only when a new one is whole.
+  const uint64_t count = std::min(
+      coming, CheckpointFolder::kKept + 1 - std::min(present.size(), CheckpointFolder::kKept));
+  uint64_t bytes = DenseBytes(parts_.contents.plan.trainer(), hyperparameters);
+  for (const Page& page : FrozenPages(parts_.contents)) bytes += page.payload.size();
+  absl::StatusOr<Descriptor> room =
+      gradwire::ReserveRoom(folder_->path() + "/checkpoint", count * bytes);
+  if (room.ok()) return room;
+  return Annotate(room.status(), "--checkpoint_dir needs room for " + Count(count, "checkpoint"));
 }
 
 std::optional<uint64_t> Checkpointer::DueAt(uint64_t steps) const {

@@ -47,6 +47,11 @@ class Checkpointer {
   };
   explicit Checkpointer(const Parts& parts);
 
+  // Takes the room that the job's checkpoints will need up to `last_step`, for as long as the
+  // result lives. Tables are not counted, since their size is not known yet.
+  absl::StatusOr<Descriptor> ReserveRoom(const v1::Hyperparameters& hyperparameters,
+                                         uint64_t last_step) const;
+
   // The step of a checkpoint that is due once `steps` are done, and that this trainer has not
   // taken.
   std::optional<uint64_t> DueAt(uint64_t steps) const;

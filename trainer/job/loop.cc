@@ -6,6 +6,7 @@
 #include "common/base/clock.h"
 #include "common/base/file.h"
 #include "common/base/random.h"
+#include "common/base/report.h"
 #include "trainer/job/evaluation.h"
 #include "trainer/job/job_flags.h"
 
@@ -24,7 +25,8 @@ absl::Status Loop::Run() {
 }
 
 bool Loop::WantsToStop() const {
-  return parts_.checkpointer.enabled() && !parts_.request.interruption().ok();
+  return parts_.checkpointer.enabled() &&
+         (report_has_failed_ || !parts_.request.interruption().ok());
 }
 
 // Perhaps on the loader's thread.
@@ -281,13 +283,21 @@ absl::Status Loop::TakeNews(const v1::StepTotals& totals) {
 absl::Status Loop::Report(int64_t step, double loss_sum, uint64_t samples, double seconds,
                           std::optional<StepRecord::Staleness> staleness) {
   reported_ = step;
-  return parts_.reporter.Step({.step = step,
-                               .epoch = parts_.order.EpochOf(step) + 1,
-                               .loss = static_cast<float>(loss_sum / samples),
-                               .lr = parts_.recipe.RateAt(step),
-                               .samples = static_cast<int64_t>(samples),
-                               .seconds = seconds,
-                               .staleness = staleness});
+  return DeferError(parts_.reporter.Step({.step = step,
+                                          .epoch = parts_.order.EpochOf(step) + 1,
+                                          .loss = static_cast<float>(loss_sum / samples),
+                                          .lr = parts_.recipe.RateAt(step),
+                                          .samples = static_cast<int64_t>(samples),
+                                          .seconds = seconds,
+                                          .staleness = staleness}));
+}
+
+absl::Status Loop::DeferError(const absl::Status& report) {
+  if (report.ok() || !parts_.checkpointer.enabled()) return report;
+  if (report_has_failed_.exchange(true)) return absl::OkStatus();
+  Log(absl::StrCat(report.message(), "; stopping after a checkpoint"));
+  report_error_ = report;
+  return absl::OkStatus();
 }
 
 bool Loop::EvaluationIsDue() const {
@@ -314,7 +324,7 @@ absl::Status Loop::Evaluate() {
   const int64_t epoch = parts_.order.steps_per_epoch();
   const int64_t epochs =
       reported_ < parts_.total_steps ? reported_ / epoch : (reported_ + epoch - 1) / epoch;
-  return parts_.reporter.Eval({reported_, epochs, *scores});
+  return DeferError(parts_.reporter.Eval({reported_, epochs, *scores}));
 }
 
 }  // namespace gradwire

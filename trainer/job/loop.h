@@ -53,6 +53,9 @@ class Loop {
     return last_step_ < parts_.total_steps ? std::optional<int64_t>(last_step_) : std::nullopt;
   }
 
+  // A report that could not be written makes a job with checkpoints stop after one.
+  const absl::Status& report_error() const { return report_error_; }
+
  private:
   absl::StatusOr<bool> Choose(int64_t count, Batch& batch);
   bool WantsToStop() const;
@@ -81,6 +84,8 @@ class Loop {
   absl::Status TakeNews(const v1::StepTotals& totals);
   absl::Status Report(int64_t step, double loss_sum, uint64_t samples, double seconds,
                       std::optional<StepRecord::Staleness> staleness = {});
+  // Returns the status of a report, unless a checkpoint should come first.
+  absl::Status DeferError(const absl::Status& report);
   bool Pushes(int parameter) const;
   bool EvaluationIsDue() const;
 
@@ -95,6 +100,9 @@ class Loop {
   std::optional<int64_t> open_step_;
   std::vector<int> awaited_blocks_;
   bool stopped_ = false;
+  absl::Status report_error_;
+  // The same, for the loader's thread.
+  std::atomic<bool> report_has_failed_ = false;
   // The loader's thread sets it in a relaxed job.
   std::atomic<int64_t> last_step_ = parts_.total_steps;
   // Of a relaxed job: the part that was claimed last, and one to give back with the next claim.

@@ -27,7 +27,13 @@ bool SameFile(const fs::path& a, const fs::path& b) {
 std::vector<std::string> FilesOf(const FileFlag& input) {
   if (input.name == "data" || input.name == "eval_data") return Dataset::FilesOf(input.path);
   if (input.name == "model" && IsBuiltIn(input.path)) return {};
-  return {input.path};
+  // A pipe can be read only once.
+  if (std::error_code ignored; !fs::is_regular_file(input.path, ignored)) return {};
+  std::vector<std::string> files;
+  if (IsOnnx(input.path)) files = ExternalFilesOf(input.path);
+  if (IsShardIndex(input.path)) files = ShardsOf(input.path);
+  files.push_back(input.path);
+  return files;
 }
 
 bool IsInCheckpoint(const fs::path& file) {

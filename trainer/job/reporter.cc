@@ -31,8 +31,8 @@ void DrawTransient(const std::string& text) {
 
 // Removes the part of a line that a full disk or a crash has left at the file's end.
 void DropTornLine(const std::string& path) {
+  if (IsStream(path)) return;
   std::error_code ignored;
-  if (!std::filesystem::is_regular_file(path, ignored)) return;
   const absl::StatusOr<MappedFile> file = MapFile(path);
   if (file.ok() && !file->bytes.empty() && file->bytes.back() != '\n')
     std::filesystem::resize_file(path, file->bytes.rfind('\n') + 1, ignored);

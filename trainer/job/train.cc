@@ -73,7 +73,9 @@ class Trainer {
       reporter_.Say("the job has finished already");
       return absl::OkStatus();
     }
-    if (!status.ok() || !loop_->stopped_at()) return status;
+    GW_RETURN_IF_ERROR(status);
+    GW_RETURN_IF_ERROR(loop_->report_error());
+    if (!loop_->stopped_at()) return absl::OkStatus();
     return absl::CancelledError(absl::StrCat("stopped on request, with a checkpoint of step ",
                                              loop_->stopped_at().value_or(0),
                                              "; the same command resumes"));
@@ -109,7 +111,7 @@ class Trainer {
     return cluster_.endpoints.empty() && !backend_->shares_host_memory();
   }
 
-  // The least that a saved model or a checkpoint takes.
+  // The least that a saved model takes.
   uint64_t WeightBytes() const {
     uint64_t elements = 0;
     for (const v1::Parameter& parameter : workload_.program.parameters())
@@ -117,10 +119,15 @@ class Trainer {
     return elements * sizeof(float);
   }
 
-  absl::Status Prepare() {
+  absl::Status CheckRoomToSave() const {
     for (const std::string& path : Outputs(options_.save, request_.extra_save)) {
-      GW_RETURN_IF_ERROR(Annotate(CheckWritable(path, WeightBytes()), "--save"));
+      GW_RETURN_IF_ERROR(Annotate(ReserveRoom(path, WeightBytes()).status(), "--save"));
     }
+    return absl::OkStatus();
+  }
+
+  absl::Status Prepare() {
+    GW_RETURN_IF_ERROR(CheckRoomToSave());
     for (const std::string& path : Outputs(options_.metrics, request_.extra_metrics)) {
       GW_RETURN_IF_ERROR(Annotate(CheckWritable(path), "--metrics"));
     }
@@ -255,9 +262,11 @@ class Trainer {
     stops_gently_ = checkpointer_->enabled();
     const v1::Started start = store_->round().started;
     had_work_ = start.steps() == 0 || int64_t(start.steps()) < total_steps_;
-    if (had_work_ && checkpointer_->enabled() && cluster_.trainer == 0) {
-      const std::string probe = checkpointer_->folder()->path() + "/checkpoint";
-      GW_RETURN_IF_ERROR(Annotate(CheckWritable(probe, WeightBytes()), "--checkpoint_dir"));
+    if (checkpointer_->enabled()) {
+      // The model and the checkpoints may share a disk.
+      GW_ASSIGN_OR_RETURN(const Descriptor room,
+                          checkpointer_->ReserveRoom(recipe.HyperparametersAt(1), total_steps_));
+      GW_RETURN_IF_ERROR(CheckRoomToSave());
     }
     // Only now, so that a trainer that is refused leaves the file of the one that runs alone.
     for (const std::string& path : Outputs(options_.metrics, request_.extra_metrics)) {

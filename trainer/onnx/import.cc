@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <climits>
+#include <fstream>
+#include <set>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
@@ -250,6 +252,24 @@ absl::StatusOr<ImportedModel> ImportOnnx(const std::string& path, std::vector<st
       onnx_io::Import(std::move(bytes), std::filesystem::path(path).parent_path(), use, notes);
   if (!model.ok()) return Annotate(model.status(), path);
   return model;
+}
+
+std::vector<std::string> ExternalFilesOf(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  onnx::ModelProto model;
+  if (!model.ParseFromIstream(&file)) return {};
+  std::set<std::string> paths;
+  const auto add = [&](const onnx::TensorProto& tensor) {
+    for (const auto& entry : tensor.external_data()) {
+      if (entry.key() == "location")
+        paths.insert(std::filesystem::path(path).parent_path() / entry.value());
+    }
+  };
+  std::ranges::for_each(model.graph().initializer(), add);
+  for (const onnx::NodeProto& node : model.graph().node()) {
+    for (const onnx::AttributeProto& attribute : node.attribute()) add(attribute.t());
+  }
+  return {paths.begin(), paths.end()};
 }
 
 }  // namespace gradwire

@@ -40,6 +40,9 @@ struct ImportedModel {
 absl::StatusOr<ImportedModel> ImportOnnx(const std::string& path, std::vector<std::string>& notes,
                                          Use use = Use::kTraining);
 
+// The paths of the files that hold a model's external data, or none if it cannot be read.
+std::vector<std::string> ExternalFilesOf(const std::string& path);
+
 // Writes a valid program for inference, atomically, with one array of `weights` for each parameter.
 // Weights of more than `max_inline_bytes` go to PATH.data.
 absl::Status ExportOnnx(const v1::Program& program,
