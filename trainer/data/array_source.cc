@@ -217,7 +217,7 @@ absl::StatusOr<Source> BindArrays(const ArraySet& set, const SampleSpec& spec,
 
 absl::StatusOr<Source> Materialize(const DataSource& source, const SampleSpec& spec, int64_t rows,
                                    int64_t stride) {
-  const auto copy = std::make_shared<ArraySource>();
+  auto copy = std::make_shared<ArraySource>();
   const auto allocate = [&](bool ids, int64_t size) -> absl::StatusOr<Array> {
     GW_RETURN_IF_ERROR(ValidateShape({rows, size}));
     return Array::Allocate(ids ? Array::Type{'i', 8} : Array::Type{'f', 4}, {rows, size});

@@ -347,7 +347,7 @@ absl::StatusOr<std::optional<ColumnRoles>> ColumnRoles::Of(const v1::DataLayout&
                     {table.labels().begin(), table.labels().end()}};
   Positions all(table.ignored().begin(), table.ignored().end());
   all.insert(all.end(), roles.labels.begin(), roles.labels.end());
-  const absl::Status unfit =
+  absl::Status unfit =
       Invalid("the model's record of its columns does not fit its inputs; see --ignore_layout");
   if (roles.count != std::ssize(all) + ValuesIn(spec)) return unfit;
   if (roles.values.empty()) roles.values = Without(AllOf(roles.count), all);

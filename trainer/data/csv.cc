@@ -86,7 +86,7 @@ absl::StatusOr<std::shared_ptr<Csv>> SniffFiles(const Paths& all, const DataOpti
   for (const auto& [path, status] : unread) {
     if (paths.empty() || !Dialect::HasNoRows(path, known)) return status;
   }
-  const auto csv = std::make_shared<Csv>(std::move(paths));
+  auto csv = std::make_shared<Csv>(std::move(paths));
   csv->dialects = std::move(dialects);
   return csv;
 }
