@@ -211,3 +211,16 @@ def test_compare_fails_a_script_that_differs_and_needs_no_losses(torch_scripts, 
     out = launch(torch_scripts, source, "--report=report.html", command="compare").expect(1).out
     assert "only the weights are compared" in out and "FAIL" in out
     assert "Final weights" in (tmp_path / "report.html").read_text()
+
+
+def test_uneven_parts_without_samples_are_refused_with_batch_normalization(torch_scripts):
+    source = """
+    import torch, gradwire.torch as gw
+    model = torch.nn.BatchNorm1d(3)
+    optimizer = gw.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+    model(torch.randn(2 + 4 * optimizer.rank, 3)).square().mean().backward()
+    optimizer.step()
+    """
+    command = torch_scripts.write(source)
+    job = torch_scripts.cluster.launch(1, 2, "--", *command, env=torch_scripts.env)
+    job.expect(1, "call step(samples=len(batch))")

@@ -142,6 +142,16 @@ def test_one_process_resumes_too(torch_scripts, tmp_path):
     ).read_bytes()
 
 
+def test_a_resume_that_would_drop_registered_state_is_refused(torch_scripts, tmp_path):
+    env = {**torch_scripts.env, "GRADWIRE_CHECKPOINT_DIR": "saved"}
+    torch_scripts.cluster.start(*torch_scripts.write(SCRIPT), 4, "m", env=env).expect(0)
+    forgetful = torch_scripts.write(SCRIPT.replace(", loader=loader", ""))
+    # With no step to make, it only reads the checkpoint.
+    torch_scripts.cluster.start(*forgetful, 4, "m", env=env).expect(0)
+    torch_scripts.cluster.start(*forgetful, 9, "m", env=env).expect(1, "state of ['loader']")
+    assert [path.name[:14] for path in tmp_path.glob("saved/step-*")] == ["step-000000004"]
+
+
 def test_a_relaxed_script_counts_each_step_once(scripts, tmp_path):
     source = """
     import gradwire

@@ -45,7 +45,7 @@ class Job:
         self.tables = tables_of(model)
         self.mirrors = mirrors_of(model, groups, {id(table.handle) for table in self.tables})
         self._staging = Staging(self.mirrors)
-        self._warned: set[str] = set()
+        self._warned = False
         self._describe(description, groups)
         layers = (
             layers_of(model) if global_batch_norm and not relaxed and self.world_size > 1 else {}
@@ -119,12 +119,13 @@ class Job:
         edited = self.gradients.end_step()
         if scale == 1:
             edited = "the model, by unscale_(),"
-        if edited and scale in (None, 1) and self.world_size > 1:
-            self._warn_once(
-                "edit",
+        if edited and scale in (None, 1) and self.world_size > 1 and not self._warned:
+            self._warned = True
+            warnings.warn(
                 f"the gradient of {edited} was changed after backward. That counts, but each "
                 "trainer changes only its own part; to clip as one process does, pass clip_norm= "
                 "instead",
+                stacklevel=2,
             )
         for index, table in enumerate(self.tables):
             if held := table._take_gradient():
@@ -132,7 +133,7 @@ class Job:
                 self.connection.native.push_rows(index, span(held[0]), span(rows))
         if self._statistics:
             self._statistics.end_step()
-        self.script.before_commit()
+        self.script.before_step()
         self.connection.wait(weight, own_loss[0])
         self._land()
         self.script.after_step()
@@ -206,13 +207,7 @@ class Job:
         rows, all_rows = self._statistics.rows, self._statistics.all_rows
         self._statistics.rows = self._statistics.all_rows = 0
         if all_rows and abs(rows / all_rows - share) > 1e-3:
-            self._warn_once(
-                "share",
+            raise RuntimeError(
                 f"this trainer had {rows / all_rows:.0%} of the batch but {share:.0%} of the "
                 "weight, so the step differs from one process's; call step(samples=len(batch))",
             )
-
-    def _warn_once(self, kind: str, message: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            warnings.warn(message, stacklevel=2)

@@ -93,10 +93,13 @@ class ScriptState:
         if self._connection.native.saves:
             self._feeders = self._take_feeders()
 
+    def before_step(self) -> None:
+        if self._connection.native.saves and not self._checked:
+            self._check()
+        self.before_commit()
+
     def before_commit(self, *, last: bool = False) -> None:
         native = self._connection.native
-        if native.saves and not self._checked:
-            self._check()
         if native.script_due or (last and native.saves):
             state = {
                 "feeders": self._feeders or self._take_feeders(),
@@ -130,8 +133,9 @@ class ScriptState:
         saved = {*self._saved.get("followers", {}), *self._saved_feeders.get("things", {})}
         self._checked, self._saved, self._saved_feeders = True, {}, {}
         if missed := sorted(saved - self._things.keys()):
-            warnings.warn(
-                f"the checkpoint has the state of {missed}, which is not registered", stacklevel=2
+            raise RuntimeError(
+                f"the checkpoint has the state of {missed}, which is not registered; pass it to "
+                "optimizer.register_state, or leave it behind with --continue_from"
             )
         scheduled = any("initial_lr" in group for group in self._groups)
         if scheduled and not any(hasattr(thing, "optimizer") for thing in self._things.values()):
