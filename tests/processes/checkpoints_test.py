@@ -1,15 +1,13 @@
 """Checkpoints: resuming, other clusters, other data, damage, signals and export."""
 
-import re
 import shutil
 import signal
-import subprocess
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.processes.harness import ENDLESS, MLP, read_events
+from tests.processes.harness import MLP, read_events
 from tests.processes.mixed_job import FIXTURES, JOB, write_days
 
 SAVING = [*JOB, "--checkpoint_dir=saved", "--checkpoint_every=3"]
@@ -217,25 +215,6 @@ def test_a_gradient_that_is_not_finite_spoils_no_checkpoint(cluster, tmp_path):
     train(cluster, (2, 2), *flags).expect(1)
     export(cluster).expect(0)
     assert all(np.isfinite(x).all() for x in load_file(tmp_path / "exported.safetensors").values())
-
-
-def test_a_full_disk_is_an_error_and_the_last_checkpoint_stays(cluster, tmp_path):
-    (tmp_path / "saved").mkdir()
-    mount = "mount -t tmpfs -o size=4m none saved"
-    if subprocess.run(["unshare", "-rm", "sh", "-c", mount], cwd=tmp_path).returncode:
-        pytest.skip("this system allows no mount namespace")
-    job = f"gradwire launch --pservers=2 --trainers=2 {' '.join(ENDLESS)} --checkpoint_dir=saved"
-    # Another program fills the disk while the job runs.
-    script = f"""
-        {mount}; {job} --checkpoint_every=5 & job=$!
-        until ls saved/*/manifest; do sleep 0.01; done >/dev/null 2>&1
-        while kill -0 $job; do cat /dev/zero >>saved/filler; sleep 0.01; done 2>/dev/null
-        wait $job; echo status $?; cp -r saved kept
-    """
-    done = cluster.start("unshare", "-rm", "sh", "-c", script).expect(0, "No space left on device")
-    assert "status 1" in done.out
-    failed = int(re.search(r"the checkpoint of step (\d+)", done.err)[1])
-    assert f"of step {failed - 5}" in export(cluster, "kept").expect(0).out
 
 
 def test_a_process_restarted_after_the_end_exits_with_0(cluster):

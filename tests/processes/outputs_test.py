@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import struct
 import subprocess
@@ -146,6 +147,23 @@ def test_a_disk_that_is_just_large_enough_serves(cluster):
     job = f"gradwire-trainer {' '.join(SHORT)} --checkpoint_dir=disk --checkpoint_every=1"
     disk = "mkdir disk; mount -t tmpfs -o size=1800k none disk"
     in_own_mounts(cluster, f"{disk}; {job} && {job} --steps=9").expect(0)
+
+
+def test_a_full_disk_is_an_error_and_the_last_checkpoint_stays(cluster):
+    disk = "mkdir saved; mount -t tmpfs -o size=4m none saved"
+    job = f"gradwire launch --pservers=2 --trainers=2 {' '.join(ENDLESS)} --checkpoint_dir=saved"
+    # Another program fills the disk while the job runs.
+    script = f"""
+        {disk} || exit; {job} --checkpoint_every=5 & job=$!
+        until ls saved/*/manifest; do sleep 0.01; done >/dev/null 2>&1
+        while kill -0 $job; do cat /dev/zero >>saved/filler; sleep 0.01; done 2>/dev/null
+        wait $job; echo status $?; cp -r saved kept
+    """
+    done = in_own_mounts(cluster, script).expect(0, "No space left on device")
+    assert "status 1" in done.out
+    failed = int(re.search(r"the checkpoint of step (\d+)", done.err)[1])
+    export = cluster.start("gradwire", "export", "--checkpoint_dir=kept", "--save=m.safetensors")
+    assert f"of step {failed - 5}" in export.expect(0).out
 
 
 @pytest.mark.usefixtures("clicks")
