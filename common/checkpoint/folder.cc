@@ -9,8 +9,8 @@
 #include "absl/strings/strip.h"
 #include "common/base/fingerprint.h"
 #include "common/plan/limits.h"
-#include "common/table/row_page.h"
-#include "common/table/table.h"
+#include "common/rows/row_page.h"
+#include "common/rows/table_spec.h"
 #include "common/tensor/shape.h"
 
 namespace gradwire {

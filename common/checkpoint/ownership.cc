@@ -6,7 +6,7 @@
 #include "common/base/fingerprint.h"
 #include "common/base/machine.h"
 #include "common/checkpoint/folder.h"
-#include "common/rpc/endpoint.h"
+#include "common/transport/endpoint.h"
 
 namespace gradwire {
 namespace {

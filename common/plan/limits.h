@@ -1,4 +1,4 @@
-// The limits that proto/pserver.proto states.
+// The limits that proto/internal/pserver.proto states.
 
 #pragma once
 

@@ -19,7 +19,7 @@ uint32_t ThreadNumber() {
   return number;
 }
 
-bool IsWellFormed(const v1::Timeline& t) {
+bool IsWellFormed(const wire::Timeline& t) {
   const int count = t.span_names_size();
   return t.threads_size() == count && t.starts_size() == count && t.lengths_size() == count &&
          t.steps_size() == count &&
@@ -34,7 +34,7 @@ std::string Quoted(const std::string& text) {
 }
 
 // A thread's number is made unique in the job, as a viewer expects.
-std::string EventsOf(const v1::Timeline& timeline, int process, uint64_t origin) {
+std::string EventsOf(const wire::Timeline& timeline, int process, uint64_t origin) {
   std::string text =
       absl::StrFormat(R"({"ph": "M", "name": "process_name", "pid": %d, "args": {"name": %s}})",
                       process, Quoted(timeline.process()));
@@ -79,9 +79,9 @@ void Tracer::Add(const char* name, uint64_t step, int64_t start, int64_t end) {
   own_.add_steps(step);
 }
 
-v1::Timelines Tracer::All() const {
+wire::Timelines Tracer::All() const {
   MutexLock lock(mutex_);
-  v1::Timelines all;
+  wire::Timelines all;
   if (started()) *all.add_timelines() = own_;
   for (const auto& [process, timeline] : others_) *all.add_timelines() = timeline;
   return all;
@@ -97,13 +97,13 @@ void Tracer::Import(const Payload& timelines) {
   if (timelines.size() == 0 || timelines.size() > kMaxTraceBytes) return;
   std::string bytes(timelines.size(), 0);
   PayloadReader(timelines).CopyTo(bytes.data(), bytes.size());
-  v1::Timelines given;
+  wire::Timelines given;
   if (!given.ParseFromString(bytes)) return;
   MutexLock lock(mutex_);
-  for (const v1::Timeline& timeline : given.timelines()) others_.erase(timeline.process());
+  for (const wire::Timeline& timeline : given.timelines()) others_.erase(timeline.process());
   size_t held = 0;
   for (const auto& [process, timeline] : others_) held += timeline.ByteSizeLong();
-  for (v1::Timeline& timeline : *given.mutable_timelines()) {
+  for (wire::Timeline& timeline : *given.mutable_timelines()) {
     held += timeline.ByteSizeLong();
     if (held <= kMaxTraceBytes && IsWellFormed(timeline))
       others_[timeline.process()].Swap(&timeline);
@@ -111,9 +111,9 @@ void Tracer::Import(const Payload& timelines) {
 }
 
 absl::Status Tracer::Write(const std::string& path) const {
-  const v1::Timelines all = All();
+  const wire::Timelines all = All();
   uint64_t origin = UINT64_MAX;
-  for (const v1::Timeline& timeline : all.timelines()) {
+  for (const wire::Timeline& timeline : all.timelines()) {
     for (const uint64_t start : timeline.starts()) origin = std::min(origin, start);
   }
   return StreamFileAtomically(path, [&](const WriteBytes& write) {

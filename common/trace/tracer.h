@@ -7,7 +7,7 @@
 #include "common/base/mutex.h"
 #include "common/base/payload.h"
 #include "common/base/status.h"
-#include "proto/pserver.pb.h"
+#include "proto/internal/trace.pb.h"
 
 namespace gradwire {
 
@@ -38,7 +38,7 @@ class Tracer {
   void Start(size_t processes) { room_ = kMaxTraceSpans / processes; }
   bool started() const { return room_ > 0; }
 
-  // All that it has, as v1::Timelines.
+  // All that it has, as wire::Timelines.
   Payload Export() const;
   // Each replaces an earlier one of its process. What is malformed is left out.
   void Import(const Payload& timelines);
@@ -47,12 +47,12 @@ class Tracer {
 
  private:
   void Add(const char* name, uint64_t step, int64_t start, int64_t end);
-  v1::Timelines All() const;
+  wire::Timelines All() const;
 
   std::atomic<size_t> room_ = 0;
   mutable Mutex mutex_;
-  v1::Timeline own_ ABSL_GUARDED_BY(mutex_);
-  std::map<std::string, v1::Timeline> others_ ABSL_GUARDED_BY(mutex_);
+  wire::Timeline own_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, wire::Timeline> others_ ABSL_GUARDED_BY(mutex_);
 };
 
 // A trainer's side of --trace.

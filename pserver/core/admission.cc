@@ -3,7 +3,7 @@
 #include "absl/strings/str_join.h"
 #include "common/base/report.h"
 #include "common/plan/settings.h"
-#include "common/table/table_set.h"
+#include "pserver/storage/table_set.h"
 
 namespace gradwire::pserver {
 namespace {

@@ -9,9 +9,9 @@
 #include "common/base/status.h"
 #include "common/checkpoint/folder.h"
 #include "common/plan/limits.h"
-#include "common/table/buckets.h"
+#include "common/rows/buckets.h"
 #include "common/trace/tracer.h"
-#include "proto/pserver.pb.h"
+#include "proto/internal/pserver.pb.h"
 
 namespace gradwire::pserver {
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "common/plan/page.h"
-#include "proto/pserver.pb.h"
+#include "proto/internal/pserver.pb.h"
 #include "pserver/core/task.h"
 
 namespace gradwire::pserver {

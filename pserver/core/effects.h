@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "common/rpc/frame.h"
+#include "common/transport/frame.h"
 #include "pserver/core/task.h"
 
 namespace gradwire::pserver {

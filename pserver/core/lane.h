@@ -3,9 +3,9 @@
 #include <optional>
 #include <vector>
 
-#include "common/table/table_set.h"
 #include "common/tensor/host_memory.h"
-#include "proto/pserver.pb.h"
+#include "proto/internal/pserver.pb.h"
+#include "pserver/storage/table_set.h"
 
 namespace gradwire::pserver {
 

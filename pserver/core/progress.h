@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "common/base/status.h"
-#include "proto/pserver.pb.h"
+#include "proto/internal/pserver.pb.h"
 
 namespace gradwire::pserver {
 

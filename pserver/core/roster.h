@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "common/rpc/frame.h"
-#include "proto/pserver.pb.h"
+#include "common/transport/frame.h"
+#include "proto/internal/pserver.pb.h"
 
 namespace gradwire::pserver {
 

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "common/table/wire.h"
+#include "common/rows/encoding.h"
+#include "pserver/storage/table_set.h"
 
 namespace gradwire::pserver {
 
@@ -8,7 +9,7 @@ namespace gradwire::pserver {
 // INVALID_ARGUMENT has changed nothing.
 class RowServer {
  public:
-  RowServer(TableSet::Specs specs, Place place, uint64_t memory)
+  RowServer(TableSpecs specs, Place place, uint64_t memory)
       : specs_(std::move(specs)), place_(place), tables_(specs_, memory) {}
 
   absl::StatusOr<std::vector<OwnedRows>> Parse(const RowRuns& runs, const Payload& payload,
@@ -33,7 +34,7 @@ class RowServer {
   absl::StatusOr<Payload> Read(const v1::ReadRows& read, const Payload& payload) const;
   absl::StatusOr<Payload> Scan(const v1::ScanRows& scan) const;
 
-  const TableSet::Specs specs_;
+  const TableSpecs specs_;
   const Place place_;
   TableSet tables_;
 };

@@ -13,8 +13,8 @@
 
 namespace gradwire::pserver {
 
-// The pserver's side of proto/pserver.proto, for one copy of one shard. Each call takes an event
-// and returns what to do about it; the class owns no thread, clock, file or socket. After an
+// The pserver's side of proto/internal/pserver.proto, for one copy of one shard. Each call takes an
+// event and returns what to do about it; the class owns no thread, clock, file or socket. After an
 // `exit`, make no further call.
 class Server {
  public:

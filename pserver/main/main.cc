@@ -8,10 +8,10 @@
 #include "common/base/flags.h"
 #include "common/base/machine.h"
 #include "common/base/report.h"
-#include "common/cluster/membership.h"
+#include "common/job/roles.h"
 #include "common/process/startup.h"
 #include "common/process/stop_signals.h"
-#include "common/rpc/endpoint.h"
+#include "common/transport/endpoint.h"
 #include "pserver/service/service.h"
 
 namespace gradwire::pserver {
@@ -27,7 +27,7 @@ with status 0 when they have all finished or on SIGTERM, and with 1 if the job f
 struct Flags {
   ServerOptions server;
   std::string current_endpoint;
-  Membership job;
+  JobPosition job;
   Access access;
   std::string listen;
   std::string ready_file;

@@ -8,7 +8,7 @@
 #include "common/base/clock.h"
 #include "common/base/thread_pool.h"
 #include "common/process/launcher_heartbeat.h"
-#include "common/rpc/transport.h"
+#include "common/transport/transport.h"
 #include "pserver/core/host.h"
 
 namespace gradwire::pserver {

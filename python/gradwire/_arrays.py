@@ -15,7 +15,7 @@ from gradwire import _native
 
 Array = TypeVar("Array")
 
-# In the order of proto/collective.proto.
+# In the order of proto/internal/collective.proto.
 DTYPES = [
     "float32",
     "float64",

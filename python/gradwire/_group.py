@@ -15,7 +15,7 @@ from gradwire._arrays import Staged
 from gradwire._errors import CollectiveError
 from gradwire._sockets import let_go, new_sockets, open_sockets
 
-# In the order of proto/collective.proto.
+# In the order of proto/internal/collective.proto.
 OPS = ["sum", "mean", "max", "min", "product", "band", "bor", "bxor"]
 
 
@@ -130,7 +130,7 @@ class Group:
         splits: Sequence[int] = (),
         label: str = "",
     ) -> Handle:
-        """Begins a call of common/collective/group.h. `finish` makes its value from its result."""
+        """Begins a call of collective/group.h. `finish` makes its value from its result."""
         world = self._world
         world.check_process()
         if self._native is None:

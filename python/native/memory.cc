@@ -6,8 +6,8 @@
 
 #include "common/base/fingerprint.h"
 #include "common/optimizer/kernels.h"
-#include "common/table/id_set.h"
-#include "common/table/pooling.h"
+#include "common/rows/id_set.h"
+#include "common/rows/pooling.h"
 #include "common/tensor/safetensors.h"
 #include "python/native/binding.h"
 

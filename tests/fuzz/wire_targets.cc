@@ -2,9 +2,9 @@
 
 #include <deque>
 
-#include "common/collective/engine.h"
+#include "collective/engine.h"
 #include "common/plan/transpiler.h"
-#include "common/rpc/shared_memory.h"
+#include "common/transport/shared_memory.h"
 #include "pserver/core/host.h"
 #include "trainer/client/session.h"
 

@@ -15,8 +15,8 @@ import grpc
 import pytest
 from safetensors.numpy import load_file
 
-from proto import pserver_pb2 as pb
 from proto import status_pb2
+from proto.internal import pserver_pb2 as pb
 from tests.processes.certificates import Authority, paths_of
 from tests.processes.harness import ENDLESS, MLP, PATIENCE, ROOT, wait_until, write_token
 

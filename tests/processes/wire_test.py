@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from proto import pserver_pb2 as pb
+from proto.internal import pserver_pb2 as pb
 from tests.processes.harness import MLP, PATIENCE
 
 TRAIN = "/gradwire.v1.ParameterServer/Train"

@@ -6,7 +6,7 @@
 #include <random>
 
 #include "absl/time/time.h"
-#include "common/rpc/frame.h"
+#include "common/transport/frame.h"
 
 namespace gradwire::simulation {
 

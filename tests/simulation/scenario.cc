@@ -5,7 +5,7 @@
 
 #include "common/base/random.h"
 #include "common/plan/transpiler.h"
-#include "common/table/buckets.h"
+#include "common/rows/buckets.h"
 
 namespace gradwire::simulation {
 namespace {

@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "common/table/rows.h"
-#include "proto/pserver.pb.h"
+#include "common/rows/rows.h"
+#include "proto/internal/pserver.pb.h"
 #include "tests/simulation/table_model.h"
 
 namespace gradwire::simulation {

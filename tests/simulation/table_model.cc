@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/table/buckets.h"
+#include "common/rows/buckets.h"
 
 namespace gradwire::simulation {
 

@@ -47,17 +47,18 @@ def gw_proto(name, deps = [], **kwargs):
 
     Args:
       name: The file's name without `.proto`.
-      deps: Other `gw_proto` targets in the same package.
+      deps: The `gw_proto` targets that it imports.
       **kwargs: Passed to the library.
     """
     source = name + ".proto"
+    package = native.package_name()
     native.genrule(
         name = name + "_generate",
-        srcs = native.glob(["*.proto"]),
+        srcs = native.glob(["*.proto"]) + ([Label("//proto:sources")] if package != "proto" else []),
         outs = [name + ".pb.h", name + ".pb.cc", name + "_pb2.py"],
-        cmd = ("root=$$(dirname $$(dirname $(location {0}))); out=$$(dirname $(RULEDIR)); " +
-               "$(location @gradwire_system//:protoc) -I$$root --cpp_out=$$out " +
-               "--python_out=$$out $(location {0})").format(source),
+        cmd = ("source=$(location {0}); out=$(RULEDIR); out=$${{out%{1}}}; " +
+               "$(location @gradwire_system//:protoc) -I./$${{source%{1}/{0}}} --cpp_out=$$out " +
+               "--python_out=$$out ./$$source").format(source, package),
         tools = ["@gradwire_system//:protoc"],
     )
     native.cc_library(

@@ -8,7 +8,7 @@
 #include "common/base/flags.h"
 #include "common/base/machine.h"
 #include "common/base/report.h"
-#include "common/rpc/transport.h"
+#include "common/transport/transport.h"
 #include "tools/bench/all_reduce.h"
 #include "tools/bench/dense.h"
 #include "tools/bench/sparse.h"

@@ -7,7 +7,7 @@
 #include "common/base/environment.h"
 #include "common/base/machine.h"
 #include "common/plan/limits.h"
-#include "common/rpc/endpoint.h"
+#include "common/transport/endpoint.h"
 #include "trainer/job/job_flags.h"
 
 namespace gradwire {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "common/base/flags.h"
-#include "common/rpc/access.h"
+#include "common/transport/access.h"
 #include "tools/launch/launcher.h"
 #include "trainer/client/checkpointer.h"
 #include "trainer/job/job_options.h"

@@ -7,7 +7,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/base/report.h"
-#include "common/rpc/certificates.h"
+#include "common/transport/certificates.h"
 #include "tools/cli/cluster_flags.h"
 #include "tools/cli/commands.h"
 #include "tools/schedulers/kubernetes.h"

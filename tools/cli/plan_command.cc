@@ -3,7 +3,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/report.h"
 #include "common/plan/limits.h"
-#include "common/table/buckets.h"
+#include "common/rows/buckets.h"
 #include "common/tensor/shape.h"
 #include "tools/cli/commands.h"
 #include "trainer/job/job_flags.h"

@@ -41,7 +41,7 @@ class Runner {
     GW_RETURN_IF_ERROR(ReadVariable(env::kListen, listen_));
     GW_RETURN_IF_ERROR(ReadVariable(env::kAdvertise, advertise_));
     if (role_ != Role::kUnknown) {
-      Membership job;
+      JobPosition job;
       GW_RETURN_IF_ERROR(job.ReadEndpoints());
       if (!job.endpoints) return Invalid(env::kPaddleRole, " needs ", env::kPaddleEndpoints);
       const int listed = job.endpoints->size();

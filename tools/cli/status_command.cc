@@ -5,7 +5,7 @@
 #include <csignal>
 
 #include "common/base/report.h"
-#include "common/cluster/membership.h"
+#include "common/job/roles.h"
 #include "tools/cli/commands.h"
 #include "tools/launch/job_files.h"
 #include "tools/status/exporter.h"
@@ -68,7 +68,7 @@ struct StatusFlags {
   }
   JobStatus Ask() const { return Survey(endpoints(), access, timeout); }
 
-  Membership job;
+  JobPosition job;
   std::string run_dir;
   absl::Duration timeout = absl::Seconds(3);
   bool json = false;

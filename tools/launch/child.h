@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "common/base/file.h"
-#include "common/cluster/programs.h"
+#include "common/job/programs.h"
 
 namespace gradwire {
 

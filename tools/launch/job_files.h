@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "common/rpc/access.h"
+#include "common/transport/access.h"
 
 namespace gradwire {
 

@@ -18,7 +18,7 @@
 #include "common/process/launcher_heartbeat.h"
 #include "common/process/stop_signals.h"
 #include "common/process/wait_notice.h"
-#include "common/rpc/endpoint.h"
+#include "common/transport/endpoint.h"
 #include "tools/launch/job_files.h"
 #include "tools/launch/last_checkpoint.h"
 #include "tools/launch/line_splitter.h"
@@ -124,7 +124,7 @@ class Launcher {
     if (!options_.alone) GW_RETURN_IF_ERROR(files_.Write(endpoints, access));
     Environment common = AccessVariables(access);
     common[kHeartbeatFileVariable] = files_.heartbeat();
-    const Membership job{
+    const JobPosition job{
         .endpoints = endpoints, .trainers = options_.trainers, .timeout = options_.timeout};
     for (int i = 0; i < options_.pservers; ++i) {
       std::vector<std::string> command =
@@ -154,8 +154,8 @@ class Launcher {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Environment> TrainerEnvironment(const Membership& job) const {
-    Environment environment = TrainerVariables(options_.alone ? Membership() : job);
+  absl::StatusOr<Environment> TrainerEnvironment(const JobPosition& job) const {
+    Environment environment = TrainerVariables(options_.alone ? JobPosition() : job);
     environment.merge(Environment(options_.environment));
     if (options_.alone) return environment;
     // Not held, since the program that binds it may not allow for that.

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "common/rpc/access_options.h"
+#include "common/transport/access_options.h"
 #include "tools/launch/child.h"
 #include "tools/launch/keeper.h"
 

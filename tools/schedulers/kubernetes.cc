@@ -285,7 +285,7 @@ class ManifestWriter {
 
   KubernetesJob job_;
   const LaunchOptions& launch_;
-  Membership cluster_;
+  JobPosition cluster_;
   Environment access_;
   Json secrets_;
   Json items_;

@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "common/rpc/access.h"
+#include "common/transport/access.h"
 #include "tools/launch/launcher.h"
 #include "tools/schedulers/volumes.h"
 

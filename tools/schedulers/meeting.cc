@@ -5,9 +5,9 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_split.h"
+#include "collective/rendezvous.h"
 #include "common/base/cgroup.h"
 #include "common/base/environment.h"
-#include "common/collective/rendezvous.h"
 
 namespace gradwire {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <sched.h>
 
-#include "common/cluster/membership.h"
-#include "common/collective/communicator.h"
-#include "common/rpc/access.h"
+#include "collective/communicator.h"
+#include "common/job/roles.h"
+#include "common/transport/access.h"
 
 namespace gradwire {
 
@@ -20,7 +20,7 @@ struct TaskResources {
 
 struct Assignment {
   // With no trainer id, the task is the pserver at `address`.
-  Membership job;
+  JobPosition job;
   // As its peers know it, and the host that it binds.
   Endpoint address;
   std::string listen;

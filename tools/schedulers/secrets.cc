@@ -7,8 +7,8 @@
 #include <filesystem>
 
 #include "absl/strings/escaping.h"
-#include "common/rpc/access.h"
-#include "common/rpc/keys.h"
+#include "common/transport/access.h"
+#include "common/transport/keys.h"
 
 namespace gradwire {
 namespace {

@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include "common/rpc/access.h"
+#include "common/transport/access.h"
 
 namespace gradwire {
 

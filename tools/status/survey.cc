@@ -4,7 +4,7 @@
 #include <map>
 
 #include "common/base/clock.h"
-#include "common/rpc/transport.h"
+#include "common/transport/transport.h"
 
 namespace gradwire {
 namespace {

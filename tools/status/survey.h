@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "common/rpc/access.h"
+#include "common/transport/access.h"
 #include "proto/status.pb.h"
 
 namespace gradwire {

@@ -1,16 +1,16 @@
 #include "gradwire/client.h"
 
 #include "common/base/environment.h"
-#include "common/cluster/membership.h"
+#include "common/job/roles.h"
 #include "common/plan/limits.h"
-#include "common/rpc/access.h"
-#include "common/table/pages.h"
+#include "common/rows/pages.h"
+#include "common/transport/access.h"
 #include "trainer/api/client_core.h"
 
 namespace gradwire {
 
 absl::StatusOr<ClientOptions> ClientOptions::FromEnvironment() {
-  Membership job;
+  JobPosition job;
   GW_RETURN_IF_ERROR(job.ResolveTrainer());
   RecoveryOptions recovery;
   GW_RETURN_IF_ERROR(recovery.ReadEnvironment());

@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
-#include "common/rpc/access_options.h"
+#include "common/transport/access_options.h"
 #include "proto/plan.pb.h"
 
 namespace gradwire {

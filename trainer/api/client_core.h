@@ -3,7 +3,7 @@
 #include <atomic>
 #include <optional>
 
-#include "common/table/id_set.h"
+#include "common/rows/id_set.h"
 #include "common/trace/time_split.h"
 #include "gradwire/client.h"
 #include "trainer/client/checkpointer.h"

@@ -7,11 +7,11 @@
 
 #include "common/base/environment.h"
 #include "common/base/report.h"
-#include "common/cluster/programs.h"
+#include "common/job/programs.h"
 #include "common/process/startup.h"
 #include "common/process/stop_signals.h"
-#include "common/rpc/endpoint.h"
-#include "common/rpc/transport.h"
+#include "common/transport/endpoint.h"
+#include "common/transport/transport.h"
 #include "gradwire/gradwire.h"
 #include "trainer/job/job_flags.h"
 #include "trainer/job/output_paths.h"
@@ -24,7 +24,7 @@ constexpr char kUsage[] = R"( [--endpoints=A,B --trainer_id=0 --trainers=2] JOB_
 
 Trains a model: as one of a job's trainers, or with no endpoints in this process alone.)";
 
-struct PlaceFlags : Membership {
+struct PlaceFlags : JobPosition {
   std::optional<std::string> listen;
   std::optional<std::string> advertise;
   AccessOptions access;

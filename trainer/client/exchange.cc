@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "common/plan/limits.h"
-#include "common/table/wire.h"
+#include "common/rows/encoding.h"
 
 namespace gradwire {
 namespace {

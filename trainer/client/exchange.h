@@ -5,7 +5,7 @@
 
 #include "common/base/payload.h"
 #include "common/plan/codec.h"
-#include "common/table/buckets.h"
+#include "common/rows/buckets.h"
 #include "trainer/client/parameter_store.h"
 
 namespace gradwire {

@@ -5,7 +5,7 @@
 #include "common/base/fingerprint.h"
 #include "common/base/random.h"
 #include "common/plan/limits.h"
-#include "common/table/table_set.h"
+#include "pserver/storage/table_set.h"
 
 namespace gradwire {
 namespace {

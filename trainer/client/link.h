@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/time/time.h"
-#include "proto/pserver.pb.h"
+#include "proto/internal/pserver.pb.h"
 
 namespace gradwire {
 

@@ -10,8 +10,8 @@
 #include "common/optimizer/hyperparameters.h"
 #include "common/plan/limits.h"
 #include "common/plan/page.h"
-#include "common/table/table_set.h"
 #include "common/tensor/host_memory.h"
+#include "pserver/storage/table_set.h"
 
 namespace gradwire {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "common/checkpoint/finder.h"
-#include "proto/pserver.pb.h"
+#include "proto/internal/pserver.pb.h"
 
 namespace gradwire {
 

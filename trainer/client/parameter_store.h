@@ -8,9 +8,9 @@
 #include "absl/time/time.h"
 #include "common/base/payload.h"
 #include "common/base/status.h"
-#include "common/table/buckets.h"
-#include "common/table/rows.h"
-#include "proto/pserver.pb.h"
+#include "common/rows/buckets.h"
+#include "common/rows/rows.h"
+#include "proto/internal/pserver.pb.h"
 #include "trainer/client/origins.h"
 
 namespace gradwire {

@@ -1,7 +1,7 @@
 #include "trainer/client/questions.h"
 
 #include "common/base/report.h"
-#include "common/table/wire.h"
+#include "common/rows/encoding.h"
 
 namespace gradwire {
 namespace {

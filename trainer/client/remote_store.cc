@@ -10,7 +10,7 @@
 #include "common/base/mutex.h"
 #include "common/base/report.h"
 #include "common/process/launcher_heartbeat.h"
-#include "common/rpc/transport.h"
+#include "common/transport/transport.h"
 #include "trainer/client/questions.h"
 
 namespace gradwire {

@@ -9,9 +9,9 @@
 #include "absl/time/time.h"
 #include "common/plan/limits.h"
 #include "common/process/wait_notice.h"
-#include "common/rpc/access.h"
-#include "common/rpc/frame.h"
 #include "common/trace/tracer.h"
+#include "common/transport/access.h"
+#include "common/transport/frame.h"
 #include "trainer/client/exchange.h"
 #include "trainer/client/founder.h"
 
@@ -50,10 +50,10 @@ struct Answer {
   Payload payload;
 };
 
-// A trainer's side of proto/pserver.proto, for one round. Each call takes an event and returns what
-// to do about it; the class owns no thread, clock or socket, and reaches files only through its
-// origins. It has a link to each copy of each shard, numbered as in v1::Started, and one stream for
-// each at most.
+// A trainer's side of proto/internal/pserver.proto, for one round. Each call takes an event and
+// returns what to do about it; the class owns no thread, clock or socket, and reaches files only
+// through its origins. It has a link to each copy of each shard, numbered as in v1::Started, and
+// one stream for each at most.
 class Session {
  public:
   // To be done in the order of the fields.

@@ -6,7 +6,7 @@
 #include "common/base/fingerprint.h"
 #include "common/plan/codec.h"
 #include "common/plan/page.h"
-#include "common/table/buckets.h"
+#include "common/rows/buckets.h"
 
 namespace gradwire {
 namespace {

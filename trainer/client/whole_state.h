@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "common/table/row_page.h"
+#include "common/rows/row_page.h"
 #include "trainer/client/parameter_store.h"
 
 namespace gradwire {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "common/table/pooling.h"
+#include "common/rows/pooling.h"
 #include "common/tensor/shape.h"
 #include "trainer/data/data_source.h"
 

@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "common/table/id_set.h"
-#include "common/table/pooling.h"
+#include "common/rows/id_set.h"
+#include "common/rows/pooling.h"
 #include "common/tensor/scratch.h"
 #include "trainer/ops/id_ops.h"
 

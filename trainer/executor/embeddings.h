@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "common/table/rows.h"
+#include "common/rows/rows.h"
 #include "common/tensor/scratch.h"
 #include "trainer/executor/batch.h"
 #include "trainer/ops/graph.h"

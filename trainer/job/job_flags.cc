@@ -6,7 +6,7 @@
 #include "common/base/machine.h"
 #include "common/plan/codec.h"
 #include "common/plan/limits.h"
-#include "common/rpc/frame.h"
+#include "common/transport/frame.h"
 #include "trainer/data/records.h"
 #include "trainer/job/device.h"
 #include "trainer/job/output_paths.h"

@@ -5,7 +5,6 @@
 #include "common/base/flags.h"
 #include "common/plan/settings.h"
 #include "common/plan/transpiler.h"
-#include "proto/pserver.pb.h"
 #include "trainer/job/job_options.h"
 
 namespace gradwire {

@@ -1,6 +1,6 @@
 #include "trainer/job/peers.h"
 
-#include "common/rpc/endpoint.h"
+#include "common/transport/endpoint.h"
 
 namespace gradwire {
 

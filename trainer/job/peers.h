@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/collective/communicator.h"
+#include "collective/communicator.h"
 #include "trainer/job/train.h"
 
 namespace gradwire {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "common/base/file.h"
-#include "proto/pserver.pb.h"
+#include "proto/state.pb.h"
 #include "trainer/job/event_file.h"
 
 namespace gradwire {

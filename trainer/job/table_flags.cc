@@ -4,7 +4,7 @@
 
 #include "absl/strings/numbers.h"
 #include "common/base/report.h"
-#include "common/table/table.h"
+#include "common/rows/table_spec.h"
 #include "trainer/job/recipe.h"
 #include "trainer/models/fine_tuning.h"
 

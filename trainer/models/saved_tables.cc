@@ -7,7 +7,7 @@
 
 #include "absl/strings/ascii.h"
 #include "common/base/fingerprint.h"
-#include "common/table/buckets.h"
+#include "common/rows/buckets.h"
 
 namespace gradwire {
 namespace {

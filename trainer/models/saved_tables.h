@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "common/table/pages.h"
+#include "common/rows/pages.h"
 #include "common/tensor/safetensors.h"
 #include "proto/program.pb.h"
 

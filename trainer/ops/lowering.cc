@@ -5,7 +5,7 @@
 
 #include "common/base/report.h"
 #include "common/plan/limits.h"
-#include "common/table/table.h"
+#include "common/rows/table_spec.h"
 #include "common/tensor/shape.h"
 #include "trainer/ops/initializer.h"
 #include "trainer/ops/rules.h"

@@ -1,0 +1,127 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "collective/call_numbers.h"
+#include "collective/transfer.h"
+#include "common/process/wait_notice.h"
+#include "common/transport/frame.h"
+
+namespace gradwire::collective {
+
+// One rank's side of proto/internal/collective.proto, once the streams stand. It owns no thread,
+// clock or socket. After any call, call `Settle()` and carry out `TakeEffects()`.
+class Engine {
+ public:
+  struct Effects {
+    std::vector<std::pair<int, Frame>> sends;
+    // End the streams to these ranks. No event of theirs is expected.
+    std::vector<int> closes;
+    // Lines for the user, which say whom a call has long been waiting for.
+    std::vector<std::string> notes;
+  };
+
+  // `timeouts` are by rank: how long each waits for a silent peer.
+  Engine(int rank, const std::vector<absl::Duration>& timeouts, absl::Time now);
+
+  void Submit(std::shared_ptr<Operation> operation);
+  void Received(absl::Time now, int rank, const Frame& frame);
+  void Closed(int rank);
+  // Call it several times in each heartbeat interval.
+  void Tick(absl::Time now);
+  // Fails what is under way, and says goodbye.
+  void Leave();
+
+  Effects TakeEffects() { return std::exchange(effects_, {}); }
+  // Completes the calls that have ended and whose memory no stream uses any more.
+  void Settle();
+  bool has_peers() const;
+  // Counts the channels that take memory: those with a call under way, and the broken ones.
+  size_t channels() const { return channels_.size(); }
+
+ private:
+  struct Peer {
+    absl::Duration timeout;
+    absl::Time last_heard;
+    // Empty while it is there; else what became of it.
+    std::string fate;
+    size_t held_bytes = 0;
+  };
+
+  // A message that came before its call was ready for it.
+  struct Held {
+    int rank;
+    v1::PeerMessage header;
+    Payload payload;
+    size_t bytes;
+  };
+
+  // The call at the head of a channel.
+  struct Run {
+    std::shared_ptr<Operation> operation;
+    int me = 0;
+    // By member, with their eager payloads.
+    std::vector<std::optional<Announce>> announces;
+    std::vector<Payload> parts;
+    std::unique_ptr<Transfer> transfer;
+    absl::StatusOr<Result> result = Result();
+    // The chunks that streams still use.
+    std::shared_ptr<std::atomic<int>> loans = std::make_shared<std::atomic<int>>(0);
+    std::optional<absl::Time> awaited_since;
+    bool ended = false;
+
+    bool Awaits(int member) const {
+      return transfer ? transfer->Awaits(member) : !announces[member];
+    }
+  };
+
+  struct Channel {
+    uint64_t id = 0;
+    // Of `run`, or else of the next call.
+    uint64_t sequence = 0;
+    CallNumbers numbers{sequence};
+    std::optional<Run> run;
+    std::deque<std::shared_ptr<Operation>> queue;
+    std::vector<Held> held;
+    // Calls from `broken_at` on fail with `failure`.
+    uint64_t broken_at = UINT64_MAX;
+    absl::Status failure;
+  };
+
+  Channel& ChannelOf(uint64_t id);
+  void ForgetIfIdle(const Channel& channel);
+  // Does all that can be done on the channel now.
+  void Advance(Channel& channel);
+  void Begin(Channel& channel);
+  void Deliver(Channel& channel);
+  void OnAllAnnounced(Channel& channel);
+  absl::Status CheckPeersAreThere(const Run& run) const;
+  static std::string WhoDidWhat(const Run& run);
+  void Break(Channel& channel, uint64_t sequence, const absl::Status& cause);
+  // Ends the run in a way that the other members cannot know of, and tells them.
+  void Fail(Channel& channel, const absl::Status& cause);
+  void Lose(int rank, std::string fate);
+  void UpdatePresence(absl::Time now);
+  void NoteLongWait(absl::Time now);
+  void BreakDeadlock();
+  void Send(int rank, const v1::PeerMessage& header, Payload payload = {});
+  void SendData(Channel& channel, int member, Body body, Payload::Chunk bytes);
+
+  const int rank_;
+  std::vector<Peer> peers_;
+  std::vector<v1::Presence> presences_;
+  absl::Time next_heartbeat_;
+  std::map<uint64_t, Channel> channels_;
+  // A new channel's numbers begin here, above all that a forgotten one has used.
+  uint64_t first_sequence_ = 1;
+  // Those that have a run.
+  std::map<uint64_t, Channel*> active_;
+  WaitNotice wait_notice_;
+  Effects effects_;
+  bool left_ = false;
+};
+
+}  // namespace gradwire::collective

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <atomic>
+#include <cmath>
+#include <optional>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "collective/array.h"
+#include "common/base/mutex.h"
+#include "common/base/status.h"
+#include "proto/internal/collective.pb.h"
+
+namespace gradwire::collective {
+
+using Announce = v1::Announce;
+
+// One member's call, shared between its caller and the engine.
+class Operation {
+ public:
+  // Fixed before the engine sees it.
+  uint64_t channel = 0;
+  // Ranks in the world, in the group's order.
+  std::vector<int> members;
+  // Without the two arrays, which the engine adds.
+  Announce announce;
+  std::optional<Array> input;
+  std::optional<Array> output;
+  // The caller's output, if `output` only stands in for it on the host.
+  std::optional<Array> device_output;
+  absl::Status staging_status;
+
+  // The rest is thread-safe.
+
+  std::atomic<int> waiters = 0;
+  std::atomic<bool> cancelled = false;
+  // Of the copy to `device_output`.
+  std::once_flag copied;
+  absl::Status copy_status;
+
+  // Somebody is waiting for it, or was a moment ago, since a caller may wait in slices.
+  bool awaited() const;
+  void Complete(absl::StatusOr<Result> result);
+  // Null if it is not complete in time. The result never changes.
+  const absl::StatusOr<Result>* WaitFor(absl::Duration timeout);
+
+ private:
+  std::atomic<double> last_wait_ = -INFINITY;
+  Mutex mutex_;
+  std::condition_variable completed_;
+  std::optional<absl::StatusOr<Result>> result_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace gradwire::collective

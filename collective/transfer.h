@@ -1,0 +1,55 @@
+// Moving the data of one call, once its members agree. Members are named by their position.
+
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "collective/agreement.h"
+#include "common/base/payload.h"
+
+namespace gradwire::collective {
+
+// Each costs a round trip; see SharedChannelArguments.
+inline constexpr size_t kChunkBytes = 1 << 20;
+
+using Body = v1::PeerMessage::BodyCase;
+
+struct TransferSetup {
+  const Agreement& agreement;
+  const std::vector<int>& ranks;
+  int me;
+  const char* input;
+  char* output;
+  // Sends a Chunk, Reduced or Credit. The call does not complete while the bytes are in use.
+  std::function<void(int member, Body body, Payload::Chunk bytes)> send;
+
+  int size() const { return agreement.size(); }
+  ByteRange Part(int from, int to) const {
+    return PartFor(agreement.announces[from], ranks, from, to);
+  }
+};
+
+class Transfer {
+ public:
+  virtual ~Transfer() = default;
+
+  // An error means that the member broke the protocol.
+  virtual absl::Status Receive(int member, Body body, const Payload& payload) = 0;
+  // The transfer is done when it awaits nobody.
+  virtual bool Awaits(int member) const = 0;
+};
+
+// These begin sending at once.
+std::unique_ptr<Transfer> StartCopy(const TransferSetup& setup);
+std::unique_ptr<Transfer> StartReduction(const TransferSetup& setup);
+
+// The `index`th of `count` nearly equal segments of `bytes`, cut at cache lines.
+inline ByteRange SegmentOf(size_t bytes, int index, int count) {
+  const size_t each = ((bytes + count - 1) / count + 63) / 64 * 64;
+  const size_t offset = std::min(bytes, each * index);
+  return {offset, std::min(each, bytes - offset)};
+}
+
+}  // namespace gradwire::collective

@@ -1,0 +1,26 @@
+// Opens a client's connection. Internal to the Transport.
+
+#pragma once
+
+#include <atomic>
+#include <string>
+
+#include "common/transport/handshake.h"
+
+namespace gradwire {
+
+// A connection whose handshake is done.
+struct Dialed {
+  Descriptor socket;
+  // The server's address, in numbers.
+  Endpoint server;
+  Terms terms;
+};
+
+// Resolves the address as other programs do, with getaddrinfo, connects to the first of its hosts
+// that accepts, and makes the handshake. It blocks until that is done, or until shortly after
+// `cancelled` is set. UNAVAILABLE means that another attempt may succeed.
+absl::StatusOr<Dialed> Dial(const std::string& address, const Access& access,
+                            const std::atomic<bool>& cancelled);
+
+}  // namespace gradwire

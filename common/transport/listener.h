@@ -1,0 +1,63 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <thread>
+#include <vector>
+
+#include "common/transport/gate.h"
+#include "common/transport/handshake.h"
+
+namespace gradwire {
+
+// Accepts a server's connections on a thread of its own, and hands on those that may be used. A
+// connection's first byte tells Gradwire's handshake from a stock client's TLS or HTTP/2. Internal
+// to the Transport.
+class Listener {
+ public:
+  // Takes over a socket, on which the client speaks TLS or else plain HTTP/2.
+  using HandOver = std::function<void(Descriptor socket, bool tls)>;
+
+  // `sockets` are listening already.
+  Listener(std::vector<Descriptor> sockets, const Access& access, Gate& gate, HandOver hand_over);
+  // Closes the sockets that have not been handed over.
+  ~Listener();
+
+  absl::Status Start();
+
+ private:
+  // A connection that has not been handed over yet.
+  struct Arrival {
+    Descriptor socket;
+    double since = 0;
+    std::optional<ServerHandshake> handshake;
+    // What has come of the handshake's next message.
+    std::string message;
+  };
+
+  void Serve();
+  void Accept(const Descriptor& listening);
+  // Stops accepting for a moment, and now and then logs why.
+  void Pause(const std::string& reason);
+  // These two return whether the connection has more to say to the Listener.
+  bool Read(Arrival& arrival);
+  bool ContinueHandshake(Arrival& arrival);
+  void HandOverStockClient(Descriptor socket, bool tls);
+
+  const std::vector<Descriptor> sockets_;
+  const Access& access_;
+  Gate& gate_;
+  const HandOver hand_over_;
+
+  // The oldest is first.
+  std::list<Arrival> arrivals_;
+  double paused_until_ = 0;
+  double next_log_ = 0;
+  // The log's last word is that connections are not being accepted.
+  bool pause_logged_ = false;
+  // An eventfd, which ends the thread.
+  Descriptor stop_;
+  std::thread thread_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/time/time.h"
+#include "common/transport/access.h"
+#include "common/transport/frame.h"
+
+namespace gradwire {
+
+// gRPC streams of frames, for a server or a client, driven by the one thread that calls `Next`.
+// Only `Wake` may be called from other threads. Proxy variables in the environment are ignored.
+class Transport {
+ public:
+  struct Event {
+    enum Kind { kAccepted, kFrame, kClosed };
+
+    Kind kind;
+    StreamId stream;
+    // kAccepted: the peer's address.
+    std::string peer;
+    // kFrame.
+    Frame frame;
+    // kClosed: the peer's status, or why the stream broke. It is the stream's last event.
+    absl::Status status;
+  };
+
+  // `method` is the full name of the bidirectional RPC that the streams call.
+  // A call that `access` does not admit is ended before anything is read, and brings no event.
+  explicit Transport(std::string method, Route route = Route::kAuto, Access access = {});
+  // Cancels the streams that are left. Afterwards no borrowed payload is read any more.
+  ~Transport();
+
+  // Serves the method and gRPC's health service. Returns the address, with the port that was bound.
+  absl::StatusOr<std::string> Listen(const std::string& address);
+  // Also serves a unary method, whose request says nothing. `answer` runs within `Next`.
+  void Answer(const std::string& method, std::function<std::string()> answer);
+  // Counts the callers that `access` has not admitted.
+  uint64_t refused_calls() const;
+
+  // One attempt. Frames can be sent at once; a failure arrives as kClosed.
+  StreamId Connect(const std::string& address);
+
+  // Queues the frame, without copying its payload, to leave from the next call of `Next` on. A
+  // stream that has closed drops it.
+  void Send(StreamId stream, const Frame& frame);
+
+  // A stream whose peer leaves more than this unread is closed with RESOURCE_EXHAUSTED.
+  void SetQueueLimit(size_t bytes);
+
+  // Drops the frames that are still queued.
+  void Discard(StreamId stream);
+
+  // Sends what is queued, then ends the stream, on a server with `status`. No event follows.
+  void Close(StreamId stream, const absl::Status& status = absl::OkStatus());
+
+  // Gives the streams that are closing up to a second to finish.
+  void Drain();
+
+  // The next event, or nothing once `wait` has passed or `Wake` has been called.
+  std::optional<Event> Next(absl::Duration wait);
+  void Wake();
+  // Makes `Next` also return whenever a write has ended, and so may have let go of its payload.
+  void WakeAfterWrites();
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+// Keeps freed memory in the process, which spares gRPC's receive buffers nearly all their page
+// faults. It changes malloc for the whole process, so it is for `main` to call.
+void TuneAllocatorForStreams();
+
+// With epoll, one thread of a process reads every Transport's sockets and wakes the others, which
+// slows small messages by a sixth. With poll each has its own, which pays while there are few
+// `peers`. It sets gRPC's environment variable, so it is for `main` to call first.
+void TunePollingFor(size_t peers);
+
+}  // namespace gradwire

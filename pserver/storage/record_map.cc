@@ -1,0 +1,134 @@
+#include "pserver/storage/record_map.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+namespace gradwire {
+namespace {
+
+constexpr size_t kPageFloats = 64 << 10;
+constexpr double kGrowth = 1.25, kFullest = 0.8;
+
+}  // namespace
+
+RecordMap::RecordMap(size_t size, BufferPool pool)
+    : record_size_(size),
+      page_bits_(std::bit_width(std::max<size_t>(1, kPageFloats / size)) - 1),
+      pool_(std::move(pool)) {}
+
+inline size_t RecordMap::Index::Probe(uint64_t id, uint64_t hash) const {
+  size_t slot = Home(hash);
+  while ((*this)[slot].id != id && (*this)[slot].record != 0) slot = After(slot);
+  return slot;
+}
+
+inline float* RecordMap::Record(uint32_t number) const {
+  if (number-- == 0) return nullptr;
+  return pages_[number >> page_bits_].get() + (number & ((1u << page_bits_) - 1)) * record_size_;
+}
+
+float* RecordMap::Find(uint64_t id) const {
+  const uint64_t hash = HashOfId(id);
+  const Index& index = indexes_[BucketOfHash(hash)];
+  return index.size == 0 ? nullptr : Record(index[index.Probe(id, hash)].record);
+}
+
+void RecordMap::Find(absl::Span<const uint64_t> ids, float** records) const {
+  constexpr size_t kRun = 1024, kAhead = 24;
+  static constexpr Entry kNothing[4] = {};
+  const Entry* homes[kRun + kAhead];
+  for (size_t first = 0; first < ids.size(); first += kRun) {
+    const absl::Span<const uint64_t> run = ids.subspan(first, kRun);
+    for (size_t i = 0; i < run.size(); ++i) {
+      const uint64_t hash = HashOfId(run[i]);
+      const Index& index = indexes_[BucketOfHash(hash)];
+      homes[i] = index.size > 0 ? &index[index.Home(hash)] : kNothing;
+    }
+    std::fill_n(homes + run.size(), kAhead, kNothing);
+    for (size_t i = 0; i < run.size(); ++i) {
+      __builtin_prefetch(homes[i + kAhead]);
+      __builtin_prefetch(reinterpret_cast<const char*>(homes[i + kAhead]) + 3 * sizeof(Entry));
+      *records++ = homes[i]->id == run[i] ? Record(homes[i]->record) : Find(run[i]);
+    }
+  }
+}
+
+absl::Status RecordMap::Grow(uint32_t bucket) {
+  Index& index = indexes_[bucket];
+  Index grown{.size = index.size};
+  double capacity = 8 * std::pow(kGrowth, 1.0 * bucket / kBuckets);
+  while (std::floor(capacity) * kFullest < index.size + 1) capacity *= kGrowth;
+  grown.capacity = capacity;
+  if (grown.capacity > UINT32_MAX) return Exhausted("a bucket has 2^32 rows at most");
+  const size_t entries = std::min(grown.capacity, Index::kPageEntries);
+  const size_t floats = entries * sizeof(Entry) / sizeof(float);
+  while (grown.pages.size() * entries < grown.capacity) {
+    GW_ASSIGN_OR_RETURN(Floats page,
+                        entries < Index::kPageEntries ? AllocateHost(floats) : pool_.Take(floats));
+    std::memset(page.get(), 0, floats * sizeof(float));
+    grown.pages.push_back(std::move(page));
+  }
+  for (size_t slot = 0; slot < index.capacity; ++slot) {
+    const Entry entry = index[slot];
+    if (entry.record != 0) grown[grown.Probe(entry.id, HashOfId(entry.id))] = entry;
+  }
+  bytes_ += sizeof(Entry) * grown.pages.size() * entries;
+  bytes_ -= sizeof(Entry) * index.pages.size() * std::min(index.capacity, Index::kPageEntries);
+  index = std::move(grown);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<uint32_t> RecordMap::NewRecord() {
+  if (const uint32_t number = spare_) {
+    std::memcpy(&spare_, Record(number), sizeof spare_);
+    return number;
+  }
+  if (records_ == UINT32_MAX) return Exhausted("a pserver has 2^32 rows of a table at most");
+  if (records_ >> page_bits_ == pages_.size()) {
+    GW_ASSIGN_OR_RETURN(Floats page, pool_.Take(record_size_ << page_bits_));
+    pages_.push_back(std::move(page));
+    bytes_ += (record_size_ << page_bits_) * sizeof(float);
+  }
+  return ++records_;
+}
+
+absl::StatusOr<float*> RecordMap::Insert(uint64_t id) {
+  const uint64_t hash = HashOfId(id);
+  Index& index = indexes_[BucketOfHash(hash)];
+  if (index.size + 1 > index.capacity * kFullest) GW_RETURN_IF_ERROR(Grow(BucketOfHash(hash)));
+  GW_ASSIGN_OR_RETURN(const uint32_t number, NewRecord());
+  index[index.Probe(id, hash)] = {id, number};
+  ++index.size;
+  return Record(number);
+}
+
+void RecordMap::Erase(uint64_t id) {
+  const uint64_t hash = HashOfId(id);
+  Index& index = indexes_[BucketOfHash(hash)];
+  size_t hole = index.Probe(id, hash);
+  const uint32_t number = index[hole].record;
+  GW_CHECK(number != 0);
+  std::memcpy(Record(number), &spare_, sizeof spare_);
+  spare_ = number;
+  ++erasures_;
+  // Each later entry of the run moves into the hole, unless its home is past it.
+  for (size_t slot = index.After(hole); index[slot].record != 0; slot = index.After(slot)) {
+    const size_t home = index.Home(HashOfId(index[slot].id));
+    if (hole < slot ? home > hole && home <= slot : home > hole || home <= slot) continue;
+    index[hole] = index[slot];
+    hole = slot;
+  }
+  index[hole] = {};
+  --index.size;
+}
+
+void RecordMap::ForEach(uint32_t bucket, Visit visit) const {
+  const Index& index = indexes_[bucket];
+  for (size_t slot = 0; slot < index.capacity; ++slot) {
+    if (index[slot].record != 0) visit(index[slot].id, Record(index[slot].record));
+  }
+}
+
+}  // namespace gradwire

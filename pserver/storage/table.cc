@@ -1,0 +1,329 @@
+#include "pserver/storage/table.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "common/plan/limits.h"
+#include "common/tensor/random_fill.h"
+
+namespace gradwire {
+namespace {
+
+// A call to the library would cost more than a short row does.
+void CopyRow(const float* from, size_t width, float* to) {
+  if (width == 16) {
+    std::memcpy(to, from, 16 * sizeof(float));
+  } else if (width == 1) {
+    *to = *from;
+  } else {
+    std::memcpy(to, from, width * sizeof(float));
+  }
+}
+
+// Asks for two places in a row that will be used soon.
+void PrefetchAhead(const RawVector<float*>& rows, size_t i, size_t offset) {
+  constexpr size_t kAhead = 24;
+  if (i + kAhead >= rows.size() || rows[i + kAhead] == nullptr) return;
+  __builtin_prefetch(rows[i + kAhead]);
+  __builtin_prefetch(rows[i + kAhead] + offset);
+}
+
+}  // namespace
+
+Table::Table(v1::TableSpec spec, const BufferPool& pool, size_t remembered_ids)
+    : spec_(std::move(spec)),
+      pool_(pool),
+      width_(spec_.width()),
+      expire_after_(spec_.limits().expire_after()),
+      stamped_(expire_after_ != 0 || spec_.limits().max_rows() != 0),
+      remembered_ids_(remembered_ids),
+      rows_(width_ * (1 + spec_.states()), stamped_, pool),
+      candidates_(1, stamped_, pool) {}
+
+int64_t Table::Records::LastSeen(const float* record) const {
+  int64_t step = 0;
+  std::memcpy(&step, record + stamp, sizeof step);
+  return step;
+}
+
+bool Table::AliveAt(int64_t steps, const Records& records, const float* record) const {
+  return record != nullptr &&
+         (expire_after_ == 0 || records.LastSeen(record) + expire_after_ > steps);
+}
+
+bool Table::Alive(const Records& records, const float* record) const {
+  return AliveAt(steps_, records, record);
+}
+
+void Table::Stamp(const Records& records, float* record, int64_t step) const {
+  if (stamped_) std::memcpy(record + records.stamp, &step, sizeof step);
+}
+
+void Table::FillInitial(uint64_t id, float* values) const {
+  std::fill_n(values, width_, spec_.constant());
+  if (spec_.uniform() > 0) AddUniform(RandomAt(spec_.key(), id), spec_.uniform(), {values, width_});
+}
+
+Table::Found& Table::Find(absl::Span<const uint64_t> ids, bool may_be_old, Found& spare) const {
+  for (Found& found : found_) {
+    if (may_be_old && found.erasures == rows_.map.erasures() &&
+        ids == absl::MakeConstSpan(found.ids)) {
+      return found;
+    }
+  }
+  Found& found = ids.size() > remembered_ids_ ? spare : found_[finds_++ % found_.size()];
+  found.ids.assign(ids.begin(), ids.end());
+  found.rows.resize(ids.size());
+  found.erasures = rows_.map.erasures();
+  rows_.map.Find(ids, found.rows.data());
+  return found;
+}
+
+void Table::Read(absl::Span<const uint64_t> ids, bool training, float* values) const {
+  const bool initial = training && !CountsSightings(spec_);
+  Found spare;
+  const RawVector<float*>& rows = Find(ids, false, spare).rows;
+  for (size_t i = 0; i < ids.size(); ++i, values += width_) {
+    PrefetchAhead(rows, i, stamped_ ? rows_.stamp : width_ - 1);
+    if (Alive(rows_, rows[i])) {
+      CopyRow(rows[i], width_, values);
+    } else if (initial) {
+      FillInitial(ids[i], values);
+    } else {
+      std::fill_n(values, width_, 0.0f);
+    }
+  }
+}
+
+void Table::Freeze() {
+  for (Records* records : {&rows_, &candidates_}) records->frozen.emplace(records->size + 1, pool_);
+  frozen_steps_ = steps_;
+  thawed_ = 0;
+  frozen_status_ = absl::OkStatus();
+}
+
+absl::Status Table::ThawBelow(uint32_t bucket) {
+  thawed_ = bucket;
+  if (bucket == kBuckets) {
+    rows_.frozen.reset();
+    candidates_.frozen.reset();
+  }
+  return frozen_status_;
+}
+
+void Table::Preserve(Records& records, uint64_t id) {
+  if (!records.frozen || BucketOf(id) < thawed_ || records.frozen->Find(id) != nullptr) return;
+  const absl::StatusOr<float*> copy = records.frozen->Insert(id);
+  if (!copy.ok()) return frozen_status_.Update(copy.status());
+  const float* record = records.map.Find(id);
+  if (record != nullptr) std::copy_n(record, records.size, *copy);
+  (*copy)[records.size] = record != nullptr;
+}
+
+void Table::Erase(Records& records, absl::Span<const uint64_t> ids) {
+  for (const uint64_t id : ids) {
+    Preserve(records, id);
+    records.map.Erase(id);
+  }
+}
+
+Table::Entries Table::Lowest(const Records& records, const RowScan& scan, bool frozen) const {
+  Entries entries;
+  const auto add = [&](uint64_t id, const float* record) {
+    if (id >= scan.first && AliveAt(frozen ? frozen_steps_ : steps_, records, record))
+      entries.emplace_back(id, record);
+  };
+  const RecordMap* copies = frozen && records.frozen ? &*records.frozen : nullptr;
+  records.map.ForEach(scan.bucket, [&](uint64_t id, const float* record) {
+    if (copies == nullptr || copies->Find(id) == nullptr) add(id, record);
+  });
+  if (copies != nullptr) {
+    copies->ForEach(scan.bucket, [&](uint64_t id, const float* copy) {
+      add(id, copy[records.size] != 0 ? copy : nullptr);
+    });
+  }
+  if (entries.size() > scan.count) {
+    std::nth_element(entries.begin(), entries.begin() + scan.count, entries.end());
+    entries.resize(scan.count);
+  }
+  std::sort(entries.begin(), entries.end());
+  return entries;
+}
+
+RowPage Table::ReadPage(const v1::RowPage& wanted, bool frozen) const {
+  const Records& records = wanted.candidates() ? candidates_ : rows_;
+  const uint32_t most = std::max(1u, wanted.count());
+  const size_t size = RowPage::RecordSize(wanted, spec_);
+  const Entries entries = Lowest(records, {0, wanted.bucket(), wanted.first(), most}, frozen);
+  RowPage page{wanted};
+  page.header.set_count(entries.size());
+  page.header.set_last(entries.size() < most ? UINT64_MAX : entries.back().first);
+  page.records.resize(entries.size() * size);
+  for (const auto& [id, record] : entries) {
+    std::copy_n(record + (wanted.weights() ? 0 : width_), size,
+                page.records.data() + page.ids.size() * size);
+    page.ids.push_back(id);
+    if (wanted.training())
+      page.ages.push_back(stamped_ ? (frozen ? frozen_steps_ : steps_) - records.LastSeen(record)
+                                   : 0);
+  }
+  return page;
+}
+
+absl::Status Table::WritePage(const RowPage& page) {
+  const v1::RowPage& header = page.header;
+  Records& records = header.candidates() ? candidates_ : rows_;
+  std::vector<uint64_t> gone;
+  records.map.ForEach(header.bucket(), [&](uint64_t id, const float* record) {
+    if (id < header.first() || id > header.last()) return;
+    if (!Alive(records, record) || !std::binary_search(page.ids.begin(), page.ids.end(), id)) {
+      gone.push_back(id);
+    }
+  });
+  for (const uint64_t id : page.ids) Preserve(records, id);
+  Erase(records, gone);
+  const size_t size = RowPage::RecordSize(header, spec_);
+  for (size_t i = 0; i < page.ids.size(); ++i) {
+    float* record = records.map.Find(page.ids[i]);
+    if (record == nullptr) {
+      GW_ASSIGN_OR_RETURN(record, records.map.Insert(page.ids[i]));
+      std::fill_n(record, records.stamp, 0.0f);
+      Stamp(records, record, steps_);
+    }
+    std::copy_n(page.records.data() + i * size, size, record + (header.weights() ? 0 : width_));
+    if (header.training()) Stamp(records, record, steps_ - static_cast<int64_t>(page.ages[i]));
+  }
+  return absl::OkStatus();
+}
+
+OwnedRows Table::Scan(const RowScan& scan) const {
+  OwnedRows page{scan.table};
+  for (RowScan rest = scan; rest.bucket < kBuckets && rest.count > 0; ++rest.bucket) {
+    for (const auto& [id, row] : Lowest(rows_, rest, false)) page.ids.push_back(id);
+    rest.first = 0;
+    rest.count = scan.count - page.ids.size();
+  }
+  if (scan.ids_only) return page;
+  page.values.resize(page.ids.size() * width_);
+  Read(page.ids, false, page.values.data());
+  return page;
+}
+
+v1::TableCount Table::Count() const {
+  const auto count = [this](const Records& records) {
+    uint64_t alive = 0;
+    for (uint32_t bucket = 0; bucket < kBuckets; ++bucket) {
+      if (expire_after_ == 0) {
+        alive += records.map.size(bucket);
+        continue;
+      }
+      records.map.ForEach(bucket,
+                          [&](uint64_t, const float* record) { alive += Alive(records, record); });
+    }
+    return alive;
+  };
+  v1::TableCount counts;
+  counts.set_rows(count(rows_));
+  counts.set_candidates(count(candidates_));
+  counts.set_bytes(bytes());
+  return counts;
+}
+
+absl::StatusOr<float*> Table::Claim(uint64_t id) {
+  float* row = rows_.map.Find(id);
+  if (row == nullptr) {
+    GW_ASSIGN_OR_RETURN(row, rows_.map.Insert(id));
+  }
+  std::fill_n(row + width_, width_ * spec_.states(), 0.0f);
+  return row;
+}
+
+absl::Status Table::Assign(const Rows& rows) {
+  for (size_t i = 0; i < rows.ids.size(); ++i) {
+    GW_ASSIGN_OR_RETURN(float* row, Claim(rows.ids[i]));
+    std::copy_n(rows.values.data() + i * width_, width_, row);
+    Stamp(rows_, row, steps_);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<float*> Table::Admit(uint64_t id, uint32_t sightings) {
+  if (CountsSightings(spec_)) {
+    float* candidate = candidates_.map.Find(id);
+    uint32_t count = 0;
+    if (Alive(candidates_, candidate)) std::memcpy(&count, candidate, sizeof count);
+    if (uint64_t{count} + sightings < spec_.limits().admit_after()) {
+      if (candidate == nullptr) {
+        GW_ASSIGN_OR_RETURN(candidate, candidates_.map.Insert(id));
+      }
+      count += sightings;
+      std::memcpy(candidate, &count, sizeof count);
+      Stamp(candidates_, candidate, steps_ + 1);
+      return nullptr;
+    }
+    if (candidate != nullptr) candidates_.map.Erase(id);
+  }
+  GW_ASSIGN_OR_RETURN(float* row, Claim(id));
+  FillInitial(id, row);
+  return row;
+}
+
+absl::StatusOr<bool> Table::Update(const UpdateRule& rule, const Rows& gradients, float weight) {
+  for (size_t i = 0; rows_.frozen && i < gradients.ids.size(); ++i) {
+    Preserve(rows_, gradients.ids[i]);
+    if (CountsSightings(spec_)) Preserve(candidates_, gradients.ids[i]);
+  }
+  bool finite = true;
+  Found spare;
+  RawVector<float*>& rows = Find(gradients.ids, true, spare).rows;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (stamped_) PrefetchAhead(rows, i, rows_.stamp);
+    if (rows[i] == nullptr) rows[i] = rows_.map.Find(gradients.ids[i]);
+    if (!Alive(rows_, rows[i])) {
+      const uint32_t sightings = gradients.sightings.empty() ? 1 : gradients.sightings[i];
+      GW_ASSIGN_OR_RETURN(rows[i], Admit(gradients.ids[i], sightings));
+    }
+    if (rows[i] != nullptr) {
+      Stamp(rows_, rows[i], steps_ + 1);
+    } else {
+      finite &= AllFinite(gradients.values.subspan(i * width_, width_));
+    }
+  }
+  return ApplyToRows(rule, {gradients.values.data(), weight}, rows, width_) && finite;
+}
+
+void Table::Trim(Records& records, uint32_t bucket, bool sweep) {
+  const uint64_t max_rows = spec_.limits().max_rows();
+  const size_t share =
+      max_rows == 0 ? SIZE_MAX : max_rows / kBuckets + (bucket < max_rows % kBuckets);
+  const bool crowded = records.map.size(bucket) > share;
+  if (!crowded && !sweep) return;
+  std::vector<uint64_t> gone;
+  std::vector<std::pair<int64_t, uint64_t>> by_age;
+  records.map.ForEach(bucket, [&](uint64_t id, const float* record) {
+    if (!Alive(records, record)) return gone.push_back(id);
+    if (crowded) by_age.emplace_back(records.LastSeen(record), id);
+  });
+  if (by_age.size() > share) {
+    // More than need be, so that a full table is not searched at every step.
+    const auto kept = by_age.end() - (share - share / 8);
+    std::nth_element(by_age.begin(), kept, by_age.end());
+    for (auto old = by_age.begin(); old != kept; ++old) gone.push_back(old->second);
+  }
+  Erase(records, gone);
+}
+
+void Table::Settle(uint64_t steps) {
+  const bool sweeps =
+      std::exchange(steps_, steps) != static_cast<int64_t>(steps) && expire_after_ != 0;
+  // Each bucket is swept four times in a row's life, and they take turns.
+  const uint64_t period = expire_after_ / 4 + 1;
+  for (uint32_t bucket = 0; stamped_ && bucket < kBuckets; ++bucket) {
+    const bool sweep = sweeps && (steps + bucket * period / kBuckets) % period == 0;
+    Trim(rows_, bucket, sweep);
+    Trim(candidates_, bucket, sweep);
+  }
+}
+
+}  // namespace gradwire

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <optional>
+
+#include "common/optimizer/kernels.h"
+#include "common/rows/row_page.h"
+#include "common/rows/rows.h"
+#include "common/rows/table_spec.h"
+#include "pserver/storage/record_map.h"
+
+namespace gradwire {
+
+// The rows of one table that one process holds. All that it decides, it decides for each bucket
+// from that bucket's ids alone, so it does not matter which buckets lie together. Even its const
+// methods are for one thread at a time.
+class Table {
+ public:
+  // `spec` is valid. It remembers where the rows of its last few reads lie, of up to this many ids.
+  Table(v1::TableSpec spec, const BufferPool& pool, size_t remembered_ids = 1 << 20);
+
+  void Read(absl::Span<const uint64_t> ids, bool training, float* values) const;
+  OwnedRows Scan(const RowScan& scan) const;
+  v1::TableCount Count() const;
+  // `wanted` has passed CheckRowPage. Neither deals with the page's `updates`.
+  RowPage ReadPage(const v1::RowPage& wanted, bool frozen = false) const;
+  absl::Status WritePage(const RowPage& page);
+
+  // From now on a record is copied before it first changes, so that pages can be read as they are
+  // now. ThawBelow ends that for the buckets before this one, and says whether memory has sufficed.
+  void Freeze();
+  absl::Status ThawBelow(uint32_t bucket);
+
+  // Sets rows, with fresh optimizer state.
+  absl::Status Assign(const Rows& rows);
+  // Admits and updates the rows of `gradients`, each times `weight`. False if a result is not
+  // finite.
+  absl::StatusOr<bool> Update(const UpdateRule& rule, const Rows& gradients, float weight);
+  // Expires and evicts. Call it after each update, with the number of steps that are now done.
+  void Settle(uint64_t steps);
+
+  const v1::TableSpec& spec() const { return spec_; }
+  uint64_t bytes() const { return rows_.map.bytes() + candidates_.map.bytes(); }
+
+ private:
+  // If the table has a use for it, each record ends in the step at which its id was last seen.
+  struct Records {
+    Records(size_t contents, bool stamped, const BufferPool& pool)
+        : map(contents + 2 * stamped, pool), stamp(contents), size(contents + 2 * stamped) {}
+    // Below 0 if that was before the state was loaded.
+    int64_t LastSeen(const float* record) const;
+
+    RecordMap map;
+    const size_t stamp;
+    const size_t size;
+    // Of the ids that have changed since Freeze: the record then, and 1 if there was one.
+    std::optional<RecordMap> frozen;
+  };
+
+  // Where the rows of a recent read lie. Their update will mostly have the same ids, and finding
+  // them takes more than half of its time.
+  struct Found {
+    RawVector<uint64_t> ids;
+    RawVector<float*> rows;
+    uint64_t erasures = 0;
+  };
+
+  // If they are old, some may be null although they have rows by now. Too many to remember
+  // go into `spare`.
+  Found& Find(absl::Span<const uint64_t> ids, bool may_be_old, Found& spare) const;
+  // An expired record is as good as gone, so it does not matter when it is swept away.
+  bool Alive(const Records& records, const float* record) const;
+  void Stamp(const Records& records, float* record, int64_t step) const;
+  bool AliveAt(int64_t steps, const Records& records, const float* record) const;
+  // A bucket's lowest live ids from `first` on, in order.
+  using Entries = std::vector<std::pair<uint64_t, const float*>>;
+  Entries Lowest(const Records& records, const RowScan& scan, bool frozen) const;
+  void Preserve(Records& records, uint64_t id);
+  void Erase(Records& records, absl::Span<const uint64_t> ids);
+  void FillInitial(uint64_t id, float* values) const;
+  // The row, with zeros as its optimizer state.
+  absl::StatusOr<float*> Claim(uint64_t id);
+  // Of an id with no live row. Null while it is not admitted.
+  absl::StatusOr<float*> Admit(uint64_t id, uint32_t sightings);
+  void Trim(Records& records, uint32_t bucket, bool sweep);
+
+  const v1::TableSpec spec_;
+  const BufferPool pool_;
+  const size_t width_;
+  const int64_t expire_after_;
+  const bool stamped_;
+  const size_t remembered_ids_;
+  Records rows_;
+  // Each holds how often its id has occurred.
+  Records candidates_;
+  int64_t steps_ = 0;
+  int64_t frozen_steps_ = 0;
+  uint32_t thawed_ = kBuckets;
+  absl::Status frozen_status_;
+  mutable std::array<Found, 8> found_;
+  mutable size_t finds_ = 0;
+};
+
+}  // namespace gradwire

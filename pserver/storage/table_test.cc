@@ -1,0 +1,211 @@
+// tests/simulation holds whole steps to a sequential model.
+
+#include <cmath>
+#include <map>
+#include <random>
+#include <set>
+
+#include "common/base/testing.h"
+#include "common/rows/encoding.h"
+#include "common/rows/pooling.h"
+#include "pserver/storage/table_set.h"
+
+namespace gradwire {
+namespace {
+
+using testing::ElementsAre;
+
+TEST(BucketsTest, FollowTheDocumentedFormulas) {
+  // The first number of SplitMix64 from the state 1234567, as its authors list it.
+  EXPECT_EQ(HashOfId(1234567), 6457827717110365317u);
+  for (const uint32_t pservers : {1, 2, 3, 7, 256, 1000}) {
+    for (const uint32_t table : {0, 1, 4000}) {
+      for (uint32_t pserver = 0; pserver < pservers; ++pserver) {
+        const Range own = Place{pserver, pservers}.Buckets(table);
+        for (uint32_t bucket = 0; bucket < kBuckets; ++bucket) {
+          ASSERT_EQ(own.contains(bucket), (bucket * pservers / 256 + table) % pservers == pserver);
+        }
+      }
+    }
+  }
+}
+
+TEST(BucketsTest, StridedIdsSpreadEvenly) {
+  for (const uint64_t stride : {1ull, 3ull, 256ull, 1ull << 32, 1ull << 44}) {
+    std::vector<int> counts(kBuckets);
+    for (uint64_t i = 0; i < uint64_t{1000} * kBuckets; ++i) ++counts[BucketOf(i * stride)];
+    EXPECT_THAT(counts, testing::Each(testing::AllOf(testing::Gt(850), testing::Lt(1150))));
+  }
+}
+
+TEST(IdSetTest, FindsTheDistinctIdsAndSortsThemStably) {
+  std::mt19937_64 random(1);
+  IdSet set;
+  for (const size_t count : {5000, 0, 3, 20000}) {
+    std::vector<uint64_t> ids(count), expected;
+    std::set<uint64_t> seen;
+    for (uint64_t& id : ids) {
+      id = (random() % 3000 - 1500) << (random() % 2 * 40);
+      if (seen.insert(id).second) expected.push_back(id);
+    }
+    std::stable_sort(expected.begin(), expected.end(),
+                     [](uint64_t a, uint64_t b) { return BucketOf(a) < BucketOf(b); });
+    std::vector<uint32_t> positions(count);
+    set.Clear();
+    set.Add(absl::MakeSpan(ids).first(count / 3), positions.data());
+    set.Add(absl::MakeSpan(ids).subspan(count / 3), positions.data() + count / 3);
+    set.SortByBucket();
+    set.Renumber(absl::MakeSpan(positions));
+    EXPECT_THAT(set.ids(), testing::ElementsAreArray(expected));
+    for (size_t i = 0; i < count; ++i) ASSERT_EQ(set.ids()[positions[i]], ids[i]);
+  }
+}
+
+TEST(RecordMapTest, BehavesLikeAMap) {
+  // All in one bucket, so that its index grows past a page.
+  std::vector<uint64_t> ids;
+  for (uint64_t id = 0; ids.size() < 12'000; ++id) {
+    if (BucketOf(id) == BucketOf(0)) ids.push_back(id);
+  }
+  std::mt19937 random(2);
+  RecordMap map(3, BufferPool());
+  std::map<uint64_t, float> model;
+  for (int i = 1; i <= 200'000; ++i) {
+    const uint64_t id = ids[random() % std::min<size_t>(ids.size(), 5 + i / 10)];
+    if (!model.contains(id)) {
+      Must(map.Insert(id))[2] = model[id] = i;
+    } else if (random() % 2 == 0) {
+      map.Erase(id);
+      model.erase(id);
+    }
+  }
+  std::vector<float*> found(ids.size());
+  map.Find(ids, found.data());
+  for (size_t i = 0; i < ids.size(); ++i) {
+    ASSERT_EQ(found[i] ? found[i][2] : 0, model.contains(ids[i]) ? model[ids[i]] : 0);
+  }
+  std::map<uint64_t, float> listed;
+  map.ForEach(BucketOf(0), [&](uint64_t id, const float* record) { listed[id] = record[2]; });
+  EXPECT_EQ(listed, model);
+}
+
+TEST(RecordMapTest, GrowsEvenlyAndCostsLittle) {
+  RecordMap map(16, BufferPool());
+  uint64_t id = 0;
+  for (; id < 400'000; ++id) ASSERT_TRUE(map.Insert(id).ok());
+  // If the buckets grew together, the cost of an id would swing by a quarter. Each index is
+  // below a page here, so none is rounded up.
+  for (; id < 650'000; ++id) {
+    ASSERT_TRUE(map.Insert(id).ok());
+    if (id % 10'000 != 0) continue;
+    ASSERT_NEAR(1.0 * map.bytes() / id, 64 + 17.3, 1.2);
+  }
+}
+
+TEST(PoolingTest, SumsMeansAndSquaresWithTheirGradients) {
+  const std::vector<float> rows = {1, 2, 10, 20}, weights = {1, 3, 2, 1, -1};
+  const std::vector<uint32_t> positions = {0, 1, 1, 0, 0}, ends = {2, 2, 3, 5};
+  const auto pool = [&](v1::Lookup::Pooling pooling, const std::vector<float>& from) {
+    std::vector<float> pooled(8, NAN);
+    PoolRows({2, positions, ends, weights, pooling}, from.data(), pooled.data());
+    return pooled;
+  };
+  EXPECT_THAT(pool(v1::Lookup::SUM, rows), ElementsAre(31, 62, 0, 0, 20, 40, 0, 0));
+  EXPECT_THAT(pool(v1::Lookup::MEAN, rows), ElementsAre(7.75, 15.5, 0, 0, 10, 20, 0, 0));
+  EXPECT_THAT(pool(v1::Lookup::SUM_OF_SQUARES, rows),
+              ElementsAre(901, 3604, 0, 0, 400, 1600, 2, 8));
+  const std::vector<float> given = {1, 2, 3, 4, 5, 6, 7, 8};
+  for (const auto pooling : {v1::Lookup::SUM, v1::Lookup::MEAN, v1::Lookup::SUM_OF_SQUARES}) {
+    std::vector<float> gradients(4);
+    AddRowGradients({2, positions, ends, weights, pooling}, rows.data(), given.data(),
+                    gradients.data());
+    // Central differences are exact for a square.
+    for (size_t i = 0; i < rows.size(); ++i) {
+      float slope = 0;
+      for (const float step : {1, -1}) {
+        std::vector<float> moved = rows;
+        moved[i] += step;
+        const std::vector<float> pooled = pool(pooling, moved);
+        for (size_t j = 0; j < given.size(); ++j) slope += step / 2 * given[j] * pooled[j];
+      }
+      EXPECT_EQ(gradients[i], slope);
+    }
+  }
+}
+
+v1::TableSpec Spec(uint32_t width) {
+  v1::TableSpec spec;
+  spec.set_name("t");
+  spec.set_width(width);
+  return spec;
+}
+
+TEST(TableTest, ReadsCreateNothingAndScansGoInPages) {
+  v1::TableSpec spec = Spec(2);
+  spec.set_uniform(1);
+  Table table(spec, BufferPool());
+  std::vector<uint64_t> ids;
+  for (uint64_t id = UINT64_MAX; ids.size() < 5; --id) {
+    if (BucketOf(id) == BucketOf(UINT64_MAX)) ids.push_back(id);
+  }
+  std::vector<float> initial(10), values(10, NAN);
+  table.Read(ids, true, initial.data());
+  EXPECT_EQ(std::set(initial.begin(), initial.end()).size(), 10);
+  table.Read(ids, false, values.data());
+  EXPECT_THAT(values, testing::Each(0));
+  EXPECT_EQ(table.Count().rows(), 0);
+
+  EXPECT_TRUE(Must(table.Update({Sgd{}, 1}, {0, ids, values}, 1)));
+  const OwnedRows page = table.Scan({0, BucketOf(ids[0]), ids[3], 2});
+  EXPECT_THAT(page.ids, ElementsAre(ids[3], ids[2]));
+  EXPECT_THAT(page.values, ElementsAre(initial[6], initial[7], initial[4], initial[5]));
+}
+
+TEST(TableTest, ACappedTableStopsTakingMemory) {
+  v1::TableSpec spec = Spec(4);
+  spec.mutable_limits()->set_max_rows(5000);
+  spec.mutable_limits()->set_admit_after(2);
+  Table table(spec, BufferPool());
+  OwnedRows rows{0, {}, RawVector<float>(4000, 1)};
+  uint64_t bytes = 0;
+  for (uint64_t step = 1; step <= 200; ++step) {
+    rows.ids.clear();
+    rows.sightings.clear();
+    for (uint64_t i = 0; i < 1000; ++i) {
+      rows.ids.push_back(1000 * step + i);
+      rows.sightings.push_back(1 + i % 2);
+    }
+    ASSERT_OK(table.Update({Sgd{}, 1}, rows.view(), 1));
+    table.Settle(step);
+    ASSERT_LE(std::max(table.Count().rows(), table.Count().candidates()), 5000);
+    if (step == 50) bytes = table.bytes();
+  }
+  EXPECT_GT(table.Count().rows(), 4000);
+  EXPECT_LT(table.bytes(), 1.1 * bytes);
+}
+
+TEST(WireTest, RefusesRowsThatDoNotFit) {
+  TableSpecs specs;
+  *specs.Add() = Spec(2);
+  const auto parse = [&](uint32_t table, uint32_t count, size_t bytes, int runs = 1) {
+    RowRuns list;
+    for (int i = 0; i < runs; ++i) {
+      list.Add()->set_table(table);
+      list[i].set_count(count);
+    }
+    Payload payload;
+    payload.AppendCopy(std::string(bytes, 0));
+    // Id 0 is in bucket 226.
+    return std::pair(ParseRows(list, payload, specs, {1, 2}, RowContents::kGradients).status(),
+                     ParseRows(list, payload, specs, {0, 2}, RowContents::kGradients).status());
+  };
+  EXPECT_OK(parse(0, 1, 16).first);
+  EXPECT_ERROR(parse(0, 1, 16).second, "id 0 is not on this pserver");
+  EXPECT_ERROR(parse(1, 1, 16).first, "no table 1");
+  EXPECT_ERROR(parse(0, UINT32_MAX, 16).first, "too short");
+  EXPECT_ERROR(parse(0, 1, 17).first, "too long");
+  EXPECT_ERROR(parse(0, 1, 32, 2).first, "out of order");
+}
+
+}  // namespace
+}  // namespace gradwire
