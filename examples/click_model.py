@@ -50,7 +50,7 @@ class Model(nn.Module):  # type: ignore[misc]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--mode", default="sync", choices=["sync", "async", "ssp"])
+    parser.add_argument("--mode", choices=["sync", "async", "ssp"])
     flags = parser.parse_args()
 
     torch.manual_seed(0)

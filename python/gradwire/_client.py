@@ -6,7 +6,8 @@ from types import TracebackType
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gradwire._connection import Connection, describe
+from gradwire._connection import Connection
+from gradwire._options import describe
 from gradwire._rows import WEIGHTS, raw, read_rows
 from gradwire._specs import Optimizer, Table, hyperparameters
 
@@ -38,6 +39,9 @@ class Client:
 
     `tensors` are the initial values, of which trainer 0's count. All the arguments but those values
     must be the same on every trainer. Use it from one thread at a time.
+
+    `options` are the job options that scripts have, such as `mode`, `seed` or `table_memory`. One
+    that is missing or None is the launcher's.
     """
 
     def __init__(
@@ -47,12 +51,9 @@ class Client:
         *,
         tables: Mapping[str, Table] | None = None,
         clip_norm: float = 0,
-        mode: str = "sync",
-        staleness: int | None = None,
-        seed: int = 0,
-        compression: str | None = None,
+        **options: object,
     ) -> None:
-        job = describe(mode, staleness, seed, compression)
+        job = describe(options)
         self._tables = dict(sorted((tables or {}).items()))
         if both := tensors.keys() & self._tables.keys():
             raise ValueError(f"{min(both)!r} is both a tensor and a table")

@@ -15,8 +15,8 @@ from gradwire import _native
 from gradwire._errors import JobError, Restart
 from gradwire._sockets import let_go, new_sockets, open_sockets
 
-_MODES = ["sync", "async", "ssp"]
-_AWAITED = ["GRADWIRE_COMPARE_DIR", "GRADWIRE_CHECKPOINT_DIR"]
+# Holds the id of a process whose job has checkpoints, so that its children can tell.
+_SAVER = "GRADWIRE_SAVING_PROCESS"
 # A scheduler signals every process, and the launcher passes the signal on as well. So one that
 # follows the first within this time is a copy of it.
 _SIGNAL_COPY_SECONDS = 1
@@ -28,18 +28,9 @@ _USUAL_HANDLERS: dict[int, signal.Handlers | Callable[[int, FrameType | None], o
 }
 
 
-def describe(
-    mode: str, staleness: int | None, seed: int, compression: str | None, threads: int = 1
-) -> _native.Description:
-    """A job with no tensors yet, in the cluster that the launcher's variables describe."""
-    if mode not in _MODES:
-        raise ValueError(f"mode must be sync, async or ssp, not {mode!r}")
-    if staleness is not None and (mode != "ssp" or staleness < 0):
-        raise ValueError("staleness is for the mode ssp, and cannot be negative")
-    if compression not in (None, "none", "fp16", "bf16"):
-        raise ValueError(f"compression must be none, fp16 or bf16, not {compression!r}")
-    bound = 1 if staleness is None else staleness
-    return _native.Description(_MODES.index(mode), bound, seed % 2**64, threads, compression)
+def saves_checkpoints(parent: int) -> bool:
+    """Tells a child process whether its parent's job has checkpoints, or will have them."""
+    return os.environ.get(_SAVER) == str(parent) or bool(os.environ.get("GRADWIRE_CHECKPOINT_DIR"))
 
 
 class Connection:
@@ -49,12 +40,13 @@ class Connection:
         self, job: _native.Description, hyperparameters: str, memory: object, address: str = ""
     ) -> None:
         """`memory` holds the tensors that the job describes."""
-        if folder := os.environ.get("GRADWIRE_CHECKPOINT_DIR"):
+        if folder := os.fsdecode(job.checkpoint_dir):
             if os.path.abspath(folder) in _folders:
                 raise RuntimeError(
                     f"another optimizer of this program has its checkpoints in {folder}"
                 )
             _folders.add(os.path.abspath(folder))
+            os.environ[_SAVER] = str(os.getpid())
         before = open_sockets()
         self._native = _native.Client(job, hyperparameters, address)
         self._sockets = new_sockets(before, job.endpoints)
@@ -66,7 +58,7 @@ class Connection:
         if self._native.saves and job.sync:
             self._stop_on_signals()
         # One that nothing else waits for may simply be collected.
-        if job.endpoints or any(name in os.environ for name in _AWAITED):
+        if job.endpoints or folder or "GRADWIRE_COMPARE_DIR" in os.environ:
             atexit.register(self._end_with_the_program)
 
     @property

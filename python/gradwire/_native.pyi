@@ -66,15 +66,17 @@ def save(
     /,
 ) -> None: ...
 
+# The options that a script has, and whether each takes a bool.
+def script_options() -> dict[str, bool]: ...
+
 class Description:
     rank: int
     world_size: int
     endpoints: list[str]
     sync: bool
     compresses: bool
-    def __init__(
-        self, mode: int, staleness: int, seed: int, threads: int, compression: str | None, /
-    ) -> None: ...
+    checkpoint_dir: bytes
+    def __init__(self, keywords: dict[str, bytes], threads: int, /) -> None: ...
     def add_tensor(self, name: str, values: _RawSpan, group: int, text: str, /) -> None: ...
     def add_table(
         self, name: str, text: str, group: int, ids: _RawSpan, rows: _RawSpan, /

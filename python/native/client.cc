@@ -9,6 +9,7 @@
 
 #include "common/base/fingerprint.h"
 #include "common/base/thread_pool.h"
+#include "common/job/job_spec.h"
 #include "python/native/binding.h"
 #include "trainer/api/client_core.h"
 #include "trainer/client/whole_state.h"
@@ -29,14 +30,17 @@ Message Parse(const std::string& text) {
   throw py::value_error("a value is out of range in: " + text);
 }
 
-ClientOptions OptionsFromEnvironment() {
-  absl::StatusOr<ClientOptions> options = ClientOptions::FromEnvironment();
-  CheckArguments(options.status());
-  return *options;
-}
-
 // What a client is made with.
 struct Description {
+  // Takes the options that are not among `keywords` from their variables.
+  absl::Status Resolve(const OptionTexts& keywords) {
+    GW_ASSIGN_OR_RETURN(cluster, ClientCore::Cluster::FromEnvironment());
+    GW_RETURN_IF_ERROR(SetScriptOptions(options, keywords));
+    DropRecoveryUnderCompare(options);
+    GW_RETURN_IF_ERROR(ReadJobVariables(options, keywords).status());
+    return CheckJobOptions(options, cluster.endpoints.size());
+  }
+
   void AddTensor(const std::string& name, RawSpan values, uint32_t group, const std::string& text) {
     model.tensors.push_back({name, SpanOf<float>(values), group});
     details.tensors.push_back(Parse<v1::TensorSpec>(text));
@@ -55,7 +59,8 @@ struct Description {
     details.settings.back().set_value(value);
   }
 
-  ClientOptions options = OptionsFromEnvironment();
+  ClientCore::Cluster cluster;
+  JobOptions options;
   ClientModel model;
   ClientCore::Details details;
 };
@@ -63,14 +68,15 @@ struct Description {
 class PythonClient {
  public:
   PythonClient(Description given, const std::string& hyperparameters, const std::string& address) {
-    given.options.interruption = [this] {
+    given.cluster.interruption = [this] {
       return interrupted_ ? absl::CancelledError("it was interrupted") : absl::OkStatus();
     };
     given.model.hyperparameters = Parse<v1::Hyperparameters>(hyperparameters);
     given.details.address = address;
     Call([&] {
-      GW_ASSIGN_OR_RETURN(core_, ClientCore::Connect(given.options, std::move(given.model),
-                                                     std::move(given.details)));
+      GW_ASSIGN_OR_RETURN(core_,
+                          ClientCore::Connect(given.cluster, given.options, std::move(given.model),
+                                              std::move(given.details)));
       return absl::OkStatus();
     });
   }
@@ -160,26 +166,32 @@ void WriteRows(Self& self, const std::string& text, RawSpan ids, RawSpan ages, R
   self.Tell([&](auto& store) { return WriteTable(store, self->plan(), whole); });
 }
 
+// Maps the name of each option that a script has to whether it takes a bool.
+std::map<std::string, bool> ScriptOptions() {
+  std::map<std::string, bool> options;
+  for (const OptionSpec& spec : OptionSpecs()) {
+    if (spec.AppliesTo(option::kScripts)) options[spec.name] = spec.is_switch;
+  }
+  return options;
+}
+
 void BindDescription(py::module_& module) {
+  module.def("script_options", ScriptOptions);
   using D = Description;
   py::class_<D>(module, "Description")
-      .def(py::init([](int mode, uint64_t staleness, uint64_t seed, int threads,
-                       const std::optional<std::string>& compression) {
-        D made;
-        made.options.compression = compression.value_or(made.options.compression);
-        made.options.mode = static_cast<ClientOptions::Mode>(mode);
-        made.options.staleness = staleness;
-        made.options.seed = seed;
-        made.options.threads = threads;
+      .def(py::init([](const OptionTexts& keywords, int threads) {
+        D made{.options = {.threads = threads}};
+        CheckArguments(made.Resolve(keywords));
         return made;
       }))
-      .def_property_readonly("rank", [](const D& d) { return d.options.trainer; })
-      .def_property_readonly("world_size", [](const D& d) { return d.options.trainers; })
-      .def_property_readonly("endpoints", [](const D& d) { return d.options.endpoints; })
-      .def_property_readonly("sync",
-                             [](const D& d) { return d.options.mode == ClientOptions::kSync; })
+      .def_property_readonly("rank", [](const D& d) { return d.cluster.trainer; })
+      .def_property_readonly("world_size", [](const D& d) { return d.cluster.trainers; })
+      .def_property_readonly("endpoints", [](const D& d) { return d.cluster.endpoints; })
+      .def_property_readonly("sync", [](const D& d) { return d.options.mode == "sync"; })
       .def_property_readonly("compresses",
                              [](const D& d) { return d.options.compression != "none"; })
+      .def_property_readonly("checkpoint_dir",
+                             [](const D& d) { return py::bytes(d.options.checkpoint_dir); })
       .def("add_tensor", &D::AddTensor)
       .def("add_table", &D::AddTable)
       .def("add_setting", &D::AddSetting);

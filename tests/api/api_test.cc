@@ -1,8 +1,10 @@
 // The public APIs against a pserver in the same process, where the sanitizers watch both sides.
 
 #include <array>
+#include <cstdlib>
 #include <filesystem>
 #include <map>
+#include <numeric>
 #include <thread>
 
 #include "common/base/testing.h"
@@ -90,6 +92,37 @@ TEST(ApiTest, AClientWithNoPserverKeepsItsOwnRows) {
   }));
   EXPECT_THAT(rows, ElementsAre(Pair(7, 5), Pair(9, 2)));
   EXPECT_OK(client->Finish());
+}
+
+// Makes one step that gives the table more than 100 KB of rows.
+absl::Status GrowTable(const ClientOptions& options) {
+  float weight = 0;
+  GW_ASSIGN_OR_RETURN(const auto client, Client::Connect(options, ModelOf({&weight, 1})));
+  std::vector<uint64_t> ids(30'000);
+  std::iota(ids.begin(), ids.end(), 0);
+  GW_RETURN_IF_ERROR(client->PushRows(0, ids, std::vector<float>(ids.size(), 1)));
+  GW_RETURN_IF_ERROR(client->Wait());
+  return client->Finish();
+}
+
+TEST(ApiTest, AClientTakesAnyOptionOfScriptsByName) {
+  EXPECT_OK(GrowTable({}));
+  EXPECT_ERROR(GrowTable({.others = {{"table_memory", "64KB"}}}), "--table_memory");
+  EXPECT_ERROR(GrowTable({.others = {{"lr", "1"}}}), "no option 'lr'");
+  EXPECT_ERROR(GrowTable({.transport = "pigeon"}), "transport=pigeon");
+  EXPECT_OK(GrowTable({.transport = "pigeon", .others = {{"transport", "tcp"}}}));
+}
+
+TEST(ApiTest, VariablesFillAClientsFieldsAndItsOthers) {
+  const std::map<std::string, std::string> variables = {
+      {"GRADWIRE_MODE", "ssp"}, {"GRADWIRE_REPLICAS", "2"}, {"GRADWIRE_TABLE_MEMORY", "1GB"}};
+  for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
+  const absl::StatusOr<ClientOptions> options = ClientOptions::FromEnvironment();
+  for (const auto& [name, value] : variables) unsetenv(name.c_str());
+  ASSERT_OK(options);
+  EXPECT_EQ(options->mode, ClientOptions::kSsp);
+  EXPECT_EQ(options->replicas, 2);
+  EXPECT_THAT(options->others, ElementsAre(Pair("table_memory", "1GB")));
 }
 
 // Runs TrainerMain on a small model, and returns the weights that it saves.

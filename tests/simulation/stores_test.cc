@@ -20,19 +20,20 @@ void ExpectRows(const Scenario& scenario, uint32_t trainer, uint64_t step, Param
   EXPECT_TRUE(SameValues(read, scenario.RowsRead(trainer, step))) << "step " << step;
 }
 
-StoreContents ContentsOf(const Scenario& scenario, Tensors& weights,
-                         const RecoveryOptions& recovery) {
-  return {scenario.plan, Pointers(weights), Views(scenario.starting_rows), recovery.NewOrigins({})};
+StoreContents ContentsOf(const Scenario& scenario, Tensors& weights, const JobOptions& recovery) {
+  return {scenario.plan, Pointers(weights), Views(scenario.starting_rows),
+          NewOrigins(recovery, {})};
 }
 
 // One job in four has checkpoints.
-RecoveryOptions RecoveryOf(const char* test, uint64_t seed) {
+JobOptions RecoveryOf(const char* test, uint64_t seed) {
   if (seed % 4 != 0) return {};
-  return {absl::StrCat(testing::TempDir(), "/", test, seed), 2};
+  return {.checkpoint_dir = absl::StrCat(testing::TempDir(), "/", test, seed),
+          .checkpoint_every = 2};
 }
 
-void ExpectLastCheckpoint(const Scenario& scenario, const RecoveryOptions& recovery) {
-  if (!recovery.saves()) return;
+void ExpectLastCheckpoint(const Scenario& scenario, const JobOptions& recovery) {
+  if (recovery.checkpoint_dir.empty()) return;
   Tensors weights = scenario.StartingValues(1);
   const auto store = NewLocalStore(ContentsOf(scenario, weights, recovery), NewHostUpdater(1));
   ASSERT_OK(store->Start());
@@ -85,7 +86,7 @@ TEST(StoresTest, TheLocalStoreEqualsTheSequentialModel) {
     SCOPED_TRACE(seed);
     const Scenario scenario(seed, 1);
     Tensors weights = scenario.StartingValues(0);
-    const RecoveryOptions recovery = RecoveryOf("local", seed);
+    const JobOptions recovery = RecoveryOf("local", seed);
     const StoreContents contents = ContentsOf(scenario, weights, recovery);
     Train(scenario, {*NewLocalStore(contents, NewHostUpdater(1 + seed % 3)), contents, recovery},
           weights);
@@ -98,14 +99,14 @@ TEST(StoresTest, RemoteStoresEqualTheSequentialModel) {
     SCOPED_TRACE(seed);
     const Scenario scenario(seed);
     const std::vector<std::string> names(scenario.plan.pservers_size(), "unnamed:0");
-    const RecoveryOptions recovery = RecoveryOf("remote", seed);
+    const JobOptions recovery = RecoveryOf("remote", seed);
     std::deque<pserver::Service> services;
     std::vector<std::string> endpoints;
     std::vector<std::jthread> threads;
     for (uint32_t i = 0; i < names.size(); ++i) {
       pserver::ServerOptions options{names, i, scenario.trainers, i + 1};
-      if (recovery.checkpoint_dir)
-        options.checkpoints.emplace(RealDisk(), *recovery.checkpoint_dir);
+      if (!recovery.checkpoint_dir.empty())
+        options.checkpoints.emplace(RealDisk(), recovery.checkpoint_dir);
       pserver::Service& service = services.emplace_back(options, 1 + seed % 3, [](auto&) {});
       endpoints.push_back(Must(service.Listen("127.0.0.1:0")));
       threads.emplace_back([&service] { EXPECT_OK(service.Run()); });

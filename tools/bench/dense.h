@@ -1,8 +1,8 @@
 #pragma once
 
+#include "common/job/job_options.h"
 #include "tools/bench/timing.h"
 #include "trainer/client/session.h"
-#include "trainer/job/job_options.h"
 
 namespace gradwire {
 

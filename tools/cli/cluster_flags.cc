@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <map>
 
 #include "common/base/environment.h"
 #include "common/base/machine.h"
@@ -14,21 +13,35 @@ namespace gradwire {
 
 namespace {
 
-absl::Status ResolveRecovery(ClusterFlags& cluster) {
+// `compare` has no options for recovery, since its second run would resume from the first.
+std::optional<option::Section> MissingSection(const ClusterFlags& cluster) {
+  if (cluster.use == ClusterFlags::kCompare) return option::kRecovery;
+  return std::nullopt;
+}
+
+// Passes the job's options to the trainers: as variables where they have one, which reach any
+// command, and otherwise as arguments.
+absl::Status PassOptions(ClusterFlags& cluster, OptionTexts given, bool own_command,
+                         absl::string_view allowed_job_flag) {
   LaunchOptions& launch = cluster.launch;
-  RecoveryOptions& recovery = cluster.recovery;
-  if (cluster.use != ClusterFlags::kCompare) GW_RETURN_IF_ERROR(recovery.ReadEnvironment());
-  GW_RETURN_IF_ERROR(recovery.Validate(launch.pservers, cluster.job.mode != "sync"));
-  const auto text = [](const auto& value) {
-    return value ? std::optional(absl::StrCat(*value)) : std::nullopt;
-  };
-  launch.checkpoint_dir = recovery.checkpoint_dir.value_or("");
-  launch.replicated = recovery.replicas.value_or(1) > 1;
-  launch.environment[env::kCheckpointDir] = recovery.checkpoint_dir;
-  launch.environment[env::kCheckpointEvery] = text(recovery.checkpoint_every);
-  launch.environment[env::kContinueFrom] = recovery.continue_from;
-  launch.environment[env::kReplicas] = text(recovery.replicas);
-  return CheckRange("max_restarts", launch.max_restarts, 0, 100'000);
+  const std::optional<option::Section> missing = MissingSection(cluster);
+  GW_ASSIGN_OR_RETURN(OptionTexts variables, ReadJobVariables(cluster.job, given, missing));
+  given.merge(variables);
+  for (const OptionSpec& spec : OptionSpecs()) {
+    if (spec.section == missing) launch.environment[spec.variable()] = std::nullopt;
+    if (!given.contains(spec.name)) continue;
+    if (spec.AppliesTo(option::kVariable)) {
+      launch.environment[spec.variable()] = given[spec.name];
+    } else if (!own_command) {
+      launch.command.push_back(absl::StrCat("--", spec.name, "=", given[spec.name]));
+    } else if (spec.name != allowed_job_flag) {
+      return Invalid("--", spec.name,
+                     " is a job flag; put it after the command, among its arguments");
+    }
+  }
+  launch.checkpoint_dir = cluster.job.checkpoint_dir;
+  launch.replicated = cluster.job.replicas.value_or(1) > 1;
+  return absl::OkStatus();
 }
 
 // Python holds back what it prints to a pipe or a file, and loses that when it is killed.
@@ -53,13 +66,12 @@ void ClusterFlags::AddTo(FlagSet& flags) {
         "A folder for each process's log and process id. By default a temporary one, which is "
         "kept only after a failure.");
   }
-  if (use != kCompare) recovery.AddTo(flags);
   if (use == kLaunch || use == kManifest) {
     flags.Add("max_restarts", &launch.max_restarts,
               "How often to restart a process that was killed, or the job after an error.");
   }
   AddAccessFlags(flags, launch.access);
-  AddJobFlags(flags, job);
+  AddJobFlags(flags, job, option::kTraining, MissingSection(*this));
   flags.AcceptCommand(&launch.command);
 }
 
@@ -67,26 +79,14 @@ absl::Status ClusterFlags::Resolve(const FlagSet& flags, absl::string_view allow
   GW_RETURN_IF_ERROR(CheckRange("pservers", launch.pservers, 0, kMaxPservers));
   GW_RETURN_IF_ERROR(CheckRange("trainers", launch.trainers, 1, kMaxTrainers));
   if (launch.timeout) GW_RETURN_IF_ERROR(CheckTimeoutFlag(*launch.timeout));
-  GW_RETURN_IF_ERROR(ResolveRecovery(*this));
+  GW_RETURN_IF_ERROR(CheckRange("max_restarts", launch.max_restarts, 0, 100'000));
   GW_ASSIGN_OR_RETURN(access, Access::Resolve(launch.access));
   const bool own_command = !launch.command.empty();
   if (!own_command)
     launch.command = {use == kManifest ? "gradwire-trainer" : SiblingProgram("gradwire-trainer")};
-  // These reach any command.
-  const std::map<std::string, const char*> variables = {
-      {"transport", env::kTransport}, {"compression", env::kCompression}, {"trace", env::kTrace}};
-  for (const FlagSet::Given& flag : flags.given()) {
-    if (flag.section != kJobSection) continue;
-    if (!own_command) {
-      launch.command.push_back(absl::StrCat("--", flag.name, "=", flag.value));
-    } else if (variables.contains(flag.name)) {
-      launch.environment[variables.at(flag.name)] = flag.value;
-    } else if (flag.name != allowed_job_flag) {
-      return Invalid("--", flag.name,
-                     " is a job flag; put it after the command, among its arguments");
-    }
-  }
-  GW_RETURN_IF_ERROR(ValidateJobOptions(job, {.model = !own_command, .data = !own_command}));
+  GW_RETURN_IF_ERROR(PassOptions(*this, GivenOptions(flags), own_command, allowed_job_flag));
+  GW_RETURN_IF_ERROR(ValidateJobOptions(
+      job, {.model = !own_command, .data = !own_command, .pservers = launch.pservers}));
   if (!own_command && launch.pservers == 0 && launch.trainers > 1) {
     return Invalid("--trainers=", launch.trainers, " needs --pservers of at least 1");
   }

@@ -1,10 +1,9 @@
 #pragma once
 
 #include "common/base/flags.h"
+#include "common/job/job_options.h"
 #include "common/transport/access.h"
 #include "tools/launch/launcher.h"
-#include "trainer/client/checkpointer.h"
-#include "trainer/job/job_options.h"
 
 namespace gradwire {
 
@@ -15,13 +14,12 @@ struct ClusterFlags {
   // Adds those that the use has.
   void AddTo(FlagSet& flags);
   // Checks what was read, and completes `launch` but for its folder. Of the job flags, only
-  // `allowed_job_flag` may come with a command.
+  // those with a variable and `allowed_job_flag` may come with a command.
   absl::Status Resolve(const FlagSet& flags, absl::string_view allowed_job_flag = "");
 
   const Use use;
   LaunchOptions launch{.pservers = 1, .trainers = 1};
   std::string run_dir;
-  RecoveryOptions recovery;
   JobOptions job;
   // What the files of `launch.access` hold.
   Access access;

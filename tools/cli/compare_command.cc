@@ -97,13 +97,13 @@ int CompareCommand(const std::vector<std::string>& arguments) {
     if (!std::isfinite(compare.delta) || compare.delta < 0) {
       return Invalid("--delta must be finite and not negative");
     }
-    if (compare.cluster.job.mode != "sync" && compare.cluster.launch.trainers > 1) {
-      return Invalid("only --mode=sync equals a local run; judge the other modes by accuracy");
-    }
     if (compare.cluster.launch.command.empty()) {
       GW_RETURN_IF_ERROR(CheckRange("pservers", compare.cluster.launch.pservers, 1, kMaxPservers));
     }
     GW_RETURN_IF_ERROR(compare.cluster.Resolve(flags, "steps"));
+    if (compare.cluster.job.mode != "sync" && compare.cluster.launch.trainers > 1) {
+      return Invalid("only --mode=sync equals a local run; judge the other modes by accuracy");
+    }
     return ValidateOutputPaths(compare.cluster.job, {.outputs = {{"report", compare.report}}});
   };
   if (const auto exit = flags.Parse(arguments, resolve)) return *exit;

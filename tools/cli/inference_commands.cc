@@ -115,7 +115,7 @@ int EvalCommand(const std::vector<std::string>& arguments) {
   constexpr char kProgram[] = "gradwire eval";
   JobOptions job;
   FlagSet flags(kProgram, kEvalUsage);
-  AddInferenceFlags(flags, job);
+  AddJobFlags(flags, job, option::kInference);
   if (const auto exit = flags.Parse(arguments, [&] { return Validate(job); })) return *exit;
   const auto report = [](const Inference& inference, const v1::DataLayout&) -> absl::Status {
     GW_ASSIGN_OR_RETURN(const Scores scores, inference.Evaluate());
@@ -132,10 +132,10 @@ int PredictCommand(const std::vector<std::string>& arguments) {
   JobOptions job;
   std::string output;
   FlagSet flags(kProgram, kPredictUsage);
-  AddInferenceFlags(flags, job);
   flags.Add(
       "output", &output,
       "A file instead of standard output. One that ends in .npy gets [rows, outputs] as float32.");
+  AddJobFlags(flags, job, option::kInference);
   if (const auto exit = flags.Parse(arguments, [&] { return Validate(job, output); })) return *exit;
   const auto write = [&](const Inference& inference, const v1::DataLayout& layout) {
     return Predict(inference, layout, output);

@@ -85,7 +85,7 @@ int PlanCommand(const std::vector<std::string>& arguments) {
   const auto validate = [&] {
     GW_RETURN_IF_ERROR(CheckRange("pservers", pservers, 1, kMaxPservers));
     GW_RETURN_IF_ERROR(CheckRange("trainers", trainers, 1, kMaxTrainers));
-    return ValidateJobOptions(job, {.data = false});
+    return ValidateJobOptions(job, {.data = false, .pservers = pservers});
   };
   if (const auto exit = flags.Parse(arguments, validate)) return *exit;
   return ReportOutcome(kProgram, ShowPlan(job, pservers));

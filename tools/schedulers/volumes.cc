@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "common/job/job_spec.h"
 
 namespace gradwire {
 namespace {
@@ -15,13 +16,17 @@ namespace {
 using Path = std::filesystem::path;
 using Options = std::map<std::string, std::string>;
 
-// The first six are Gradwire's own flags, and the rest are usual in scripts.
-constexpr const char* kOutputOptions[] = {"save",     "checkpoint_dir", "metrics",  "tensorboard",
-                                          "trace",    "profile",        "save_dir", "save_path",
-                                          "out",      "out_dir",        "output",   "output_dir",
-                                          "out_path", "output_path"};
-constexpr const char* kInputOptions[] = {"model", "data", "eval_data", "init_from",
-                                         "continue_from"};
+// Returns the names of Gradwire's own outputs, and those that are usual in scripts.
+std::vector<std::string> OutputOptions() {
+  std::vector<std::string> names;
+  for (const OptionSpec& spec : OptionSpecs()) {
+    if (spec.path == option::kOutputFile || spec.path == option::kOutputFolder)
+      names.push_back(spec.name);
+  }
+  names.insert(names.end(), {"save_dir", "save_path", "out", "out_dir", "output", "output_dir",
+                             "out_path", "output_path"});
+  return names;
+}
 
 // Of `sh -c SCRIPT` these are the words of the script's last command, since a later one may copy
 // what an earlier one has written.
@@ -40,11 +45,10 @@ std::vector<std::string> WordsOf(const std::vector<std::string>& command) {
 // Returns the command's `--name=value` and `--name value`, where a dash in a name counts as an
 // underscore. They win over the variables that stand for Gradwire's flags.
 Options OptionsOf(const LaunchOptions& launch) {
-  Options options = {{"checkpoint_dir", launch.checkpoint_dir}};
-  for (const auto& [name, variable] :
-       {std::pair{"trace", env::kTrace}, {"continue_from", env::kContinueFrom}}) {
-    if (launch.environment.contains(variable))
-      options[name] = launch.environment.at(variable).value_or("");
+  Options options;
+  for (const OptionSpec& spec : OptionSpecs()) {
+    if (const auto set = launch.environment.find(spec.variable()); set != launch.environment.end())
+      options[spec.name] = set->second.value_or("");
   }
   const std::vector<std::string> words = WordsOf(launch.command);
   for (size_t i = 1; i < words.size(); ++i) {
@@ -109,7 +113,7 @@ absl::Status PlanVolumes(const LaunchOptions& launch, Volumes& volumes) {
                         KeeperOf(volumes, "checkpoint_dir", launch.checkpoint_dir));
     written.insert(mount);
   }
-  for (const char* option : kOutputOptions) {
+  for (const std::string& option : OutputOptions()) {
     const std::string& path = options[option];
     if (!NamesAFile(path) || (is_script && !LooksLikePath(option, path))) continue;
     GW_ASSIGN_OR_RETURN(const std::string mount, KeeperOf(volumes, option, path));
@@ -125,8 +129,9 @@ absl::Status PlanVolumes(const LaunchOptions& launch, Volumes& volumes) {
         "one of --volumes");
   }
   std::set<std::string> read_claims;
-  for (const char* option : kInputOptions) {
-    if (const auto volume = FindVolume(volumes, options[option]); volume != volumes.end())
+  for (const OptionSpec& spec : OptionSpecs()) {
+    if (spec.path != option::kInput) continue;
+    if (const auto volume = FindVolume(volumes, options[spec.name]); volume != volumes.end())
       read_claims.insert(volume->second.claim);
   }
   for (auto& [mount, volume] : volumes) {

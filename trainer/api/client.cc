@@ -1,40 +1,24 @@
 #include "gradwire/client.h"
 
-#include "common/base/environment.h"
-#include "common/job/roles.h"
-#include "common/plan/limits.h"
 #include "common/rows/pages.h"
-#include "common/transport/access.h"
 #include "trainer/api/client_core.h"
+#include "trainer/api/client_options.h"
 
 namespace gradwire {
-
-absl::StatusOr<ClientOptions> ClientOptions::FromEnvironment() {
-  JobPosition job;
-  GW_RETURN_IF_ERROR(job.ResolveTrainer());
-  RecoveryOptions recovery;
-  GW_RETURN_IF_ERROR(recovery.ReadEnvironment());
-  ClientOptions options{.endpoints = job.endpoints.value_or(std::vector<std::string>()),
-                        .trainer = job.trainer_id.value_or(0),
-                        .trainers = job.trainers.value_or(1),
-                        .timeout = job.timeout.value_or(kDefaultTimeout),
-                        .checkpoint_dir = recovery.checkpoint_dir,
-                        .checkpoint_every = recovery.checkpoint_every,
-                        .continue_from = recovery.continue_from,
-                        .replicas = recovery.replicas};
-  ReadText(env::kTransport, options.transport);
-  ReadText(env::kCompression, options.compression);
-  ReadText(env::kTrace, options.trace);
-  GW_RETURN_IF_ERROR(ReadAccessVariables(options.access));
-  return options;
-}
 
 Client::Client(std::unique_ptr<ClientCore> core) : core_(std::move(core)) {}
 Client::~Client() = default;
 
 absl::StatusOr<std::unique_ptr<Client>> Client::Connect(const ClientOptions& options,
                                                         ClientModel model) {
-  GW_ASSIGN_OR_RETURN(auto core, ClientCore::Connect(options, std::move(model), {}));
+  GW_ASSIGN_OR_RETURN(const JobOptions job, JobOptionsOf(options));
+  const ClientCore::Cluster cluster{.endpoints = options.endpoints,
+                                    .trainer = options.trainer,
+                                    .trainers = options.trainers,
+                                    .timeout = options.timeout,
+                                    .access = options.access,
+                                    .interruption = options.interruption};
+  GW_ASSIGN_OR_RETURN(auto core, ClientCore::Connect(cluster, job, std::move(model), {}));
   return std::unique_ptr<Client>(new Client(std::move(core)));
 }
 

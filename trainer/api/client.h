@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -52,6 +53,9 @@ struct ClientOptions {
   std::string compression = "none";
   std::string trace;
   AccessOptions access;
+  // Holds any other option that docs/options.md marks for scripts, with the value as its flag would
+  // take it: `others["table_memory"] = "8GB"`. An entry beats the field of the same name.
+  std::map<std::string, std::string> others;
 };
 
 // What is trained. Each `group` is an index into the hyperparameters' optimizers.

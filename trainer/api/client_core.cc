@@ -7,7 +7,10 @@
 #include "common/base/environment.h"
 #include "common/base/machine.h"
 #include "common/base/report.h"
+#include "common/job/job_spec.h"
+#include "common/job/roles.h"
 #include "common/optimizer/hyperparameters.h"
+#include "common/plan/limits.h"
 #include "common/plan/settings.h"
 #include "common/plan/transpiler.h"
 #include "common/rows/pooling.h"
@@ -20,11 +23,6 @@
 namespace gradwire {
 namespace {
 
-RecoveryOptions RecoveryOf(const ClientOptions& options) {
-  return {options.checkpoint_dir, options.checkpoint_every, options.continue_from,
-          options.replicas};
-}
-
 v1::Setting KindsOf(const v1::Hyperparameters& hyperparameters) {
   std::set<std::string> kinds;
   for (const v1::Optimizer& group : hyperparameters.groups()) {
@@ -33,35 +31,25 @@ v1::Setting KindsOf(const v1::Hyperparameters& hyperparameters) {
   return MakeSetting("the optimizer", absl::StrJoin(kinds, " and "));
 }
 
-absl::Status Validate(const ClientOptions& options) {
-  if (options.trainers < 1 || options.trainers > kMaxTrainers || options.trainer < 0 ||
-      options.trainer >= options.trainers) {
-    return Invalid("there cannot be a trainer ", options.trainer, " of ", options.trainers);
+absl::Status Validate(const ClientCore::Cluster& cluster) {
+  if (cluster.trainers < 1 || cluster.trainers > kMaxTrainers || cluster.trainer < 0 ||
+      cluster.trainer >= cluster.trainers) {
+    return Invalid("there cannot be a trainer ", cluster.trainer, " of ", cluster.trainers);
   }
-  GW_RETURN_IF_ERROR(CheckTimeoutFlag(options.timeout));
-  GW_RETURN_IF_ERROR(
-      RecoveryOf(options).Validate(options.endpoints.size(), options.mode != ClientOptions::kSync));
-  if (options.threads < 1) return Invalid("there cannot be ", options.threads, " threads");
-  if (!options.endpoints.empty()) return CheckEndpointsFlag(options.endpoints);
-  if (options.trainers == 1) return absl::OkStatus();
-  return Invalid("trainer ", options.trainer, " of ", options.trainers, " needs endpoints, or ",
+  GW_RETURN_IF_ERROR(CheckTimeoutFlag(cluster.timeout));
+  if (!cluster.endpoints.empty()) return CheckEndpointsFlag(cluster.endpoints);
+  if (cluster.trainers == 1) return absl::OkStatus();
+  return Invalid("trainer ", cluster.trainer, " of ", cluster.trainers, " needs endpoints, or ",
                  env::kEndpoints);
 }
 
-absl::StatusOr<v1::Plan> PlanOf(const ClientOptions& options, const ClientModel& model,
+absl::StatusOr<v1::Plan> PlanOf(TranspileOptions transpile, const ClientModel& model,
                                 const ClientCore::Details& details) {
   GW_RETURN_IF_ERROR(ValidateHyperparameters(model.hyperparameters));
   const auto check_group = [&](const std::string& name, uint32_t group) {
     if (group < uint32_t(model.hyperparameters.groups_size())) return absl::OkStatus();
     return Invalid("there is no optimizer ", group, " for ", Printable(name));
   };
-  TranspileOptions transpile{
-      .pservers = std::max<int>(1, options.endpoints.size()),
-      .block_bytes = options.block_bytes,
-      .seed = options.seed,
-      .relaxed = options.mode != ClientOptions::kSync && !options.endpoints.empty()};
-  GW_ASSIGN_OR_RETURN(const v1::Compression compression, ParseCompression(options.compression));
-  if (!options.endpoints.empty()) transpile.compression = compression;
   v1::Program program;
   for (const ClientModel::Tensor& tensor : model.tensors) {
     GW_RETURN_IF_ERROR(check_group(tensor.name, tensor.group));
@@ -92,33 +80,46 @@ absl::StatusOr<v1::Plan> PlanOf(const ClientOptions& options, const ClientModel&
 
 }  // namespace
 
-ClientCore::ClientCore(const ClientOptions& options, ClientModel model, v1::Plan plan,
-                       TraceFile trace)
+absl::StatusOr<ClientCore::Cluster> ClientCore::Cluster::FromEnvironment() {
+  JobPosition position;
+  GW_RETURN_IF_ERROR(position.ResolveTrainer());
+  Cluster cluster{.endpoints = position.endpoints.value_or(std::vector<std::string>()),
+                  .trainer = position.trainer_id.value_or(0),
+                  .trainers = position.trainers.value_or(1),
+                  .timeout = position.timeout.value_or(kDefaultTimeout)};
+  GW_RETURN_IF_ERROR(ReadAccessVariables(cluster.access));
+  return cluster;
+}
+
+ClientCore::ClientCore(const Cluster& cluster, const JobOptions& options, ClientModel model,
+                       v1::Plan plan, TraceFile trace)
     : model_(std::move(model)),
-      recovery_(RecoveryOf(options)),
+      options_(options),
       contents_{std::move(plan)},
-      local_(options.endpoints.empty()),
-      first_(options.trainer == 0),
-      staleness_(options.mode == ClientOptions::kSsp ? options.staleness : UINT64_MAX),
+      local_(cluster.endpoints.empty()),
+      first_(cluster.trainer == 0),
+      staleness_(options.mode == "ssp" ? options.staleness.value_or(kDefaultStaleness)
+                                       : UINT64_MAX),
       trace_(std::move(trace)),
       split_(trace_.tracer().get(), local_),
       pushed_(model_.tensors.size()),
       changed_(model_.tensors.size()),
       tables_(model_.tables.size()) {}
 
-absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(const ClientOptions& options,
+absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(const Cluster& cluster,
+                                                                const JobOptions& options,
                                                                 ClientModel model,
                                                                 Details details) {
-  GW_RETURN_IF_ERROR(Validate(options));
-  GW_ASSIGN_OR_RETURN(v1::Plan plan, PlanOf(options, model, details));
+  GW_RETURN_IF_ERROR(Validate(cluster));
+  const int pservers = cluster.endpoints.size();
+  GW_RETURN_IF_ERROR(CheckJobOptions(options, pservers));
+  GW_ASSIGN_OR_RETURN(v1::Plan plan, PlanOf(TranspileOptionsOf(options, pservers), model, details));
   GW_ASSIGN_OR_RETURN(const Route route, ParseRoute(options.transport));
-  GW_ASSIGN_OR_RETURN(
-      const TraceFile trace,
-      TraceFile::Open(options.trace, options.trainer, options.trainers + options.endpoints.size()));
+  GW_ASSIGN_OR_RETURN(const TraceFile trace,
+                      TraceFile::Open(options.trace, cluster.trainer, cluster.trainers + pservers));
   std::unique_ptr<ClientCore> self(
-      new ClientCore(options, std::move(model), std::move(plan), trace));
-  GW_ASSIGN_OR_RETURN(self->folder_lock_,
-                      self->recovery_.ClaimFolder(options.trainer, options.endpoints));
+      new ClientCore(cluster, options, std::move(model), std::move(plan), trace));
+  GW_ASSIGN_OR_RETURN(self->folder_lock_, ClaimFolder(options, cluster.trainer, cluster.endpoints));
   StoreContents& contents = self->contents_;
   for (const ClientModel::Tensor& tensor : self->model_.tensors)
     contents.tensors.push_back(tensor.values.data());
@@ -128,30 +129,27 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(const ClientOpti
   }
   v1::Manifest job;
   *job.add_model() = KindsOf(self->model_.hyperparameters);
-  contents.origins = self->recovery_.NewOrigins(std::move(job));
-  std::vector<v1::Setting>& settings = details.settings;
-  settings.push_back(MakeSetting(
-      "the staleness", options.mode == ClientOptions::kSsp ? absl::StrCat(options.staleness) : ""));
-  settings.push_back(MakeSetting("the compression", options.compression));
-  self->recovery_.AddSettings(settings);
-  const uint32_t trainer = options.trainer, trainers = options.trainers;
+  contents.origins = NewOrigins(options, std::move(job));
+  std::vector<v1::Setting> settings = JobAgreement::Of(options, option::kScripts).settings;
+  settings.insert(settings.end(), details.settings.begin(), details.settings.end());
+  const uint32_t trainer = cluster.trainer, trainers = cluster.trainers;
   SessionOptions session{
-      options.endpoints, trainer,  trainers,        RandomId(),
-      options.timeout,   settings, details.address, uint32_t(options.replicas.value_or(1))};
+      cluster.endpoints, trainer,  trainers,        RandomId(),
+      cluster.timeout,   settings, details.address, uint32_t(options.replicas.value_or(1))};
   session.route = route;
   session.tracer = trace.tracer();
   if (!self->local_) {
-    GW_ASSIGN_OR_RETURN(session.access, Access::Load(options.access));
+    GW_ASSIGN_OR_RETURN(session.access, Access::Load(cluster.access));
   }
-  self->store_ = self->local_ ? NewLocalStore(contents, NewHostUpdater(options.threads))
-                              : NewRemoteStore(std::move(session), contents, options.interruption);
+  self->store_ = self->local_ ? NewLocalStore(contents, NewHostUpdater(options.threads.value_or(1)))
+                              : NewRemoteStore(std::move(session), contents, cluster.interruption);
   GW_RETURN_IF_ERROR(self->store_->Start());
   contents.rows.clear();
   self->tables_ = std::vector<Table>(self->tables_.size());
   self->steps_ = self->store_->round().started.steps();
   self->totals_.set_complete_steps(self->steps_);
   self->checkpointer_ = std::make_unique<Checkpointer>(
-      Checkpointer::Parts{*self->store_, contents, self->recovery_, trainer, trainers});
+      Checkpointer::Parts{*self->store_, contents, self->options_, trainer, trainers});
   // Nobody knows how long the program will run, but it will take one checkpoint.
   GW_RETURN_IF_ERROR(self->Note(
       self->checkpointer_->ReserveRoom(self->model_.hyperparameters, self->steps_ + 1).status()));

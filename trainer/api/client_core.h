@@ -3,6 +3,7 @@
 #include <atomic>
 #include <optional>
 
+#include "common/job/job_options.h"
 #include "common/rows/id_set.h"
 #include "common/trace/time_split.h"
 #include "gradwire/client.h"
@@ -14,6 +15,18 @@ namespace gradwire {
 // What has no comment here is as in Client.
 class ClientCore {
  public:
+  // A trainer's place in its job. The fields mean what those of ClientOptions do.
+  struct Cluster {
+    static absl::StatusOr<Cluster> FromEnvironment();
+
+    std::vector<std::string> endpoints;
+    int trainer = 0;
+    int trainers = 1;
+    absl::Duration timeout;
+    AccessOptions access;
+    std::function<absl::Status()> interruption;
+  };
+
   struct Details {
     // If not empty, one for each tensor: its rule, shape, order and type.
     std::vector<v1::TensorSpec> tensors;
@@ -24,7 +37,9 @@ class ClientCore {
     std::vector<v1::Setting> settings;
   };
 
-  static absl::StatusOr<std::unique_ptr<ClientCore>> Connect(const ClientOptions& options,
+  // Of `options`, those that apply to scripts count, and `threads`.
+  static absl::StatusOr<std::unique_ptr<ClientCore>> Connect(const Cluster& cluster,
+                                                             const JobOptions& options,
                                                              ClientModel model, Details details);
   ~ClientCore();
 
@@ -79,7 +94,8 @@ class ClientCore {
     std::vector<uint32_t> sightings;
   };
 
-  ClientCore(const ClientOptions& options, ClientModel model, v1::Plan plan, TraceFile trace);
+  ClientCore(const Cluster& cluster, const JobOptions& options, ClientModel model, v1::Plan plan,
+             TraceFile trace);
 
   bool relaxed() const { return plan().pservers(0).relaxed(); }
   size_t WidthOf(size_t table) const { return plan().trainer().tables(table).width(); }
@@ -95,7 +111,7 @@ class ClientCore {
   absl::Status FetchExactWeights();
 
   ClientModel model_;
-  const RecoveryOptions recovery_;
+  const JobOptions options_;
   std::optional<FolderLock> folder_lock_;
   StoreContents contents_;
   const bool local_;

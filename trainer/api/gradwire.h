@@ -5,9 +5,9 @@
 
 #include <memory>
 
+#include "common/job/job_options.h"
 #include "common/plan/transpiler.h"
 #include "trainer/data/data_source.h"
-#include "trainer/job/job_options.h"
 #include "trainer/models/builder.h"
 
 namespace gradwire {

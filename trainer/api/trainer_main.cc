@@ -68,13 +68,13 @@ absl::Status ResolveCluster(PlaceFlags flags, TrainRequest& request) {
 }
 
 // Paddle's launchers start one command for both roles.
-absl::Status FollowRole(PlaceFlags& flags, const RecoveryOptions& recovery) {
+absl::Status FollowRole(PlaceFlags& flags, const JobOptions& options) {
   if (flags.trainer_id) return absl::OkStatus();
   GW_ASSIGN_OR_RETURN(const Role role, ReadRole());
   if (role != Role::kPserver) return absl::OkStatus();
   GW_RETURN_IF_ERROR(ReadVariable(env::kTimeout, flags.timeout));
   GW_RETURN_IF_ERROR(ReadVariable(env::kListen, flags.listen));
-  return BecomePserver(flags, "", flags.listen.value_or(""), recovery.checkpoint_dir.value_or(""),
+  return BecomePserver(flags, "", flags.listen.value_or(""), options.checkpoint_dir,
                        AccessVariables(flags.access));
 }
 
@@ -111,10 +111,10 @@ int TrainerMain(int argc, char** argv, Job job) {
   PrepareProcess(name, Output::kProgress);
   TrainRequest request{.options = job.options, .data = job.data, .eval_data = job.eval_data};
   JobOptions& options = request.options;
+  DropRecoveryUnderCompare(options);
   PlaceFlags cluster;
   FlagSet flags(name, absl::StrCat("Usage: ", name, kUsage));
   AddClusterFlags(flags, cluster);
-  request.recovery.AddTo(flags);
   AddAccessFlags(flags, cluster.access);
   AddJobFlags(flags, options);
   const auto resolve = [&] {
@@ -122,18 +122,14 @@ int TrainerMain(int argc, char** argv, Job job) {
     if (flags.Has("steps") != flags.Has("epochs")) {
       (flags.Has("steps") ? options.epochs : options.steps).reset();
     }
-    if (!flags.Has("transport")) ReadText(env::kTransport, options.transport);
-    if (!flags.Has("compression")) ReadText(env::kCompression, options.compression);
-    if (!flags.Has("trace")) ReadText(env::kTrace, options.trace);
-    GW_RETURN_IF_ERROR(request.recovery.ReadEnvironment());
-    GW_RETURN_IF_ERROR(FollowRole(cluster, request.recovery));
+    GW_RETURN_IF_ERROR(ReadJobVariables(options, GivenOptions(flags)).status());
+    GW_RETURN_IF_ERROR(FollowRole(cluster, options));
     GW_RETURN_IF_ERROR(ResolveCluster(cluster, request));
-    GW_RETURN_IF_ERROR(
-        request.recovery.Validate(request.cluster.endpoints.size(), options.mode != "sync"));
     GW_RETURN_IF_ERROR(FollowCompare(flags, request));
-    GW_RETURN_IF_ERROR(ValidateJobOptions(
-        options,
-        {.model = job.program.ok() && job.program->nodes().empty(), .data = job.data == nullptr}));
+    GW_RETURN_IF_ERROR(
+        ValidateJobOptions(options, {.model = job.program.ok() && job.program->nodes().empty(),
+                                     .data = job.data == nullptr,
+                                     .pservers = int(request.cluster.endpoints.size())}));
     const AccessOptions& access = request.cluster.access.options;
     return ValidateOutputPaths(options, {.inputs = {{"token_file", access.token_file},
                                                     {"tls_ca", access.tls_ca},
@@ -156,7 +152,7 @@ int TrainerMain(int argc, char** argv, Job job) {
   google::protobuf::SetLogHandler(nullptr);
   std::signal(SIGPIPE, SIG_IGN);
   AllowAllDescriptors();
-  if (!request.cluster.endpoints.empty() || request.recovery.saves()) {
+  if (!request.cluster.endpoints.empty() || !options.checkpoint_dir.empty()) {
     CatchStopSignals();
     request.interruption = Interruption;
   } else {

@@ -1,20 +1,14 @@
 #include "trainer/client/checkpointer.h"
 
-#include <filesystem>
-
-#include "common/base/environment.h"
 #include "common/base/fingerprint.h"
 #include "common/base/machine.h"
 #include "common/base/report.h"
 #include "common/checkpoint/ownership.h"
 #include "common/optimizer/hyperparameters.h"
-#include "common/plan/settings.h"
 #include "common/tensor/shape.h"
 
 namespace gradwire {
 namespace {
-
-constexpr int64_t kDefaultEvery = 1000;
 
 std::string ScriptFile(uint32_t trainer) { return absl::StrCat("trainer-", trainer); }
 
@@ -65,60 +59,14 @@ absl::StatusOr<v1::CheckpointFile> Summarize(Disk& disk, const std::string& fold
 
 }  // namespace
 
-void RecoveryOptions::AddTo(FlagSet& flags) {
-  flags.Add("checkpoint_dir", &checkpoint_dir,
-            "A folder for checkpoints, which all processes share. A job resumes from it. "
-            "[$GRADWIRE_CHECKPOINT_DIR]");
-  flags.Add("checkpoint_every", &checkpoint_every,
-            "The steps between checkpoints. There is also one at the end, and on SIGTERM. "
-            "[$GRADWIRE_CHECKPOINT_EVERY, or 1000]");
-  flags.Add("continue_from", &continue_from,
-            "Another job's --checkpoint_dir, with whose weights, rows and optimizer state this job "
-            "begins. [$GRADWIRE_CONTINUE_FROM]");
-  flags.Add("replicas", &replicas,
-            "Copies of each shard, in sync mode. With 2, training goes on when a pserver dies. "
-            "[$GRADWIRE_REPLICAS, or 1]");
+absl::StatusOr<std::optional<FolderLock>> ClaimFolder(const JobOptions& options, uint32_t trainer,
+                                                      const std::vector<std::string>& endpoints) {
+  if (options.checkpoint_dir.empty() || trainer != 0) return std::nullopt;
+  return ClaimCheckpointFolder(options.checkpoint_dir, endpoints);
 }
 
-absl::Status RecoveryOptions::ReadEnvironment() {
-  GW_RETURN_IF_ERROR(ReadVariable(env::kCheckpointDir, checkpoint_dir));
-  GW_RETURN_IF_ERROR(ReadVariable(env::kCheckpointEvery, checkpoint_every));
-  GW_RETURN_IF_ERROR(ReadVariable(env::kContinueFrom, continue_from));
-  return ReadVariable(env::kReplicas, replicas);
-}
-
-absl::Status RecoveryOptions::Validate(size_t pservers, bool relaxed) const {
-  GW_RETURN_IF_ERROR(
-      CheckRange("checkpoint_every", checkpoint_every.value_or(1), 1, int64_t{1} << 40));
-  if (checkpoint_every && !saves()) return Invalid("--checkpoint_every needs --checkpoint_dir");
-  if (std::error_code ignored; std::filesystem::equivalent(checkpoint_dir.value_or(""),
-                                                           continue_from.value_or(""), ignored)) {
-    return Invalid("--checkpoint_dir must be another folder than --continue_from");
-  }
-  const int copies = replicas.value_or(1);
-  if (copies < 1 || size_t(copies) > std::max<size_t>(1, pservers)) {
-    return Invalid("--replicas=", copies, " must be from 1 to the number of pservers, which is ",
-                   pservers);
-  }
-  return copies > 1 && relaxed ? Invalid(
-                                     "--replicas needs sync mode, since in async and ssp the "
-                                     "copies would apply updates in different orders")
-                               : absl::OkStatus();
-}
-
-void RecoveryOptions::AddSettings(std::vector<v1::Setting>& settings) const {
-  settings.push_back(MakeSetting("--checkpoint_dir", saves() ? "set" : ""));
-  settings.push_back(MakeSetting("--checkpoint_every", checkpoint_every.value_or(kDefaultEvery)));
-}
-
-absl::StatusOr<std::optional<FolderLock>> RecoveryOptions::ClaimFolder(
-    uint32_t trainer, const std::vector<std::string>& endpoints) const {
-  if (!saves() || trainer != 0) return std::nullopt;
-  return ClaimCheckpointFolder(checkpoint_dir.value_or(""), endpoints);
-}
-
-absl::StatusOr<v1::Program> RecoveryOptions::CheckpointedProgram() const {
-  for (const std::string& folder : {checkpoint_dir.value_or(""), continue_from.value_or("")}) {
+absl::StatusOr<v1::Program> CheckpointedProgram(const JobOptions& options) {
+  for (const std::string& folder : {options.checkpoint_dir, options.continue_from}) {
     if (folder.empty()) continue;
     const auto newest = CheckpointFinder({RealDisk(), folder}, [](const std::string&) {}).Newest();
     if (absl::IsFailedPrecondition(newest.status())) break;
@@ -128,13 +76,14 @@ absl::StatusOr<v1::Program> RecoveryOptions::CheckpointedProgram() const {
   return v1::Program();
 }
 
-std::shared_ptr<Origins> RecoveryOptions::NewOrigins(v1::Manifest job, uint64_t last_step) const {
-  Origins::Options options{.job = std::move(job),
+std::shared_ptr<Origins> NewOrigins(const JobOptions& options, v1::Manifest job,
+                                    uint64_t last_step) {
+  Origins::Options origins{.job = std::move(job),
                            .last_step = last_step,
                            .say = [](const std::string& text) { Log(text); }};
-  if (saves()) options.own.emplace(RealDisk(), checkpoint_dir.value_or(""));
-  if (continue_from && !continue_from->empty()) options.earlier.emplace(RealDisk(), *continue_from);
-  return options.own || options.earlier ? std::make_shared<Origins>(std::move(options)) : nullptr;
+  if (!options.checkpoint_dir.empty()) origins.own.emplace(RealDisk(), options.checkpoint_dir);
+  if (!options.continue_from.empty()) origins.earlier.emplace(RealDisk(), options.continue_from);
+  return origins.own || origins.earlier ? std::make_shared<Origins>(std::move(origins)) : nullptr;
 }
 
 Checkpointer::Checkpointer(const Parts& parts)
@@ -149,7 +98,7 @@ Checkpointer::Checkpointer(const Parts& parts)
 absl::StatusOr<Descriptor> Checkpointer::ReserveRoom(const v1::Hyperparameters& hyperparameters,
                                                      uint64_t last_step) const {
   if (!enabled() || parts_.trainer != 0 || last_step <= taken_) return Descriptor();
-  const uint64_t every = parts_.options.checkpoint_every.value_or(kDefaultEvery);
+  const uint64_t every = parts_.options.checkpoint_every.value_or(kDefaultCheckpointEvery);
   const uint64_t coming = (last_step - 1) / every - taken_ / every + 1;
   GW_ASSIGN_OR_RETURN(const std::vector<CheckpointName> present, folder_->Published());
   // The oldest goes only when a new one is whole.
@@ -164,7 +113,8 @@ absl::StatusOr<Descriptor> Checkpointer::ReserveRoom(const v1::Hyperparameters& 
 }
 
 std::optional<uint64_t> Checkpointer::DueAt(uint64_t steps) const {
-  const uint64_t last = steps - steps % parts_.options.checkpoint_every.value_or(kDefaultEvery);
+  const uint64_t last =
+      steps - steps % parts_.options.checkpoint_every.value_or(kDefaultCheckpointEvery);
   return enabled() && last > taken_ ? std::optional(last) : std::nullopt;
 }
 

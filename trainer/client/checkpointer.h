@@ -2,37 +2,22 @@
 
 #include <future>
 
-#include "common/base/flags.h"
+#include "common/job/job_options.h"
 #include "common/process/folder_lock.h"
 #include "trainer/client/parameter_store.h"
 
 namespace gradwire {
 
-// A job's cluster flags for surviving failures, or what the environment has in their place.
-struct RecoveryOptions {
-  std::optional<std::string> checkpoint_dir;
-  std::optional<int64_t> checkpoint_every;
-  std::optional<std::string> continue_from;
-  std::optional<int> replicas;
-
-  void AddTo(FlagSet& flags);
-  // Fills in what is not set.
-  absl::Status ReadEnvironment();
-  // An error names the flag.
-  absl::Status Validate(size_t pservers, bool relaxed) const;
-  // What all trainers must agree on.
-  void AddSettings(std::vector<v1::Setting>& settings) const;
-  bool saves() const { return !checkpoint_dir.value_or("").empty(); }
-  // Keeps other jobs out of the checkpoint folder for as long as the result lives. Only trainer 0
-  // of a job that saves gets one.
-  absl::StatusOr<std::optional<FolderLock>> ClaimFolder(
-      uint32_t trainer, const std::vector<std::string>& endpoints) const;
-  // The program in the checkpoint that the job will go on from. It is empty if there is none, or
-  // only one that Origins will refuse.
-  absl::StatusOr<v1::Program> CheckpointedProgram() const;
-  // Null with neither folder. What it has to say goes to standard error.
-  std::shared_ptr<Origins> NewOrigins(v1::Manifest job, uint64_t last_step = UINT64_MAX) const;
-};
+// Keeps other jobs out of the checkpoint folder for as long as the result lives. Only trainer 0 of
+// a job that saves gets one.
+absl::StatusOr<std::optional<FolderLock>> ClaimFolder(const JobOptions& options, uint32_t trainer,
+                                                      const std::vector<std::string>& endpoints);
+// Returns the program in the checkpoint that the job will go on from. It is empty if there is none,
+// or only one that Origins will refuse.
+absl::StatusOr<v1::Program> CheckpointedProgram(const JobOptions& options);
+// Returns null if the job has neither folder. What the result has to say goes to standard error.
+std::shared_ptr<Origins> NewOrigins(const JobOptions& options, v1::Manifest job,
+                                    uint64_t last_step = UINT64_MAX);
 
 // A trainer's part in the checkpoints of a store that has started. With no folder it does nothing.
 class Checkpointer {
@@ -41,7 +26,7 @@ class Checkpointer {
   struct Parts {
     ParameterStore& store;
     const StoreContents& contents;
-    const RecoveryOptions& options;
+    const JobOptions& options;
     uint32_t trainer = 0;
     uint32_t trainers = 1;
   };

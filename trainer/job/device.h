@@ -1,7 +1,7 @@
 #pragma once
 
+#include "common/job/job_options.h"
 #include "trainer/backend/cuda/plugin.h"
-#include "trainer/job/job_options.h"
 
 namespace gradwire {
 

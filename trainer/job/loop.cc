@@ -8,7 +8,6 @@
 #include "common/base/random.h"
 #include "common/base/report.h"
 #include "trainer/job/evaluation.h"
-#include "trainer/job/job_flags.h"
 
 namespace gradwire {
 
@@ -107,8 +106,7 @@ absl::Status Loop::RunSync() {
 // bring an evaluation.
 bool Loop::MayOverlap() const {
   return !cluster_.endpoints.empty() && parts_.workload.program.tables().empty() &&
-         parts_.request.recovery.replicas.value_or(1) == 1 &&
-         step_ % parts_.order.steps_per_epoch() != 0;
+         options_.replicas.value_or(1) == 1 && step_ % parts_.order.steps_per_epoch() != 0;
 }
 
 absl::Status Loop::AwaitParameter(int parameter) {

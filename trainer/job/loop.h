@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "common/trace/time_split.h"
+#include "trainer/client/checkpointer.h"
 #include "trainer/data/batches.h"
 #include "trainer/job/batch_loader.h"
 #include "trainer/job/recipe.h"

@@ -3,6 +3,7 @@
 #include <filesystem>
 
 #include "absl/strings/match.h"
+#include "common/job/job_spec.h"
 #include "trainer/data/dataset.h"
 #include "trainer/models/models.h"
 
@@ -51,15 +52,15 @@ absl::Status WouldReplace(const FileFlag& output, absl::string_view what) {
 
 absl::Status ValidateOutputPaths(const JobOptions& o, OtherFiles others) {
   std::vector<FileFlag>& inputs = others.inputs;
-  inputs.insert(inputs.end(), {{"model", o.model},
-                               {"init_from", o.init_from},
-                               {"data", o.data},
-                               {"eval_data", o.eval_data},
-                               {"cuda_plugin", o.cuda_plugin}});
-  std::vector<FileFlag>& outputs = others.outputs;
-  outputs.insert(
-      outputs.begin(),
-      {{"save", o.save}, {"metrics", o.metrics}, {"trace", o.trace}, {"profile", o.profile}});
+  std::vector<FileFlag> outputs;
+  for (const OptionSpec& spec : OptionSpecs()) {
+    if (spec.path == option::kInput) inputs.push_back({spec.name, spec.text(o)});
+    if (spec.path != option::kOutputFile) continue;
+    // An error blames the later of two outputs, which should be a report and not the model.
+    outputs.insert(spec.name == "save" ? outputs.begin() : outputs.end(),
+                   {spec.name, spec.text(o)});
+  }
+  outputs.insert(outputs.end(), others.outputs.begin(), others.outputs.end());
 
   // Only a file that exists can be an input.
   std::vector<const FileFlag*> existing;

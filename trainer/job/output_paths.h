@@ -1,7 +1,7 @@
 #pragma once
 
 #include "common/base/status.h"
-#include "trainer/job/job_options.h"
+#include "common/job/job_options.h"
 
 namespace gradwire {
 

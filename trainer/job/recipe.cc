@@ -4,17 +4,13 @@
 #include <cmath>
 #include <numbers>
 
-#include "common/base/flags.h"
+#include "common/job/job_spec.h"
 #include "common/optimizer/hyperparameters.h"
 
 namespace gradwire {
 namespace {
 
 bool IsAdam(const std::string& optimizer) { return optimizer == "adam" || optimizer == "adamw"; }
-
-float RateOf(const JobOptions& options, const std::string& optimizer) {
-  return options.lr.value_or(IsAdam(optimizer) ? 0.001f : 0.01f);
-}
 
 v1::Optimizer OptimizerOf(const JobOptions& options, const std::string& name, float lr) {
   v1::Optimizer optimizer;
@@ -56,35 +52,28 @@ absl::Status ValidateRecipe(const JobOptions& o) {
   if (const absl::Status known = CheckOptimizerName(o.optimizer); !known.ok()) {
     return Invalid("--optimizer=", known.message());
   }
-  GW_RETURN_IF_ERROR(
-      CheckChoice("lr_schedule", o.lr_schedule, {"constant", "piecewise", "cosine"}));
-  GW_RETURN_IF_ERROR(CheckRange("warmup_steps", o.warmup_steps, 0, INT64_MAX));
   if (o.optimizer != "sgd" && (o.momentum != 0 || o.nesterov)) {
     return Invalid("--momentum and --nesterov are for --optimizer=sgd, not ", o.optimizer);
   }
   if (o.lr_milestones.empty() == (o.lr_schedule == "piecewise")) {
     return Invalid("--lr_milestones and --lr_schedule=piecewise need each other");
   }
-  for (const int64_t milestone : o.lr_milestones) {
-    GW_RETURN_IF_ERROR(CheckRange("lr_milestones", milestone, 0, INT64_MAX));
-  }
   if (!std::isfinite(o.lr_gamma) || o.lr_gamma < 0) {
     return Invalid("--lr_gamma must be finite and not negative, not ", o.lr_gamma);
   }
   v1::Hyperparameters hyperparameters;
   hyperparameters.set_clip_norm(o.clip_norm);
-  *hyperparameters.add_groups() = OptimizerOf(o, o.optimizer, BaseRate(o));
-  *hyperparameters.add_groups() = OptimizerOf(o, "ftrl", BaseRate(o));
+  *hyperparameters.add_groups() = OptimizerOf(o, o.optimizer, RateOf(o, o.optimizer));
+  *hyperparameters.add_groups() = OptimizerOf(o, "ftrl", RateOf(o, o.optimizer));
   const absl::Status status = ValidateHyperparameters(hyperparameters);
   return status.ok() ? absl::OkStatus() : Invalid("--", status.message());
 }
 
-float BaseRate(const JobOptions& options) { return RateOf(options, options.optimizer); }
-
 absl::StatusOr<Recipe> Recipe::Create(const JobOptions& options, const v1::Program& program,
                                       int64_t total_steps) {
   Recipe recipe(options, total_steps);
-  std::vector<Group>& groups = recipe.groups_ = {{options.optimizer, BaseRate(options)}};
+  std::vector<Group>& groups =
+      recipe.groups_ = {{options.optimizer, RateOf(options, options.optimizer)}};
   for (const v1::Table& table : program.tables()) {
     Group group{table.optimizer().empty() ? options.optimizer : table.optimizer()};
     group.lr = table.has_lr() ? table.lr() : RateOf(options, group.optimizer);

@@ -3,17 +3,14 @@
 #pragma once
 
 #include "common/base/status.h"
+#include "common/job/job_options.h"
 #include "common/plan/transpiler.h"
-#include "trainer/job/job_options.h"
 
 namespace gradwire {
 
 absl::Status CheckOptimizerName(const std::string& name);
-// An error names the flag.
+// Takes options that have passed their own checks. An error names the flag.
 absl::Status ValidateRecipe(const JobOptions& options);
-
-// `--lr`, or the optimizer's default.
-float BaseRate(const JobOptions& options);
 
 // The dense tensors are group 0, and tables that differ from them form further groups. Steps count
 // from 1, and all is a pure function of the step, so a step can be done again.

@@ -57,20 +57,14 @@ struct TableFlag {
   const char* name;
   std::vector<std::string> JobOptions::*values;
   absl::Status (*set)(const std::string& text, v1::Table& table);
-  const char* help;
 };
 
 constexpr TableFlag kFlags[] = {
-    {"table_optimizer", &JobOptions::table_optimizer, SetOptimizer,
-     "The tables' optimizer, if not --optimizer. This flag and the next four take a value for all "
-     "tables, or NAME=VALUE, or several with commas."},
-    {"table_lr", &JobOptions::table_lr, SetRate, "The tables' learning rate, if not --lr."},
-    {"admit_after", &JobOptions::admit_after, SetAdmission,
-     "An id gets a row once it has occurred this often."},
-    {"expire_after", &JobOptions::expire_after, SetExpiry,
-     "A row goes once its id has not occurred for this many steps."},
-    {"max_rows", &JobOptions::max_rows, SetCap,
-     "The most rows of a table; those unseen for longest make room."},
+    {"table_optimizer", &JobOptions::table_optimizer, SetOptimizer},
+    {"table_lr", &JobOptions::table_lr, SetRate},
+    {"admit_after", &JobOptions::admit_after, SetAdmission},
+    {"expire_after", &JobOptions::expire_after, SetExpiry},
+    {"max_rows", &JobOptions::max_rows, SetCap},
 };
 
 // With no `program`, it only tries the value.
@@ -103,30 +97,10 @@ absl::Status ApplyAll(const JobOptions& options, v1::Program* program) {
 
 }  // namespace
 
-void AddTableFlags(FlagSet& flags, JobOptions& options) {
-  for (const TableFlag& flag : kFlags) flags.Add(flag.name, &(options.*flag.values), flag.help);
-  flags.Add("table_memory", &options.table_memory,
-            "The job stops if the tables take more on a pserver, such as 8GB. By default three "
-            "quarters of its memory.");
-}
-
-absl::Status ValidateTableFlags(const JobOptions& options) {
-  if (!options.table_memory.empty()) {
-    GW_RETURN_IF_ERROR(ParseBytes("table_memory", options.table_memory, 1).status());
-  }
-  return ApplyAll(options, nullptr);
-}
+absl::Status ValidateTableFlags(const JobOptions& options) { return ApplyAll(options, nullptr); }
 
 absl::Status ApplyTableFlags(const JobOptions& options, v1::Program& program) {
   return ApplyAll(options, &program);
-}
-
-std::vector<std::pair<std::string, std::string>> TableFlagsOf(const JobOptions& options) {
-  std::vector<std::pair<std::string, std::string>> texts = {{"table_memory", options.table_memory}};
-  for (const TableFlag& flag : kFlags) {
-    texts.emplace_back(flag.name, absl::StrJoin(options.*flag.values, ","));
-  }
-  return texts;
 }
 
 }  // namespace gradwire

@@ -6,11 +6,13 @@
 #include "common/base/fingerprint.h"
 #include "common/base/machine.h"
 #include "common/base/report.h"
+#include "common/job/job_spec.h"
+#include "common/plan/settings.h"
+#include "trainer/client/checkpointer.h"
 #include "trainer/client/local_store.h"
 #include "trainer/client/remote_store.h"
 #include "trainer/client/whole_state.h"
 #include "trainer/job/device.h"
-#include "trainer/job/job_flags.h"
 #include "trainer/job/loop.h"
 #include "trainer/job/peers.h"
 
@@ -174,31 +176,21 @@ class Trainer {
   // What the trainers must agree on, and what a checkpoint must agree with.
   v1::Manifest DescribeJob() {
     const uint64_t data_hash = FingerprintOf(*workload_.data, workload_.spec);
-    const auto model = [&](uint64_t hash) {
-      return MakeSetting("--model",
-                         absl::StrCat(workload_.program.name(), " with fingerprint ", ToHex(hash)));
-    };
-    settings_ = SettingsOf(options_);
-    settings_.push_back(model(workload_.fingerprint));
-    settings_.push_back(MakeSetting("--loss", workload_.program.loss()));
-    settings_.push_back(MakeSetting("--shuffle_window", order_.window));
-    settings_.push_back(MakeSetting(
-        "--data", absl::StrCat(Count(order_.rows, "row"), " with fingerprint ", ToHex(data_hash))));
-    settings_.push_back(MakeSetting("the number of steps", total_steps_));
+    JobAgreement agreement = JobAgreement::Of(
+        options_, option::kTraining,
+        {{"model", absl::StrCat(workload_.program.name(), " with fingerprint ",
+                                ToHex(workload_.fingerprint))},
+         {"loss", workload_.program.loss()},
+         {"shuffle_window", absl::StrCat(order_.window)},
+         {"data",
+          absl::StrCat(Count(order_.rows, "row"), " with fingerprint ", ToHex(data_hash))}});
+    agreement.Add("the number of steps", absl::StrCat(total_steps_), option::kPeersOnly);
+    const std::string layout = workload_.to_save.data_layout().SerializeAsString();
+    agreement.Add("the layout of the data", ToHex(Fingerprint(layout)), option::kPeersOnly);
+    settings_ = std::move(agreement.settings);
 
-    v1::Manifest job;
+    v1::Manifest job = std::move(agreement.manifest);
     *job.mutable_program() = workload_.to_save;
-    for (const v1::Setting& setting : settings_) {
-      const auto is = [&](std::initializer_list<absl::string_view> names) {
-        return std::count(names.begin(), names.end(), setting.name()) > 0;
-      };
-      if (is({"--optimizer", "--table_optimizer"})) *job.add_model() = setting;
-      if (is({"--data", "--batch_size", "--seed", "--shuffle", "--shuffle_window", "--label_column",
-              "--ignore_columns"}))
-        *job.add_data() = setting;
-      if (!is({"--block_bytes", "--placement", "--table_memory", "the number of steps"}))
-        *job.add_recipe() = setting;
-    }
     *job.add_model() =
         MakeSetting("--model", "of the structure " + ToHex(workload_.structure_fingerprint));
     uint64_t frozen = 0;
@@ -207,9 +199,6 @@ class Trainer {
         frozen = Fingerprint(AsBytes(executor_->parameter(i)), frozen + i);
     }
     *job.add_model() = MakeSetting("what --freeze keeps", frozen == 0 ? "" : ToHex(frozen));
-    const std::string layout = workload_.to_save.data_layout().SerializeAsString();
-    settings_.push_back(MakeSetting("the layout of the data", ToHex(Fingerprint(layout))));
-    request_.recovery.AddSettings(settings_);
     return job;
   }
 
@@ -225,12 +214,7 @@ class Trainer {
   }
 
   absl::Status StartStore(const Recipe& recipe, const std::string& address) {
-    TranspileOptions transpile =
-        TranspileOptionsOf(options_, std::max<int>(1, cluster_.endpoints.size()));
-    transpile.relaxed = relaxed_;
-    if (!cluster_.endpoints.empty()) {
-      GW_ASSIGN_OR_RETURN(transpile.compression, ParseCompression(options_.compression));
-    }
+    TranspileOptions transpile = TranspileOptionsOf(options_, cluster_.endpoints.size());
     transpile.table_optimizers = recipe.tables();
     GW_ASSIGN_OR_RETURN(contents_.plan, Transpile(workload_.program, transpile));
     for (int i = 0; i < workload_.program.parameters_size(); ++i)
@@ -238,14 +222,14 @@ class Trainer {
     if (cluster_.trainer == 0) {
       GW_ASSIGN_OR_RETURN(contents_.rows, workload_.InitialRows());
     }
-    contents_.origins = request_.recovery.NewOrigins(DescribeJob(), total_steps_);
+    contents_.origins = NewOrigins(options_, DescribeJob(), total_steps_);
     if (cluster_.endpoints.empty()) return StartLocalStore();
 
     SessionOptions session = cluster_;
     session.instance = RandomId();
     session.address = address;
     session.settings = settings_;
-    session.replicas = request_.recovery.replicas.value_or(1);
+    session.replicas = options_.replicas.value_or(1);
     session.rejoins = true;
     GW_ASSIGN_OR_RETURN(session.route, ParseRoute(options_.transport));
     session.tracer = tracer_;
@@ -257,8 +241,8 @@ class Trainer {
 
   absl::Status RunSteps(const Recipe& recipe) {
     if (!UpdatesOnDevice()) executor_->AllParametersChanged();
-    checkpointer_.emplace(Checkpointer::Parts{*store_, contents_, request_.recovery,
-                                              cluster_.trainer, cluster_.trainers});
+    checkpointer_.emplace(
+        Checkpointer::Parts{*store_, contents_, options_, cluster_.trainer, cluster_.trainers});
     stops_gently_ = checkpointer_->enabled();
     const v1::Started start = store_->round().started;
     had_work_ = start.steps() == 0 || int64_t(start.steps()) < total_steps_;
@@ -388,7 +372,7 @@ class Trainer {
 absl::Status Train(const TrainRequest& request) {
   const SessionOptions& cluster = request.cluster;
   GW_ASSIGN_OR_RETURN(const std::optional<FolderLock> lock,
-                      request.recovery.ClaimFolder(cluster.trainer, cluster.endpoints));
+                      ClaimFolder(request.options, cluster.trainer, cluster.endpoints));
   GW_ASSIGN_OR_RETURN(const TraceFile trace,
                       TraceFile::Open(request.options.trace, cluster.trainer,
                                       cluster.trainers + cluster.endpoints.size()));
@@ -396,7 +380,7 @@ absl::Status Train(const TrainRequest& request) {
   if (cluster.trainer != 0) options.eval_data = "none";
   for (bool had_work = false;;) {
     // Each round may need the initial values, which a trainer does not keep.
-    Workload workload{request.program, request.data, request.eval_data, request.recovery};
+    Workload workload{request.program, request.data, request.eval_data};
     absl::Status status = workload.Open(options, Workload::kTraining);
     if (status.ok()) {
       Trainer trainer(request, workload, trace.tracer());

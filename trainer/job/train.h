@@ -4,10 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "trainer/client/checkpointer.h"
+#include "common/job/job_options.h"
 #include "trainer/client/session.h"
 #include "trainer/data/data_source.h"
-#include "trainer/job/job_options.h"
 #include "trainer/job/reporter.h"
 
 namespace gradwire {
@@ -22,7 +21,6 @@ struct TrainRequest {
 
   // With no endpoints the job is local. Train fills in the settings and the instance.
   SessionOptions cluster;
-  RecoveryOptions recovery;
   // The hosts that it binds, and that its peers use, for collectives. Both have defaults.
   std::string listen;
   std::string advertise;

@@ -5,6 +5,7 @@
 #include "common/base/fingerprint.h"
 #include "common/base/flags.h"
 #include "common/optimizer/kernels.h"
+#include "trainer/client/checkpointer.h"
 #include "trainer/job/table_flags.h"
 #include "trainer/models/fine_tuning.h"
 #include "trainer/ops/compile.h"
@@ -167,7 +168,7 @@ uint64_t StructureFingerprint(v1::Program structure) {
 
 absl::Status OpenData(const JobOptions& options, const Dataset& dataset, Reading& reading,
                       Workload& workload) {
-  GW_ASSIGN_OR_RETURN(const v1::Program checkpointed, workload.recovery.CheckpointedProgram());
+  GW_ASSIGN_OR_RETURN(const v1::Program checkpointed, CheckpointedProgram(options));
   reading = MemoryOf(checkpointed, workload.program).value_or(reading);
   if (options.ignore_layout) reading = {};
   if (!options.data.empty()) {

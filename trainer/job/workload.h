@@ -1,9 +1,9 @@
 #pragma once
 
-#include "trainer/client/checkpointer.h"
+#include "common/job/job_options.h"
+#include "trainer/client/parameter_store.h"
 #include "trainer/data/dataset.h"
 #include "trainer/executor/executor.h"
-#include "trainer/job/job_options.h"
 #include "trainer/models/models.h"
 
 namespace gradwire {
@@ -16,8 +16,6 @@ struct Workload {
   v1::Program program;
   Source data;
   Source eval_data;
-  // Names the folders of the checkpoints that the job may go on from.
-  RecoveryOptions recovery;
 
   absl::Status Open(const JobOptions& options, Purpose purpose);
 

@@ -29,7 +29,6 @@ class Job:
         rules: Sequence[_specs.Optimizer],
         *,
         global_batch_norm: bool,
-        relaxed: bool,
     ) -> None:
         """Returns when all trainers have joined, with trainer 0's values in the model."""
         self.rank, self.world_size = description.rank, description.world_size
@@ -48,7 +47,9 @@ class Job:
         self._warned = False
         self._describe(description, groups)
         layers = (
-            layers_of(model) if global_batch_norm and not relaxed and self.world_size > 1 else {}
+            layers_of(model)
+            if global_batch_norm and description.sync and self.world_size > 1
+            else {}
         )
         description.add_setting("the number of batch normalizations to share", str(len(layers)))
 
@@ -77,7 +78,7 @@ class Job:
             self._staging,
             self.mirrors,
             alone=self.world_size == 1,
-            writes_weights=self.rank == 0 or not relaxed,
+            writes_weights=self.rank == 0 or description.sync,
         )
         keeps_its_own = self.rank == 0 and self.initial and not description.compresses
         self._values.land([] if keeps_its_own else range(len(self.mirrors)))

@@ -1,12 +1,12 @@
 """Keeps a DataLoader's workers alive until their script has taken its last checkpoint."""
 
 import multiprocessing
-import os
 import signal
 
 from torch.utils.data._utils import signal_handling
 
 from gradwire import _native
+from gradwire._connection import saves_checkpoints
 
 
 def outlive_stop_signals() -> None:
@@ -19,7 +19,7 @@ def outlive_stop_signals() -> None:
     def set_handlers() -> None:
         set_torch_handlers()
         script = multiprocessing.parent_process()
-        if script and script.pid and os.environ.get("GRADWIRE_CHECKPOINT_DIR"):
+        if script and script.pid and saves_checkpoints(script.pid):
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
             _native.obey_stop_signals_only_from(script.pid)
 

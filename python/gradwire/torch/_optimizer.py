@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gradwire import _specs
-from gradwire._connection import describe
+from gradwire._options import describe
 from gradwire.torch import _state
 from gradwire.torch._compare import Comparison
 from gradwire.torch._job import Job
@@ -36,8 +36,11 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     """Joins the job that the launcher's variables describe, or with none trains in this process.
 
     It returns when all trainers have joined, with trainer 0's values in `model`. `clip_norm` clips
-    the merged gradient, and `seed` decides the tables' new rows. With a `compression`, the model
-    holds rounded weights until `close`.
+    the merged gradient.
+
+    `options` are the job options that scripts have, such as `mode`, `seed` or `table_memory`. One
+    that is missing or None is the launcher's. With a `compression`, the model holds rounded weights
+    until `close`.
     """
 
     # GradScaler then leaves it to `step` to skip, which one trainer cannot do alone.
@@ -49,11 +52,8 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         model: torch.nn.Module,
         *,
         clip_norm: float | None = None,
-        mode: str = "sync",
-        staleness: int | None = None,
         batch_norm: str = "global",
-        seed: int = 0,
-        compression: str | None = None,
+        **options: object,
     ) -> None:
         check_kind(optimizer)
         if not isinstance(model, torch.nn.Module):
@@ -62,7 +62,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             raise ValueError(f"batch_norm must be global or local, not {batch_norm!r}")
         if not 0 <= (clip_norm or 0) < math.inf:
             raise ValueError(f"clip_norm must be finite and not negative, not {clip_norm}")
-        description = describe(mode, staleness, seed, compression, torch.get_num_threads())
+        description = describe(options, torch.get_num_threads())
         if description.endpoints and _jobs:
             raise RuntimeError("a job has one DistributedOptimizer; use parameter groups")
         super().__init__(optimizer.param_groups, optimizer.defaults)
@@ -76,14 +76,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         """The last step's loss over all trainers, if `step` was given theirs."""
 
         rules, shared = self._rules(), batch_norm == "global"
-        self._job = Job(
-            description,
-            model,
-            self.param_groups,
-            rules,
-            global_batch_norm=shared,
-            relaxed=mode != "sync",
-        )
+        self._job = Job(description, model, self.param_groups, rules, global_batch_norm=shared)
         self.rank: int = self._job.rank
         self.world_size: int = self._job.world_size
         self._comparison = Comparison(self._job)

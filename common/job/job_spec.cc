@@ -1,0 +1,260 @@
+#include "common/job/job_spec.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+#include <filesystem>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "common/base/environment.h"
+#include "common/plan/codec.h"
+#include "common/plan/limits.h"
+#include "common/plan/settings.h"
+
+namespace gradwire {
+namespace option {
+namespace {
+
+constexpr int64_t kMaxCount = int64_t{1} << 40;
+
+// Checks a whole number, or each one of a list.
+Check Between(int64_t min, int64_t max) {
+  return [=](absl::string_view name, absl::string_view text) {
+    for (const absl::string_view part : absl::StrSplit(text, ',')) {
+      int64_t number = 0;
+      if (!absl::SimpleAtoi(part, &number))
+        return Invalid("--", name, " must be from ", min, " to ", max, ", not ", part);
+      GW_RETURN_IF_ERROR(CheckRange(name, number, min, max));
+    }
+    return absl::OkStatus();
+  };
+}
+
+Check OneOf(std::initializer_list<absl::string_view> choices) {
+  return [choices = std::vector(choices)](absl::string_view name, absl::string_view text) {
+    return CheckChoice(name, text, choices);
+  };
+}
+
+Check ByteCount() {
+  return [](absl::string_view name, absl::string_view text) {
+    return ParseBytes(name, text, 1).status();
+  };
+}
+
+// Checkpoints hold these texts, so they never change.
+template <typename T>
+std::string TextOf(const T& value) {
+  return absl::StrCat(value);
+}
+std::string TextOf(bool value) { return value ? "true" : "false"; }
+std::string TextOf(float value) { return FormatFloat(value); }
+template <typename T>
+std::string TextOf(const std::optional<T>& value) {
+  return value ? TextOf(*value) : "";
+}
+template <typename T>
+std::string TextOf(const std::vector<T>& values) {
+  return absl::StrJoin(values, ",");
+}
+
+template <typename T>
+OptionSpec Declare(T JobOptions::*field, const char* name, const char* help, Traits traits) {
+  return {
+      std::move(traits),
+      name,
+      help,
+      std::is_same_v<T, bool> || std::is_same_v<T, std::optional<bool>>,
+      [=](const JobOptions& options) { return TextOf(options.*field); },
+      [=](FlagSet& flags, JobOptions& options, const std::string& text) {
+        flags.Add(name, &(options.*field), text);
+      },
+      [=](JobOptions& options) { options.*field = JobOptions().*field; },
+  };
+}
+
+std::vector<OptionSpec> DeclareAll() {
+  std::vector<OptionSpec> specs;
+#define GW_DECLARE(type, name, value, help, ...) \
+  specs.push_back(Declare(&JobOptions::name, #name, help, {__VA_ARGS__}))
+  GW_JOB_OPTIONS(GW_DECLARE)
+#undef GW_DECLARE
+  std::vector<OptionSpec> by_section;
+  for (size_t section = 0; section < std::size(kSectionTitles); ++section) {
+    for (const OptionSpec& spec : specs) {
+      if (spec.section == section) by_section.push_back(spec);
+    }
+  }
+  return by_section;
+}
+
+}  // namespace
+}  // namespace option
+
+namespace {
+
+absl::Status CheckValue(const OptionSpec& spec, const JobOptions& options) {
+  if (!spec.check) return absl::OkStatus();
+  const std::string text = spec.text(options);
+  const bool unset = text.empty() && spec.text(JobOptions()).empty();
+  return unset ? absl::OkStatus() : spec.check(spec.name, text);
+}
+
+// FlagSet adds the default of an option that has one.
+std::string HelpOf(const OptionSpec& spec) {
+  std::vector<std::string> sources;
+  if (spec.AppliesTo(option::kVariable)) sources.push_back("$" + spec.variable());
+  if (spec.if_unset) sources.push_back(absl::StrCat(*spec.if_unset));
+  if (sources.empty()) return spec.help;
+  return absl::StrCat(spec.help, " [", absl::StrJoin(sources, ", or "), "]");
+}
+
+absl::Status CheckRecovery(const JobOptions& options, int pservers) {
+  if (options.checkpoint_every && options.checkpoint_dir.empty())
+    return Invalid("--checkpoint_every needs --checkpoint_dir");
+  if (std::error_code ignored;
+      std::filesystem::equivalent(options.checkpoint_dir, options.continue_from, ignored)) {
+    return Invalid("--checkpoint_dir must be another folder than --continue_from");
+  }
+  const int copies = options.replicas.value_or(1);
+  if (copies < 1 || copies > std::max(1, pservers)) {
+    return Invalid("--replicas=", copies, " must be from 1 to the number of pservers, which is ",
+                   pservers);
+  }
+  if (copies == 1 || options.mode == "sync") return absl::OkStatus();
+  return Invalid(
+      "--replicas needs sync mode, since in async and ssp the copies would apply updates in "
+      "different orders");
+}
+
+}  // namespace
+
+std::string OptionSpec::variable() const { return "GRADWIRE_" + absl::AsciiStrToUpper(name); }
+
+absl::Status OptionSpec::Set(JobOptions& options, absl::string_view value,
+                             absl::string_view subject) const {
+  const std::string flag = "--" + name;
+  FlagSet flags("", "");
+  add_flag(flags, options, "");
+  absl::Status status = flags.Read({absl::StrCat(flag, "=", value)});
+  if (status.ok()) status = CheckValue(*this, options);
+  return status.ok() ? status : Invalid(subject, absl::StripPrefix(status.message(), flag));
+}
+
+const std::vector<OptionSpec>& OptionSpecs() {
+  static const auto* const specs = new std::vector(option::DeclareAll());
+  return *specs;
+}
+
+const OptionSpec* FindOption(absl::string_view name) {
+  for (const OptionSpec& spec : OptionSpecs()) {
+    if (spec.name == name) return &spec;
+  }
+  return nullptr;
+}
+
+void AddJobFlags(FlagSet& flags, JobOptions& options, option::Use use,
+                 std::optional<option::Section> except) {
+  for (const OptionSpec& spec : OptionSpecs()) {
+    if (!spec.AppliesTo(use) || spec.section == except) continue;
+    flags.BeginSection(absl::StrCat("Job flags (", option::kSectionTitles[spec.section], ")"));
+    spec.add_flag(flags, options, HelpOf(spec));
+  }
+}
+
+OptionTexts GivenOptions(const FlagSet& flags) {
+  OptionTexts given;
+  for (const FlagSet::Given& flag : flags.given()) {
+    if (FindOption(flag.name) != nullptr) given[flag.name] = flag.value;
+  }
+  return given;
+}
+
+absl::StatusOr<OptionTexts> ReadJobVariables(JobOptions& options, const OptionTexts& given,
+                                             std::optional<option::Section> except) {
+  OptionTexts read;
+  for (const OptionSpec& spec : OptionSpecs()) {
+    if (!spec.AppliesTo(option::kVariable) || given.contains(spec.name) || spec.section == except)
+      continue;
+    const std::string variable = spec.variable();
+    const char* value = std::getenv(variable.c_str());
+    if (value == nullptr) continue;
+    GW_RETURN_IF_ERROR(spec.Set(options, value, "the environment variable " + variable));
+    read[spec.name] = value;
+  }
+  return read;
+}
+
+absl::Status SetScriptOptions(JobOptions& options, const OptionTexts& given) {
+  for (const auto& [name, value] : given) {
+    const OptionSpec* spec = FindOption(name);
+    if (spec == nullptr || !spec->AppliesTo(option::kScripts))
+      return Invalid("a client has no option '", name, "'");
+    GW_RETURN_IF_ERROR(spec->Set(options, value, name));
+  }
+  return absl::OkStatus();
+}
+
+void DropRecoveryUnderCompare(JobOptions& options) {
+  if (std::getenv(env::kCompareDir) == nullptr) return;
+  for (const OptionSpec& spec : OptionSpecs()) {
+    if (spec.section == option::kRecovery) spec.reset(options);
+  }
+}
+
+absl::Status CheckJobOptions(const JobOptions& options, int pservers) {
+  for (const OptionSpec& spec : OptionSpecs()) GW_RETURN_IF_ERROR(CheckValue(spec, options));
+  if (options.staleness && options.mode != "ssp")
+    return Invalid("--staleness is for --mode=ssp, not ", options.mode);
+  return CheckRecovery(options, pservers);
+}
+
+JobAgreement JobAgreement::Of(const JobOptions& options, option::Use use,
+                              const OptionTexts& settled) {
+  JobAgreement agreement;
+  for (const OptionSpec& spec : OptionSpecs()) {
+    if (!spec.AppliesTo(use)) continue;
+    std::string value = spec.compared_as ? spec.compared_as(options) : spec.text(options);
+    if (value.empty() && spec.if_unset) value = absl::StrCat(*spec.if_unset);
+    if (settled.contains(spec.name)) value = settled.at(spec.name);
+    agreement.Add("--" + spec.name, value, spec.agreement);
+  }
+  return agreement;
+}
+
+void JobAgreement::Add(const std::string& name, const std::string& value, option::Agreement level) {
+  const v1::Setting setting = MakeSetting(name, value);
+  if (level >= option::kPeersOnly) settings.push_back(setting);
+  if (level >= option::kSameWeights) *manifest.add_recipe() = setting;
+  if (level == option::kSameData) *manifest.add_data() = setting;
+  if (level == option::kSameModel) *manifest.add_model() = setting;
+}
+
+TranspileOptions TranspileOptionsOf(const JobOptions& options, int pservers) {
+  const bool local = pservers == 0;
+  return {
+      .pservers = local ? 1 : pservers,
+      .block_bytes = options.block_bytes,
+      .placement = options.placement == "hash"          ? Placement::kHash
+                   : options.placement == "round_robin" ? Placement::kRoundRobin
+                                                        : Placement::kBalanced,
+      .seed = options.seed,
+      .relaxed = !local && options.mode != "sync",
+      .table_memory = uint64_t(ParseBytes("", options.table_memory, 1).value_or(0)),
+      .compression = local ? v1::COMPRESSION_NONE
+                           : ParseCompression(options.compression).value_or(v1::COMPRESSION_NONE)};
+}
+
+float RateOf(const JobOptions& options, const std::string& optimizer) {
+  return options.lr.value_or(optimizer == "adam" || optimizer == "adamw" ? 0.001f : 0.01f);
+}
+
+std::string FormatFloat(float value) {
+  char text[32];
+  return {text, std::to_chars(text, text + sizeof text, value).ptr};
+}
+
+}  // namespace gradwire
