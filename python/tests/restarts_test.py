@@ -104,14 +104,25 @@ def test_sigterm_a_longer_run_and_export(scripts, torch_scripts, tmp_path):
     torch.testing.assert_close(exported, whole, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
-def test_a_signal_to_the_loaders_workers_too_brings_the_checkpoint(scripts, tmp_path, number):
+@pytest.mark.parametrize(
+    ("number", "by_keyword"),
+    [
+        (signal.SIGTERM, False),
+        (signal.SIGTERM, True),
+        (signal.SIGINT, False),
+        (signal.SIGHUP, False),
+    ],
+)
+def test_a_signal_to_the_loaders_workers_too_brings_the_checkpoint(
+    scripts, tmp_path, number, by_keyword
+):
     source = """
     import multiprocessing, signal, torch, gradwire.torch as gw
     # A shell leaves it ignored in what it starts in the background.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     model = torch.nn.Linear(4, 1)
-    optimizer = gw.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = gw.DistributedOptimizer(optimizer, model, checkpoint_dir=os.getenv("KEYWORD"))
     loader = torch.utils.data.DataLoader(np.ones(9999), 4, num_workers=2, collate_fn=list)
     for step, x in enumerate(loader):
         model(torch.tensor(x).float()).sum().backward()
@@ -122,7 +133,7 @@ def test_a_signal_to_the_loaders_workers_too_brings_the_checkpoint(scripts, tmp_
             time.sleep(0.3)
             os.kill(os.getpid(), int(sys.argv[1]))
     """
-    env = {**scripts.env, "GRADWIRE_CHECKPOINT_DIR": "saved"}
+    env = {**scripts.env, "KEYWORD" if by_keyword else "GRADWIRE_CHECKPOINT_DIR": "saved"}
     script = scripts.cluster.start(*scripts.write(source), int(number), env=env)
     script.expect(-number if number == signal.SIGINT else 1, "with a checkpoint of step 6")
     assert len(list(tmp_path.glob("saved/step-000000006-*/manifest"))) == 1
