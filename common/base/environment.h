@@ -1,5 +1,5 @@
 // The environment variables through which launchers speak to a program. The docs say what they
-// mean.
+// mean. A job option's variable follows from its declaration in common/job/job_options.h.
 
 #pragma once
 
@@ -21,13 +21,7 @@ inline constexpr char kMasterPort[] = "MASTER_PORT";
 inline constexpr char kListen[] = "GRADWIRE_LISTEN";
 inline constexpr char kAdvertise[] = "GRADWIRE_ADVERTISE";
 inline constexpr char kTimeout[] = "GRADWIRE_TIMEOUT";
-inline constexpr char kCheckpointDir[] = "GRADWIRE_CHECKPOINT_DIR";
-inline constexpr char kCheckpointEvery[] = "GRADWIRE_CHECKPOINT_EVERY";
-inline constexpr char kContinueFrom[] = "GRADWIRE_CONTINUE_FROM";
-inline constexpr char kReplicas[] = "GRADWIRE_REPLICAS";
 inline constexpr char kTransport[] = "GRADWIRE_TRANSPORT";
-inline constexpr char kCompression[] = "GRADWIRE_COMPRESSION";
-inline constexpr char kTrace[] = "GRADWIRE_TRACE";
 inline constexpr char kTokenFile[] = "GRADWIRE_TOKEN_FILE";
 inline constexpr char kTlsCa[] = "GRADWIRE_TLS_CA";
 inline constexpr char kTlsCert[] = "GRADWIRE_TLS_CERT";
