@@ -24,7 +24,7 @@ class Case:
 
 
 def commands(peers: Path) -> dict[str, list[str]]:
-    """`peers` has a virtual environment for TensorFlow and one for Paddle."""
+    """`peers` has a virtual environment for TensorFlow."""
 
     def script(name: str, *flags: str) -> list[str]:
         return [sys.executable, str(HERE / name), *flags]
@@ -40,8 +40,8 @@ def commands(peers: Path) -> dict[str, list[str]]:
     def torch(*flags: str) -> list[str]:
         return script("peers/pytorch.py", *flags)
 
-    def other(name: str, *flags: str) -> list[str]:
-        return [str(peers / name / "bin/python"), str(HERE / f"peers/{name}_ps.py"), *flags]
+    def tensorflow(*flags: str) -> list[str]:
+        return [str(peers / "tensorflow/bin/python"), str(HERE / "peers/tensorflow_ps.py"), *flags]
 
     def link(*flags: str) -> list[str]:
         return script("links.py", "--size=128MB", "--steps=3", "--warmup=1", *flags)
@@ -54,19 +54,18 @@ def commands(peers: Path) -> dict[str, list[str]]:
     return {
         "lenet": job(*lenet),
         "lenet, DDP": torch("lenet", DATA, "--steps=400"),
-        "lenet, Paddle": other("paddle", "lenet", DATA, "--steps=50"),
         "lenet, no communication": job(*lenet, pservers=0),
         "wide_mlp": job(*wide),
         "wide_mlp, TCP": job(*wide, "--transport=tcp"),
         "wide_mlp, Python": [*in_python, *script("wide_mlp.py", "--steps=16")],
         "wide_mlp, DDP": torch("wide_mlp", "--steps=12"),
-        "wide_mlp, TensorFlow": other("tensorflow", "wide_mlp", "--steps=12"),
+        "wide_mlp, TensorFlow": tensorflow("wide_mlp", "--steps=12"),
         "wide_mlp, no communication": job(*wide, pservers=0),
         "dense 256 MB": bench("dense", *large),
-        "dense 256 MB, TensorFlow": other("tensorflow", "dense", *large),
+        "dense 256 MB, TensorFlow": tensorflow("dense", *large),
         "256 MB, plain TCP there and back": script("limits.py", "tcp", *large),
         "dense 4 KB": bench("dense", *small),
-        "dense 4 KB, TensorFlow": other("tensorflow", "dense", *small),
+        "dense 4 KB, TensorFlow": tensorflow("dense", *small),
         "4 KB, plain TCP there and back": script("limits.py", "tcp", *small),
         "all_reduce 256 MB": bench("all_reduce", *large, "--transport=auto"),
         "all_reduce 256 MB, gloo": torch("all_reduce", *large),
@@ -74,7 +73,7 @@ def commands(peers: Path) -> dict[str, list[str]]:
         "all_reduce 4 KB": bench("all_reduce", *small, "--transport=auto"),
         "all_reduce 4 KB, gloo": torch("all_reduce", *small),
         "sparse": bench("sparse", "--steps=200"),
-        "sparse, TensorFlow": other("tensorflow", "sparse", "--steps=200"),
+        "sparse, TensorFlow": tensorflow("sparse", "--steps=200"),
         "1 Gbit/s": link(),
         "1 Gbit/s, one pserver": link("--pservers=1"),
         "1 Gbit/s, bf16": link("--compression=bf16"),
@@ -83,13 +82,7 @@ def commands(peers: Path) -> dict[str, list[str]]:
 
 _ALONE = ["wide_mlp, no communication"]
 CASES = [
-    Case(
-        "lenet",
-        "lenet",
-        {"lenet, DDP": 2, "lenet, Paddle": None},
-        ["lenet, no communication"],
-        items=128,
-    ),
+    Case("lenet", "lenet", {"lenet, DDP": 2}, ["lenet, no communication"], items=128),
     Case("wide_mlp, one host", "wide_mlp", {"wide_mlp, DDP": 1.4}, _ALONE),
     Case("wide_mlp, TCP", "wide_mlp, TCP", {"wide_mlp, TensorFlow": 1.3}, _ALONE),
     Case("wide_mlp in PyTorch", "wide_mlp, Python", {"wide_mlp, DDP": 1.1}),
