@@ -1,5 +1,6 @@
 """Kills a launcher's processes at random moments. ROUNDS in the environment asks for more."""
 
+import json
 import os
 import random
 import signal
@@ -15,7 +16,7 @@ SUPERVISED = ["--max_restarts=100", "--run_dir=run", "--timeout=15s"]
 
 def last_step(metrics):
     lines = metrics.read_text().splitlines()[-3:-1] if metrics.exists() else []
-    return max((int(line.split('"step": ')[1].split(",")[0]) for line in lines), default=0)
+    return max((json.loads(line)["step"] for line in lines), default=0)
 
 
 def kill_at_random(cluster, job, seed, steps, victims, kills):

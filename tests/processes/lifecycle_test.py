@@ -128,7 +128,7 @@ def test_a_second_claim_to_an_id_is_refused_and_harms_nothing(cluster, tmp_path)
     metrics = tmp_path / "m.jsonl"
     size = metrics.stat().st_size
     wait_until(lambda: metrics.stat().st_size > size, "another step")
-    assert metrics.read_text().startswith('{"event": "step", "step": 1,')
+    assert metrics.read_text().startswith('{"event":"step","step":1,')
     assert all(process.popen.poll() is None for process in processes.values())
 
 

@@ -120,8 +120,7 @@ int EvalCommand(const std::vector<std::string>& arguments) {
   const auto report = [](const Inference& inference, const v1::DataLayout&) -> absl::Status {
     GW_ASSIGN_OR_RETURN(const Scores scores, inference.Evaluate());
     GW_RETURN_IF_ERROR(CheckMappedFiles());
-    Print(absl::StrCat(R"({"event": "eval", "samples": )", inference.data.size(), ", ",
-                       scores.ToJson(), "}"));
+    Print(scores.ToJson("samples", inference.data.size()));
     return absl::OkStatus();
   };
   return ReportOutcome(kProgram, Infer(job, Workload::kEvaluation, report));

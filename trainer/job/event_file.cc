@@ -2,36 +2,18 @@
 
 #include "trainer/job/event_file.h"
 
-#include <google/protobuf/unknown_field_set.h>
-
 #include <bit>
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "common/base/fingerprint.h"
+#include "proto/internal/tensorboard.pb.h"
 
 namespace gradwire {
 namespace {
 
-using Fields = google::protobuf::UnknownFieldSet;
-
-enum EventField { kWallTime = 1, kStep = 2, kFileVersion = 3, kSummary = 5, kSessionLog = 7 };
-enum ValueField { kTag = 1, kSimpleValue = 2 };
-constexpr int kSummaryValue = 1, kSessionStatus = 1, kSessionStart = 1;
-
-std::string Serialize(const Fields& fields) {
-  std::string bytes;
-  fields.SerializeToString(&bytes);
-  return bytes;
-}
-
-std::string Field(int number, const std::string& contents) {
-  Fields fields;
-  fields.AddLengthDelimited(number, contents);
-  return Serialize(fields);
-}
-
-// The bytes, and then their masked CRC-32C. A bit at a time is enough for a hundred bytes a step.
+// Returns the bytes and then their masked CRC-32C. A bit at a time is fast enough for the hundred
+// bytes of a step.
 std::string WithChecksum(absl::string_view bytes) {
   uint32_t crc = ~0u;
   for (const uint8_t byte : bytes) {
@@ -51,32 +33,31 @@ absl::StatusOr<EventFile> EventFile::Create(const std::string& folder, int64_t s
   events.path_ = absl::StrFormat("%s/events.out.tfevents.%d.%06d.gradwire", folder,
                                  micros / 1'000'000, micros % 1'000'000);
   GW_ASSIGN_OR_RETURN(events.file_, CreateFile(events.path_));
-  GW_RETURN_IF_ERROR(events.WriteEvent(0, Field(kFileVersion, "brain.Event:2")));
-  Fields log;
-  log.AddVarint(kSessionStatus, kSessionStart);
-  GW_RETURN_IF_ERROR(events.WriteEvent(steps + 1, Field(kSessionLog, Serialize(log))));
+  tensorboard::Event version, start;
+  version.set_file_version("brain.Event:2");
+  GW_RETURN_IF_ERROR(events.WriteEvent(0, std::move(version)));
+  start.mutable_session_log()->set_status(tensorboard::SessionLog::START);
+  GW_RETURN_IF_ERROR(events.WriteEvent(steps + 1, std::move(start)));
   return events;
 }
 
 absl::Status EventFile::Write(int64_t step, const Scalars& scalars) const {
-  std::string summary;
+  tensorboard::Event event;
   for (const auto& [tag, number] : scalars) {
-    Fields value;
-    value.AddLengthDelimited(kTag, tag);
-    value.AddFixed32(kSimpleValue, std::bit_cast<uint32_t>(number));
-    summary += Field(kSummaryValue, Serialize(value));
+    tensorboard::Summary::Value& value = *event.mutable_summary()->add_value();
+    value.set_tag(tag);
+    value.set_simple_value(number);
   }
-  return WriteEvent(step, Field(kSummary, summary));
+  return WriteEvent(step, std::move(event));
 }
 
-absl::Status EventFile::WriteEvent(int64_t step, absl::string_view body) const {
-  Fields head;
-  head.AddFixed64(kWallTime, std::bit_cast<uint64_t>(1e-6 * absl::ToUnixMicros(absl::Now())));
-  head.AddVarint(kStep, step);
-  const std::string event = absl::StrCat(Serialize(head), body);
-  const uint64_t size = event.size();
+absl::Status EventFile::WriteEvent(int64_t step, tensorboard::Event event) const {
+  event.set_wall_time(1e-6 * absl::ToUnixMicros(absl::Now()));
+  event.set_step(step);
+  const std::string record = event.SerializeAsString();
+  const uint64_t size = record.size();
   return WriteAll(file_.get(),
-                  WithChecksum(AsBytes(absl::MakeSpan(&size, 1))) + WithChecksum(event), path_);
+                  WithChecksum(AsBytes(absl::MakeSpan(&size, 1))) + WithChecksum(record), path_);
 }
 
 }  // namespace gradwire

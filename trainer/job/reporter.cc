@@ -10,13 +10,19 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "common/base/report.h"
-#include "trainer/job/job_flags.h"
 
 namespace gradwire {
 namespace {
 
-// JSON has no NaN.
-std::string Json(float value) { return std::isfinite(value) ? FormatFloat(value) : "null"; }
+// Its numbers are floats, so each is written with the few digits that give the same float32 back.
+// One that is not finite is written as null.
+using Json = nlohmann::basic_json<nlohmann::ordered_map, std::vector, std::string, bool, int64_t,
+                                  uint64_t, float>;
+
+// A table's name comes from the user, and need not be UTF-8.
+std::string ToLine(const Json& event) {
+  return event.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
 
 std::string Clock(double seconds) {
   const int64_t whole = std::llround(seconds);
@@ -40,10 +46,11 @@ void DropTornLine(const std::string& path) {
 
 }  // namespace
 
-std::string Scores::ToJson() const {
-  return absl::StrCat(R"("loss": )", Json(loss),
-                      accuracy ? R"(, "accuracy": )" + Json(*accuracy) : "",
-                      auc ? R"(, "auc": )" + Json(*auc) : "");
+std::string Scores::ToJson(const char* key, int64_t value) const {
+  Json event = {{"event", "eval"}, {key, value}, {"loss", loss}};
+  if (accuracy) event["accuracy"] = *accuracy;
+  if (auc) event["auc"] = *auc;
+  return ToLine(event);
 }
 
 absl::Status Reporter::AddMetricsFile(const std::string& path, bool resumes) {
@@ -79,11 +86,12 @@ absl::Status Reporter::Step(const StepRecord& r) {
                                 {"train/lr", r.lr},
                                 {"train/samples_per_second", r.samples / r.seconds}}));
   }
-  std::string relaxed;
+  Json event = {{"event", "step"}, {"step", r.step},       {"loss", r.loss},
+                {"lr", r.lr},      {"samples", r.samples}, {"seconds", r.seconds}};
   if (r.staleness) {
     const auto [steps, updates, missed] = *r.staleness;
-    relaxed = absl::StrCat(R"(, "staleness": )", steps, R"(, "missed_updates": )",
-                           Json(1.0 * missed / updates));
+    event["staleness"] = steps;
+    event["missed_updates"] = 1.0 * missed / updates;
     staleness_ = {std::max(staleness_.steps, steps), staleness_.updates + updates,
                   staleness_.missed_updates + missed};
   }
@@ -92,24 +100,21 @@ absl::Status Reporter::Step(const StepRecord& r) {
                         Count(staleness_.steps, "step"),
                         1.0 * staleness_.missed_updates / staleness_.updates));
   }
-  return WriteMetrics(absl::StrFormat(
-      R"({"event": "step", "step": %d, "loss": %s, "lr": %s, "samples": %d, "seconds": %.6f%s})",
-      r.step, Json(r.loss), Json(r.lr), r.samples, r.seconds, relaxed));
+  return WriteMetrics(ToLine(event));
 }
 
 absl::Status Reporter::Tables(int64_t step, const std::vector<TableRecord>& tables) {
   std::vector<uint64_t> rows(tables[0].counts.size()), bytes = rows;
   for (const TableRecord& table : tables) {
-    nlohmann::ordered_json line = {{"event", "table"}, {"step", step}, {"name", table.name}};
+    Json event = {{"event", "table"}, {"step", step}, {"name", table.name}};
     for (size_t i = 0; i < table.counts.size(); ++i) {
-      line["rows"].push_back(table.counts[i].rows());
-      line["candidates"].push_back(table.counts[i].candidates());
-      line["bytes"].push_back(table.counts[i].bytes());
+      event["rows"].push_back(table.counts[i].rows());
+      event["candidates"].push_back(table.counts[i].candidates());
+      event["bytes"].push_back(table.counts[i].bytes());
       rows[i] += table.counts[i].rows();
       bytes[i] += table.counts[i].bytes();
     }
-    GW_RETURN_IF_ERROR(
-        WriteMetrics(line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)));
+    GW_RETURN_IF_ERROR(WriteMetrics(ToLine(event)));
   }
   const auto sum = [](auto& all) { return std::accumulate(all.begin(), all.end(), uint64_t{0}); };
   Say(absl::StrCat(Count(sum(rows), "row"), " in ", Count(tables.size(), "table"), ", ",
@@ -127,8 +132,7 @@ absl::Status Reporter::Eval(const EvalRecord& r) {
   Say(absl::StrFormat("epoch %d  step %d  eval loss %.4f%s%s", r.epoch, r.step, loss,
                       accuracy ? absl::StrFormat("  accuracy %.2f%%", 100 * *accuracy) : "",
                       auc ? absl::StrFormat("  AUC %.4f", *auc) : ""));
-  return WriteMetrics(
-      absl::StrFormat(R"({"event": "eval", "step": %d, %s})", r.step, r.scores.ToJson()));
+  return WriteMetrics(r.scores.ToJson("step", r.step));
 }
 
 void Reporter::Say(const std::string& line) {

@@ -14,14 +14,14 @@ enum class Progress { kNone, kLines, kBar };
 
 struct StepRecord {
   int64_t step = 0;
-  // From 1.
+  // Epochs count from 1.
   int64_t epoch = 0;
   float loss = 0;
   float lr = 0;
   int64_t samples = 0;
   double seconds = 0;
 
-  // Of a relaxed job, as in StepReport.
+  // Only a relaxed job has these figures.
   struct Staleness {
     int64_t steps = 0;
     int64_t updates = 0;
@@ -32,19 +32,20 @@ struct StepRecord {
 
 struct TableRecord {
   std::string name;
-  // By pserver.
+  // There is one count for each pserver.
   std::vector<v1::TableCount> counts;
 };
 
 struct Scores {
   float loss = 0;
-  // Not for mse.
+  // A model whose loss is the mean squared error has no accuracy.
   std::optional<float> accuracy;
-  // For two classes, if both occur.
+  // There is an AUC only if the labels have two classes, and both occur.
   std::optional<float> auc;
 
-  // As JSON members: "loss": 0.5, "accuracy": 0.75.
-  std::string ToJson() const;
+  // Returns an "eval" event as one line of JSON. The given field says what was scored, as in
+  // {"event":"eval","step":469,"loss":0.5,"accuracy":0.75}.
+  std::string ToJson(const char* key, int64_t value) const;
 };
 
 struct EvalRecord {
