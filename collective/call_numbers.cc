@@ -2,7 +2,7 @@
 
 namespace gradwire::collective {
 
-uint64_t CallNumbers::Translate(int rank, const v1::PeerMessage& message) {
+uint64_t CallNumbers::Translate(int rank, const wire::PeerMessage& message) {
   if (message.failure().ends_wait()) return message.sequence();
   Peer& peer = peers_[rank];
   if (message.has_announce()) {

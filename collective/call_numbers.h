@@ -18,7 +18,7 @@ class CallNumbers {
 
   // Returns this rank's number for the call that the message is about, or 0 if that call is long
   // over. It must be given each message of the channel, in order.
-  uint64_t Translate(int rank, const v1::PeerMessage& message);
+  uint64_t Translate(int rank, const wire::PeerMessage& message);
 
  private:
   struct Peer {

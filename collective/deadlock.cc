@@ -8,12 +8,12 @@
 
 namespace gradwire::collective {
 
-std::vector<int> FindDeadlock(const std::vector<v1::Presence>& presences, int rank) {
+std::vector<int> FindDeadlock(const std::vector<wire::Presence>& presences, int rank) {
   std::set<int> reached;
   for (std::vector<int> to_visit = {rank}; !to_visit.empty();) {
-    const v1::Presence& presence = presences[to_visit.back()];
+    const wire::Presence& presence = presences[to_visit.back()];
     to_visit.pop_back();
-    for (const v1::Presence::Wait& wait : presence.waits()) {
+    for (const wire::Presence::Wait& wait : presence.waits()) {
       for (const uint32_t other : wait.missing()) {
         if (other < presences.size() && reached.insert(other).second) to_visit.push_back(other);
       }
@@ -23,11 +23,11 @@ std::vector<int> FindDeadlock(const std::vector<v1::Presence>& presences, int ra
   return {reached.begin(), reached.end()};
 }
 
-std::string DescribeWaits(const std::vector<v1::Presence>& presences,
+std::string DescribeWaits(const std::vector<wire::Presence>& presences,
                           const std::vector<int>& ranks) {
   std::vector<std::string> texts;
   for (const int rank : ranks) {
-    const auto describe = [](std::string* out, const v1::Presence::Wait& wait) {
+    const auto describe = [](std::string* out, const wire::Presence::Wait& wait) {
       absl::StrAppend(out, wait.call(), ", without rank ", absl::StrJoin(wait.missing(), ", "));
     };
     const auto& waits = presences[rank].waits();

@@ -9,10 +9,10 @@ namespace gradwire::collective {
 
 // The ranks that `rank` waits for, directly or through others, if `rank` itself is among them.
 // Otherwise empty. `presences` are by rank, and may name ranks that do not exist.
-std::vector<int> FindDeadlock(const std::vector<v1::Presence>& presences, int rank);
+std::vector<int> FindDeadlock(const std::vector<wire::Presence>& presences, int rank);
 
 // What each of `ranks` is doing.
-std::string DescribeWaits(const std::vector<v1::Presence>& presences,
+std::string DescribeWaits(const std::vector<wire::Presence>& presences,
                           const std::vector<int>& ranks);
 
 }  // namespace gradwire::collective

@@ -56,8 +56,8 @@ absl::Status FinishEagerly(const TransferSetup& setup, const std::vector<Payload
   return absl::OkStatus();
 }
 
-v1::PeerMessage FailureOf(uint64_t channel, uint64_t sequence, const absl::Status& cause) {
-  v1::PeerMessage header;
+wire::PeerMessage FailureOf(uint64_t channel, uint64_t sequence, const absl::Status& cause) {
+  wire::PeerMessage header;
   header.set_channel(channel);
   header.set_sequence(sequence);
   header.mutable_failure()->set_reason(std::string(cause.message()));
@@ -94,7 +94,7 @@ void Engine::Received(absl::Time now, int rank, const Frame& frame) {
   Peer& peer = peers_[rank];
   if (!peer.fate.empty()) return;
   peer.last_heard = now;
-  v1::PeerMessage header;
+  wire::PeerMessage header;
   if (!header.ParseFromString(frame.header)) return Lose(rank, "sent a malformed message");
   if (header.has_leave()) return Lose(rank, "has exited");
   if (header.has_presence()) {
@@ -183,7 +183,7 @@ void Engine::Begin(Channel& channel) {
   }
   announce.set_eager(std::max(bytes, parts[run.me].size) <= kEagerBytes);
 
-  v1::PeerMessage header;
+  wire::PeerMessage header;
   *header.mutable_announce() = announce;
   for (size_t i = 0; i < ranks.size(); ++i) {
     // Copied, since the result may overwrite the input before these have been sent.
@@ -327,7 +327,7 @@ void Engine::Tick(absl::Time now) {
   if (now < next_heartbeat_) return;
   // Half the interval, since a tick may come late.
   next_heartbeat_ = now + shortest / (2 * kHeartbeatsPerTimeout);
-  v1::PeerMessage header;
+  wire::PeerMessage header;
   *header.mutable_presence() = presences_[rank_];
   for (size_t i = 0; i < peers_.size(); ++i) Send(i, header);
 }
@@ -347,7 +347,7 @@ void Engine::UpdatePresence(absl::Time now) {
     }
     if (run.ended || run.transfer || now - run.awaited_since.value_or(now) <= peers_[rank_].timeout)
       continue;
-    v1::Presence::Wait& wait = *presences_[rank_].add_waits();
+    wire::Presence::Wait& wait = *presences_[rank_].add_waits();
     wait.set_channel(id);
     wait.set_sequence(channel->sequence);
     wait.set_call(Describe(*run.announces[run.me]));
@@ -387,10 +387,10 @@ void Engine::BreakDeadlock() {
       TimedOut("the ranks have been waiting for each other for ",
                absl::FormatDuration(peers_[rank_].timeout), ": ", DescribeWaits(presences_, ranks));
   for (const int rank : ranks) {
-    const v1::Presence presence = std::exchange(presences_[rank], {});
-    for (const v1::Presence::Wait& wait : presence.waits()) {
+    const wire::Presence presence = std::exchange(presences_[rank], {});
+    for (const wire::Presence::Wait& wait : presence.waits()) {
       if (rank == rank_) Fail(ChannelOf(wait.channel()), cause);
-      v1::PeerMessage header = FailureOf(wait.channel(), wait.sequence(), cause);
+      wire::PeerMessage header = FailureOf(wait.channel(), wait.sequence(), cause);
       header.mutable_failure()->set_ends_wait(true);
       Send(rank, header);
     }
@@ -400,19 +400,19 @@ void Engine::BreakDeadlock() {
 void Engine::Leave() {
   if (std::exchange(left_, true)) return;
   for (const auto& [id, channel] : active_) Advance(*channel);
-  v1::PeerMessage header;
+  wire::PeerMessage header;
   header.mutable_leave();
   for (size_t i = 0; i < peers_.size(); ++i) Send(i, header);
 }
 
-void Engine::Send(int rank, const v1::PeerMessage& header, Payload payload) {
+void Engine::Send(int rank, const wire::PeerMessage& header, Payload payload) {
   if (rank == rank_ || !peers_[rank].fate.empty()) return;
   effects_.sends.emplace_back(rank, Frame{header.SerializeAsString(), std::move(payload)});
 }
 
 void Engine::SendData(Channel& channel, int member, Body body, Payload::Chunk bytes) {
   Run& run = *channel.run;
-  v1::PeerMessage header;
+  wire::PeerMessage header;
   header.set_channel(channel.id);
   header.set_sequence(channel.sequence);
   if (body == Body::kChunk) header.mutable_chunk();

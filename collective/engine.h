@@ -54,7 +54,7 @@ class Engine {
   // A message that came before its call was ready for it.
   struct Held {
     int rank;
-    v1::PeerMessage header;
+    wire::PeerMessage header;
     Payload payload;
     size_t bytes;
   };
@@ -107,12 +107,12 @@ class Engine {
   void UpdatePresence(absl::Time now);
   void NoteLongWait(absl::Time now);
   void BreakDeadlock();
-  void Send(int rank, const v1::PeerMessage& header, Payload payload = {});
+  void Send(int rank, const wire::PeerMessage& header, Payload payload = {});
   void SendData(Channel& channel, int member, Body body, Payload::Chunk bytes);
 
   const int rank_;
   std::vector<Peer> peers_;
-  std::vector<v1::Presence> presences_;
+  std::vector<wire::Presence> presences_;
   absl::Time next_heartbeat_;
   std::map<uint64_t, Channel> channels_;
   // A new channel's numbers begin here, above all that a forgotten one has used.

@@ -13,7 +13,7 @@
 
 namespace gradwire::collective {
 
-using Announce = v1::Announce;
+using Announce = wire::Announce;
 
 // One member's call, shared between its caller and the engine.
 class Operation {

@@ -18,8 +18,6 @@ namespace {
 
 using Event = Transport::Event;
 
-constexpr uint32_t kProtocol = 1;
-
 // Gives a transport's events until the timeout has passed or the caller is interrupted.
 class Vigil {
  public:
@@ -47,22 +45,20 @@ class Vigil {
   WaitNotice notice_;
 };
 
-v1::PeerMessage HelloOf(const Options& options) {
-  v1::PeerMessage message;
-  v1::Hello& hello = *message.mutable_hello();
-  hello.set_protocol(kProtocol);
+wire::PeerMessage HelloOf(const Options& options) {
+  wire::PeerMessage message;
+  wire::Hello& hello = *message.mutable_hello();
   hello.set_rank(options.rank);
   hello.set_world_size(options.world_size);
   hello.set_timeout_ms(absl::ToInt64Milliseconds(options.timeout));
   return message;
 }
 
-absl::StatusOr<v1::Hello> ReadHello(const Options& options, const Frame& frame) {
-  v1::PeerMessage message;
-  if (!message.ParseFromString(frame.header) || message.hello().protocol() != kProtocol) {
-    return Invalid("a stream must begin with a Hello of protocol version ", kProtocol);
-  }
-  const v1::Hello& hello = message.hello();
+absl::StatusOr<wire::Hello> ReadHello(const Options& options, const Frame& frame) {
+  wire::PeerMessage message;
+  if (!message.ParseFromString(frame.header) || !message.has_hello())
+    return Invalid("a stream must begin with a Hello");
+  const wire::Hello& hello = message.hello();
   if (hello.world_size() != static_cast<uint32_t>(options.world_size) ||
       hello.rank() >= hello.world_size()) {
     return Refused("rank ", hello.rank(), " has a world size of ", hello.world_size(), " but rank ",
@@ -100,7 +96,7 @@ class Master {
       const auto event = vigil.Next([&] {
         return DidNotJoin(Absent()) + remark_ +
                (transport_.refused_calls() > 0
-                    ? " (a caller was refused for its token, certificate or user)"
+                    ? " (a caller was refused for its release, token, certificate or user)"
                     : "");
       });
       status = event.status();
@@ -132,8 +128,8 @@ class Master {
       remark_ = absl::StrCat(" (one was refused: ", status.message(), ")");
       return transport_.Close(event.stream, status);
     }
-    v1::PeerMessage message;
-    v1::Directory& directory = *message.mutable_directory();
+    wire::PeerMessage message;
+    wire::Directory& directory = *message.mutable_directory();
     for (const uint32_t rank : Absent()) directory.add_absent(rank);
     if (directory.absent().empty())
       directory.mutable_addresses()->Add(addresses_.begin(), addresses_.end());
@@ -142,7 +138,7 @@ class Master {
   }
 
   absl::Status Admit(const Event& event) {
-    GW_ASSIGN_OR_RETURN(const v1::Hello hello, ReadHello(options_, event.frame));
+    GW_ASSIGN_OR_RETURN(const wire::Hello hello, ReadHello(options_, event.frame));
     GW_ASSIGN_OR_RETURN(std::string claimed, ReadAddress(hello.address()));
     std::string& address = addresses_[hello.rank()];
     if (!address.empty())
@@ -160,7 +156,7 @@ class Master {
 };
 
 absl::StatusOr<std::vector<std::string>> ReadDirectory(const Options& options,
-                                                       const v1::Directory& directory) {
+                                                       const wire::Directory& directory) {
   if (directory.addresses_size() != options.world_size) {
     return Invalid("rank 0 gave ", directory.addresses_size(), " addresses for ",
                    options.world_size, " ranks");
@@ -178,7 +174,7 @@ absl::StatusOr<std::vector<std::string>> AskMaster(const Options& options, const
                                                    const std::string& master,
                                                    const std::string& address) {
   Transport transport(kRendezvousMethod, Route::kTcp, access);
-  v1::PeerMessage hello = HelloOf(options), reply;
+  wire::PeerMessage hello = HelloOf(options), reply;
   hello.mutable_hello()->set_address(address);
   std::string absent = "rank 0 did not answer at " + master;
   Vigil vigil(options, transport);
@@ -227,7 +223,7 @@ absl::StatusOr<std::vector<std::string>> ExchangeThroughMaster(const Options& op
 
 absl::StatusOr<Mesh> ConnectMesh(const Options& options, const std::vector<std::string>& addresses,
                                  Transport& transport) {
-  v1::PeerMessage own = HelloOf(options);
+  wire::PeerMessage own = HelloOf(options);
   own.mutable_hello()->set_job(Fingerprint(absl::StrJoin(addresses, ",")));
   const Frame hello{own.SerializeAsString()};
   Mesh mesh{std::vector<StreamId>(options.world_size),
@@ -249,9 +245,9 @@ absl::StatusOr<Mesh> ConnectMesh(const Options& options, const std::vector<std::
       mesh.backlog.push_back(*std::move(event));
       continue;
     }
-    const absl::StatusOr<v1::Hello> peer = event->kind == Event::kFrame
-                                               ? ReadHello(options, event->frame)
-                                               : Refused(event->status.message());
+    const absl::StatusOr<wire::Hello> peer = event->kind == Event::kFrame
+                                                 ? ReadHello(options, event->frame)
+                                                 : Refused(event->status.message());
     const int rank = peer.ok() ? peer->rank() : -1;
     const bool fits = peer.ok() && peer->job() == own.hello().job() &&
                       (ours ? rank == known : rank > options.rank && mesh.streams[rank] == 0);

@@ -11,8 +11,8 @@
 
 namespace gradwire::collective {
 
-inline constexpr char kRendezvousMethod[] = "/gradwire.v1.Collective/Rendezvous";
-inline constexpr char kExchangeMethod[] = "/gradwire.v1.Collective/Exchange";
+inline constexpr char kRendezvousMethod[] = "/gradwire.wire.Collective/Rendezvous";
+inline constexpr char kExchangeMethod[] = "/gradwire.wire.Collective/Exchange";
 
 // The host that the user has named for the others to reach this rank by, or empty.
 std::string NamedHost(const Options& options);

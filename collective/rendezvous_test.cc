@@ -47,9 +47,8 @@ struct RendezvousTest : testing::Test {
 
 TEST_F(RendezvousTest, DamagedHellosLeaveItUsable) {
   auto zero = Start(0);
-  v1::PeerMessage message;
-  v1::Hello& hello = *message.mutable_hello();
-  hello.set_protocol(1);
+  wire::PeerMessage message;
+  wire::Hello& hello = *message.mutable_hello();
   hello.set_rank(1);
   hello.set_world_size(3);
   hello.set_address("127.0.0.1:9");
@@ -84,7 +83,7 @@ TEST_F(RendezvousTest, ABadListOfAddressesIsRefused) {
     auto one = Start(1);
     Event event = Await();
     while (event.kind != Event::kFrame) event = Await();
-    v1::PeerMessage message;
+    wire::PeerMessage message;
     message.mutable_directory()->mutable_addresses()->Add(addresses.begin(), addresses.end());
     peer.Send(event.stream, {message.SerializeAsString()});
     peer.Close(event.stream);

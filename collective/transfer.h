@@ -14,7 +14,7 @@ namespace gradwire::collective {
 // Each costs a round trip; see SharedChannelArguments.
 inline constexpr size_t kChunkBytes = 1 << 20;
 
-using Body = v1::PeerMessage::BodyCase;
+using Body = wire::PeerMessage::BodyCase;
 
 struct TransferSetup {
   const Agreement& agreement;

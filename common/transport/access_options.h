@@ -4,7 +4,7 @@
 
 namespace gradwire {
 
-// Who may connect, as the flags of the same names say. docs/security.md explains them.
+// These are the flags that say who may connect. docs/security.md explains them.
 struct AccessOptions {
   std::string token_file;
   std::string tls_ca;

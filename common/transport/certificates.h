@@ -18,7 +18,7 @@ inline constexpr char kAnyHostName[] = "gradwire";
 template <typename T>
 using Owned = std::unique_ptr<T, void (*)(T*)>;
 
-// What a process needs for mutual TLS, as PEM.
+// A process needs these three for mutual TLS. Each is PEM text.
 struct TlsIdentity {
   std::string authority;
   std::string certificate;
@@ -26,22 +26,22 @@ struct TlsIdentity {
 };
 
 struct Pem {
-  // For errors.
+  // Errors call the text by this name.
   std::string origin;
   absl::string_view text;
 };
 
-// That the key is the certificate's, and that the authority's peers would accept it now.
+// Checks that the key is the certificate's, and that the authority's peers accept it now.
 absl::Status CheckCredentials(const Pem& authority, const Pem& certificate, const Pem& key);
 
-// That the certificate is for `host`, which is a name or an address, or for kAnyHostName.
+// Checks that the certificate is for `host`, which is a name or an address, or for kAnyHostName.
 absl::Status CheckCertificateName(absl::string_view certificate, const std::string& host);
 
 // Makes an OpenSSL server show the identity, and refuse clients that have no certificate from its
 // authority. Returns whether that worked.
 bool DemandMutualTls(const TlsIdentity& identity, SSL_CTX* server);
 
-// The SHA-256 of a chain's first certificate, or empty if there is none.
+// Returns the SHA-256 of a chain's first certificate, or an empty string if there is none.
 std::string CertificateDigest(absl::string_view chain);
 
 }  // namespace gradwire

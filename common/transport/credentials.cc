@@ -7,7 +7,7 @@ namespace {
 
 namespace tls = grpc::experimental;
 
-// gRPC has checked the signatures by then.
+// Checks whom a server's certificate is for, after gRPC has checked its signatures.
 class ServerVerifier : public tls::ExternalCertificateVerifier {
  public:
   ServerVerifier(std::string host, std::string digest)

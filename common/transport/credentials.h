@@ -1,4 +1,4 @@
-// An Access as gRPC's TLS takes it. Internal to the Transport.
+// Turns a TlsIdentity into gRPC's credentials. This is internal to the Transport.
 
 #pragma once
 

@@ -1,4 +1,4 @@
-// Opens a client's connection. Internal to the Transport.
+// Opens a client's connection. This is internal to the Transport.
 
 #pragma once
 
@@ -12,7 +12,7 @@ namespace gradwire {
 // A connection whose handshake is done.
 struct Dialed {
   Descriptor socket;
-  // The server's address, in numbers.
+  // The server's address is in numbers here, not a name.
   Endpoint server;
   Terms terms;
 };

@@ -1,4 +1,4 @@
-// Addresses: `host:port`, or `[ipv6]:port`.
+// An address is written as `host:port`, or as `[ipv6]:port`.
 
 #pragma once
 
@@ -12,7 +12,7 @@
 namespace gradwire {
 
 struct Endpoint {
-  // Without brackets.
+  // An IPv6 address has no brackets here.
   std::string host;
   int port = 0;
 
@@ -21,10 +21,11 @@ struct Endpoint {
 
 absl::StatusOr<Endpoint> ParseEndpoint(absl::string_view text);
 
-// Whether every one is written as a loopback address, so that the whole job shares this machine.
+// Returns whether every endpoint is written as a loopback address, so that the whole job shares
+// this machine.
 bool AllLoopback(const std::vector<std::string>& endpoints);
 
-// Whether the host resolves to any address that is not loopback.
+// Returns whether the host resolves to any address that is not loopback.
 bool ReachesBeyondLoopback(const std::string& host);
 
 // Waits until the host resolves, since a scheduler may publish a name only after its process has
@@ -32,19 +33,19 @@ bool ReachesBeyondLoopback(const std::string& host);
 absl::Status AwaitName(const std::string& host, absl::Duration timeout,
                        const std::function<absl::Status()>& interruption = nullptr);
 
-// The two ends of a TCP socket, in numbers. Of anything else, the port is 0.
+// These return the two ends of a TCP socket, in numbers. For any other descriptor the port is 0.
 Endpoint LocalEnd(int socket);
 Endpoint RemoteEnd(int socket);
 
-// The address from which this machine would reach `host`. It sends nothing.
+// Returns the address from which this machine would reach `host`. It sends nothing.
 absl::StatusOr<std::string> LocalHostToward(const std::string& host);
 
-// Checks of the flags that pservers and trainers share. The errors name the flag.
+// These check the flags that pservers and trainers share. The errors name the flag.
 absl::Status CheckEndpointsFlag(const std::vector<std::string>& endpoints);
 absl::Status CheckTimeoutFlag(absl::Duration timeout);
 
-// A socket that is bound but does not listen. While it is open the kernel gives the port to no one
-// who asks for any free port, yet a server that asks for this one by number gets it.
+// A reservation is a socket that is bound but does not listen. While it is open, the kernel gives
+// its port to no one who asks for any free port, yet a server that asks for it by number gets it.
 struct PortReservation {
   Descriptor socket;
   int port = 0;

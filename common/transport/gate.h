@@ -9,7 +9,7 @@
 namespace gradwire {
 
 // Admits a server's calls, and keeps count of the callers that it or the Listener has refused.
-// Internal to the Transport. Thread-safe.
+// It is thread-safe, and internal to the Transport.
 class Gate {
  public:
   explicit Gate(const Access& access) : access_(access) {}

@@ -14,7 +14,7 @@
 namespace gradwire {
 namespace {
 
-// With room for the framing of HTTP/2 and TLS.
+// The limit leaves room for the framing of HTTP/2 and TLS.
 constexpr uint64_t kMaxIntake = kMaxMessageBytes + kMaxMessageBytes / 16;
 
 std::optional<uint64_t> BytesRead(int socket) {

@@ -1,6 +1,6 @@
 // gRPC 1.51 takes in all of a message, of up to 4 GiB, before it looks at its size. So a Transport
-// asks the kernel how much each connection has brought since its last whole message. Internal to
-// the Transport.
+// asks the kernel how much each connection has brought since its last whole message. This is
+// internal to the Transport.
 
 #pragma once
 
@@ -17,9 +17,9 @@ namespace gradwire {
 
 // Names a TCP connection.
 struct TcpLink {
-  // The other end's address, in numbers.
+  // The peer is the other end's address, in numbers.
   std::string peer;
-  // A client's stream, which has the connection to itself. 0 on a server.
+  // A client's stream has a connection to itself, and is named here. On a server this is 0.
   StreamId client = 0;
 
   bool operator<(const TcpLink& other) const {
@@ -27,9 +27,10 @@ struct TcpLink {
   }
 };
 
+// Finds the connections that are bringing a message past the size limit.
 class IntakeWatch {
  public:
-  // The port on which the server's links were accepted.
+  // Sets the port on which the server's links are accepted.
   void SetServerPort(int port) { server_port_ = port; }
 
   // `messages` counts those that have come over each link. Between two calls the Transport must
@@ -40,10 +41,11 @@ class IntakeWatch {
  private:
   struct Connection {
     uint64_t messages = 0;
-    // gRPC's, once it has been looked for, and -1 unless exactly one fitted.
+    // This is gRPC's socket once it has been looked for, or -1 unless exactly one fitted.
     std::optional<int> socket;
-    // What gRPC had read when the connection was first seen with this many messages.
+    // gRPC had read this many bytes when the connection was first seen with this many messages.
     std::optional<uint64_t> mark;
+    // The connection was past the limit at the previous check too.
     bool suspect = false;
   };
 

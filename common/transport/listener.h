@@ -11,8 +11,8 @@
 namespace gradwire {
 
 // Accepts a server's connections on a thread of its own, and hands on those that may be used. A
-// connection's first byte tells Gradwire's handshake from a stock client's TLS or HTTP/2. Internal
-// to the Transport.
+// connection's first byte tells Gradwire's handshake from a stock client's TLS or HTTP/2. It is
+// internal to the Transport.
 class Listener {
  public:
   // Takes over a socket, on which the client speaks TLS or else plain HTTP/2.
@@ -31,7 +31,7 @@ class Listener {
     Descriptor socket;
     double since = 0;
     std::optional<ServerHandshake> handshake;
-    // What has come of the handshake's next message.
+    // This much of the handshake's next message has come.
     std::string message;
   };
 
@@ -49,13 +49,13 @@ class Listener {
   Gate& gate_;
   const HandOver hand_over_;
 
-  // The oldest is first.
+  // The oldest arrival is first.
   std::list<Arrival> arrivals_;
   double paused_until_ = 0;
   double next_log_ = 0;
   // The log's last word is that connections are not being accepted.
   bool pause_logged_ = false;
-  // An eventfd, which ends the thread.
+  // Writing to this eventfd ends the thread.
   Descriptor stop_;
   std::thread thread_;
 };

@@ -8,7 +8,7 @@ namespace gradwire {
 
 enum class PeerUser {
   kSame,
-  // Another user of this machine.
+  // The other end belongs to another user of this machine.
   kOther,
   // The other end is on another machine, or in another network namespace.
   kRemote

@@ -10,10 +10,10 @@
 
 namespace gradwire {
 
-// How many descriptors this process may have open.
+// Returns how many descriptors this process may have open.
 uint64_t DescriptorLimit();
 
-// The text of an errno, with the limit if the descriptors have run out.
+// Returns the text of an errno, with the limit if the descriptors have run out.
 std::string DescribeError(int error);
 
 absl::StatusOr<std::thread> StartThread(std::function<void()> body);

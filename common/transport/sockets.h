@@ -18,14 +18,14 @@ struct SocketAddress {
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&storage); }
 };
 
-// Whether the host is an IP address, which needs no name service.
+// Returns whether the host is an IP address, which needs no name service.
 bool IsNumeric(const std::string& host);
 
 // Returns at least one address. The error is the resolver's own text.
 absl::StatusOr<std::vector<SocketAddress>> Resolve(const Endpoint& endpoint);
 
-// A socket for the address's family, which sends small messages at once. If it is not valid, errno
-// says why.
+// Returns a socket for the address's family, which sends small messages at once. If it is not
+// valid, errno says why.
 Descriptor NewTcpSocket(const SocketAddress& address);
 
 // Listens on one port at all of the host's addresses, and for 0.0.0.0 or :: in both families. Port

@@ -2,39 +2,46 @@
 
 #include <grpc/support/log.h>
 #include <grpcpp/alarm.h>
-#include <grpcpp/server.h>
-#include <grpcpp/server_builder.h>
 #include <malloc.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cstdlib>
+#include <deque>
 #include <map>
-#include <thread>
 
 #include "absl/synchronization/mutex.h"
 #include "common/base/clock.h"
 #include "common/base/mutex.h"
-#include "common/transport/credentials.h"
-#include "common/transport/intake.h"
-#include "common/transport/listener.h"
-#include "common/transport/sockets.h"
+#include "common/transport/grpc_client_channel.h"
+#include "common/transport/grpc_server.h"
+#include "common/transport/grpc_server_channel.h"
+#include "common/transport/public_methods.h"
+#include "common/transport/shared_memory_channel.h"
 #include "common/transport/stream.h"
 
 namespace gradwire {
 namespace {
 
-// How long a closing stream may wait for a peer that does not read.
+// A closing stream waits this long for a peer that does not read.
 constexpr double kLingerSeconds = 1;
+// Health probes know a pserver by this name, which stays the same when the wire changes.
+constexpr char kPserverHealthName[] = "gradwire.v1.ParameterServer";
 
-gpr_timespec After(double seconds) {
-  if (seconds <= 0) return gpr_time_0(GPR_CLOCK_MONOTONIC);
-  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                      gpr_time_from_micros(seconds * 1e6, GPR_TIMESPAN));
-}
+// One gRPC call, and what has been built on it.
+struct Call {
+  std::unique_ptr<GrpcChannel> grpc;
+  // If the two ends have a faster channel, the frames go through that.
+  std::unique_ptr<Channel> faster;
+  // A server's call has no stream until a client has made it.
+  std::optional<Stream> stream;
+
+  Stream& OpenStream(Stream::Callbacks callbacks) {
+    return stream.emplace(faster ? *faster : *grpc, std::move(callbacks));
+  }
+};
 
 void ConfigureGrpc() {
-  // Whatever matters reaches the user as a status.
+  // gRPC logs nothing, since whatever matters reaches the user as a status.
   gpr_set_log_verbosity(static_cast<gpr_log_severity>(GPR_LOG_SEVERITY_ERROR + 1));
   // Debian's Abseil records the order of every lock that gRPC takes, unless told not to.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
@@ -42,190 +49,204 @@ void ConfigureGrpc() {
 
 }  // namespace
 
+// Owns the calls, chooses a channel for each, and runs them all from one completion queue.
 class Transport::Impl {
  public:
   Impl(std::string method, Route route, Access access)
-      : context(std::move(method), route, std::move(access)) {
+      : method_(std::move(method)), route_(route), access_(std::move(access)) {
     ConfigureGrpc();
     queue_ = builder_.AddCompletionQueue();
+    if (method_ == kTrainMethod) public_methods.AddHealthyService(kPserverHealthName);
   }
 
   ~Impl() {
     stopping_ = true;
-    listener_.reset();
-    if (server_) StopServer();
-    for (auto& [id, stream] : streams_) stream->Cancel();
-    while (!streams_.empty()) Poll(0.01);
+    // The grace lets the clients read their last statuses before the sockets close.
+    server_.Stop(kLingerSeconds / 2, [this] {
+      for (auto& [id, call] : calls_) {
+        if (call.grpc->started())
+          call.stream->Close(absl::UnavailableError("the server is stopping"));
+      }
+      Poll(0.002);
+    });
+    for (auto& [id, call] : calls_) {
+      if (call.stream) call.stream->Cancel();
+    }
+    while (!calls_.empty()) Poll(0.01);
     queue_->Shutdown();
     void* tag = nullptr;
     for (bool ok = false; queue_->Next(&tag, &ok);) continue;
   }
 
-  void Drain() {
-    PumpAll();
-    const auto closing = [](const auto& entry) { return entry.second->closing_seconds() > 0; };
-    const double deadline = MonotonicSeconds() + kLingerSeconds;
-    while (std::any_of(streams_.begin(), streams_.end(), closing) &&
-           MonotonicSeconds() < deadline) {
-      Poll(0.01);
-    }
-  }
-
   absl::StatusOr<std::string> Listen(const std::string& address) {
-    GW_CHECK(server_ == nullptr);
-    GW_ASSIGN_OR_RETURN(Endpoint endpoint, ParseEndpoint(address));
-    GW_RETURN_IF_ERROR(context.access.CheckListen(endpoint));
-    GW_ASSIGN_OR_RETURN(std::vector<Descriptor> sockets, ListenOn(endpoint));
-    endpoint.port = LocalEnd(sockets[0].get()).port;
+    GW_ASSIGN_OR_RETURN(const Endpoint endpoint, server_.Start(address));
     intake_.SetServerPort(endpoint.port);
-
-    // A stranger's connection is not kept for long.
-    builder_.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 20'000);
-    builder_.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, 60'000);
-    for (const auto& [name, value] : SharedChannelArguments(address))
-      builder_.AddChannelArgument(name, value);
-    builder_.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
-    builder_.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
-    plain_acceptor_ = AddAcceptor(grpc::InsecureServerCredentials());
-    if (context.access.has_token() || context.access.has_tls())
-      tls_acceptor_ = AddAcceptor(ServerCredentialsOf(context.access.Identity()));
-    builder_.RegisterAsyncGenericService(&service_);
-    server_ = builder_.BuildAndStart();
-    if (!server_) return Refused("cannot listen on ", address, ": gRPC's server did not start");
-    Accept();
-    listener_.emplace(std::move(sockets), context.access, context.gate,
-                      [this](Descriptor socket, bool tls) {
-                        Acceptor::NewConnectionParameters connection{.fd = socket.Release()};
-                        (tls ? tls_acceptor_ : plain_acceptor_)->HandleNewConnection(&connection);
-                      });
-    GW_RETURN_IF_ERROR(listener_->Start());
+    AwaitCall();
     return endpoint.ToString();
   }
 
-  StreamId Connect(const std::string& address) {
-    Add().Connect(address, *queue_);
-    return last_id_;
+  StreamId Connect(const std::string& address, CallKind kind) {
+    GrpcClientChannel::Target target{address, method_, kind};
+    std::optional<MemoryOffer> offer;
+    if (kind == CallKind::kWire && route_ == Route::kAuto) offer = MemoryOffer::Make();
+    if (offer) target.metadata[kMemoryOfferKey] = offer->text();
+
+    const StreamId id = ++last_id_;
+    Call& call = calls_[id];
+    call.grpc = std::make_unique<GrpcClientChannel>(id, std::move(target), access_, *queue_);
+    if (offer) call.faster = std::make_unique<SharedMemoryChannel>(*call.grpc, *std::move(offer));
+    call.OpenStream(ReportAsEvents(id));
+    return id;
   }
 
   Stream* Find(StreamId id) {
-    const auto found = streams_.find(id);
-    return found == streams_.end() ? nullptr : found->second.get();
+    const auto found = calls_.find(id);
+    return found != calls_.end() && found->second.stream ? &*found->second.stream : nullptr;
   }
 
   void Send(StreamId id, const Frame& frame) {
     if (Stream* stream = Find(id)) stream->Send(frame, queue_limit);
-    if (unpumped_.empty() || unpumped_.back() != id) unpumped_.push_back(id);
+    if (unflushed_.empty() || unflushed_.back() != id) unflushed_.push_back(id);
   }
 
   void Close(StreamId id, const absl::Status& status) {
     if (Stream* stream = Find(id)) stream->Close(status);
-    std::erase_if(context.events, [id](const Event& event) { return event.stream == id; });
+    std::erase_if(events_, [id](const Event& event) { return event.stream == id; });
+  }
+
+  void Drain() {
+    FlushStreams();
+    const auto closing = [](const auto& entry) {
+      return entry.second.stream && entry.second.stream->closing_seconds() > 0;
+    };
+    const double deadline = MonotonicSeconds() + kLingerSeconds;
+    while (std::any_of(calls_.begin(), calls_.end(), closing) && MonotonicSeconds() < deadline)
+      Poll(0.01);
   }
 
   std::optional<Event> Next(absl::Duration wait) {
     const double deadline = MonotonicSeconds() + absl::ToDoubleSeconds(wait);
-    PumpAll();
-    while (context.events.empty() && !woken_ && Poll(deadline - MonotonicSeconds())) continue;
+    FlushStreams();
+    while (events_.empty() && !woken_ && Poll(deadline - MonotonicSeconds())) continue;
     woken_ = false;
-    if (MonotonicSeconds() > next_sweep_) Sweep();
-    if (backlog_ == 0 && MonotonicSeconds() > next_watch_) WatchIntake();
-    if (context.events.empty()) return std::nullopt;
-    Event event = std::move(context.events.front());
-    context.events.pop_front();
+    if (MonotonicSeconds() > next_linger_check_) CancelLingeringStreams();
+    if (backlog_ == 0 && MonotonicSeconds() > next_intake_check_) RefuseOversizedMessages();
+    if (events_.empty()) return std::nullopt;
+    Event event = std::move(events_.front());
+    events_.pop_front();
     return event;
   }
 
   void Wake() {
     MutexLock lock(mutex_);
     if (std::exchange(alarm_set_, true)) return;
-    alarm_.Set(queue_.get(), After(0), &on_alarm_);
+    alarm_.Set(queue_.get(), DeadlineAfter(0), &on_alarm_);
   }
 
-  StreamContext context;
+  uint64_t refused_calls() const { return gate_.refusals(); }
+
+  PublicMethods public_methods;
   size_t queue_limit = SIZE_MAX;
   bool wake_after_writes = false;
 
  private:
-  using Acceptor = grpc::experimental::ExternalConnectionAcceptor;
-
-  // gRPC's own listener has one kind of credentials for all callers, and stops for good when the
-  // descriptors run out. So the Listener accepts, and gives gRPC the sockets through these.
-  std::unique_ptr<Acceptor> AddAcceptor(std::shared_ptr<grpc::ServerCredentials> credentials) {
-    return builder_.experimental().AddExternalConnectionAcceptor(
-        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
-        std::move(credentials));
+  // A server always has one call that waits for the next client.
+  void AwaitCall() {
+    if (stopping_) return;
+    const StreamId id = ++last_id_;
+    calls_[id].grpc = std::make_unique<GrpcServerChannel>(
+        id, server_.service(), *queue_, [this, id](GrpcServerChannel& grpc) { OnCall(id, grpc); });
   }
 
-  Stream& Add() {
-    ++last_id_;
-    return *(streams_[last_id_] = std::make_unique<Stream>(last_id_, context));
-  }
-
-  void Accept() {
-    if (!stopping_) Add().Accept(service_, *queue_, [this] { Accept(); });
-  }
-
-  void PumpAll() {
-    for (const StreamId id : unpumped_) {
-      if (Stream* stream = Find(id)) stream->Pump();
+  void OnCall(StreamId id, GrpcServerChannel& grpc) {
+    AwaitCall();
+    Call& call = calls_.at(id);
+    const absl::Status admission =
+        gate_.Admit(grpc.Peer(), grpc.Metadata(kAuthorizationKey), grpc.IsCertified());
+    if (!admission.ok()) return call.OpenStream({}).Close(admission);
+    if (public_methods.Has(grpc.method())) {
+      call.OpenStream(AnswerPublicCall(call, grpc.method()));
+      return grpc.Admit(CallKind::kPublic);
     }
-    unpumped_.clear();
+    if (grpc.method() != method_)
+      return call.OpenStream({}).Close(absl::UnimplementedError("this server offers " + method_));
+
+    if (route_ == Route::kAuto) {
+      if (std::unique_ptr<SharedMemory> memory = GrantMemory(grpc.Metadata(kMemoryOfferKey)))
+        call.faster = std::make_unique<SharedMemoryChannel>(grpc, std::move(memory));
+    }
+    call.OpenStream(ReportAsEvents(id));
+    events_.push_back({Event::kAccepted, id, grpc.Peer()});
+    grpc.Admit(CallKind::kWire);
   }
 
-  // Handles one completion; false if none came in time.
+  Stream::Callbacks ReportAsEvents(StreamId id) {
+    const auto on_frame = [this, id](Frame frame) {
+      events_.push_back({Event::kFrame, id, "", std::move(frame)});
+    };
+    const auto on_closed = [this, id](const absl::Status& status) {
+      events_.push_back({Event::kClosed, id, "", {}, status});
+    };
+    return {on_frame, on_closed, [this] { woken_ |= wake_after_writes; }};
+  }
+
+  // The Transport's owner hears nothing of a public call.
+  Stream::Callbacks AnswerPublicCall(Call& call, const std::string& method) const {
+    return {.on_frame = [this, &call, method](const Frame& request) {
+      const PublicMethods::Reply reply = public_methods.Call(method, request.header);
+      if (reply.response) call.stream->Send({*reply.response});
+      if (reply.status) call.stream->Close(*reply.status);
+      call.stream->Flush();
+    }};
+  }
+
+  void FlushStreams() {
+    for (const StreamId id : unflushed_) {
+      if (Stream* stream = Find(id)) stream->Flush();
+    }
+    unflushed_.clear();
+  }
+
+  // Handles one completion. Returns false if none came in time.
   bool Poll(double seconds) {
+    // The owner polls again only once it has handled what the last completion brought.
     if (Stream* stream = Find(std::exchange(last_served_, 0))) stream->Acknowledge();
     void* tag = nullptr;
     bool ok = false;
-    if (queue_->AsyncNext(&tag, &ok, After(seconds)) != grpc::CompletionQueue::GOT_EVENT) {
+    if (queue_->AsyncNext(&tag, &ok, DeadlineAfter(seconds)) != grpc::CompletionQueue::GOT_EVENT) {
       backlog_ = 0;
       return false;
     }
     backlog_ -= backlog_ > 0;
     const Completion& completion = *static_cast<Completion*>(tag);
-    const StreamId id = last_served_ = completion.stream;
-    woken_ |= wake_after_writes && completion.is_write;
+    last_served_ = completion.stream;
     completion.handle(ok);
-    if (const Stream* stream = Find(id); stream != nullptr && stream->idle()) streams_.erase(id);
+    const auto served = calls_.find(last_served_);
+    if (served != calls_.end() && served->second.grpc->idle()) calls_.erase(served);
     return true;
   }
 
-  void Sweep() {
-    next_sweep_ = MonotonicSeconds() + kLingerSeconds / 4;
-    for (auto& [id, stream] : streams_) {
-      if (stream->closing_seconds() > kLingerSeconds) stream->Cancel();
+  void CancelLingeringStreams() {
+    next_linger_check_ = MonotonicSeconds() + kLingerSeconds / 4;
+    for (auto& [id, call] : calls_) {
+      if (call.stream && call.stream->closing_seconds() > kLingerSeconds) call.stream->Cancel();
     }
   }
 
-  void WatchIntake() {
-    next_watch_ = MonotonicSeconds() + absl::ToDoubleSeconds(AwakeClock::kTick) / 2;
-    backlog_ = 4 * streams_.size();
+  void RefuseOversizedMessages() {
+    next_intake_check_ = MonotonicSeconds() + absl::ToDoubleSeconds(AwakeClock::kTick) / 2;
+    backlog_ = 4 * calls_.size();
     std::map<TcpLink, uint64_t> messages;
-    for (const auto& [id, stream] : streams_) {
-      if (!stream->link().peer.empty()) messages[stream->link()] += stream->messages_read();
+    for (const auto& [id, call] : calls_) {
+      if (!call.grpc->link().peer.empty())
+        messages[call.grpc->link()] += call.grpc->messages_read();
     }
     const std::set<TcpLink> offenders = intake_.Offenders(messages);
-    for (const auto& [id, stream] : streams_) {
-      if (offenders.contains(stream->link()))
-        stream->Refuse(Exhausted("a message holds at most ", kMaxMessageBytes, " bytes"));
+    for (auto& [id, call] : calls_) {
+      if (!offenders.contains(call.grpc->link())) continue;
+      call.stream->Discard();
+      call.grpc->RefuseMessage(Exhausted("a message holds at most ", kMaxMessageBytes, " bytes"));
     }
-  }
-
-  // Shutdown waits for every call to be let go of, so the queue must be served meanwhile. Its
-  // grace lets the clients read their last statuses before the sockets close.
-  void StopServer() {
-    std::atomic<bool> stopped = false;
-    std::thread stopper([&] {
-      server_->Shutdown(After(kLingerSeconds / 2));
-      stopped = true;
-    });
-    while (!stopped) {
-      for (auto& [id, stream] : streams_) {
-        if (stream->started()) stream->Close(absl::UnavailableError("the server is stopping"));
-      }
-      Poll(0.002);
-    }
-    stopper.join();
   }
 
   void OnAlarm() {
@@ -234,21 +255,23 @@ class Transport::Impl {
     woken_ = true;
   }
 
-  grpc::AsyncGenericService service_;
+  const std::string method_;
+  const Route route_;
+  const Access access_;
+  Gate gate_{access_};
   grpc::ServerBuilder builder_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
-  std::unique_ptr<grpc::Server> server_;
-  std::unique_ptr<Acceptor> plain_acceptor_, tls_acceptor_;
-  std::optional<Listener> listener_;
+  GrpcServer server_{builder_, access_, gate_};
 
-  std::map<StreamId, std::unique_ptr<Stream>> streams_;
+  std::map<StreamId, Call> calls_;
   StreamId last_id_ = 0;
   StreamId last_served_ = 0;
-  std::vector<StreamId> unpumped_;
-  double next_sweep_ = 0;
+  std::vector<StreamId> unflushed_;
+  std::deque<Event> events_;
+  double next_linger_check_ = 0;
   IntakeWatch intake_;
-  double next_watch_ = 0;
-  // How many completions may be left of those that were ready at the last watch.
+  double next_intake_check_ = 0;
+  // At most this many completions are left of those that were ready at the last check of intake.
   size_t backlog_ = 0;
   bool stopping_ = false;
   bool woken_ = false;
@@ -268,12 +291,20 @@ absl::StatusOr<std::string> Transport::Listen(const std::string& address) {
 }
 
 void Transport::Answer(const std::string& method, std::function<std::string()> answer) {
-  impl_->context.answers[method] = std::move(answer);
+  impl_->public_methods.Add(method, std::move(answer));
 }
 
-uint64_t Transport::refused_calls() const { return impl_->context.gate.refusals(); }
+uint64_t Transport::refused_calls() const { return impl_->refused_calls(); }
 
-StreamId Transport::Connect(const std::string& address) { return impl_->Connect(address); }
+StreamId Transport::Connect(const std::string& address) {
+  return impl_->Connect(address, CallKind::kWire);
+}
+
+StreamId Transport::Ask(const std::string& address) {
+  const StreamId stream = impl_->Connect(address, CallKind::kPublic);
+  Send(stream, {});
+  return stream;
+}
 
 void Transport::Send(StreamId stream, const Frame& frame) { impl_->Send(stream, frame); }
 

@@ -11,8 +11,11 @@
 
 namespace gradwire {
 
-// gRPC streams of frames, for a server or a client, driven by the one thread that calls `Next`.
-// Only `Wake` may be called from other threads. Proxy variables in the environment are ignored.
+// A transport carries streams of frames between this process and others. It can listen, connect, or
+// do both. Each stream begins as a gRPC call, and uses a faster Channel if its two ends have one.
+//
+// The one thread that calls `Next` drives it, and only `Wake` may be called from other threads.
+// Proxy variables in the environment are ignored.
 class Transport {
  public:
   struct Event {
@@ -20,15 +23,15 @@ class Transport {
 
     Kind kind;
     StreamId stream;
-    // kAccepted: the peer's address.
+    // A kAccepted event has the peer's address.
     std::string peer;
-    // kFrame.
+    // A kFrame event has the frame that has arrived.
     Frame frame;
-    // kClosed: the peer's status, or why the stream broke. It is the stream's last event.
+    // A kClosed event has the peer's status, or says why the stream broke. No event follows it.
     absl::Status status;
   };
 
-  // `method` is the full name of the bidirectional RPC that the streams call.
+  // `method` is the full name of the RPC that the streams call.
   // A call that `access` does not admit is ended before anything is read, and brings no event.
   explicit Transport(std::string method, Route route = Route::kAuto, Access access = {});
   // Cancels the streams that are left. Afterwards no borrowed payload is read any more.
@@ -38,11 +41,16 @@ class Transport {
   absl::StatusOr<std::string> Listen(const std::string& address);
   // Also serves a unary method, whose request says nothing. `answer` runs within `Next`.
   void Answer(const std::string& method, std::function<std::string()> answer);
-  // Counts the callers that `access` has not admitted.
+  // Counts the callers that `access` has not admitted, and those of another release.
   uint64_t refused_calls() const;
 
-  // One attempt. Frames can be sent at once; a failure arrives as kClosed.
+  // Makes one attempt to open a stream, on which frames can be sent at once. A failure arrives as
+  // kClosed: with UNAVAILABLE if another attempt may succeed, with UNAUTHENTICATED if one side does
+  // not admit the other, and with FAILED_PRECONDITION if the peer is of another release.
   StreamId Connect(const std::string& address);
+  // Calls the method as one that the server has given to `Answer`. The response arrives as the
+  // header of a frame, and a failure as it does from Connect.
+  StreamId Ask(const std::string& address);
 
   // Queues the frame, without copying its payload, to leave from the next call of `Next` on. A
   // stream that has closed drops it.
@@ -60,7 +68,7 @@ class Transport {
   // Gives the streams that are closing up to a second to finish.
   void Drain();
 
-  // The next event, or nothing once `wait` has passed or `Wake` has been called.
+  // Returns the next event, or nothing once `wait` has passed or `Wake` has been called.
   std::optional<Event> Next(absl::Duration wait);
   void Wake();
   // Makes `Next` also return whenever a write has ended, and so may have let go of its payload.
@@ -76,7 +84,7 @@ class Transport {
 void TuneAllocatorForStreams();
 
 // With epoll, one thread of a process reads every Transport's sockets and wakes the others, which
-// slows small messages by a sixth. With poll each has its own, which pays while there are few
+// slows small messages by a sixth. With poll each reads its own, which pays while there are few
 // `peers`. It sets gRPC's environment variable, so it is for `main` to call first.
 void TunePollingFor(size_t peers);
 

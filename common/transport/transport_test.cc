@@ -1,14 +1,13 @@
 #include "common/transport/transport.h"
 
 #include <fstream>
-#include <random>
 #include <thread>
 
 #include "common/base/clock.h"
 #include "common/base/testing.h"
 #include "common/transport/endpoint.h"
-#include "common/transport/shared_memory.h"
-#include "proto/internal/pserver.pb.h"
+#include "common/transport/memory_offer.h"
+#include "common/transport/stream.h"
 
 namespace gradwire {
 namespace {
@@ -27,38 +26,67 @@ Payload From(const std::string& bytes) {
   return payload;
 }
 
-TEST(FrameTest, IsAnOrdinaryProtobufMessage) {
-  v1::TrainerMessage message;
-  message.set_generation(9);
-  message.set_step(300);
-  message.mutable_push()->add_blocks(4);
-  const std::string header = message.SerializeAsString(), payload(70'000, 'x');
-  message.set_payload(payload);
-  EXPECT_EQ(Join(EncodeFrame({header, From(payload)})), message.SerializeAsString());
-
-  const Frame payload_first =
-      Must(DecodeFrame(From(Join(EncodeFrame({"", From(payload)})) + header)));
-  EXPECT_EQ(payload_first.header, header);
-  EXPECT_EQ(Join(payload_first.payload), payload);
+TEST(FrameTest, IsALengthAHeaderAndAPayloadThatIsNotCopied) {
+  const Frame frame{"head", From("payload")};
+  const Payload message = EncodeFrame(frame);
+  EXPECT_EQ(Join(message), std::string("\4\0\0\0headpayload", 15));
+  const Frame decoded = Must(DecodeFrame(message));
+  EXPECT_EQ(decoded.header, "head");
+  EXPECT_EQ(Join(decoded.payload), "payload");
+  EXPECT_TRUE(decoded.payload.chunks()[0].bytes.data() == frame.payload.chunks()[0].bytes.data());
+  EXPECT_EQ(Must(DecodeFrame(EncodeFrame({}))).size(), 0);
 }
 
-TEST(FrameTest, RandomBytesAreRefusedOrKeepTheirMeaning) {
-  std::mt19937 random(1);
-  const char alphabet[] = {0x7a, 0x10, 0x09, 0x2a, 0x00, 0x01, 0x02, 0x03, '\x80', '\xff'};
-  int accepted = 0;
-  for (int i = 0; i < 20'000; ++i) {
-    std::string bytes(random() % 12, ' ');
-    for (char& byte : bytes) byte = alphabet[random() % sizeof alphabet];
-    const absl::StatusOr<Frame> frame = DecodeFrame(From(bytes));
-    v1::TrainerMessage whole, header;
-    if (!frame.ok() || !whole.ParseFromString(bytes)) continue;
-    ASSERT_TRUE(header.ParseFromString(frame->header));
-    header.set_payload(Join(frame->payload));
-    EXPECT_EQ(header.SerializeAsString(), whole.SerializeAsString());
-    ++accepted;
+TEST(FrameTest, ALengthThatCannotBeRightIsRefused) {
+  const std::string message = Join(EncodeFrame({"head"}));
+  for (size_t size = 0; size < message.size(); ++size) {
+    EXPECT_ERROR(DecodeFrame(From(message.substr(0, size))),
+                 size < 4 ? "too short" : "claims 4 bytes, but only");
   }
-  EXPECT_GT(accepted, 100);
-  EXPECT_ERROR(DecodeFrame(From("\x7a\x05xy")), "not valid protobuf");
+  EXPECT_OK(DecodeFrame(EncodeFrame({std::string(kMaxHeaderBytes, 'x')})).status());
+  EXPECT_ERROR(DecodeFrame(EncodeFrame({std::string(kMaxHeaderBytes + 1, 'x')})),
+               "beside its payload");
+}
+
+// A channel with no peer, which has room for as many frames as the test says.
+struct FakeChannel : Channel {
+  using Channel::receiver;
+
+  bool writable() const override { return true; }
+  bool TrySend(const Frame& frame, const SendOptions& options) override {
+    if (options.may_wait && sent.size() >= room) return false;
+    sent += frame.header;
+    return true;
+  }
+  void Acknowledge() override {}
+  void Close(const absl::Status& status) override { closed = status; }
+  void Cancel() override {}
+
+  size_t room = 0;
+  std::string sent;
+  std::optional<absl::Status> closed;
+};
+
+TEST(StreamTest, WaitsForRoomInAnyChannelUntilItCloses) {
+  FakeChannel channel;
+  int frames = 0;
+  Stream stream(channel, {.on_frame = [&](const Frame&) { ++frames; }});
+  for (const char* header : {"a", "b", "c"}) stream.Send({header});
+  stream.Flush();
+  EXPECT_EQ(channel.sent, "");
+  channel.room = 2;
+  channel.receiver().OnWritable();
+  channel.receiver().OnFrame({});
+  EXPECT_EQ(channel.sent, "ab");
+  EXPECT_FALSE(channel.closed);
+
+  stream.Close(Refused("no"));
+  stream.Send({"d"});
+  stream.Flush();
+  channel.receiver().OnFrame({});
+  EXPECT_EQ(channel.sent, "abc");
+  EXPECT_EQ(channel.closed, Refused("no"));
+  EXPECT_EQ(frames, 1);
 }
 
 TEST(EndpointTest, ParsesHostsAndPorts) {
@@ -109,8 +137,8 @@ int SharedMappings() {
   return count;
 }
 
-// More than the shared memory holds, to a reader that lets go of each frame and to one that does
-// not.
+// It sends more than the shared memory holds, to a reader that lets go of each frame and to one
+// that does not.
 TEST_F(TransportTest, SharedMemoryCarriesFramesInOrderAndEndsWithItsStream) {
   const StreamId near = client.Connect(address);
   const StreamId far = Await(server).stream;
@@ -158,28 +186,78 @@ TEST_F(TransportTest, EarlierTurnsOvertakeButNeverPassAFrameWithNone) {
   for (const char i : {3, 1, 0, 2, 4, 6, 5}) EXPECT_EQ(Await(server).frame.header[1], i);
 }
 
-TEST(SharedMemoryTest, NeedsTheSecretAndRefusesFalseTickets) {
+TEST(SharedMemoryTest, NeedsTheSecretAndRefusesSlotsThatWereNotFilled) {
   const MemoryOffer offer = MemoryOffer::Make().value();
   const std::string name = offer.text().substr(0, 32);
-  EXPECT_EQ(SharedMemory::Grant(name), nullptr);
-  EXPECT_EQ(SharedMemory::Grant(std::string(64, '0')), nullptr);
-  const auto stranger = SharedMemory::Grant(name + std::string(32, '0'));
+  EXPECT_EQ(GrantMemory(name), nullptr);
+  EXPECT_EQ(GrantMemory(std::string(64, '0')), nullptr);
+  const auto stranger = GrantMemory(name + std::string(32, '0'));
   EXPECT_EQ(offer.Collect(), nullptr);
 
   const Frame large{"\x10\x01", From(std::string(100'000, 'x'))};
-  const auto server = SharedMemory::Grant(offer.text());
-  EXPECT_GT(server->Pack(large, true).value().size(), 100'000);
+  const auto server = GrantMemory(offer.text());
+  EXPECT_EQ(server->Pack(large, true).value().size(), large.size());
   const auto client = offer.Collect();
-  const std::string ticket = Join(server->Pack(large, true).value());
-  EXPECT_LT(ticket.size(), 20);
+  const Frame packed = server->Pack(large, true).value();
+  EXPECT_LT(packed.size(), 20);
   for (size_t i = 3; i < 9; ++i) {
-    std::string damaged = ticket;
-    damaged[i] ^= 0x40;
-    EXPECT_ERROR(client->Unpack(From(damaged)), "shared memory that was not filled") << i;
+    Frame damaged = packed;
+    damaged.header[i] ^= 0x40;
+    EXPECT_ERROR(client->Unpack(damaged), "shared memory that was not filled") << i;
   }
-  EXPECT_ERROR(client->Unpack(From(ticket.substr(0, 5))), "shared memory");
-  EXPECT_EQ(Join(Must(client->Unpack(From(ticket))).payload), Join(large.payload));
-  EXPECT_ERROR(client->Unpack(From(ticket)), "shared memory that was not filled");
+  EXPECT_ERROR(client->Unpack({packed.header.substr(0, 5)}), "shared memory");
+  {
+    const Frame unpacked = Must(client->Unpack(packed));
+    EXPECT_EQ(unpacked.header, large.header);
+    EXPECT_EQ(Join(unpacked.payload), Join(large.payload));
+  }
+  EXPECT_ERROR(client->Unpack(packed), "shared memory that was not filled");
+}
+
+// Two pservers do this. The token makes each side redeem a ticket of the other's.
+TEST_F(TransportTest, TwoThatListenCanAlsoConnectToEachOther) {
+  const Access access{.token = "token", .job_key = std::string(32, 'k')};
+  Transport sides[] = {Transport(kTrainMethod, Route::kAuto, access),
+                       Transport(kTrainMethod, Route::kAuto, access)};
+  const std::string addresses[] = {Must(sides[0].Listen("127.0.0.1:0")),
+                                   Must(sides[1].Listen("127.0.0.1:0"))};
+  const std::string large(1 << 20, 'x');
+  StreamId dialed[2];
+  for (const int i : {0, 1}) {
+    dialed[i] = sides[i].Connect(addresses[1 - i]);
+    sides[i].Send(dialed[i], {absl::StrCat("from ", i), From(large)});
+  }
+  // Each side echoes what comes on the stream that it has accepted.
+  std::string echoes[2];
+  for (const double end = MonotonicSeconds() + 30; echoes[0].empty() || echoes[1].empty();) {
+    ASSERT_LT(MonotonicSeconds(), end);
+    for (const int i : {0, 1}) {
+      const std::optional<Event> event = sides[i].Next(absl::Milliseconds(1));
+      if (!event || event->kind == Event::kAccepted) continue;
+      ASSERT_TRUE(Join(event->frame.payload) == large) << event->status;
+      if (event->stream == dialed[i]) {
+        echoes[i] = event->frame.header;
+      } else {
+        sides[i].Send(event->stream, event->frame);
+      }
+    }
+  }
+  EXPECT_THAT(echoes, testing::ElementsAre("from 0", "from 1"));
+}
+
+TEST_F(TransportTest, APublicMethodIsAnsweredWithoutAnEvent) {
+  server.Answer(kStatusMethod, [] { return "answer"; });
+  Transport asker(kStatusMethod);
+  asker.Ask(address);
+  std::vector<Event> events;
+  for (const double end = MonotonicSeconds() + 30; events.size() < 2;) {
+    ASSERT_LT(MonotonicSeconds(), end);
+    EXPECT_FALSE(server.Next(absl::Milliseconds(1)));
+    if (std::optional<Event> event = asker.Next(absl::Milliseconds(1))) events.push_back(*event);
+  }
+  EXPECT_EQ(events[0].frame.header, "answer");
+  EXPECT_EQ(events[1].kind, Event::kClosed);
+  EXPECT_OK(events[1].status);
 }
 
 TEST_F(TransportTest, ASecondServerCannotShareThePort) {
@@ -200,7 +278,7 @@ TEST_F(TransportTest, AQueueIsBounded) {
   EXPECT_TRUE(absl::IsResourceExhausted(Await(server).status));
 }
 
-// It takes no memory to speak of.
+// The payload repeats one chunk, and so takes next to no memory.
 Payload Mebibytes(int count) {
   const Payload one = From(std::string(1 << 20, 'x'));
   Payload payload;

@@ -167,14 +167,12 @@ bool Deliver(Side& from, Side& to, std::string& record) {
   return !messages.empty();
 }
 
-// It reads tickets for shared memory as well as plain messages.
-SharedMemory& Decoder() {
-  static SharedMemory* const memory = [] {
-    const std::optional<MemoryOffer> offer = MemoryOffer::Make();
-    GW_CHECK(offer.has_value());
-    return SharedMemory::Grant(offer ? offer->text() : "").release();
-  }();
-  return *memory;
+// Reads frames that name shared memory as well as plain ones.
+absl::StatusOr<Frame> Decode(const Payload& message) {
+  static SharedMemory* const memory = SharedMemory::Map(SharedMemory::NewFile(), true).release();
+  GW_CHECK(memory != nullptr);
+  GW_ASSIGN_OR_RETURN(Frame frame, DecodeFrame(message));
+  return memory->Unpack(std::move(frame));
 }
 
 }  // namespace
@@ -190,7 +188,7 @@ absl::Status RunWire(absl::string_view bytes, const std::string&) {
     Payload message;
     message.AppendCopy(text.substr(0, text.size() / 2));
     message.AppendCopy(text.substr(text.size() / 2));
-    GW_ASSIGN_OR_RETURN(const Frame frame, Decoder().Unpack(message));
+    GW_ASSIGN_OR_RETURN(const Frame frame, Decode(message));
     side->Receive(frame);
     side->sent.clear();
   }

@@ -18,16 +18,17 @@ from safetensors.numpy import load_file
 from proto import status_pb2
 from proto.internal import pserver_pb2 as pb
 from tests.processes.certificates import Authority, paths_of
+from tests.processes.frames import TRAIN, encode_frame
 from tests.processes.harness import ENDLESS, MLP, PATIENCE, ROOT, wait_until, write_token
 
 STATUS = "/gradwire.v1.Monitor/Status"
-METHODS = [STATUS, "/gradwire.v1.ParameterServer/Train", "/grpc.health.v1.Health/Check", "/No/Such"]
+METHODS = [STATUS, TRAIN, "/grpc.health.v1.Health/Check", "/No/Such"]
 OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
 JOB = [*MLP, "--steps=300"]
 # From a trainer that was let in, these would take the seat and fail the job.
 INTRUSION = [
-    pb.TrainerMessage(join={"protocol": 1, "trainers": 2, "instance": 9}).SerializeToString(),
-    pb.TrainerMessage(abort={"reason": "intruder", "started": True}).SerializeToString(),
+    encode_frame(pb.TrainerMessage(join={"protocol": 1, "trainers": 2, "instance": 9})),
+    encode_frame(pb.TrainerMessage(abort={"reason": "intruder", "started": True})),
 ]
 
 
@@ -269,7 +270,7 @@ def test_a_message_past_the_limit_is_refused_before_it_has_all_come(cluster):
     pserver = cluster.pserver(0)
     with grpc.insecure_channel(cluster.endpoints[0], OPTIONS) as channel:
         with pytest.raises(grpc.RpcError) as error:
-            list(channel.stream_stream(METHODS[1])(iter([bytes(1 << 30)]), timeout=PATIENCE))
+            list(channel.stream_stream(TRAIN)(iter([bytes(1 << 30)]), timeout=PATIENCE))
         assert error.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pserver.pid}/status").read_text())
     assert int(peak[1]) < 400 << 10

@@ -1,4 +1,4 @@
-"""A pserver as stock gRPC clients see it, through nothing but the .proto files."""
+"""A pserver as stock gRPC clients see it, and as processes of another release do."""
 
 import queue
 
@@ -8,9 +8,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from proto.internal import pserver_pb2 as pb
+from tests.processes.frames import TRAIN, decode_frame, encode_frame
 from tests.processes.harness import MLP, PATIENCE
 
-TRAIN = "/gradwire.v1.ParameterServer/Train"
 SERVING = health_pb2.HealthCheckResponse.SERVING
 
 
@@ -32,9 +32,7 @@ class Trainer:
 
     def __init__(self, channel, size):
         self._outbox = queue.Queue()
-        call = channel.stream_stream(
-            TRAIN, pb.TrainerMessage.SerializeToString, pb.PserverMessage.FromString
-        )
+        call = channel.stream_stream(TRAIN)
         self._replies = call(iter(self._outbox.get, None), timeout=PATIENCE)
         join = {
             "protocol": 1,
@@ -48,11 +46,13 @@ class Trainer:
         )
         self.receive("welcome")
 
-    def send(self, **fields):
-        self._outbox.put(pb.TrainerMessage(generation=1, **fields))
+    def send(self, payload=b"", **fields):
+        self._outbox.put(encode_frame(pb.TrainerMessage(generation=1, **fields), payload))
 
     def receive(self, body):
-        return next(reply for reply in self._replies if reply.HasField(body))
+        """Returns the header and the payload of the next frame that has this body."""
+        frames = (decode_frame(reply, pb.PserverMessage) for reply in self._replies)
+        return next(frame for frame in frames if frame[0].HasField(body))
 
 
 def test_health(channel, pserver):
@@ -63,6 +63,10 @@ def test_health(channel, pserver):
     with pytest.raises(grpc.RpcError) as error:
         health.Check(health_pb2.HealthCheckRequest(service="other"), timeout=PATIENCE)
     assert error.value.code() == grpc.StatusCode.NOT_FOUND
+    with pytest.raises(grpc.RpcError, match="not a HealthCheckRequest"):
+        channel.unary_unary("/grpc.health.v1.Health/Check")(b"\xff", timeout=PATIENCE)
+    unknown = health.Watch(health_pb2.HealthCheckRequest(service="other"), timeout=PATIENCE)
+    assert next(unknown).status == health_pb2.HealthCheckResponse.SERVICE_UNKNOWN
 
     watch = health.Watch(health_pb2.HealthCheckRequest(), timeout=PATIENCE)
     assert next(watch).status == SERVING
@@ -76,12 +80,17 @@ def test_health(channel, pserver):
 def test_malformed_messages_are_refused_and_it_goes_on_serving(cluster, channel, pserver):
     code = grpc.StatusCode
     for method, message, expected, text in [
-        (TRAIN, b"\xff" * 20, code.INVALID_ARGUMENT, "not valid protobuf"),
-        (TRAIN, b"\x7a\xff\xff\xff\xff\x0f", code.INVALID_ARGUMENT, "not valid protobuf"),
-        (TRAIN, b"\x1a\x03\x22\x01\xff", code.INVALID_ARGUMENT, "not a TrainerMessage"),
-        (TRAIN, b"", code.INVALID_ARGUMENT, "must begin with Join"),
-        (TRAIN, b"\x1a\x02\x08\x07", code.FAILED_PRECONDITION, "protocol version 7"),
-        ("/gradwire.v1.ParameterServer/Other", b"", code.UNIMPLEMENTED, "Train"),
+        (TRAIN, b"", code.INVALID_ARGUMENT, "too short"),
+        (TRAIN, b"\xff" * 20, code.INVALID_ARGUMENT, "claims 4294967295 bytes, but only 16"),
+        (TRAIN, encode_frame(bytes(33 << 20)), code.RESOURCE_EXHAUSTED, "beside its payload"),
+        (
+            TRAIN,
+            encode_frame(b"\x1a\x03\x22\x01\xff"),
+            code.INVALID_ARGUMENT,
+            "not a TrainerMessage",
+        ),
+        (TRAIN, encode_frame(b""), code.INVALID_ARGUMENT, "must begin with Join"),
+        ("/gradwire.wire.ParameterServer/Other", b"", code.UNIMPLEMENTED, "Train"),
     ]:
         with pytest.raises(grpc.RpcError) as error:
             list(channel.stream_stream(method)(iter([message]), timeout=PATIENCE))
@@ -98,7 +107,7 @@ def test_a_job_survives_a_malformed_push_and_a_large_block_is_exact(channel, pse
     weights, gradient = np.random.default_rng(0).standard_normal((2, (1 << 20) + 1), np.float32)
     push = {"blocks": [0], "revisions": [0]}
     trainer = Trainer(channel, weights.size)
-    start = {"round": trainer.receive("roll").roll.members}
+    start = {"round": trainer.receive("roll")[0].roll.members}
     trainer.send(question={"begin": {"generation": 1, "started": start}})
     page = {"tensor": {"size": weights.size}}
     trainer.send(question={"load_state": page}, payload=weights.tobytes())
@@ -113,7 +122,7 @@ def test_a_job_survives_a_malformed_push_and_a_large_block_is_exact(channel, pse
     trainer.send(
         step=1, commit={"weight": 1, "hyperparameters": {"groups": [{"sgd": {"lr": 0.5}}]}}
     )
-    values = np.frombuffer(trainer.receive("values").payload, np.float32)
+    values = np.frombuffer(trainer.receive("values")[1], np.float32)
     np.testing.assert_array_equal(values, weights - gradient / 2)
     trainer.send(step=1, finish={})
     trainer.receive("done")

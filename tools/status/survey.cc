@@ -56,9 +56,7 @@ JobStatus Survey(const std::vector<std::string>& endpoints, const Access& access
   Transport transport(kStatusMethod, Route::kTcp, std::move(asker));
   std::map<StreamId, size_t> open;
   for (const std::string& endpoint : endpoints) {
-    const StreamId stream = transport.Connect(endpoint);
-    transport.Send(stream, {});
-    open[stream] = job.pservers.size();
+    open[transport.Ask(endpoint)] = job.pservers.size();
     job.pservers.push_back({uint32_t(job.pservers.size()), endpoint,
                             TimedOut("it did not answer within ", absl::FormatDuration(timeout))});
   }
@@ -89,7 +87,9 @@ std::vector<absl::Status> ProbeLiveness(const std::vector<std::string>& endpoint
     // TLS just hangs up on a certificate that it does not trust. A caller with none is told so.
     if (absl::IsUnavailable(status) && access.has_tls())
       status = Survey({pserver.endpoint}, {}, timeout).pservers[0].error;
-    verdicts.push_back(absl::IsUnauthenticated(status) ? absl::OkStatus() : status);
+    // A pserver that refuses this caller, for its secrets or for its release, is alive.
+    const bool refused = absl::IsUnauthenticated(status) || absl::IsFailedPrecondition(status);
+    verdicts.push_back(refused ? absl::OkStatus() : status);
   }
   return verdicts;
 }
