@@ -2,7 +2,8 @@
 
 namespace gradwire {
 
-// The Python package takes its version from this line too.
-inline constexpr char kVersion[] = "0.1.0";
+// A job's processes must all have the same version. The Python package takes its own from this
+// line.
+inline constexpr char kVersion[] = "0.2.0.dev0";
 
 }  // namespace gradwire

@@ -158,8 +158,7 @@ absl::Status Access::CheckPeer(const Endpoint& peer, const absl::StatusOr<PeerUs
 absl::Status Access::CheckUnencrypted(const Endpoint& peer,
                                       const absl::StatusOr<PeerUser>& user) const {
   if (has_tls() || (has_token() && user.ok() && *user == PeerUser::kRemote)) {
-    return absl::UnauthenticatedError(
-        "it does not use TLS, as a stock client or another version of Gradwire has to here");
+    return absl::UnauthenticatedError("it does not use TLS, as a stock client has to here");
   }
   return CheckPeer(peer, user);
 }

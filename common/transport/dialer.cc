@@ -15,7 +15,7 @@ namespace gradwire {
 namespace {
 
 constexpr std::chrono::milliseconds kCancelInterval(25);
-// How long an address may stay silent before the next one is tried, and how long the last may.
+// An address that stays silent this long is given up for the next. The last one is given longer.
 constexpr double kConnectSeconds = 3, kLastConnectSeconds = 20;
 
 absl::Status Failed(absl::string_view action, int error) {
@@ -94,8 +94,8 @@ class Dialer {
     while (reply.size() < message.size()) {
       if (const int error = Await(POLLIN, INFINITY)) return Failed(kAction, error);
       if (!ReceiveUpTo(socket_.get(), message.size(), reply)) {
-        return absl::UnavailableError(absl::StrCat(
-            kAction, ": it hung up; it may be stopping, or not be this version of Gradwire"));
+        return absl::UnavailableError(
+            absl::StrCat(kAction, ": it hung up; it may be stopping, or not be Gradwire"));
       }
     }
     return reply;

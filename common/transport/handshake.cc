@@ -4,33 +4,57 @@
 
 #include "absl/strings/escaping.h"
 #include "common/base/report.h"
+#include "common/base/version.h"
 #include "common/transport/keys.h"
 #include "common/transport/peer_user.h"
 
 namespace gradwire {
 namespace {
 
-constexpr absl::string_view kMagic = "\x89gradwire 1\n";
-constexpr char kOtherVersion[] = "it does not speak the protocol of this version of Gradwire";
+constexpr absl::string_view kMagic = "\x89gradwire 2\n";
+// Release 0.1.0 is known by this magic, since its greeting has no version.
+constexpr absl::string_view kFirstMagic = "\x89gradwire 1\n";
 
-// It has only bytes, and is sent as it lies in memory.
+// A greeting has only bytes, and is sent as it lies in memory. Every release must keep its size,
+// its magic and its last two fields, so that any two can tell each other why they do not go on.
 struct Greeting {
   char magic[kMagic.size()];
   uint8_t has_token;
   uint8_t has_certificate;
   uint8_t plaintext;
   char nonce[kKeyBytes];
-  // The connection's two addresses as the sender sees them, cut short or padded with zeros.
+  // The sender sees these two addresses on the connection. The text is cut or padded with zeros.
   char ends[128];
-  // The rest is the server's alone.
+  // Only a server fills in the next three.
   uint8_t demands_tls;
   char certificate[kKeyBytes];
-  char refusal[256];
+  char refusal[224];
+  char version[32];
 };
+static_assert(sizeof(Greeting) == 464 && sizeof kVersion <= sizeof Greeting::version);
 
 template <size_t kSize>
 absl::string_view View(const char (&field)[kSize]) {
   return {field, kSize};
+}
+
+// Returns a field's text, without the zeros that pad it, in a form that is safe to show.
+template <size_t kSize>
+std::string Text(const char (&field)[kSize]) {
+  return Printable({field, strnlen(field, kSize)});
+}
+
+// Returns nothing if the greeting is not Gradwire's.
+std::optional<std::string> VersionOf(const Greeting& greeting) {
+  if (View(greeting.magic) == kMagic) return Text(greeting.version);
+  if (View(greeting.magic) == kFirstMagic) return "0.1.0";
+  return std::nullopt;
+}
+
+absl::Status CheckSameVersion(const std::string& client, const std::string& server) {
+  if (client == server) return absl::OkStatus();
+  return Refused("the caller is Gradwire ", client, ", but the process it called is Gradwire ",
+                 server, "; a job's processes must be upgraded together");
 }
 
 std::string Encode(const Greeting& greeting) {
@@ -48,13 +72,14 @@ Greeting NewGreeting(const Access& access, const Endpoint& client, const Endpoin
                     .has_certificate = access.has_tls(),
                     .plaintext = access.options.plaintext};
   kMagic.copy(greeting.magic, sizeof greeting.magic);
+  absl::string_view(kVersion).copy(greeting.version, sizeof greeting.version);
   NewNonce().copy(greeting.nonce, sizeof greeting.nonce);
   absl::StrCat(client.ToString(), " ", server.ToString()).copy(greeting.ends, sizeof greeting.ends);
   return greeting;
 }
 
-// Whether one user has both ends, with no proxy or tunnel between them. Such traffic never leaves
-// the kernel.
+// Returns whether one user has both ends, with no proxy or tunnel between them. Such traffic never
+// leaves the kernel.
 bool IsPrivate(const Greeting& own, const Greeting& other, const absl::StatusOr<PeerUser>& user) {
   return user.value_or(PeerUser::kOther) == PeerUser::kSame && View(own.ends) == View(other.ends);
 }
@@ -69,7 +94,6 @@ bool DemandsTls(const Greeting& own, const Greeting& other, const absl::StatusOr
 
 // Returns what the two sides' settings disagree on, or null.
 const char* Mismatch(const Greeting& client, const Greeting& server, bool is_private) {
-  if (View(client.magic) != kMagic) return kOtherVersion;
   if (client.has_certificate != server.has_certificate) {
     return server.has_certificate
                ? "the job's certificates for TLS are needed; give --tls_ca, --tls_cert and "
@@ -84,6 +108,15 @@ const char* Mismatch(const Greeting& client, const Greeting& server, bool is_pri
                             "it to all of a job's processes or to none";
 }
 
+// Returns the server's reason to refuse a client that has sent this greeting, or OK.
+absl::Status CheckGreeting(const Greeting& client, const Greeting& server, bool is_private) {
+  const std::optional<std::string> version = VersionOf(client);
+  if (!version) return absl::UnauthenticatedError("its greeting is not Gradwire's");
+  GW_RETURN_IF_ERROR(CheckSameVersion(*version, kVersion));
+  const char* mismatch = Mismatch(client, server, is_private);
+  return mismatch == nullptr ? absl::OkStatus() : absl::UnauthenticatedError(mismatch);
+}
+
 std::string TicketOf(const Access& access, const std::string& transcript) {
   return "Ticket " + absl::BytesToHexString(Sign(access.job_key, "ticket", transcript));
 }
@@ -95,9 +128,10 @@ absl::StatusOr<Terms> GreetServer(const Access& access, int socket, const RoundT
   const Greeting own = NewGreeting(access, near, far);
   GW_ASSIGN_OR_RETURN(const std::string reply, round_trip(Encode(own)));
   const Greeting server = Decode(reply);
-  if (View(server.magic) != kMagic) return absl::UnavailableError(kOtherVersion);
-  if (const size_t size = strnlen(server.refusal, sizeof server.refusal))
-    return absl::UnauthenticatedError(Printable({server.refusal, size}));
+  const std::optional<std::string> version = VersionOf(server);
+  if (!version) return absl::UnavailableError("what answers there is not Gradwire");
+  GW_RETURN_IF_ERROR(CheckSameVersion(kVersion, *version));
+  if (server.refusal[0] != 0) return absl::UnauthenticatedError(Text(server.refusal));
 
   const absl::StatusOr<PeerUser> user = FindPeerUser(near, far);
   GW_RETURN_IF_ERROR(access.CheckPeer(far, user));
@@ -139,14 +173,15 @@ std::string ServerHandshake::AnswerGreeting(const std::string& message) {
   if (access_.has_tls())
     CertificateDigest(access_.certificate).copy(own.certificate, sizeof own.certificate);
 
-  const char* mismatch = Mismatch(client, own, IsPrivate(own, client, user));
-  const absl::Status verdict =
-      mismatch != nullptr ? absl::UnauthenticatedError(mismatch) : access_.CheckPeer(far, user);
+  absl::Status verdict = CheckGreeting(client, own, IsPrivate(own, client, user));
+  if (verdict.ok()) verdict = access_.CheckPeer(far, user);
   if (!verdict.ok()) {
     outcome_ = verdict;
     // The client tries again if it gets no reply.
     if (absl::IsUnavailable(verdict)) return "";
     verdict.message().copy(own.refusal, sizeof own.refusal);
+    // A client shows a refusal only under its own magic.
+    View(client.magic).copy(own.magic, sizeof own.magic);
   } else if (!access_.has_token()) {
     outcome_ = terms_;
   }

@@ -1,9 +1,9 @@
 // What two of Gradwire's processes say on a new TCP connection, before gRPC gets it.
 //
-// Each sends a greeting with its settings and a nonce, the client first. The server's greeting may
-// hold a refusal. If the job has a token, the client and then the server sign both greetings with
-// the job's key. A third signature, which is not sent here, is the ticket for the client's one
-// call.
+// Each sends a greeting with its version, its settings and a nonce, the client first. The two go no
+// further unless their versions are the same, and the server's greeting may hold a refusal. If the
+// job has a token, the client and then the server sign both greetings with the job's key. A third
+// signature, which is not sent here, is the ticket for the client's one call.
 //
 // The call uses this connection if both sides allow it to stay unencrypted. Otherwise the client
 // makes a second one with TLS, since gRPC cannot start TLS on a connection that it is handed.
@@ -24,29 +24,29 @@ inline constexpr char kGreetingStart = '\x89';
 // What a handshake has settled.
 struct Terms {
   bool encrypted = false;
-  // The `authorization` header that admits one call. It is empty if the job has no token.
+  // The ticket is an `authorization` header that admits one call. It is empty with no token.
   std::string ticket;
-  // The digest of the server's own certificate, or empty if it has none.
+  // The server's certificate must have this digest. It is empty if the user has given none.
   std::string certificate;
 };
 
 // Sends a message on the connection, and returns a reply of the same size.
 using RoundTrip = std::function<absl::StatusOr<std::string>(const std::string& message)>;
 
-// The client's side. UNAUTHENTICATED means that the server has answered, and that one side refuses
-// the other.
+// Makes the client's side of the handshake. FAILED_PRECONDITION means that the server is of another
+// release, and UNAUTHENTICATED that one side does not admit the other.
 absl::StatusOr<Terms> GreetServer(const Access& access, int socket, const RoundTrip& round_trip);
 
-// The server's side. It neither reads from the socket nor writes to it.
+// Makes the server's side of the handshake. It neither reads from the socket nor writes to it.
 class ServerHandshake {
  public:
   ServerHandshake(const Access& access, int socket) : access_(access), socket_(socket) {}
 
-  // The size of the client's next message.
+  // Returns the size of the client's next message.
   size_t expected_bytes() const;
   // Returns the reply to that message.
   std::string Answer(const std::string& message);
-  // Empty until the last reply has been made.
+  // The outcome is empty until the last reply has been made.
   const std::optional<absl::StatusOr<Terms>>& outcome() const { return outcome_; }
 
  private:
@@ -54,7 +54,7 @@ class ServerHandshake {
 
   const Access& access_;
   const int socket_;
-  // Both greetings, once they have been exchanged.
+  // The transcript has both greetings, once they have been exchanged.
   std::string transcript_;
   Terms terms_;
   std::optional<absl::StatusOr<Terms>> outcome_;

@@ -16,7 +16,7 @@ namespace gradwire {
 namespace {
 
 constexpr char kTlsStart = 0x16;
-// How long a connection may take over its handshake, and how long while others wait for its place.
+// A connection may take this long over its handshake, or less while others wait for its place.
 constexpr double kHandshakeSeconds = 20, kCrowdedHandshakeSeconds = 2;
 constexpr double kPauseSeconds = 0.1, kLogIntervalSeconds = 60;
 
@@ -121,7 +121,7 @@ bool Listener::ContinueHandshake(Arrival& arrival) {
 
   // The Gate hears of the outcome before the client can act on it.
   const absl::StatusOr<Terms>& terms = *handshake.outcome();
-  if (absl::IsUnauthenticated(terms.status()))
+  if (!terms.ok() && !absl::IsUnavailable(terms.status()))
     gate_.Refuse(RemoteEnd(socket).ToString(), terms.status());
   if (terms.ok() && !terms->ticket.empty()) gate_.Expect(terms->ticket);
   if (SendShort(socket, reply) && terms.ok() && !terms->encrypted)

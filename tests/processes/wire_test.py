@@ -1,6 +1,8 @@
 """A pserver as stock gRPC clients see it, and as processes of another release do."""
 
 import queue
+import socket
+import struct
 
 import grpc
 import numpy as np
@@ -128,3 +130,56 @@ def test_a_job_survives_a_malformed_push_and_a_large_block_is_exact(channel, pse
     trainer.receive("done")
     trainer.send(goodbye={})
     pserver.expect(0)
+
+
+# These are the parts of a greeting that every release keeps: the magic, a refusal and the version.
+GREETING = struct.Struct("12s196x224s32s")
+OTHER_RELEASES = [
+    pytest.param("0.1.0", GREETING.pack(b"\x89gradwire 1\n", b"", b""), id="first"),
+    pytest.param("9.9.9", GREETING.pack(b"\x89gradwire 2\n", b"", b"9.9.9"), id="later"),
+]
+
+
+def mismatch(caller, called):
+    return (
+        f"the caller is Gradwire {caller}, but the process it called is Gradwire {called}; "
+        "a job's processes must be upgraded together"
+    )
+
+
+@pytest.fixture
+def own_version(cluster):
+    return cluster.start("gradwire", "--version").expect(0).out.split()[1]
+
+
+@pytest.mark.parametrize(("version", "greeting"), OTHER_RELEASES)
+def test_a_pserver_refuses_another_release_by_name(
+    cluster, pserver, own_version, version, greeting
+):
+    with socket.create_connection(cluster.endpoints[0].split(":"), PATIENCE) as connection:
+        connection.sendall(greeting)
+        magic, refusal, _ = GREETING.unpack(connection.makefile("rb").read())
+    assert greeting.startswith(magic)
+    assert refusal.rstrip(b"\0").decode() == mismatch(version, own_version)
+    cluster.trainer(0, *MLP, "--steps=1").expect(0)
+    pserver.expect(0, mismatch(version, own_version))
+
+
+@pytest.mark.parametrize(("version", "greeting"), OTHER_RELEASES)
+def test_a_caller_gives_up_at_once_on_another_release(cluster, own_version, version, greeting):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(PATIENCE)
+        endpoints = f"--endpoints=127.0.0.1:{server.getsockname()[1]}"
+
+        def call_once(*command):
+            process = cluster.start(*command, endpoints, "--timeout=1h")
+            with server.accept()[0] as connection:
+                assert len(connection.recv(GREETING.size, socket.MSG_WAITALL)) == GREETING.size
+                connection.sendall(greeting)
+            return process
+
+        trainer = call_once("gradwire-trainer", "--trainers=1", "--trainer_id=0", *MLP)
+        trainer.expect(1, "pserver 0", mismatch(own_version, version))
+        status = call_once("gradwire", "status", "--json").expect(1)
+        assert mismatch(own_version, version) in status.out
+        call_once("gradwire", "status", "--alive").expect(0)
