@@ -158,7 +158,9 @@ absl::Status Access::CheckPeer(const Endpoint& peer, const absl::StatusOr<PeerUs
 absl::Status Access::CheckUnencrypted(const Endpoint& peer,
                                       const absl::StatusOr<PeerUser>& user) const {
   if (has_tls() || (has_token() && user.ok() && *user == PeerUser::kRemote)) {
-    return absl::UnauthenticatedError("it does not use TLS, as a stock client has to here");
+    return absl::UnauthenticatedError(
+        "it does not use TLS, as a stock client has to here; or it is Gradwire 0.1.0, and a job's "
+        "processes must be upgraded together");
   }
   return CheckPeer(peer, user);
 }

@@ -8,6 +8,8 @@
 #include <future>
 
 #include "common/base/clock.h"
+#include "common/base/version.h"
+#include "common/transport/release.h"
 #include "common/transport/resources.h"
 #include "common/transport/sockets.h"
 
@@ -93,9 +95,11 @@ class Dialer {
     std::string reply;
     while (reply.size() < message.size()) {
       if (const int error = Await(POLLIN, INFINITY)) return Failed(kAction, error);
-      if (!ReceiveUpTo(socket_.get(), message.size(), reply)) {
-        return absl::UnavailableError(
-            absl::StrCat(kAction, ": it hung up; it may be stopping, or not be Gradwire"));
+      const bool connected = ReceiveUpTo(socket_.get(), message.size(), reply);
+      GW_RETURN_IF_ERROR(CheckNotFirstReleaseServer(reply));
+      if (!connected) {
+        return absl::UnavailableError(absl::StrCat(
+            kAction, ": it hung up; it may be stopping, or not be Gradwire ", kVersion));
       }
     }
     return reply;

@@ -2,6 +2,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/report.h"
+#include "common/transport/release.h"
 
 namespace gradwire {
 namespace {
@@ -24,11 +25,11 @@ bool Gate::Redeem(const std::string& ticket) {
   return tickets_.erase(ticket) > 0;
 }
 
-absl::Status Gate::Admit(const std::string& peer, const std::string& authorization,
-                         bool certified) {
-  if (Redeem(authorization)) return absl::OkStatus();
-  absl::Status status = access_.Admit(authorization, certified);
-  if (!status.ok()) Refuse(peer, status);
+absl::Status Gate::Admit(const Caller& caller) {
+  if (Redeem(caller.authorization)) return absl::OkStatus();
+  absl::Status status = access_.Admit(caller.authorization, caller.certified);
+  status.Update(CheckNotFirstReleaseClient(caller.method));
+  if (!status.ok()) Refuse(caller.address, status);
   return status;
 }
 

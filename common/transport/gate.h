@@ -12,12 +12,20 @@ namespace gradwire {
 // It is thread-safe, and internal to the Transport.
 class Gate {
  public:
+  struct Caller {
+    std::string address;
+    std::string method;
+    std::string authorization;
+    // The caller has shown a valid certificate.
+    bool certified = false;
+  };
+
   explicit Gate(const Access& access) : access_(access) {}
 
   // Lets one call in that shows the ticket of a handshake.
   void Expect(const std::string& ticket);
-  // Returns OK or UNAUTHENTICATED. `certified` says that the caller has shown a valid certificate.
-  absl::Status Admit(const std::string& peer, const std::string& authorization, bool certified);
+  // Returns OK, UNAUTHENTICATED, or FAILED_PRECONDITION for a caller of another release.
+  absl::Status Admit(const Caller& caller);
   // Counts the refusal, and logs it unless another has been logged lately.
   void Refuse(const std::string& peer, const absl::Status& reason);
 

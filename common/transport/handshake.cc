@@ -7,29 +7,29 @@
 #include "common/base/version.h"
 #include "common/transport/keys.h"
 #include "common/transport/peer_user.h"
+#include "common/transport/release.h"
 
 namespace gradwire {
 namespace {
 
 constexpr absl::string_view kMagic = "\x89gradwire 2\n";
-// Release 0.1.0 is known by this magic, since its greeting has no version.
-constexpr absl::string_view kFirstMagic = "\x89gradwire 1\n";
+constexpr char kNoGreeting[] = "it does not greet as Gradwire does";
 
 // A greeting has only bytes, and is sent as it lies in memory. Every release must keep its size,
-// its magic and its last two fields, so that any two can tell each other why they do not go on.
+// its magic and the place of its version, so that any two can name each other.
 struct Greeting {
   char magic[kMagic.size()];
+  char version[32];
   uint8_t has_token;
   uint8_t has_certificate;
   uint8_t plaintext;
   char nonce[kKeyBytes];
   // The sender sees these two addresses on the connection. The text is cut or padded with zeros.
   char ends[128];
-  // Only a server fills in the next three.
+  // Only a server fills in the rest.
   uint8_t demands_tls;
   char certificate[kKeyBytes];
   char refusal[224];
-  char version[32];
 };
 static_assert(sizeof(Greeting) == 464 && sizeof kVersion <= sizeof Greeting::version);
 
@@ -42,19 +42,6 @@ absl::string_view View(const char (&field)[kSize]) {
 template <size_t kSize>
 std::string Text(const char (&field)[kSize]) {
   return Printable({field, strnlen(field, kSize)});
-}
-
-// Returns nothing if the greeting is not Gradwire's.
-std::optional<std::string> VersionOf(const Greeting& greeting) {
-  if (View(greeting.magic) == kMagic) return Text(greeting.version);
-  if (View(greeting.magic) == kFirstMagic) return "0.1.0";
-  return std::nullopt;
-}
-
-absl::Status CheckSameVersion(const std::string& client, const std::string& server) {
-  if (client == server) return absl::OkStatus();
-  return Refused("the caller is Gradwire ", client, ", but the process it called is Gradwire ",
-                 server, "; a job's processes must be upgraded together");
 }
 
 std::string Encode(const Greeting& greeting) {
@@ -110,9 +97,8 @@ const char* Mismatch(const Greeting& client, const Greeting& server, bool is_pri
 
 // Returns the server's reason to refuse a client that has sent this greeting, or OK.
 absl::Status CheckGreeting(const Greeting& client, const Greeting& server, bool is_private) {
-  const std::optional<std::string> version = VersionOf(client);
-  if (!version) return absl::UnauthenticatedError("its greeting is not Gradwire's");
-  GW_RETURN_IF_ERROR(CheckSameVersion(*version, kVersion));
+  if (View(client.magic) != kMagic) return absl::UnauthenticatedError(kNoGreeting);
+  GW_RETURN_IF_ERROR(CheckSameRelease(Text(client.version), kVersion));
   const char* mismatch = Mismatch(client, server, is_private);
   return mismatch == nullptr ? absl::OkStatus() : absl::UnauthenticatedError(mismatch);
 }
@@ -128,9 +114,8 @@ absl::StatusOr<Terms> GreetServer(const Access& access, int socket, const RoundT
   const Greeting own = NewGreeting(access, near, far);
   GW_ASSIGN_OR_RETURN(const std::string reply, round_trip(Encode(own)));
   const Greeting server = Decode(reply);
-  const std::optional<std::string> version = VersionOf(server);
-  if (!version) return absl::UnavailableError("what answers there is not Gradwire");
-  GW_RETURN_IF_ERROR(CheckSameVersion(kVersion, *version));
+  if (View(server.magic) != kMagic) return absl::UnavailableError(kNoGreeting);
+  GW_RETURN_IF_ERROR(CheckSameRelease(kVersion, Text(server.version)));
   if (server.refusal[0] != 0) return absl::UnauthenticatedError(Text(server.refusal));
 
   const absl::StatusOr<PeerUser> user = FindPeerUser(near, far);
@@ -180,8 +165,6 @@ std::string ServerHandshake::AnswerGreeting(const std::string& message) {
     // The client tries again if it gets no reply.
     if (absl::IsUnavailable(verdict)) return "";
     verdict.message().copy(own.refusal, sizeof own.refusal);
-    // A client shows a refusal only under its own magic.
-    View(client.magic).copy(own.magic, sizeof own.magic);
   } else if (!access_.has_token()) {
     outcome_ = terms_;
   }

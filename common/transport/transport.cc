@@ -161,8 +161,10 @@ class Transport::Impl {
   void OnCall(StreamId id, GrpcServerChannel& grpc) {
     AwaitCall();
     Call& call = calls_.at(id);
-    const absl::Status admission =
-        gate_.Admit(grpc.Peer(), grpc.Metadata(kAuthorizationKey), grpc.IsCertified());
+    const absl::Status admission = gate_.Admit({.address = grpc.Peer(),
+                                                .method = grpc.method(),
+                                                .authorization = grpc.Metadata(kAuthorizationKey),
+                                                .certified = grpc.IsCertified()});
     if (!admission.ok()) return call.OpenStream({}).Close(admission);
     if (public_methods.Has(grpc.method())) {
       call.OpenStream(AnswerPublicCall(call, grpc.method()));

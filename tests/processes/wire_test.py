@@ -132,12 +132,11 @@ def test_a_job_survives_a_malformed_push_and_a_large_block_is_exact(channel, pse
     pserver.expect(0)
 
 
-# These are the parts of a greeting that every release keeps: the magic, a refusal and the version.
-GREETING = struct.Struct("12s196x224s32s")
-OTHER_RELEASES = [
-    pytest.param("0.1.0", GREETING.pack(b"\x89gradwire 1\n", b"", b""), id="first"),
-    pytest.param("9.9.9", GREETING.pack(b"\x89gradwire 2\n", b"", b"9.9.9"), id="later"),
-]
+# Every release keeps the greeting's size, its magic and the place of its version.
+GREETING = struct.Struct("12s32s420x")
+MAGIC = b"\x89gradwire 2\n"
+# This is all that a pserver of release 0.1.0 answers to a greeting before it hangs up.
+HTTP2_SETTINGS = b"\0\0\x18\4\0\0\0\0\0" + bytes(24)
 
 
 def mismatch(caller, called):
@@ -152,21 +151,34 @@ def own_version(cluster):
     return cluster.start("gradwire", "--version").expect(0).out.split()[1]
 
 
-@pytest.mark.parametrize(("version", "greeting"), OTHER_RELEASES)
-def test_a_pserver_refuses_another_release_by_name(
-    cluster, pserver, own_version, version, greeting
-):
+def test_a_pserver_refuses_another_release_by_name(cluster, pserver, own_version):
     with socket.create_connection(cluster.endpoints[0].split(":"), PATIENCE) as connection:
-        connection.sendall(greeting)
-        magic, refusal, _ = GREETING.unpack(connection.makefile("rb").read())
-    assert greeting.startswith(magic)
-    assert refusal.rstrip(b"\0").decode() == mismatch(version, own_version)
+        connection.sendall(GREETING.pack(MAGIC, b"9.9.9"))
+        magic, version = GREETING.unpack(connection.makefile("rb").read())
+    assert (magic, version.rstrip(b"\0").decode()) == (MAGIC, own_version)
     cluster.trainer(0, *MLP, "--steps=1").expect(0)
-    pserver.expect(0, mismatch(version, own_version))
+    pserver.expect(0, mismatch("9.9.9", own_version))
 
 
-@pytest.mark.parametrize(("version", "greeting"), OTHER_RELEASES)
-def test_a_caller_gives_up_at_once_on_another_release(cluster, own_version, version, greeting):
+def test_a_pserver_knows_the_first_release_by_its_methods(cluster, channel, pserver, own_version):
+    for method in ["ParameterServer/Train", "Collective/Rendezvous"]:
+        with pytest.raises(grpc.RpcError) as error:
+            list(channel.stream_stream(f"/gradwire.v1.{method}")(iter([b""]), timeout=PATIENCE))
+        assert error.value.code() == grpc.StatusCode.FAILED_PRECONDITION
+        assert error.value.details() == mismatch("0.1.0", own_version)
+    cluster.trainer(0, *MLP, "--steps=1").expect(0)
+    pserver.expect(0, mismatch("0.1.0", own_version))
+
+
+@pytest.mark.parametrize(
+    ("version", "reply"),
+    [
+        ("9.9.9", GREETING.pack(MAGIC, b"9.9.9")),
+        ("0.1.0, or some other gRPC server", HTTP2_SETTINGS),
+    ],
+    ids=["later", "first"],
+)
+def test_a_caller_gives_up_at_once_on_another_release(cluster, own_version, version, reply):
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(PATIENCE)
         endpoints = f"--endpoints=127.0.0.1:{server.getsockname()[1]}"
@@ -175,7 +187,7 @@ def test_a_caller_gives_up_at_once_on_another_release(cluster, own_version, vers
             process = cluster.start(*command, endpoints, "--timeout=1h")
             with server.accept()[0] as connection:
                 assert len(connection.recv(GREETING.size, socket.MSG_WAITALL)) == GREETING.size
-                connection.sendall(greeting)
+                connection.sendall(reply)
             return process
 
         trainer = call_once("gradwire-trainer", "--trainers=1", "--trainer_id=0", *MLP)
