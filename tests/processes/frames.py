@@ -1,4 +1,4 @@
-"""The frames of Gradwire's internal wire, for tests that play a trainer with a stock gRPC client."""
+"""The frames of the internal wire, for tests that play a trainer with a stock gRPC client."""
 
 import struct
 
