@@ -8,6 +8,8 @@
 #include <future>
 
 #include "common/base/clock.h"
+#include "common/base/version.h"
+#include "common/transport/release.h"
 #include "common/transport/resources.h"
 #include "common/transport/sockets.h"
 
@@ -15,7 +17,7 @@ namespace gradwire {
 namespace {
 
 constexpr std::chrono::milliseconds kCancelInterval(25);
-// How long an address may stay silent before the next one is tried, and how long the last may.
+// An address that stays silent this long is given up for the next. The last one is given longer.
 constexpr double kConnectSeconds = 3, kLastConnectSeconds = 20;
 
 absl::Status Failed(absl::string_view action, int error) {
@@ -93,9 +95,11 @@ class Dialer {
     std::string reply;
     while (reply.size() < message.size()) {
       if (const int error = Await(POLLIN, INFINITY)) return Failed(kAction, error);
-      if (!ReceiveUpTo(socket_.get(), message.size(), reply)) {
+      const bool connected = ReceiveUpTo(socket_.get(), message.size(), reply);
+      GW_RETURN_IF_ERROR(CheckNotFirstReleaseServer(reply));
+      if (!connected) {
         return absl::UnavailableError(absl::StrCat(
-            kAction, ": it hung up; it may be stopping, or not be this version of Gradwire"));
+            kAction, ": it hung up; it may be stopping, or not be Gradwire ", kVersion));
       }
     }
     return reply;

@@ -4,33 +4,44 @@
 
 #include "absl/strings/escaping.h"
 #include "common/base/report.h"
+#include "common/base/version.h"
 #include "common/transport/keys.h"
 #include "common/transport/peer_user.h"
+#include "common/transport/release.h"
 
 namespace gradwire {
 namespace {
 
-constexpr absl::string_view kMagic = "\x89gradwire 1\n";
-constexpr char kOtherVersion[] = "it does not speak the protocol of this version of Gradwire";
+constexpr absl::string_view kMagic = "\x89gradwire 2\n";
+constexpr char kNoGreeting[] = "it does not greet as Gradwire does";
 
-// It has only bytes, and is sent as it lies in memory.
+// A greeting has only bytes, and is sent as it lies in memory. Every release must keep its size,
+// its magic and the place of its version, so that any two can name each other.
 struct Greeting {
   char magic[kMagic.size()];
+  char version[32];
   uint8_t has_token;
   uint8_t has_certificate;
   uint8_t plaintext;
   char nonce[kKeyBytes];
-  // The connection's two addresses as the sender sees them, cut short or padded with zeros.
+  // The sender sees these two addresses on the connection. The text is cut or padded with zeros.
   char ends[128];
-  // The rest is the server's alone.
+  // Only a server fills in the rest.
   uint8_t demands_tls;
   char certificate[kKeyBytes];
-  char refusal[256];
+  char refusal[224];
 };
+static_assert(sizeof(Greeting) == 464 && sizeof kVersion <= sizeof Greeting::version);
 
 template <size_t kSize>
 absl::string_view View(const char (&field)[kSize]) {
   return {field, kSize};
+}
+
+// Returns a field's text, without the zeros that pad it, in a form that is safe to show.
+template <size_t kSize>
+std::string Text(const char (&field)[kSize]) {
+  return Printable({field, strnlen(field, kSize)});
 }
 
 std::string Encode(const Greeting& greeting) {
@@ -48,13 +59,14 @@ Greeting NewGreeting(const Access& access, const Endpoint& client, const Endpoin
                     .has_certificate = access.has_tls(),
                     .plaintext = access.options.plaintext};
   kMagic.copy(greeting.magic, sizeof greeting.magic);
+  absl::string_view(kVersion).copy(greeting.version, sizeof greeting.version);
   NewNonce().copy(greeting.nonce, sizeof greeting.nonce);
   absl::StrCat(client.ToString(), " ", server.ToString()).copy(greeting.ends, sizeof greeting.ends);
   return greeting;
 }
 
-// Whether one user has both ends, with no proxy or tunnel between them. Such traffic never leaves
-// the kernel.
+// Returns whether one user has both ends, with no proxy or tunnel between them. Such traffic never
+// leaves the kernel.
 bool IsPrivate(const Greeting& own, const Greeting& other, const absl::StatusOr<PeerUser>& user) {
   return user.value_or(PeerUser::kOther) == PeerUser::kSame && View(own.ends) == View(other.ends);
 }
@@ -69,7 +81,6 @@ bool DemandsTls(const Greeting& own, const Greeting& other, const absl::StatusOr
 
 // Returns what the two sides' settings disagree on, or null.
 const char* Mismatch(const Greeting& client, const Greeting& server, bool is_private) {
-  if (View(client.magic) != kMagic) return kOtherVersion;
   if (client.has_certificate != server.has_certificate) {
     return server.has_certificate
                ? "the job's certificates for TLS are needed; give --tls_ca, --tls_cert and "
@@ -84,6 +95,14 @@ const char* Mismatch(const Greeting& client, const Greeting& server, bool is_pri
                             "it to all of a job's processes or to none";
 }
 
+// Returns the server's reason to refuse a client that has sent this greeting, or OK.
+absl::Status CheckGreeting(const Greeting& client, const Greeting& server, bool is_private) {
+  if (View(client.magic) != kMagic) return absl::UnauthenticatedError(kNoGreeting);
+  GW_RETURN_IF_ERROR(CheckSameRelease(Text(client.version), kVersion));
+  const char* mismatch = Mismatch(client, server, is_private);
+  return mismatch == nullptr ? absl::OkStatus() : absl::UnauthenticatedError(mismatch);
+}
+
 std::string TicketOf(const Access& access, const std::string& transcript) {
   return "Ticket " + absl::BytesToHexString(Sign(access.job_key, "ticket", transcript));
 }
@@ -95,9 +114,9 @@ absl::StatusOr<Terms> GreetServer(const Access& access, int socket, const RoundT
   const Greeting own = NewGreeting(access, near, far);
   GW_ASSIGN_OR_RETURN(const std::string reply, round_trip(Encode(own)));
   const Greeting server = Decode(reply);
-  if (View(server.magic) != kMagic) return absl::UnavailableError(kOtherVersion);
-  if (const size_t size = strnlen(server.refusal, sizeof server.refusal))
-    return absl::UnauthenticatedError(Printable({server.refusal, size}));
+  if (View(server.magic) != kMagic) return absl::UnavailableError(kNoGreeting);
+  GW_RETURN_IF_ERROR(CheckSameRelease(kVersion, Text(server.version)));
+  if (server.refusal[0] != 0) return absl::UnauthenticatedError(Text(server.refusal));
 
   const absl::StatusOr<PeerUser> user = FindPeerUser(near, far);
   GW_RETURN_IF_ERROR(access.CheckPeer(far, user));
@@ -139,9 +158,8 @@ std::string ServerHandshake::AnswerGreeting(const std::string& message) {
   if (access_.has_tls())
     CertificateDigest(access_.certificate).copy(own.certificate, sizeof own.certificate);
 
-  const char* mismatch = Mismatch(client, own, IsPrivate(own, client, user));
-  const absl::Status verdict =
-      mismatch != nullptr ? absl::UnauthenticatedError(mismatch) : access_.CheckPeer(far, user);
+  absl::Status verdict = CheckGreeting(client, own, IsPrivate(own, client, user));
+  if (verdict.ok()) verdict = access_.CheckPeer(far, user);
   if (!verdict.ok()) {
     outcome_ = verdict;
     // The client tries again if it gets no reply.

@@ -1,6 +1,8 @@
-"""A pserver as stock gRPC clients see it, through nothing but the .proto files."""
+"""A pserver as stock gRPC clients see it, and as processes of another release do."""
 
 import queue
+import socket
+import struct
 
 import grpc
 import numpy as np
@@ -8,9 +10,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from proto.internal import pserver_pb2 as pb
+from tests.processes.frames import TRAIN, decode_frame, encode_frame
 from tests.processes.harness import MLP, PATIENCE
 
-TRAIN = "/gradwire.v1.ParameterServer/Train"
 SERVING = health_pb2.HealthCheckResponse.SERVING
 
 
@@ -32,9 +34,7 @@ class Trainer:
 
     def __init__(self, channel, size):
         self._outbox = queue.Queue()
-        call = channel.stream_stream(
-            TRAIN, pb.TrainerMessage.SerializeToString, pb.PserverMessage.FromString
-        )
+        call = channel.stream_stream(TRAIN)
         self._replies = call(iter(self._outbox.get, None), timeout=PATIENCE)
         join = {
             "protocol": 1,
@@ -48,11 +48,13 @@ class Trainer:
         )
         self.receive("welcome")
 
-    def send(self, **fields):
-        self._outbox.put(pb.TrainerMessage(generation=1, **fields))
+    def send(self, payload=b"", **fields):
+        self._outbox.put(encode_frame(pb.TrainerMessage(generation=1, **fields), payload))
 
     def receive(self, body):
-        return next(reply for reply in self._replies if reply.HasField(body))
+        """Returns the header and the payload of the next frame that has this body."""
+        frames = (decode_frame(reply, pb.PserverMessage) for reply in self._replies)
+        return next(frame for frame in frames if frame[0].HasField(body))
 
 
 def test_health(channel, pserver):
@@ -63,6 +65,10 @@ def test_health(channel, pserver):
     with pytest.raises(grpc.RpcError) as error:
         health.Check(health_pb2.HealthCheckRequest(service="other"), timeout=PATIENCE)
     assert error.value.code() == grpc.StatusCode.NOT_FOUND
+    with pytest.raises(grpc.RpcError, match="not a HealthCheckRequest"):
+        channel.unary_unary("/grpc.health.v1.Health/Check")(b"\xff", timeout=PATIENCE)
+    unknown = health.Watch(health_pb2.HealthCheckRequest(service="other"), timeout=PATIENCE)
+    assert next(unknown).status == health_pb2.HealthCheckResponse.SERVICE_UNKNOWN
 
     watch = health.Watch(health_pb2.HealthCheckRequest(), timeout=PATIENCE)
     assert next(watch).status == SERVING
@@ -76,12 +82,17 @@ def test_health(channel, pserver):
 def test_malformed_messages_are_refused_and_it_goes_on_serving(cluster, channel, pserver):
     code = grpc.StatusCode
     for method, message, expected, text in [
-        (TRAIN, b"\xff" * 20, code.INVALID_ARGUMENT, "not valid protobuf"),
-        (TRAIN, b"\x7a\xff\xff\xff\xff\x0f", code.INVALID_ARGUMENT, "not valid protobuf"),
-        (TRAIN, b"\x1a\x03\x22\x01\xff", code.INVALID_ARGUMENT, "not a TrainerMessage"),
-        (TRAIN, b"", code.INVALID_ARGUMENT, "must begin with Join"),
-        (TRAIN, b"\x1a\x02\x08\x07", code.FAILED_PRECONDITION, "protocol version 7"),
-        ("/gradwire.v1.ParameterServer/Other", b"", code.UNIMPLEMENTED, "Train"),
+        (TRAIN, b"", code.INVALID_ARGUMENT, "too short"),
+        (TRAIN, b"\xff" * 20, code.INVALID_ARGUMENT, "claims 4294967295 bytes, but only 16"),
+        (TRAIN, encode_frame(bytes(33 << 20)), code.RESOURCE_EXHAUSTED, "beside its payload"),
+        (
+            TRAIN,
+            encode_frame(b"\x1a\x03\x22\x01\xff"),
+            code.INVALID_ARGUMENT,
+            "not a TrainerMessage",
+        ),
+        (TRAIN, encode_frame(b""), code.INVALID_ARGUMENT, "must begin with Join"),
+        ("/gradwire.wire.ParameterServer/Other", b"", code.UNIMPLEMENTED, "Train"),
     ]:
         with pytest.raises(grpc.RpcError) as error:
             list(channel.stream_stream(method)(iter([message]), timeout=PATIENCE))
@@ -98,7 +109,7 @@ def test_a_job_survives_a_malformed_push_and_a_large_block_is_exact(channel, pse
     weights, gradient = np.random.default_rng(0).standard_normal((2, (1 << 20) + 1), np.float32)
     push = {"blocks": [0], "revisions": [0]}
     trainer = Trainer(channel, weights.size)
-    start = {"round": trainer.receive("roll").roll.members}
+    start = {"round": trainer.receive("roll")[0].roll.members}
     trainer.send(question={"begin": {"generation": 1, "started": start}})
     page = {"tensor": {"size": weights.size}}
     trainer.send(question={"load_state": page}, payload=weights.tobytes())
@@ -113,9 +124,74 @@ def test_a_job_survives_a_malformed_push_and_a_large_block_is_exact(channel, pse
     trainer.send(
         step=1, commit={"weight": 1, "hyperparameters": {"groups": [{"sgd": {"lr": 0.5}}]}}
     )
-    values = np.frombuffer(trainer.receive("values").payload, np.float32)
+    values = np.frombuffer(trainer.receive("values")[1], np.float32)
     np.testing.assert_array_equal(values, weights - gradient / 2)
     trainer.send(step=1, finish={})
     trainer.receive("done")
     trainer.send(goodbye={})
     pserver.expect(0)
+
+
+# Every release keeps the greeting's size, its magic and the place of its version.
+GREETING = struct.Struct("12s32s420x")
+MAGIC = b"\x89gradwire 2\n"
+# This is all that a pserver of release 0.1.0 answers to a greeting before it hangs up.
+HTTP2_SETTINGS = b"\0\0\x18\4\0\0\0\0\0" + bytes(24)
+
+
+def mismatch(caller, called):
+    return (
+        f"the caller is Gradwire {caller}, but the process it called is Gradwire {called}; "
+        "a job's processes must be upgraded together"
+    )
+
+
+@pytest.fixture
+def own_version(cluster):
+    return cluster.start("gradwire", "--version").expect(0).out.split()[1]
+
+
+def test_a_pserver_refuses_another_release_by_name(cluster, pserver, own_version):
+    with socket.create_connection(cluster.endpoints[0].split(":"), PATIENCE) as connection:
+        connection.sendall(GREETING.pack(MAGIC, b"9.9.9"))
+        magic, version = GREETING.unpack(connection.makefile("rb").read())
+    assert (magic, version.rstrip(b"\0").decode()) == (MAGIC, own_version)
+    cluster.trainer(0, *MLP, "--steps=1").expect(0)
+    pserver.expect(0, mismatch("9.9.9", own_version))
+
+
+def test_a_pserver_knows_the_first_release_by_its_methods(cluster, channel, pserver, own_version):
+    for method in ["ParameterServer/Train", "Collective/Rendezvous"]:
+        with pytest.raises(grpc.RpcError) as error:
+            list(channel.stream_stream(f"/gradwire.v1.{method}")(iter([b""]), timeout=PATIENCE))
+        assert error.value.code() == grpc.StatusCode.FAILED_PRECONDITION
+        assert error.value.details() == mismatch("0.1.0", own_version)
+    cluster.trainer(0, *MLP, "--steps=1").expect(0)
+    pserver.expect(0, mismatch("0.1.0", own_version))
+
+
+@pytest.mark.parametrize(
+    ("version", "reply"),
+    [
+        ("9.9.9", GREETING.pack(MAGIC, b"9.9.9")),
+        ("0.1.0, or some other gRPC server", HTTP2_SETTINGS),
+    ],
+    ids=["later", "first"],
+)
+def test_a_caller_gives_up_at_once_on_another_release(cluster, own_version, version, reply):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(PATIENCE)
+        endpoints = f"--endpoints=127.0.0.1:{server.getsockname()[1]}"
+
+        def call_once(*command):
+            process = cluster.start(*command, endpoints, "--timeout=1h")
+            with server.accept()[0] as connection:
+                assert len(connection.recv(GREETING.size, socket.MSG_WAITALL)) == GREETING.size
+                connection.sendall(reply)
+            return process
+
+        trainer = call_once("gradwire-trainer", "--trainers=1", "--trainer_id=0", *MLP)
+        trainer.expect(1, "pserver 0", mismatch(own_version, version))
+        status = call_once("gradwire", "status", "--json").expect(1)
+        assert mismatch(own_version, version) in status.out
+        call_once("gradwire", "status", "--alive").expect(0)
