@@ -3,6 +3,7 @@
 
 #include "common/base/file.h"
 #include "common/base/flags.h"
+#include "common/base/outcome.h"
 #include "common/base/payload.h"
 #include "common/base/random.h"
 #include "common/base/report.h"
@@ -103,7 +104,8 @@ TEST(RandomTest, IsSplitMix64) {
 }
 
 TEST(ReportTest, EchoesDoNotNest) {
-  EXPECT_EQ(Echo(Echo("why").message()).message(), "the job has failed: why");
+  EXPECT_EQ(OutcomeOf(Annotate(PeerFailed("why"), "step 3")), Outcome::kPeerFailed);
+  EXPECT_EQ(OutcomeOf(absl::AbortedError(PeerFailed("why").message())), Outcome::kNone);
 }
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "common/base/file.h"
+#include "common/base/outcome.h"
 
 namespace gradwire {
 namespace {
@@ -17,10 +18,6 @@ namespace {
 std::atomic<int> output_error = 0;
 
 }  // namespace
-
-absl::Status Echo(absl::string_view cause) {
-  return absl::AbortedError(absl::StrCat(kEchoPrefix, absl::StripPrefix(cause, kEchoPrefix)));
-}
 
 void Print(absl::string_view line) {
   if (!WriteAll(STDOUT_FILENO, absl::StrCat(line, "\n"), "standard output").ok())
@@ -44,10 +41,12 @@ std::string ErrorLine(absl::string_view program, const absl::Status& status) {
   return absl::StrCat(program, ": error: ", status.message());
 }
 
-bool IsEchoLine(absl::string_view line) { return absl::StrContains(line, ErrorLine("", Echo(""))); }
-
 int ReportOutcome(absl::string_view program, const absl::Status& status) {
   if (status.ok()) return 0;
+  if (const char* file = std::getenv(kEchoFileVariable);
+      file != nullptr && OutcomeOf(status) == Outcome::kPeerFailed) {
+    CreateFile(file).IgnoreError();
+  }
   Log(ErrorLine(program, status));
   return kExitFailure;
 }

@@ -15,12 +15,9 @@ inline constexpr int kExitUsage = 2;
 // A script cannot rewind, so it exits with this to be started again. It is sysexits' EX_TEMPFAIL.
 inline constexpr int kExitRestart = 75;
 
-// Begins the error of a process that only repeats another's failure. The launcher goes by it to
-// show the cause and not the echoes.
-inline constexpr char kEchoPrefix[] = "the job has failed: ";
-
-// The status of a process that stops because of `cause`, which happened elsewhere.
-absl::Status Echo(absl::string_view cause);
+// A launcher names a file in this variable. A process that only repeats another's failure makes
+// that file before it says so, and the launcher then shows the cause and not the echo.
+inline constexpr char kEchoFileVariable[] = "GRADWIRE_ECHO_FILE";
 
 // Write one line with one call, so that the lines of threads and processes do not mix. `Print` goes
 // to standard output and `Log` to standard error.
@@ -35,9 +32,6 @@ absl::Status StandardOutputStatus();
 
 // "program: error: message".
 std::string ErrorLine(absl::string_view program, const absl::Status& status);
-
-// Whether `line` is the ErrorLine of an Echo.
-bool IsEchoLine(absl::string_view line);
 
 // Logs the ErrorLine unless `status` is OK, and returns the exit status.
 int ReportOutcome(absl::string_view program, const absl::Status& status);

@@ -18,8 +18,7 @@ namespace {
 
 constexpr char kManifest[] = "manifest", kMagic[] = "gradwire checkpoint ";
 constexpr char kMark[] = ".mark-", kFinished[] = "finished-";
-constexpr uint64_t kFormat = 1;
-constexpr size_t kEarlierKept = CheckpointFolder::kKept - 1;
+constexpr uint64_t kFormat = 2;
 
 std::string FolderName(CheckpointName name) {
   return absl::StrFormat("step-%09d-%s", name.step, ToHex(name.generation));
@@ -42,6 +41,8 @@ absl::Status CheckSpecs(const v1::Manifest& manifest) {
 }
 
 bool Fits(const v1::Manifest& manifest, const Page& page) {
+  if (page.header.has_table())
+    return page.header.table().table() < uint32_t(manifest.tables_size());
   if (page.header.has_rows()) {
     const v1::RowPage& rows = page.header.rows();
     return rows.table() < uint32_t(manifest.tables_size()) && rows.weights() &&
@@ -79,10 +80,14 @@ absl::StatusOr<std::vector<CheckpointName>> CheckpointFolder::Published() const 
   GW_ASSIGN_OR_RETURN(const std::vector<CheckpointName> all, All());
   std::vector<CheckpointName> names;
   for (const CheckpointName name : all) {
-    GW_ASSIGN_OR_RETURN(const bool published, disk_->Exists(PathOf(name) + "/" + kManifest));
+    GW_ASSIGN_OR_RETURN(const bool published, IsPublished(name));
     if (published) names.push_back(name);
   }
   return names;
+}
+
+absl::StatusOr<bool> CheckpointFolder::IsPublished(CheckpointName name) const {
+  return disk_->Exists(PathOf(name) + "/" + kManifest);
 }
 
 absl::StatusOr<v1::Manifest> CheckpointFolder::ReadManifest(CheckpointName name) const {
@@ -107,21 +112,23 @@ absl::StatusOr<v1::Manifest> CheckpointFolder::ReadManifest(CheckpointName name)
       manifest.shards().empty() || !CheckSpecs(manifest).ok()) {
     return absl::DataLossError(path + " does not describe its folder");
   }
+  if (manifest.has_parent()) {
+    return Refused(path, " holds only the changes since step ", manifest.parent().step(),
+                   ", and this version of Gradwire reads only whole checkpoints");
+  }
   return manifest;
 }
 
-PageSource CheckpointFolder::Pages(const v1::Manifest& manifest, bool with_frozen) const {
-  std::vector<v1::CheckpointFile> files(manifest.shards().rbegin(), manifest.shards().rend());
-  if (with_frozen && manifest.has_frozen()) files.push_back(manifest.frozen());
-  for (const auto& [trainer, script] : manifest.scripts()) files.push_back(script);
-  // The files after these are only checked.
-  const size_t given = manifest.shards_size() + (with_frozen && manifest.has_frozen());
-  return [=, disk = disk_, folder = PathOf(NameOf(manifest)),
+PageSource CheckpointFolder::Pages(const v1::Manifest& manifest,
+                                   std::vector<v1::CheckpointFile> files,
+                                   ExtentFilter wanted) const {
+  std::ranges::reverse(files);
+  return [manifest, files = std::move(files), wanted = std::move(wanted), disk = disk_,
+          folder = PathOf(NameOf(manifest)),
           file = PageSource()]() mutable -> absl::StatusOr<std::optional<Page>> {
     for (; !files.empty(); files.pop_back(), file = nullptr) {
-      if (!file) file = ReadPages(*disk, folder, files.back());
+      if (!file) file = ReadPages(*disk, folder, files.back(), wanted);
       GW_ASSIGN_OR_RETURN(std::optional<Page> page, file());
-      if (files.size() > given) continue;
       if (page && Fits(manifest, *page)) return page;
       if (page) return absl::DataLossError(folder + " has a page that does not fit its manifest");
     }
@@ -129,7 +136,13 @@ PageSource CheckpointFolder::Pages(const v1::Manifest& manifest, bool with_froze
   };
 }
 
-absl::Status CheckpointFolder::Publish(const v1::Manifest& manifest, uint64_t writer,
+std::unique_ptr<PageWriter> CheckpointFolder::NewShardFile(CheckpointName name, uint32_t partition,
+                                                           uint64_t writer) const {
+  return std::make_unique<PageWriter>(*disk_, PathOf(name), absl::StrCat("shard-", partition),
+                                      writer);
+}
+
+absl::Status CheckpointFolder::Publish(const v1::Manifest& manifest, uint64_t writer, size_t kept,
                                        const std::set<CheckpointName>& damaged) const {
   PageWriter file(*disk_, PathOf(NameOf(manifest)), kManifest, writer);
   Page page;
@@ -140,14 +153,13 @@ absl::Status CheckpointFolder::Publish(const v1::Manifest& manifest, uint64_t wr
   disk_->SyncFolder(path_);
 
   GW_ASSIGN_OR_RETURN(const std::vector<CheckpointName> names, All());
-  size_t kept = 0;
+  size_t whole = 1;
   for (const CheckpointName name : names) {
     const std::string folder = PathOf(name), own = folder + "/" + kManifest;
     if (name.step >= manifest.step()) continue;
     // One that cannot be looked at now is left for the next time.
     const absl::StatusOr<bool> published = disk_->Exists(own);
-    if (!published.ok() || (*published && !damaged.contains(name) && ++kept <= kEarlierKept))
-      continue;
+    if (!published.ok() || (*published && !damaged.contains(name) && ++whole <= kept)) continue;
     // First, so that a crash leaves an unfinished checkpoint and not a damaged one.
     disk_->Remove(own);
     disk_->SyncFolder(folder);
@@ -158,7 +170,7 @@ absl::Status CheckpointFolder::Publish(const v1::Manifest& manifest, uint64_t wr
 
 void CheckpointFolder::RemoveUnfinished() const {
   for (const CheckpointName name : All().value_or(std::vector<CheckpointName>())) {
-    if (!disk_->Exists(PathOf(name) + "/" + kManifest).value_or(true)) disk_->Remove(PathOf(name));
+    if (!IsPublished(name).value_or(true)) disk_->Remove(PathOf(name));
   }
 }
 

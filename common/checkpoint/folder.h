@@ -20,26 +20,33 @@ inline CheckpointName NameOf(const v1::Manifest& manifest) {
   return {manifest.step(), manifest.generation()};
 }
 
+inline CheckpointName NameOf(const v1::CheckpointId& id) { return {id.step(), id.generation()}; }
+
 // A --checkpoint_dir, which has a folder for each checkpoint. One with no manifest is unfinished.
 class CheckpointFolder {
  public:
-  static constexpr size_t kKept = 3;
-
   CheckpointFolder(Disk& disk, std::string path) : disk_(&disk), path_(std::move(path)) {}
 
   Disk& disk() const { return *disk_; }
   const std::string& path() const { return path_; }
   std::string PathOf(CheckpointName name) const;
 
-  // The newest first.
+  // The checkpoints that have a manifest, with the newest first.
   absl::StatusOr<std::vector<CheckpointName>> Published() const;
+  absl::StatusOr<bool> IsPublished(CheckpointName name) const;
   // DATA_LOSS if it is damaged, and FAILED_PRECONDITION if its format is newer.
   absl::StatusOr<v1::Manifest> ReadManifest(CheckpointName name) const;
-  // The pservers' state. A page that does not fit the manifest's tensors and tables is DATA_LOSS.
-  PageSource Pages(const v1::Manifest& manifest, bool with_frozen = false) const;
+  // The pages of some of a checkpoint's files, in the extents that are `wanted`. A page that does
+  // not fit the manifest's tensors and tables is DATA_LOSS.
+  PageSource Pages(const v1::Manifest& manifest, std::vector<v1::CheckpointFile> files,
+                   ExtentFilter wanted = nullptr) const;
 
-  // Its files are durable. Of the earlier checkpoints that are not `damaged`, two are kept.
-  absl::Status Publish(const v1::Manifest& manifest, uint64_t writer,
+  // Begins one partition's file of a checkpoint.
+  std::unique_ptr<PageWriter> NewShardFile(CheckpointName name, uint32_t partition,
+                                           uint64_t writer) const;
+  // Writes the manifest of a checkpoint whose files are durable. Then it removes earlier
+  // checkpoints, until `kept` are left with this one. Those that are `damaged` do not count.
+  absl::Status Publish(const v1::Manifest& manifest, uint64_t writer, size_t kept,
                        const std::set<CheckpointName>& damaged = {}) const;
   // Removes the checkpoints that have no manifest. Nobody may be writing one.
   void RemoveUnfinished() const;
@@ -55,7 +62,7 @@ class CheckpointFolder {
   }
   void Remove(const std::string& name) const { disk_->Remove(path_ + "/" + name); }
   bool AnyJobHasFinished() const;
-  // Removes both kinds.
+  // Removes the empty files of both kinds.
   void RemoveMarks() const;
 
  private:

@@ -1,7 +1,10 @@
 #include <filesystem>
+#include <numeric>
 
+#include "common/base/fingerprint.h"
 #include "common/base/testing.h"
 #include "common/checkpoint/finder.h"
+#include "common/checkpoint/partition_pages.h"
 
 namespace gradwire {
 namespace {
@@ -20,13 +23,13 @@ v1::Manifest Save(const CheckpointFolder& folder, uint64_t step, uint32_t tensor
   page.payload.AppendCopy("12345678");
   *manifest.add_shards() = Must(PageWriter(folder.disk(), folder.PathOf({step, 7}), "shard-0", 1)
                                     .WriteAll(PagesOf({page, page})));
-  EXPECT_OK(folder.Publish(manifest, 1));
+  EXPECT_OK(folder.Publish(manifest, 1, 3));
   return manifest;
 }
 
 absl::Status ReadAll(const CheckpointFolder& folder, uint64_t step) {
   GW_ASSIGN_OR_RETURN(const v1::Manifest manifest, folder.ReadManifest({step, 7}));
-  for (const PageSource pages = folder.Pages(manifest);;) {
+  for (const PageSource pages = folder.Pages(manifest, {manifest.shards(0)});;) {
     GW_ASSIGN_OR_RETURN(const std::optional<Page> page, pages());
     if (!page) return absl::OkStatus();
   }
@@ -57,6 +60,54 @@ TEST(FolderTest, APageMustFitTheManifest) {
   const CheckpointFolder folder(RealDisk(), testing::TempDir() + "/fit");
   Save(folder, 1, 1);
   EXPECT_ERROR(ReadAll(folder, 1), "does not fit its manifest");
+}
+
+TEST(FolderTest, ACheckpointWithAParentIsRefusedAndNotTakenForDamaged) {
+  const CheckpointFolder folder(RealDisk(), testing::TempDir() + "/parent");
+  Save(folder, 1);
+  v1::Manifest increment = Save(folder, 2);
+  increment.mutable_parent()->set_step(1);
+  ASSERT_OK(folder.Publish(increment, 1, 3));
+  EXPECT_ERROR(CheckpointFinder(folder, nullptr).Newest(), "only the changes since step 1");
+}
+
+TEST(FolderTest, APartitionReadsOnlyItsOwnExtentsAndCutsPagesToItsBlocks) {
+  const CheckpointFolder folder(RealDisk(), testing::TempDir() + "/index");
+  constexpr uint32_t kSize = 1 << 20;
+  std::vector<float> values(size_t{3} * kSize);
+  std::iota(values.begin(), values.end(), 0);
+  v1::Manifest manifest;
+  manifest.add_tensors()->add_shape(values.size());
+  std::vector<Page> pages;
+  for (uint32_t offset = 0; offset < values.size(); offset += kSize) {
+    v1::Block block;
+    block.set_offset(offset);
+    block.set_size(kSize);
+    pages.push_back({PageOf(block, 0)});
+    pages.back().payload.Append({AsBytes(absl::MakeSpan(&values[offset], kSize))});
+  }
+  *manifest.add_shards() = Must(folder.NewShardFile({}, 0, 1)->WriteAll(PagesOf(pages)));
+  ASSERT_EQ(manifest.shards(0).index_size(), 3);
+  const std::string path = folder.PathOf({}) + "/shard-0";
+  std::string bytes = Must(ReadFile(path));
+  bytes[100] ^= 1;
+  ASSERT_OK(WriteFileAtomically(path, {bytes}));
+
+  const auto read = [&](uint32_t offset) -> absl::StatusOr<std::vector<float>> {
+    v1::PserverProgram partition;
+    partition.add_blocks()->set_offset(offset);
+    partition.mutable_blocks(0)->set_size(3);
+    std::vector<float> block(3);
+    for (const PageSource own = PartitionPages(folder, manifest, partition);;) {
+      GW_ASSIGN_OR_RETURN(const std::optional<Page> page, own());
+      if (!page) return block;
+      PayloadReader(page->payload)
+          .CopyTo(&block[page->header.tensor().offset() - offset], page->payload.size());
+    }
+  };
+  EXPECT_THAT(Must(read(2 * kSize - 1)), ElementsAre(2 * kSize - 1, 2 * kSize, 2 * kSize + 1));
+  EXPECT_THAT(Must(read(kSize)), ElementsAre(kSize, kSize + 1, kSize + 2));
+  EXPECT_ERROR(read(kSize - 1), "fails its checksum");
 }
 
 TEST(FolderTest, KeepsThreeAndTouchesNothingElse) {

@@ -20,16 +20,60 @@ absl::Status Damaged(const Parts&... parts) {
   return absl::DataLossError(absl::StrCat(parts...));
 }
 
+// An extent ends with the record that takes it past this size.
+constexpr uint64_t kExtentBytes = 4 << 20;
+
+v1::PagePosition PositionOf(const v1::StatePage& page, bool at_its_end) {
+  v1::PagePosition position;
+  position.set_kind(page.body_case());
+  if (const v1::TensorPage& tensor = page.tensor(); page.has_tensor()) {
+    position.set_index(tensor.tensor());
+    position.set_offset(tensor.offset() + (at_its_end ? tensor.size() - 1 : 0));
+  } else {
+    position.set_index(page.has_rows() ? page.rows().table() : page.table().table());
+    position.set_offset(page.rows().bucket());
+  }
+  return position;
+}
+
+bool Precedes(const v1::PagePosition& a, const v1::PagePosition& b) {
+  return std::pair(a.index(), a.offset()) < std::pair(b.index(), b.offset());
+}
+
+// Where an extent lies in its file, with the checksums before it and at its end.
+struct Stretch {
+  uint64_t begin = 0;
+  uint64_t end = 0;
+  uint64_t seed = 0;
+  uint64_t checksum = 0;
+};
+
+// The last of the result comes first in the file.
+std::vector<Stretch> StretchesToRead(const v1::CheckpointFile& file, const ExtentFilter& wanted) {
+  if (!wanted || file.index().empty()) return {{0, file.bytes(), 0, file.checksum()}};
+  std::vector<Stretch> stretches;
+  Stretch stretch;
+  for (const v1::Extent& extent : file.index()) {
+    stretch = {stretch.end, stretch.end + extent.bytes(), stretch.checksum, extent.checksum()};
+    if (wanted(extent)) stretches.push_back(stretch);
+  }
+  return {stretches.rbegin(), stretches.rend()};
+}
+
 absl::StatusOr<PageReader> Open(Disk& disk, const std::string& folder,
-                                const v1::CheckpointFile& expected) {
+                                const v1::CheckpointFile& expected, const Stretch& stretch) {
   const std::string path = folder + "/" + Printable(expected.name());
   // What cannot be read now may be whole, and is no reason to go back to an older checkpoint.
   GW_ASSIGN_OR_RETURN(const bool exists,
                       expected.name().find('/') != std::string::npos ? false : disk.Exists(path));
   if (!exists) return Damaged(path, " is missing");
   GW_ASSIGN_OR_RETURN(MappedFile file, disk.Read(path));
-  if (file.bytes.size() == expected.bytes()) return PageReader(std::move(file), path);
-  return Damaged(path, " has ", file.bytes.size(), " bytes and not ", expected.bytes());
+  if (file.bytes.size() != expected.bytes())
+    return Damaged(path, " has ", file.bytes.size(), " bytes and not ", expected.bytes());
+  if (stretch.begin > stretch.end || stretch.end > expected.bytes())
+    return Damaged(path, " does not fit its index");
+  file.bytes = file.bytes.substr(0, stretch.end);
+  return PageReader(std::move(file), path, stretch.begin, stretch.seed);
 }
 
 }  // namespace
@@ -71,8 +115,23 @@ absl::Status PageWriter::Append(const Page& page) {
   const std::string header = page.header.SerializeAsString();
   summary_.set_checksum(Fingerprint(payload, Fingerprint(header, summary_.checksum())));
   const Prefix prefix{uint32_t(header.size()), uint32_t(payload.size()), summary_.checksum()};
+  AddToIndex(page.header, sizeof prefix + header.size() + payload.size());
   GW_RETURN_IF_ERROR(Write(absl::StrCat(AsBytes(absl::MakeSpan(&prefix, 1)), header)));
   return Write(payload);
+}
+
+void PageWriter::AddToIndex(const v1::StatePage& page, size_t record_bytes) {
+  const v1::PagePosition first = PositionOf(page, false), last = PositionOf(page, true);
+  auto& index = *summary_.mutable_index();
+  if (index.empty() || index.rbegin()->bytes() >= kExtentBytes ||
+      index.rbegin()->first().kind() != first.kind()) {
+    *index.Add()->mutable_first() = first;
+  }
+  v1::Extent& extent = *index.rbegin();
+  extent.set_bytes(extent.bytes() + record_bytes);
+  extent.set_checksum(summary_.checksum());
+  if (Precedes(first, extent.first())) *extent.mutable_first() = first;
+  if (!Precedes(last, extent.last())) *extent.mutable_last() = last;
 }
 
 absl::StatusOr<v1::CheckpointFile> PageWriter::Close() {
@@ -92,8 +151,8 @@ absl::StatusOr<v1::CheckpointFile> PageWriter::WriteAll(const PageSource& pages)
   }
 }
 
-PageReader::PageReader(MappedFile file, std::string path, size_t offset)
-    : file_(std::move(file)), path_(std::move(path)), offset_(offset) {}
+PageReader::PageReader(MappedFile file, std::string path, size_t offset, uint64_t checksum)
+    : file_(std::move(file)), path_(std::move(path)), offset_(offset), checksum_(checksum) {}
 
 absl::StatusOr<std::optional<Page>> PageReader::Next() {
   const absl::string_view rest = file_.bytes.substr(offset_);
@@ -114,15 +173,21 @@ absl::StatusOr<std::optional<Page>> PageReader::Next() {
   return page;
 }
 
-PageSource ReadPages(Disk& disk, const std::string& folder, const v1::CheckpointFile& expected) {
-  return [&disk, folder, expected,
+PageSource ReadPages(Disk& disk, const std::string& folder, const v1::CheckpointFile& expected,
+                     const ExtentFilter& wanted) {
+  return [&disk, folder, expected, stretches = StretchesToRead(expected, wanted),
           reader = std::optional<PageReader>()]() mutable -> absl::StatusOr<std::optional<Page>> {
-    if (!reader) {
-      GW_ASSIGN_OR_RETURN(reader, Open(disk, folder, expected));
+    // Each stretch maps the file anew, so that what has been read leaves the process's memory.
+    for (; !stretches.empty(); stretches.pop_back(), reader.reset()) {
+      if (!reader) {
+        GW_ASSIGN_OR_RETURN(reader, Open(disk, folder, expected, stretches.back()));
+      }
+      GW_ASSIGN_OR_RETURN(std::optional<Page> page, reader->Next());
+      if (page) return page;
+      if (reader->checksum() != stretches.back().checksum)
+        return Damaged(folder, "/", Printable(expected.name()), " belongs to another checkpoint");
     }
-    GW_ASSIGN_OR_RETURN(std::optional<Page> page, reader->Next());
-    if (page || reader->checksum() == expected.checksum()) return page;
-    return Damaged(folder, "/", Printable(expected.name()), " belongs to another checkpoint");
+    return std::nullopt;
   };
 }
 

@@ -1,4 +1,4 @@
-// The files of a checkpoint, which are runs of checksummed pages.
+// The files of a checkpoint, which are runs of checksummed pages. docs/failures.md has the format.
 
 #pragma once
 
@@ -17,15 +17,17 @@ class PageWriter {
   ~PageWriter();
 
   absl::Status Append(const Page& page);
-  // One with no checksum, which must come first.
+  // Appends a line of text with no checksum, which must come before any page.
   absl::Status AppendLine(absl::string_view line);
+  // Returns the file's entry for a manifest, with its index.
   absl::StatusOr<v1::CheckpointFile> Close();
 
-  // All that the source gives, and then Close.
+  // Appends all that the source gives, and closes the file.
   absl::StatusOr<v1::CheckpointFile> WriteAll(const PageSource& pages);
 
  private:
   absl::Status Write(absl::string_view bytes);
+  void AddToIndex(const v1::StatePage& page, size_t record_bytes);
 
   Disk& disk_;
   const std::string folder_;
@@ -37,22 +39,27 @@ class PageWriter {
 // Every error is DATA_LOSS, and names the file.
 class PageReader {
  public:
-  // From `offset` on.
-  PageReader(MappedFile file, std::string path, size_t offset = 0);
+  // Reads from `offset` on. `checksum` is that of the record before, or 0.
+  PageReader(MappedFile file, std::string path, size_t offset = 0, uint64_t checksum = 0);
 
   // The payload shares the file's memory.
   absl::StatusOr<std::optional<Page>> Next();
-  // Once it has given nothing.
+  // The checksum of the last record that was read.
   uint64_t checksum() const { return checksum_; }
 
  private:
   MappedFile file_;
   std::string path_;
   size_t offset_;
-  uint64_t checksum_ = 0;
+  uint64_t checksum_;
 };
 
-// Opens the file when it is first called, and checks it against `expected`.
-PageSource ReadPages(Disk& disk, const std::string& folder, const v1::CheckpointFile& expected);
+// Says whether an extent of a file is worth reading.
+using ExtentFilter = std::function<bool(const v1::Extent&)>;
+
+// The pages of the extents that are `wanted`, which by default are all. It opens the file when it
+// first needs to, and checks it against `expected`. A file with no index is read whole.
+PageSource ReadPages(Disk& disk, const std::string& folder, const v1::CheckpointFile& expected,
+                     const ExtentFilter& wanted = nullptr);
 
 }  // namespace gradwire

@@ -88,12 +88,15 @@ absl::Status CheckSameKinds(const v1::Hyperparameters& before, const v1::Hyperpa
   return absl::OkStatus();
 }
 
+float ClipScale(const v1::Hyperparameters& hyperparameters, double sum_of_squares) {
+  if (hyperparameters.clip_norm() <= 0) return 1;
+  return std::min(1.0, hyperparameters.clip_norm() / (std::sqrt(sum_of_squares) + 1e-6));
+}
+
 UpdateRule RuleFor(const v1::Hyperparameters& hyperparameters, uint32_t group, uint64_t count,
                    double sum_of_squares) {
   UpdateRule rule = RuleOf(hyperparameters.groups(group), count);
-  if (hyperparameters.clip_norm() > 0) {
-    rule.scale = std::min(1.0, hyperparameters.clip_norm() / (std::sqrt(sum_of_squares) + 1e-6));
-  }
+  rule.scale = ClipScale(hyperparameters, sum_of_squares);
   return rule;
 }
 

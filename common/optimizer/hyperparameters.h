@@ -14,8 +14,11 @@ absl::Status ValidateHyperparameters(const v1::Hyperparameters& hyperparameters)
 // That no group has changed its kind of optimizer, whose state would mean nothing to another.
 absl::Status CheckSameKinds(const v1::Hyperparameters& before, const v1::Hyperparameters& now);
 
-// The `count`th update, from 1, of a tensor in `group`. `sum_of_squares` is that of the whole
-// model's merged gradient, and is read only if the step clips.
+// What clipping multiplies the merged gradient by. `sum_of_squares` is that of the whole model's
+// merged gradient, and is read only if the step clips.
+float ClipScale(const v1::Hyperparameters& hyperparameters, double sum_of_squares);
+
+// The `count`th update, from 1, of a tensor in `group`, with that clipping.
 UpdateRule RuleFor(const v1::Hyperparameters& hyperparameters, uint32_t group, uint64_t count,
                    double sum_of_squares);
 

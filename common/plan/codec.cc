@@ -48,7 +48,7 @@ absl::StatusOr<v1::Compression> ParseCompression(const std::string& text) {
 }
 
 BlockCodec::BlockCodec(const v1::PserverProgram& program, const v1::Block& block)
-    : compression_(program.tensors(block.tensor()).rule() == v1::TensorSpec::RULE_OPTIMIZE
+    : compression_(program.tensors(block.tensor()).rule() != v1::TensorSpec::RULE_ASSIGN
                        ? program.compression()
                        : v1::COMPRESSION_NONE),
       size_(block.size()) {}

@@ -1,4 +1,4 @@
-// The limits that proto/internal/pserver.proto states.
+// The limits of a model and a cluster. docs/reference.md lists those that users can meet.
 
 #pragma once
 
@@ -13,11 +13,17 @@ inline constexpr int64_t kMaxBlockBytes = 64 << 20;
 inline constexpr int kMaxBlocks = 1 << 20;
 inline constexpr int kMaxPservers = 1024;
 inline constexpr int kMaxTrainers = 1024;
+inline constexpr int kMaxSlices = 1024;
 inline constexpr int kMaxTables = 4096;
 inline constexpr int kMaxRowWidth = 1 << 16;
 inline constexpr size_t kMaxRowBytes = 96 << 20;
-// The weights, and the states of any optimizer.
+// Each table's ids are hashed into this many buckets.
+inline constexpr uint32_t kBuckets = 256;
+// A block's arrays: the weights, and the states of any optimizer.
 inline constexpr uint32_t kPlanes = 3;
+
+// The Commit.refresh with which a relaxed job's trainer waits until all have finished.
+inline constexpr uint64_t kRefreshAtTheEnd = UINT64_MAX;
 
 // Blocks share a message until it holds this much.
 inline constexpr size_t kMessageTargetBytes = 256 << 10;

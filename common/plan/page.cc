@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/base/fingerprint.h"
 #include "common/plan/limits.h"
 
 namespace gradwire {
@@ -55,6 +56,12 @@ v1::StatePage PageOf(const v1::Block& block, uint32_t plane) {
   page.mutable_tensor()->set_offset(block.offset());
   page.mutable_tensor()->set_size(block.size());
   page.mutable_tensor()->set_plane(plane);
+  return page;
+}
+
+Page BorrowWeights(const v1::Block& block, const float* tensor) {
+  Page page{PageOf(block, 0)};
+  page.payload.Append({AsBytes(absl::MakeSpan(tensor + block.offset(), block.size()))});
   return page;
 }
 

@@ -28,6 +28,8 @@ absl::StatusOr<size_t> LocatePage(const Blocks& blocks, const v1::TensorPage& pa
                                   const Payload* payload);
 
 v1::StatePage PageOf(const v1::Block& block, uint32_t plane);
+// The page of a block's weights, which borrows them from the whole tensor.
+Page BorrowWeights(const v1::Block& block, const float* tensor);
 
 // The blocks of one tensor, among all of a plan's.
 absl::Span<const v1::Block* const> BlocksOf(const Blocks& blocks, uint32_t tensor);

@@ -89,6 +89,17 @@ void PlaceBlocks(const TranspileOptions& options, v1::TrainerProgram& trainer) {
   }
 }
 
+// Bucket b of table t goes to partition (b * partitions / kBuckets + t) % partitions. The tables
+// take turns, so that no partition always gets the larger share.
+v1::BucketRange ShareOfBuckets(uint32_t table, uint32_t partition, uint32_t partitions) {
+  const uint32_t share = (partition + partitions - table % partitions) % partitions;
+  const auto first = [&](uint32_t i) { return (i * kBuckets + partitions - 1) / partitions; };
+  v1::BucketRange buckets;
+  buckets.set_begin(first(share));
+  buckets.set_end(first(share + 1));
+  return buckets;
+}
+
 // In the order of their first use. Those that no node names follow in their own order, which for a
 // framework's model is the best guess.
 std::vector<uint32_t> TurnsOf(const v1::Program& program) {
@@ -129,6 +140,8 @@ absl::StatusOr<v1::Plan> Transpile(const v1::Program& program, const TranspileOp
     pserver.set_table_memory(options.table_memory);
     pserver.set_compression(options.compression);
     pserver.mutable_turns()->Add(turns.begin(), turns.end());
+    for (int table = 0; table < trainer.tables_size(); ++table)
+      *pserver.add_buckets() = ShareOfBuckets(table, i, options.pservers);
   }
   for (const v1::Block& block : trainer.blocks()) {
     *plan.mutable_pservers(block.pserver())->add_blocks() = block;

@@ -4,19 +4,18 @@
 
 namespace gradwire {
 
-Range Place::Buckets(uint32_t table) const {
-  const size_t turn = (pserver + pservers - table % pservers) % pservers;
-  const auto first = [&](size_t index) { return (index * kBuckets + pservers - 1) / pservers; };
-  return {first(turn), first(turn + 1)};
+uint32_t PartitionOfBucket(const v1::Plan& plan, uint32_t table, uint32_t bucket) {
+  const auto holds = [&](const auto& each) { return BucketsOf(each, table).contains(bucket); };
+  return std::ranges::find_if(plan.pservers(), holds) - plan.pservers().begin();
 }
 
-Range Place::Run(uint32_t table, absl::Span<const uint64_t> ids) const {
+Range RunOf(const v1::PserverProgram& partition, uint32_t table, absl::Span<const uint64_t> ids) {
   const auto first = [&](size_t bucket) -> size_t {
     return std::partition_point(ids.begin(), ids.end(),
                                 [=](uint64_t id) { return BucketOf(id) < bucket; }) -
            ids.begin();
   };
-  const Range buckets = Buckets(table);
+  const Range buckets = BucketsOf(partition, table);
   return {first(buckets.begin), first(buckets.end)};
 }
 

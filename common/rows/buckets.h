@@ -7,12 +7,12 @@
 
 #include "absl/types/span.h"
 #include "common/base/random.h"
+#include "common/plan/limits.h"
+#include "proto/plan.pb.h"
 
 namespace gradwire {
 
-inline constexpr uint32_t kBuckets = 256;
-
-// No two ids have the same.
+// No two ids have the same hash.
 inline uint64_t HashOfId(uint64_t id) { return RandomAt(id, 0); }
 inline uint32_t BucketOfHash(uint64_t hash) { return hash >> 56; }
 inline uint32_t BucketOf(uint64_t id) { return BucketOfHash(HashOfId(id)); }
@@ -30,18 +30,16 @@ struct Range {
   bool contains(size_t index) const { return index >= begin && index < end; }
 };
 
-// One of a job's pservers.
-struct Place {
-  uint32_t pserver = 0;
-  uint32_t pservers = 1;
+// The buckets of one table that a partition holds.
+inline Range BucketsOf(const v1::PserverProgram& partition, uint32_t table) {
+  return {partition.buckets(table).begin(), partition.buckets(table).end()};
+}
 
-  static Place Of(uint32_t table, uint32_t bucket, uint32_t pservers) {
-    return {(bucket * pservers / kBuckets + table) % pservers, pservers};
-  }
+// The partition that holds a bucket.
+uint32_t PartitionOfBucket(const v1::Plan& plan, uint32_t table, uint32_t bucket);
 
-  // They are neighbours, so its part of a list of ids in order of bucket is one run.
-  Range Buckets(uint32_t table) const;
-  Range Run(uint32_t table, absl::Span<const uint64_t> ids) const;
-};
+// The positions of a partition's ids in a list that is in order of bucket. They are one run, since
+// its buckets are neighbours.
+Range RunOf(const v1::PserverProgram& partition, uint32_t table, absl::Span<const uint64_t> ids);
 
 }  // namespace gradwire

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/base/fingerprint.h"
+#include "common/base/report.h"
 
 namespace gradwire {
 namespace {
@@ -19,7 +20,7 @@ bool HasSightings(const v1::TableSpec& spec, RowContents contents) {
 
 void AppendRows(const Rows& rows, Range run, const v1::TableSpec& spec, RowContents contents,
                 RowRuns& runs, Payload& payload) {
-  v1::RowRun& added = *runs.Add();
+  wire::RowRun& added = *runs.Add();
   added.set_table(rows.table);
   added.set_count(run.size());
   const size_t width = FloatsPerId(spec, contents);
@@ -31,18 +32,18 @@ void AppendRows(const Rows& rows, Range run, const v1::TableSpec& spec, RowConte
 }
 
 absl::StatusOr<std::vector<OwnedRows>> ParseRows(const RowRuns& runs, const Payload& payload,
-                                                 const TableSpecs& specs, Place place,
+                                                 const v1::PserverProgram& partition,
                                                  RowContents contents) {
   std::vector<OwnedRows> all;
   PayloadReader reader(payload);
-  for (const v1::RowRun& run : runs) {
-    if (run.table() >= static_cast<size_t>(specs.size())) {
+  for (const wire::RowRun& run : runs) {
+    if (run.table() >= static_cast<size_t>(partition.tables_size())) {
       return Invalid("there is no table ", run.table());
     }
     if (!all.empty() && run.table() <= all.back().table) {
       return Invalid("table ", run.table(), " is out of order");
     }
-    const v1::TableSpec& spec = specs[run.table()];
+    const v1::TableSpec& spec = partition.tables(run.table());
     const size_t count = run.count(), floats = count * FloatsPerId(spec, contents);
     const size_t sightings = HasSightings(spec, contents) ? count : 0;
     if (8 * count + 4 * (floats + sightings) > reader.remaining()) {
@@ -52,13 +53,52 @@ absl::StatusOr<std::vector<OwnedRows>> ParseRows(const RowRuns& runs, const Payl
     FillFrom(reader, count, rows.ids);
     FillFrom(reader, floats, rows.values);
     FillFrom(reader, sightings, rows.sightings);
-    const Range buckets = place.Buckets(run.table());
+    const Range buckets = BucketsOf(partition, run.table());
     const auto foreign = std::find_if(rows.ids.begin(), rows.ids.end(),
                                       [&](uint64_t id) { return !buckets.contains(BucketOf(id)); });
     if (foreign != rows.ids.end()) return Invalid("id ", *foreign, " is not on this pserver");
   }
   if (reader.remaining() > 0) return Invalid("its payload is too long for its rows");
   return all;
+}
+
+void AppendQueries(absl::Span<const RowQuery> queries, const v1::PserverProgram& partition,
+                   RowRuns& runs, Payload& payload) {
+  for (const RowQuery& query : queries) {
+    const Range run = RunOf(partition, query.table, query.ids);
+    if (run.size() == 0) continue;
+    AppendRows({query.table, query.ids}, run, partition.tables(query.table), RowContents::kIds,
+               runs, payload);
+  }
+  payload = payload.Copy();
+}
+
+absl::Status CopyRows(const Payload& response, const v1::PserverProgram& partition,
+                      absl::Span<const RowQuery> queries) {
+  PayloadReader reader(response);
+  for (const RowQuery& query : queries) {
+    const Range run = RunOf(partition, query.table, query.ids);
+    const size_t width = partition.tables(query.table).width();
+    const size_t bytes = run.size() * width * sizeof(float);
+    if (bytes > reader.remaining()) return Invalid("it has sent too few rows");
+    reader.CopyTo(query.values + run.begin * width, bytes);
+  }
+  return reader.remaining() == 0 ? absl::OkStatus() : Invalid("it has sent too many rows");
+}
+
+absl::Status CheckRowsFit(const v1::Plan& plan, absl::Span<const Rows> tables) {
+  for (int i = 0; i < plan.pservers_size(); ++i) {
+    size_t bytes = 0;
+    for (const Rows& rows : tables) {
+      bytes += RunOf(plan.pservers(i), rows.table, rows.ids).size() *
+               (12 + 4 * size_t{plan.trainer().tables(rows.table).width()});
+    }
+    if (bytes <= kMaxRowBytes) continue;
+    return Exhausted("a batch needs ", FormatBytes(bytes), " of rows from pserver ", i,
+                     ", and a message holds ", FormatBytes(kMaxRowBytes),
+                     "; use smaller batches or more pservers");
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace gradwire

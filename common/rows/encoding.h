@@ -1,4 +1,4 @@
-// Rows in messages, as RowRun in proto/internal/pserver.proto lays them out.
+// Rows in messages, as RowRun in proto/internal/step.proto lays them out.
 
 #pragma once
 
@@ -7,11 +7,11 @@
 #include "common/rows/row_page.h"
 #include "common/rows/rows.h"
 #include "common/rows/table_spec.h"
-#include "proto/internal/pserver.pb.h"
+#include "proto/internal/step.pb.h"
 
 namespace gradwire {
 
-using RowRuns = google::protobuf::RepeatedPtrField<v1::RowRun>;
+using RowRuns = google::protobuf::RepeatedPtrField<wire::RowRun>;
 
 // What a payload has for each id.
 enum class RowContents { kIds, kGradients };
@@ -20,9 +20,20 @@ enum class RowContents { kIds, kGradients };
 void AppendRows(const Rows& rows, Range run, const v1::TableSpec& spec, RowContents contents,
                 RowRuns& runs, Payload& payload);
 
-// An error says how the message is malformed, for the pserver at `place`.
+// Reads a message's rows for one partition. An error says how the message is malformed.
 absl::StatusOr<std::vector<OwnedRows>> ParseRows(const RowRuns& runs, const Payload& payload,
-                                                 const TableSpecs& specs, Place place,
+                                                 const v1::PserverProgram& partition,
                                                  RowContents contents);
+
+// Adds the ids that a partition has to a request. The payload gets a copy of them.
+void AppendQueries(absl::Span<const RowQuery> queries, const v1::PserverProgram& partition,
+                   RowRuns& runs, Payload& payload);
+// Copies the rows of that partition's response into the queries. An error says how it is malformed.
+absl::Status CopyRows(const Payload& response, const v1::PserverProgram& partition,
+                      absl::Span<const RowQuery> queries);
+
+// Checks that no partition's share of these rows is too large for a message. Their ids and
+// sightings count too, so that rows that could be read can also be pushed.
+absl::Status CheckRowsFit(const v1::Plan& plan, absl::Span<const Rows> tables);
 
 }  // namespace gradwire

@@ -1,7 +1,9 @@
 #include "common/rows/row_page.h"
 
 #include <algorithm>
+#include <numeric>
 
+#include "common/base/fingerprint.h"
 #include "common/base/report.h"
 #include "common/plan/limits.h"
 #include "common/rows/buckets.h"
@@ -33,8 +35,8 @@ absl::Status CheckRowPage(const v1::RowPage& header, const v1::TableSpec& spec) 
   return Invalid("a page holds ", FormatBytes(kMaxRowBytes), " at most");
 }
 
-absl::StatusOr<RowPage> RowPage::Parse(const v1::RowPage& header, const Payload& payload,
-                                       const v1::TableSpec& spec) {
+absl::StatusOr<RowPage> RowPage::Decode(const v1::RowPage& header, const Payload& payload,
+                                        const v1::TableSpec& spec) {
   GW_RETURN_IF_ERROR(CheckRowPage(header, spec));
   const size_t count = header.count();
   if (payload.size() != count * BytesPerId(header, spec)) {
@@ -46,7 +48,13 @@ absl::StatusOr<RowPage> RowPage::Parse(const v1::RowPage& header, const Payload&
   FillFrom(reader, count, page.ids);
   FillFrom(reader, count * header.training(), page.ages);
   FillFrom(reader, count * RecordSize(header, spec), page.records);
-  for (size_t i = 0; i < count; ++i) {
+  return page;
+}
+
+absl::StatusOr<RowPage> RowPage::Parse(const v1::RowPage& header, const Payload& payload,
+                                       const v1::TableSpec& spec) {
+  GW_ASSIGN_OR_RETURN(RowPage page, Decode(header, payload, spec));
+  for (size_t i = 0; i < page.ids.size(); ++i) {
     const uint64_t id = page.ids[i];
     if (id < header.first() || id > header.last() || BucketOf(id) != header.bucket() ||
         (i > 0 && id <= page.ids[i - 1])) {
@@ -59,12 +67,63 @@ absl::StatusOr<RowPage> RowPage::Parse(const v1::RowPage& header, const Payload&
   return page;
 }
 
+void RowPage::Append(const RowPage& next) {
+  ids.insert(ids.end(), next.ids.begin(), next.ids.end());
+  ages.insert(ages.end(), next.ages.begin(), next.ages.end());
+  records.insert(records.end(), next.records.begin(), next.records.end());
+  header.set_count(ids.size());
+}
+
 Payload RowPage::TakePayload() {
   Payload payload;
   payload.Append(OwningChunk(std::exchange(ids, {})));
   payload.Append(OwningChunk(std::exchange(ages, {})));
   payload.Append(OwningChunk(std::exchange(records, {})));
   return payload;
+}
+
+RowPage SortRows(const TableContents& table, const v1::TableSpec& spec) {
+  const size_t size = RowPage::RecordSize(table.header, spec);
+  std::vector<size_t> order(table.ids.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, InSavedOrder, [&](size_t i) { return table.ids[i]; });
+  RowPage sorted{table.header};
+  sorted.records.reserve(table.records.size());
+  for (const size_t i : order) {
+    sorted.ids.push_back(table.ids[i]);
+    if (table.header.training()) sorted.ages.push_back(table.ages[i]);
+    const absl::Span<const float> record = table.records.subspan(i * size, size);
+    sorted.records.insert(sorted.records.end(), record.begin(), record.end());
+  }
+  return sorted;
+}
+
+std::vector<Page> CutIntoPages(const TableContents& table, const v1::PserverProgram& partition) {
+  v1::RowPage header = table.header;
+  const v1::TableSpec& spec = partition.tables(header.table());
+  const size_t size = RowPage::RecordSize(header, spec);
+  const Range buckets = BucketsOf(partition, header.table());
+  header.set_bucket(buckets.begin);
+  header.set_first(0);
+  std::vector<Page> pages;
+  size_t begin = RunOf(partition, header.table(), table.ids).begin;
+  while (header.bucket() < buckets.end) {
+    const absl::Span<const uint64_t> rest = table.ids.subspan(begin);
+    const auto in_bucket = [&](uint64_t id) { return BucketOf(id) == header.bucket(); };
+    const size_t left = std::ranges::partition_point(rest, in_bucket) - rest.begin();
+    const size_t count = std::min<size_t>(left, RowPage::Capacity(header, spec));
+    header.set_count(count);
+    header.set_last(count < left ? rest[count - 1] : UINT64_MAX);
+    Page& page = pages.emplace_back();
+    *page.header.mutable_rows() = header;
+    page.payload.Append({AsBytes(rest.first(count))});
+    if (header.training()) page.payload.Append({AsBytes(table.ages.subspan(begin, count))});
+    page.payload.Append({AsBytes(table.records.subspan(begin * size, count * size))});
+    begin += count;
+    header.set_first(header.last() + 1);
+    if (count == left) header.set_bucket(header.bucket() + 1);
+  }
+  return pages;
 }
 
 }  // namespace gradwire

@@ -3,8 +3,7 @@
 #include "common/base/payload.h"
 #include "common/base/raw_vector.h"
 #include "common/base/status.h"
-#include "proto/plan.pb.h"
-#include "proto/state.pb.h"
+#include "common/plan/page.h"
 
 namespace gradwire {
 
@@ -14,10 +13,15 @@ struct RowPage {
   static size_t RecordSize(const v1::RowPage& header, const v1::TableSpec& spec);
   // How many ids make a page of a good size.
   static uint32_t Capacity(const v1::RowPage& header, const v1::TableSpec& spec);
-  // An error says how it is malformed.
+  // Reads a payload whose ids may lie in several buckets. An error says how it is malformed.
+  static absl::StatusOr<RowPage> Decode(const v1::RowPage& header, const Payload& payload,
+                                        const v1::TableSpec& spec);
+  // Like Decode, but the ids must also be in order, and within the header's bucket and bounds.
   static absl::StatusOr<RowPage> Parse(const v1::RowPage& header, const Payload& payload,
                                        const v1::TableSpec& spec);
 
+  // Adds the ids and the records of a page that follows this one.
+  void Append(const RowPage& next);
   // Leaves only the header.
   Payload TakePayload();
 
@@ -26,6 +30,20 @@ struct RowPage {
   RawVector<uint64_t> ages;
   RawVector<float> records;
 };
+
+// A whole table, with distinct ids. The header says which table, and what it has for each id.
+struct TableContents {
+  v1::RowPage header;
+  absl::Span<const uint64_t> ids;
+  absl::Span<const float> records;
+  absl::Span<const uint64_t> ages;
+};
+
+// Copies a table into its saved order.
+RowPage SortRows(const TableContents& table, const v1::TableSpec& spec);
+// Cuts a partition's share of a table that is in its saved order into pages, which borrow its
+// memory. They cover all the partition's buckets, so writing them removes every other row.
+std::vector<Page> CutIntoPages(const TableContents& table, const v1::PserverProgram& partition);
 
 // That a page may be asked for, or may have this header.
 absl::Status CheckRowPage(const v1::RowPage& header, const v1::TableSpec& spec);

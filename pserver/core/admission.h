@@ -1,4 +1,4 @@
-// Whether a Join may be served.
+// Whether a pserver may serve a Join, or open a view.
 
 #pragma once
 
@@ -6,12 +6,10 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "common/base/status.h"
 #include "common/checkpoint/folder.h"
 #include "common/plan/limits.h"
-#include "common/rows/buckets.h"
 #include "common/trace/tracer.h"
-#include "proto/internal/pserver.pb.h"
+#include "proto/internal/control.pb.h"
 
 namespace gradwire::pserver {
 
@@ -20,38 +18,38 @@ struct ServerOptions {
   std::vector<std::string> endpoints;
   uint32_t index = 0;
   uint32_t trainers = 1;
+  // A random number that names this process.
   uint64_t boot_id = 0;
   absl::Duration timeout = kDefaultTimeout;
-  // A shard that could need more is refused.
+  // A partition that could need more memory than this is refused.
   uint64_t memory_bytes = UINT64_MAX;
   // How many pservers share that memory.
   uint32_t memory_sharers = 1;
+  // The folders of --checkpoint_dir and --continue_from. A pserver reads no other.
   std::optional<CheckpointFolder> checkpoints;
-  // If set, the trainers must have the same.
+  std::optional<CheckpointFolder> continue_from;
+  // If set, the trainers must have the same --replicas.
   std::optional<uint32_t> replicas;
-  // As in Join.
-  uint32_t copy = 0;
-  // The process's, which starts when a trainer asks. It may be null.
+  // The process's tracer, which starts when a trainer asks. It may be null.
   std::shared_ptr<Tracer> tracer;
   // A job that is stopped before its end gives CANCELLED, and not OK.
   bool fail_if_stopped = false;
-
-  Place place() const {
-    const uint32_t pservers = endpoints.size();
-    return {(index + pservers - copy) % pservers, pservers};
-  }
 };
 
-// The protocol, the cluster, and a well-formed program that fits in memory. Addresses are not
+// Checks the cluster, and that the program is well-formed and fits in memory. Addresses are not
 // compared, since one pserver can have several names.
-absl::Status CheckJoin(const v1::Join& join, const ServerOptions& options);
+absl::Status CheckJoin(const wire::Join& join, const ServerOptions& options);
 
-// That `join` describes the same job as `first`. The error names each difference.
-absl::Status CheckSameJob(const v1::Join& join, const v1::Join& first);
+// Checks that `join` describes the same job as `first`. The error names each difference.
+absl::Status CheckSameJob(const wire::Join& join, const wire::Join& first);
 
-uint64_t ShardBytes(const v1::PserverProgram& program);
+// Checks that a view fits the job, and that this pserver shares trainer 0's checkpoint folder.
+absl::Status CheckOpenView(const wire::OpenView& request, const wire::Join& job,
+                           const ServerOptions& options);
 
-// What the tables of a program that has passed CheckJoin may take.
-uint64_t TableMemory(const v1::Join& join, const ServerOptions& options);
+// These two take a Join that has passed CheckJoin.
+uint32_t PartitionOf(const wire::Join& join);
+// The memory that the partition's tables may take.
+uint64_t TableMemory(const wire::Join& join, const ServerOptions& options);
 
 }  // namespace gradwire::pserver

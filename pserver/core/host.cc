@@ -2,121 +2,151 @@
 
 #include <algorithm>
 
+#include "common/job/cluster_view.h"
+
 namespace gradwire::pserver {
-namespace {
 
-template <typename T>
-void MoveAll(std::vector<T>& from, std::vector<T>& to) {
-  std::move(from.begin(), from.end(), std::back_inserter(to));
+Host::Host(ServerOptions options, absl::Time now) : context_{std::move(options), now} {
+  // Slot 0 is there from the start, so that trainers that never come are missed.
+  servers_[0] = std::make_unique<Server>(context_, 0);
 }
 
-}  // namespace
-
-Host::Host(ServerOptions options, absl::Time now) : options_(std::move(options)) {
-  servers_[0] = std::make_unique<Server>(options_, now);
+Effects Host::Accepted(absl::Time now, StreamId id, const std::string& peer) {
+  constexpr size_t kSpareStreams = 32;
+  streams_[id] = {peer, now};
+  if (streams_.size() > servers_.size() * context_.options.trainers + kSpareStreams)
+    context_.effects.closes.push_back(
+        {id, absl::UnavailableError("too many streams are waiting to join")});
+  return Flush();
 }
 
-void Host::Call(absl::Time now, uint32_t copy, absl::FunctionRef<Effects(Server&)> call) {
-  std::unique_ptr<Server>& server = servers_[copy];
-  if (!server) return;
-  Effects more = call(*server);
-  for (const Effects::Close& close : more.closes) routes_.erase(close.stream);
-  if (more.queue_limit)
-    effects_.queue_limit = queue_limit_ = std::max(queue_limit_, *more.queue_limit);
-  MoveAll(more.sends, effects_.sends);
-  MoveAll(more.closes, effects_.closes);
-  MoveAll(more.tasks, effects_.tasks);
-  MoveAll(more.notes, effects_.notes);
-  if (!more.exit) return;
-  server.reset();
-  CallAll(now, [&](Server& other) { return other.Follow(now, more.farewell); });
-  const auto gone = [](const auto& entry) { return entry.second == nullptr; };
-  if (std::all_of(servers_.begin(), servers_.end(), gone)) effects_.exit = more.exit;
-}
-
-void Host::CallAll(absl::Time now, absl::FunctionRef<Effects(Server&)> call) {
-  for (const auto& [copy, server] : servers_) Call(now, copy, call);
-}
-
-Effects Host::Flush() { return std::exchange(effects_, {}); }
-
-Effects Host::Accepted(absl::Time now, StreamId stream, const std::string& peer) {
-  if (servers_[0]) {
-    routes_[stream] = {0, peer};
-    Call(now, 0, [&](Server& server) { return server.Accepted(now, stream, peer); });
-  } else {
-    effects_.closes.push_back({stream, absl::UnavailableError("the pserver is ending")});
+Effects Host::Received(absl::Time now, StreamId id, const Frame& frame) {
+  context_.now = now;
+  if (!streams_.contains(id)) return {};
+  if (const absl::Status status = Route(id, streams_[id], frame); !status.ok()) {
+    Forget(id, status, !absl::IsUnavailable(status) && OutcomeOf(status) != Outcome::kViewEnded);
+    context_.effects.closes.push_back({id, status});
   }
   return Flush();
 }
 
-void Host::Reroute(absl::Time now, StreamId stream, const Frame& frame) {
-  v1::TrainerMessage message;
-  if (!message.ParseFromString(frame.header) || message.join().copy() == 0) return;
-  ServerOptions options = options_;
-  const uint32_t copy = options.copy = message.join().copy();
-  // Copy 0 refuses it.
-  if (!CheckJoin(message.join(), options).ok()) return;
-  if (!servers_.contains(copy)) servers_[copy] = std::make_unique<Server>(options, now);
-  if (!servers_[copy]) return;
-  const std::string peer = routes_[stream].peer;
-  routes_[stream].copy = copy;
-  Call(now, 0, [&](Server& server) { return server.Closed(now, stream, absl::OkStatus()); });
-  Call(now, copy, [&](Server& server) { return server.Accepted(now, stream, peer); });
-}
-
-Effects Host::Received(absl::Time now, StreamId stream, const Frame& frame) {
-  if (routes_.contains(stream) && !std::exchange(routes_[stream].joined, true))
-    Reroute(now, stream, frame);
-  if (routes_.contains(stream))
-    Call(now, routes_[stream].copy,
-         [&](Server& server) { return server.Received(now, stream, frame); });
-  return Flush();
-}
-
-Effects Host::Closed(absl::Time now, StreamId stream, const absl::Status& status) {
-  if (const auto route = routes_.extract(stream)) {
-    Call(now, route.mapped().copy,
-         [&](Server& server) { return server.Closed(now, stream, status); });
+absl::Status Host::Route(StreamId id, Stream& stream, const Frame& frame) {
+  wire::TrainerMessage message;
+  if (!message.ParseFromString(frame.header))
+    return Invalid("malformed message: it is not a TrainerMessage");
+  if (stream.trainer) return servers_[stream.slot]->Handle(*stream.trainer, message, frame);
+  const wire::Join& join = message.join();
+  stream.slot = message.fetch_pages().slot();
+  if (!message.has_fetch_pages()) {
+    if (!message.has_join()) return Invalid("malformed message: a stream must begin with Join");
+    GW_RETURN_IF_ERROR(CheckJoin(join, context_.options));
+    stream.slot = SlotOf(join.placement(), join.replica());
+    if (!servers_.contains(stream.slot))
+      servers_[stream.slot] = std::make_unique<Server>(context_, stream.slot);
   }
+  if (!servers_.contains(stream.slot) || !servers_[stream.slot])
+    return absl::UnavailableError("that replica is not here");
+  stream.idle_since = context_.now;
+  if (message.has_fetch_pages()) return servers_[stream.slot]->HandleFetch(id, message);
+  GW_RETURN_IF_ERROR(servers_[stream.slot]->HandleJoin(id, stream.peer, join));
+  stream.trainer = join.trainer();
+  return absl::OkStatus();
+}
+
+Effects Host::Closed(absl::Time now, StreamId id, const absl::Status& status) {
+  context_.now = now;
+  if (streams_.contains(id)) Forget(id, status, !status.ok());
   return Flush();
 }
 
-Effects Host::TaskDone(absl::Time now, Task task) {
-  Call(now, task.copy, [&](Server& server) { return server.TaskDone(now, std::move(task)); });
+void Host::Forget(StreamId id, const absl::Status& status, bool worth_a_line) {
+  const auto [peer, idle_since, trainer, slot] = streams_.extract(id).mapped();
+  if (trainer) servers_[slot]->Disconnected(*trainer);
+  const std::string who = trainer ? absl::StrCat("trainer ", *trainer, " (", peer, ")") : peer;
+  if (worth_a_line)
+    context_.effects.notes.push_back(absl::StrCat("refused ", who, ": ", status.message()));
+}
+
+Effects Host::Fetched(absl::Time now, uint32_t slot, const absl::StatusOr<Frame>& frame) {
+  context_.now = now;
+  if (servers_[slot]) servers_[slot]->Fetched(frame);
+  return Flush();
+}
+
+Effects Host::TaskDone(absl::Time now, const Task& task) {
+  context_.now = now;
+  if (servers_[task.slot]) servers_[task.slot]->TaskDone(task);
   return Flush();
 }
 
 Effects Host::Tick(absl::Time now) {
-  CallAll(now, [&](Server& server) { return server.Tick(now); });
-  return Flush();
+  for (const auto& [id, stream] : streams_) {
+    if (!stream.trainer &&
+        now - stream.idle_since > (servers_[0] ? servers_[0]->timeout() : kMinTimeout))
+      context_.effects.closes.push_back(
+          {id, absl::UnavailableError("the stream did not join in time")});
+  }
+  return ForEachServer(now, [](Server& server) { server.Tick(); });
 }
 
 Effects Host::Stop(absl::Time now, absl::string_view signal) {
-  CallAll(now, [&](Server& server) { return server.Stop(now, signal); });
-  return Flush();
+  return ForEachServer(now, [&](Server& server) { server.Stop(std::string(signal)); });
 }
 
 Effects Host::TrainersAreAlive(absl::Time now) {
-  CallAll(now, [&](Server& server) { return server.TrainersAreAlive(now); });
+  return ForEachServer(now, [](Server& server) { server.TrainersAreAlive(); });
+}
+
+Effects Host::ForEachServer(absl::Time now, absl::FunctionRef<void(Server&)> call) {
+  context_.now = now;
+  for (const auto& [slot, server] : servers_) {
+    if (server) call(*server);
+  }
   return Flush();
+}
+
+Effects Host::Flush() {
+  // Once one Server has exited, the others follow it, so they get a second turn.
+  std::optional<Server::Exit> first;
+  for (int turn = 0; turn < 1 + first.has_value(); ++turn) {
+    for (auto& [slot, server] : servers_) {
+      if (server && first) server->Follow(first->farewell);
+      const std::optional<Server::Exit> exit = server ? server->Flush() : std::nullopt;
+      if (exit) server.reset();
+      if (!first) first = exit;
+    }
+  }
+  Effects effects = std::exchange(context_.effects, {});
+  for (const Effects::Close& close : effects.closes) streams_.erase(close.stream);
+  if (!first || std::ranges::any_of(servers_, [](auto& entry) { return entry.second != nullptr; }))
+    return effects;
+  for (const auto& [id, stream] : streams_) effects.closes.push_back({id, first->farewell});
+  effects.exit = first->status;
+  return effects;
 }
 
 v1::PserverStatus Host::Status(absl::Time now) const {
   v1::PserverStatus status;
-  status.set_pserver(options_.index);
   status.set_state(v1::PserverStatus::FINISHED);
-  for (const auto& [copy, server] : servers_) {
+  for (const auto& [slot, server] : servers_) {
     if (!server) continue;
-    const v1::PserverStatus own = server->Status(now);
-    if (copy == 0) status = own;
-    for (int i = 0; copy != 0 && i < status.trainers_size(); ++i) {
+    const v1::PserverStatus own = StatusOf(server->StateAt(now));
+    if (slot == 0) status = own;
+    for (int i = 0; slot != 0 && i < status.trainers_size(); ++i) {
       v1::TrainerStatus& trainer = *status.mutable_trainers(i);
       trainer.set_sent_bytes(trainer.sent_bytes() + own.trainers(i).sent_bytes());
       trainer.set_received_bytes(trainer.received_bytes() + own.trainers(i).received_bytes());
     }
   }
+  status.set_pserver(context_.options.index);
   return status;
+}
+
+absl::Status Host::CheckInvariants() const {
+  for (const auto& [slot, server] : servers_) {
+    if (server) GW_RETURN_IF_ERROR(server->CheckInvariants());
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace gradwire::pserver

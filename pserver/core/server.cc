@@ -3,415 +3,525 @@
 #include <algorithm>
 #include <bit>
 
-#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
 #include "common/base/fingerprint.h"
+#include "common/base/invariant.h"
 #include "common/base/report.h"
 #include "common/process/stop_signals.h"
 
 namespace gradwire::pserver {
 namespace {
 
-using v1::PserverMessage;
-using v1::TrainerMessage;
+using wire::PserverMessage;
+using wire::TrainerMessage;
 
 // An honest trainer leaves at most one step's values unread, and the answers to one Pull and to a
-// few questions.
+// few requests.
 size_t QueueLimit(const v1::PserverProgram& program) {
-  return 3 * (ShardBytes(program) + size_t{512} * program.blocks_size()) + (8 << 20) +
+  return 3 * (DenseBytes(program) + size_t{512} * program.blocks_size()) + (8 << 20) +
          (program.tables().empty() ? 0 : 2 * kMaxRowBytes);
+}
+
+bool IsFromCoordinator(const wire::Request& request) {
+  return request.has_open_view() || request.has_load_pages() || request.has_activate_view();
 }
 
 }  // namespace
 
-Server::Server(ServerOptions options, absl::Time now)
-    : options_(std::move(options)),
-      now_(now),
-      roster_(options_.trainers, options_.timeout, now),
-      pace_(options_.trainers, now) {}
+Server::Server(Context& context, uint32_t slot)
+    : options_(context.options),
+      now_(context.now),
+      effects_(context.effects),
+      slot_(slot),
+      members_(options_.trainers, options_.timeout, now_),
+      stragglers_(options_.trainers, now_) {}
 
-Effects Server::Accepted(absl::Time now, StreamId stream, std::string peer) {
-  now_ = now;
-  if (const absl::Status status = roster_.Open(now, stream, std::move(peer)); !status.ok()) {
-    Close(stream, status);
-  }
-  return Flush();
+void Server::Fetched(const absl::StatusOr<Frame>& frame) {
+  if (loader_) frame.ok() ? loader_->Fetched(now_, *frame) : loader_->FetchEnded(frame.status());
 }
 
-Effects Server::Received(absl::Time now, StreamId stream, const Frame& frame) {
-  now_ = now;
-  if (!roster_.IsOpen(stream)) return {};
-  if (const absl::Status status = Handle(stream, frame); !status.ok()) {
-    if (!absl::IsUnavailable(status) && !absl::IsDataLoss(status)) {
-      effects_.notes.push_back(
-          absl::StrCat("refused ", roster_.Describe(stream), ": ", status.message()));
-    }
-    Close(stream, status);
-  }
-  return Flush();
+void Server::TaskDone(const Task& task) {
+  if (task.replica_number == replica_number_) task.done(task.result);
 }
 
-Effects Server::Closed(absl::Time now, StreamId stream, const absl::Status& status) {
-  now_ = now;
-  if (!roster_.IsOpen(stream)) return {};
-  if (!status.ok()) {
-    effects_.notes.push_back(
-        absl::StrCat("refused ", roster_.Describe(stream), ": ", status.message()));
-  }
-  roster_.Remove(now, stream);
-  return Flush();
-}
-
-Effects Server::TaskDone(absl::Time now, Task task) {
-  now_ = now;
-  if (task.kind != Task::kWrite) {
-    shard_->TaskDone(std::move(task));
-  } else if (task.shard == shards_) {
-    saver_->TaskDone(task);
-  }
-  return Flush();
-}
-
-Effects Server::Tick(absl::Time now) {
-  now_ = now;
-  const absl::Duration timeout = roster_.timeout();
-  for (const StreamId stream : roster_.Loiterers(now)) {
-    Close(stream, absl::UnavailableError("the stream did not join in time"));
-  }
-  // Half the interval, since a tick may come late.
+void Server::Tick() {
+  const absl::Duration timeout = members_.timeout();
+  // This is half the interval that is promised, since a tick may come late.
   const absl::Duration interval =
       std::min(kLongestHeartbeatInterval, timeout / (2 * kHeartbeatsPerTimeout));
-  for (Roster::Seat& seat : roster_.seats()) {
-    if (now - seat.last_sent >= interval) Send(seat, Heartbeat());
+  for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) {
+    if (now_ - members_[trainer].last_sent >= interval) SendHeartbeat(trainer);
   }
+  if (loader_) loader_->Tick(now_, timeout / 2);
   if (TakesNewcomers()) ExpelOverdue();
-  WarnOfStragglers();
-  ReportWaiting();
-  if (done_at_) {
-    if (now - *done_at_ > timeout) Exit(absl::OkStatus(), absl::OkStatus());
-  } else if (stop_ && !stop_agreed_ && now - stop_->first > timeout) {
-    return Stop(now, stop_->second);
-  } else if (const std::string overdue = roster_.Overdue(now); !overdue.empty()) {
+  if (now_ - last_housekeeping_ >= std::min(absl::Milliseconds(250), timeout)) {
+    last_housekeeping_ = now_;
+    if (TakesNewcomers()) replica_->WakeRefreshes();
+    TellOperators();
+  }
+
+  if (phase_ == kEnding) {
+    if (now_ - ended_at_ > timeout) Quit({});
+  } else if (signal_ && now_ - signal_->at > timeout && !(replica_ && replica_->stop_requested())) {
+    // The trainers have not taken up the request. Once they have, their checkpoint takes any time.
+    Stop(std::string(signal_->name));
+  } else if (const std::string overdue = members_.Overdue(now_); !overdue.empty()) {
     const absl::Status late = generation_ != 0
-                                  ? TimedOut(overdue, ", at step ", shard_->steps_done() + 1)
+                                  ? TimedOut(overdue, ", at step ", replica_->steps_done() + 1)
                                   : TimedOut(overdue, ", before step 1");
-    // It has been started again after its job's end.
-    const bool idle =
-        shards_ == 0 && options_.checkpoints && options_.checkpoints->AnyJobHasFinished();
-    Leave(idle ? absl::OkStatus() : late,
+    const bool started_after_the_end =
+        !replica_ && options_.checkpoints && options_.checkpoints->AnyJobHasFinished();
+    Leave(started_after_the_end ? absl::OkStatus() : late,
           absl::StrCat("pserver ", options_.index, ": ", late.message()));
   }
-  return Flush();
 }
 
-Effects Server::Stop(absl::Time now, absl::string_view signal) {
-  now_ = now;
-  if (stop_ && now - stop_->first < absl::Seconds(kSignalCopySeconds)) return Flush();
-  stopped_ |= !done_at_;
-  if (!stop_ && saver_ && started_ && !done_at_ && (job_.rejoins() || !job_.program().relaxed())) {
-    effects_.notes.push_back(absl::StrCat("stopping on ", signal, ", once there is a checkpoint"));
-    stop_.emplace(now, signal);
-    shard_->AskToStop();
-    return Flush();
+void Server::Stop(const std::string& signal) {
+  if (signal_ && now_ - signal_->at < absl::Seconds(kSignalCopySeconds)) return;
+  const bool asks =
+      !signal_ && writer_ && phase_ == kTraining && (job_.rejoins() || !job_.program().relaxed());
+  if (phase_ != kEnding) signal_ = {signal, now_};
+  if (slot_ == 0)
+    Note(absl::StrCat("stopping on ", signal, asks ? ", once there is a checkpoint" : ""));
+  for (uint32_t trainer = 0; asks && trainer < members_.size(); ++trainer) SendHeartbeat(trainer);
+  if (!asks) {
+    Leave(absl::OkStatus(),
+          absl::StrCat("pserver ", options_.index, " (", options_.endpoints[options_.index],
+                       ") was stopped by ", signal));
   }
-  effects_.notes.push_back(absl::StrCat("stopping on ", signal));
-  Leave(absl::OkStatus(),
-        absl::StrCat("pserver ", options_.index, " (", options_.endpoints[options_.index],
-                     ") was stopped by ", signal));
-  return Flush();
 }
 
-Effects Server::TrainersAreAlive(absl::Time now) {
-  now_ = now;
-  for (Roster::Seat& seat : roster_.seats()) {
-    if (seat.stream == 0) seat.last_heard = now;
+void Server::TrainersAreAlive() {
+  for (Member& member : members_) {
+    if (member.stream == 0) member.last_heard = now_;
   }
-  return Flush();
 }
 
-Effects Server::Follow(absl::Time now, const absl::Status& farewell) {
-  now_ = now;
-  if (farewell.ok()) {
-    End();
+absl::Status Server::Handle(uint32_t trainer, const TrainerMessage& message, const Frame& frame) {
+  Member& member = members_[trainer];
+  member.last_heard = now_;
+  member.sent_bytes += frame.size();
+  absl::Status status;
+  if (message.body_case() == TrainerMessage::BODY_NOT_SET) {
+    return Invalid("malformed message: it has no body");
+  } else if (message.has_join() || message.has_fetch_pages()) {
+    return Invalid("malformed message: this stream has joined already");
+  } else if (message.has_heartbeat()) {
+    member.resident_bytes = message.heartbeat().resident_bytes();
+  } else if (message.has_abort()) {
+    HandleAbort(trainer, message.abort());
+  } else if (message.has_goodbye()) {
+    HandleGoodbye(trainer);
+  } else if (IsFromCoordinator(message.request())) {
+    status = HandleCoordinator(trainer, message.request(), frame.payload);
   } else {
-    Exit(absl::OkStatus(), farewell);
+    status = HandleStep(trainer, message, frame.payload);
   }
-  return Flush();
-}
-
-absl::Status Server::Handle(StreamId stream, const Frame& frame) {
-  TrainerMessage message;
-  if (!message.ParseFromString(frame.header)) {
-    return Invalid("malformed message: it is not a TrainerMessage");
-  }
-  const std::optional<uint32_t> trainer = roster_.TrainerOn(stream);
-  if (!trainer) {
-    if (!message.has_join()) return Invalid("malformed message: a stream must begin with Join");
-    return HandleJoin(stream, message.join());
-  }
-  Roster::Seat& seat = roster_.seats()[*trainer];
-  seat.last_heard = now_;
-  seat.sent_bytes += frame.size();
-  switch (message.body_case()) {
-    case TrainerMessage::BODY_NOT_SET:
-      return Invalid("malformed message: it has no body that this version knows");
-    case TrainerMessage::kJoin:
-      return Invalid("malformed message: this stream has joined already");
-    case TrainerMessage::kHeartbeat:
-      seat.resident_bytes = message.heartbeat().resident_bytes();
-      return absl::OkStatus();
-    case TrainerMessage::kAbort:
-      HandleAbort(*trainer, message.abort());
-      return absl::OkStatus();
-    case TrainerMessage::kGoodbye:
-      HandleGoodbye(*trainer);
-      return absl::OkStatus();
-    default:
-      break;
-  }
-  const v1::Question& question = message.question();
-  absl::Status status = question.has_begin() || question.has_load_state() || question.has_launch()
-                            ? HandleFounding(*trainer, question, frame.payload)
-                            : HandleStep(*trainer, message, frame.payload);
   if (!absl::IsInvalidArgument(status)) return status;
   const auto* body = TrainerMessage::descriptor()->FindFieldByNumber(message.body_case());
   return Annotate(status, absl::StrCat("malformed ", body->message_type()->name()));
 }
 
-absl::Status Server::HandleJoin(StreamId stream, const v1::Join& join) {
-  GW_RETURN_IF_ERROR(CheckJoin(join, options_));
-  if (join.copy() != options_.copy) return absl::UnavailableError("that copy has ended");
-  if (join.boot_id() != 0 && join.boot_id() != options_.boot_id) {
-    return absl::DataLossError("it was restarted, and has lost its shard");
-  }
-  Roster::Seat& seat = roster_.seats()[join.trainer()];
+absl::Status Server::HandleJoin(StreamId stream, const std::string& peer, const wire::Join& join) {
+  if (join.boot_id() != 0 && join.boot_id() != options_.boot_id)
+    return StatusWith(Outcome::kViewEnded, "it was restarted, and has lost its shard");
+  const uint32_t trainer = join.trainer();
+  Member& member = members_[trainer];
   // Until the job has begun, trainers that have all left bind nobody.
-  const bool new_job = generation_ == 0 && roster_.seated() == 0;
+  const bool new_job = generation_ == 0 && std::ranges::none_of(members_, &Member::stream) &&
+                       (phase_ == kGathering || join.instance() != member.instance);
   if (absl::Status same = new_job ? absl::OkStatus() : CheckSameJob(join, job_); !same.ok()) {
-    if (seat.stream == 0) seat.remark = absl::StrCat("one was refused: ", same.message());
+    if (member.stream == 0) member.remark = absl::StrCat("one was refused: ", same.message());
     return same;
   }
-  const absl::Duration old_timeout = roster_.timeout();
-  GW_ASSIGN_OR_RETURN(const Roster::Seating seating, roster_.Claim(now_, stream, join));
-  if (seating.replaced != 0)
-    Close(seating.replaced, absl::UnavailableError("a newer stream replaced this one"));
-  if (seating.fresh) {
-    Attach(join);
-  } else if (started_ && std::has_single_bit(++seat.returns)) {
-    effects_.notes.push_back(
-        absl::StrCat("trainer ", join.trainer(), " has reconnected ", Count(seat.returns, "time")));
+  const absl::Duration old_timeout = members_.timeout();
+  const StreamId old_stream = member.stream;
+  GW_ASSIGN_OR_RETURN(const bool attached_anew, members_.Claim(now_, stream, peer, join));
+  if (old_stream != 0)
+    effects_.closes.push_back(
+        {old_stream, absl::UnavailableError("a newer stream replaced this one")});
+  if (attached_anew) {
+    if (writer_) writer_->Forget(trainer);
+    if (TakesNewcomers() && !join.ends_view()) {
+      replica_->Lose(trainer);
+    } else if (phase_ == kLoading || phase_ == kTraining) {
+      EndView(absl::StrCat("trainer ", trainer, " has joined anew"));
+    }
+  } else if (phase_ == kTraining && std::has_single_bit(++member.reconnections)) {
+    Note(absl::StrCat("trainer ", trainer, " has reconnected ",
+                      Count(member.reconnections, "time")));
   }
-  if (new_job) {
-    job_ = join;
-    effects_.queue_limit = QueueLimit(join.program());
-  }
+  if (new_job) job_ = join;
+  if (trainer == 0) *job_.mutable_endpoints() = join.endpoints();
   if (join.traces() && options_.tracer)
     options_.tracer->Start(options_.trainers + options_.endpoints.size());
-  if (Traces()) effects_.queue_limit = QueueLimit(join.program()) + kMaxTraceBytes;
+  effects_.queue_limit = QueueLimit(join.program()) + (Traces() ? kMaxTraceBytes : 0);
 
   PserverMessage message;
-  v1::Welcome& welcome = *message.mutable_welcome();
-  welcome.set_protocol(v1::PROTOCOL_VERSION_1);
+  wire::Welcome& welcome = *message.mutable_welcome();
   welcome.set_boot_id(options_.boot_id);
-  welcome.set_incarnation(seat.incarnation);
-  welcome.set_timeout_ms(absl::ToInt64Milliseconds(roster_.timeout()));
-  Send(seat, Seal(message));
-  if (roster_.timeout() < old_timeout) {
-    for (Roster::Seat& each : roster_.seats()) Send(each, Heartbeat());
-  }
-  if (done_at_) {
-    SendDone(join.trainer());
-  } else if (started_ && seat.standing == Roster::Seat::kMember) {
-    SendStarted(seat);
-  } else if (!round_ && !seating.fresh) {
-    SendRoll(seat);
-  }
+  welcome.set_incarnation(member.incarnation);
+  welcome.set_timeout_ms(absl::ToInt64Milliseconds(members_.timeout()));
+  Send(trainer, Seal(message));
+  for (uint32_t each = 0; members_.timeout() < old_timeout && each < members_.size(); ++each)
+    SendHeartbeat(each);
+  // A trainer that has attached anew will be in the next report.
+  if (!attached_anew || phase_ == kEnding) SendState(trainer);
   return absl::OkStatus();
+}
+
+absl::Status Server::HandleFetch(StreamId stream, const TrainerMessage& message) {
+  const wire::FetchPages& fetch = message.fetch_pages();
+  wire::ReplicaReport state;
+  if (replica_) replica_->Describe(state);
+  if (phase_ != kTraining || fetch.boot_id() != options_.boot_id ||
+      message.generation() != generation_ || state.newest() != message.step() ||
+      state.touched() > message.step() || job_.program().relaxed()) {
+    return absl::UnavailableError("it does not have that version");
+  }
+  const PageSource pages = [this, count = fetch.received(), last = fetch.last_page()]() mutable {
+    absl::StatusOr<std::optional<Page>> page = replica_->partition().PageAfter(count++, last);
+    if (page.ok()) last = page->value_or(Page()).header;
+    return page;
+  };
+  GW_ASSIGN_OR_RETURN(const PageBatch batch, PageBatch::Read(pages));
+  PserverMessage response;
+  response.mutable_pages()->set_first(fetch.received());
+  Payload payload = batch.Pack(*response.mutable_pages());
+  effects_.sends.push_back({stream, Seal(std::move(response), std::move(payload))});
+  return absl::OkStatus();
+}
+
+absl::Status Server::HandleCoordinator(uint32_t trainer, const wire::Request& request,
+                                       const Payload& payload) {
+  if (trainer != 0) return Invalid("only trainer 0 opens a view");
+  if (phase_ == kEnding) return absl::OkStatus();
+  if (request.has_open_view()) {
+    if (phase_ == kGathering) GW_RETURN_IF_ERROR(OpenView(request.open_view()));
+    open_request_ = request.id();
+    return absl::OkStatus();
+  }
+  if (phase_ == kGathering) return Invalid("no view is open");
+  if (phase_ == kLoading && request.has_activate_view()) GW_RETURN_IF_ERROR(ActivateView());
+  if (phase_ == kLoading) {
+    if (view_.origin() == wire::ClusterView::ORIGIN_LIVE) return Invalid("this view loads nothing");
+    GW_ASSIGN_OR_RETURN(const PageBatch batch, PageBatch::Unpack(request.load_pages(), payload));
+    for (const Page& page : batch.pages)
+      GW_RETURN_IF_ERROR(replica_->partition().Write(page.header, page.payload));
+  }
+  outbox_.Respond(0, request.id());
+  return absl::OkStatus();
+}
+
+absl::Status Server::OpenView(const wire::OpenView& request) {
+  wire::ClusterView view = request.view();
+  if (view.members() == 0 || view.members() != members_.Digest(false))
+    return StatusWith(Outcome::kViewEnded, "the trainers have changed since its report");
+  GW_RETURN_IF_ERROR(CheckOpenView(request, job_, options_));
+  if (replica_ && replica_->IsBusy()) return Invalid("it came before the report");
+  view.clear_addresses();
+  for (const Member& member : members_) view.add_addresses(member.address);
+  if (view.origin() != wire::ClusterView::ORIGIN_LIVE) {
+    writer_.reset();
+    loader_.reset();
+    replica_.reset();
+    generation_ = 0;
+    ++replica_number_;
+    replica_ = std::make_unique<Replica>(job_.program(), TableMemory(job_, options_), view,
+                                         PartitionOf(job_) == 0, outbox_);
+    loader_ = std::make_unique<PartitionLoader>(replica_->partition(), request, job_, options_,
+                                                now_, outbox_);
+  } else if (view.generation() != generation_ || view.generation() != report_.generation() ||
+             view.version() < report_.oldest() || view.version() > report_.newest()) {
+    return Invalid("the replica has no version ", view.version(), " of that generation");
+  }
+  phase_ = kLoading;
+  view_ = std::move(view);
+  report_.set_members(0);
+  for (Member& member : members_) member.state = Member::kWorking;
+  return absl::OkStatus();
+}
+
+absl::Status Server::ActivateView() {
+  if (open_request_ || !replica_->partition().HasAllWeights() || (loader_ && !loader_->result()))
+    return Invalid("the replica is not whole");
+  phase_ = kTraining;
+  generation_ = view_.generation();
+  loader_.reset();
+  replica_->BeginView(view_);
+  if (!writer_ && options_.checkpoints) {
+    const CheckpointWriter::Destination destination{*options_.checkpoints, PartitionOf(job_),
+                                                    generation_, options_.boot_id};
+    writer_ = std::make_unique<CheckpointWriter>(replica_->partition(), destination, outbox_);
+  }
+  Note(absl::StrCat("holding ", Count(job_.program().blocks_size(), "block"), " (",
+                    FormatBytes(DenseBytes(job_.program())), ") for ",
+                    Count(options_.trainers, "trainer"),
+                    slot_ > 0 ? absl::StrCat(", as a replica of pserver ", PartitionOf(job_)) : "",
+                    view_.steps() > 0 ? absl::StrCat(", from step ", view_.steps()) : ""));
+  for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) SendState(trainer);
+  return absl::OkStatus();
+}
+
+void Server::EndView(const std::string& why) {
+  if (phase_ == kTraining && slot_ == 0)
+    Note(absl::StrCat(why, ", after step ", replica_->steps_done()));
+  phase_ = kGathering;
+  open_request_.reset();
+  for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) {
+    if (members_[trainer].state != Member::kWaiting) Dismiss(trainer, Member::kDismissed, why);
+  }
+}
+
+void Server::Dismiss(uint32_t trainer, Member::State state, const std::string& why) {
+  Member& member = members_[trainer];
+  member.state = state;
+  member.has_contributed = false;
+  if (writer_) writer_->Forget(trainer);
+  Close(trainer, StatusWith(Outcome::kViewEnded, why));
+}
+
+void Server::AdmitNewcomers() {
+  for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) {
+    if (members_[trainer].state != Member::kWaiting || replica_->IsBusy(trainer)) continue;
+    replica_->Admit(trainer, view_);
+    members_[trainer].state = Member::kWorking;
+    view_.set_origin(wire::ClusterView::ORIGIN_LIVE);
+    Note(
+        absl::StrCat("trainer ", trainer, " has joined anew, after step ", replica_->steps_done()));
+    SendState(trainer);
+  }
+}
+
+void Server::ExpelOverdue() {
+  // Trainer 0 cannot be done without, since it has the job's results to write.
+  for (uint32_t trainer = 1; phase_ == kTraining && trainer < members_.size(); ++trainer) {
+    if (!members_.IsOverdue(now_, members_[trainer])) continue;
+    Note(absl::StrCat("trainer ", trainer, " (", members_[trainer].peer,
+                      ") is lost; the others take its batches"));
+    Dismiss(trainer, Member::kExpelled, "it was silent for too long");
+    replica_->Lose(trainer);
+    if (std::ranges::none_of(members_, &Member::has_work)) End();
+  }
+}
+
+void Server::Report() {
+  const uint64_t members = replica_ && replica_->IsBusy() ? 0 : members_.Digest(true);
+  if (members == report_.members()) return;
+  report_.set_number(report_.number() + 1);
+  report_.set_members(members);
+  report_.set_generation(job_.program().relaxed() ? 0 : generation_);
+  if (replica_) replica_->Describe(report_);
+  for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) SendState(trainer);
 }
 
 absl::Status Server::HandleStep(uint32_t trainer, const TrainerMessage& message,
                                 const Payload& payload) {
   if (message.has_finish() && payload.size() > 0 && Traces()) {
     options_.tracer->Import(payload);
-    // Another trainer's Goodbye has come first.
-    if (done_at_) SendDone(0);
+    // Another trainer's Goodbye has come first, so trainer 0 has not had this timeline.
+    if (phase_ == kEnding) SendState(0);
   }
-  if (done_at_) return absl::OkStatus();
-  if (!started_ || roster_.seats()[trainer].standing != Roster::Seat::kMember)
+  if (phase_ == kEnding) return absl::OkStatus();
+  if (phase_ != kTraining || !members_[trainer].in_view())
     return Invalid("the job has not started");
   if (message.generation() != generation_) {
     return Refused("the message is of generation ", ToHex(message.generation()),
-                   " but the shard is of generation ", ToHex(generation_));
+                   " but the replica is of generation ", ToHex(generation_));
   }
-  const uint64_t step = message.step();
-  const v1::Question& question = message.question();
-  if (!message.has_pull() &&
-      (!message.has_question() || question.has_claim() || question.has_write_state())) {
-    roster_.seats()[trainer].bound = true;
-  }
-  stop_agreed_ |= message.commit().stop() || question.claim().stop();
-  stopped_ |= stop_agreed_;
-  switch (message.body_case()) {
-    case TrainerMessage::kPush:
-      return shard_->Push(trainer, step, message.push(), payload);
-    case TrainerMessage::kPushRows:
-      return shard_->PushRows(trainer, step, message.push_rows(), payload);
-    case TrainerMessage::kCommit: {
-      const bool repeats = step != shard_->open_step(trainer) || shard_->HasCommitted(trainer);
-      GW_RETURN_IF_ERROR(shard_->Commit(trainer, step, message.commit()));
-      if (!repeats && Works(message.commit()))
-        pace_.Record(trainer, message.commit().busy_seconds());
-      break;
-    }
-    case TrainerMessage::kGlobalNorm:
-      return shard_->SetGlobalNorm(trainer, step, message.global_norm().sum());
-    case TrainerMessage::kPull:
-      return shard_->Pull(trainer, step, message.pull());
-    case TrainerMessage::kQuestion:
-      if (!question.has_snapshot() && !question.has_await_written())
-        return shard_->Answer(trainer, question, payload);
-      return saver_ ? saver_->Ask(trainer, question) : Invalid("the job has no checkpoints");
-    default:
-      GW_RETURN_IF_ERROR(HandleFinish(trainer, step));
-  }
-  if (const absl::Status status = CheckNobodyGoesOn(); !status.ok()) Fail(status);
+  const wire::Request& request = message.request();
+  const bool only_reads = message.has_pull() || (message.has_request() && !request.has_claim() &&
+                                                 !request.has_write_state());
+  members_[trainer].has_contributed |= !only_reads;
+  if (request.has_snapshot() || request.has_await_written())
+    return writer_ ? writer_->HandleRequest(trainer, request)
+                   : Invalid("the job has no checkpoints");
+  if (message.has_request()) return replica_->HandleRequest(trainer, request, payload);
+  if (message.has_finish()) return HandleFinish(trainer, message.step());
+  GW_ASSIGN_OR_RETURN(const bool committed, replica_->HandleStep(trainer, message, payload));
+  if (!committed) return absl::OkStatus();
+  if (Works(message.commit())) stragglers_.Record(trainer, message.commit().busy_seconds());
+  CheckNobodyGoesOn();
   return absl::OkStatus();
 }
 
 absl::Status Server::HandleFinish(uint32_t trainer, uint64_t step) {
-  if (step + 1 != shard_->open_step(trainer) || shard_->HasCommitted(trainer)) {
-    return Invalid("it ends at step ", step, " while step ", shard_->open_step(trainer),
-                   " is open");
-  }
-  shard_->Leave(trainer);
-  std::vector<Roster::Seat>& seats = roster_.seats();
-  seats[trainer].last_step = step;
-  if (std::all_of(seats.begin(), seats.end(), [](auto& seat) { return seat.last_step; })) End();
+  const StepAggregator& open = replica_->open_step(trainer);
+  if (step + 1 != open.step() || open.HasCommitted(trainer))
+    return Invalid("it ends at step ", step, " while step ", open.step(), " is open");
+  replica_->Leave(trainer);
+  members_[trainer].state = Member::kFinished;
+  std::ranges::none_of(members_, &Member::has_work) ? End() : CheckNobodyGoesOn();
   return absl::OkStatus();
 }
 
-void Server::End() {
-  if (std::exchange(done_at_, done_at_.value_or(now_))) return;
-  if (started_ && options_.copy == 0) {
-    effects_.notes.push_back(
-        (stopped_ ? "the job stopped after " : "the job finished after ") +
-        Count(shard_->steps_done(), "step") +
-        (job_.program().tables().empty() ? "" : ", with " + shard_->rows().Describe() + " here"));
+void Server::CheckNobodyGoesOn() {
+  const auto finished = std::ranges::find(members_, Member::kFinished, &Member::state);
+  if (job_.program().relaxed() || finished == members_.end()) return;
+  for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) {
+    if (const StepAggregator& open = replica_->open_step(trainer); open.HasCommitted(trainer)) {
+      return Fail(Refused("trainer ", finished - members_.begin(), " has finished, but trainer ",
+                          trainer, " began step ", open.step()));
+    }
   }
-  for (uint32_t trainer = 0; trainer < options_.trainers; ++trainer) SendDone(trainer);
 }
 
-void Server::SendDone(uint32_t trainer) {
-  PserverMessage message;
-  message.mutable_done();
-  Send(roster_.seats()[trainer],
-       Seal(message, trainer == 0 && Traces() ? options_.tracer->Export() : Payload()));
-}
-
-absl::Status Server::CheckNobodyGoesOn() {
-  if (job_.program().relaxed()) return absl::OkStatus();
-  std::optional<uint32_t> finished, going_on;
-  for (uint32_t trainer = 0; trainer < options_.trainers; ++trainer) {
-    if (roster_.seats()[trainer].last_step) finished = trainer;
-    if (shard_->HasCommitted(trainer)) going_on = trainer;
-  }
-  if (!finished || !going_on) return absl::OkStatus();
-  return Refused("trainer ", *finished, " has finished, but trainer ", *going_on, " began step ",
-                 shard_->open_step(*going_on));
-}
-
-void Server::HandleAbort(uint32_t trainer, const v1::Abort& abort) {
+void Server::HandleAbort(uint32_t trainer, const wire::Abort& abort) {
   const std::string reason = Printable(abort.reason());
-  Roster::Seat& seat = roster_.seats()[trainer];
-  if (!done_at_ && (seat.bound || (started_ && abort.started()))) {
-    const bool relayed = absl::StartsWith(reason, kEchoPrefix);
-    return Fail(Echo(relayed ? reason : absl::StrCat("trainer ", trainer, ": ", reason)));
+  Member& member = members_[trainer];
+  if (phase_ != kEnding && (member.has_contributed || (phase_ == kTraining && abort.started()))) {
+    return Fail(abort.relayed() ? StatusWith(Outcome::kPeerFailed, reason)
+                                : PeerFailed(absl::StrCat("trainer ", trainer, ": ", reason)));
   }
-  seat.remark = reason;
-  effects_.notes.push_back(
-      absl::StrCat("trainer ", trainer, " left before it had a part in the job"));
-  Close(seat.stream, absl::OkStatus());
+  member.remark = reason;
+  Note(absl::StrCat("trainer ", trainer, " left before it had a part in the job"));
+  Close(trainer, absl::OkStatus());
 }
 
 void Server::HandleGoodbye(uint32_t trainer) {
-  std::vector<Roster::Seat>& seats = roster_.seats();
   End();
-  seats[trainer].said_goodbye = true;
+  members_[trainer].state = Member::kDeparted;
   // Timelines may still come for trainer 0.
-  if (trainer != 0 || !Traces()) Close(seats[trainer].stream, absl::OkStatus());
-  if (std::all_of(seats.begin(), seats.end(), [](auto& seat) { return seat.said_goodbye; })) {
-    Exit(absl::OkStatus(), absl::OkStatus());
+  if (trainer != 0 || !Traces()) Close(trainer, absl::OkStatus());
+  if (std::ranges::all_of(members_, &Member::is_gone)) Quit({});
+}
+
+void Server::End() {
+  if (phase_ == kEnding) return;
+  if (phase_ == kTraining && slot_ == 0) Note(DescribeEnd(*replica_, stopped()));
+  phase_ = kEnding;
+  ended_at_ = now_;
+  for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) SendState(trainer);
+}
+
+void Server::Quit(const Exit& exit) {
+  if (exit_) return;
+  for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) Close(trainer, exit.farewell);
+  exit_ = exit;
+  if (exit.status.ok() && stopped() && options_.fail_if_stopped)
+    exit_->status = absl::CancelledError("the job was stopped before its end");
+}
+
+void Server::Leave(const absl::Status& status, const std::string& why) {
+  Quit({status, phase_ == kEnding ? absl::OkStatus() : StatusWith(Outcome::kPserverLeft, why)});
+}
+
+void Server::Fail(const absl::Status& cause) {
+  const std::string own = absl::StrCat("pserver ", options_.index, ": ", cause.message());
+  Quit({cause, OutcomeOf(cause) == Outcome::kPeerFailed ? cause : PeerFailed(own)});
+}
+
+JobState Server::StateAt(absl::Time now) const {
+  const auto state = phase_ == kEnding     ? v1::PserverStatus::FINISHED
+                     : phase_ == kTraining ? v1::PserverStatus::TRAINING
+                                           : v1::PserverStatus::WAITING;
+  return {now, state, members_, stragglers_, generation_ != 0 ? replica_.get() : nullptr};
+}
+
+void Server::TellOperators() {
+  if (slot_ != 0) return;
+  // Pserver 0 speaks for all about stragglers, and to the trainers.
+  const bool speaks = options_.index == 0;
+  for (const auto& [trainer, seconds, usual] : stragglers_.Review(now_)) {
+    if (!speaks) continue;
+    Note(
+        absl::StrFormat("warning: trainer %d (%s) is a straggler: it works for %.1f ms on a step, "
+                        "and the others for %.1f ms",
+                        trainer, members_[trainer].peer, 1e3 * seconds, 1e3 * usual));
+  }
+  const Holdup holdup = FindHoldup(StateAt(now_));
+  const uint64_t steps = generation_ != 0 ? replica_->steps_done() : 0;
+  const std::optional<std::string> line = wait_notice_.Update(now_, holdup.awaited, steps);
+  if (!line) return;
+  Note(*line);
+  for (const uint32_t trainer : holdup.waiting) {
+    if (speaks) SendHeartbeat(trainer, *line);
   }
 }
 
 Frame Server::Seal(PserverMessage message, Payload payload) const {
   message.set_generation(generation_);
+  message.set_stop_requested(signal_.has_value());
+  if (const auto step = phase_ == kTraining ? replica_->stop_after() : std::nullopt)
+    message.set_stop_after(*step);
   return {message.SerializeAsString(), std::move(payload)};
 }
 
-Frame Server::Heartbeat(const std::string& waiting) const {
+void Server::Send(uint32_t trainer, const Frame& frame) {
+  Member& member = members_[trainer];
+  member.last_sent = now_;
+  if (member.stream == 0) return;
+  member.received_bytes += frame.size();
+  effects_.sends.push_back({member.stream, frame});
+}
+
+void Server::SendHeartbeat(uint32_t trainer, const std::string& waiting) {
   PserverMessage message;
   message.mutable_heartbeat()->set_waiting(waiting);
-  message.mutable_heartbeat()->set_timeout_ms(absl::ToInt64Milliseconds(roster_.timeout()));
-  return Seal(message);
+  message.mutable_heartbeat()->set_timeout_ms(absl::ToInt64Milliseconds(members_.timeout()));
+  Send(trainer, Seal(message));
 }
 
-void Server::Send(Roster::Seat& seat, const Frame& frame) {
-  seat.last_sent = now_;
-  if (seat.stream == 0) return;
-  seat.received_bytes += frame.size();
-  effects_.sends.push_back({seat.stream, frame});
+void Server::SendState(uint32_t trainer) {
+  PserverMessage message;
+  if (phase_ == kGathering) *message.mutable_report() = report_;
+  if (phase_ == kTraining && members_[trainer].in_view()) *message.mutable_view() = view_;
+  if (phase_ == kEnding) message.mutable_done();
+  if (message.body_case() == PserverMessage::BODY_NOT_SET) return;
+  const bool exports = message.has_done() && trainer == 0 && Traces();
+  Send(trainer, Seal(message, exports ? options_.tracer->Export() : Payload()));
 }
 
-void Server::Close(StreamId stream, const absl::Status& status) {
-  effects_.closes.push_back({stream, status});
-  roster_.Remove(now_, stream);
+void Server::Close(uint32_t trainer, const absl::Status& status) {
+  if (members_[trainer].stream == 0) return;
+  effects_.closes.push_back({members_[trainer].stream, status});
+  Disconnected(trainer);
 }
 
-void Server::Exit(const absl::Status& outcome, const absl::Status& for_trainers) {
-  for (const StreamId stream : roster_.Streams()) Close(stream, for_trainers);
-  effects_.exit = outcome.ok() && stopped_ && options_.fail_if_stopped
-                      ? absl::CancelledError("the job was stopped before its end")
-                      : outcome;
-  effects_.farewell = for_trainers;
-}
+std::optional<Server::Exit> Server::Flush() {
+  if (open_request_ && (!loader_ || loader_->result())) {
+    outbox_.Respond(0, *open_request_,
+                    loader_ ? loader_->result().value_or(wire::Response()) : wire::Response());
+    open_request_.reset();
+  }
+  Outbox outbox = std::exchange(outbox_, {});
+  if (!outbox.failure.ok()) Fail(outbox.failure);
+  if (exit_) return exit_;
 
-void Server::Leave(const absl::Status& outcome, const std::string& why) {
-  Exit(outcome, done_at_ ? absl::OkStatus() : TimedOut(why));
-}
-
-void Server::Fail(const absl::Status& cause) {
-  const bool own = !absl::StartsWith(cause.message(), kEchoPrefix);
-  Exit(cause,
-       absl::AbortedError(own ? absl::StrCat("pserver ", options_.index, ": ", cause.message())
-                              : std::string(cause.message())));
-}
-
-void Server::Forward(Shard::Output output) {
-  if (effects_.exit) return;
-  if (!output.failure.ok()) return Fail(output.failure);
-  for (Shard::Message& message : output.messages) {
-    // The totals stay behind the step's blocks.
+  for (Outbox::Message& message : outbox.messages) {
+    // The totals must stay behind the step's blocks.
     const uint32_t turn = message.header.values().has_totals() ? 0 : message.turn;
     Frame frame = Seal(std::move(message.header), std::move(message.payload));
     frame.turn = turn;
-    for (uint32_t i = message.to.value_or(0);
-         started_ && i <= message.to.value_or(options_.trainers - 1); ++i) {
-      if (Roster::Seat& seat = roster_.seats()[i]; seat.standing == Roster::Seat::kMember)
-        Send(seat, frame);
+    for (uint32_t i = message.to.value_or(0); i <= message.to.value_or(members_.size() - 1); ++i) {
+      if (members_[i].in_view()) Send(i, frame);
     }
   }
-  for (Task& task : output.tasks) {
-    task.copy = options_.copy;
-    task.shard = shards_;
+  for (Fetch& fetch : outbox.fetches) effects_.fetches.emplace_back(std::move(fetch)).slot = slot_;
+  for (Task& task : outbox.tasks) {
+    task.slot = slot_;
+    task.replica_number = replica_number_;
     effects_.tasks.push_back(std::move(task));
   }
+  if (TakesNewcomers()) AdmitNewcomers();
+  if (phase_ == kGathering) Report();
+  return std::nullopt;
 }
 
-Effects Server::Flush() {
-  if (shard_) Forward(shard_->TakeOutput());
-  if (saver_) Forward(saver_->TakeOutput());
-  if (!effects_.exit && !done_at_) ReviewRound();
-  return std::exchange(effects_, {});
+absl::Status Server::CheckInvariants() const {
+  if (replica_) GW_RETURN_IF_ERROR(replica_->CheckInvariants());
+  GW_INVARIANT(generation_ == 0 || replica_->partition().HasAllWeights());
+  GW_INVARIANT(phase_ != kTraining || (generation_ == view_.generation() && !loader_));
+  GW_INVARIANT(phase_ != kLoading || !replica_->IsBusy());
+  GW_INVARIANT(phase_ != kGathering || std::ranges::none_of(members_, &Member::in_view));
+  for (const Member& member : members_) {
+    const bool put_out = member.state == Member::kDismissed || member.state == Member::kExpelled;
+    GW_INVARIANT(!put_out || (member.stream == 0 && !member.has_contributed));
+  }
+  // Only a relaxed job's view goes on while one of its trainers is replaced.
+  GW_INVARIANT(phase_ == kGathering || phase_ == kEnding || TakesNewcomers() ||
+               std::ranges::all_of(members_, &Member::in_view));
+  return absl::OkStatus();
 }
 
 }  // namespace gradwire::pserver

@@ -1,113 +1,144 @@
 #pragma once
 
-#include <memory>
-#include <optional>
-
 #include "common/process/wait_notice.h"
-#include "proto/status.pb.h"
-#include "pserver/core/admission.h"
-#include "pserver/core/effects.h"
-#include "pserver/core/pace.h"
-#include "pserver/core/roster.h"
-#include "pserver/core/saver.h"
+#include "pserver/core/checkpoint_writer.h"
+#include "pserver/core/partition_loader.h"
+#include "pserver/core/status_reporter.h"
 
 namespace gradwire::pserver {
 
-// The pserver's side of proto/internal/pserver.proto, for one copy of one shard. Each call takes an
-// event and returns what to do about it; the class owns no thread, clock, file or socket. After an
-// `exit`, make no further call.
+// The pserver's side of proto/internal/pserver.proto, for one replica. It admits trainers, opens
+// and ends views, and gives the steps to its Replica. The Host passes it the events that concern
+// it, and host.h says what each means.
 class Server {
  public:
-  Server(ServerOptions options, absl::Time now);
+  // What the Servers of one process share.
+  struct Context {
+    const ServerOptions options;
+    // The time of the event that is being handled, and its effects so far.
+    absl::Time now;
+    Effects effects;
+  };
 
-  Effects Accepted(absl::Time now, StreamId stream, std::string peer);
-  Effects Received(absl::Time now, StreamId stream, const Frame& frame);
-  // `status` is an error if the transport itself refused the peer.
-  Effects Closed(absl::Time now, StreamId stream, const absl::Status& status);
-  Effects TaskDone(absl::Time now, Task task);
-  // Call it several times in each heartbeat interval.
-  Effects Tick(absl::Time now);
-  // An operator wants the pserver gone, which is no failure of its own. With checkpoints, the first
-  // call only asks the trainers to stop, and one that follows it at once is taken for its copy.
-  Effects Stop(absl::Time now, absl::string_view signal);
-  // The trainers that have no stream are known to be alive, so the wait for them begins anew.
-  Effects TrainersAreAlive(absl::Time now);
-  // Another copy has exited with this farewell. An error ends the process, and OK means that the
-  // job has finished.
-  Effects Follow(absl::Time now, const absl::Status& farewell);
-  // All but what only the process knows. It is in status.cc.
-  v1::PserverStatus Status(absl::Time now) const;
+  struct Exit {
+    // The process's status, and that with which the trainers' streams have been closed.
+    absl::Status status;
+    absl::Status farewell;
+  };
+
+  // `slot` is the replica's position among those of its pserver. Slot 0 speaks for the process.
+  Server(Context& context, uint32_t slot);
+
+  // An error from these three ends the message's stream and nothing else. A Join has passed
+  // CheckJoin.
+  absl::Status HandleJoin(StreamId stream, const std::string& peer, const wire::Join& join);
+  absl::Status Handle(uint32_t trainer, const wire::TrainerMessage& message, const Frame& frame);
+  absl::Status HandleFetch(StreamId stream, const wire::TrainerMessage& message);
+  void Disconnected(uint32_t trainer) { members_.Disconnect(now_, trainer); }
+  void Fetched(const absl::StatusOr<Frame>& frame);
+  void TaskDone(const Task& task);
+  void Tick();
+  void Stop(const std::string& signal);
+  void TrainersAreAlive();
+  // Another Server of this process has exited with this farewell. An error ends this one too, and
+  // OK means that the job has finished.
+  void Follow(const absl::Status& farewell) { farewell.ok() ? End() : Quit({{}, farewell}); }
+  // Call it after each event. It adds the outbox to the effects, and says if the Server has exited.
+  std::optional<Exit> Flush();
+
+  absl::Duration timeout() const { return members_.timeout(); }
+  JobState StateAt(absl::Time now) const;
+  absl::Status CheckInvariants() const;
 
  private:
-  // An error ends this stream and nothing else.
-  absl::Status Handle(StreamId stream, const Frame& frame);
-  absl::Status HandleJoin(StreamId stream, const v1::Join& join);
-  absl::Status HandleStep(uint32_t trainer, const v1::TrainerMessage& message,
+  enum Phase {
+    // There is no view. The trainers get a report whenever they are all there.
+    kGathering,
+    // The Coordinator has opened a view, whose state is being loaded.
+    kLoading,
+    kTraining,
+    // Every trainer has finished, and only their goodbyes are awaited.
+    kEnding,
+  };
+
+  struct Signal {
+    std::string name;
+    absl::Time at;
+  };
+
+  absl::Status HandleCoordinator(uint32_t trainer, const wire::Request& request,
+                                 const Payload& payload);
+  absl::Status HandleStep(uint32_t trainer, const wire::TrainerMessage& message,
                           const Payload& payload);
   absl::Status HandleFinish(uint32_t trainer, uint64_t step);
-  void HandleAbort(uint32_t trainer, const v1::Abort& abort);
+  void HandleAbort(uint32_t trainer, const wire::Abort& abort);
   void HandleGoodbye(uint32_t trainer);
+  // Fails a sync job in which one trainer has finished and another goes on, and so would wait for
+  // ever.
+  void CheckNobodyGoesOn();
 
-  // These are in rounds.cc.
-  void Attach(const v1::Join& join);
-  absl::Status HandleFounding(uint32_t trainer, const v1::Question& question,
-                              const Payload& payload);
-  absl::Status HandleBegin(const v1::Begin& begin);
-  absl::Status HandleLaunch();
-  void EndRound(const std::string& why);
-  void Dismiss(uint32_t trainer, const std::string& why);
-  // Sends what the seats and the shard now allow: a new Roll, or Started to a relaxed job's
-  // newcomer.
-  void ReviewRound();
+  absl::Status OpenView(const wire::OpenView& request);
+  absl::Status ActivateView();
+  void EndView(const std::string& why);
+  void Dismiss(uint32_t trainer, Member::State state, const std::string& why);
+  // Whether the view goes on while trainers come and go, as that of a relaxed job does.
+  bool TakesNewcomers() const {
+    return phase_ == kTraining && job_.program().relaxed() && job_.rejoins();
+  }
+  void AdmitNewcomers();
   void ExpelOverdue();
-  bool TakesNewcomers() const { return started_ && job_.program().relaxed() && job_.rejoins(); }
-  void SendStarted(Roster::Seat& seat);
-  void SendRoll(Roster::Seat& seat);
+  // Sends the trainers a new report, if it has changed.
+  void Report();
 
-  void WarnOfStragglers();
-  // Tells the log, and the trainers that wait too, who is holding the job up.
-  void ReportWaiting();
+  // Enters kEnding.
   void End();
-  void SendDone(uint32_t trainer);
-  bool Traces() const { return options_.tracer && options_.tracer->started(); }
-  void Leave(const absl::Status& outcome, const std::string& why);
-  void Forward(Shard::Output output);
-  // A trainer that has finished would keep one that goes on waiting for ever.
-  absl::Status CheckNobodyGoesOn();
-  Frame Seal(v1::PserverMessage message, Payload payload = {}) const;
-  void Send(Roster::Seat& seat, const Frame& frame);
-  Frame Heartbeat(const std::string& waiting = "") const;
-  void Close(StreamId stream, const absl::Status& status);
-  void Exit(const absl::Status& outcome, const absl::Status& for_trainers);
+  void Quit(const Exit& exit);
+  // Exits for a reason that fails the job only if this pserver cannot be done without.
+  void Leave(const absl::Status& status, const std::string& why);
   void Fail(const absl::Status& cause);
-  // Adds the shard's output to the effects, and hands them over.
-  Effects Flush();
 
-  const ServerOptions options_;
-  absl::Time now_;
-  Roster roster_;
-  Pace pace_;
+  void TellOperators();
+  bool stopped() const { return signal_ || (replica_ && replica_->stop_requested()); }
+  bool Traces() const { return options_.tracer && options_.tracer->started(); }
+  void Note(std::string line) { effects_.notes.push_back(std::move(line)); }
+
+  Frame Seal(wire::PserverMessage message, Payload payload = {}) const;
+  void Send(uint32_t trainer, const Frame& frame);
+  void SendHeartbeat(uint32_t trainer, const std::string& waiting = "");
+  // Tells a trainer what the phase has for it: the report, the view, or that the job is done.
+  void SendState(uint32_t trainer);
+  void Close(uint32_t trainer, const absl::Status& status);
+
+  const ServerOptions& options_;
+  const absl::Time& now_;
+  Effects& effects_;
+  const uint32_t slot_;
+  Phase phase_ = kGathering;
+  Membership members_;
   // The first trainer to join says what the job is.
-  v1::Join job_;
-  std::unique_ptr<Shard> shard_;
-  std::unique_ptr<Saver> saver_;
-  // How many there have been.
-  uint64_t shards_ = 0;
-  // Of the shard, once it is whole.
+  wire::Join job_;
+  wire::ReplicaReport report_;
+  // The present view, or the last.
+  wire::ClusterView view_;
+  // The Coordinator's request to open that view, until it has its response.
+  std::optional<uint64_t> open_request_;
+
+  Outbox outbox_;
+  std::unique_ptr<Replica> replica_;
+  // Counts the Replicas that this server has made, so that a late task of an old one is ignored.
+  uint64_t replica_number_ = 0;
+  // The generation of the replica's state. It is 0 until that state is whole.
   uint64_t generation_ = 0;
-  v1::Roll roll_;
-  std::optional<v1::Begin> round_;
-  bool started_ = false;
-  absl::Time refreshes_woken_;
-  std::optional<std::pair<absl::Time, std::string>> stop_;
-  // This process or a trainer has been told to stop before the end.
-  bool stopped_ = false;
-  // The trainers are writing the checkpoint that they stop with, which may take any time.
-  bool stop_agreed_ = false;
-  std::optional<absl::Time> done_at_;
+  std::unique_ptr<PartitionLoader> loader_;
+  std::unique_ptr<CheckpointWriter> writer_;
+
+  // The signal that has told this pserver to stop before the job's end.
+  std::optional<Signal> signal_;
+  absl::Time ended_at_;
+  absl::Time last_housekeeping_;
+  StragglerDetector stragglers_;
   WaitNotice wait_notice_;
-  absl::Time waiting_reviewed_;
-  Effects effects_;
+  std::optional<Exit> exit_;
 };
 
 }  // namespace gradwire::pserver

@@ -1,15 +1,17 @@
 // Single messages and their answers. tests/simulation covers whole jobs.
 
-#include "pserver/core/server.h"
-
 #include <google/protobuf/text_format.h>
 
 #include <cmath>
 #include <map>
 #include <random>
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "common/base/fingerprint.h"
+#include "common/base/outcome.h"
 #include "common/base/testing.h"
+#include "pserver/core/host.h"
 
 namespace gradwire::pserver {
 namespace {
@@ -18,11 +20,12 @@ using testing::ElementsAre;
 
 constexpr char kProgram[] = "program { tensors { name: 'w' } blocks { id: 3 size: 2 } }";
 constexpr char kPush[] = "generation: 5 step: 1 push { blocks: 3 revisions: 0 }";
-constexpr char kLoad[] = "question { load_state { tensor { size: 2 } } }";
+constexpr char kLoad[] = "request { load_pages { headers { tensor { size: 2 } } sizes: 8 } }";
 
 std::string Join(int trainer, int instance, const std::string& rest = kProgram) {
-  return absl::StrCat("join { protocol: 1 trainers: 2 endpoints: 'a:1' timeout_ms: 10000 trainer: ",
-                      trainer, " instance: ", instance, " ", rest, " }");
+  return absl::StrCat(
+      "join { placement { replicas {} } trainers: 2 endpoints: 'a:1' timeout_ms: 10000 trainer: ",
+      trainer, " instance: ", instance, " ", rest, " }");
 }
 
 std::string Commit(const std::string& sgd = "lr: 1", const std::string& rest = "") {
@@ -31,7 +34,7 @@ std::string Commit(const std::string& sgd = "lr: 1", const std::string& rest = "
 }
 
 Frame MakeFrame(const std::string& text, const std::vector<float>& payload = {}) {
-  v1::TrainerMessage message;
+  wire::TrainerMessage message;
   EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &message)) << text;
   Frame frame{message.SerializeAsString()};
   frame.payload.AppendCopy(AsBytes(absl::MakeSpan(payload)));
@@ -42,9 +45,9 @@ Frame MakeFrame(const std::string& text, const std::vector<float>& payload = {})
 struct Harness {
   void Apply(Effects effects) {
     for (const auto& [stream, frame] : effects.sends) {
-      v1::PserverMessage message;
+      wire::PserverMessage message;
       EXPECT_TRUE(message.ParseFromString(frame.header));
-      if (message.has_roll()) members = message.roll().members();
+      if (message.has_report()) members = message.report().members();
       if (frame.payload.size() == 0) continue;
       values.resize(frame.payload.size() / sizeof(float));
       PayloadReader(frame.payload).CopyTo(values.data(), frame.payload.size());
@@ -52,13 +55,15 @@ struct Harness {
     for (const auto& [stream, status] : effects.closes) closed[stream] = status;
     if (effects.exit) outcome = effects.exit;
     for (Task& task : effects.tasks) {
-      task.Run();
-      Apply(server.TaskDone(now, std::move(task)));
+      task.result = task.run();
+      Apply(server.TaskDone(now, task));
     }
   }
 
   void Tell(StreamId stream, const std::string& text, const std::vector<float>& payload = {}) {
-    Apply(server.Received(now, stream, MakeFrame(text, payload)));
+    // Unless a message names its slice, each trainer has that of its own number.
+    const bool second = stream == one && !absl::StrContains(text, "slice:");
+    Apply(server.Received(now, stream, MakeFrame(second ? "slice: 1 " + text : text, payload)));
   }
 
   // Returns the status with which the stream has been closed, if it has.
@@ -79,13 +84,16 @@ struct Harness {
     Launch({10, 20});
   }
 
-  void Launch(const std::vector<float>& weights = {}) {
-    EXPECT_OK(Send(zero, absl::StrCat("question { begin { generation: 5 started { round: ", members,
-                                      " } } }")));
+  // `owners` has the trainer of each slice.
+  void Launch(const std::vector<float>& weights = {}, const std::string& owners = "0, 1") {
+    EXPECT_OK(
+        Send(zero, absl::StrCat("request { open_view { view { generation: 5 members: ", members,
+                                " origin: ORIGIN_INITIAL placement { replicas {} } slice_owners: [",
+                                owners, "] } } }")));
     if (!weights.empty()) {
       EXPECT_OK(Send(zero, kLoad, weights));
     }
-    EXPECT_OK(Send(zero, "question { launch {} }"));
+    EXPECT_OK(Send(zero, "request { activate_view {} }"));
   }
 
   void FinishStep(const std::vector<float>& second = {2, 4}) {
@@ -95,10 +103,10 @@ struct Harness {
     Tell(one, kPush, second);
   }
 
-  absl::Status Outcome() const { return outcome.value_or(absl::UnknownError("still running")); }
+  absl::Status Exit() const { return outcome.value_or(absl::UnknownError("still running")); }
 
   absl::Time now;
-  Server server{{.endpoints = {"a:1"}, .trainers = 2, .boot_id = 7, .memory_bytes = 1 << 20}, now};
+  Host server{{.endpoints = {"a:1"}, .trainers = 2, .boot_id = 7, .memory_bytes = 1 << 20}, now};
   StreamId last_stream = 0, zero = 0, one = 0;
   std::map<StreamId, absl::Status> closed;
   uint64_t members = 0;
@@ -111,9 +119,7 @@ struct ServerTest : testing::Test, Harness {};
 TEST_F(ServerTest, RefusesABadJoinAndNamesTheCause) {
   const auto join = [&](const std::string& text) { return Send(Open(), text); };
   EXPECT_ERROR(join("heartbeat {}"), "must begin with Join");
-  EXPECT_ERROR(join("join { protocol: 2 }"), "protocol version 2");
-  EXPECT_ERROR(join("join { protocol: 1 trainers: 3 }"),
-               "--trainers=3 but the pserver has --trainers=2");
+  EXPECT_ERROR(join("join { trainers: 3 }"), "--trainers=3 but the pserver has --trainers=2");
   EXPECT_ERROR(join(Join(2, 1)), "no trainer 2");
   EXPECT_ERROR(join(Join(0, 1, "endpoints: 'b:2'")),
                "a:1,b:2 but reached pserver 0 of --endpoints=a:1");
@@ -128,9 +134,11 @@ TEST_F(ServerTest, RefusesABadJoinAndNamesTheCause) {
   EXPECT_THAT(values, ElementsAre(7, 15));
 }
 
-TEST_F(ServerTest, RefusesBadQuestionsAndPartsAndGoesOn) {
-  const std::string program = "program { relaxed: true tables { name: 't' width: 1 } }";
-  EXPECT_ERROR(Send(Open(), Join(0, 10, "program { tables { width: 0 } }")), "width must be");
+TEST_F(ServerTest, RefusesBadRequestsAndPartsAndGoesOn) {
+  const std::string program =
+      "program { relaxed: true tables { name: 't' width: 1 } buckets { end: 256 } }";
+  EXPECT_ERROR(Send(Open(), Join(0, 10, "program { tables { width: 0 } buckets {} }")),
+               "width must be");
   EXPECT_OK(Send(one = Open(), Join(1, 11, program)));
   EXPECT_OK(Send(zero = Open(), Join(0, 10, program)));
   Launch();
@@ -139,13 +147,13 @@ TEST_F(ServerTest, RefusesBadQuestionsAndPartsAndGoesOn) {
     return Send(zero, text, payload);
   };
   const auto ask = [&](const std::string& body) {
-    return send("generation: 5 question { " + body + " }");
+    return send("generation: 5 request { " + body + " }");
   };
-  EXPECT_ERROR(ask(""), "asks nothing");
+  EXPECT_ERROR(ask(""), "asks for nothing");
   EXPECT_ERROR(ask("read_rows { rows { count: 1 } }"), "too short");
-  EXPECT_ERROR(ask("scan_rows { bucket: 256 }"), "bucket 256 of table 0 is not");
-  EXPECT_ERROR(ask("scan_rows { count: 4000000000 }"), "an answer holds");
-  EXPECT_ERROR(ask("claim { turn: 2 }"), "claim 2 follows claim 0");
+  EXPECT_ERROR(ask("read_state { rows { bucket: 256 } }"), "bucket 256 of table 0 is not");
+  EXPECT_ERROR(ask("read_state { rows { count: 4000000000 } }"), "a page holds");
+  EXPECT_ERROR(ask("claim { number: 2 }"), "claim 2 follows claim 0");
   EXPECT_ERROR(send(Commit("lr: 1 momentum: 0.5")), "no room for its optimizer's state");
   EXPECT_OK(Send(one, Commit("lr: 1", "part: 0")));
   EXPECT_ERROR(ask("read_state { tensor { size: 1 } }"), "has no block");
@@ -154,11 +162,11 @@ TEST_F(ServerTest, RefusesBadQuestionsAndPartsAndGoesOn) {
   EXPECT_ERROR(ask("snapshot: 1"), "has no checkpoints");
   EXPECT_OK(send("generation: 5 step: 1 commit { refresh: 1 }"));
   Tell(one, "generation: 5 step: 1 finish {}");
-  EXPECT_ERROR(Outcome(), "trainer 0 waits for step 1, which no trainer is left to complete");
+  EXPECT_ERROR(Exit(), "trainer 0 waits for step 1, which no trainer is left to complete");
 }
 
 TEST_F(ServerTest, NamesTheTrainerOfARowThatIsNotFinite) {
-  const std::string program = "program { tables { name: 't' width: 1 } }";
+  const std::string program = "program { tables { name: 't' width: 1 } buckets { end: 256 } }";
   Tell(zero = Open(), Join(0, 10, program));
   Tell(one = Open(), Join(1, 11, program));
   Launch();
@@ -167,7 +175,7 @@ TEST_F(ServerTest, NamesTheTrainerOfARowThatIsNotFinite) {
     Tell(stream, "generation: 5 step: 1 push_rows { rows { count: 1 } }",
          {0, 0, stream == one ? NAN : 1});
   }
-  EXPECT_ERROR(Outcome(), "trainer 1's gradient of table t is NaN or infinite at step 1");
+  EXPECT_ERROR(Exit(), "trainer 1's gradient of table t is NaN or infinite at step 1");
 }
 
 TEST_F(ServerTest, TrainersMustAgreeAndHaveTheirOwnIds) {
@@ -179,8 +187,7 @@ TEST_F(ServerTest, TrainersMustAgreeAndHaveTheirOwnIds) {
   now += absl::Seconds(11);
   Tell(1, "heartbeat {}");
   Apply(server.Tick(now));
-  EXPECT_ERROR(Outcome(),
-               "trainer 1 did not join within 10s (one was refused: the trainers differ");
+  EXPECT_ERROR(Exit(), "trainer 1 did not join within 10s (one was refused: the trainers differ");
 }
 
 TEST_F(ServerTest, AnOlderIncarnationIsFenced) {
@@ -193,8 +200,8 @@ TEST_F(ServerTest, AnOlderIncarnationIsFenced) {
   EXPECT_ERROR(Send(Open(), Join(1, 99, std::string(kProgram) + " incarnation: 1")),
                "a newer process");
   EXPECT_OK(Send(Open(), Join(1, 98)));
-  EXPECT_TRUE(absl::IsDataLoss(closed[zero]));
-  EXPECT_ERROR(Send(Open(), Join(0, 10)), "its round is over");
+  EXPECT_TRUE(OutcomeOf(closed[zero]) == Outcome::kViewEnded);
+  EXPECT_ERROR(Send(Open(), Join(0, 10)), "its view of the cluster has ended");
 }
 
 TEST_F(ServerTest, AnIdIsFreeUntilItsTrainerHasTakenPart) {
@@ -206,7 +213,7 @@ TEST_F(ServerTest, AnIdIsFreeUntilItsTrainerHasTakenPart) {
   FinishStep();
   EXPECT_THAT(values, ElementsAre(7, 15));
   Tell(one, "abort { reason: 'a full disk' }");
-  EXPECT_ERROR(Outcome(), "trainer 1: a full disk");
+  EXPECT_ERROR(Exit(), "trainer 1: a full disk");
 }
 
 TEST_F(ServerTest, AMalformedMessageCostsOnlyItsStream) {
@@ -239,16 +246,80 @@ TEST_F(ServerTest, AMalformedMessageCostsOnlyItsStream) {
 TEST_F(ServerTest, NamesTheTrainerAndTensorOfANanAndSendsNothing) {
   Start();
   FinishStep({0, NAN});
-  EXPECT_ERROR(Outcome(), "trainer 1's gradient of w is NaN or infinite at step 1");
-  EXPECT_TRUE(absl::IsAborted(closed[zero]));
+  EXPECT_ERROR(Exit(), "trainer 1's gradient of w is NaN or infinite at step 1");
+  EXPECT_TRUE(OutcomeOf(closed[zero]) == Outcome::kPeerFailed);
   EXPECT_TRUE(values.empty());
+}
+
+// In float32 the sum of these gradients is 1 in the order of their slices, and 0 in the order of
+// their trainers or of their arrival.
+TEST_F(ServerTest, GradientsAreAddedInOrderOfSliceWhoeverOwnsThem) {
+  Tell(zero = Open(), Join(0, 10));
+  Tell(one = Open(), Join(1, 11));
+  Launch({10, 20}, "1, 1, 0");
+  EXPECT_ERROR(Send(zero, absl::StrCat("slice: 1 ", kPush), {0, 0}), "slice 1 is not trainer 0's");
+  Tell(zero = Open(), Join(0, 10));
+  for (const auto& [slice, gradient] : {std::pair(2, 1.0f), {1, -1e8f}, {0, 1e8f}}) {
+    EXPECT_TRUE(values.empty());
+    Tell(slice == 2 ? zero : one, absl::StrCat("slice: ", slice, " ", Commit()));
+    Tell(slice == 2 ? zero : one, absl::StrCat("slice: ", slice, " ", kPush), {gradient, 1});
+  }
+  EXPECT_THAT(values, ElementsAre(9, 17));
+}
+
+TEST_F(ServerTest, AStepUpdatesOneUpdateGroupOnWhichAllMustAgree) {
+  const std::string program =
+      "program { tensors { name: 'w' update_group: 1 } blocks { id: 3 size: 2 } }";
+  Tell(zero = Open(), Join(0, 10, program));
+  Tell(one = Open(), Join(1, 11, program));
+  Launch({10, 20});
+  const auto tell = [&](StreamId stream, int step, const std::string& text,
+                        std::vector<float> payload = {}) {
+    Tell(stream, absl::StrReplaceAll(text, {{"step: 1", absl::StrCat("step: ", step)}}), payload);
+  };
+  for (const int step : {1, 2}) {
+    EXPECT_TRUE(values.empty());
+    for (const StreamId stream : {zero, one}) {
+      tell(stream, step, kPush, {1, 2});
+      tell(stream, step, Commit("lr: 1", absl::StrCat("update_group: ", step - 1)));
+    }
+  }
+  EXPECT_THAT(values, ElementsAre(8, 16));
+  tell(zero, 3, Commit());
+  tell(one, 3, Commit("lr: 1", "update_group: 1"));
+  EXPECT_ERROR(Exit(), "but trainer 1 has {groups { sgd { lr: 1 } }} for update group 1");
+}
+
+TEST_F(ServerTest, TheMergingRuleSendsBackTheWeighedAndClippedGradient) {
+  const std::string program = "program { tensors { rule: RULE_MERGE } blocks { id: 3 size: 2 } }";
+  Tell(zero = Open(), Join(0, 10, program));
+  Tell(one = Open(), Join(1, 11, program));
+  Launch({10, 20});
+  const std::string how = " hyperparameters { average: true clip_norm: 1 } }";
+  Tell(zero, "generation: 5 step: 1 commit { weight: 1" + how);
+  Tell(one, "generation: 5 step: 1 commit { weight: 3" + how);
+  Tell(zero, kPush, {12, 4});
+  Tell(one, kPush, {0, 4});
+  Tell(zero, "generation: 5 step: 1 global_norm { sum: 25 }");
+  EXPECT_THAT(values, ElementsAre(testing::FloatEq(0.6), testing::FloatEq(0.8)));
+}
+
+TEST_F(ServerTest, APeerIsServedPagesOnlyOfTheVersionThatItAsksFor) {
+  Start();
+  FinishStep();
+  values.clear();
+  EXPECT_ERROR(Send(Open(), "generation: 5 fetch_pages { boot_id: 7 }"), "not have that version");
+  EXPECT_ERROR(Send(Open(), "generation: 5 step: 1 fetch_pages { boot_id: 8 }"), "not have that");
+  EXPECT_TRUE(values.empty());
+  EXPECT_OK(Send(Open(), "generation: 5 step: 1 fetch_pages { boot_id: 7 }"));
+  EXPECT_THAT(values, ElementsAre(7, 15));
 }
 
 TEST_F(ServerTest, CommitsMustAgree) {
   Start();
   Tell(zero, Commit("lr: 1"));
   Tell(one, Commit("lr: 2"));
-  EXPECT_ERROR(Outcome(), "but trainer 1 has {groups { sgd { lr: 2 } }}");
+  EXPECT_ERROR(Exit(), "but trainer 1 has {groups { sgd { lr: 2 } }}");
 }
 
 TEST_F(ServerTest, AGroupKeepsItsKindOfOptimizer) {
@@ -263,7 +334,7 @@ TEST_F(ServerTest, NobodyWaitsForATrainerThatHasFinished) {
   Start();
   Tell(zero, "generation: 5 finish {}");
   Tell(one, Commit());
-  EXPECT_ERROR(Outcome(), "trainer 0 has finished, but trainer 1 began step 1");
+  EXPECT_ERROR(Exit(), "trainer 0 has finished, but trainer 1 began step 1");
 }
 
 TEST_F(ServerTest, StreamsThatNeverJoinAreBounded) {
@@ -284,15 +355,18 @@ TEST(ServerFuzzTest, DamagedMessagesNeverCrashIt) {
       MakeFrame(Commit()),
       MakeFrame(Commit("lr: 1 momentum: 0.5", "absent: 0 revisions { value: 1 }")),
       MakeFrame(kPush, {1, 2}),
+      MakeFrame("slice: 1 " + Commit()),
+      MakeFrame(absl::StrCat("slice: 1 ", kPush), {1, 2}),
+      MakeFrame("generation: 5 fetch_pages { boot_id: 7 received: 1 }"),
       MakeFrame("generation: 5 step: 1 pull { blocks: 3 }"),
       MakeFrame(kLoad, {1, 2}),
-      MakeFrame("generation: 5 question { write_state { tensor { offset: 1 size: 1 plane: 1 } } }",
+      MakeFrame("generation: 5 request { write_state { tensor { offset: 1 size: 1 plane: 1 } } }",
                 {1}),
       MakeFrame("generation: 5 step: 1 global_norm { sum: 2 }"),
       MakeFrame("generation: 5 step: 1 finish {}")};
   std::mt19937 random(1);
   int updates = 0;
-  for (int round = 0; round < 1000; ++round) {
+  for (int round = 0; round < 2000; ++round) {
     Harness harness;
     if (round % 4 != 0) harness.Start();
     StreamId streams[] = {harness.zero, harness.one};

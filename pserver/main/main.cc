@@ -4,6 +4,7 @@
 #include <csignal>
 #include <filesystem>
 
+#include "common/base/environment.h"
 #include "common/base/file.h"
 #include "common/base/flags.h"
 #include "common/base/machine.h"
@@ -33,6 +34,7 @@ struct Flags {
   std::string ready_file;
   std::optional<int> threads;
   std::string checkpoint_dir;
+  std::string continue_from;
   std::optional<int> replicas;
   std::string for_trainers;
 };
@@ -56,10 +58,11 @@ void AddFlags(FlagSet& set, Flags& flags) {
           "scheduler restarts it.");
   set.Add("replicas", &flags.replicas,
           "Copies of each shard. If it is given, the trainers must have the same.");
-  for (const char* name : {"checkpoint_every", "continue_from"}) {
-    set.Add(name, &flags.for_trainers,
-            "Ignored, so that all processes can have the same cluster flags.");
-  }
+  set.Add("continue_from", &flags.continue_from,
+          "The trainers' --continue_from, from which the pserver then reads its own part. If it "
+          "cannot, trainer 0 sends that part. [$GRADWIRE_CONTINUE_FROM]");
+  set.Add("checkpoint_every", &flags.for_trainers,
+          "Ignored, so that all processes can have the same cluster flags.");
   set.Add("threads", &flags.threads,
           "Threads for updates. By default the cores, up to 8, shared among the job's processes if "
           "all endpoints are loopback.");
@@ -99,6 +102,8 @@ absl::Status Resolve(Flags& flags) {
       CheckRange("replicas", flags.replicas.value_or(1), 1, server.endpoints.size()));
   server.replicas = flags.replicas;
   if (!flags.checkpoint_dir.empty()) server.checkpoints.emplace(RealDisk(), flags.checkpoint_dir);
+  if (flags.continue_from.empty()) ReadText("GRADWIRE_CONTINUE_FROM", flags.continue_from);
+  if (!flags.continue_from.empty()) server.continue_from.emplace(RealDisk(), flags.continue_from);
   server.boot_id = RandomId();
   server.tracer = std::make_shared<Tracer>(absl::StrCat("pserver ", server.index));
   server.memory_bytes = UsableMemoryBytes();

@@ -8,10 +8,10 @@ Service::Service(ServerOptions options, int threads, std::function<void(const st
                  Access access)
     : log_(std::move(log)),
       tracer_(options.tracer),
-      server_(std::move(options), clock_.Now()),
+      host_(std::move(options), clock_.Now()),
       transport_(kTrainMethod, Route::kAuto, std::move(access)) {
   transport_.Answer(kStatusMethod, [this] {
-    v1::PserverStatus status = server_.Status(clock_.Now());
+    v1::PserverStatus status = host_.Status(clock_.Now());
     status.set_resident_bytes(ResidentBytes());
     status.set_refused_calls(transport_.refused_calls());
     return status.SerializeAsString();
@@ -28,11 +28,11 @@ absl::Status Service::Run() {
   while (!outcome_) {
     const absl::Time now = clock_.Now();
     if (const char* signal = stop_signal_.exchange(nullptr)) {
-      Apply(server_.Stop(now, signal));
+      Apply(host_.Stop(now, signal));
     } else if (now >= next_tick) {
       next_tick = now + AwakeClock::kTick;
-      if (launcher_.HasBeaten()) Apply(server_.TrainersAreAlive(now));
-      if (!outcome_) Apply(server_.Tick(now));
+      if (launcher_.HasBeaten()) Apply(host_.TrainersAreAlive(now));
+      if (!outcome_) Apply(host_.Tick(now));
     } else {
       auto event = transport_.Next(waiting_.empty() ? next_tick - now : absl::ZeroDuration());
       if (event) Dispatch(*event);
@@ -45,23 +45,28 @@ absl::Status Service::Run() {
 
 void Service::Dispatch(const Transport::Event& event) {
   const absl::Time now = clock_.Now();
+  if (const auto fetch = fetches_.find(event.stream); fetch != fetches_.end()) {
+    const uint32_t slot = fetch->second;
+    if (event.kind == Transport::Event::kFrame) return Apply(host_.Fetched(now, slot, event.frame));
+    fetches_.erase(fetch);
+    return Apply(host_.Fetched(
+        now, slot, event.status.ok() ? absl::UnavailableError("the stream ended") : event.status));
+  }
   switch (event.kind) {
     case Transport::Event::kAccepted:
-      return Apply(server_.Accepted(now, event.stream, event.peer));
+      return Apply(host_.Accepted(now, event.stream, event.peer));
     case Transport::Event::kFrame: {
       const Tracer::Span span(tracer_.get(), "receive");
-      return Apply(server_.Received(now, event.stream, event.frame));
+      return Apply(host_.Received(now, event.stream, event.frame));
     }
     case Transport::Event::kClosed:
-      return Apply(server_.Closed(now, event.stream, event.status));
+      return Apply(host_.Closed(now, event.stream, event.status));
   }
 }
 
 void Service::RunTask(Task& task) const {
-  const Tracer::Span span(tracer_.get(), task.kind == Task::kWrite    ? "checkpoint"
-                                         : task.kind == Task::kUpdate ? "update"
-                                                                      : "norm");
-  task.Run();
+  const Tracer::Span span(tracer_.get(), task.name);
+  task.result = std::exchange(task.run, nullptr)();
 }
 
 void Service::CollectTasks() {
@@ -77,19 +82,33 @@ void Service::CollectTasks() {
   }
   for (Task& task : done) {
     const Tracer::Span span(tracer_.get(), "send");
-    if (!outcome_) Apply(server_.TaskDone(clock_.Now(), std::move(task)));
+    if (!outcome_) Apply(host_.TaskDone(clock_.Now(), task));
   }
 }
 
+void Service::SendFetch(const Fetch& fetch) {
+  auto stream =
+      std::ranges::find_if(fetches_, [&](auto& each) { return each.second == fetch.slot; });
+  if (fetch.connect_to) {
+    if (stream != fetches_.end()) transport_.Close(fetches_.extract(stream).key());
+    stream = fetches_.emplace(transport_.Connect(*fetch.connect_to), fetch.slot).first;
+  }
+  if (stream != fetches_.end()) transport_.Send(stream->first, fetch.frame);
+}
+
 void Service::Apply(Effects effects) {
-  if (effects.queue_limit) transport_.SetQueueLimit(*effects.queue_limit);
+  if (effects.queue_limit > queue_limit_)
+    transport_.SetQueueLimit(queue_limit_ = effects.queue_limit);
   for (const auto& [stream, frame] : effects.sends) transport_.Send(stream, frame);
   for (const auto& [stream, status] : effects.closes) {
     if (!status.ok()) transport_.Discard(stream);
+    if (const std::optional<Frame> farewell = FarewellOf(status))
+      transport_.Send(stream, *farewell);
     transport_.Close(stream, status);
   }
+  for (const Fetch& fetch : effects.fetches) SendFetch(fetch);
   for (Task& task : effects.tasks) {
-    ThreadPool* pool = task.kind == Task::kWrite ? &disk_thread_ : pool_ ? &*pool_ : nullptr;
+    ThreadPool* pool = task.uses_disk ? &disk_thread_ : pool_ ? &*pool_ : nullptr;
     if (pool == nullptr) {
       waiting_.push_back(std::move(task));
       continue;

@@ -27,26 +27,31 @@ class Service {
   // Serves until the job has ended, and returns its outcome.
   absl::Status Run();
 
-  // As Server::Stop. Safe in a signal handler; `signal` must be a literal.
+  // Leads to Server::Stop. It is safe in a signal handler; `signal` must be a literal.
   void RequestStop(const char* signal) { stop_signal_ = signal; }
 
  private:
   void Apply(Effects effects);
+  void SendFetch(const Fetch& fetch);
   void Dispatch(const Transport::Event& event);
   // Hands back the tasks that are done. With one thread, it runs one first.
   void CollectTasks();
-  // On any thread.
+  // Any thread may call this.
   void RunTask(Task& task) const;
 
   const std::function<void(const std::string&)> log_;
   const std::shared_ptr<Tracer> tracer_;
   AwakeClock clock_;
   LauncherHeartbeat launcher_;
-  Host server_;
+  Host host_;
   Transport transport_;
+  size_t queue_limit_ = 0;
   std::atomic<const char*> stop_signal_ = nullptr;
   std::optional<absl::Status> outcome_;
 
+  // The slot of each stream that this pserver has opened to another, to fetch pages.
+  std::map<StreamId, uint32_t> fetches_;
+  // With one thread, the tasks that are yet to run.
   std::deque<Task> waiting_;
   Mutex mutex_;
   std::vector<Task> done_ ABSL_GUARDED_BY(mutex_);

@@ -197,19 +197,6 @@ absl::Status Table::WritePage(const RowPage& page) {
   return absl::OkStatus();
 }
 
-OwnedRows Table::Scan(const RowScan& scan) const {
-  OwnedRows page{scan.table};
-  for (RowScan rest = scan; rest.bucket < kBuckets && rest.count > 0; ++rest.bucket) {
-    for (const auto& [id, row] : Lowest(rows_, rest, false)) page.ids.push_back(id);
-    rest.first = 0;
-    rest.count = scan.count - page.ids.size();
-  }
-  if (scan.ids_only) return page;
-  page.values.resize(page.ids.size() * width_);
-  Read(page.ids, false, page.values.data());
-  return page;
-}
-
 v1::TableCount Table::Count() const {
   const auto count = [this](const Records& records) {
     uint64_t alive = 0;
@@ -237,15 +224,6 @@ absl::StatusOr<float*> Table::Claim(uint64_t id) {
   }
   std::fill_n(row + width_, width_ * spec_.states(), 0.0f);
   return row;
-}
-
-absl::Status Table::Assign(const Rows& rows) {
-  for (size_t i = 0; i < rows.ids.size(); ++i) {
-    GW_ASSIGN_OR_RETURN(float* row, Claim(rows.ids[i]));
-    std::copy_n(rows.values.data() + i * width_, width_, row);
-    Stamp(rows_, row, steps_);
-  }
-  return absl::OkStatus();
 }
 
 absl::StatusOr<float*> Table::Admit(uint64_t id, uint32_t sightings) {

@@ -19,9 +19,9 @@ class Table {
   Table(v1::TableSpec spec, const BufferPool& pool, size_t remembered_ids = 1 << 20);
 
   void Read(absl::Span<const uint64_t> ids, bool training, float* values) const;
-  OwnedRows Scan(const RowScan& scan) const;
   v1::TableCount Count() const;
-  // `wanted` has passed CheckRowPage. Neither deals with the page's `updates`.
+  // These two deal with one bucket, and leave out the page's `updates`. `wanted` has passed
+  // CheckRowPage. With `frozen`, the page is as it was at the last Freeze.
   RowPage ReadPage(const v1::RowPage& wanted, bool frozen = false) const;
   absl::Status WritePage(const RowPage& page);
 
@@ -30,8 +30,6 @@ class Table {
   void Freeze();
   absl::Status ThawBelow(uint32_t bucket);
 
-  // Sets rows, with fresh optimizer state.
-  absl::Status Assign(const Rows& rows);
   // Admits and updates the rows of `gradients`, each times `weight`. False if a result is not
   // finite.
   absl::StatusOr<bool> Update(const UpdateRule& rule, const Rows& gradients, float weight);
@@ -46,13 +44,14 @@ class Table {
   struct Records {
     Records(size_t contents, bool stamped, const BufferPool& pool)
         : map(contents + 2 * stamped, pool), stamp(contents), size(contents + 2 * stamped) {}
-    // Below 0 if that was before the state was loaded.
+    // The step at which a record's id was last seen. It is below 0 if that was before the state was
+    // loaded.
     int64_t LastSeen(const float* record) const;
 
     RecordMap map;
     const size_t stamp;
     const size_t size;
-    // Of the ids that have changed since Freeze: the record then, and 1 if there was one.
+    // For each id that has changed since Freeze: its record then, and a 1 if it had one.
     std::optional<RecordMap> frozen;
   };
 
@@ -64,8 +63,8 @@ class Table {
     uint64_t erasures = 0;
   };
 
-  // If they are old, some may be null although they have rows by now. Too many to remember
-  // go into `spare`.
+  // Finds the ids' rows. With `may_be_old` the result may be that of an earlier call, in which an
+  // id is null although it has a row by now. A list that is too long to remember goes into `spare`.
   Found& Find(absl::Span<const uint64_t> ids, bool may_be_old, Found& spare) const;
   // An expired record is as good as gone, so it does not matter when it is swept away.
   bool Alive(const Records& records, const float* record) const;
@@ -79,7 +78,7 @@ class Table {
   void FillInitial(uint64_t id, float* values) const;
   // The row, with zeros as its optimizer state.
   absl::StatusOr<float*> Claim(uint64_t id);
-  // Of an id with no live row. Null while it is not admitted.
+  // Makes the row of an id that has no live one. Returns null while the id is not admitted.
   absl::StatusOr<float*> Admit(uint64_t id, uint32_t sightings);
   void Trim(Records& records, uint32_t bucket, bool sweep);
 
@@ -90,7 +89,7 @@ class Table {
   const bool stamped_;
   const size_t remembered_ids_;
   Records rows_;
-  // Each holds how often its id has occurred.
+  // The ids that are on their way to admission. Each record holds how often its id has occurred.
   Records candidates_;
   int64_t steps_ = 0;
   int64_t frozen_steps_ = 0;

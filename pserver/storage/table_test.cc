@@ -6,6 +6,7 @@
 #include <set>
 
 #include "common/base/testing.h"
+#include "common/plan/transpiler.h"
 #include "common/rows/encoding.h"
 #include "common/rows/pooling.h"
 #include "pserver/storage/table_set.h"
@@ -15,15 +16,22 @@ namespace {
 
 using testing::ElementsAre;
 
+v1::Plan PlanOfTables(int tables, int pservers) {
+  v1::Program program;
+  for (int i = 0; i < tables; ++i) program.add_tables()->set_width(2);
+  return Must(Transpile(program, {.pservers = pservers}));
+}
+
 TEST(BucketsTest, FollowTheDocumentedFormulas) {
   // The first number of SplitMix64 from the state 1234567, as its authors list it.
   EXPECT_EQ(HashOfId(1234567), 6457827717110365317u);
-  for (const uint32_t pservers : {1, 2, 3, 7, 256, 1000}) {
-    for (const uint32_t table : {0, 1, 4000}) {
-      for (uint32_t pserver = 0; pserver < pservers; ++pserver) {
-        const Range own = Place{pserver, pservers}.Buckets(table);
-        for (uint32_t bucket = 0; bucket < kBuckets; ++bucket) {
-          ASSERT_EQ(own.contains(bucket), (bucket * pservers / 256 + table) % pservers == pserver);
+  for (const int pservers : {1, 2, 3, 7, 256, 1000}) {
+    const v1::Plan plan = PlanOfTables(9, pservers);
+    for (const uint32_t table : {0, 1, 8}) {
+      for (uint32_t bucket = 0; bucket < kBuckets; ++bucket) {
+        for (int pserver = 0; pserver < pservers; ++pserver) {
+          ASSERT_EQ(BucketsOf(plan.pservers(pserver), table).contains(bucket),
+                    int(bucket * pservers / 256 + table) % pservers == pserver);
         }
       }
     }
@@ -156,9 +164,14 @@ TEST(TableTest, ReadsCreateNothingAndScansGoInPages) {
   EXPECT_EQ(table.Count().rows(), 0);
 
   EXPECT_TRUE(Must(table.Update({Sgd{}, 1}, {0, ids, values}, 1)));
-  const OwnedRows page = table.Scan({0, BucketOf(ids[0]), ids[3], 2});
+  v1::RowPage wanted;
+  wanted.set_bucket(BucketOf(ids[0]));
+  wanted.set_first(ids[3]);
+  wanted.set_count(2);
+  wanted.set_weights(true);
+  const RowPage page = table.ReadPage(wanted);
   EXPECT_THAT(page.ids, ElementsAre(ids[3], ids[2]));
-  EXPECT_THAT(page.values, ElementsAre(initial[6], initial[7], initial[4], initial[5]));
+  EXPECT_THAT(page.records, ElementsAre(initial[6], initial[7], initial[4], initial[5]));
 }
 
 TEST(TableTest, ACappedTableStopsTakingMemory) {
@@ -185,8 +198,7 @@ TEST(TableTest, ACappedTableStopsTakingMemory) {
 }
 
 TEST(WireTest, RefusesRowsThatDoNotFit) {
-  TableSpecs specs;
-  *specs.Add() = Spec(2);
+  const v1::Plan plan = PlanOfTables(1, 2);
   const auto parse = [&](uint32_t table, uint32_t count, size_t bytes, int runs = 1) {
     RowRuns list;
     for (int i = 0; i < runs; ++i) {
@@ -196,8 +208,8 @@ TEST(WireTest, RefusesRowsThatDoNotFit) {
     Payload payload;
     payload.AppendCopy(std::string(bytes, 0));
     // Id 0 is in bucket 226.
-    return std::pair(ParseRows(list, payload, specs, {1, 2}, RowContents::kGradients).status(),
-                     ParseRows(list, payload, specs, {0, 2}, RowContents::kGradients).status());
+    return std::pair(ParseRows(list, payload, plan.pservers(1), RowContents::kGradients).status(),
+                     ParseRows(list, payload, plan.pservers(0), RowContents::kGradients).status());
   };
   EXPECT_OK(parse(0, 1, 16).first);
   EXPECT_ERROR(parse(0, 1, 16).second, "id 0 is not on this pserver");

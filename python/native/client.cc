@@ -8,11 +8,12 @@
 #include <future>
 
 #include "common/base/fingerprint.h"
+#include "common/base/outcome.h"
 #include "common/base/thread_pool.h"
 #include "common/job/job_spec.h"
 #include "python/native/binding.h"
 #include "trainer/api/client_core.h"
-#include "trainer/client/whole_state.h"
+#include "trainer/api/client_options.h"
 
 namespace gradwire {
 namespace {
@@ -34,7 +35,7 @@ Message Parse(const std::string& text) {
 struct Description {
   // Takes the options that are not among `keywords` from their variables.
   absl::Status Resolve(const OptionTexts& keywords) {
-    GW_ASSIGN_OR_RETURN(cluster, ClientCore::Cluster::FromEnvironment());
+    GW_ASSIGN_OR_RETURN(cluster, ClusterFromEnvironment());
     GW_RETURN_IF_ERROR(SetScriptOptions(options, keywords));
     DropRecoveryUnderCompare(options);
     GW_RETURN_IF_ERROR(ReadJobVariables(options, keywords).status());
@@ -55,14 +56,14 @@ struct Description {
   }
 
   void AddSetting(const std::string& name, const std::string& value) {
-    details.settings.emplace_back().set_name(name);
-    details.settings.back().set_value(value);
+    cluster.settings.emplace_back().set_name(name);
+    cluster.settings.back().set_value(value);
   }
 
-  ClientCore::Cluster cluster;
+  SessionOptions cluster;
   JobOptions options;
   ClientModel model;
-  ClientCore::Details details;
+  ModelDetails details;
 };
 
 class PythonClient {
@@ -72,11 +73,10 @@ class PythonClient {
       return interrupted_ ? absl::CancelledError("it was interrupted") : absl::OkStatus();
     };
     given.model.hyperparameters = Parse<v1::Hyperparameters>(hyperparameters);
-    given.details.address = address;
+    given.cluster.address = address;
     Call([&] {
-      GW_ASSIGN_OR_RETURN(core_,
-                          ClientCore::Connect(given.cluster, given.options, std::move(given.model),
-                                              std::move(given.details)));
+      GW_ASSIGN_OR_RETURN(core_, ClientCore::Connect(given.cluster, given.options,
+                                                     std::move(given.model), given.details));
       return absl::OkStatus();
     });
   }
@@ -103,22 +103,23 @@ class PythonClient {
   // The same, for a call that has a result.
   template <typename Use>
   auto Ask(const Use& use) {
-    std::decay_t<decltype(*use(std::declval<ParameterStore&>()))> result{};
-    Tell([&](ParameterStore& store) {
-      GW_ASSIGN_OR_RETURN(result, use(store));
+    std::decay_t<decltype(*use(std::declval<Worker&>()))> result{};
+    Tell([&](Worker& worker) {
+      GW_ASSIGN_OR_RETURN(result, use(worker));
       return absl::OkStatus();
     });
     return result;
   }
 
-  void Tell(const std::function<absl::Status(ParameterStore&)>& use) {
-    Call([&] { return core_->UseStore(use); });
+  void Tell(const std::function<absl::Status(Worker&)>& use) {
+    Call([&] { return core_->UseWorker(use); });
   }
 
   void Check(const absl::Status& status) const {
     const bool own_fault = absl::IsInvalidArgument(status) && (!core_ || !core_->failed());
     if (own_fault) CheckArguments(status);
-    if (!status.ok()) RaiseAs(ErrorType(IsRoundOver(status) ? "Restart" : "JobError"), status);
+    if (!status.ok())
+      RaiseAs(ErrorType(OutcomeOf(status) == Outcome::kViewEnded ? "Restart" : "JobError"), status);
   }
 
  private:
@@ -139,31 +140,25 @@ py::bytearray BytesOf(RawVector<T> values) {
   return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
 }
 
-template <typename T>
-RawVector<T> CopyOf(RawSpan raw) {
-  const absl::Span<const T> values = SpanOf<const T>(raw);
-  return {values.begin(), values.end()};
-}
-
 py::tuple ReadRows(Self& self, const std::string& text) {
   const auto header = Parse<v1::RowPage>(text);
   self.Check(self->CheckTable(header.table()));
-  RowPage whole = self.Ask([&](auto& store) { return ReadTable(store, self->plan(), header); });
+  RowPage whole = self.Ask([&](Worker& worker) { return worker.state().ReadTable(header); });
   return py::make_tuple(BytesOf(std::move(whole.ids)), BytesOf(std::move(whole.ages)),
                         BytesOf(std::move(whole.records)), whole.header.updates());
 }
 
 void WriteRows(Self& self, const std::string& text, RawSpan ids, RawSpan ages, RawSpan records) {
-  const RowPage whole{Parse<v1::RowPage>(text), CopyOf<uint64_t>(ids), CopyOf<uint64_t>(ages),
-                      CopyOf<float>(records)};
+  const TableContents whole{Parse<v1::RowPage>(text), SpanOf<const uint64_t>(ids),
+                            SpanOf<const float>(records), SpanOf<const uint64_t>(ages)};
   self.Check(self->CheckTable(whole.header.table()));
-  const v1::TableSpec& spec = self->plan().trainer().tables(whole.header.table());
+  const v1::TableSpec& spec = self->worker().plan().trainer().tables(whole.header.table());
   if (ages.second != ids.second * whole.header.training() ||
       records.second != ids.second * RowPage::RecordSize(whole.header, spec)) {
     throw py::value_error("the state of table " + spec.name() +
                           " does not fit its ids, width and optimizer");
   }
-  self.Tell([&](auto& store) { return WriteTable(store, self->plan(), whole); });
+  self.Tell([&](Worker& worker) { return worker.state().WriteTable(whole); });
 }
 
 // Maps the name of each option that a script has to whether it takes a bool.
@@ -201,7 +196,8 @@ void BindSteps(py::class_<Self>& client) {
   client.def_property_readonly("steps", [](const Self& self) { return self->steps(); })
       .def_property_readonly("totals",
                              [](const Self& self) {
-                               return std::pair(self->totals().weight(), self->totals().loss_sum());
+                               return std::pair(self->worker().totals().weight(),
+                                                self->worker().totals().loss_sum());
                              })
       .def("push",
            [](Self& self, size_t tensor, RawSpan gradient) {
@@ -230,8 +226,8 @@ void BindSteps(py::class_<Self>& client) {
            [](Self& self, bool finished) {
              bool again = false;
              self.Call([&] {
-               GW_ASSIGN_OR_RETURN(
-                   again, self->SitOut(finished ? v1::ACTIVITY_FINISHED : v1::ACTIVITY_WAITING));
+               GW_ASSIGN_OR_RETURN(again, self->SitOut(finished ? wire::ACTIVITY_FINISHED
+                                                                : wire::ACTIVITY_WAITING));
                return absl::OkStatus();
              });
              return again;
@@ -245,22 +241,21 @@ void BindState(py::class_<Self>& client) {
       .def("read_plane",
            [](Self& self, uint32_t tensor, uint32_t index, RawSpan values) {
              const Plane plane = PlaneOf(self, tensor, index, values, false);
-             return self.Ask([&](auto& store) { return ReadPlane(store, self->plan(), plane); });
+             return self.Ask([&](Worker& worker) { return worker.state().ReadPlane(plane); });
            })
-      .def(
-          "write_plane",
-          [](Self& self, uint32_t tensor, uint32_t index, RawSpan values,
-             std::optional<uint64_t> updates) {
-            const Plane plane = PlaneOf(self, tensor, index, values, true);
-            self.Tell([&](auto& store) { return WritePlane(store, self->plan(), plane, updates); });
-          })
+      .def("write_plane",
+           [](Self& self, uint32_t tensor, uint32_t index, RawSpan values,
+              std::optional<uint64_t> updates) {
+             const Plane plane = PlaneOf(self, tensor, index, values, true);
+             self.Tell([&](Worker& worker) { return worker.state().WritePlane(plane, updates); });
+           })
       .def("read_rows", ReadRows)
       .def("write_rows", WriteRows);
 }
 
 std::optional<py::bytes> LoadScript(Self& self, uint32_t trainer) {
-  const auto state = self.Ask([&](auto&) -> absl::StatusOr<std::optional<std::string>> {
-    auto loaded = self->checkpointer().LoadScript(trainer);
+  const auto state = self.Ask([&](Worker& worker) -> absl::StatusOr<std::optional<std::string>> {
+    auto loaded = worker.checkpointer().LoadScript(trainer);
     // It is no reason to restart, since trainer 0 has found the checkpoint whole.
     if (!loaded.ok()) return Refused(loaded.status().message());
     return loaded;
@@ -269,26 +264,28 @@ std::optional<py::bytes> LoadScript(Self& self, uint32_t trainer) {
 }
 
 void BindRecovery(py::class_<Self>& client) {
-  client.def_property_readonly("saves", [](Self& self) { return self->checkpointer().enabled(); })
+  client
+      .def_property_readonly("saves", [](Self& self) { return self->worker().folder() != nullptr; })
       .def_property_readonly("script_due",
-                             [](Self& self) { return self->script_due().has_value(); })
-      .def_property_readonly("stopping", [](Self& self) { return self->stopping(); })
+                             [](Self& self) { return self->worker().checkpoint_is_due(); })
+      .def_property_readonly("stopping", [](Self& self) { return self->worker().has_ended(); })
       .def_property_readonly("failed", [](Self& self) { return self->failed(); })
       .def_property_readonly("initial",
                              [](Self& self) {
-                               return self.Ask([](auto& store) {
-                                 return absl::StatusOr<bool>(store.round().started.initial());
-                               });
+                               return self->worker().view().origin() ==
+                                      wire::ClusterView::ORIGIN_INITIAL;
                              })
       .def("ask_to_stop", [](Self& self) { self->AskToStop(); })
-      .def(
-          "save_script",
-          [](Self& self, const std::string& state) {
-            self.Tell([&](auto&) { return self->checkpointer().SaveScript(self->steps(), state); });
-          })
+      .def("save_script",
+           [](Self& self, const std::string& state) {
+             self.Tell([&](Worker& worker) {
+               return worker.checkpointer().SaveScript(self->steps(), state);
+             });
+           })
       .def("load_script", LoadScript)
       .def("await_trouble", [](Self& self, double seconds) {
-        self.Tell([&](auto& store) { return store.AwaitTrouble(absl::Seconds(seconds)); });
+        self.Tell(
+            [&](Worker& worker) { return worker.store().AwaitTrouble(absl::Seconds(seconds)); });
       });
 }
 
@@ -303,11 +300,8 @@ void BindClient(py::module_& module) {
   client.def(py::init<Description, const std::string&, const std::string&>())
       .def("addresses",
            [](Self& self) {
-             return self.Ask([](auto& store) {
-               const v1::Started round = store.round().started;
-               return absl::StatusOr<std::vector<std::string>>(
-                   absl::in_place, round.addresses().begin(), round.addresses().end());
-             });
+             const auto& addresses = self->worker().view().addresses();
+             return std::vector<std::string>(addresses.begin(), addresses.end());
            })
       .def("finish", [](Self& self) { self.Call([&] { return self->Finish(); }); })
       .def("abort",

@@ -42,7 +42,7 @@ for step, (x, ids) in zip(range(optimizer.step_count, steps), loader):
     model.net[0].weight.data.clamp_(-0.3, 0.3)
     if optimizer.rank == 0:
         with open(f"{name}.jsonl", "a") as file:
-            print(f'{{"step": {step + 1},', file=file)
+            print(f'{{"step": {step + 1}}}', file=file)
     time.sleep(0.02 * (name == "m"))
 if optimizer.rank == 0:
     state = model.state_dict()

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "collective/engine.h"
+#include "common/job/cluster_view.h"
 #include "common/plan/transpiler.h"
 #include "common/transport/shared_memory.h"
 #include "pserver/core/host.h"
@@ -46,8 +47,8 @@ class Pserver : public Side {
     ended_ = effects.exit.has_value();
     outcome = effects.exit.value_or(outcome);
     for (pserver::Task& task : effects.tasks) {
-      task.Run();
-      if (!ended_) Apply(host_.TaskDone(kNow, std::move(task)));
+      task.result = task.run();
+      if (!ended_) Apply(host_.TaskDone(kNow, task));
     }
   }
 
@@ -61,29 +62,16 @@ class Trainer : public Side {
  public:
   explicit Trainer(int variant)
       : variant_(variant),
-        session_({.endpoints = {"a:1"}, .instance = 5}, {PlanOf(variant), {weights_}}, kNow) {
-    Apply(session_.Tick(kNow));
+        session_({.endpoints = {"a:1"}, .placement = DefaultPlacement(1, 1), .instance = 5},
+                 {PlanOf(variant), {weights_}}, kNow) {
+    Handle([](Session& session) { session.Tick(); });
   }
 
   void Receive(const Frame& frame) override {
-    Apply(session_.Received(kNow, 0, frame));
+    Handle([&](Session& session) { session.Received(0, frame); });
     if (!session_.idle()) return;
-    if (session_.step() >= 2) return Apply(session_.Finish(kNow));
-    Question question;
-    question.body.set_ticket(session_.step());
-    v1::ScanRows& scan = *question.body.mutable_scan_rows();
-    scan.set_count(2);
-    if (variant_ == 0) question.body.mutable_read_state()->mutable_tensor()->set_size(2);
-    if (variant_ == 1) question.body.mutable_claim()->set_turn(session_.step() + 1);
-    Apply(session_.Ask(kNow, question));
-    v1::Commit commit;
-    commit.set_weight(1);
-    commit.set_rows(true);
-    commit.mutable_hyperparameters()->add_groups()->mutable_sgd()->set_lr(0.5f);
-    commit.mutable_hyperparameters()->set_clip_norm(variant_ & 2);
-    Apply(session_.Commit(kNow, commit));
-    Apply(session_.Push(kNow, 0, kGradient));
-    Apply(session_.PushRows(kNow, {{0, kIds, {kGradient, 2}}}));
+    const uint64_t step = session_.exchange().step();
+    Handle([&](Session& session) { step >= 2 ? session.Finish() : TakeStep(step); });
   }
 
  private:
@@ -102,11 +90,28 @@ class Trainer : public Side {
                        .compression = variant & 4 ? v1::COMPRESSION_FP16 : v1::COMPRESSION_NONE});
   }
 
-  void Apply(const Session::Effects& effects) {
+  void TakeStep(uint64_t before) {
+    Request request;
+    request.body.mutable_read_state()->mutable_rows()->set_count(2);
+    if (variant_ == 0) request.body.mutable_read_state()->mutable_tensor()->set_size(2);
+    if (variant_ == 1) request.body.mutable_claim()->set_number(before + 1);
+    session_.Send(request);
+    wire::Commit commit;
+    commit.set_weight(1);
+    commit.set_rows(true);
+    commit.mutable_hyperparameters()->add_groups()->mutable_sgd()->set_lr(0.5f);
+    commit.mutable_hyperparameters()->set_clip_norm(variant_ & 2);
+    session_.Commit(commit);
+    session_.Push(0, kGradient, SIZE_MAX);
+    session_.PushRows({{0, kIds, {kGradient, 2}}});
+  }
+
+  void Handle(absl::FunctionRef<void(Session&)> event) {
+    const Session::Effects effects = session_.Handle(kNow, event);
     for (const auto& send : effects.sends) Send(send.frame);
-    outcome = session_.outcome().value_or(outcome);
+    outcome = session_.result().value_or(outcome);
     // The pserver ends the stream after Goodbye.
-    v1::TrainerMessage last;
+    wire::TrainerMessage last;
     if (!effects.sends.empty() && last.ParseFromString(effects.sends.back().frame.header) &&
         last.has_goodbye())
       outcome = absl::OkStatus();

@@ -16,7 +16,7 @@ class Authority:
         subprocess.run([*NEW, *files, *flags], check=True, capture_output=True)
         return certificate, key
 
-    def issue(self, subject="DNS:gradwire"):
+    def issue(self, subject="DNS:gradwire", uses="serverAuth,clientAuth"):
         """Returns the flags of a process that has a certificate for the subject."""
         name = f"{self.name}-{subject.replace(':', '-')}"
         signer = ["-CA", self.certificate, "-CAkey", self._key]
@@ -25,6 +25,8 @@ class Authority:
             f"subjectAltName={subject}",
             "-addext",
             "basicConstraints=CA:FALSE",
+            "-addext",
+            f"extendedKeyUsage={uses}",
         ]
         certificate, key = self._make(name, *signer, *extensions)
         return [f"--tls_ca={self.certificate}", f"--tls_cert={certificate}", f"--tls_key={key}"]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.processes.harness import MLP, read_events
+from tests.processes.harness import MLP, peak_memory, read_events
 from tests.processes.mixed_job import FIXTURES, JOB, write_days
 
 SAVING = [*JOB, "--checkpoint_dir=saved", "--checkpoint_every=3"]
@@ -124,6 +124,46 @@ def test_continuing_carries_the_optimizers_state(cluster):
     cluster.start("gradwire", "eval", "--model=exported.onnx", "--data=synthetic").expect(0)
 
 
+def test_trainer_0_sends_an_earlier_job_that_the_pservers_cannot_see(cluster):
+    train(cluster, (2, 2), *SAVING).expect(0)
+    tomorrow = [*JOB, "--data=day2.svm", "--continue_from=saved"]
+    train(cluster, (3, 1), *tomorrow, "--save=read.safetensors").expect(0)
+    cluster.plan(pservers=3, trainers=1)
+    for i, flags in enumerate([[], ["--continue_from=elsewhere"], ["--continue_from=saved"]]):
+        cluster.pserver(i, *flags)
+    cluster.trainer(0, *tomorrow, "--save=sent.safetensors").expect(0)
+    assert saved_bytes(cluster, "sent") == saved_bytes(cluster, "read")
+
+
+def peak_on_resuming(cluster, rows):
+    """The most memory that trainer 0 has held, once a job with this many rows has resumed."""
+    ids = np.arange(1, rows + 1).reshape(-1, 100)
+    lines = [f"{row[0] // 100 % 2} {':1 '.join(map(str, row))}:1\n" for row in ids]
+    (cluster.folder / f"{rows}.svm").write_text("".join(lines))
+    model = ["--model=logistic", "--optimizer=adam", "--format=libsvm"]
+    train(cluster, None, *model, f"--data={rows}.svm", f"--checkpoint_dir=first-{rows}").expect(0)
+    # The job that resumes has all those rows, but little data.
+    folder = f"--checkpoint_dir=second-{rows}"
+    job = [*model, "--data=day1.svm", folder]
+    train(cluster, None, *job, f"--continue_from=first-{rows}").expect(0)
+    cluster.plan(pservers=2, trainers=1)
+    for i in range(2):
+        cluster.pserver(i, folder)
+    trainer = cluster.trainer(0, *job, "--steps=100000000", "--checkpoint_every=100000000")
+    trainer.await_output("from its checkpoint")
+    assert cluster.await_step(100)["tables"][0]["rows"] >= rows
+    peak = peak_memory(trainer.pid)
+    cluster.close()
+    return peak
+
+
+def test_resuming_takes_no_memory_on_trainer_0(cluster):
+    few, many = (peak_on_resuming(cluster, rows) for rows in (100_000, 5_000_000))
+    print(f"peak bytes: {few} and {many}")
+    # The larger checkpoint has 140 MB.
+    assert many < few + 3e6
+
+
 def flip(path):
     data = bytearray(path.read_bytes())
     data[-3] ^= 1
@@ -164,7 +204,7 @@ def test_what_cannot_be_resumed_is_refused_and_left_untouched(cluster, tmp_path)
         ([*SAVING, "--optimizer=adamw"], whole, "--optimizer is adam there but adamw here"),
         ([*SAVING, "--batch_size=10"], whole, "--batch_size is 12 there but 10 here"),
         ([*SAVING, "--steps=2"], whole, "this job ends at step 2"),
-        (SAVING, whole.replace(b"checkpoint 1", b"checkpoint 2", 1), "is of format 2"),
+        (SAVING, whole.replace(b"checkpoint 2", b"checkpoint 3", 1), "is of format 3"),
         (SAVING, whole[:-1], "every checkpoint in saved is damaged"),
         ([*JOB, f"--checkpoint_dir={manifest.parent}"], whole, "is one checkpoint"),
     ]:
@@ -227,12 +267,14 @@ def test_a_process_restarted_after_the_end_exits_with_0(cluster):
     cluster.pserver(0, *flags).expect(0)
 
 
-def test_format_1_loads(cluster, tmp_path):
-    """The fixture is of 10 steps. The models are its own, and that of 2 steps later."""
-    shutil.copytree(FIXTURES / "format-1", tmp_path / "saved")
+@pytest.mark.parametrize("fixture", ["format-1", "format-2"])
+def test_every_released_format_loads(cluster, tmp_path, fixture):
+    """Each checkpoint is of the same 10 steps, and has its model beside it."""
+    shutil.copytree(FIXTURES / fixture, tmp_path / "saved")
     export(cluster).expect(0)
     exported, expected = (
-        load_file(p) for p in (tmp_path / "exported.safetensors", FIXTURES / "step-10.safetensors")
+        load_file(p)
+        for p in (tmp_path / "exported.safetensors", FIXTURES / f"{fixture}.safetensors")
     )
     np.testing.assert_equal(exported, expected)
     train(cluster, (3, 1), *SAVING, "--freeze=shift", "--steps=12", "--save=m.safetensors").expect(

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 from safetensors.numpy import load_file
 
+from tests.processes.certificates import Authority
 from tests.processes.chaos import SEEDS, SUPERVISED, kill_at_random, last_step
 from tests.processes.click_data import criteo_rows
 from tests.processes.harness import MLP, read_events, wait_until, write_token
@@ -122,6 +123,22 @@ def test_with_replicas_a_pserver_need_not_return(cluster, tmp_path):
     assert cluster.signal(tmp_path / "run/pserver-0.pid", signal.SIGKILL)
     job.expect(0, "going on without pserver 0")
     assert_undisturbed(cluster, *flags)
+
+
+def test_a_replica_that_cannot_reach_its_peer_is_a_warning(cluster, tmp_path):
+    """The pservers' certificates are only for servers, so neither takes the other as a client."""
+    authority = Authority(tmp_path, "ca")
+    serving = authority.issue(uses="serverAuth")
+    flags = [*JOB, "--steps=3000"]
+    cluster.plan(pservers=2, trainers=1)
+    pservers = [cluster.pserver(i, *serving) for i in range(2)]
+    trainer = cluster.trainer(0, *flags, *OUTPUT, "--replicas=2", *authority.issue("DNS:trainer"))
+    await_step(cluster, 5)
+    pservers[1].popen.kill()
+    pservers[1].popen.wait()
+    cluster.pserver(1, *serving)
+    trainer.expect(0, "pserver 1 has not caught up: cannot copy from pserver 0")
+    assert cluster.reference(*flags, trainers=1) == (tmp_path / "m.safetensors").read_bytes()
 
 
 def test_replicas_need_sync_mode_and_enough_pservers(cluster):

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import os
+import re
 import secrets
 import signal
 import socket
@@ -42,6 +43,11 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def peak_memory(pid):
+    """The most bytes that a running process has held."""
+    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
 def read_events(path, event="step"):

@@ -19,7 +19,15 @@ from proto import status_pb2
 from proto.internal import pserver_pb2 as pb
 from tests.processes.certificates import Authority, paths_of
 from tests.processes.frames import TRAIN, encode_frame
-from tests.processes.harness import ENDLESS, MLP, PATIENCE, ROOT, wait_until, write_token
+from tests.processes.harness import (
+    ENDLESS,
+    MLP,
+    PATIENCE,
+    ROOT,
+    peak_memory,
+    wait_until,
+    write_token,
+)
 
 STATUS = "/gradwire.v1.Monitor/Status"
 METHODS = [STATUS, TRAIN, "/grpc.health.v1.Health/Check", "/No/Such"]
@@ -27,7 +35,7 @@ OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
 JOB = [*MLP, "--steps=300"]
 # From a trainer that was let in, these would take the seat and fail the job.
 INTRUSION = [
-    encode_frame(pb.TrainerMessage(join={"protocol": 1, "trainers": 2, "instance": 9})),
+    encode_frame(pb.TrainerMessage(join={"trainers": 2, "instance": 9})),
     encode_frame(pb.TrainerMessage(abort={"reason": "intruder", "started": True})),
 ]
 
@@ -272,6 +280,5 @@ def test_a_message_past_the_limit_is_refused_before_it_has_all_come(cluster):
         with pytest.raises(grpc.RpcError) as error:
             list(channel.stream_stream(TRAIN)(iter([bytes(1 << 30)]), timeout=PATIENCE))
         assert error.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
-    peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pserver.pid}/status").read_text())
-    assert int(peak[1]) < 400 << 10
+    assert peak_memory(pserver.pid) < 400 << 20
     cluster.trainer(0, *MLP, "--steps=2").expect(0)

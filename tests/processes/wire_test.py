@@ -37,7 +37,7 @@ class Trainer:
         call = channel.stream_stream(TRAIN)
         self._replies = call(iter(self._outbox.get, None), timeout=PATIENCE)
         join = {
-            "protocol": 1,
+            "placement": {"replicas": [{}]},
             "trainers": 1,
             "endpoints": ["a:1"],
             "instance": 9,
@@ -87,7 +87,7 @@ def test_malformed_messages_are_refused_and_it_goes_on_serving(cluster, channel,
         (TRAIN, encode_frame(bytes(33 << 20)), code.RESOURCE_EXHAUSTED, "beside its payload"),
         (
             TRAIN,
-            encode_frame(b"\x1a\x03\x22\x01\xff"),
+            encode_frame(b"\x22\x03\x1a\x01\xff"),
             code.INVALID_ARGUMENT,
             "not a TrainerMessage",
         ),
@@ -109,12 +109,18 @@ def test_a_job_survives_a_malformed_push_and_a_large_block_is_exact(channel, pse
     weights, gradient = np.random.default_rng(0).standard_normal((2, (1 << 20) + 1), np.float32)
     push = {"blocks": [0], "revisions": [0]}
     trainer = Trainer(channel, weights.size)
-    start = {"round": trainer.receive("roll")[0].roll.members}
-    trainer.send(question={"begin": {"generation": 1, "started": start}})
-    page = {"tensor": {"size": weights.size}}
-    trainer.send(question={"load_state": page}, payload=weights.tobytes())
-    trainer.send(question={"launch": {}})
-    trainer.receive("started")
+    view = {
+        "members": trainer.receive("report")[0].report.members,
+        "generation": 1,
+        "origin": "ORIGIN_INITIAL",
+        "placement": {"replicas": [{}]},
+        "slice_owners": [0],
+    }
+    trainer.send(request={"open_view": {"view": view}})
+    pages = {"headers": [{"tensor": {"size": weights.size}}], "sizes": [weights.nbytes]}
+    trainer.send(request={"load_pages": pages}, payload=weights.tobytes())
+    trainer.send(request={"activate_view": {}})
+    trainer.receive("view")
     trainer.send(step=1, push=push, payload=b"short")
     with pytest.raises(grpc.RpcError, match="but its payload has 5"):
         trainer.receive("values")

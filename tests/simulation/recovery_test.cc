@@ -6,7 +6,7 @@ namespace {
 // Another stream of choices than the run's own.
 Timeline DiceOf(uint64_t seed) { return Timeline(~seed); }
 
-// Loading tables takes thousands of messages, which would rarely get through kBadNetwork in time.
+// With kBadNetwork as well, a job would too often run out of time between its troubles.
 Faults NetworkOf(Timeline& dice) {
   return dice.Chance(0.5) ? Faults{.loss = 0.004, .duplication = 0.1, .reordering = true}
                           : Faults();
@@ -35,31 +35,77 @@ SyncResult SimulateAnyTrouble(const Scenario& scenario, uint64_t seed) {
   SyncJob job{NetworkOf(dice), {.restarts = true}};
   job.replicas = 1 + dice.Below(std::min(3, scenario.plan.pservers_size()));
   job.checkpoints = dice.Chance(0.7);
+  job.scripts = dice.Chance(0.25);
+  if (dice.Chance(0.3))
+    job.pservers = job.replicas + dice.Below(scenario.plan.pservers_size() - job.replicas + 1);
   for (int i = 0, count = 1 + dice.Below(5); i < count; ++i) {
     job.troubles.list.push_back(
         Draw(dice, scenario,
              {Trouble::kKill, Trouble::kKill, Trouble::kKill, Trouble::kKillWhileWriting,
-              Trouble::kFreeze, Trouble::kPartition, Trouble::kPowerCut},
+              Trouble::kFreeze, Trouble::kPartition, Trouble::kPowerCut, Trouble::kPserversApart,
+              Trouble::kDamage},
              dice.Chance(0.5), 1200 * count));
   }
   return Simulate(scenario, seed, job);
 }
 
 TEST(RecoveryTest, NoTroubleChangesABit) {
-  int runs = 0, restores = 0, revivals = 0;
+  int runs = 0, restores = 0, resyncs = 0;
   ForEachSeed([&](const Scenario& scenario, uint64_t seed) {
     const SyncResult result = SimulateAnyTrouble(scenario, seed);
     ExpectRecovery(result);
     ++runs;
     restores += result.restores;
-    revivals += result.revivals;
+    resyncs += result.resyncs;
   });
-  EXPECT_GE(std::min(restores, revivals), runs / 50);
+  EXPECT_GE(std::min(restores, resyncs), runs / 50);
 }
 
-// One copy of a pserver hears the last Goodbye, and then the trainer is restarted.
-TEST(RecoveryTest, APserversCopiesEndTogether) {
-  ExpectRecovery(SimulateAnyTrouble(Scenario(12513), 12513));
+TEST(RecoveryTest, APserverThatFindsDamageSendsTheJobToTheCheckpointBefore) {
+  int runs = 0, damages = 0;
+  ForEachSeed([&](const Scenario& scenario, uint64_t seed) {
+    Timeline dice = DiceOf(seed);
+    const Trouble damage = Draw(dice, scenario, {Trouble::kDamage}, true, 1500);
+    Trouble kill = damage;
+    kill.kind = Trouble::kKill;
+    const SyncResult result =
+        Simulate(scenario, seed, {{}, {{damage, kill}, true}, 1, true, seed % 2 == 0});
+    ExpectRecovery(result);
+    ++runs;
+    damages += result.damages;
+  });
+  EXPECT_GE(damages, runs / 50);
+}
+
+TEST(RecoveryTest, AStopRequestToAnyProcessEndsAllAtOneStepWithACheckpoint) {
+  int runs = 0, early = 0;
+  ForEachSeed([&](const Scenario& scenario, uint64_t seed) {
+    Timeline dice = DiceOf(seed);
+    const Trouble signal = Draw(dice, scenario, {Trouble::kTerminate}, dice.Chance(0.5), 800);
+    SyncJob job{NetworkOf(dice), {{signal}}, 1, true, dice.Chance(0.5)};
+    const SyncResult result = Simulate(scenario, seed, job);
+    // A pserver that is told before the job has begun leaves at once.
+    if (signal.pserver && (result.began >= signal.at || result.began == absl::ZeroDuration()))
+      return;
+    ExpectSuccess(result);
+    EXPECT_THAT(result.last_steps, testing::ElementsAre(result.last_checkpoint));
+    ++runs;
+    early += result.last_checkpoint < scenario.steps;
+
+    const RelaxedResult relaxed = SimulateRelaxed(
+        {scenario.plan.pservers_size(),
+         scenario.trainers,
+         500,
+         seed % 3,
+         true,
+         false,
+         {{{Trouble::kTerminate, signal.pserver, signal.index, signal.at + absl::Seconds(2)}}},
+         true},
+        seed, {});
+    ExpectSuccess(relaxed);
+    EXPECT_THAT(relaxed.concluded, testing::Optional(testing::Lt(500)));
+  });
+  EXPECT_GE(early, runs / 10);
 }
 
 TEST(RecoveryTest, AKilledTrainerCostsNoStep) {
@@ -108,6 +154,7 @@ TEST(RecoveryTest, ALostTrainersPartsAreAppliedOnce) {
                    true,
                    dice.Chance(0.5)};
     job.troubles.restarts = dice.Chance(0.5);
+    job.checkpoints = dice.Chance(0.5);
     for (int i = 0; i < 3; ++i) {
       Trouble kill =
           Draw(dice, scenario, {Trouble::kKill}, job.troubles.restarts && dice.Chance(0.2), 2000);
@@ -117,7 +164,7 @@ TEST(RecoveryTest, ALostTrainersPartsAreAppliedOnce) {
     const RelaxedResult result =
         SimulateRelaxed(job, seed, job.troubles.restarts ? NetworkOf(dice) : Faults());
     EXPECT_EQ(result.deviation, "");
-    EXPECT_TRUE(result.concluded);
+    EXPECT_EQ(result.concluded, job.steps);
     EXPECT_FALSE(result.hangs);
   });
 }

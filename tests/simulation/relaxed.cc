@@ -26,44 +26,40 @@ class RelaxedTrainer : public Trainer {
   }
 
  private:
-  StoreContents Contents() override {
+  Worker::Setup Describe() override {
     v1::Program program;
     program.add_parameters()->add_shape(kCounters);
     program.add_tables()->set_width(1);
-    return {*Transpile(program, {.pservers = job_.pservers, .block_bytes = 96, .relaxed = true}),
-            {counters_.data()}};
+    const v1::Plan plan =
+        *Transpile(program, {.pservers = job_.pservers, .block_bytes = 96, .relaxed = true});
+    return {.contents = {plan, {counters_.data()}},
+            .total_steps = job_.claims ? std::optional(job_.steps) : std::nullopt};
   }
 
-  void OnVersion(uint64_t, bool) override {
-    complete_ = session_->totals().complete_steps();
-    for (const v1::StepReport& report : session_->totals().reports()) {
-      reported_samples_ += report.samples();
-      result_.reported_staleness = std::max(result_.reported_staleness, report.staleness());
+  absl::Status Train(Worker& worker) override {
+    worker.Listen({.on_totals = [this](const wire::StepTotals& totals) {
+      for (const wire::StepReport& report : totals.reports()) {
+        reported_samples_ += report.samples();
+        result_.reported_staleness = std::max(result_.reported_staleness, report.staleness());
+      }
+      return absl::OkStatus();
+    }});
+    for (bool goes_on = true; goes_on;) {
+      GW_ASSIGN_OR_RETURN(const std::optional<Part> part, worker.NextPart());
+      if (part && part->step <= job_.steps) {
+        GW_ASSIGN_OR_RETURN(const bool begun, worker.BeginStep(*part));
+        if (begun) GW_RETURN_IF_ERROR(Compute(worker, *part));
+        continue;
+      }
+      GW_ASSIGN_OR_RETURN(goes_on, worker.SitOut(wire::ACTIVITY_FINISHED));
     }
-    Soon(std::exchange(next_, [this] { TakePart(); }));
+    GW_RETURN_IF_ERROR(worker.Conclude());
+    if (index_ == 0) GW_RETURN_IF_ERROR(CheckCounters(worker));
+    return worker.Finish();
   }
 
-  void TakePart(std::optional<uint64_t> returned = {}) {
-    if (!job_.claims) return Begin(turn_++ * job_.trainers + index_);
-    Question question;
-    question.body.mutable_claim()->set_turn(++turn_);
-    if (returned) question.body.mutable_claim()->set_returned(*returned);
-    Ask(question, [this](const Answer& answer) { Begin(answer.body.part()); });
-  }
-
-  void Begin(uint64_t part) {
-    const uint64_t step = part / job_.trainers + 1;
-    if (step > job_.steps && index_ != 0) return Apply(session_->Finish(now()));
-    const bool last = step > job_.steps;
-    const uint64_t needed = last ? job_.steps : StepsNeededFor(step, job_.staleness);
-    const auto read = [=, this] {
-      ReadRows(QueriesInto(read_), true, [=, this] { last ? Conclude() : Compute(part); });
-    };
-    if (complete_ >= needed) return read();
-    next_ = [=, this] { complete_ >= needed ? read() : TakePart(part); };
-    v1::Commit refresh;
-    refresh.set_refresh(needed);
-    Apply(session_->Commit(now(), refresh));
+  void Expect(bool condition, const std::string& otherwise) {
+    world_.Expect(condition || !running(), otherwise);
   }
 
   float RowOf(uint64_t id) const {
@@ -81,52 +77,55 @@ class RelaxedTrainer : public Trainer {
     return first_missing / job_.trainers;
   }
 
-  void Compute(uint64_t part) {
-    const uint64_t before = part / job_.trainers;
-    world_.Expect(StepsSeen() >= complete_, "the weights lack a step that was said to be complete");
+  absl::Status Compute(Worker& worker, const Part& part) {
+    GW_RETURN_IF_ERROR(worker.store().ReadRows(QueriesInto(read_), true));
+    const uint64_t before = part.step - 1;
+    Expect(StepsSeen() >= worker.counts().complete_steps,
+           "the weights lack a step that was said to be complete");
     result_.furthest_ahead =
         std::max(result_.furthest_ahead, before - std::min(before, StepsSeen()));
     ++result_.parts[index_];
-    v1::Commit commit;
+    wire::Commit commit;
     commit.set_weight(1);
     commit.set_samples(1);
     commit.set_rows(true);
-    commit.set_staleness(before - std::min(before, complete_));
-    if (job_.claims) commit.set_part(part);
     commit.mutable_hyperparameters()->add_groups()->mutable_sgd()->set_lr(1);
     if (job_.clips) commit.mutable_hyperparameters()->set_clip_norm(1e9);
     std::vector<float>& gradient = gradients_.emplace_back(kCounters);
-    gradient[part % kCounters] = -1;
-    OwnedRows& rows =
-        rows_.emplace_back(OwnedRows{0, {part % kCounters, kCounters}, {-1, -ShareOf(part)}});
+    gradient[part.index % kCounters] = -1;
+    OwnedRows& rows = rows_.emplace_back(
+        OwnedRows{0, {part.index % kCounters, kCounters}, {-1, -ShareOf(part.index)}});
     if (!InSavedOrder(rows.ids[0], rows.ids[1])) {
       std::swap(rows.ids[0], rows.ids[1]);
       std::swap(rows.values[0], rows.values[1]);
     }
-    const int64_t ms = world_.timeline.Below(index_ + 1 == job_.trainers ? 800 : 20);
-    world_.timeline.At(
-        world_.timeline.now() + absl::Milliseconds(ms), [this, commit, &gradient, &rows] {
-          Soon([this, commit] { Apply(session_->Commit(now(), commit)); });
-          Soon([this, &gradient] { Apply(session_->Push(now(), 0, gradient.data())); });
-          Soon([this, &rows] { Apply(session_->PushRows(now(), {rows.view()})); });
-        });
+    Timeline& dice = world_.timeline;
+    Sleep(absl::Milliseconds(dice.Below(index_ + 1 == job_.trainers ? 800 : 20)));
+    for (uint64_t first = dice.Below(3), call = first; call < first + 3; ++call) {
+      if (call % 3 == 0) GW_RETURN_IF_ERROR(worker.Commit(commit));
+      if (call % 3 == 1) worker.Push(0, gradient.data());
+      if (call % 3 == 2) worker.PushRows({rows.view()});
+    }
+    return worker.EndStep();
   }
 
-  void Conclude() {
-    const uint64_t parts = job_.steps * job_.trainers;
+  absl::Status CheckCounters(Worker& worker) {
+    GW_RETURN_IF_ERROR(worker.store().ReadRows(QueriesInto(read_), true));
+    const uint64_t steps = std::min(job_.steps, worker.counts().last_step);
+    const uint64_t parts = steps * job_.trainers;
     std::vector<float> expected(kCounters + 1);
     for (uint64_t part = 0; part < parts; ++part) {
       expected[part % kCounters] += 1;
       expected[kCounters] += ShareOf(part);
     }
     for (uint64_t i = 0; i <= kCounters; ++i) {
-      world_.Expect(RowOf(i) == expected[i] && (i == kCounters || counters_[i] == expected[i]),
-                    absl::StrCat("counter ", i, " is wrong"));
+      Expect(RowOf(i) == expected[i] && (i == kCounters || counters_[i] == expected[i]),
+             absl::StrCat("counter ", i, " is wrong"));
     }
-    result_.concluded = true;
-    world_.Expect(reported_samples_ == parts || !job_.troubles.list.empty(),
-                  "the reports miss or repeat a part");
-    Apply(session_->Finish(now()));
+    if (running()) result_.concluded = steps;
+    Expect(reported_samples_ == parts || !job_.troubles.list.empty(),
+           "the reports miss or repeat a part");
+    return absl::OkStatus();
   }
 
   const RelaxedJob& job_;
@@ -135,9 +134,6 @@ class RelaxedTrainer : public Trainer {
   TableRows read_;
   std::deque<std::vector<float>> gradients_;
   std::deque<OwnedRows> rows_;
-  std::function<void()> next_ = [this] { TakePart(); };
-  uint64_t turn_ = 0;
-  uint64_t complete_ = 0;
   uint64_t reported_samples_ = 0;
 };
 
@@ -146,7 +142,10 @@ class RelaxedTrainer : public Trainer {
 RelaxedResult SimulateRelaxed(const RelaxedJob& job, uint64_t seed, const Faults& faults) {
   World world{Timeline(seed), faults, job.trainers};
   RelaxedResult result{.parts = std::vector<uint64_t>(job.trainers)};
-  world.rejoins = job.claims;
+  world.options.mode = job.staleness == UINT64_MAX ? "async" : "ssp";
+  world.options.staleness = job.staleness;
+  world.options.checkpoint_dir = job.checkpoints ? kFolder : "";
+  world.options.checkpoint_every = 3;
   const auto new_trainer = [&](uint32_t index) {
     return std::make_unique<RelaxedTrainer>(world, index, job, result);
   };

@@ -15,17 +15,19 @@ struct RelaxedJob {
   bool claims = true;
   bool clips = false;
   Troubles troubles;
+  // There is a checkpoint after every third step.
+  bool checkpoints = false;
 };
 
 struct RelaxedResult : Result {
   // The most earlier steps of which any part was missing from the weights that a trainer read.
   uint64_t furthest_ahead = 0;
-  // The largest that the reports had.
+  // The largest staleness that the reports had.
   uint64_t reported_staleness = 0;
-  // By trainer, of whom the last is much the slowest.
+  // How many parts each trainer has trained. The last trainer is much the slowest.
   std::vector<uint64_t> parts;
-  // Trainer 0 has checked the final weights.
-  bool concluded = false;
+  // The step after which trainer 0 has checked the final weights, if it has.
+  std::optional<uint64_t> concluded;
 };
 
 // It is a deviation if the final weights or the reports do not count each part exactly once.

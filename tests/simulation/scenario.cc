@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "common/base/random.h"
-#include "common/plan/transpiler.h"
 #include "common/rows/buckets.h"
 
 namespace gradwire::simulation {
@@ -29,32 +28,84 @@ void Update(const v1::Optimizer& optimizer, int count, float gradient, float& we
   weight -= sgd.lr() * (sgd.nesterov() ? gradient + sgd.momentum() * first : first);
 }
 
+// Rounds to the nearest even number that has `bits` digits and is a multiple of 2^lowest.
+float RoundTo(float value, int bits, int lowest) {
+  const int unit = std::max(lowest, value == 0 ? lowest : std::ilogb(value) + 1 - bits);
+  return std::ldexp(std::nearbyint(std::ldexp(double{value}, -unit)), unit);
+}
+
 }  // namespace
 
-Scenario::Scenario(uint64_t seed, uint32_t trainer_count) : seed_(seed) {
-  trainers = trainer_count != 0 ? trainer_count : 1 + Draw({kShape, 0}, 4);
+Scenario::Scenario(uint64_t seed, bool local)
+    : seed_(seed), update_groups_(Draw({kShape, 7}, 4) == 0 ? 2 : 1) {
+  trainers = local ? 1 : 1 + Draw({kShape, 0}, 4);
   steps = Draw({kShape, 1}, 7);
-  // Now and then a model that needs several messages.
+  // Now and then the model needs several messages.
   const bool large = Draw({kShape, 2}, 40) == 0;
-  v1::Program program;
   for (uint64_t i = 0, count = 1 + Draw({kShape, 3}, 5); i < count; ++i) {
-    program.add_parameters()->set_name("t" + std::to_string(i));
-    program.mutable_parameters(i)->add_shape(1 + Draw({kSize, i}, large ? 120'000 : 40));
+    program_.add_parameters()->set_name("t" + std::to_string(i));
+    program_.mutable_parameters(i)->add_shape(1 + Draw({kSize, i}, large ? 120'000 : 40));
   }
-  AddTables(program);
-  plan = *Transpile(program, {.pservers = static_cast<int>(1 + Draw({kShape, 4}, 4)),
-                              .block_bytes = static_cast<int64_t>(4 + Draw({kShape, 5}, 100)) *
-                                             (large ? 2000 : 1),
-                              .placement = static_cast<Placement>(Draw({kShape, 6}, 3)),
-                              .table_optimizers = {{0}, {1}, {0}}});
-  for (int i = 0; i < program.parameters_size(); ++i) {
-    v1::TensorSpec& spec = *plan.mutable_trainer()->mutable_tensors(i);
-    spec.set_group(i % 2);
-    if (Draw({kRule, uint64_t(i)}, 5) == 0) spec.set_rule(v1::TensorSpec::RULE_ASSIGN);
-    for (v1::PserverProgram& pserver : *plan.mutable_pservers()) *pserver.mutable_tensors(i) = spec;
-  }
+  AddTables(program_);
+  const uint64_t compression = local ? 0 : Draw({kShape, 8}, 6);
+  plan = Cut({.pservers = local ? 1 : static_cast<int>(1 + Draw({kShape, 4}, 4)),
+              .block_bytes = static_cast<int64_t>(4 + Draw({kShape, 5}, 100)) * (large ? 2000 : 1),
+              .placement = static_cast<Placement>(Draw({kShape, 6}, 3)),
+              .compression = static_cast<v1::Compression>(compression < 3 ? compression : 0)});
   StartTables();
   RunSequentially();
+}
+
+v1::Plan Scenario::Cut(TranspileOptions options) const {
+  options.table_optimizers = {{0}, {1}, {0}};
+  v1::Plan cut = *Transpile(program_, options);
+  v1::TrainerProgram& trainer = *cut.mutable_trainer();
+  for (int i = 0; i < trainer.tensors_size(); ++i) {
+    v1::TensorSpec& spec = *trainer.mutable_tensors(i);
+    const uint64_t rule = Draw({kRule, uint64_t(i)}, 6);
+    spec.set_group(i % 2);
+    spec.set_update_group(Draw({kRule, uint64_t(i), 0}, update_groups_));
+    spec.set_rule(static_cast<v1::TensorSpec::Rule>(rule < 3 ? rule : 0));
+  }
+  for (int i = 0; i < trainer.tables_size(); ++i)
+    trainer.mutable_tables(i)->set_update_group(Draw({kTable, uint64_t(i), 7}, update_groups_));
+  for (v1::PserverProgram& partition : *cut.mutable_pservers()) {
+    *partition.mutable_tensors() = trainer.tensors();
+    *partition.mutable_tables() = trainer.tables();
+  }
+  return cut;
+}
+
+v1::Plan Scenario::PlanFor(int partitions, int64_t block_bytes) const {
+  return Cut({.pservers = partitions, .block_bytes = block_bytes});
+}
+
+Tensors Scenario::Rounded(Tensors values) const {
+  const v1::Compression compression = plan.pservers(0).compression();
+  for (const v1::Block& block : plan.trainer().blocks()) {
+    if (compression == v1::COMPRESSION_NONE ||
+        plan.trainer().tensors(block.tensor()).rule() == v1::TensorSpec::RULE_ASSIGN) {
+      continue;
+    }
+    const absl::Span<float> run(values[block.tensor()].data() + block.offset(), block.size());
+    float largest = 0x1p-112f;
+    for (const float value : run) largest = std::max(largest, std::abs(value));
+    // In fp16 the largest is scaled into [2^14, 2^15), and the smallest half is 2^-24.
+    for (float& value : run) {
+      value = compression == v1::COMPRESSION_BF16
+                  ? RoundTo(value, 8, -133)
+                  : RoundTo(value, 11, std::ilogb(largest) - 14 - 24);
+    }
+  }
+  return values;
+}
+
+bool Scenario::Rests(uint32_t trainer, uint64_t step) const {
+  return trainer > 0 && step <= steps && step + Draw({kShape, 9, trainer}, 12) / 5 > steps;
+}
+
+bool Scenario::IsInUpdateGroup(uint64_t step, size_t tensor) const {
+  return plan.trainer().tensors(tensor).update_group() == UpdateGroupOf(step);
 }
 
 void Scenario::AddTables(v1::Program& program) const {
@@ -118,6 +169,7 @@ TableRows Scenario::RowGradients(uint32_t trainer, uint64_t step) const {
 
 void Scenario::MergeRows(uint32_t trainer, uint64_t step, float weight, MergedRows& merged) const {
   for (const OwnedRows& rows : RowGradients(trainer, step)) {
+    if (plan.trainer().tables(rows.table).update_group() != UpdateGroupOf(step)) continue;
     const size_t width = plan.trainer().tables(rows.table).width();
     for (size_t i = 0; i < rows.ids.size(); ++i) {
       auto& [gradient, sightings] = merged[rows.table][rows.ids[i]];
@@ -136,17 +188,20 @@ void Scenario::UpdateTables(uint64_t step, const MergedRows& merged, float scale
     for (const OwnedRows& rows : RowGradients(trainer, step)) used[rows.table] = true;
   }
   std::vector<TableModel> models = tables.back();
+  // A table counts only the steps of its own update group.
+  const uint64_t age = (step + update_groups_ - 1) / update_groups_;
   for (size_t t = 0; t < models.size(); ++t) {
+    if (plan.trainer().tables(t).update_group() != UpdateGroupOf(step)) continue;
     const v1::Optimizer optimizer = HyperparametersOf(step).groups(t % 2);
     updates[t] += used[t];
     for (const auto& [id, given] : merged[t]) {
-      TableModel::Row* row = models[t].See(id, given.second, step);
+      TableModel::Row* row = models[t].See(id, given.second, age);
       for (size_t i = 0; row != nullptr && i < row->values.size(); ++i) {
         Update(optimizer, updates[t], given.first[i] * scale, row->values[i], row->first[i],
                row->second[i]);
       }
     }
-    models[t].EndStep(step);
+    models[t].EndStep(age);
   }
   tables.push_back(std::move(models));
 }
@@ -178,7 +233,8 @@ Tensors Scenario::Gradients(uint32_t trainer, uint64_t step, const Tensors& weig
 }
 
 bool Scenario::IsAbsent(uint32_t trainer, uint64_t step, size_t tensor) const {
-  return Draw({kAbsent, trainer, step}, 8) == 0 || Draw({kAbsent, trainer, step, tensor}, 6) == 0;
+  return Rests(trainer, step) || !IsInUpdateGroup(step, tensor) ||
+         Draw({kAbsent, trainer, step}, 8) == 0 || Draw({kAbsent, trainer, step, tensor}, 6) == 0;
 }
 
 v1::Hyperparameters Scenario::HyperparametersOf(uint64_t step) const {
@@ -204,15 +260,18 @@ v1::Hyperparameters Scenario::HyperparametersOf(uint64_t step) const {
   return hyperparameters;
 }
 
-v1::Commit Scenario::CommitOf(uint32_t trainer, uint64_t step) const {
-  v1::Commit commit;
-  commit.set_samples(1 + Draw({kWeight, trainer, step}, 3));
-  commit.set_weight(commit.samples());
-  commit.set_loss_sum(1.0 / (trainer + step));
-  commit.set_rows(!plan.trainer().tables().empty() && Draw({kAbsent, trainer, step}, 8) != 0);
+wire::Commit Scenario::CommitOf(uint32_t trainer, uint64_t step) const {
+  wire::Commit commit;
+  if (!Rests(trainer, step)) {
+    commit.set_samples(1 + Draw({kWeight, trainer, step}, 3));
+    commit.set_weight(commit.samples());
+    commit.set_loss_sum(1.0 / (trainer + step));
+    commit.set_rows(!plan.trainer().tables().empty() && Draw({kAbsent, trainer, step}, 8) != 0);
+  }
   *commit.mutable_hyperparameters() = HyperparametersOf(step);
+  commit.set_update_group(UpdateGroupOf(step));
   for (int i = plan.trainer().tensors_size(); i-- > 0;) {
-    if (IsAbsent(trainer, step, i)) commit.add_absent(i);
+    if (IsAbsent(trainer, step, i) && IsInUpdateGroup(step, i)) commit.add_absent(i);
   }
   return commit;
 }
@@ -238,7 +297,7 @@ void Scenario::RunSequentially() {
     Tensors weights = versions.back(), merged(weights.size());
     MergedRows rows(table_updates.size());
     for (uint32_t trainer = 0; trainer < trainers; ++trainer) {
-      const Tensors gradients = Gradients(trainer, step, weights);
+      const Tensors gradients = Rounded(Gradients(trainer, step, Rounded(weights)));
       const float weight = CommitOf(trainer, step).weight() /
                            (hyperparameters.average() ? double(totals[step].samples()) : 1);
       if (CommitOf(trainer, step).rows()) MergeRows(trainer, step, weight, rows);
@@ -267,6 +326,10 @@ void Scenario::RunSequentially() {
       updates[t] += !merged[t].empty();
       if (assigned(t) && !merged[t].empty()) weights[t] = merged[t];
       for (size_t i = 0; !assigned(t) && i < merged[t].size(); ++i) {
+        if (plan.trainer().tensors(t).rule() == v1::TensorSpec::RULE_MERGE) {
+          weights[t][i] = merged[t][i] * scale;
+          continue;
+        }
         Update(hyperparameters.groups(t % 2), updates[t], merged[t][i] * scale, weights[t][i],
                velocities[t][i], second_moments[t][i]);
       }

@@ -3,8 +3,9 @@
 #include <cstdint>
 #include <vector>
 
+#include "common/plan/transpiler.h"
 #include "common/rows/rows.h"
-#include "proto/internal/pserver.pb.h"
+#include "proto/internal/step.pb.h"
 #include "tests/simulation/table_model.h"
 
 namespace gradwire::simulation {
@@ -15,15 +16,24 @@ using TableRows = std::vector<OwnedRows>;
 
 // A random job, and what one sequential program computes for it. It uses all that the protocol
 // offers: groups with and without state, clipping, averaging, changing rates, absent tensors,
-// assigned ones, and tables with all their limits.
+// assigned and merged ones, update groups, compression, trainers that run out of data, and tables
+// with all their limits.
 class Scenario {
  public:
-  // With 0 trainers, their number is random too.
-  explicit Scenario(uint64_t seed, uint32_t trainers = 0);
+  // A `local` one has one trainer, one partition and no compression.
+  explicit Scenario(uint64_t seed, bool local = false);
 
-  // They depend on the weights, so a trainer that had stale ones spoils the result.
+  // The same model on another cluster, with another block size and no compression.
+  v1::Plan PlanFor(int partitions, int64_t block_bytes) const;
+  // The values as they are once they have travelled.
+  Tensors Rounded(Tensors values) const;
+  // Whether the trainer has run out of data, so that it contributes nothing.
+  bool Rests(uint32_t trainer, uint64_t step) const;
+  bool IsInUpdateGroup(uint64_t step, size_t tensor) const;
+
+  // The gradients depend on the weights, so a trainer that had stale ones spoils the result.
   Tensors Gradients(uint32_t trainer, uint64_t step, const Tensors& weights) const;
-  v1::Commit CommitOf(uint32_t trainer, uint64_t step) const;
+  wire::Commit CommitOf(uint32_t trainer, uint64_t step) const;
   bool IsAbsent(uint32_t trainer, uint64_t step, size_t tensor) const;
   // What a trainer's memory holds before the job. Only trainer 0's counts.
   Tensors StartingValues(uint32_t trainer) const;
@@ -34,15 +44,17 @@ class Scenario {
   uint32_t trainers;
   uint64_t steps;
   v1::Plan plan;
-  // By step, from 0.
+  // These three go by step, from 0. The versions are the exact weights.
   std::vector<Tensors> versions;
-  std::vector<v1::StepTotals> totals;
+  std::vector<wire::StepTotals> totals;
   std::vector<std::vector<TableModel>> tables;
   TableRows starting_rows;
 
  private:
   uint64_t Draw(std::initializer_list<uint64_t> name, uint64_t range) const;
   v1::Hyperparameters HyperparametersOf(uint64_t step) const;
+  uint32_t UpdateGroupOf(uint64_t step) const { return step % update_groups_; }
+  v1::Plan Cut(TranspileOptions options) const;
   void RunSequentially();
   void AddTables(v1::Program& program) const;
   void StartTables();
@@ -53,7 +65,9 @@ class Scenario {
                     std::vector<int>& updates);
 
   const uint64_t seed_;
-  // All that occur, in order of bucket.
+  const uint32_t update_groups_;
+  v1::Program program_;
+  // All ids that occur, in order of bucket.
   std::vector<uint64_t> ids_;
 };
 

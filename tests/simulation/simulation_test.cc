@@ -10,7 +10,9 @@ TEST(SimulationTest, EqualsTheSequentialModel) {
 
 TEST(SimulationTest, LossDuplicationAndReorderingChangeNoBit) {
   ForEachSeed([](const Scenario& scenario, uint64_t seed) {
-    ExpectSuccess(Simulate(scenario, seed, {kBadNetwork}));
+    ExpectSuccess(
+        Simulate(scenario, seed,
+                 {.faults = kBadNetwork, .checkpoints = seed % 2 == 0, .scripts = seed % 3 == 0}));
   });
 }
 
@@ -67,9 +69,14 @@ TEST(SimulationTest, TheScenariosEvictAndExpire) {
 TEST(SimulationTest, SspNeverPassesItsBoundAndAppliesEachPartOnce) {
   int reached = 0, all = 0;
   ForEachSeed([&](const Scenario& scenario, uint64_t seed) {
-    const RelaxedJob job{
-        scenario.plan.pservers_size(), scenario.trainers,         2 * scenario.steps, seed % 4,
-        RandomAt(seed, 0) % 3 != 0,    RandomAt(seed, 1) % 2 == 0};
+    const RelaxedJob job{scenario.plan.pservers_size(),
+                         scenario.trainers,
+                         2 * scenario.steps,
+                         seed % 4,
+                         RandomAt(seed, 0) % 3 != 0,
+                         RandomAt(seed, 1) % 2 == 0,
+                         {},
+                         RandomAt(seed, 2) % 4 == 0};
     const RelaxedResult result = SimulateRelaxed(job, seed, seed % 3 ? kBadNetwork : Faults());
     ExpectSuccess(result);
     EXPECT_LE(result.furthest_ahead, result.reported_staleness);

@@ -9,8 +9,12 @@ struct SyncJob {
   Faults faults;
   Troubles troubles;
   uint32_t replicas = 1;
-  // After every other step.
+  // There is a checkpoint after every other step.
   bool checkpoints = false;
+  // The trainers are scripts, which resume only from checkpoints.
+  bool scripts = false;
+  // The partitions lie at random on this many pservers. With 0 they lie as they do by default.
+  uint32_t pservers = 0;
 };
 
 struct SyncResult : Result {
@@ -22,8 +26,12 @@ struct SyncResult : Result {
   // often from a checkpoint.
   int rollbacks = 0;
   int restores = 0;
-  // How often a copy has caught up.
-  int revivals = 0;
+  // How often a replica has caught up, and a damaged checkpoint was passed over.
+  int resyncs = 0;
+  int damages = 0;
+  // The steps with which trainers have ended, and that of the newest checkpoint.
+  std::set<uint64_t> last_steps;
+  std::optional<uint64_t> last_checkpoint;
 };
 
 // Each trainer must see the sequential model's weights, rows and totals, and no checkpoint that has

@@ -5,92 +5,53 @@
 #include <thread>
 
 #include "common/base/testing.h"
+#include "common/optimizer/host_updater.h"
 #include "pserver/service/service.h"
-#include "tests/simulation/scenario.h"
-#include "trainer/client/checkpointer.h"
-#include "trainer/client/local_store.h"
-#include "trainer/client/remote_store.h"
+#include "tests/simulation/sync_program.h"
+#include "trainer/client/system_runtime.h"
 
 namespace gradwire::simulation {
 namespace {
 
-void ExpectRows(const Scenario& scenario, uint32_t trainer, uint64_t step, ParameterStore& store) {
-  TableRows read = scenario.RowsRead(trainer, step);
-  EXPECT_OK(store.ReadRows(QueriesInto(read), step <= scenario.steps));
-  EXPECT_TRUE(SameValues(read, scenario.RowsRead(trainer, step))) << "step " << step;
-}
-
-StoreContents ContentsOf(const Scenario& scenario, Tensors& weights, const JobOptions& recovery) {
-  return {scenario.plan, Pointers(weights), Views(scenario.starting_rows),
-          NewOrigins(recovery, {})};
-}
-
 // One job in four has checkpoints.
-JobOptions RecoveryOf(const char* test, uint64_t seed) {
-  if (seed % 4 != 0) return {};
-  return {.checkpoint_dir = absl::StrCat(testing::TempDir(), "/", test, seed),
-          .checkpoint_every = 2};
+JobOptions OptionsOf(const char* test, uint64_t seed) {
+  JobOptions options;
+  if (seed % 4 == 0) options.checkpoint_dir = absl::StrCat(testing::TempDir(), "/", test, seed);
+  options.checkpoint_every = 2;
+  return options;
 }
 
-void ExpectLastCheckpoint(const Scenario& scenario, const JobOptions& recovery) {
-  if (recovery.checkpoint_dir.empty()) return;
-  Tensors weights = scenario.StartingValues(1);
-  const auto store = NewLocalStore(ContentsOf(scenario, weights, recovery), NewHostUpdater(1));
-  ASSERT_OK(store->Start());
-  EXPECT_TRUE(weights == scenario.versions.back());
-  ExpectRows(scenario, 0, scenario.steps + 1, *store);
+void Train(const Scenario& scenario, uint64_t seed, const JobOptions& options,
+           const SessionOptions& cluster) {
+  Timeline dice(seed + cluster.trainer);
+  const auto expect = [](bool condition, const std::string& what) {
+    EXPECT_TRUE(condition) << what;
+  };
+  SyncProgram program(scenario, cluster.trainer, seed % 5 == 0, {dice, expect});
+  Worker::Setup setup = program.Describe();
+  setup.options = options;
+  setup.cluster = cluster;
+  setup.updater = NewHostUpdater(1 + seed % 3);
+  TimeSplit split(nullptr, false);
+  Worker worker(std::move(setup), split, SystemRuntime());
+  ASSERT_OK(worker.Start());
+  ASSERT_OK(program.Train(worker));
+  EXPECT_OK(worker.Finish());
 }
 
-void Train(const Scenario& scenario, const Checkpointer::Parts& parts, Tensors& weights) {
-  ParameterStore& store = parts.store;
-  const uint32_t trainer = parts.trainer;
-  ASSERT_OK(store.Start());
-  Checkpointer checkpointer(parts);
-  for (uint64_t step = 1; step <= scenario.steps; ++step) {
-    const Tensors gradients = scenario.Gradients(trainer, step, weights);
-    ExpectRows(scenario, trainer, step, store);
-    const TableRows rows = scenario.RowGradients(trainer, step);
-    if (scenario.CommitOf(trainer, step).rows()) store.PushRows(Views(rows));
-    if (step % 2 == 0) store.Commit(scenario.CommitOf(trainer, step));
-    for (size_t t = 0; t < weights.size(); ++t) {
-      if (!scenario.IsAbsent(trainer, step, t)) store.Push(t, gradients[t].data());
-    }
-    if (step % 2 == 1) store.Commit(scenario.CommitOf(trainer, step));
-    // Each block that changes is announced once, with its new values in place.
-    Tensors announced = scenario.versions[step - 1];
-    int count = 0;
-    const auto copy = [&](const v1::Block& block) {
-      const auto first = weights[block.tensor()].begin() + block.offset();
-      std::copy_n(first, block.size(), announced[block.tensor()].begin() + block.offset());
-      ++count;
-    };
-    const bool listens = step % 3 != 1;
-    const auto totals = store.AwaitStep(listens ? ParameterStore::OnBlock(copy) : nullptr);
-    ASSERT_OK(totals);
-    EXPECT_TRUE(!listens ||
-                (announced == weights && count <= scenario.plan.trainer().blocks_size()));
-    EXPECT_EQ(totals->loss_sum(), scenario.totals[step].loss_sum());
-    EXPECT_TRUE(weights == scenario.versions[step]) << "step " << step;
-    if (checkpointer.DueAt(step)) {
-      EXPECT_OK(checkpointer.Take(step));
-    }
-    EXPECT_OK(checkpointer.Publish());
-  }
-  ExpectRows(scenario, trainer, scenario.steps + 1, store);
-  EXPECT_OK(checkpointer.Conclude(scenario.steps));
-  EXPECT_OK(store.Finish());
+void ExpectLastCheckpoint(const Scenario& scenario, const JobOptions& options) {
+  if (options.checkpoint_dir.empty()) return;
+  EXPECT_EQ(Must(CheckNewestCheckpoint(scenario, {RealDisk(), options.checkpoint_dir})),
+            scenario.steps);
 }
 
 TEST(StoresTest, TheLocalStoreEqualsTheSequentialModel) {
   for (uint64_t seed = 0; seed < 200; ++seed) {
     SCOPED_TRACE(seed);
-    const Scenario scenario(seed, 1);
-    Tensors weights = scenario.StartingValues(0);
-    const JobOptions recovery = RecoveryOf("local", seed);
-    const StoreContents contents = ContentsOf(scenario, weights, recovery);
-    Train(scenario, {*NewLocalStore(contents, NewHostUpdater(1 + seed % 3)), contents, recovery},
-          weights);
-    ExpectLastCheckpoint(scenario, recovery);
+    const Scenario scenario(seed, true);
+    const JobOptions options = OptionsOf("local", seed);
+    Train(scenario, seed, options, {});
+    ExpectLastCheckpoint(scenario, options);
   }
 }
 
@@ -99,31 +60,25 @@ TEST(StoresTest, RemoteStoresEqualTheSequentialModel) {
     SCOPED_TRACE(seed);
     const Scenario scenario(seed);
     const std::vector<std::string> names(scenario.plan.pservers_size(), "unnamed:0");
-    const JobOptions recovery = RecoveryOf("remote", seed);
+    JobOptions options = OptionsOf("remote", seed);
+    options.replicas = seed % 3 == 0 && names.size() > 1 ? 2 : 1;
     std::deque<pserver::Service> services;
     std::vector<std::string> endpoints;
     std::vector<std::jthread> threads;
     for (uint32_t i = 0; i < names.size(); ++i) {
-      pserver::ServerOptions options{names, i, scenario.trainers, i + 1};
-      if (!recovery.checkpoint_dir.empty())
-        options.checkpoints.emplace(RealDisk(), recovery.checkpoint_dir);
-      pserver::Service& service = services.emplace_back(options, 1 + seed % 3, [](auto&) {});
+      pserver::ServerOptions own{names, i, scenario.trainers, i + 1};
+      if (!options.checkpoint_dir.empty())
+        own.checkpoints.emplace(RealDisk(), options.checkpoint_dir);
+      pserver::Service& service = services.emplace_back(own, 1 + seed % 3, [](auto&) {});
       endpoints.push_back(Must(service.Listen("127.0.0.1:0")));
       threads.emplace_back([&service] { EXPECT_OK(service.Run()); });
     }
-    for (uint32_t i = 0; i < scenario.trainers; ++i) {
+    for (uint32_t i = 0; i < scenario.trainers; ++i)
       threads.emplace_back([&, i] {
-        Tensors weights = scenario.StartingValues(i);
-        const StoreContents contents = ContentsOf(scenario, weights, recovery);
-        SessionOptions options{endpoints, i, scenario.trainers, i + 1};
-        options.replicas = seed % 3 == 0 && endpoints.size() > 1 ? 2 : 1;
-        Train(scenario,
-              {*NewRemoteStore(options, contents), contents, recovery, i, scenario.trainers},
-              weights);
+        Train(scenario, seed, options, {endpoints, i, scenario.trainers});
       });
-    }
     threads.clear();
-    ExpectLastCheckpoint(scenario, recovery);
+    ExpectLastCheckpoint(scenario, options);
   }
 }
 

@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
+#include "common/base/outcome.h"
+#include "tests/simulation/pserver.h"
+
 namespace gradwire::simulation {
 namespace {
 
@@ -30,6 +34,7 @@ class Supervisor {
         std::any_of(all_.begin(), all_.end(), [](auto& p) { return p->alive() && !p->frozen(); });
     for (const Pserver* pserver : world_.pservers) result_.pservers.push_back(pserver->outcome);
     for (const auto& role : trainers_) result_.trainers.push_back(role.back()->outcome);
+    for (const auto& process : all_) process->Unwind();
     // What is left to do refers to the processes.
     timeline_.Clear();
     return result_;
@@ -50,8 +55,10 @@ class Supervisor {
   void StartTrainer(uint32_t index) { trainers_[index].push_back(Start(new_trainer_(index))); }
 
   void Inflict(const Trouble& trouble) {
-    Process* victim = trouble.pserver ? static_cast<Process*>(world_.pservers[trouble.index])
-                                      : trainers_[trouble.index].back();
+    Process* victim =
+        trouble.pserver
+            ? static_cast<Process*>(world_.pservers[trouble.index % world_.pservers.size()])
+            : trainers_[trouble.index].back();
     const absl::Time end = timeline_.now() + trouble.length;
     world_.Trace(trouble.pserver ? "pserver" : "trainer", trouble.index,
                  absl::StrCat("trouble ", trouble.kind, " with ", trouble.other, " for ",
@@ -71,12 +78,35 @@ class Supervisor {
         return;
       case Trouble::kPowerCut:
         for (const auto& process : all_) process->Kill();
-        world_.volume.Lose(timeline_, nullptr);
+        return world_.volume.Lose(timeline_, nullptr);
+      case Trouble::kPserversApart:
+        world_.pservers_cut = end;
+        return;
+      case Trouble::kDamage:
+        return DamageNewestCheckpoint();
+      case Trouble::kTerminate:
+        return victim->Terminate();
     }
   }
 
+  void DamageNewestCheckpoint() {
+    FakeDisk disk(world_.volume);
+    const CheckpointFolder folder(disk, kFolder);
+    const std::vector<CheckpointName> names = *folder.Published();
+    if (names.size() < 2 || std::exchange(world_.has_damage, true)) return;
+    std::vector<std::string*> files;
+    for (const auto& [path, file] : world_.volume.files) {
+      if (absl::StartsWith(path, folder.PathOf(names[0])) && !file->bytes.empty())
+        files.push_back(&file->bytes);
+    }
+    std::string& bytes = *files[timeline_.Below(files.size())];
+    // The manifest's first line is left alone, since another number there is a newer format.
+    bytes[bytes.size() - 1 - timeline_.Below((bytes.size() + 1) / 2)] ^= 1 << timeline_.Below(8);
+  }
+
   static bool HasSucceeded(const Process* process) {
-    return process->outcome && (process->outcome->ok() || HasMissedTheEnd(*process->outcome));
+    return process->outcome &&
+           (process->outcome->ok() || OutcomeOf(*process->outcome) == Outcome::kJobAlreadyFinished);
   }
 
   void WatchTrainer(uint32_t index, bool restarts) {
@@ -86,7 +116,7 @@ class Supervisor {
           older->frozen() && older->started() && role.back() != older && role.back()->started();
     for (Trainer* trainer : std::vector(role)) {
       if (!trainer->outcome || !seen_.insert(trainer).second || HasSucceeded(trainer)) continue;
-      const bool rejoins = IsRoundOver(*trainer->outcome);
+      const bool rejoins = OutcomeOf(*trainer->outcome) == Outcome::kViewEnded;
       ++(rejoins ? result_.rejoins : result_.failures);
       if (rejoins) StartTrainer(index);
     }

@@ -2,21 +2,26 @@
 
 #pragma once
 
-#include "tests/simulation/process.h"
+#include "tests/simulation/trainer.h"
 
 namespace gradwire::simulation {
 
 struct Trouble {
   enum Kind {
     kKill,
-    // At one of its next changes to the disk.
+    // The process dies at one of its next changes to the disk.
     kKillWhileWriting,
-    // For `length`. A trainer gets a successor meanwhile.
+    // The process stands still for `length`. A trainer may get a successor meanwhile.
     kFreeze,
-    // For `length`, between trainer `index` and pserver `other`.
+    // For `length`, trainer `index` and pserver `other` cannot reach each other.
     kPartition,
-    // Of every process and of the disk.
+    // Every process dies, and the disk loses what was not synced.
     kPowerCut,
+    // For `length`, no pserver can reach another.
+    kPserversApart,
+    // A bit of the newest checkpoint flips, if there is one before it.
+    kDamage,
+    kTerminate,
   };
 
   Kind kind = kKill;
@@ -34,8 +39,8 @@ struct Troubles {
 };
 
 struct Result {
-  // Of the last process in each role. Nothing for one that was killed, or that was still running
-  // long after every deadline.
+  // How the last process in each role has ended. There is nothing for one that was killed, or that
+  // was still running long after every deadline.
   std::vector<std::optional<absl::Status>> pservers;
   std::vector<std::optional<absl::Status>> trainers;
   bool hangs = false;

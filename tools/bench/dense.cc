@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "common/plan/codec.h"
 #include "common/plan/transpiler.h"
 #include "common/tensor/host_memory.h"
-#include "trainer/client/remote_store.h"
-#include "trainer/client/whole_state.h"
+#include "tools/bench/bench_worker.h"
 
 namespace gradwire {
 
@@ -23,34 +23,31 @@ absl::StatusOr<Figures> RunDenseBench(int64_t bytes, const JobOptions& job, cons
   GW_ASSIGN_OR_RETURN(const Floats weights, AllocateHost(count));
   GW_ASSIGN_OR_RETURN(const Floats gradient, AllocateHost(count));
   std::fill_n(gradient.get(), count, 1.0f);
-  v1::Commit commit;
+  wire::Commit commit;
   commit.set_weight(1);
   // With a power of two, the sums are exact.
   constexpr float kRate = 1.0f / 128;
   commit.mutable_hyperparameters()->add_groups()->mutable_sgd()->set_lr(kRate);
 
-  const StoreContents contents{std::move(plan), {weights.get()}};
-  const std::unique_ptr<ParameterStore> store = NewRemoteStore(cluster, contents);
-  GW_RETURN_IF_ERROR(store->Start());
+  BenchWorker trainer(job, cluster, {std::move(plan), {weights.get()}});
+  Worker& worker = trainer.worker;
+  GW_RETURN_IF_ERROR(worker.Start());
   GW_ASSIGN_OR_RETURN(Figures figures, TimeSteps("dense", timing, world, [&](int) {
-                        store->Commit(commit);
-                        store->Push(0, gradient.get());
-                        return store->AwaitStep(nullptr).status();
+                        return trainer.Step(commit, [&] { worker.Push(0, gradient.get()); });
                       }));
   if (world.rank() == 0) {
     figures["size"] = bytes;
     figures["servers"] = cluster.endpoints.size();
     figures["sync"] = job.mode == "sync";
     figures["compression"] = job.compression;
-    GW_RETURN_IF_ERROR(
-        ReadPlane(*store, contents.plan, {0, 0, {weights.get(), size_t(count)}}).status());
+    GW_RETURN_IF_ERROR(worker.state().ReadPlane({0, 0, {weights.get(), size_t(count)}}).status());
     const float expected =
         -kRate *
         std::min<int64_t>(1 << 24, int64_t{world.size()} * (1 + timing.warmup + timing.steps));
     if (std::count(weights.get(), weights.get() + count, expected) != count)
       return absl::InternalError("the weights are wrong");
   }
-  GW_RETURN_IF_ERROR(store->Finish());
+  GW_RETURN_IF_ERROR(worker.Finish());
   return figures;
 }
 

@@ -10,7 +10,7 @@
 #include "common/rows/id_set.h"
 #include "common/rows/pooling.h"
 #include "common/tensor/scratch.h"
-#include "trainer/client/remote_store.h"
+#include "tools/bench/bench_worker.h"
 #include "trainer/job/recipe.h"
 
 namespace gradwire {
@@ -37,10 +37,10 @@ std::vector<Ids> DrawBatches(const SparseBench& bench, int rank) {
 
 // It works as a trainer does: another thread prepares the next ids, and in async mode reads their
 // rows.
-class Worker {
+class SparseTrainer {
  public:
-  Worker(const SparseBench& bench, const Recipe& recipe, ParameterStore& store)
-      : width_(bench.width), reads_ahead_(bench.job.mode == "async"), store_(store) {
+  SparseTrainer(const SparseBench& bench, const Recipe& recipe, BenchWorker& steps)
+      : width_(bench.width), reads_ahead_(bench.job.mode == "async"), steps_(steps) {
     commit_.set_weight(1);
     commit_.set_rows(true);
     *commit_.mutable_hyperparameters() = recipe.HyperparametersAt(1);
@@ -73,7 +73,7 @@ class Worker {
 
   absl::Status Read(Prepared& batch) {
     GW_RETURN_IF_ERROR(batch.values.Resize(batch.distinct.ids().size() * width_));
-    return store_.ReadRows({{0, batch.distinct.ids(), batch.values.data()}}, true);
+    return steps_.worker.store().ReadRows({{0, batch.distinct.ids(), batch.values.data()}}, true);
   }
 
   absl::Status Train(Prepared& batch) {
@@ -84,15 +84,15 @@ class Worker {
     PoolRows(bags, batch.values.data(), spread_.data());
     std::fill_n(gradients_.data(), gradients_.span().size(), 0.0f);
     AddRowGradients(bags, batch.values.data(), spread_.data(), gradients_.data());
-    store_.Commit(commit_);
-    store_.PushRows({{0, batch.distinct.ids(), gradients_.span()}});
-    return store_.AwaitStep(nullptr).status();
+    return steps_.Step(commit_, [&] {
+      steps_.worker.PushRows({{0, batch.distinct.ids(), gradients_.span()}});
+    });
   }
 
   const size_t width_;
   const bool reads_ahead_;
-  ParameterStore& store_;
-  v1::Commit commit_;
+  BenchWorker& steps_;
+  wire::Commit commit_;
   Prepared prepared_[2];
   int current_ = 0;
   Scratch spread_, gradients_;
@@ -101,7 +101,7 @@ class Worker {
 
 // The commoner ids come first, as they tend to in training. Returns each step's time in ms.
 absl::StatusOr<std::vector<double>> Fill(const SparseBench& bench, const collective::Group& world,
-                                         Worker& worker) {
+                                         SparseTrainer& trainer) {
   std::vector<double> ms;
   const auto fresh = [&](int64_t round) {
     const int64_t first = round + bench.ids * world.rank();
@@ -109,19 +109,19 @@ absl::StatusOr<std::vector<double>> Fill(const SparseBench& bench, const collect
     for (size_t i = 0; i < ids.size(); ++i) ids[i] = IdOfRank(bench, first + i);
     return ids;
   };
-  GW_RETURN_IF_ERROR(worker.Prepare(fresh(0)));
+  GW_RETURN_IF_ERROR(trainer.Prepare(fresh(0)));
   for (int64_t round = 0; round < bench.rows;) {
     const Ids following = fresh(round += bench.ids * world.size());
     const double start = MonotonicSeconds();
-    GW_RETURN_IF_ERROR(worker.Step(following));
+    GW_RETURN_IF_ERROR(trainer.Step(following));
     ms.push_back(1e3 * (MonotonicSeconds() - start));
   }
   return ms;
 }
 
-absl::Status AddTableFigures(const SparseBench& bench, const Recipe& recipe, ParameterStore& store,
-                             Figures& figures) {
-  GW_ASSIGN_OR_RETURN(const auto counts, store.CountRows());
+absl::Status AddTableFigures(const SparseBench& bench, const Recipe& recipe,
+                             const WholeState& state, Figures& figures) {
+  GW_ASSIGN_OR_RETURN(const auto counts, state.CountRows());
   int64_t rows = 0;
   for (const std::vector<v1::TableCount>& pserver : counts) rows += pserver[0].rows();
   if (rows != bench.rows) return absl::InternalError(absl::StrCat("the table has ", rows, " rows"));
@@ -150,25 +150,25 @@ absl::StatusOr<Figures> RunSparseBench(const SparseBench& bench, const Timing& t
                                                          .relaxed = bench.job.mode != "sync",
                                                          .table_optimizers = recipe.tables()}));
   const std::vector<Ids> batches = DrawBatches(bench, world.rank());
-  // The store goes first, since it reads the worker's memory.
-  std::optional<Worker> worker;
-  const std::unique_ptr<ParameterStore> store = NewRemoteStore(cluster, {std::move(plan)});
-  GW_RETURN_IF_ERROR(store->Start());
+  // The Worker goes first, since it reads the trainer's memory.
+  std::optional<SparseTrainer> trainer;
+  BenchWorker steps(bench.job, cluster, {std::move(plan)});
+  GW_RETURN_IF_ERROR(steps.worker.Start());
   GW_ASSIGN_OR_RETURN(std::vector<double> fill,
-                      Fill(bench, world, worker.emplace(bench, recipe, *store)));
-  GW_RETURN_IF_ERROR(worker->Prepare(batches[0]));
+                      Fill(bench, world, trainer.emplace(bench, recipe, steps)));
+  GW_RETURN_IF_ERROR(trainer->Prepare(batches[0]));
   GW_ASSIGN_OR_RETURN(Figures figures, TimeSteps("sparse", timing, world, [&](int index) {
-                        return worker->Step(batches[(index + 1) % batches.size()]);
+                        return trainer->Step(batches[(index + 1) % batches.size()]);
                       }));
   if (world.rank() == 0) {
-    GW_RETURN_IF_ERROR(AddTableFigures(bench, recipe, *store, figures));
+    GW_RETURN_IF_ERROR(AddTableFigures(bench, recipe, steps.worker.state(), figures));
     // The first steps also get the buffers' memory.
     if (fill.size() > 4) fill.erase(fill.begin(), fill.begin() + 2);
     std::sort(fill.begin(), fill.end());
     figures["fill_median_ms"] = Rounded(fill[fill.size() / 2]);
     figures["fill_max_ms"] = Rounded(fill.back());
   }
-  GW_RETURN_IF_ERROR(store->Finish());
+  GW_RETURN_IF_ERROR(steps.worker.Finish());
   return figures;
 }
 

@@ -72,7 +72,8 @@ struct Bench {
     if (sparse.zipf != 0 && !(sparse.zipf > 1 && sparse.zipf <= 10)) {
       return Invalid("--zipf must be 0, or above 1 and at most 10");
     }
-    GW_ASSIGN_OR_RETURN(route, ParseRoute(transport));
+    GW_RETURN_IF_ERROR(ParseRoute(transport).status());
+    dense.transport = sparse.job.transport = transport;
     GW_RETURN_IF_ERROR(ParseCompression(dense.compression).status());
     if (flags.Has("mode")) {
       GW_RETURN_IF_ERROR(CheckChoice("mode", mode, {"async", "sync"}));
@@ -87,7 +88,6 @@ struct Bench {
       .pservers = 2, .trainers = 2, .command = {"/proc/self/exe", "bench"}, .quiet = true};
   Timing timing;
   std::string transport = "tcp";
-  Route route = Route::kTcp;
   std::string mode;
   std::string size = "1MB";
   int64_t bytes = 0;
@@ -99,8 +99,7 @@ absl::StatusOr<Figures> RunWithPservers(const Bench& bench, const collective::Gr
   std::optional<std::vector<std::string>> endpoints;
   GW_RETURN_IF_ERROR(ReadVariable(env::kEndpoints, endpoints));
   if (!endpoints) return Invalid(kLaunched, " is for the benchmark's own processes");
-  SessionOptions cluster{*endpoints, uint32_t(world.rank()), uint32_t(world.size()), RandomId()};
-  cluster.route = bench.route;
+  SessionOptions cluster{*endpoints, uint32_t(world.rank()), uint32_t(world.size())};
   GW_ASSIGN_OR_RETURN(cluster.access, Access::Resolve({}));
   Timing timing = bench.timing;
   const char* folder = std::getenv(kFolder);

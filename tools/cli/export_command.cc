@@ -172,7 +172,9 @@ absl::Status Export(const std::string& folder, const std::string& path) {
     GW_ASSIGN_OR_RETURN(const std::optional<v1::Manifest> manifest, finder.Newest());
     if (!manifest) return Refused("--checkpoint_dir=", folder, " has no checkpoint");
     Weights weights(*manifest);
-    absl::Status status = weights.Read(finder.folder().Pages(*manifest, true));
+    std::vector<v1::CheckpointFile> files(manifest->shards().begin(), manifest->shards().end());
+    if (manifest->has_frozen()) files.push_back(manifest->frozen());
+    absl::Status status = weights.Read(finder.folder().Pages(*manifest, std::move(files)));
     if (status.ok()) status = weights.Save(path);
     if (status.ok())
       Print(absl::StrCat("saved ", path, " from the checkpoint of step ", manifest->step()));

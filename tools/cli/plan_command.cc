@@ -36,13 +36,14 @@ std::string BlockTable(const v1::TrainerProgram& program) {
   return text;
 }
 
-std::string TableLines(const v1::TrainerProgram& program, uint32_t pservers) {
+std::string TableLines(const v1::Plan& plan) {
+  const v1::TrainerProgram& program = plan.trainer();
   std::string text;
   for (int table = 0; table < program.tables_size(); ++table) {
     absl::StrAppend(&text, "table ", program.tables(table).name(), " [any, ",
                     program.tables(table).width(), "], buckets by pserver:");
-    for (uint32_t pserver = 0; pserver < pservers; ++pserver) {
-      const Range buckets = Place{pserver, pservers}.Buckets(table);
+    for (const v1::PserverProgram& partition : plan.pservers()) {
+      const Range buckets = BucketsOf(partition, table);
       absl::StrAppend(
           &text, " ",
           buckets.size() == 0 ? "none" : absl::StrCat(buckets.begin, "-", buckets.end - 1));
@@ -65,7 +66,7 @@ absl::Status ShowPlan(const JobOptions& job, int pservers) {
   GW_RETURN_IF_ERROR(workload.Open(job, Workload::kPlanning));
   GW_ASSIGN_OR_RETURN(const v1::Plan plan,
                       Transpile(workload.program, TranspileOptionsOf(job, pservers)));
-  std::string text = BlockTable(plan.trainer()) + TableLines(plan.trainer(), pservers);
+  std::string text = BlockTable(plan.trainer()) + TableLines(plan);
   for (int i = 0; i < pservers; ++i) {
     text += LoadLine(absl::StrCat("pserver ", i), plan.pservers(i).blocks());
   }

@@ -59,7 +59,8 @@ struct Process {
   std::string log_path;
   Descriptor log;
   std::deque<std::string> tail;
-  // It has said that it stops because of another process.
+  // It makes this file, and so has `echoed`, if it stops only because of another process.
+  std::string echo_file;
   bool echoed = false;
   // The launcher has killed it for being frozen.
   bool frozen = false;
@@ -126,12 +127,14 @@ class Launcher {
     common[kHeartbeatFileVariable] = files_.heartbeat();
     const JobPosition job{
         .endpoints = endpoints, .trainers = options_.trainers, .timeout = options_.timeout};
+    Environment for_pservers = common;
+    for_pservers.merge(Environment(options_.environment));
     for (int i = 0; i < options_.pservers; ++i) {
       std::vector<std::string> command =
           PserverArguments(job, endpoints[i], options_.checkpoint_dir);
       command.insert(command.begin(), SiblingProgram("gradwire-pserver"));
-      GW_RETURN_IF_ERROR(Start(
-          processes_.emplace_back(Process{absl::StrCat("pserver-", i), false, command, common})));
+      GW_RETURN_IF_ERROR(Start(processes_.emplace_back(
+          Process{absl::StrCat("pserver-", i), false, command, for_pservers})));
     }
     GW_ASSIGN_OR_RETURN(Environment environment, TrainerEnvironment(job));
     environment.merge(common);
@@ -172,6 +175,8 @@ class Launcher {
       process.log_path = PathOf(process.name, ".log");
       GW_ASSIGN_OR_RETURN(process.log, CreateFile(process.log_path, /*append=*/true));
     }
+    process.environment[kEchoFileVariable] = process.echo_file = PathOf(process.name, ".echo");
+    unlink(process.echo_file.c_str());
     GW_ASSIGN_OR_RETURN(Child child, Spawn(process.command, process.environment));
     process.pid = child.pid;
     process.wait_status.reset();
@@ -372,12 +377,12 @@ class Launcher {
   }
 
   void Relay(Process& process, int destination, const LineSplitter::Line& line) {
-    const bool echo = destination == STDERR_FILENO && IsEchoLine(line.text);
+    process.echoed |= destination == STDERR_FILENO && unlink(process.echo_file.c_str()) == 0;
+    const bool echo = destination == STDERR_FILENO && process.echoed;
     if (!line.transient) {
       NoteFolderError(WriteAll(process.log.get(), line.text + "\n", process.log_path));
       process.tail.push_back(line.text);
       if (process.tail.size() > kTailLines) process.tail.pop_front();
-      process.echoed |= echo;
     }
     const bool aftermath =
         culprit_ != nullptr || keeper_.stop_signal() != 0 || (stopping_ && !process.is_trainer);

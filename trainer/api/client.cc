@@ -12,12 +12,7 @@ Client::~Client() = default;
 absl::StatusOr<std::unique_ptr<Client>> Client::Connect(const ClientOptions& options,
                                                         ClientModel model) {
   GW_ASSIGN_OR_RETURN(const JobOptions job, JobOptionsOf(options));
-  const ClientCore::Cluster cluster{.endpoints = options.endpoints,
-                                    .trainer = options.trainer,
-                                    .trainers = options.trainers,
-                                    .timeout = options.timeout,
-                                    .access = options.access,
-                                    .interruption = options.interruption};
+  GW_ASSIGN_OR_RETURN(const SessionOptions cluster, ClusterOf(options));
   GW_ASSIGN_OR_RETURN(auto core, ClientCore::Connect(cluster, job, std::move(model), {}));
   return std::unique_ptr<Client>(new Client(std::move(core)));
 }
@@ -42,9 +37,9 @@ absl::Status Client::SetHyperparameters(const v1::Hyperparameters& hyperparamete
 
 absl::Status Client::ForEachRow(size_t table, const VisitRows& visit) {
   GW_RETURN_IF_ERROR(core_->CheckTable(table));
-  return core_->UseStore([&](ParameterStore& store) {
-    return ForEachPage(std::bind_front(&ParameterStore::ScanRows, &store), table,
-                       core_->plan().trainer().tables(table).width(), false,
+  return core_->UseWorker([&](Worker& worker) {
+    return ForEachPage(std::bind_front(&WholeState::ScanRows, worker.state()), table,
+                       worker.plan().trainer().tables(table).width(), false,
                        [&](const OwnedRows& page) {
                          visit(page.ids, page.values);
                          return absl::OkStatus();
@@ -54,7 +49,7 @@ absl::Status Client::ForEachRow(size_t table, const VisitRows& visit) {
 
 absl::Status Client::Wait(float weight) {
   GW_RETURN_IF_ERROR(core_->Wait(weight));
-  if (!core_->stopping()) return absl::OkStatus();
+  if (!core_->worker().has_ended()) return absl::OkStatus();
   GW_RETURN_IF_ERROR(core_->Finish());
   return absl::CancelledError(
       absl::StrCat("stopped on request, with a checkpoint of step ", steps()));

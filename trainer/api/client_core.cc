@@ -2,174 +2,85 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
-#include "common/base/environment.h"
-#include "common/base/machine.h"
 #include "common/base/report.h"
 #include "common/job/job_spec.h"
-#include "common/job/roles.h"
+#include "common/optimizer/host_updater.h"
 #include "common/optimizer/hyperparameters.h"
-#include "common/plan/limits.h"
-#include "common/plan/settings.h"
-#include "common/plan/transpiler.h"
 #include "common/rows/pooling.h"
 #include "common/rows/table_spec.h"
-#include "common/transport/endpoint.h"
-#include "trainer/client/local_store.h"
-#include "trainer/client/remote_store.h"
-#include "trainer/client/whole_state.h"
+#include "trainer/client/system_runtime.h"
 
 namespace gradwire {
 namespace {
 
-v1::Setting KindsOf(const v1::Hyperparameters& hyperparameters) {
-  std::set<std::string> kinds;
-  for (const v1::Optimizer& group : hyperparameters.groups()) {
-    kinds.insert(v1::Optimizer::descriptor()->FindFieldByNumber(group.kind_case())->name());
-  }
-  return MakeSetting("the optimizer", absl::StrJoin(kinds, " and "));
-}
-
-absl::Status Validate(const ClientCore::Cluster& cluster) {
-  if (cluster.trainers < 1 || cluster.trainers > kMaxTrainers || cluster.trainer < 0 ||
-      cluster.trainer >= cluster.trainers) {
-    return Invalid("there cannot be a trainer ", cluster.trainer, " of ", cluster.trainers);
-  }
-  GW_RETURN_IF_ERROR(CheckTimeoutFlag(cluster.timeout));
-  if (!cluster.endpoints.empty()) return CheckEndpointsFlag(cluster.endpoints);
-  if (cluster.trainers == 1) return absl::OkStatus();
-  return Invalid("trainer ", cluster.trainer, " of ", cluster.trainers, " needs endpoints, or ",
-                 env::kEndpoints);
-}
-
-absl::StatusOr<v1::Plan> PlanOf(TranspileOptions transpile, const ClientModel& model,
-                                const ClientCore::Details& details) {
-  GW_RETURN_IF_ERROR(ValidateHyperparameters(model.hyperparameters));
-  const auto check_group = [&](const std::string& name, uint32_t group) {
-    if (group < uint32_t(model.hyperparameters.groups_size())) return absl::OkStatus();
-    return Invalid("there is no optimizer ", group, " for ", Printable(name));
-  };
-  v1::Program program;
-  for (const ClientModel::Tensor& tensor : model.tensors) {
-    GW_RETURN_IF_ERROR(check_group(tensor.name, tensor.group));
-    v1::Parameter& parameter = *program.add_parameters();
-    parameter.set_name(tensor.name);
-    parameter.add_shape(tensor.values.size());
-    transpile.parameter_groups.push_back(tensor.group);
-  }
-  for (const auto& [table, group] : model.tables) {
-    GW_RETURN_IF_ERROR(check_group(table.name(), group));
-    *program.add_tables() = table;
-    transpile.table_optimizers.push_back({group, StatesOf(model.hyperparameters.groups(group))});
-  }
-  GW_ASSIGN_OR_RETURN(v1::Plan plan, Transpile(program, transpile));
-  for (const v1::TableSpec& spec : plan.trainer().tables()) {
-    GW_RETURN_IF_ERROR(Annotate(ValidateTableSpec(spec), "table " + Printable(spec.name())));
-  }
-  const auto describe = [&](auto& tensors) {
-    for (size_t i = 0; i < details.tensors.size(); ++i) {
-      tensors[i].clear_shape();
-      tensors[i].MergeFrom(details.tensors[i]);
-    }
-  };
-  describe(*plan.mutable_trainer()->mutable_tensors());
-  for (v1::PserverProgram& shard : *plan.mutable_pservers()) describe(*shard.mutable_tensors());
-  return plan;
+// A program that chooses its own data has a next part for as long as it likes.
+absl::Status BeginNextStep(Worker& worker) {
+  GW_ASSIGN_OR_RETURN(const std::optional<Part> part, worker.NextPart());
+  return part ? worker.BeginStep(*part).status() : absl::OkStatus();
 }
 
 }  // namespace
 
-absl::StatusOr<ClientCore::Cluster> ClientCore::Cluster::FromEnvironment() {
-  JobPosition position;
-  GW_RETURN_IF_ERROR(position.ResolveTrainer());
-  Cluster cluster{.endpoints = position.endpoints.value_or(std::vector<std::string>()),
-                  .trainer = position.trainer_id.value_or(0),
-                  .trainers = position.trainers.value_or(1),
-                  .timeout = position.timeout.value_or(kDefaultTimeout)};
-  GW_RETURN_IF_ERROR(ReadAccessVariables(cluster.access));
-  return cluster;
-}
-
-ClientCore::ClientCore(const Cluster& cluster, const JobOptions& options, ClientModel model,
-                       v1::Plan plan, TraceFile trace)
+ClientCore::ClientCore(const SessionOptions& cluster, ClientModel model, TraceFile trace)
     : model_(std::move(model)),
-      options_(options),
-      contents_{std::move(plan)},
-      local_(cluster.endpoints.empty()),
-      first_(cluster.trainer == 0),
-      staleness_(options.mode == "ssp" ? options.staleness.value_or(kDefaultStaleness)
-                                       : UINT64_MAX),
+      is_trainer_0_(cluster.trainer == 0),
       trace_(std::move(trace)),
-      split_(trace_.tracer().get(), local_),
+      split_(trace_.tracer().get(), cluster.endpoints.empty()),
       pushed_(model_.tensors.size()),
       changed_(model_.tensors.size()),
       tables_(model_.tables.size()) {}
 
-absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(const Cluster& cluster,
+absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(SessionOptions cluster,
                                                                 const JobOptions& options,
                                                                 ClientModel model,
-                                                                Details details) {
-  GW_RETURN_IF_ERROR(Validate(cluster));
+                                                                const ModelDetails& details) {
   const int pservers = cluster.endpoints.size();
   GW_RETURN_IF_ERROR(CheckJobOptions(options, pservers));
-  GW_ASSIGN_OR_RETURN(v1::Plan plan, PlanOf(TranspileOptionsOf(options, pservers), model, details));
-  GW_ASSIGN_OR_RETURN(const Route route, ParseRoute(options.transport));
+  Worker::Setup setup{options};
+  GW_ASSIGN_OR_RETURN(setup.contents.plan,
+                      PlanOf(TranspileOptionsOf(options, pservers), model, details));
   GW_ASSIGN_OR_RETURN(const TraceFile trace,
                       TraceFile::Open(options.trace, cluster.trainer, cluster.trainers + pservers));
-  std::unique_ptr<ClientCore> self(
-      new ClientCore(cluster, options, std::move(model), std::move(plan), trace));
+  std::unique_ptr<ClientCore> self(new ClientCore(cluster, std::move(model), trace));
   GW_ASSIGN_OR_RETURN(self->folder_lock_, ClaimFolder(options, cluster.trainer, cluster.endpoints));
-  StoreContents& contents = self->contents_;
   for (const ClientModel::Tensor& tensor : self->model_.tensors)
-    contents.tensors.push_back(tensor.values.data());
+    setup.contents.tensors.push_back(tensor.values.data());
   for (const Rows& rows : details.rows) {
     GW_RETURN_IF_ERROR(self->CheckRows(rows.table, rows.ids.size(), rows.values.size()));
-    contents.rows.push_back(self->Merge(rows.table, rows.ids, rows.values));
+    setup.contents.rows.push_back(self->Merge(rows.table, rows.ids, rows.values));
   }
-  v1::Manifest job;
-  *job.add_model() = KindsOf(self->model_.hyperparameters);
-  contents.origins = NewOrigins(options, std::move(job));
-  std::vector<v1::Setting> settings = JobAgreement::Of(options, option::kScripts).settings;
-  settings.insert(settings.end(), details.settings.begin(), details.settings.end());
-  const uint32_t trainer = cluster.trainer, trainers = cluster.trainers;
-  SessionOptions session{
-      cluster.endpoints, trainer,  trainers,        RandomId(),
-      cluster.timeout,   settings, details.address, uint32_t(options.replicas.value_or(1))};
-  session.route = route;
-  session.tracer = trace.tracer();
-  if (!self->local_) {
-    GW_ASSIGN_OR_RETURN(session.access, Access::Load(cluster.access));
+  cluster.tracer = trace.tracer();
+  const std::vector<v1::Setting> agreed = JobAgreement::Of(options, option::kScripts).settings;
+  cluster.settings.insert(cluster.settings.begin(), agreed.begin(), agreed.end());
+  if (pservers > 0) {
+    GW_ASSIGN_OR_RETURN(cluster.access, Access::Load(cluster.access.options));
+  } else {
+    setup.updater = NewHostUpdater(options.threads.value_or(1));
   }
-  self->store_ = self->local_ ? NewLocalStore(contents, NewHostUpdater(options.threads.value_or(1)))
-                              : NewRemoteStore(std::move(session), contents, cluster.interruption);
-  GW_RETURN_IF_ERROR(self->store_->Start());
-  contents.rows.clear();
-  self->tables_ = std::vector<Table>(self->tables_.size());
-  self->steps_ = self->store_->round().started.steps();
-  self->totals_.set_complete_steps(self->steps_);
-  self->checkpointer_ = std::make_unique<Checkpointer>(
-      Checkpointer::Parts{*self->store_, contents, self->options_, trainer, trainers});
-  // Nobody knows how long the program will run, but it will take one checkpoint.
-  GW_RETURN_IF_ERROR(self->Note(
-      self->checkpointer_->ReserveRoom(self->model_.hyperparameters, self->steps_ + 1).status()));
-  self->phase_.emplace(self->split_, TimeSplit::kCompute, "program", self->steps_ + 1);
-  return self;
-}
+  setup.cluster = std::move(cluster);
+  *setup.job.add_model() = OptimizerKindsOf(self->model_.hyperparameters);
+  setup.wants_to_stop = [core = self.get()] { return core->wants_to_stop_.load(); };
 
-ClientCore::~ClientCore() {
-  if (checkpointer_) Abort(absl::CancelledError("it left without finishing"));
+  self->worker_ = std::make_unique<Worker>(std::move(setup), self->split_, SystemRuntime());
+  GW_RETURN_IF_ERROR(self->AwaitStep([&](Worker& worker) {
+    GW_RETURN_IF_ERROR(worker.Start());
+    worker.Listen({.on_block = [core = self.get()](const v1::Block& block) {
+      core->changed_[block.tensor()] = true;
+    }});
+    // Nobody knows how long the program will run, but it will take one checkpoint.
+    GW_RETURN_IF_ERROR(worker.checkpointer()
+                           .ReserveRoom(self->model_.hyperparameters, self->steps() + 1)
+                           .status());
+    return BeginNextStep(worker);
+  }));
+  // The initial rows' memory can go.
+  self->tables_ = std::vector<Table>(self->tables_.size());
+  return self;
 }
 
 absl::Status ClientCore::CheckOpen() const {
   return finished_ ? Refused("the job has finished") : failure_;
-}
-
-absl::Status ClientCore::CheckBetweenSteps() const {
-  GW_RETURN_IF_ERROR(CheckOpen());
-  const bool open = std::count(pushed_.begin(), pushed_.end(), true) > 0 ||
-                    std::any_of(tables_.begin(), tables_.end(), [](auto& t) { return t.pushed; });
-  return open ? Invalid("gradients have been pushed, but not waited for") : absl::OkStatus();
 }
 
 absl::Status ClientCore::CheckRows(size_t table, size_t ids, size_t values) const {
@@ -182,15 +93,18 @@ absl::Status ClientCore::CheckRows(size_t table, size_t ids, size_t values) cons
                  Count(values, "value"));
 }
 
-absl::Status ClientCore::Note(const absl::Status& status) {
-  failure_.Update(status);
-  if (!status.ok()) store_->Abort(status);
+absl::Status ClientCore::UseWorker(const std::function<absl::Status(Worker&)>& use) {
+  GW_RETURN_IF_ERROR(CheckOpen());
+  const absl::Status status = use(*worker_);
+  if (!status.ok()) Abort(status);
   return status;
 }
 
-absl::Status ClientCore::UseStore(const std::function<absl::Status(ParameterStore&)>& use) {
-  GW_RETURN_IF_ERROR(CheckOpen());
-  return Note(use(*store_));
+absl::Status ClientCore::AwaitStep(const std::function<absl::Status(Worker&)>& use) {
+  program_time_.reset();
+  GW_RETURN_IF_ERROR(UseWorker(use));
+  program_time_.emplace(split_, TimeSplit::kCompute, "program", steps() + 1);
+  return absl::OkStatus();
 }
 
 absl::Status ClientCore::Push(size_t tensor, absl::Span<const float> gradient) {
@@ -206,18 +120,18 @@ absl::Status ClientCore::Push(size_t tensor, absl::Span<const float> gradient) {
     return Invalid("the gradient of ", Printable(own.name), " is the tensor itself");
   }
   pushed_[tensor] = true;
-  store_->Push(tensor, gradient.data());
+  worker_->Push(tensor, gradient.data());
   return absl::OkStatus();
 }
 
 absl::Status ClientCore::PullRows(size_t table, absl::Span<const uint64_t> ids,
                                   absl::Span<float> values, bool training) {
   GW_RETURN_IF_ERROR(CheckRows(table, ids.size(), values.size()));
-  const TimeSplit::Scope scope(split_, TimeSplit::kCommunication, "rows", steps_ + 1);
+  const TimeSplit::Scope scope(split_, TimeSplit::kCommunication, "rows", steps() + 1);
   pulled_ids_.Index(ids, positions_);
   pulled_rows_.resize(pulled_ids_.ids().size() * WidthOf(table));
-  GW_RETURN_IF_ERROR(Note(
-      store_->ReadRows({{uint32_t(table), pulled_ids_.ids(), pulled_rows_.data()}}, training)));
+  const RowQuery query{uint32_t(table), pulled_ids_.ids(), pulled_rows_.data()};
+  GW_RETURN_IF_ERROR(UseWorker([&](Worker& w) { return w.store().ReadRows({query}, training); }));
   PoolRows({WidthOf(table), positions_}, pulled_rows_.data(), values.data());
   return absl::OkStatus();
 }
@@ -253,39 +167,9 @@ absl::Status ClientCore::SetHyperparameters(const v1::Hyperparameters& hyperpara
   if (hyperparameters.groups_size() != own.groups_size()) {
     return Invalid("the model has ", Count(own.groups_size(), "optimizer"));
   }
-  GW_RETURN_IF_ERROR(CheckTableOptimizers(plan().trainer().tables(), hyperparameters));
+  GW_RETURN_IF_ERROR(CheckTableOptimizers(worker_->plan().trainer().tables(), hyperparameters));
   own = hyperparameters;
   return absl::OkStatus();
-}
-
-absl::Status ClientCore::Step(v1::Commit commit) {
-  const bool works = !commit.has_refresh() && commit.activity() == v1::ACTIVITY_WORKING;
-  const TimeSplit::Phase phase = works ? TimeSplit::kCommunication : TimeSplit::kWaiting;
-  phase_.emplace(split_, phase, split_.NameOfWait(phase), steps_ + 1);
-  if (works) commit.set_busy_seconds(split_.TakeBusySeconds());
-  // Only now, so that it has what the program has done to the weights since the last step.
-  if (!relaxed() && checkpointer_->DueAt(steps_))
-    GW_RETURN_IF_ERROR(Note(checkpointer_->Take(steps_)));
-  const bool publishes = !commit.has_refresh();
-  commit.set_stop(wants_stop_ && checkpointer_->enabled());
-  store_->Commit(std::move(commit));
-
-  const absl::StatusOr<v1::StepTotals> totals =
-      store_->AwaitStep([this](const v1::Block& block) { changed_[block.tensor()] = true; });
-  if (!totals.ok()) return Note(totals.status());
-  totals_ = *totals;
-  if (!relaxed()) steps_ = totals_.complete_steps();
-  stopping_ |= !relaxed() && totals_.stop();
-  if (works) split_.EndStep(totals_.busy_seconds());
-  phase_.emplace(split_, TimeSplit::kCompute, "program", steps_ + 1);
-  // Each script has saved its own state before its commit.
-  return publishes ? Note(checkpointer_->Publish()) : absl::OkStatus();
-}
-
-absl::Status ClientCore::Refresh(uint64_t needed) {
-  v1::Commit commit;
-  commit.set_refresh(needed);
-  return Step(std::move(commit));
 }
 
 absl::Status ClientCore::Wait(float weight, double loss) {
@@ -293,7 +177,7 @@ absl::Status ClientCore::Wait(float weight, double loss) {
   if (!std::isfinite(weight) || weight < 0) return Invalid("a step cannot weigh ", weight);
   // The mean over no samples is NaN, which even a weight of 0 would not cancel.
   const bool counts = weight > 0;
-  v1::Commit commit;
+  wire::Commit commit;
   commit.set_weight(weight);
   commit.set_loss_sum(counts ? weight * loss : 0);
   *commit.mutable_hyperparameters() = model_.hyperparameters;
@@ -310,75 +194,53 @@ absl::Status ClientCore::Wait(float weight, double loss) {
     table.gradients.clear();
   }
   commit.set_rows(!rows.empty());
-  if (!rows.empty()) store_->PushRows(std::move(rows));
-  if (!relaxed()) return Step(std::move(commit));
-  commit.set_staleness(steps_ - std::min(steps_, totals_.complete_steps()));
-  GW_RETURN_IF_ERROR(Step(std::move(commit)));
-  script_due_ = checkpointer_->DueAt(++steps_);
-  const uint64_t needed = std::max(StepsNeededFor(steps_ + 1, staleness_), script_due_.value_or(0));
-  if (totals_.complete_steps() < needed) GW_RETURN_IF_ERROR(Refresh(needed));
-  return script_due_ ? Note(checkpointer_->Take(*script_due_)) : absl::OkStatus();
+  return AwaitStep([&](Worker& worker) {
+    if (!rows.empty()) worker.PushRows(std::move(rows));
+    GW_RETURN_IF_ERROR(worker.Commit(std::move(commit)));
+    GW_RETURN_IF_ERROR(worker.EndStep());
+    return BeginNextStep(worker);
+  });
 }
 
-absl::StatusOr<bool> ClientCore::SitOut(v1::Activity activity) {
-  GW_RETURN_IF_ERROR(CheckBetweenSteps());
-  if (local_ || all_finished_) return false;
-  const bool finishes = activity == v1::ACTIVITY_FINISHED;
-  if (relaxed()) {
-    // Trainer 0 saves the job's results, so it waits for all of them.
-    GW_RETURN_IF_ERROR(Refresh(finishes && first_ ? UINT64_MAX : steps_));
-    if (finishes && first_) steps_ = totals_.complete_steps();
-    all_finished_ = finishes;
-    GW_RETURN_IF_ERROR(FetchExactWeights());
-    return false;
-  }
-  v1::Commit commit;
-  commit.set_activity(activity);
-  GW_RETURN_IF_ERROR(Step(std::move(commit)));
-  all_finished_ = totals_.activity() == v1::ACTIVITY_FINISHED;
-  GW_RETURN_IF_ERROR(FetchExactWeights());
-  return totals_.activity() < activity;
+absl::StatusOr<bool> ClientCore::SitOut(wire::Activity activity) {
+  GW_RETURN_IF_ERROR(CheckOpen());
+  if (std::ranges::count(pushed_, true) > 0 || std::ranges::any_of(tables_, &Table::pushed))
+    return Invalid("gradients have been pushed, but not waited for");
+  bool again = false;
+  GW_RETURN_IF_ERROR(AwaitStep([&](Worker& worker) {
+    if (worker.all_have_finished()) return absl::OkStatus();
+    GW_ASSIGN_OR_RETURN(again, worker.SitOut(activity));
+    // The exact weights come only now, since a trainer that resumes from a checkpoint gets rounded
+    // ones.
+    return worker.all_have_finished() ? worker.FetchExactWeights() : absl::OkStatus();
+  }));
+  return again;
 }
 
-// Only at the end, since a trainer that resumes from a checkpoint gets rounded ones.
-absl::Status ClientCore::FetchExactWeights() {
-  if (!all_finished_) return absl::OkStatus();
-  const absl::StatusOr<std::vector<uint32_t>> tensors = ReadExactWeights(*store_, contents_);
-  if (!tensors.ok()) return Note(tensors.status());
-  for (const uint32_t tensor : *tensors) changed_[tensor] = true;
-  return absl::OkStatus();
-}
-
-absl::Status ClientCore::SitOutAll(v1::Activity activity) {
+absl::Status ClientCore::SitOutAll(wire::Activity activity) {
   for (bool again = true; again;) {
     GW_ASSIGN_OR_RETURN(again, SitOut(activity));
   }
   return absl::OkStatus();
 }
 
-absl::Status ClientCore::CatchUp() { return SitOutAll(v1::ACTIVITY_WAITING); }
-
 absl::Status ClientCore::Finish() {
-  GW_RETURN_IF_ERROR(SitOutAll(v1::ACTIVITY_FINISHED));
-  if (!relaxed() && !local_ && checkpointer_->enabled()) {
-    // Once more, for the scripts to have saved their state.
-    v1::Commit commit;
-    commit.set_activity(v1::ACTIVITY_FINISHED);
-    GW_RETURN_IF_ERROR(Step(std::move(commit)));
-  }
-  GW_RETURN_IF_ERROR(Note(checkpointer_->Conclude(steps_)));
-  phase_.reset();
-  GW_RETURN_IF_ERROR(Note(store_->Finish()));
+  GW_RETURN_IF_ERROR(SitOutAll(wire::ACTIVITY_FINISHED));
+  program_time_.reset();
+  GW_RETURN_IF_ERROR(UseWorker(&Worker::Conclude));
+  GW_RETURN_IF_ERROR(UseWorker(&Worker::Finish));
   finished_ = true;
   folder_lock_.reset();
-  if (const auto line = split_.Describe(); line && first_ && trace_.tracer()) Log(*line);
+  if (const auto line = split_.Describe(); line && is_trainer_0_ && trace_.tracer()) Log(*line);
   // A finished job that is run again makes no step, and leaves its trace as it is.
-  const bool rerun = steps_ > 0 && steps_ == store_->round().started.steps();
+  const bool rerun = steps() > 0 && steps() == worker_->view().steps();
   return rerun ? absl::OkStatus() : trace_.Write();
 }
 
 void ClientCore::Abort(const absl::Status& cause) {
-  if (CheckOpen().ok()) Note(cause).IgnoreError();
+  if (!CheckOpen().ok()) return;
+  failure_ = cause;
+  worker_->Abort(cause);
 }
 
 std::vector<uint32_t> ClientCore::TakeChanged() {

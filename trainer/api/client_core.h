@@ -3,45 +3,23 @@
 #include <atomic>
 #include <optional>
 
-#include "common/job/job_options.h"
 #include "common/rows/id_set.h"
-#include "common/trace/time_split.h"
-#include "gradwire/client.h"
-#include "trainer/client/checkpointer.h"
+#include "trainer/api/client_model.h"
+#include "trainer/client/worker.h"
 
 namespace gradwire {
 
-// What Client is made of, with the further calls that the Python package needs. It is internal.
-// What has no comment here is as in Client.
+// Drives a Worker for a program that computes its own gradients. It checks that program's
+// arguments, and gathers each step's pushes into a commit. Client and the Python package are built
+// on it, and gradwire/client.h has the contracts of the calls that have no comment here.
 class ClientCore {
  public:
-  // A trainer's place in its job. The fields mean what those of ClientOptions do.
-  struct Cluster {
-    static absl::StatusOr<Cluster> FromEnvironment();
-
-    std::vector<std::string> endpoints;
-    int trainer = 0;
-    int trainers = 1;
-    absl::Duration timeout;
-    AccessOptions access;
-    std::function<absl::Status()> interruption;
-  };
-
-  struct Details {
-    // If not empty, one for each tensor: its rule, shape, order and type.
-    std::vector<v1::TensorSpec> tensors;
-    // What tables start with. The ids are distinct, and rise.
-    std::vector<Rows> rows;
-    // As in SessionOptions.
-    std::string address;
-    std::vector<v1::Setting> settings;
-  };
-
-  // Of `options`, those that apply to scripts count, and `threads`.
-  static absl::StatusOr<std::unique_ptr<ClientCore>> Connect(const Cluster& cluster,
+  // `cluster` is valid, and its access is not loaded yet. Of `options`, those that apply to scripts
+  // count, and `threads`.
+  static absl::StatusOr<std::unique_ptr<ClientCore>> Connect(SessionOptions cluster,
                                                              const JobOptions& options,
-                                                             ClientModel model, Details details);
-  ~ClientCore();
+                                                             ClientModel model,
+                                                             const ModelDetails& details);
 
   absl::Status Push(size_t tensor, absl::Span<const float> gradient);
   // The tensor has no gradient after all. That of the Push must still stay until the step ends.
@@ -53,33 +31,24 @@ class ClientCore {
   absl::Status SetHyperparameters(const v1::Hyperparameters& hyperparameters);
   absl::Status Wait(float weight, double loss = 0);
 
-  // One step that this trainer has no part in, which in a relaxed job lasts until it has caught up.
-  // Returns whether it must do so again.
-  absl::StatusOr<bool> SitOut(v1::Activity activity);
-  absl::Status CatchUp();
+  // Waits for one step that this trainer has no part in, which in a relaxed job lasts until it has
+  // caught up. Returns whether it must do so again.
+  absl::StatusOr<bool> SitOut(wire::Activity activity);
+  absl::Status CatchUp() { return SitOutAll(wire::ACTIVITY_WAITING); }
   absl::Status Finish();
   void Abort(const absl::Status& cause);
 
   // The trainers will agree to stop after the next step, if the job is sync and has checkpoints.
-  void AskToStop() { wants_stop_ = true; }
-  bool stopping() const { return stopping_; }
-  // The steps of a checkpoint for which a script should save its state before its next commit.
-  std::optional<uint64_t> script_due() const {
-    return relaxed() ? script_due_ : checkpointer_->DueAt(steps_);
-  }
-  Checkpointer& checkpointer() { return *checkpointer_; }
-
-  // For what the store offers between steps. An error fails the job.
-  absl::Status UseStore(const std::function<absl::Status(ParameterStore&)>& use);
+  void AskToStop() { wants_to_stop_ = true; }
+  // Lends the Worker for what it offers between steps. An error fails the job.
+  absl::Status UseWorker(const std::function<absl::Status(Worker&)>& use);
+  const Worker& worker() const { return *worker_; }
   absl::Status CheckTable(size_t table) const { return CheckRows(table, 0, 0); }
 
   // The tensors that have got new values since the last call.
   std::vector<uint32_t> TakeChanged();
-  // Of the last step. Its `loss_sum` is weighted.
-  const v1::StepTotals& totals() const { return totals_; }
-  const v1::Plan& plan() const { return contents_.plan; }
   absl::Span<float> values(size_t tensor) const { return model_.tensors.at(tensor).values; }
-  uint64_t steps() const { return steps_; }
+  uint64_t steps() const { return worker_->counts().steps; }
   bool failed() const { return !failure_.ok(); }
 
  private:
@@ -88,57 +57,42 @@ class ClientCore {
     bool pushed = false;
     std::vector<uint64_t> ids;
     std::vector<float> gradients;
-    // The same, merged.
+    // The same with each id once.
     IdSet distinct;
     std::vector<float> sums;
     std::vector<uint32_t> sightings;
   };
 
-  ClientCore(const Cluster& cluster, const JobOptions& options, ClientModel model, v1::Plan plan,
-             TraceFile trace);
+  ClientCore(const SessionOptions& cluster, ClientModel model, TraceFile trace);
 
-  bool relaxed() const { return plan().pservers(0).relaxed(); }
-  size_t WidthOf(size_t table) const { return plan().trainer().tables(table).width(); }
+  size_t WidthOf(size_t table) const { return model_.tables[table].table.width(); }
   absl::Status CheckOpen() const;
-  absl::Status CheckBetweenSteps() const;
   absl::Status CheckRows(size_t table, size_t ids, size_t values) const;
-  // Keeps an error of the store's.
-  absl::Status Note(const absl::Status& status);
   Rows Merge(uint32_t index, absl::Span<const uint64_t> ids, absl::Span<const float> values);
-  absl::Status Step(v1::Commit commit);
-  absl::Status Refresh(uint64_t needed);
-  absl::Status SitOutAll(v1::Activity activity);
-  absl::Status FetchExactWeights();
+  // Like UseWorker, for a call that waits for a step, and so ends the program's own time.
+  absl::Status AwaitStep(const std::function<absl::Status(Worker&)>& use);
+  absl::Status SitOutAll(wire::Activity activity);
 
   ClientModel model_;
-  const JobOptions options_;
+  const bool is_trainer_0_;
   std::optional<FolderLock> folder_lock_;
-  StoreContents contents_;
-  const bool local_;
-  const bool first_;
-  const uint64_t staleness_;
   const TraceFile trace_;
   TimeSplit split_;
-  // Between two steps it is the program's own time, which all counts as compute.
-  std::optional<TimeSplit::Scope> phase_;
+  // The time between two steps is the program's own, which all counts as compute.
+  std::optional<TimeSplit::Scope> program_time_;
+  // By tensor: whether it has a gradient in this step, and whether it has new values.
   std::vector<bool> pushed_;
   std::vector<bool> changed_;
-  // There is nothing left to sit out.
-  bool all_finished_ = false;
   std::vector<Table> tables_;
+  // Working memory for rows.
   IdSet pulled_ids_;
   std::vector<float> pulled_rows_;
   std::vector<uint32_t> positions_;
-  uint64_t steps_ = 0;
-  v1::StepTotals totals_;
-  std::optional<uint64_t> script_due_;
-  std::atomic<bool> wants_stop_ = false;
-  bool stopping_ = false;
+  std::atomic<bool> wants_to_stop_ = false;
   bool finished_ = false;
   absl::Status failure_;
-  // Last, since they read the rest until they are gone.
-  std::unique_ptr<ParameterStore> store_;
-  std::unique_ptr<Checkpointer> checkpointer_;
+  // It is last, since it reads the rest until it is gone.
+  std::unique_ptr<Worker> worker_;
 };
 
 }  // namespace gradwire

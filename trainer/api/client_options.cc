@@ -1,12 +1,14 @@
-// Converts between ClientOptions and JobOptions. A new option needs nothing here, since it travels
-// in `others`.
+// Converts between ClientOptions and the options of a job and its cluster. A new option needs
+// nothing here, since it travels in `others`.
 
 #include "trainer/api/client_options.h"
 
 #include <algorithm>
 
+#include "common/base/environment.h"
 #include "common/job/job_spec.h"
-#include "trainer/api/client_core.h"
+#include "common/job/roles.h"
+#include "common/transport/endpoint.h"
 
 namespace gradwire {
 namespace {
@@ -56,13 +58,44 @@ void Assign(const std::string& text, ClientOptions::Mode& mode) {
 
 }  // namespace
 
+absl::StatusOr<SessionOptions> ClusterOf(const ClientOptions& options) {
+  if (options.trainers < 1 || options.trainers > kMaxTrainers || options.trainer < 0 ||
+      options.trainer >= options.trainers) {
+    return Invalid("there cannot be a trainer ", options.trainer, " of ", options.trainers);
+  }
+  GW_RETURN_IF_ERROR(CheckTimeoutFlag(options.timeout));
+  if (!options.endpoints.empty()) {
+    GW_RETURN_IF_ERROR(CheckEndpointsFlag(options.endpoints));
+  } else if (options.trainers > 1) {
+    return Invalid("trainer ", options.trainer, " of ", options.trainers, " needs endpoints, or ",
+                   env::kEndpoints);
+  }
+  return SessionOptions{.endpoints = options.endpoints,
+                        .trainer = uint32_t(options.trainer),
+                        .trainers = uint32_t(options.trainers),
+                        .timeout = options.timeout,
+                        .access = {options.access},
+                        .interruption = options.interruption};
+}
+
+absl::StatusOr<SessionOptions> ClusterFromEnvironment() {
+  JobPosition position;
+  GW_RETURN_IF_ERROR(position.ResolveTrainer());
+  ClientOptions options{.endpoints = position.endpoints.value_or(std::vector<std::string>()),
+                        .trainer = position.trainer_id.value_or(0),
+                        .trainers = position.trainers.value_or(1),
+                        .timeout = position.timeout.value_or(kDefaultTimeout)};
+  GW_RETURN_IF_ERROR(ReadAccessVariables(options.access));
+  return ClusterOf(options);
+}
+
 absl::StatusOr<ClientOptions> ClientOptions::FromEnvironment() {
-  GW_ASSIGN_OR_RETURN(const ClientCore::Cluster cluster, ClientCore::Cluster::FromEnvironment());
+  GW_ASSIGN_OR_RETURN(const SessionOptions cluster, ClusterFromEnvironment());
   ClientOptions options{.endpoints = cluster.endpoints,
-                        .trainer = cluster.trainer,
-                        .trainers = cluster.trainers,
+                        .trainer = int(cluster.trainer),
+                        .trainers = int(cluster.trainers),
                         .timeout = cluster.timeout,
-                        .access = cluster.access};
+                        .access = cluster.access.options};
   JobOptions job;
   GW_ASSIGN_OR_RETURN(options.others, ReadJobVariables(job));
   ForEachField(options, [&](const char* name, auto& field) {

@@ -1,16 +1,15 @@
 #include "trainer/client/checkpointer.h"
 
-#include "common/base/fingerprint.h"
-#include "common/base/machine.h"
 #include "common/base/report.h"
 #include "common/checkpoint/ownership.h"
+#include "common/checkpoint/script_state.h"
 #include "common/optimizer/hyperparameters.h"
 #include "common/tensor/shape.h"
 
 namespace gradwire {
 namespace {
 
-std::string ScriptFile(uint32_t trainer) { return absl::StrCat("trainer-", trainer); }
+constexpr size_t kKept = 3;
 
 std::vector<Page> FrozenPages(const StoreContents& contents) {
   constexpr int64_t kPageSize = 1 << 20;
@@ -25,16 +24,15 @@ std::vector<Page> FrozenPages(const StoreContents& contents) {
       block.set_tensor(i);
       block.set_offset(offset);
       block.set_size(std::min(kPageSize, size - offset));
-      pages.push_back({PageOf(block, 0)});
-      pages.back().payload.Append(
-          {AsBytes(absl::MakeSpan(contents.tensors[i] + offset, block.size()))});
+      pages.push_back(BorrowWeights(block, contents.tensors[i]));
     }
   }
   return pages;
 }
 
-// The dense weights and their optimizer's state.
-uint64_t DenseBytes(const v1::TrainerProgram& trainer, const v1::Hyperparameters& hyperparameters) {
+// The bytes of the dense weights and of their optimizer's state.
+uint64_t BytesWithState(const v1::TrainerProgram& trainer,
+                        const v1::Hyperparameters& hyperparameters) {
   uint64_t floats = 0;
   for (const v1::Block& block : trainer.blocks()) {
     const v1::TensorSpec& tensor = trainer.tensors(block.tensor());
@@ -43,18 +41,6 @@ uint64_t DenseBytes(const v1::TrainerProgram& trainer, const v1::Hyperparameters
     floats += block.size() * (1 + states);
   }
   return floats * sizeof(float);
-}
-
-absl::StatusOr<v1::CheckpointFile> Summarize(Disk& disk, const std::string& folder,
-                                             const std::string& name) {
-  GW_ASSIGN_OR_RETURN(const MappedFile file, disk.Read(folder + "/" + name));
-  PageReader reader(file, folder + "/" + name);
-  if (const absl::Status read = reader.Next().status(); !read.ok()) return Invalid(read.message());
-  v1::CheckpointFile summary;
-  summary.set_name(name);
-  summary.set_bytes(file.bytes.size());
-  summary.set_checksum(reader.checksum());
-  return summary;
 }
 
 }  // namespace
@@ -76,23 +62,13 @@ absl::StatusOr<v1::Program> CheckpointedProgram(const JobOptions& options) {
   return v1::Program();
 }
 
-std::shared_ptr<Origins> NewOrigins(const JobOptions& options, v1::Manifest job,
-                                    uint64_t last_step) {
-  Origins::Options origins{.job = std::move(job),
-                           .last_step = last_step,
-                           .say = [](const std::string& text) { Log(text); }};
-  if (!options.checkpoint_dir.empty()) origins.own.emplace(RealDisk(), options.checkpoint_dir);
-  if (!options.continue_from.empty()) origins.earlier.emplace(RealDisk(), options.continue_from);
-  return origins.own || origins.earlier ? std::make_shared<Origins>(std::move(origins)) : nullptr;
-}
-
 Checkpointer::Checkpointer(const Parts& parts)
     : parts_(parts),
-      round_(parts.store.round()),
-      folder_(parts.contents.origins ? parts.contents.origins->folder() : nullptr),
-      writer_id_(RandomId()),
-      taken_(round_.started.steps()) {
-  if (round_.started.checkpoint() != 0) published_ = taken_;
+      state_(parts.store, parts.contents.plan),
+      folder_(parts.contents.checkpoints ? parts.contents.checkpoints->folder() : nullptr),
+      writer_id_(parts.runtime.NewId()),
+      taken_(parts.view.steps()) {
+  if (parts.view.origin() == wire::ClusterView::ORIGIN_CHECKPOINT) published_ = taken_;
 }
 
 absl::StatusOr<Descriptor> Checkpointer::ReserveRoom(const v1::Hyperparameters& hyperparameters,
@@ -102,9 +78,8 @@ absl::StatusOr<Descriptor> Checkpointer::ReserveRoom(const v1::Hyperparameters& 
   const uint64_t coming = (last_step - 1) / every - taken_ / every + 1;
   GW_ASSIGN_OR_RETURN(const std::vector<CheckpointName> present, folder_->Published());
   // The oldest goes only when a new one is whole.
-  const uint64_t count = std::min(
-      coming, CheckpointFolder::kKept + 1 - std::min(present.size(), CheckpointFolder::kKept));
-  uint64_t bytes = DenseBytes(parts_.contents.plan.trainer(), hyperparameters);
+  const uint64_t count = std::min(coming, kKept + 1 - std::min(present.size(), kKept));
+  uint64_t bytes = BytesWithState(parts_.contents.plan.trainer(), hyperparameters);
   for (const Page& page : FrozenPages(parts_.contents)) bytes += page.payload.size();
   absl::StatusOr<Descriptor> room =
       gradwire::ReserveRoom(folder_->path() + "/checkpoint", count * bytes);
@@ -124,76 +99,66 @@ absl::Status Checkpointer::Take(uint64_t steps) {
     return absl::OkStatus();
   GW_RETURN_IF_ERROR(Check(true));
   unpublished_ = parts_.trainer == 0;
-  return parts_.store.Snapshot(steps);
+  wire::Request request;
+  request.set_snapshot(steps);
+  return state_.AskAll(request).status();
 }
 
 absl::Status Checkpointer::SaveScript(uint64_t steps, absl::string_view state) {
   // A manifest may have its checksum already.
   if (!enabled() || published_ == steps || std::exchange(script_saved_, steps) == steps)
     return absl::OkStatus();
-  Page page;
-  page.payload.Append({state});
-  return PageWriter(folder_->disk(), folder_->PathOf({steps, round_.generation}),
-                    ScriptFile(parts_.trainer), writer_id_)
-      .WriteAll(PagesOf({page}))
-      .status();
+  return WriteScriptState(*folder_, {steps, parts_.view.generation()}, parts_.trainer, writer_id_,
+                          state);
 }
 
 absl::StatusOr<std::optional<std::string>> Checkpointer::LoadScript(uint32_t trainer) const {
-  const CheckpointName name{round_.started.steps(), round_.started.checkpoint()};
-  if (!enabled() || name.generation == 0) return std::nullopt;
-  GW_ASSIGN_OR_RETURN(const v1::Manifest manifest, folder_->ReadManifest(name));
-  const auto file = manifest.scripts().find(trainer);
-  if (file == manifest.scripts().end()) return std::nullopt;
-  GW_ASSIGN_OR_RETURN(const std::optional<Page> page,
-                      ReadPages(folder_->disk(), folder_->PathOf(name), file->second)());
-  std::string state(page ? page->payload.size() : 0, 0);
-  if (page) PayloadReader(page->payload).CopyTo(state.data(), state.size());
-  return state;
+  if (parts_.view.origin() != wire::ClusterView::ORIGIN_CHECKPOINT) return std::nullopt;
+  return ReadScriptState(*folder_, NameOf(parts_.view.checkpoint()), trainer);
 }
 
 absl::StatusOr<bool> Checkpointer::Write(uint64_t steps) const {
-  const Origins& origins = *parts_.contents.origins;
-  v1::Manifest manifest = origins.ManifestOf(parts_.contents.plan, {steps, round_.generation});
+  const CheckpointSource& checkpoints = *parts_.contents.checkpoints;
+  v1::Manifest manifest =
+      checkpoints.ManifestOf(parts_.contents.plan, {steps, parts_.view.generation()});
   const std::string path = folder_->PathOf(NameOf(manifest));
-  GW_ASSIGN_OR_RETURN(const std::vector<v1::CheckpointFile> shards,
-                      parts_.store.AwaitWritten(steps));
-  if (shards.empty()) return false;
-  manifest.mutable_shards()->Add(shards.begin(), shards.end());
+  wire::Request request;
+  request.set_await_written(steps);
+  GW_ASSIGN_OR_RETURN(const std::vector<Response> responses, state_.AskAll(request));
+  for (size_t i = 0; i < responses.size(); ++i) {
+    const wire::Response& shard = responses[i].body;
+    if (shard.result() != wire::Response::RESULT_DONE)
+      return Refused("shard ", i, ": ", Printable(shard.error()));
+    if (shard.has_file()) *manifest.add_shards() = shard.file();
+  }
+  if (size_t(manifest.shards_size()) < responses.size()) return false;
   if (std::vector<Page> frozen = FrozenPages(parts_.contents); !frozen.empty()) {
     GW_ASSIGN_OR_RETURN(*manifest.mutable_frozen(),
                         PageWriter(folder_->disk(), path, "frozen", writer_id_)
                             .WriteAll(PagesOf(std::move(frozen))));
   }
-  for (uint32_t trainer = 0; trainer < parts_.trainers; ++trainer) {
-    GW_ASSIGN_OR_RETURN(const bool saved, folder_->disk().Exists(path + "/" + ScriptFile(trainer)));
-    if (!saved) continue;
-    GW_ASSIGN_OR_RETURN((*manifest.mutable_scripts())[trainer],
-                        Summarize(folder_->disk(), path, ScriptFile(trainer)));
-  }
+  for (const uint32_t trainer : parts_.view.slice_owners())
+    GW_RETURN_IF_ERROR(AddScriptState(*folder_, trainer, manifest));
   GW_RETURN_IF_ERROR(CheckMappedFiles());
-  GW_RETURN_IF_ERROR(origins.Publish(manifest, writer_id_));
+  GW_RETURN_IF_ERROR(checkpoints.Publish(manifest, writer_id_, kKept));
   return true;
 }
 
 absl::Status Checkpointer::Publish() {
-  GW_RETURN_IF_ERROR(Check());
+  GW_RETURN_IF_ERROR(Check(false));
   if (!std::exchange(unpublished_, false)) return absl::OkStatus();
   publishing_steps_ = taken_;
-  publishing_ = std::async(std::launch::async, &Checkpointer::Write, this, taken_);
+  publishing_ = parts_.runtime.InBackground([this] { written_ = Write(publishing_steps_); });
   return absl::OkStatus();
 }
 
 absl::Status Checkpointer::Check(bool wait) {
-  if (!publishing_.valid() ||
-      (!wait && publishing_.wait_for(std::chrono::seconds(0)) != std::future_status::ready)) {
-    return absl::OkStatus();
-  }
-  const absl::StatusOr<bool> written = publishing_.get();
-  if (written.value_or(false)) published_ = publishing_steps_;
+  if (!publishing_ || !publishing_->HasEnded(wait)) return absl::OkStatus();
+  publishing_.reset();
+  if (written_.value_or(false)) published_ = publishing_steps_;
   // What has ended the store is not the checkpoint's fault.
-  if (!written.ok()) GW_RETURN_IF_ERROR(parts_.store.AwaitTrouble(absl::ZeroDuration()));
-  return Annotate(written.status(), absl::StrCat("the checkpoint of step ", publishing_steps_));
+  if (!written_.ok()) GW_RETURN_IF_ERROR(parts_.store.AwaitTrouble(absl::ZeroDuration()));
+  return Annotate(written_.status(), absl::StrCat("the checkpoint of step ", publishing_steps_));
 }
 
 absl::Status Checkpointer::Conclude(uint64_t steps) {

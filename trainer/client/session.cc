@@ -2,24 +2,27 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_join.h"
+#include "common/base/invariant.h"
+#include "common/base/outcome.h"
 #include "common/base/report.h"
+#include "common/job/cluster_view.h"
+#include "trainer/client/initial_pages.h"
 
 namespace gradwire {
 namespace {
 
-using v1::PserverMessage;
-using v1::TrainerMessage;
+using wire::PserverMessage;
+using wire::TrainerMessage;
 
-// Whether a stream that ended this way may simply have broken.
-bool WorthRetrying(const absl::Status& status) {
+// Whether a stream that gRPC has ended this way may simply have broken.
+bool MayHaveBroken(const absl::Status& status) {
   return status.ok() || absl::IsUnavailable(status) || absl::IsCancelled(status) ||
          absl::IsInternal(status) || absl::IsUnknown(status);
 }
 
-// Otherwise it changes a copy, or what the copy keeps for a step that is done again.
-bool OneCopySuffices(const v1::Question& question) {
-  return !question.has_write_state() && !question.read_rows().training();
+// Whether a request changes a replica, or what the replica keeps for a step that is done again.
+bool NeedsEveryReplica(const wire::Request& request) {
+  return request.has_write_state() || request.read_rows().training();
 }
 
 }  // namespace
@@ -27,439 +30,492 @@ bool OneCopySuffices(const v1::Question& question) {
 Session::Session(SessionOptions options, StoreContents contents, absl::Time now)
     : options_(std::move(options)),
       contents_(std::move(contents)),
+      links_(options_, contents_.plan, now),
       exchange_(contents_.plan, contents_.tensors),
-      now_(now) {
-  const uint32_t shards = options_.endpoints.size();
-  for (uint32_t shard = 0; shard < shards; ++shard) {
-    primaries_.push_back(links_.size());
-    for (uint32_t copy = 0; copy < options_.replicas; ++copy) {
-      links_.push_back({.shard = shard,
-                        .copy = copy,
-                        .pserver = (shard + copy) % shards,
-                        .last_heard = now,
-                        .retry_at = now});
-    }
-  }
+      requests_(links_, view_) {
+  if (options_.trainer != 0) return;
+  const auto initial_pages = [this](const v1::PserverProgram& partition) {
+    return InitialPages(contents_, partition, true);
+  };
+  coordinator_ = std::make_unique<Coordinator>(
+      Coordinator::Job{contents_.plan, options_.placement, options_.trainers, options_.rejoins,
+                       contents_.checkpoints.get(), initial_pages});
+}
+
+Session::Effects Session::Handle(absl::Time now, absl::FunctionRef<void(Session&)> event) {
+  links_.SetTime(now);
+  if (!result_) event(*this);
+  if (!result_ && phase_ == kStarting) ReviewStart();
+  if (!result_ && steps_have_begun() && links_.replicated()) ReviewResyncs();
+  if (!result_ && coordinator_ && !job_is_done()) Coordinate();
+  static_cast<StreamEffects&>(effects_) = links_.TakeEffects();
+  return std::exchange(effects_, {});
+}
+
+bool Session::StepIsComplete() const {
+  return exchange_.complete() && std::ranges::all_of(links_, [this](const Link& link) {
+           return !link.in_sync || link.attachment.completed >= exchange_.step();
+         });
 }
 
 bool Session::idle() const {
-  const auto awaited = [](const Link& link) { return link.standing.awaited != 0; };
-  return !outcome_ && !finishing_ && StepIsComplete() && !done_at_ && !founder_ &&
-         std::none_of(links_.begin(), links_.end(), awaited);
+  const auto catches_up = [](const Link& link) { return link.attachment.awaited_members != 0; };
+  return !result_ && phase_ == kTraining && StepIsComplete() &&
+         std::ranges::none_of(links_, catches_up) && !(coordinator_ && coordinator_->installing());
 }
 
-Session::Effects Session::Tick(absl::Time now) {
-  now_ = now;
-  if (outcome_) return {};
-  if (const absl::Status status = CheckDeadlines(); !status.ok()) return Abort(now, status);
-  ConnectWhereDue();
-  for (size_t i = 0; i < links_.size() && !outcome_; ++i) {
+void Session::Tick() {
+  const absl::Time now = links_.now();
+  if (const absl::Status late = job_is_done() ? absl::OkStatus() : links_.CheckDeadlines();
+      !late.ok()) {
+    const uint64_t step = exchange_.step();
+    return Abort(TimedOut(late.message(), step == 0 ? ", before step " : ", at step ",
+                          std::max<uint64_t>(1, step)));
+  }
+  links_.ConnectWhereDue(has_regrouped_);
+  for (uint32_t i = 0; i < links_.size() && !result_; ++i) {
     const Link& link = links_[i];
     const absl::Duration timeout = std::min(options_.timeout, link.pserver_timeout);
-    // Half the interval, since a tick may come late.
-    const absl::Duration interval = timeout / (2 * kHeartbeatsPerTimeout);
-    // The job is over, and a Goodbye only spares a pserver its timeout.
+    // Once the job is done, a Goodbye only spares a pserver its timeout.
     const absl::Duration patience =
-        link.spare || link.unreachable ? std::min(timeout, absl::Seconds(1)) : timeout;
-    if (done_at_ && now - *done_at_ > patience) {
-      Cut(i);
+        !link.in_sync || link.unreachable ? std::min(timeout, absl::Seconds(1)) : timeout;
+    if (job_is_done() && now - done_at_ > patience) {
+      links_.Cut(i);
       Retire(i);
     } else if (link.connected() && now - std::max(link.last_heard, link.opened) > timeout / 2) {
       // A firewall may have dropped the connection and told neither side.
-      Cut(i);
+      links_.Cut(i);
       Broke(i, true);
     } else if (link.connected() && link.state != Link::kJoining &&
-               now - link.last_sent >= interval) {
+               now - link.last_sent >= timeout / (2 * kHeartbeatsPerTimeout)) {
+      // That is half the interval that is promised, since a tick may come late.
       SendHeartbeat(i);
     }
   }
-  return Flush();
 }
 
-Session::Effects Session::Report(absl::Time now, uint64_t resident_bytes) {
-  now_ = now;
+void Session::Report(uint64_t resident_bytes) {
   resident_bytes_ = resident_bytes;
-  for (size_t i = 0; i < links_.size() && !outcome_; ++i) {
+  for (uint32_t i = 0; i < links_.size(); ++i) {
     if (links_[i].connected()) SendHeartbeat(i);
   }
-  if (!outcome_) effects_.waiting = wait_notice_.Update(now, AwaitedPservers());
-  return Flush();
+  std::string awaited = links_.AwaitedPservers();
+  if (awaited.empty() && coordinator_) awaited = coordinator_->waiting_for();
+  effects_.waiting = wait_notice_.Update(links_.now(), awaited);
 }
 
-std::string Session::AwaitedPservers() const {
-  std::vector<std::string> names;
-  for (size_t i = 0; i < links_.size(); ++i) {
-    const Link& link = links_[i];
-    const bool there = link.state > Link::kJoining && now_ - link.last_heard < kNoticeableSilence;
-    if (!MayConnect(i) || there || link.spare || link.state == Link::kClosed) continue;
-    if (std::count(names.begin(), names.end(), Name(i)) == 0) names.push_back(Name(i));
-  }
-  return ListSome(names);
-}
-
-absl::Status Session::CheckDeadlines() const {
-  std::vector<std::string> overdue;
-  for (size_t i = 0; i < links_.size() && overdue.size() < 8 && !done_at_; ++i) {
-    if (!MayConnect(i) || links_[i].spare) continue;
-    const std::string why = links_[i].Overdue(now_, options_.timeout, Name(i));
-    if (!why.empty() && std::count(overdue.begin(), overdue.end(), why) == 0)
-      overdue.push_back(why);
-  }
-  if (overdue.empty()) return absl::OkStatus();
-  return TimedOut(absl::StrJoin(overdue, "; "),
-                  step() == 0 ? ", before step 1" : absl::StrCat(", at step ", step()));
-}
-
-// Pserver 0 settles rival claims to this id before any other hears of them.
-bool Session::MayConnect(uint32_t index) const {
-  return index == 0 || links_[0].ever_welcomed || options_.replicas > 1;
-}
-
-void Session::ConnectWhereDue() {
-  for (size_t i = 0; i < links_.size() && MayConnect(i); ++i) {
-    Link& link = links_[i];
-    if (link.state != Link::kWaiting || now_ < link.retry_at) continue;
-    link.state = Link::kJoining;
-    link.opened = now_;
-    effects_.connects.push_back(i);
-
-    TrainerMessage message;
-    v1::Join& join = *message.mutable_join();
-    join.set_protocol(v1::PROTOCOL_VERSION_1);
-    join.set_trainer(options_.trainer);
-    join.set_trainers(options_.trainers);
-    join.mutable_endpoints()->Add(options_.endpoints.begin(), options_.endpoints.end());
-    join.set_pserver(link.pserver);
-    join.set_copy(link.copy);
-    join.set_replicas(options_.replicas);
-    join.set_instance(options_.instance);
-    join.set_attachment(link.attachment);
-    join.set_rejoins(options_.rejoins);
-    join.set_ends_round(regrouped_);
-    join.set_traces(options_.tracer != nullptr);
-    join.set_address(options_.address);
-    join.set_incarnation(link.standing.incarnation);
-    join.set_boot_id(link.standing.boot_id);
-    join.set_timeout_ms(absl::ToInt64Milliseconds(options_.timeout));
-    *join.mutable_program() = plan().pservers(link.shard);
-    join.mutable_settings()->Add(options_.settings.begin(), options_.settings.end());
-    Send(i, std::move(message));
-  }
-}
-
-Session::Effects Session::Received(absl::Time now, uint32_t index, const Frame& frame) {
-  now_ = now;
-  if (outcome_) return {};
+void Session::Received(uint32_t index, const Frame& frame) {
   Link& link = links_[index];
-  link.last_heard = now;
+  link.last_heard = links_.now();
   link.last_error.clear();
-  const size_t missing = exchange_.missing() + unanswered_.size();
-  const uint64_t completed = link.standing.completed;
+  const size_t missing = exchange_.missing();
+  const uint64_t completed = link.attachment.completed;
   PserverMessage message;
   const absl::Status status = message.ParseFromString(frame.header)
-                                  ? Handle(index, message, frame.payload)
+                                  ? HandleMessage(index, message, frame.payload)
                                   : Invalid("it is not a PserverMessage");
-  if (!status.ok()) Fail(Annotate(status, Name(index) + " sent a malformed message"));
-  const bool progress = exchange_.missing() + unanswered_.size() < missing;
-  if (progress || link.standing.completed > completed ||
-      now - link.opened > options_.timeout / kHeartbeatsPerTimeout)
+  if (!status.ok()) Abort(Annotate(status, links_.Name(index) + " sent a malformed message"));
+  // A stream that has got anywhere, or has lasted, is not flapping.
+  if (message.has_response() || exchange_.missing() < missing ||
+      link.attachment.completed > completed ||
+      links_.now() - link.opened > options_.timeout / kHeartbeatsPerTimeout) {
     link.breaks = 0;
-  return Flush();
+  }
 }
 
-absl::Status Session::Handle(uint32_t index, const PserverMessage& message,
-                             const Payload& payload) {
+absl::Status Session::HandleMessage(uint32_t index, const PserverMessage& message,
+                                    const Payload& payload) {
   Link& link = links_[index];
-  if (message.has_welcome()) return HandleWelcome(index, message.welcome());
-  if (link.state == Link::kJoining) return Invalid("a stream must begin with Welcome");
+  if (message.has_farewell()) {
+    link.farewell = StatusWith(static_cast<Outcome>(message.farewell().outcome()),
+                               Printable(message.farewell().message()));
+    return absl::OkStatus();
+  }
+  if (link.state == Link::kJoining) {
+    if (message.welcome().boot_id() == 0) return Invalid("a stream must begin with Welcome");
+    links_.Welcomed(index, message.welcome());
+    links_.ConnectWhereDue(has_regrouped_);
+    job_is_done() ? SendGoodbye(index) : requests_.SendAgain(index);
+  }
   if (message.has_done() && options_.tracer) options_.tracer->Import(payload);
   if (message.has_done()) HandleDone(index);
-  if (done_at_) return absl::OkStatus();
-  if (message.has_started()) return HandleStarted(index, message.generation(), message.started());
-  if (message.has_answer()) return HandleAnswer(index, message.answer(), payload);
+  if (job_is_done() || message.has_welcome()) return absl::OkStatus();
+
+  stop_requested_by_pserver_ |= message.stop_requested();
+  if (message.has_stop_after() && link.state == Link::kInView) stop_after_ = message.stop_after();
+  if (message.has_view()) return HandleView(index, message.view());
   if (message.has_heartbeat()) {
-    link.pserver_timeout =
-        absl::Milliseconds(static_cast<double>(message.heartbeat().timeout_ms()));
-    if (const std::string& line = message.heartbeat().waiting(); !line.empty())
-      effects_.waiting = Printable(line);
-    return absl::OkStatus();
+    const wire::Heartbeat& heartbeat = message.heartbeat();
+    link.pserver_timeout = absl::Milliseconds(static_cast<double>(heartbeat.timeout_ms()));
+    if (!heartbeat.waiting().empty()) effects_.waiting = Printable(heartbeat.waiting());
+  } else if (message.has_report()) {
+    if (message.report().number() >= link.attachment.report.number())
+      link.attachment.report = message.report();
+  } else if (message.response().id() >= Coordinator::kFirstRequestId ||
+             (link.state == Link::kInView && steps_have_begun())) {
+    return HandleStep(index, message, payload);
   }
-  if (message.has_roll()) {
-    if (message.roll().turn() >= link.standing.roll.turn()) link.standing.roll = message.roll();
-    return absl::OkStatus();
-  }
-  // It overtook Started, which will make this trainer ask again.
-  if (link.state != Link::kStarted || !all_started_) return absl::OkStatus();
-  if (message.generation() != round_.generation) return Invalid("it is of another generation");
-
-  if (message.has_values()) {
-    GW_RETURN_IF_ERROR(
-        exchange_.ReceiveValues(link.shard, message.step(), message.values(), payload));
-    if (!message.values().has_totals()) return absl::OkStatus();
-    link.standing.completed = std::max(link.standing.completed, message.step());
-    stopping_ |= message.values().totals().leaving();
-    return absl::OkStatus();
-  }
-  if (!message.has_block_norms()) return Invalid("it has no body that this version knows");
-  GW_ASSIGN_OR_RETURN(auto relays,
-                      exchange_.ReceiveNorms(link.shard, message.step(), message.block_norms()));
-  SendOnStarted(std::move(relays));
+  // Anything else has overtaken the view, which will make this trainer ask for it again.
   return absl::OkStatus();
 }
 
-absl::Status Session::HandleWelcome(uint32_t index, const v1::Welcome& welcome) {
+absl::Status Session::HandleStep(uint32_t index, const PserverMessage& message,
+                                 const Payload& payload) {
   Link& link = links_[index];
-  if (link.state != Link::kJoining) return absl::OkStatus();
-  if (welcome.protocol() != v1::PROTOCOL_VERSION_1 || welcome.boot_id() == 0) {
-    return Invalid("its Welcome is not of protocol version ", v1::PROTOCOL_VERSION_1);
+  if (message.has_response()) {
+    const uint64_t id = message.response().id();
+    GW_RETURN_IF_ERROR(requests_.Answered(index, message.response(), payload));
+    if (id >= Coordinator::kFirstRequestId && requests_.HasResponse(id))
+      coordinator_->Answered(links_.now(), requests_.Take(id).body);
+    return absl::OkStatus();
   }
-  if (!std::exchange(link.ever_welcomed, true) && index == 0) {
-    for (Link& other : links_) other.last_heard = now_;
+  if (message.generation() != view_.generation()) return Invalid("it is of another generation");
+  if (message.has_block_norms()) {
+    GW_ASSIGN_OR_RETURN(
+        auto relays, exchange_.ReceiveNorms(link.partition, message.step(), message.block_norms()));
+    SendStep(std::move(relays));
+    return absl::OkStatus();
   }
-  link.state = Link::kWelcomed;
-  link.unreachable = false;
-  link.standing.boot_id = welcome.boot_id();
-  link.standing.incarnation = welcome.incarnation();
-  link.pserver_timeout = absl::Milliseconds(static_cast<double>(welcome.timeout_ms()));
-  ConnectWhereDue();
-  if (done_at_) SendGoodbye(index);
-  for (const auto& [ticket, asked] : unanswered_) {
-    if (asked.links.contains(index)) SendQuestion(index, asked.question);
+  if (!message.has_values()) return Invalid("it has no body that a trainer takes");
+  if (message.values().has_totals())
+    link.attachment.completed = std::max(link.attachment.completed, message.step());
+  return exchange_.ReceiveValues(link.partition, message.step(), message.values(), payload);
+}
+
+absl::Status Session::HandleView(uint32_t index, const wire::ClusterView& view) {
+  Link& link = links_[index];
+  if (link.state == Link::kInView) return absl::OkStatus();
+  GW_RETURN_IF_ERROR(ValidateView(view, options_.placement, options_.trainers));
+  if (!link.in_sync) {
+    link.attachment.offered_view = view;
+    return absl::OkStatus();
   }
+  if (phase_ == kStarting && view.members() != view_.members()) {
+    Regroup();
+    return absl::OkStatus();
+  }
+  if (phase_ == kAwaitingView) {
+    phase_ = kStarting;
+    for (const uint32_t replica : view.out_of_sync()) links_[replica].in_sync = false;
+  } else if (view.generation() != view_.generation()) {
+    return Invalid("it is of another generation");
+  }
+  if (!link.in_sync) return Invalid("its view leaves itself out");
+  if (phase_ == kStarting) view_ = view;
+  link.state = Link::kInView;
+  if (!std::exchange(link.attachment.has_sent_view, true)) link.breaks = 0;
+  if (steps_have_begun()) CatchUp(index);
   return absl::OkStatus();
 }
 
-absl::Status Session::HandleAnswer(uint32_t index, const v1::Answer& answer,
-                                   const Payload& payload) {
-  const auto asked = unanswered_.find(answer.ticket());
-  if (asked == unanswered_.end()) return absl::OkStatus();
-  if (asked->second.question.pserver != links_[index].shard)
-    return Invalid("it answers another's question");
-  if (asked->second.links.erase(index) == 0) return absl::OkStatus();
-  stopping_ |= answer.has_stop_after();
-  asked->second.answer = {answer, payload};
-  if (asked->second.links.empty()) Deliver(answer.ticket());
-  return absl::OkStatus();
-}
-
-void Session::Deliver(uint64_t ticket) {
-  Answer answer = unanswered_.extract(ticket).mapped().answer.value_or(Answer());
-  if (ticket < Founder::kFirstTicket) {
-    effects_.answers.push_back(std::move(answer));
-  } else {
-    founder_->Answered(answer.body, answer.payload);
-  }
-}
-
-// Only if every trainer has finished does any pserver say so.
+// A pserver says so only if every trainer has finished.
 void Session::HandleDone(uint32_t index) {
-  links_[index].standing.done = true;
-  if (std::exchange(done_at_, done_at_.value_or(now_))) return;
-  DropFounder();
-  for (size_t i = 0; i < links_.size(); ++i) {
+  links_[index].attachment.has_sent_done = true;
+  if (job_is_done()) return;
+  phase_ = phase_ == kFinishing ? kLeaving : kLate;
+  done_at_ = links_.now();
+  AbandonCoordination();
+  for (uint32_t i = 0; i < links_.size(); ++i) {
     if (links_[i].connected() && links_[i].state != Link::kJoining) SendGoodbye(i);
   }
 }
 
 void Session::CatchUp(uint32_t index) {
   const Link& link = links_[index];
-  if (!exchange_.complete() || link.standing.completed < step()) {
-    for (Exchange::Message& message : exchange_.CatchUp(link.shard, options_.replicas > 1)) {
-      Send(index, std::move(message.header), std::move(message.payload));
+  if (!exchange_.complete() || link.attachment.completed < exchange_.step()) {
+    for (StepExchange::Message& message : exchange_.CatchUp(link.partition, links_.replicated())) {
+      message.header.set_generation(view_.generation());
+      links_.Send(index, message.header, std::move(message.payload));
     }
   }
-  for (const auto& [ticket, asked] : unanswered_) {
-    if (asked.links.contains(index)) SendQuestion(index, asked.question);
-  }
-  if (finishing_) SendFinish(index);
+  requests_.SendAgain(index);
+  if (phase_ == kFinishing) SendFinish(index);
 }
 
-Session::Effects Session::Closed(absl::Time now, uint32_t index, const absl::Status& status) {
-  now_ = now;
-  if (outcome_) return {};
+void Session::Push(uint32_t tensor, const float* gradient, size_t ready) {
+  SendStep(exchange_.Push(tensor, gradient, ready));
+}
+
+void Session::PushRows(std::vector<Rows> gradients) {
+  SendStep(exchange_.PushRows(std::move(gradients)));
+}
+
+void Session::Commit(wire::Commit commit) {
+  commit.set_stop_requested(commit.stop_requested() || stop_requested_by_pserver_);
+  for (uint32_t i = 0; coordinator_ && coordinator_->MayResync(links_.now()) && i < links_.size();
+       ++i) {
+    const uint64_t members = links_[i].attachment.report.members();
+    if (links_[i].in_sync || members == 0) continue;
+    wire::Resync& resync = *commit.add_resyncs();
+    resync.set_replica(i);
+    resync.set_members(members);
+  }
+  SendStep(exchange_.Commit(std::move(commit)));
+}
+
+uint64_t Session::Send(Request request) {
+  request.body.set_id(next_request_id_);
+  std::set<uint32_t> links = {primaries_[request.partition]};
+  for (const uint32_t i : links_.ReplicasOf(request.partition)) {
+    if (links_[i].in_sync && NeedsEveryReplica(request.body)) links.insert(i);
+  }
+  requests_.Add(std::move(request), std::move(links));
+  return next_request_id_++;
+}
+
+void Session::Finish() {
+  // A trainer that was restarted at the very end may hear of it from one replica before the others.
+  GW_CHECK(idle() || phase_ == kLate);
+  phase_ = phase_ == kLate ? kLeaving : kFinishing;
+  for (uint32_t i = 0; i < links_.size() && phase_ == kFinishing; ++i) {
+    if (links_[i].state == Link::kInView) SendFinish(i);
+  }
+}
+
+void Session::ReviewStart() {
+  bool ready = true;
+  for (uint32_t i = 0; i < links_.size(); ++i) {
+    const Link::Attachment& heard = links_[i].attachment;
+    if (!links_[i].in_sync || heard.has_sent_view) continue;
+    ready = false;
+    // The pserver was restarted after the others had begun the view, or they have taken this
+    // trainer into an old one.
+    if (heard.report.members() != 0 && heard.report.members() != view_.members())
+      return Lose(i, "it is not in the view");
+  }
+  if (!ready) return;
+  phase_ = kTraining;
+  AbandonCoordination();
+  resyncs_reviewed_ = view_.version();
+  exchange_.Begin(view_.version(), SliceOf(view_, options_.trainer),
+                  coordinator_ && view_.origin() == wire::ClusterView::ORIGIN_INITIAL);
+  primaries_.resize(contents_.plan.pservers_size());
+  for (uint32_t i = links_.size(); i-- > 0;) {
+    links_[i].attachment.completed = view_.version();
+    if (links_[i].in_sync) primaries_[links_[i].partition] = i;
+    if (links_[i].state == Link::kInView) CatchUp(i);
+  }
+}
+
+void Session::ReviewResyncs() {
+  const uint64_t step = exchange_.step(), steps = exchange_.totals().complete_steps();
+  const bool complete = StepIsComplete();
+  if (complete && std::exchange(resyncs_reviewed_, step) != step) {
+    std::vector<Coordinator::Target> targets;
+    for (const wire::Resync& resync : exchange_.totals().resyncs()) {
+      if (resync.replica() >= links_.size()) continue;
+      Link& link = links_[resync.replica()];
+      if (link.in_sync || link.attachment.report.members() != resync.members()) continue;
+      link.attachment.awaited_members = resync.members();
+      const uint32_t source = primaries_[link.partition];
+      targets.push_back(
+          {resync.replica(), resync.members(), source, links_[source].attachment.boot_id});
+    }
+    if (coordinator_ && !targets.empty()) {
+      wire::ClusterView view = view_;
+      view.set_version(step);
+      view.set_steps(steps);
+      view.clear_out_of_sync();
+      coordinator_->Resync(std::move(view), std::move(targets));
+    }
+  }
+  for (uint32_t i = 0; i < links_.size(); ++i) {
+    Link& link = links_[i];
+    const Link::Attachment& heard = link.attachment;
+    const std::optional<wire::ClusterView>& offer = heard.offered_view;
+    if (link.in_sync) continue;
+    if (offer && offer->members() == heard.awaited_members && offer->version() == step) {
+      link.in_sync = true;
+      link.state = Link::kInView;
+      link.breaks = 0;
+      link.attachment = {heard.number, heard.boot_id, heard.incarnation, {}, true, step};
+      effects_.notes.push_back(absl::StrCat(links_.Name(i), " has caught up on shard ",
+                                            link.partition, " at step ", steps));
+    } else if (offer ? complete || offer->version() != step
+                     : heard.awaited_members != 0 &&
+                           heard.awaited_members != heard.report.members()) {
+      // The replica has a view that this trainer is not in step with, or will not get one.
+      Reattach(i);
+    }
+  }
+}
+
+void Session::Coordinate() {
+  if (phase_ == kAwaitingView) {
+    std::vector<ReplicaStatus> replicas;
+    for (const Link& link : links_) replicas.push_back({link.attachment.report, link.unreachable});
+    if (const std::optional<wire::ClusterView> view = coordinator_->Propose(replicas)) {
+      phase_ = kStarting;
+      view_ = *view;
+      for (const uint32_t replica : view->out_of_sync()) links_[replica].in_sync = false;
+    }
+  }
+  Coordinator::Actions actions = coordinator_->TakeActions();
+  if (!actions.note.empty()) effects_.notes.push_back(actions.note);
+  if (!actions.failure.ok()) return Abort(actions.failure);
+  if (actions.starts_over && phase_ == kStarting) return Regroup();
+  if (actions.starts_over) AbandonCoordination();
+  for (auto& [replica, body, payload] : actions.requests)
+    requests_.Add({links_[replica].partition, std::move(body), std::move(payload)}, {replica});
+}
+
+void Session::AbandonCoordination() {
+  if (!coordinator_) return;
+  coordinator_->Abandon();
+  requests_.ForgetFrom(Coordinator::kFirstRequestId);
+  // Attaching anew tells the other trainers to wait no longer for the replicas that catch up.
+  for (uint32_t i = 0; i < links_.size() && !result_; ++i) {
+    const Link::Attachment& heard = links_[i].attachment;
+    if (heard.awaited_members != 0) links_.Reattach(i, heard.number + 1);
+  }
+}
+
+void Session::Closed(uint32_t index, const absl::Status& transport_status) {
   Link& link = links_[index];
-  const bool gone = absl::IsDeadlineExceeded(status);
+  const absl::Status status = link.farewell.ok() ? transport_status : link.farewell;
+  const Outcome outcome = OutcomeOf(status);
+  const bool left = outcome == Outcome::kPserverLeft;
   link.last_error = status.ok() ? "the stream ended" : std::string(status.message());
-  if (done_at_ && (link.standing.done || !(absl::IsUnavailable(status) || IsRoundOver(status)))) {
+  if (job_is_done() && (link.attachment.has_sent_done ||
+                        !(absl::IsUnavailable(status) || outcome == Outcome::kViewEnded))) {
     Retire(index);
-  } else if (WorthRetrying(status) || (link.spare && (gone || absl::IsAborted(status)))) {
+  } else if (MayHaveBroken(status) ||
+             (!link.in_sync && (left || outcome == Outcome::kPeerFailed))) {
     Broke(index, false);
-  } else if (IsRoundOver(status) || (gone && SiblingOf(index))) {
-    link.state = Link::kWaiting;
+  } else if (outcome == Outcome::kViewEnded || (left && links_.SiblingOf(index))) {
+    link.state = Link::kDisconnected;
     Lose(index, link.last_error);
   } else {
     link.state = Link::kClosed;
-    Fail(absl::IsAborted(status) || gone ? Echo(status.message())
-                                         : Annotate(status, Name(index) + " refused this trainer"));
+    Abort(left ? PeerFailed(status.message())
+          : outcome == Outcome::kPeerFailed
+              ? status
+              : Annotate(status, links_.Name(index) + " refused this trainer"));
   }
-  return Flush();
 }
 
 void Session::Broke(uint32_t index, bool silently) {
   Link& link = links_[index];
   if (silently && link.state != Link::kJoining) link.last_error.clear();
-  link.Retry(now_, options_.timeout);
+  links_.Retry(index);
   link.unreachable |= silently;
-  const bool founding = founder_ && founder_->Involves(index) && !all_started_;
-  if (link.spare && all_started_) {
-    Reattach(index, link.attachment + 1);
-  } else if ((link.unreachable || link.flapping(now_, options_.timeout / 2)) && !link.spare &&
-             (SiblingOf(index) || (founding && options_.replicas > 1))) {
+  if (job_is_done()) return;
+  if (!link.in_sync && steps_have_begun()) return Reattach(index);
+  const bool hopeless = link.unreachable || link.flapping(links_.now(), options_.timeout / 2);
+  const bool holds_up_the_view = phase_ == kStarting && coordinator_ && coordinator_->Needs(index);
+  if (hopeless && link.in_sync &&
+      (links_.SiblingOf(index) || (holds_up_the_view && links_.replicated()))) {
     Lose(index, silently ? "it has fallen silent" : link.last_error);
   }
 }
 
+void Session::Lose(uint32_t index, const std::string& why) {
+  Link& link = links_[index];
+  const std::optional<uint32_t> sibling = links_.SiblingOf(index);
+  if (job_is_done() || (!link.in_sync && steps_have_begun())) return Reattach(index);
+  if (!steps_have_begun() && (!sibling || (coordinator_ && coordinator_->installing())))
+    return Regroup();
+  if (!sibling)
+    return Abort(StatusWith(Outcome::kViewEnded, absl::StrCat(links_.Name(index), ": ", why)));
+
+  effects_.notes.push_back(absl::StrCat("going on without ", links_.Name(index), " for shard ",
+                                        link.partition, ": ", why));
+  link.in_sync = false;
+  Reattach(index);
+  if (!steps_have_begun()) return;
+  if (primaries_[link.partition] == index) primaries_[link.partition] = *sibling;
+  requests_.Drop(index, primaries_[link.partition]);
+}
+
+void Session::Reattach(uint32_t index) {
+  const bool was_needed = coordinator_ && coordinator_->Needs(index);
+  links_.Reattach(index, links_[index].attachment.number + 1);
+  if (was_needed) AbandonCoordination();
+}
+
+void Session::Regroup() {
+  AbandonCoordination();
+  uint64_t latest = 0;
+  for (const Link& link : links_) latest = std::max(latest, link.attachment.number);
+  for (uint32_t i = 0; i < links_.size(); ++i) {
+    links_.Reattach(i, latest + 1);
+    if (!std::exchange(links_[i].in_sync, true)) links_[i].last_heard = links_.now();
+  }
+  phase_ = kAwaitingView;
+  view_.Clear();
+  stop_after_.reset();
+  has_regrouped_ = true;
+}
+
 void Session::Retire(uint32_t index) {
   links_[index].state = Link::kClosed;
-  if (std::all_of(links_.begin(), links_.end(), [](auto& l) { return l.state == Link::kClosed; })) {
-    outcome_ =
-        finishing_ ? absl::OkStatus() : absl::OutOfRangeError("the job has finished already");
-  }
+  if (std::ranges::count(links_, Link::kClosed, &Link::state) < links_.size()) return;
+  result_ = phase_ == kLeaving
+                ? absl::OkStatus()
+                : StatusWith(Outcome::kJobAlreadyFinished, "the job has finished already");
 }
 
-Session::Effects Session::Push(absl::Time now, uint32_t tensor, const float* gradient,
-                               size_t ready) {
-  now_ = now;
-  if (!outcome_) SendOnStarted(exchange_.Push(tensor, gradient, ready));
-  return Flush();
-}
-
-Session::Effects Session::PushRows(absl::Time now, std::vector<Rows> gradients) {
-  now_ = now;
-  if (!outcome_) SendOnStarted(exchange_.PushRows(std::move(gradients)));
-  return Flush();
-}
-
-Session::Effects Session::Ask(absl::Time now, Question question) {
-  now_ = now;
-  if (outcome_) return {};
-  if (stopping_ && question.body.has_claim()) question.body.mutable_claim()->set_stop(true);
-  Asked& asked = unanswered_[question.body.ticket()];
-  asked.question = std::move(question);
-  const uint32_t shard = asked.question.pserver;
-  for (uint32_t i = shard * options_.replicas; i < (shard + 1) * options_.replicas; ++i) {
-    if (links_[i].spare || (OneCopySuffices(asked.question.body) && i != primaries_[shard]))
-      continue;
-    asked.links.insert(i);
-    SendQuestion(i, asked.question);
-  }
-  return Flush();
-}
-
-Session::Effects Session::Commit(absl::Time now, v1::Commit commit) {
-  now_ = now;
-  if (outcome_) return {};
-  commit.set_stop(commit.stop() || stopping_);
-  for (size_t i = 0; options_.trainer == 0 && i < links_.size(); ++i) {
-    if (!links_[i].spare || links_[i].standing.roll.members() == 0) continue;
-    v1::Revival& revival = *commit.add_revivals();
-    revival.set_spare(i);
-    revival.set_members(links_[i].standing.roll.members());
-  }
-  SendOnStarted(exchange_.Commit(std::move(commit)));
-  return Flush();
-}
-
-Session::Effects Session::Finish(absl::Time now) {
-  now_ = now;
-  if (outcome_) return {};
-  // A trainer that was restarted at the very end may hear of it from one copy before the others.
-  GW_CHECK(idle() || done_at_);
-  finishing_ = true;
-  for (size_t i = 0; i < links_.size() && !done_at_; ++i) {
-    if (links_[i].state == Link::kStarted) SendFinish(i);
-  }
-  return Flush();
-}
-
-Session::Effects Session::Abort(absl::Time now, const absl::Status& cause) {
-  now_ = now;
-  if (!outcome_) Fail(cause);
-  return Flush();
-}
-
-void Session::Fail(const absl::Status& cause) {
-  outcome_ = cause;
-  DropFounder();
+void Session::Abort(const absl::Status& cause) {
+  result_ = cause;
+  AbandonCoordination();
+  const Outcome outcome = OutcomeOf(cause);
   TrainerMessage message;
   message.mutable_abort()->set_reason(Printable(cause.message()));
-  message.mutable_abort()->set_started(all_started_);
-  for (size_t i = 0; i < links_.size(); ++i) {
-    if (!links_[i].connected()) continue;
-    // A trainer that has been replaced must not take the job with it.
-    if (IsRoundOver(cause) || absl::IsPermissionDenied(cause)) {
-      Cut(i);
-      continue;
-    }
-    // A Join that is still queued has to go first.
-    if (links_[i].state != Link::kJoining) effects_.discards.push_back(i);
-    Send(i, message);
-    effects_.closes.push_back(i);
+  message.mutable_abort()->set_started(steps_have_begun());
+  message.mutable_abort()->set_relayed(outcome == Outcome::kPeerFailed);
+  // A trainer whose view has ended, or that has been replaced, must not take the job with it.
+  const bool job_goes_on = outcome == Outcome::kViewEnded || outcome == Outcome::kReplaced;
+  for (uint32_t i = 0; i < links_.size(); ++i) {
+    if (links_[i].connected()) job_goes_on ? links_.Cut(i) : links_.SendAndClose(i, message);
   }
 }
 
-void Session::Cut(uint32_t index) {
-  if (!links_[index].connected()) return;
-  std::erase_if(effects_.sends, [index](const Effects::Send& send) { return send.link == index; });
-  if (std::erase(effects_.connects, index) == 0) effects_.cuts.push_back(index);
-}
-
-Session::Effects Session::Flush() {
-  if (!outcome_ && !done_at_) Review();
-  return std::exchange(effects_, {});
-}
-
-std::string Session::Name(uint32_t index) const {
-  const uint32_t pserver = links_[index].pserver;
-  return absl::StrCat("pserver ", pserver, " (", options_.endpoints[pserver], ")");
-}
-
-void Session::Send(uint32_t index, TrainerMessage message, Payload payload, uint32_t turn) {
-  message.set_generation(round_.generation);
-  links_[index].last_sent = now_;
-  effects_.sends.push_back({index, {message.SerializeAsString(), std::move(payload), turn}});
-}
-
-void Session::SendOnStarted(Exchange::Messages messages) {
-  for (Exchange::Message& message : messages) {
-    // The step may end while the stream of a copy that has been dropped is still reading this.
-    if (options_.replicas > 1) message.payload = message.payload.Copy();
-    for (uint32_t copy = 0; copy < options_.replicas; ++copy) {
-      const uint32_t index = message.pserver * options_.replicas + copy;
-      if (links_[index].state == Link::kStarted)
-        Send(index, message.header, message.payload, message.turn);
+void Session::SendStep(StepExchange::Messages messages) {
+  for (StepExchange::Message& message : messages) {
+    message.header.set_generation(view_.generation());
+    // The step may end while the stream of a replica that has been dropped is still reading this.
+    if (links_.replicated()) message.payload = message.payload.Copy();
+    for (const uint32_t i : links_.ReplicasOf(message.partition)) {
+      if (links_[i].state == Link::kInView)
+        links_.Send(i, message.header, message.payload, message.turn);
     }
   }
-}
-
-void Session::SendQuestion(uint32_t index, const Question& question) {
-  const v1::Question& body = question.body;
-  const bool founds = body.has_begin() || body.has_load_state() || body.has_launch();
-  if (links_[index].state != Link::kStarted && !(founds && links_[index].state == Link::kWelcomed))
-    return;
-  TrainerMessage message;
-  *message.mutable_question() = body;
-  Send(index, std::move(message), question.payload);
 }
 
 void Session::SendHeartbeat(uint32_t index) {
   TrainerMessage message;
   message.mutable_heartbeat()->set_resident_bytes(resident_bytes_);
-  Send(index, message);
+  links_.Send(index, message);
 }
 
 void Session::SendFinish(uint32_t index) {
   TrainerMessage message;
-  message.set_step(step());
+  message.set_generation(view_.generation());
+  message.set_step(exchange_.step());
   message.mutable_finish();
-  const bool reports = options_.tracer && options_.trainer != 0 && links_[index].shard == 0;
-  Send(index, message, reports ? options_.tracer->Export() : Payload());
+  const bool reports = options_.tracer && options_.trainer != 0 && links_[index].partition == 0;
+  links_.Send(index, message, reports ? options_.tracer->Export() : Payload());
 }
 
 void Session::SendGoodbye(uint32_t index) {
   TrainerMessage message;
   message.mutable_goodbye();
-  Send(index, message);
+  links_.Send(index, message);
+}
+
+absl::Status Session::CheckInvariants() const {
+  if (coordinator_) GW_RETURN_IF_ERROR(coordinator_->CheckInvariants());
+  if (result_ || job_is_done()) return absl::OkStatus();
+  GW_INVARIANT((phase_ == kAwaitingView) == (view_.generation() == 0));
+  for (const Link& link : links_) {
+    GW_INVARIANT(link.state != Link::kInView || (link.in_sync && link.attachment.has_sent_view));
+    GW_INVARIANT(link.attachment.awaited_members == 0 || (!link.in_sync && exchange_.complete()));
+    if (!steps_have_begun()) continue;
+    // Every partition has a replica in sync, and none of those is more than one step behind.
+    GW_INVARIANT(links_[primaries_[link.partition]].in_sync);
+    GW_INVARIANT(!link.in_sync || link.attachment.completed + 1 >= exchange_.step());
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace gradwire

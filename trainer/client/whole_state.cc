@@ -1,39 +1,50 @@
 #include "trainer/client/whole_state.h"
 
-#include <map>
-#include <numeric>
-
 #include "common/base/fingerprint.h"
 #include "common/plan/codec.h"
-#include "common/plan/page.h"
 #include "common/rows/buckets.h"
 
 namespace gradwire {
-namespace {
 
-template <typename T>
-void Extend(RawVector<T>& all, absl::Span<const T> more) {
-  all.insert(all.end(), more.begin(), more.end());
+absl::StatusOr<Response> WholeState::Ask(Request request) const {
+  GW_ASSIGN_OR_RETURN(std::vector<Response> responses, store_.Send({std::move(request)}));
+  return std::move(responses[0]);
 }
 
-absl::StatusOr<uint64_t> ReadBlock(ParameterStore& store, const v1::Block& block, uint32_t plane,
-                                   absl::Span<float> values) {
-  v1::StatePage page = PageOf(block, plane);
-  GW_ASSIGN_OR_RETURN(const Payload payload, store.ReadState(page));
-  if (payload.size() != (page.tensor().zeros() ? 0 : AsBytes(values).size())) {
-    return Invalid("pserver ", block.pserver(), " sent ", payload.size(), " bytes as a block");
+absl::StatusOr<std::vector<Response>> WholeState::AskAll(const wire::Request& request) const {
+  std::vector<Request> requests(plan_.pservers_size(), {0, request});
+  for (size_t i = 0; i < requests.size(); ++i) requests[i].partition = i;
+  return store_.Send(std::move(requests));
+}
+
+absl::StatusOr<uint64_t> WholeState::ReadBlock(const v1::Block& block, uint32_t plane,
+                                               float* values) const {
+  Request request{block.pserver()};
+  *request.body.mutable_read_state() = PageOf(block, plane);
+  GW_ASSIGN_OR_RETURN(const Response response, Ask(std::move(request)));
+  const v1::TensorPage& page = response.body.page().tensor();
+  const size_t bytes = response.payload.size();
+  if (bytes != (page.zeros() ? 0 : block.size() * sizeof(float)))
+    return Invalid("pserver ", block.pserver(), " sent ", bytes, " bytes as a block");
+  if (page.zeros()) std::fill_n(values, block.size(), 0);
+  PayloadReader(response.payload).CopyTo(values, bytes);
+  return page.updates();
+}
+
+absl::StatusOr<uint64_t> WholeState::ReadPlane(const Plane& plane) const {
+  uint64_t updates = 0;
+  for (const v1::Block* block : BlocksOf(plan_.trainer().blocks(), plane.tensor)) {
+    GW_ASSIGN_OR_RETURN(updates, ReadBlock(*block, plane.plane, &plane.values[block->offset()]));
   }
-  if (page.tensor().zeros()) std::fill(values.begin(), values.end(), 0);
-  PayloadReader(payload).CopyTo(values.data(), payload.size());
-  return page.tensor().updates();
+  return updates;
 }
 
 // `edited` began as the block's compressed weights. What is still as it came gets its exact value.
-absl::StatusOr<std::vector<float>> Unrounded(ParameterStore& store, const v1::Block& block,
-                                             const BlockCodec& codec,
-                                             absl::Span<const float> edited) {
+absl::StatusOr<std::vector<float>> WholeState::Unrounded(const v1::Block& block,
+                                                         absl::Span<const float> edited) const {
   std::vector<float> exact(edited.size()), rounded(edited.size());
-  GW_RETURN_IF_ERROR(ReadBlock(store, block, 0, absl::MakeSpan(exact)).status());
+  GW_RETURN_IF_ERROR(ReadBlock(block, 0, exact.data()).status());
+  const BlockCodec codec(plan_.pservers(0), block);
   Payload sent;
   sent.Append(codec.Encode(exact.data()));
   PayloadReader reader(sent);
@@ -44,104 +55,87 @@ absl::StatusOr<std::vector<float>> Unrounded(ParameterStore& store, const v1::Bl
   return exact;
 }
 
-}  // namespace
-
-absl::StatusOr<uint64_t> ReadPlane(ParameterStore& store, const v1::Plan& plan,
-                                   const Plane& plane) {
-  uint64_t updates = 0;
-  for (const v1::Block* block : BlocksOf(plan.trainer().blocks(), plane.tensor)) {
-    GW_ASSIGN_OR_RETURN(updates, ReadBlock(store, *block, plane.plane,
-                                           plane.values.subspan(block->offset(), block->size())));
-  }
-  return updates;
-}
-
-absl::Status WritePlane(ParameterStore& store, const v1::Plan& plan, const Plane& plane,
-                        std::optional<uint64_t> updates) {
-  for (const v1::Block* block : BlocksOf(plan.trainer().blocks(), plane.tensor)) {
-    v1::StatePage page = PageOf(*block, plane.plane);
+absl::Status WholeState::WritePlane(const Plane& plane, std::optional<uint64_t> updates) const {
+  for (const v1::Block* block : BlocksOf(plan_.trainer().blocks(), plane.tensor)) {
+    Request request{block->pserver()};
+    v1::StatePage& page = *request.body.mutable_write_state() = PageOf(*block, plane.plane);
     if (updates) page.mutable_tensor()->set_updates(*updates);
-    Payload payload;
     if (plane.values.empty()) {
       page.mutable_tensor()->set_zeros(true);
-    } else if (const BlockCodec codec(plan.pservers(0), *block);
-               plane.plane == 0 && !codec.is_exact()) {
-      GW_ASSIGN_OR_RETURN(
-          const std::vector<float> values,
-          Unrounded(store, *block, codec, plane.values.subspan(block->offset(), block->size())));
-      payload.AppendCopy(AsBytes(absl::MakeSpan(values)));
+    } else if (const auto values = plane.values.subspan(block->offset(), block->size());
+               plane.plane > 0 || BlockCodec(plan_.pservers(0), *block).is_exact()) {
+      request.payload.AppendCopy(AsBytes(values));
     } else {
-      payload.AppendCopy(AsBytes(plane.values.subspan(block->offset(), block->size())));
+      GW_ASSIGN_OR_RETURN(const std::vector<float> exact, Unrounded(*block, values));
+      request.payload.AppendCopy(AsBytes(absl::MakeSpan(exact)));
     }
-    GW_RETURN_IF_ERROR(store.WriteState(page, std::move(payload)));
+    GW_RETURN_IF_ERROR(Ask(std::move(request)).status());
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<uint32_t>> ReadExactWeights(ParameterStore& store,
-                                                       const StoreContents& contents) {
-  const v1::Plan& plan = contents.plan;
-  // By tensor.
-  std::map<uint32_t, size_t> sizes;
-  for (const v1::Block& block : plan.trainer().blocks()) {
-    if (!BlockCodec(plan.pservers(0), block).is_exact()) sizes[block.tensor()] += block.size();
+absl::StatusOr<std::vector<std::vector<v1::TableCount>>> WholeState::CountRows() const {
+  wire::Request request;
+  request.mutable_count_rows();
+  GW_ASSIGN_OR_RETURN(const std::vector<Response> responses, AskAll(request));
+  std::vector<std::vector<v1::TableCount>> counts;
+  for (const auto& [body, payload] : responses) {
+    if (body.counts_size() != plan_.trainer().tables_size())
+      return Invalid("pserver ", counts.size(), " counted ", body.counts_size(), " tables");
+    counts.emplace_back(body.counts().begin(), body.counts().end());
   }
-  std::vector<uint32_t> tensors;
-  for (const auto& [tensor, size] : sizes) {
-    GW_RETURN_IF_ERROR(
-        ReadPlane(store, plan, {tensor, 0, {contents.tensors[tensor], size}}).status());
-    tensors.push_back(tensor);
-  }
-  return tensors;
+  return counts;
 }
 
-absl::StatusOr<RowPage> ReadTable(ParameterStore& store, const v1::Plan& plan, v1::RowPage header) {
-  const v1::TableSpec& spec = plan.trainer().tables(header.table());
-  RowPage whole{header};
-  header.set_count(RowPage::Capacity(header, spec));
-  while (header.bucket() < kBuckets) {
-    v1::StatePage asked;
-    *asked.mutable_rows() = header;
-    GW_ASSIGN_OR_RETURN(const Payload payload, store.ReadState(asked));
-    v1::RowPage got = header;
-    got.set_count(asked.rows().count());
-    got.set_last(std::max(header.first(), asked.rows().last()));
-    GW_ASSIGN_OR_RETURN(const RowPage page, RowPage::Parse(got, payload, spec));
-    Extend<uint64_t>(whole.ids, page.ids);
-    Extend<uint64_t>(whole.ages, page.ages);
-    Extend<float>(whole.records, page.records);
-    whole.header.set_updates(asked.rows().updates());
-    header.set_first(got.last() + 1);
-    if (header.first() == 0) header.set_bucket(header.bucket() + 1);
-  }
-  return whole;
-}
-
-absl::Status WriteTable(ParameterStore& store, const v1::Plan& plan, const RowPage& whole) {
-  const v1::TableSpec& spec = plan.trainer().tables(whole.header.table());
-  const size_t size = RowPage::RecordSize(whole.header, spec);
-  std::vector<size_t> order(whole.ids.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::sort(order.begin(), order.end(),
-            [&](size_t a, size_t b) { return InSavedOrder(whole.ids[a], whole.ids[b]); });
-  auto next = order.begin();
-  for (RowPage page{whole.header}; page.header.bucket() < kBuckets;) {
-    v1::RowPage& header = page.header;
-    const auto goes_on = [&] {
-      return next != order.end() && BucketOf(whole.ids[*next]) == header.bucket();
-    };
-    for (size_t room = RowPage::Capacity(header, spec); room > 0 && goes_on(); --room, ++next) {
-      page.ids.push_back(whole.ids[*next]);
-      if (header.training()) page.ages.push_back(whole.ages[*next]);
-      Extend<float>(page.records, {whole.records.data() + *next * size, size});
+absl::StatusOr<RowPage> WholeState::ReadTable(v1::RowPage next, uint64_t most) const {
+  const v1::TableSpec& spec = plan_.trainer().tables(next.table());
+  RowPage all{next};
+  while (next.bucket() < kBuckets && all.ids.size() < most) {
+    const uint32_t wanted =
+        std::min<uint64_t>(most - all.ids.size(), RowPage::Capacity(next, spec));
+    const uint32_t partition = PartitionOfBucket(plan_, next.table(), next.bucket());
+    Request request{partition};
+    next.set_count(wanted);
+    *request.body.mutable_read_state()->mutable_rows() = next;
+    GW_ASSIGN_OR_RETURN(const Response response, Ask(std::move(request)));
+    next.set_count(std::min(wanted, response.body.page().rows().count()));
+    GW_ASSIGN_OR_RETURN(const RowPage page, RowPage::Decode(next, response.payload, spec));
+    all.Append(page);
+    all.header.set_updates(response.body.page().rows().updates());
+    if (page.ids.size() < wanted) {
+      // The next partition's buckets begin where this one's end.
+      next.set_bucket(BucketsOf(plan_.pservers(partition), next.table()).end);
+      next.set_first(0);
+    } else if (std::pair(BucketOf(page.ids.back()), page.ids.back()) <
+               std::pair(next.bucket(), next.first())) {
+      return Invalid("pserver ", partition, " sent rows out of order");
+    } else {
+      next.set_first(page.ids.back() + 1);
+      next.set_bucket(BucketOf(page.ids.back()) + (next.first() == 0));
     }
-    header.set_count(page.ids.size());
-    header.set_last(goes_on() ? page.ids.back() : UINT64_MAX);
-    v1::StatePage given;
-    *given.mutable_rows() = header;
-    GW_RETURN_IF_ERROR(store.WriteState(given, page.TakePayload()));
-    header.set_first(header.last() + 1);
-    if (header.first() == 0) header.set_bucket(header.bucket() + 1);
+  }
+  return all;
+}
+
+absl::StatusOr<OwnedRows> WholeState::ScanRows(const RowScan& scan) const {
+  v1::RowPage first;
+  first.set_table(scan.table);
+  first.set_bucket(scan.bucket);
+  first.set_first(scan.first);
+  first.set_weights(!scan.ids_only);
+  GW_ASSIGN_OR_RETURN(RowPage page, ReadTable(first, scan.count));
+  return OwnedRows{scan.table, std::move(page.ids), std::move(page.records)};
+}
+
+absl::Status WholeState::WriteTable(const TableContents& table) const {
+  const RowPage all = SortRows(table, plan_.trainer().tables(table.header.table()));
+  for (int i = 0; i < plan_.pservers_size(); ++i) {
+    for (Page& page :
+         CutIntoPages({all.header, all.ids, all.records, all.ages}, plan_.pservers(i))) {
+      Request request{uint32_t(i), {}, page.payload.Copy()};
+      *request.body.mutable_write_state() = std::move(page.header);
+      GW_RETURN_IF_ERROR(Ask(std::move(request)).status());
+    }
   }
   return absl::OkStatus();
 }

@@ -23,8 +23,8 @@ void BatchLoader::Prefetch() {
 }
 
 absl::StatusOr<Batch*> BatchLoader::Load() {
-  Batch& batch = batches_[count_ % 2];
-  GW_ASSIGN_OR_RETURN(const bool any, choose_(count_++, batch));
+  Batch& batch = batches_[count_++ % 2];
+  GW_ASSIGN_OR_RETURN(const bool any, choose_(batch));
   if (!any) return nullptr;
   batch.preloaded = false;
   std::vector<void*> inputs;

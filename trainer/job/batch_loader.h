@@ -13,9 +13,9 @@ namespace gradwire {
 // Reads a batch and prepares its ids, on a thread of its own while the one before is in use.
 class BatchLoader {
  public:
-  // Sets the `step`, the `rows` and the `index` of the batch that follows `count` others, or
-  // returns false if there is none.
-  using Choose = std::function<absl::StatusOr<bool>(int64_t count, Batch& batch)>;
+  // Sets the `step`, the `rows` and the `index` of the next batch, or returns false if there is
+  // none.
+  using Choose = std::function<absl::StatusOr<bool>(Batch& batch)>;
 
   // `executor`, `spec` and `data` must outlive it. With `read_ahead`, it also reads the tables'
   // rows.

@@ -73,12 +73,12 @@ int64_t PredictedClass(absl::Span<const float> logits) {
 
 absl::Status Inference::ForEachBatch(Executor::Pass pass, const Visit& visit) const {
   const BatchOrder order{data.size(), batch_size};
-  const auto choose = [&](int64_t index, Batch& batch) {
-    if (index == order.steps_per_epoch()) return false;
-    const int64_t size = order.SizeOf(index + 1);
+  const auto choose = [&order, step = int64_t{0}](Batch& batch) mutable {
+    if (step == order.steps_per_epoch()) return false;
+    const int64_t size = order.SizeOf(++step);
     batch.step = {.rows = size, .global_rows = size};
     batch.rows.resize(size);
-    std::iota(batch.rows.begin(), batch.rows.end(), order.RowOf(index + 1, 0));
+    std::iota(batch.rows.begin(), batch.rows.end(), order.RowOf(step, 0));
     return true;
   };
   GW_ASSIGN_OR_RETURN(const auto loader, BatchLoader::Create(executor, spec, data, choose));

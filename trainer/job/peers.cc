@@ -1,20 +1,21 @@
 #include "trainer/job/peers.h"
 
+#include "common/base/outcome.h"
 #include "common/transport/endpoint.h"
 
 namespace gradwire {
 
-absl::Status Peers::Connect(const StartStore& start) {
+absl::Status Peers::Connect(const StartWorker& start) {
   const SessionOptions& cluster = request_.cluster;
   GW_ASSIGN_OR_RETURN(const Endpoint pserver, ParseEndpoint(cluster.endpoints[0]));
   absl::Status started;
   const auto exchange =
       [&](const std::string& address) -> absl::StatusOr<std::vector<std::string>> {
-    const absl::StatusOr<ParameterStore*> store = start(address);
-    GW_RETURN_IF_ERROR(started = store.status());
-    store_ = *store;
-    const v1::Started round = store_->round().started;
-    return std::vector<std::string>(round.addresses().begin(), round.addresses().end());
+    const absl::StatusOr<Worker*> worker = start(address);
+    GW_RETURN_IF_ERROR(started = worker.status());
+    store_ = &(*worker)->store();
+    const auto& addresses = (*worker)->view().addresses();
+    return std::vector<std::string>(addresses.begin(), addresses.end());
   };
   const auto interruption = [this] {
     return store_ ? store_->AwaitTrouble(absl::ZeroDuration()) : request_.interruption();
@@ -45,8 +46,8 @@ absl::Status Peers::AllReduce(absl::Span<double> values, int64_t step) const {
   }
   const absl::Status status = work.Wait().status();
   if (status.ok()) return absl::OkStatus();
-  return Verdict(absl::DataLossError(
-      absl::StrCat("batch normalization at step ", step, ": ", status.message())));
+  return Verdict(StatusWith(Outcome::kViewEnded, absl::StrCat("batch normalization at step ", step,
+                                                              ": ", status.message())));
 }
 
 absl::Status Peers::Verdict(const absl::Status& otherwise) const {

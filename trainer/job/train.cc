@@ -4,14 +4,11 @@
 #include <atomic>
 
 #include "common/base/fingerprint.h"
-#include "common/base/machine.h"
+#include "common/base/outcome.h"
 #include "common/base/report.h"
 #include "common/job/job_spec.h"
 #include "common/plan/settings.h"
-#include "trainer/client/checkpointer.h"
-#include "trainer/client/local_store.h"
-#include "trainer/client/remote_store.h"
-#include "trainer/client/whole_state.h"
+#include "trainer/client/system_runtime.h"
 #include "trainer/job/device.h"
 #include "trainer/job/loop.h"
 #include "trainer/job/peers.h"
@@ -67,19 +64,19 @@ class Trainer {
     absl::Status status = Join(recipe);
     const bool late = !status.ok() && IsLatecomer(status);
     if (status.ok()) status = RunSteps(recipe);
-    if (status.ok()) status = store_->Finish();
-    if (!status.ok() && store_ != nullptr) store_->Abort(status);
-    // The loader may be waiting in the store, and the store may be reading the loader's batches.
+    if (status.ok()) status = worker_->Finish();
+    if (!status.ok() && worker_ != nullptr) worker_->Abort(status);
+    // The loader may be waiting in the Worker, whose streams may be reading the loader's batches.
     if (loop_ != nullptr) loop_->StopLoading();
-    if (late || HasMissedTheEnd(status)) {
+    if (late || OutcomeOf(status) == Outcome::kJobAlreadyFinished) {
       reporter_.Say("the job has finished already");
       return absl::OkStatus();
     }
     GW_RETURN_IF_ERROR(status);
     GW_RETURN_IF_ERROR(loop_->report_error());
-    if (!loop_->stopped_at()) return absl::OkStatus();
+    if (!HasStoppedEarly()) return absl::OkStatus();
     return absl::CancelledError(absl::StrCat("stopped on request, with a checkpoint of step ",
-                                             loop_->stopped_at().value_or(0),
+                                             worker_->counts().last_step,
                                              "; the same command resumes"));
   }
 
@@ -94,11 +91,14 @@ class Trainer {
     return paths;
   }
 
+  bool HasStoppedEarly() const { return int64_t(worker_->counts().last_step) < total_steps_; }
+
+  // Whether this trainer could not join because the job had finished before it was started.
   bool IsLatecomer(const absl::Status& status) const {
-    const bool alone = absl::IsDeadlineExceeded(status) || absl::IsAborted(status);
-    const CheckpointFolder* folder = contents_.origins ? contents_.origins->folder() : nullptr;
-    return HasMissedTheEnd(status) ||
-           (alone && folder != nullptr && folder->Has(FinishedMark()).value_or(false));
+    const bool alone =
+        absl::IsDeadlineExceeded(status) || OutcomeOf(status) == Outcome::kPeerFailed;
+    const CheckpointFolder* folder = worker_ ? worker_->folder() : nullptr;
+    return alone && folder != nullptr && folder->Has(FinishedMark()).value_or(false);
   }
 
   std::string FinishedMark() const {
@@ -145,7 +145,7 @@ class Trainer {
       // Evaluation is no part of a step.
       const TimeSplit::Phase phase = training ? TimeSplit::kCommunication : TimeSplit::kOutside;
       const TimeSplit::Scope scope(split_, phase, "rows", 0);
-      return store_->ReadRows(queries, training);
+      return worker_->store().ReadRows(queries, training);
     };
     if (cluster_.trainers > 1 && !relaxed_ && options_.batch_norm == "global" &&
         HasStatistics(workload_.program)) {
@@ -166,10 +166,10 @@ class Trainer {
   }
 
   absl::Status Join(const Recipe& recipe) {
-    if (peers_ == nullptr) return StartStore(recipe, "");
-    return peers_->Connect([&](const std::string& address) -> absl::StatusOr<ParameterStore*> {
-      GW_RETURN_IF_ERROR(StartStore(recipe, address));
-      return store_.get();
+    if (peers_ == nullptr) return StartWorker(recipe, "");
+    return peers_->Connect([&](const std::string& address) -> absl::StatusOr<Worker*> {
+      GW_RETURN_IF_ERROR(StartWorker(recipe, address));
+      return worker_.get();
     });
   }
 
@@ -202,64 +202,60 @@ class Trainer {
     return job;
   }
 
-  absl::Status StartLocalStore() {
-    StoreContents contents = contents_;
-    if (UpdatesOnDevice()) {
-      GW_RETURN_IF_ERROR(executor_->AwaitParameters());
-      for (size_t i = 0; i < contents.tensors.size(); ++i)
-        contents.tensors[i] = executor_->parameter_on_device(i);
-    }
-    store_ = NewLocalStore(std::move(contents), backend_->NewUpdater(options_.threads.value_or(1)));
-    return store_->Start();
-  }
-
-  absl::Status StartStore(const Recipe& recipe, const std::string& address) {
+  absl::Status StartWorker(const Recipe& recipe, const std::string& address) {
+    Worker::Setup setup{.options = options_,
+                        .cluster = cluster_,
+                        .job = DescribeJob(),
+                        .total_steps = total_steps_,
+                        .wants_to_stop = [this] { return loop_->WantsToStop(); }};
+    setup.cluster.address = address;
+    setup.cluster.settings = settings_;
+    setup.cluster.tracer = tracer_;
+    setup.cluster.interruption = [this] {
+      return stops_gently_ ? absl::OkStatus() : request_.interruption();
+    };
     TranspileOptions transpile = TranspileOptionsOf(options_, cluster_.endpoints.size());
     transpile.table_optimizers = recipe.tables();
-    GW_ASSIGN_OR_RETURN(contents_.plan, Transpile(workload_.program, transpile));
-    for (int i = 0; i < workload_.program.parameters_size(); ++i)
-      contents_.tensors.push_back(executor_->parameter(i).data());
-    if (cluster_.trainer == 0) {
-      GW_ASSIGN_OR_RETURN(contents_.rows, workload_.InitialRows());
+    GW_ASSIGN_OR_RETURN(setup.contents.plan, Transpile(workload_.program, transpile));
+    if (UpdatesOnDevice()) GW_RETURN_IF_ERROR(executor_->AwaitParameters());
+    for (int i = 0; i < workload_.program.parameters_size(); ++i) {
+      // A checkpoint reads the frozen tensors from the host.
+      const bool frozen = workload_.program.parameters(i).role() == v1::Parameter::FROZEN;
+      setup.contents.tensors.push_back(UpdatesOnDevice() && !frozen
+                                           ? executor_->parameter_on_device(i)
+                                           : executor_->parameter(i).data());
     }
-    contents_.origins = NewOrigins(options_, DescribeJob(), total_steps_);
-    if (cluster_.endpoints.empty()) return StartLocalStore();
-
-    SessionOptions session = cluster_;
-    session.instance = RandomId();
-    session.address = address;
-    session.settings = settings_;
-    session.replicas = options_.replicas.value_or(1);
-    session.rejoins = true;
-    GW_ASSIGN_OR_RETURN(session.route, ParseRoute(options_.transport));
-    session.tracer = tracer_;
-    store_ = NewRemoteStore(std::move(session), contents_, [this] {
-      return stops_gently_ ? absl::OkStatus() : request_.interruption();
-    });
-    return store_->Start();
+    if (cluster_.trainer == 0) {
+      GW_ASSIGN_OR_RETURN(setup.contents.rows, workload_.InitialRows());
+    }
+    if (cluster_.endpoints.empty())
+      setup.updater = backend_->NewUpdater(options_.threads.value_or(1));
+    worker_ = std::make_unique<Worker>(std::move(setup), split_, SystemRuntime());
+    return worker_->Start();
   }
 
   absl::Status RunSteps(const Recipe& recipe) {
     if (!UpdatesOnDevice()) executor_->AllParametersChanged();
-    checkpointer_.emplace(
-        Checkpointer::Parts{*store_, contents_, options_, cluster_.trainer, cluster_.trainers});
-    stops_gently_ = checkpointer_->enabled();
-    const v1::Started start = store_->round().started;
+    const CheckpointFolder* folder = worker_->folder();
+    stops_gently_ = folder != nullptr;
+    const wire::ClusterView& start = worker_->view();
     had_work_ = start.steps() == 0 || int64_t(start.steps()) < total_steps_;
-    if (checkpointer_->enabled()) {
+    if (folder != nullptr) {
       // The model and the checkpoints may share a disk.
-      GW_ASSIGN_OR_RETURN(const Descriptor room,
-                          checkpointer_->ReserveRoom(recipe.HyperparametersAt(1), total_steps_));
+      GW_ASSIGN_OR_RETURN(const Descriptor room, worker_->checkpointer().ReserveRoom(
+                                                     recipe.HyperparametersAt(1), total_steps_));
       GW_RETURN_IF_ERROR(CheckRoomToSave());
     }
     // Only now, so that a trainer that is refused leaves the file of the one that runs alone.
     for (const std::string& path : Outputs(options_.metrics, request_.extra_metrics)) {
-      GW_RETURN_IF_ERROR(Annotate(
-          reporter_.AddMetricsFile(path, start.steps() > 0 || (relaxed_ && !start.initial())),
-          "--metrics"));
+      GW_RETURN_IF_ERROR(
+          Annotate(reporter_.AddMetricsFile(
+                       path, start.steps() > 0 ||
+                                 (relaxed_ && start.origin() != wire::ClusterView::ORIGIN_INITIAL)),
+                   "--metrics"));
     }
-    for (const std::string& folder : Outputs(options_.tensorboard, "")) {
-      GW_ASSIGN_OR_RETURN(EventFile file, EventFile::Create(folder, start.steps()));
+    for (const std::string& path : Outputs(options_.tensorboard, "")) {
+      GW_ASSIGN_OR_RETURN(EventFile file, EventFile::Create(path, start.steps()));
       reporter_.AddEventFile(std::move(file));
     }
     for (const std::string& note : workload_.notes) reporter_.Say("note: " + note);
@@ -274,23 +270,24 @@ class Trainer {
                                         " and ", Count(cluster_.trainers, "trainer"),
                                         relaxed_ ? ", in " + options_.mode + " mode" : "")));
     if (start.steps() > 0)
-      reporter_.Say(absl::StrCat("resuming after step ", start.steps(),
-                                 start.checkpoint() != 0 ? ", from its checkpoint" : ""));
+      reporter_.Say(absl::StrCat(
+          "resuming after step ", start.steps(),
+          start.origin() == wire::ClusterView::ORIGIN_CHECKPOINT ? ", from its checkpoint" : ""));
     reporter_.BeginAfter(start.steps());
-    loop_ = std::make_unique<Loop>(Loop::Parts{
-        request_, workload_, order_, recipe, *executor_, *store_, *checkpointer_, reporter_, split_,
-        contents_.plan, int64_t(start.steps()), total_steps_, max_rows_, relaxed_,
-        !backend_->shares_host_memory(), !backend_->shares_host_memory() && !UpdatesOnDevice()});
+    loop_ = std::make_unique<Loop>(
+        Loop::Parts{request_, workload_, order_, recipe, *executor_, *worker_, reporter_, split_,
+                    total_steps_, max_rows_, !backend_->shares_host_memory(),
+                    !backend_->shares_host_memory() && !UpdatesOnDevice()});
     GW_RETURN_IF_ERROR(loop_->Run());
     if (const std::optional<std::string> line = split_.Describe()) reporter_.Say(*line);
-    absl::Status checkpoint = checkpointer_->Conclude(loop_->stopped_at().value_or(total_steps_));
-    if (cluster_.trainer != 0 || loop_->stopped_at()) return checkpoint;
+    absl::Status checkpoint = worker_->Conclude();
+    if (cluster_.trainer != 0 || HasStoppedEarly()) return checkpoint;
     // A last checkpoint that cannot be written must not cost the model as well.
     checkpoint.Update(WriteResults());
     GW_RETURN_IF_ERROR(checkpoint);
-    if (!checkpointer_->enabled()) return absl::OkStatus();
-    checkpointer_->folder()->RemoveMarks();
-    return checkpointer_->folder()->Touch(FinishedMark());
+    if (folder == nullptr) return absl::OkStatus();
+    folder->RemoveMarks();
+    return folder->Touch(FinishedMark());
   }
 
   // Saves the model and the profile, and evaluates.
@@ -298,9 +295,7 @@ class Trainer {
     GW_RETURN_IF_ERROR(CheckMappedFiles());
     GW_RETURN_IF_ERROR(UpdatesOnDevice() ? executor_->DownloadParameters()
                                          : executor_->AwaitParameters());
-    GW_ASSIGN_OR_RETURN(const std::vector<uint32_t> rewritten,
-                        ReadExactWeights(*store_, contents_));
-    if (!rewritten.empty()) executor_->AllParametersChanged();
+    GW_RETURN_IF_ERROR(worker_->FetchExactWeights());
     GW_ASSIGN_OR_RETURN(const TableSource tables, CountTables());
     // First, so that the weights outlive an error in the evaluation data.
     GW_RETURN_IF_ERROR(Save(tables));
@@ -314,9 +309,10 @@ class Trainer {
   }
 
   absl::StatusOr<TableSource> CountTables() {
-    TableSource source{.scan = [this](const RowScan& scan) { return store_->ScanRows(scan); }};
+    TableSource source{
+        .scan = [this](const RowScan& scan) { return worker_->state().ScanRows(scan); }};
     if (workload_.program.tables().empty()) return source;
-    GW_ASSIGN_OR_RETURN(const auto by_pserver, store_->CountRows());
+    GW_ASSIGN_OR_RETURN(const auto by_pserver, worker_->state().CountRows());
     std::vector<TableRecord> records;
     for (int i = 0; i < workload_.program.tables_size(); ++i) {
       records.push_back({workload_.program.tables(i).name()});
@@ -358,13 +354,11 @@ class Trainer {
   std::unique_ptr<Executor> executor_;
   std::unique_ptr<Loop> loop_;
   std::vector<v1::Setting> settings_;
-  StoreContents contents_;
   bool had_work_ = false;
-  // From then on a signal is answered by a checkpoint.
+  // Once this is set, a signal is answered by a checkpoint, and no longer aborts the job.
   std::atomic<bool> stops_gently_ = false;
-  // Last, since they use the executor's memory until they are gone.
-  std::unique_ptr<ParameterStore> store_;
-  std::optional<Checkpointer> checkpointer_;
+  // It is last, since it uses the executor's memory until it is gone.
+  std::unique_ptr<Worker> worker_;
 };
 
 }  // namespace
@@ -379,14 +373,14 @@ absl::Status Train(const TrainRequest& request) {
   JobOptions options = request.options;
   if (cluster.trainer != 0) options.eval_data = "none";
   for (bool had_work = false;;) {
-    // Each round may need the initial values, which a trainer does not keep.
+    // Each view may need the initial values, which a trainer does not keep.
     Workload workload{request.program, request.data, request.eval_data};
     absl::Status status = workload.Open(options, Workload::kTraining);
     if (status.ok()) {
       Trainer trainer(request, workload, trace.tracer());
       status = trainer.Run();
       had_work |= trainer.had_work();
-      if (IsRoundOver(status) && !cluster.endpoints.empty()) {
+      if (OutcomeOf(status) == Outcome::kViewEnded) {
         if (request.progress != Progress::kNone)
           Print(absl::StrCat("rejoining, because of ", status.message()));
         continue;

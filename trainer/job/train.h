@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "common/job/job_options.h"
-#include "trainer/client/session.h"
+#include "trainer/client/links.h"
 #include "trainer/data/data_source.h"
 #include "trainer/job/reporter.h"
 
@@ -19,7 +19,7 @@ struct TrainRequest {
   std::shared_ptr<const DataSource> data;
   std::shared_ptr<const DataSource> eval_data;
 
-  // With no endpoints the job is local. Train fills in the settings and the instance.
+  // With no endpoints the job is local. Train fills in the fields from `tracer` on.
   SessionOptions cluster;
   // The hosts that it binds, and that its peers use, for collectives. Both have defaults.
   std::string listen;

@@ -1,0 +1,24 @@
+// Pages in runs of a few megabytes, for one task or one message.
+
+#pragma once
+
+#include "common/plan/page.h"
+#include "proto/internal/control.pb.h"
+
+namespace gradwire {
+
+struct PageBatch {
+  // Takes the source's next pages.
+  static absl::StatusOr<PageBatch> Read(const PageSource& source);
+  // The pages share the payload's bytes. An error says how the message is malformed.
+  static absl::StatusOr<PageBatch> Unpack(const wire::PageBatch& message, const Payload& payload);
+
+  // Fills in `message`, and returns its payload.
+  Payload Pack(wire::PageBatch& message) const;
+
+  std::vector<Page> pages;
+  // The source has no further page.
+  bool last = false;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,135 @@
+#include "common/checkpoint/source.h"
+
+#include "absl/strings/str_join.h"
+#include "common/base/report.h"
+#include "common/checkpoint/partition_pages.h"
+#include "common/plan/settings.h"
+
+namespace gradwire {
+namespace {
+
+// A manifest's tensors and tables, without what a job may change about them.
+v1::Manifest Essentials(const v1::Manifest& manifest) {
+  v1::Manifest essentials;
+  for (const v1::TensorSpec& tensor : manifest.tensors()) {
+    v1::TensorSpec& kept = *essentials.add_tensors() = tensor;
+    kept.clear_group();
+    kept.clear_update_group();
+  }
+  for (const v1::TableSpec& table : manifest.tables()) {
+    v1::TableSpec& kept = *essentials.add_tables();
+    kept.set_name(table.name());
+    kept.set_width(table.width());
+    kept.set_states(table.states());
+  }
+  return essentials;
+}
+
+absl::Status CheckScripts(const CheckpointFolder& folder, const v1::Manifest& manifest) {
+  for (const auto& [trainer, file] : manifest.scripts())
+    GW_RETURN_IF_ERROR(ReadPages(folder.disk(), folder.PathOf(NameOf(manifest)), file)().status());
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+CheckpointSource::CheckpointSource(Options options) : options_(std::move(options)) {
+  if (options_.own) own_.emplace(*options_.own, options_.say);
+  if (options_.earlier) earlier_.emplace(*options_.earlier, options_.say);
+}
+
+v1::Manifest CheckpointSource::ManifestOf(const v1::Plan& plan, CheckpointName name) const {
+  v1::Manifest manifest = options_.job;
+  manifest.set_step(name.step);
+  manifest.set_generation(name.generation);
+  *manifest.mutable_tensors() = plan.trainer().tensors();
+  *manifest.mutable_tables() = plan.trainer().tables();
+  return manifest;
+}
+
+absl::Status CheckpointSource::Publish(const v1::Manifest& manifest, uint64_t writer,
+                                       size_t kept) const {
+  return own_ ? own_->folder().Publish(manifest, writer, kept, own_->damaged()) : absl::OkStatus();
+}
+
+absl::Status CheckpointSource::CheckFits(const v1::Plan& plan, const v1::Manifest& saved,
+                                         bool resumes) const {
+  constexpr char kThere[] = "the checkpoint", kHere[] = "this job";
+  const v1::Manifest a = Essentials(saved), b = Essentials(ManifestOf(plan, {}));
+  std::vector<std::string> differences =
+      Differences(saved.model(), "there", options_.job.model(), "here");
+  for (const auto& spec : {FirstDifference("tensor", a.tensors(), kThere, b.tensors(), kHere),
+                           FirstDifference("table", a.tables(), kThere, b.tables(), kHere)}) {
+    if (spec) differences.push_back(*spec);
+  }
+  if (!differences.empty())
+    return Refused("its checkpoint is of another model or optimizer: ",
+                   absl::StrJoin(differences, "; "));
+  if (!resumes) return absl::OkStatus();
+  differences = Differences(saved.data(), "there", options_.job.data(), "here");
+  if (!differences.empty()) {
+    return Refused("its checkpoint is of a job on other data: ", absl::StrJoin(differences, "; "),
+                   ". To go on from it with this data, give it as --continue_from, with a new "
+                   "--checkpoint_dir");
+  }
+  if (saved.step() == options_.last_step && saved.step() > 0 && !saved.recipe().empty()) {
+    differences = Differences(saved.recipe(), "there", options_.job.recipe(), "here");
+    if (differences.empty()) return absl::OkStatus();
+    return Refused("its checkpoint is of another job that has finished these ",
+                   Count(saved.step(), "step"), ": ", absl::StrJoin(differences, "; "),
+                   ". Give this job a new --checkpoint_dir, or more steps to go on from there");
+  }
+  if (saved.step() <= options_.last_step) return absl::OkStatus();
+  return Refused("its checkpoint is of step ", saved.step(), ", and this job ends at step ",
+                 options_.last_step);
+}
+
+PageSource CheckpointSource::Pages(const v1::PserverProgram& partition) const {
+  return PartitionPages(finder_->folder(), chosen_, partition);
+}
+
+absl::Status CheckpointSource::Choose(const v1::Plan& plan, wire::ClusterView& view) {
+  finder_ = nullptr;
+  for (const bool resumes : {true, false}) {
+    std::optional<CheckpointFinder>& finder = resumes ? own_ : earlier_;
+    if (!finder || finder_ != nullptr) continue;
+    const std::string flag =
+        (resumes ? "--checkpoint_dir=" : "--continue_from=") + finder->folder().path();
+    GW_ASSIGN_OR_RETURN(const std::optional<v1::Manifest> saved, finder->Newest());
+    if (!saved && !resumes) return Refused(flag, " has no checkpoint");
+    // A job that resumes replays the lost steps, but a new job would silently lack them.
+    if (!resumes && !finder->damaged().empty()) {
+      return Refused(flag, ": its last checkpoint is damaged; resume that job to make it again, ",
+                     "or move the damaged one away to begin from the one before");
+    }
+    if (!saved) continue;
+    GW_RETURN_IF_ERROR(Annotate(CheckFits(plan, *saved, resumes), flag));
+    // No pserver reads a script's own state, so its damage must show here.
+    if (const absl::Status read =
+            resumes ? CheckScripts(finder->folder(), *saved) : absl::OkStatus();
+        !read.ok()) {
+      if (!absl::IsDataLoss(read)) return read;
+      finder->Reject(NameOf(*saved), read);
+      return Choose(plan, view);
+    }
+    if (!resumes)
+      options_.say(
+          absl::StrCat("continuing from step ", saved->step(), " of ", finder->folder().path()));
+    finder_ = &*finder;
+    chosen_ = *saved;
+    view.set_origin(resumes ? wire::ClusterView::ORIGIN_CHECKPOINT
+                            : wire::ClusterView::ORIGIN_EARLIER_JOB);
+    view.mutable_checkpoint()->set_step(saved->step());
+    view.mutable_checkpoint()->set_generation(saved->generation());
+    view.set_version(resumes ? saved->step() : 0);
+    view.set_steps(view.version());
+  }
+  if (own_) {
+    own_->folder().RemoveMarks();
+    // A new generation begins, so the earlier ones' checkpoints will never be finished.
+    own_->folder().RemoveUnfinished();
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace gradwire

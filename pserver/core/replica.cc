@@ -1,0 +1,439 @@
+#include "pserver/core/replica.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+
+#include "common/base/invariant.h"
+#include "common/plan/codec.h"
+
+namespace gradwire::pserver {
+
+Replica::Replica(const v1::PserverProgram& program, uint64_t table_memory,
+                 const wire::ClusterView& view, bool hands_out_parts, Outbox& outbox)
+    : partition_(program, table_memory, NewCopyOnWriteMemory()),
+      outbox_(outbox),
+      all_blocks_(partition_.block_count()),
+      update_queues_(all_blocks_.size()),
+      requests_(view.addresses_size()),
+      work_queue_(view.addresses_size(), view.steps()),
+      hands_out_parts_(hands_out_parts && relaxed()),
+      sync_steps_(view.steps()),
+      oldest_(view.version()),
+      touched_(oldest_),
+      history_(all_blocks_.size()) {
+  std::iota(all_blocks_.begin(), all_blocks_.end(), 0);
+  BeginView(view);
+}
+
+Replica::Cohort Replica::NewCohort(uint32_t first_slice, std::vector<uint32_t> owners,
+                                   uint64_t version) const {
+  Cohort cohort{StepAggregator(partition_, first_slice, std::move(owners), version + 1)};
+  // A block that is a step ahead of the view must be sent when that step is done again.
+  for (const size_t i : all_blocks_)
+    cohort.blocks.push_back({version, partition_.changes(i) - (history_[i].step > version)});
+  return cohort;
+}
+
+void Replica::BeginView(const wire::ClusterView& view) {
+  const std::vector<uint32_t> owners(view.slice_owners().begin(), view.slice_owners().end());
+  cohorts_.clear();
+  for (uint32_t slice = 0; slice < (relaxed() ? owners.size() : 1); ++slice)
+    cohorts_.push_back(NewCohort(slice, relaxed() ? std::vector{slice} : owners, view.version()));
+  for (uint32_t trainer = 0; trainer < requests_.size(); ++trainer) {
+    requests_[trainer] = {.rows = std::move(requests_[trainer].rows)};
+    work_queue_.Return(trainer);
+  }
+  sync_steps_ = view.steps();
+  stop_requested_ = false;
+  stop_after_.reset();
+}
+
+void Replica::Admit(uint32_t trainer, const wire::ClusterView& view) {
+  cohorts_[trainer] = NewCohort(trainer, {trainer}, view.version());
+  requests_[trainer] = {};
+  work_queue_.Return(trainer);
+}
+
+void Replica::Describe(wire::ReplicaReport& report) const {
+  report.set_oldest(oldest_);
+  report.set_newest(cohorts_[0].aggregator.step() - 1);
+  report.set_touched(touched_);
+}
+
+absl::StatusOr<bool> Replica::HandleStep(uint32_t trainer, const wire::TrainerMessage& message,
+                                         const Payload& payload) {
+  Cohort& cohort = CohortOf(trainer);
+  StepAggregator& aggregator = cohort.aggregator;
+  if (message.step() > aggregator.step())
+    return Invalid("it is for step ", message.step(), " while step ", aggregator.step(),
+                   " is open");
+  if (message.has_pull()) GW_RETURN_IF_ERROR(HandlePull(trainer, message.step(), message.pull()));
+  if (message.has_pull() || message.step() < aggregator.step()) return false;
+  if (!message.has_global_norm())
+    GW_RETURN_IF_ERROR(aggregator.CheckOwner(message.slice(), trainer));
+  if (message.has_commit()) return HandleCommit(cohort, message.slice(), message.commit());
+
+  std::vector<size_t> blocks;
+  if (message.has_push()) {
+    GW_ASSIGN_OR_RETURN(blocks, aggregator.AddPush(message.slice(), message.push(), payload));
+  } else if (message.has_push_rows()) {
+    GW_RETURN_IF_ERROR(aggregator.AddRows(message.slice(), message.push_rows(), payload));
+  } else if (const double sum = message.global_norm().sum(); !std::isfinite(sum) || sum < 0) {
+    return Invalid("its sum is ", sum);
+  } else if (!cohort.open.global_norm) {
+    // It may come before this replica's own norms have left, by way of another replica.
+    cohort.open.global_norm = sum;
+  }
+  Advance(cohort, blocks);
+  ReleaseRefreshes();
+  return false;
+}
+
+absl::StatusOr<bool> Replica::HandleCommit(Cohort& cohort, uint32_t slice,
+                                           const wire::Commit& commit) {
+  if (!relaxed() && (commit.has_part() || commit.has_refresh()))
+    return Invalid("only a relaxed job has parts and refreshes");
+  if (!wire::Activity_IsValid(commit.activity()) ||
+      (relaxed() && commit.activity() != wire::ACTIVITY_WORKING)) {
+    return Invalid("this job has no activity ", commit.activity());
+  }
+  if (Works(commit) && commit.has_part()) GW_RETURN_IF_ERROR(work_queue_.CheckPart(commit.part()));
+  GW_ASSIGN_OR_RETURN(const bool is_new, cohort.aggregator.AddCommit(slice, commit));
+  if (!is_new) return false;
+
+  stop_requested_ |= commit.stop_requested();
+  if (stop_requested_ && hands_out_parts_ && !stop_after_) stop_after_ = work_queue_.steps_begun();
+  if (commit.refresh() == kRefreshAtTheEnd) work_queue_.Leave(cohort.first_trainer());
+  if (commit.has_refresh()) {
+    cohort.open.phase = kHeld;
+  } else if (cohort.aggregator.all_committed()) {
+    BeginStep(cohort);
+  }
+  ReleaseRefreshes();
+  return true;
+}
+
+absl::Status Replica::HandlePull(uint32_t trainer, uint64_t step, const wire::Pull& pull) {
+  const Cohort& cohort = CohortOf(trainer);
+  GW_ASSIGN_OR_RETURN(const std::vector<size_t> blocks, LocateBlocks(program_, pull.blocks()));
+  const bool is_open = step == cohort.aggregator.step();
+  if (step + 1 < cohort.aggregator.step()) return absl::OkStatus();
+  const StepResult& result = is_open ? cohort.open.result : cohort.previous;
+  if (result.norms) SendNorms(trainer, step, *result.norms);
+  for (const size_t block : blocks) {
+    if (cohort.blocks[block].version == step) SendBlock(trainer, step, block);
+  }
+  if (!is_open)
+    *OpenValues(trainer, step).header.mutable_values()->mutable_totals() = result.totals;
+  return absl::OkStatus();
+}
+
+absl::Status Replica::HandleRequest(uint32_t trainer, const wire::Request& request,
+                                    const Payload& payload) {
+  RequestHistory& history = requests_[trainer];
+  wire::Response response;
+  Payload data;
+  if (request.has_read_rows()) {
+    GW_ASSIGN_OR_RETURN(data, ReadRows(history, request, payload));
+  } else if (request.has_read_state()) {
+    GW_ASSIGN_OR_RETURN(data, partition_.Read(*response.mutable_page() = request.read_state()));
+  } else if (request.has_write_state()) {
+    if (history.last_write < request.id())
+      GW_RETURN_IF_ERROR(WriteState(trainer, request.write_state(), payload));
+    history.last_write = std::max(history.last_write, {request.id()});
+  } else if (request.has_count_rows()) {
+    for (const v1::TableCount& count : partition_.tables().Count()) *response.add_counts() = count;
+  } else if (request.has_claim() && hands_out_parts_) {
+    GW_ASSIGN_OR_RETURN(const auto part, work_queue_.Claim(trainer, request.claim()));
+    if (!part) return absl::OkStatus();
+    response.set_part(*part);
+  } else {
+    return Invalid("it asks for nothing that this pserver has");
+  }
+  outbox_.Respond(trainer, request.id(), std::move(response), std::move(data));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Payload> Replica::ReadRows(RequestHistory& history, const wire::Request& request,
+                                          const Payload& payload) {
+  const uint64_t step = cohorts_[0].aggregator.step();
+  const bool for_sync_step = request.read_rows().training() && !relaxed();
+  // The step is being done again, and the tables have had it already.
+  if (for_sync_step && rows_step_ >= step) return history.rows;
+  GW_ASSIGN_OR_RETURN(Payload rows, partition_.tables().Read(request.read_rows(), payload));
+  if (for_sync_step && history.last_read < request.id()) {
+    history.last_read = request.id();
+    history.rows = rows;
+    oldest_ = step - 1;
+  }
+  return rows;
+}
+
+absl::Status Replica::WriteState(uint32_t trainer, const v1::StatePage& page,
+                                 const Payload& payload) {
+  if (page.has_tensor() && page.tensor().plane() == 0) {
+    GW_ASSIGN_OR_RETURN(const size_t block, LocatePage(program_.blocks(), page.tensor(), &payload));
+    uint32_t& writer = CohortOf(trainer).blocks[block].writer;
+    if (writer < trainer) return absl::OkStatus();
+    writer = trainer;
+  }
+  return partition_.Write(page, payload);
+}
+
+void Replica::Leave(uint32_t trainer) {
+  work_queue_.Leave(trainer);
+  ReleaseRefreshes();
+}
+
+void Replica::Lose(uint32_t trainer) {
+  work_queue_.Lose(trainer);
+  WakeRefreshes();
+}
+
+void Replica::ReleaseRefreshes(bool all) {
+  const Cohort* waiting = nullptr;
+  bool anyone_works = false;
+  for (Cohort& cohort : cohorts_) {
+    if (cohort.open.phase != kHeld) {
+      anyone_works |= !work_queue_.HasLeft(cohort.first_trainer());
+    } else if (all || work_queue_.Satisfies(cohort.first_trainer(), cohort.aggregator.lead())) {
+      anyone_works = true;
+      BeginStep(cohort);
+    } else {
+      waiting = &cohort;
+    }
+  }
+  if (waiting == nullptr || anyone_works || work_queue_.has_lost()) return;
+  outbox_.failure.Update(Refused("trainer ", waiting->first_trainer(), " waits for step ",
+                                 waiting->aggregator.lead().refresh(),
+                                 ", which no trainer is left to complete"));
+}
+
+void Replica::BeginStep(Cohort& cohort) {
+  absl::StatusOr<wire::StepTotals> totals = cohort.aggregator.Tally();
+  if (!totals.ok()) return outbox_.failure.Update(totals.status());
+  const wire::Commit& lead = cohort.aggregator.lead();
+  if (Works(lead)) partition_.AcceptHyperparameters(lead.hyperparameters());
+  // The count is fixed now, since the first block may leave long before the last.
+  totals->set_complete_steps(relaxed() ? work_queue_.CompleteStepsWith(cohort.first_trainer(), lead)
+                                       : sync_steps_ + Works(lead));
+  if (const uint64_t step = cohort.aggregator.step(); !relaxed()) {
+    if (stop_requested_ && !stop_after_) stop_after_ = totals->complete_steps();
+    // Each trainer has seen the step before end on every pserver, so nobody will ask for less.
+    oldest_ = step - 1;
+    touched_ = std::max(touched_, step);
+    for (BlockHistory& block : history_) {
+      if (block.step < step) block.weights_before = nullptr;
+    }
+  }
+  cohort.open.result.totals = *std::move(totals);
+  cohort.open.phase =
+      lead.hyperparameters().clip_norm() > 0 && units() > 0 ? kMeasuring : kUpdating;
+  if (cohort.open.phase == kMeasuring)
+    cohort.open.norms.mutable_sums()->Resize(all_blocks_.size(), 0);
+  Advance(cohort, all_blocks_);
+}
+
+void Replica::Advance(Cohort& cohort, const std::vector<size_t>& blocks) {
+  Cohort::Progress& open = cohort.open;
+  if (open.phase < kMeasuring) return;
+  const std::vector<size_t> sealed = cohort.aggregator.Seal(blocks);
+  if (open.phase == kMeasuring) {
+    cohort.busy += sealed.size();
+    Schedule(cohort, sealed);
+  } else {
+    QueueUpdates(cohort, sealed);
+  }
+
+  const bool awaits_rows = !program_.tables().empty() && !open.merged_rows;
+  if (const auto rows = awaits_rows ? cohort.aggregator.RowContributions() : std::nullopt) {
+    TableSet& tables = partition_.tables();
+    open.merged_rows = tables.Merge(*rows, cohort.aggregator.lead().update_group());
+    if (open.phase == kUpdating) {
+      UpdateRows(cohort);
+    } else if (const auto sums = tables.SumsOfSquares(*open.merged_rows, cohort.aggregator.step());
+               sums.ok()) {
+      open.norms.mutable_sums()->Add(sums->begin(), sums->end());
+      ++open.measured;
+    } else {
+      outbox_.failure.Update(sums.status());
+    }
+  }
+  Conclude(cohort);
+}
+
+void Replica::Conclude(Cohort& cohort) {
+  Cohort::Progress& open = cohort.open;
+  const uint64_t step = cohort.aggregator.step();
+  if (open.phase == kMeasuring && open.measured == units()) {
+    open.phase = kAwaitingNorm;
+    SendNorms(AudienceOf(cohort), step, open.result.norms.emplace(std::move(open.norms)));
+  }
+  if (open.phase == kAwaitingNorm && open.global_norm) {
+    open.phase = kUpdating;
+    QueueUpdates(cohort, all_blocks_);
+    UpdateRows(cohort);
+  }
+  if (open.phase != kUpdating || open.updated < units()) return;
+
+  wire::StepTotals& totals = open.result.totals;
+  if (relaxed()) work_queue_.Record(cohort.first_trainer(), cohort.aggregator.lead());
+  if (hands_out_parts_ && cohort.first_trainer() == 0) work_queue_.MoveReportsTo(totals);
+  sync_steps_ = totals.complete_steps();
+  *OpenValues(AudienceOf(cohort), step).header.mutable_values()->mutable_totals() = totals;
+  cohort.previous = std::exchange(open, {}).result;
+  cohort.aggregator.OpenNextStep();
+  for (Cohort::Block& block : cohort.blocks) block.writer = UINT32_MAX;
+}
+
+bool Replica::IsDue(const Cohort& cohort, size_t unit) {
+  if (const wire::Commit& commit = cohort.aggregator.lead(); relaxed())
+    return !commit.has_part() || work_queue_.FirstApplication(commit.part(), unit);
+  const uint64_t step = cohort.aggregator.step();
+  return (unit < history_.size() ? history_[unit].step : std::exchange(rows_step_, step)) < step;
+}
+
+void Replica::QueueUpdates(Cohort& cohort, std::vector<size_t> blocks) {
+  cohort.busy += blocks.size();
+  for (const size_t block : blocks) update_queues_[block].push_back(&cohort);
+  std::erase_if(blocks, [this](size_t block) { return update_queues_[block].size() > 1; });
+  Schedule(cohort, blocks);
+}
+
+void Replica::Schedule(Cohort& cohort, const std::vector<size_t>& blocks) {
+  const bool applies = cohort.open.phase == kUpdating;
+  for (auto next = blocks.begin(); next != blocks.end();) {
+    const auto updates = std::make_shared<std::vector<BlockUpdate>>();
+    for (size_t bytes = 0; next != blocks.end() && bytes < kMessageTargetBytes; ++next) {
+      BlockUpdate& update = updates->emplace_back(
+          partition_.NewUpdate(*next, cohort.aggregator.GradientsOf(*next, applies)));
+      bytes += update.block->size() * sizeof(float);
+      if (!applies) continue;
+      if (!IsDue(cohort, *next)) update.gradients.clear();
+      partition_.BeginUpdate(update, cohort.aggregator.lead().hyperparameters(),
+                             cohort.open.global_norm.value_or(0));
+    }
+    const auto run = [applies, updates, memory = partition_.memory()] {
+      return applies ? memory->Apply(absl::MakeSpan(*updates))
+                     : memory->Measure(absl::MakeSpan(*updates));
+    };
+    const auto done = [this, &cohort, updates](const absl::Status& result) {
+      result.ok() ? TaskDone(cohort, *updates) : outbox_.failure.Update(result);
+    };
+    outbox_.tasks.push_back({applies ? "update" : "norm", false, run, done});
+  }
+}
+
+void Replica::TaskDone(Cohort& cohort, std::vector<BlockUpdate>& updates) {
+  // By first trainer: the cohorts whose turn at these blocks has come.
+  std::map<uint32_t, std::vector<size_t>> next_in_line;
+  cohort.busy -= updates.size();
+  for (BlockUpdate& update : updates) {
+    outbox_.failure.Update(partition_.CheckFinite(update, cohort.aggregator.step()));
+    if (!outbox_.failure.ok()) return;
+    if (cohort.open.phase == kMeasuring) {
+      cohort.open.norms.set_sums(update.index, update.sum_of_squares);
+      ++cohort.open.measured;
+      continue;
+    }
+    EndUpdate(cohort, update);
+    std::vector<Cohort*>& queue = update_queues_[update.index];
+    queue.erase(queue.begin());
+    if (!queue.empty()) next_in_line[queue.front()->first_trainer()].push_back(update.index);
+  }
+  updates.clear();
+  for (const auto& [trainer, blocks] : next_in_line) Schedule(CohortOf(trainer), blocks);
+  Conclude(cohort);
+  ReleaseRefreshes();
+}
+
+void Replica::EndUpdate(Cohort& cohort, BlockUpdate& update) {
+  const uint64_t step = cohort.aggregator.step();
+  if (!relaxed() && update.new_weights)
+    history_[update.index] = {step, partition_.weights(update.index)};
+  partition_.EndUpdate(update);
+  ++cohort.open.updated;
+  Cohort::Block& block = cohort.blocks[update.index];
+  block.version = step;
+  const uint64_t changes = partition_.changes(update.index);
+  if (std::exchange(block.changes_sent, changes) != changes)
+    return SendBlock(AudienceOf(cohort), step, update.index);
+  OpenValues(AudienceOf(cohort), step).header.mutable_values()->add_unchanged(update.block->id());
+}
+
+void Replica::UpdateRows(Cohort& cohort) {
+  const wire::Commit& lead = cohort.aggregator.lead();
+  if (!cohort.open.merged_rows) return;
+  ++cohort.open.updated;
+  if (!Works(lead) || !IsDue(cohort, history_.size())) return;
+  outbox_.failure.Update(partition_.tables().Apply(
+      *cohort.open.merged_rows,
+      {lead.hyperparameters(), lead.update_group(), cohort.open.global_norm.value_or(0),
+       cohort.aggregator.step(), uint32_t(cohorts_.size())}));
+}
+
+std::optional<uint32_t> Replica::AudienceOf(const Cohort& cohort) const {
+  return relaxed() ? std::optional(cohort.first_trainer()) : std::nullopt;
+}
+
+Outbox::Message& Replica::OpenValues(std::optional<uint32_t> to, uint64_t step, size_t full) {
+  std::vector<Outbox::Message>& messages = outbox_.messages;
+  if (messages.empty() || !messages.back().header.has_values() || messages.back().to != to ||
+      messages.back().header.step() != step || messages.back().payload.size() >= full) {
+    messages.push_back({to});
+    messages.back().header.set_step(step);
+    messages.back().header.mutable_values();
+  }
+  return messages.back();
+}
+
+void Replica::SendBlock(std::optional<uint32_t> to, uint64_t step, size_t index) {
+  const v1::Block& block = program_.blocks(index);
+  const BlockHistory& history = history_[index];
+  const Floats& weights = history.step > step && history.weights_before ? history.weights_before
+                                                                        : partition_.weights(index);
+  Outbox::Message& message = OpenValues(to, step, kMessageTargetBytes);
+  message.header.mutable_values()->add_blocks(block.id());
+  message.payload.Append(BlockCodec(program_, block).Encode(weights.get(), weights));
+  message.turn = TurnWith(message.turn, program_, block);
+}
+
+void Replica::SendNorms(std::optional<uint32_t> to, uint64_t step, const wire::BlockNorms& norms) {
+  wire::PserverMessage& header = outbox_.messages.emplace_back(Outbox::Message{to}).header;
+  header.set_step(step);
+  *header.mutable_block_norms() = norms;
+}
+
+std::vector<bool> Replica::Awaited() const {
+  std::vector<bool> working(requests_.size());
+  bool anyone_waits = false;
+  for (uint32_t trainer = 0; trainer < working.size(); ++trainer) {
+    const Cohort& cohort = CohortOf(trainer);
+    const bool waits = relaxed() ? cohort.open.phase == kHeld : cohort.aggregator.HasAllOf(trainer);
+    working[trainer] = !waits && !work_queue_.HasLeft(trainer);
+    anyone_waits |= waits;
+  }
+  return anyone_waits ? working : std::vector<bool>(working.size());
+}
+
+absl::Status Replica::CheckInvariants() const {
+  for (const Cohort& cohort : cohorts_) {
+    GW_RETURN_IF_ERROR(cohort.aggregator.CheckInvariants());
+    const Cohort::Progress& open = cohort.open;
+    GW_INVARIANT(cohort.aggregator.all_committed() == (open.phase != kCollecting));
+    GW_INVARIANT(open.phase == kMeasuring || open.phase == kUpdating || cohort.busy == 0);
+    GW_INVARIANT(open.phase == kUpdating || open.updated == 0);
+    GW_INVARIANT(cohort.busy + (open.phase == kUpdating ? open.updated : open.measured) <= units());
+  }
+  if (relaxed()) return absl::OkStatus();
+  // A sync step is done again and never undone, so nothing may be more than one step ahead.
+  const uint64_t step = cohorts_[0].aggregator.step();
+  GW_INVARIANT(oldest_ < step && touched_ <= step && rows_step_ <= touched_);
+  for (const BlockHistory& block : history_)
+    GW_INVARIANT(block.step <= touched_ && (block.step <= oldest_ || block.weights_before));
+  return absl::OkStatus();
+}
+
+}  // namespace gradwire::pserver

@@ -1,0 +1,186 @@
+#pragma once
+
+#include <algorithm>
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "pserver/core/effects.h"
+#include "pserver/core/step_aggregator.h"
+#include "pserver/core/work_queue.h"
+
+namespace gradwire::pserver {
+
+// One copy of a partition, and the steps that are open on it. It takes the contributions that a
+// StepAggregator has collected through the norm and the update, and sends the new values. It knows
+// trainers by id, and nothing of streams or time.
+//
+// A call that returns an error was given a malformed message, and has changed nothing. Whatever has
+// been seen before, or belongs to an earlier step, is ignored.
+class Replica {
+ public:
+  // An empty one, at the version of `view`. `outbox` must outlive it.
+  Replica(const v1::PserverProgram& program, uint64_t table_memory, const wire::ClusterView& view,
+          bool hands_out_parts, Outbox& outbox);
+
+  Partition& partition() { return partition_; }
+  const Partition& partition() const { return partition_; }
+
+  // Opens the step after the view's version for every trainer. No trainer may be busy.
+  void BeginView(const wire::ClusterView& view);
+  // The same for one trainer of a relaxed job, while the others go on.
+  void Admit(uint32_t trainer, const wire::ClusterView& view);
+  // Fills in the versions that a sync job can go on with.
+  void Describe(wire::ReplicaReport& report) const;
+
+  // Takes a Push, PushRows, Commit, GlobalNorm or Pull. Returns whether it was a new commit.
+  absl::StatusOr<bool> HandleStep(uint32_t trainer, const wire::TrainerMessage& message,
+                                  const Payload& payload);
+  // Answers a request for rows, state or a part.
+  absl::Status HandleRequest(uint32_t trainer, const wire::Request& request,
+                             const Payload& payload);
+  // The trainer has finished.
+  void Leave(uint32_t trainer);
+  // The process of a relaxed job's trainer is gone.
+  void Lose(uint32_t trainer);
+  // Ends the refreshes that may be waiting for a lost trainer's parts.
+  void WakeRefreshes() { ReleaseRefreshes(work_queue_.has_lost()); }
+
+  // Whether a block of the trainer's step is being measured or updated, or waits for that.
+  bool IsBusy(uint32_t trainer) const { return CohortOf(trainer).busy > 0; }
+  bool IsBusy() const { return std::ranges::any_of(cohorts_, &Cohort::busy); }
+  const StepAggregator& open_step(uint32_t trainer) const { return CohortOf(trainer).aggregator; }
+  // By trainer: whether another, which has done its part, waits for this one.
+  std::vector<bool> Awaited() const;
+  // How many of the job's steps are done here.
+  uint64_t steps_done() const { return relaxed() ? work_queue_.steps_done() : sync_steps_; }
+  // Whether a commit of this view has asked the job to stop, and the step that is then the last.
+  bool stop_requested() const { return stop_requested_; }
+  std::optional<uint64_t> stop_after() const { return stop_after_; }
+
+  absl::Status CheckInvariants() const;
+
+ private:
+  // An open step goes through these in order. Only a refresh is held, and only a step that clips
+  // measures and awaits the norm.
+  enum Phase { kCollecting, kHeld, kMeasuring, kAwaitingNorm, kUpdating };
+
+  // What a trainer that has missed the end of a step will ask for.
+  struct StepResult {
+    wire::StepTotals totals;
+    std::optional<wire::BlockNorms> norms;
+  };
+
+  // The trainers that take each step together: all in a sync job, and each alone in a relaxed one.
+  struct Cohort {
+    struct Block {
+      // The cohort's last step that has come to the block.
+      uint64_t version = 0;
+      // Partition::changes when the cohort was last sent the block.
+      uint64_t changes_sent = 0;
+      // The lowest-numbered trainer that has written its weights since the last step.
+      uint32_t writer = UINT32_MAX;
+    };
+    // The open step's progress. The counts are of blocks, with all the tables as one more.
+    struct Progress {
+      Phase phase = kCollecting;
+      wire::BlockNorms norms;
+      size_t measured = 0;
+      std::optional<double> global_norm;
+      size_t updated = 0;
+      std::optional<std::vector<MergedRows>> merged_rows;
+      StepResult result;
+    };
+
+    uint32_t first_trainer() const { return aggregator.owners()[0]; }
+
+    StepAggregator aggregator;
+    std::vector<Block> blocks;
+    // How many of its blocks have a task, or wait for one.
+    size_t busy = 0;
+    Progress open;
+    StepResult previous;
+  };
+
+  // What a sync job keeps of a block so that its last step can be served again.
+  struct BlockHistory {
+    // The last step that has changed the block, and its weights before that.
+    uint64_t step = 0;
+    Floats weights_before;
+  };
+
+  // The requests of one trainer whose repeats need care.
+  struct RequestHistory {
+    std::optional<uint64_t> last_write;
+    std::optional<uint64_t> last_read;
+    // In a sync job, the rows of that read. If its step is done again, the tables no longer have
+    // them.
+    Payload rows;
+  };
+
+  bool relaxed() const { return program_.relaxed(); }
+  // The number of blocks, with all the tables as one more.
+  size_t units() const { return partition_.block_count() + !program_.tables().empty(); }
+  Cohort& CohortOf(uint32_t trainer) { return cohorts_[relaxed() ? trainer : 0]; }
+  const Cohort& CohortOf(uint32_t trainer) const { return cohorts_[relaxed() ? trainer : 0]; }
+  Cohort NewCohort(uint32_t first_slice, std::vector<uint32_t> owners, uint64_t version) const;
+
+  absl::StatusOr<bool> HandleCommit(Cohort& cohort, uint32_t slice, const wire::Commit& commit);
+  absl::Status HandlePull(uint32_t trainer, uint64_t step, const wire::Pull& pull);
+  absl::StatusOr<Payload> ReadRows(RequestHistory& history, const wire::Request& request,
+                                   const Payload& payload);
+  absl::Status WriteState(uint32_t trainer, const v1::StatePage& page, const Payload& payload);
+
+  // Starts on a step that every slice has committed.
+  void BeginStep(Cohort& cohort);
+  // Begins the held steps that have what they wait for, or with `all` every one.
+  void ReleaseRefreshes(bool all = false);
+  // Starts on those of the blocks that have become complete, and on the rows if they have.
+  void Advance(Cohort& cohort, const std::vector<size_t>& blocks);
+  // Moves the step to its next phase or ends it, if that is due.
+  void Conclude(Cohort& cohort);
+
+  // Whether the cohort's step has yet to be applied to a block, or to the tables as one more.
+  bool IsDue(const Cohort& cohort, size_t unit);
+  void QueueUpdates(Cohort& cohort, std::vector<size_t> blocks);
+  // Makes tasks that measure or update the blocks, whichever the step's phase calls for.
+  void Schedule(Cohort& cohort, const std::vector<size_t>& blocks);
+  void TaskDone(Cohort& cohort, std::vector<BlockUpdate>& updates);
+  void EndUpdate(Cohort& cohort, BlockUpdate& update);
+  void UpdateRows(Cohort& cohort);
+
+  // The trainer that gets a cohort's messages, or nothing if all do.
+  std::optional<uint32_t> AudienceOf(const Cohort& cohort) const;
+  // The Values message at the end of the outbox, which is added if there is none or it is `full`.
+  Outbox::Message& OpenValues(std::optional<uint32_t> to, uint64_t step, size_t full = SIZE_MAX);
+  void SendBlock(std::optional<uint32_t> to, uint64_t step, size_t block);
+  void SendNorms(std::optional<uint32_t> to, uint64_t step, const wire::BlockNorms& norms);
+
+  Partition partition_;
+  const v1::PserverProgram& program_ = partition_.program();
+  Outbox& outbox_;
+  // The position of each block.
+  std::vector<size_t> all_blocks_;
+  std::deque<Cohort> cohorts_;
+  // By block: the cohorts that have an update for it. The first one's is under way.
+  std::vector<std::vector<Cohort*>> update_queues_;
+  // By trainer.
+  std::vector<RequestHistory> requests_;
+  bool stop_requested_ = false;
+  std::optional<uint64_t> stop_after_;
+
+  // A relaxed job's parts. Only the replica of partition 0 hands them out.
+  WorkQueue work_queue_;
+  const bool hands_out_parts_;
+
+  // A sync job's steps in which somebody has worked.
+  uint64_t sync_steps_;
+  // The oldest version that a sync job can still be served, the last step that has come to
+  // anything, and the last that has come to the tables.
+  uint64_t oldest_;
+  uint64_t touched_;
+  uint64_t rows_step_ = 0;
+  std::vector<BlockHistory> history_;
+};
+
+}  // namespace gradwire::pserver

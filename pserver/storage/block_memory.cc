@@ -1,0 +1,239 @@
+#include "pserver/storage/block_memory.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/base/fingerprint.h"
+#include "common/optimizer/kernels.h"
+#include "common/tensor/buffer_pool.h"
+
+namespace gradwire {
+namespace {
+
+bool HasGradientsToMerge(const BlockUpdate& update) {
+  return !update.gradients.empty() && update.kind != v1::TensorSpec::RULE_ASSIGN;
+}
+
+void CopyPage(const v1::TensorPage& page, const Payload& payload, float* values) {
+  if (page.zeros()) std::fill_n(values, page.size(), 0.0f);
+  PayloadReader(payload).CopyTo(values, payload.size());
+}
+
+class CopyOnWriteMemory : public BlockMemory {
+ public:
+  Floats FirstWeights(const v1::Block&) override { return nullptr; }
+
+  absl::StatusOr<Payload> Read(const v1::Block& block, const Floats& plane) override {
+    Payload payload;
+    payload.Append({AsBytes(absl::MakeSpan(plane.get(), block.size())), plane});
+    return payload;
+  }
+
+  absl::Status Write(const v1::Block& block, const v1::TensorPage& page, const Payload& payload,
+                     Floats& plane) override {
+    if (page.size() == block.size()) plane = nullptr;
+    if (page.zeros() && !plane) return absl::OkStatus();
+    GW_ASSIGN_OR_RETURN(plane, page.size() == block.size() ? pool_.Take(block.size())
+                                                           : CopyOrZeros(plane, block.size()));
+    CopyPage(page, payload, plane.get() + (page.offset() - block.offset()));
+    return absl::OkStatus();
+  }
+
+  absl::Status Measure(absl::Span<BlockUpdate> updates) override {
+    for (BlockUpdate& update : updates) {
+      if (!HasGradientsToMerge(update)) continue;
+      update.sum_of_squares = SumOfSquares(GradientsOf(update), update.block->size());
+      Judge(update, std::isfinite(update.sum_of_squares));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Apply(absl::Span<BlockUpdate> updates) override {
+    for (BlockUpdate& update : updates) {
+      if (HasGradientsToMerge(update)) {
+        GW_RETURN_IF_ERROR(Compute(update));
+      } else if (!update.gradients.empty()) {
+        update.new_weights = update.gradients.front().values;
+      }
+      // The gradients' buffers go back to the pool while they are still in the cache.
+      update.gradients.clear();
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Floats> Allocate(size_t size) override { return pool_.Take(size); }
+
+ private:
+  static std::vector<WeightedGradient> GradientsOf(const BlockUpdate& update) {
+    std::vector<WeightedGradient> gradients;
+    gradients.reserve(update.gradients.size());
+    for (const auto& each : update.gradients) gradients.push_back({each.values.get(), each.weight});
+    return gradients;
+  }
+
+  static void Judge(BlockUpdate& update, bool finite) {
+    update.finite = finite;
+    for (auto each = update.gradients.rbegin(); !finite && each != update.gradients.rend();
+         ++each) {
+      if (!AllFinite({each->values.get(), update.block->size()})) update.culprit = each->trainer;
+    }
+  }
+
+  absl::StatusOr<Floats> CopyOrZeros(const Floats& old, size_t size) {
+    GW_ASSIGN_OR_RETURN(Floats values, pool_.Take(size));
+    old ? std::copy_n(old.get(), size, values.get()) : std::fill_n(values.get(), size, 0.0f);
+    return values;
+  }
+
+  absl::Status Compute(BlockUpdate& update) {
+    const size_t size = update.block->size();
+    GW_ASSIGN_OR_RETURN(update.new_weights, pool_.Take(size));
+    UpdateBuffers buffers{update.weights.get(), update.new_weights.get(), {}, size};
+    if (update.kind == v1::TensorSpec::RULE_MERGE) {
+      Judge(update, Merge(GradientsOf(update), update.rule.scale, {buffers.new_weights, size}));
+      return absl::OkStatus();
+    }
+    for (size_t i = 0; i < update.rule.slots(); ++i) {
+      if (!update.slots[i] || update.slots_are_shared) {
+        GW_ASSIGN_OR_RETURN(update.slots[i], CopyOrZeros(update.slots[i], size));
+      }
+      buffers.slots[i] = update.slots[i].get();
+    }
+    Judge(update, ApplyUpdate(update.rule, GradientsOf(update), buffers));
+    return absl::OkStatus();
+  }
+
+  BufferPool pool_;
+};
+
+class InPlaceMemory : public BlockMemory {
+ public:
+  InPlaceMemory(const v1::PserverProgram& program, const std::vector<float*>& weights,
+                std::unique_ptr<Updater> updater)
+      : updater_(std::move(updater)), tensors_(weights.size()) {
+    for (size_t i = 0; i < weights.size(); ++i) tensors_[i].weights = weights[i];
+    for (const v1::Block& block : program.blocks()) tensors_[block.tensor()].size += block.size();
+  }
+
+  Floats FirstWeights(const v1::Block& block) override {
+    return {Floats(), tensors_[block.tensor()].weights + block.offset()};
+  }
+
+  absl::StatusOr<Payload> Read(const v1::Block& block, const Floats& plane) override {
+    GW_ASSIGN_OR_RETURN(const auto on_host, updater_->Read(plane.get(), block.size()));
+    Payload payload;
+    payload.AppendCopy(AsBytes(on_host));
+    return payload;
+  }
+
+  absl::Status Write(const v1::Block& block, const v1::TensorPage& page, const Payload& payload,
+                     Floats& plane) override {
+    if (page.zeros() && !plane) return absl::OkStatus();
+    if (!plane) {
+      GW_ASSIGN_OR_RETURN(plane, Slot(block, page.plane() - 1));
+    }
+    return updater_->Write(plane.get() + (page.offset() - block.offset()), page.size(),
+                           [&](float* values) { CopyPage(page, payload, values); });
+  }
+
+  absl::Status Measure(absl::Span<BlockUpdate> updates) override {
+    std::vector<Updater::Block> blocks;
+    for (const BlockUpdate& update : updates) {
+      if (HasGradientsToMerge(update)) blocks.push_back(BlockOf(update));
+    }
+    GW_ASSIGN_OR_RETURN(const std::vector<double> sums, updater_->SumsOfSquares(blocks));
+    auto sum = sums.begin();
+    for (BlockUpdate& update : updates) {
+      if (!HasGradientsToMerge(update)) continue;
+      update.sum_of_squares = *sum++;
+      if (!std::isfinite(update.sum_of_squares)) return Blame(update);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Apply(absl::Span<BlockUpdate> updates) override {
+    std::vector<Updater::Block> blocks;
+    std::vector<BlockUpdate*> owners;
+    for (BlockUpdate& update : updates) {
+      if (update.gradients.empty()) continue;
+      update.new_weights = update.weights;
+      if (update.kind == v1::TensorSpec::RULE_MERGE) {
+        GW_RETURN_IF_ERROR(MergeOnHost(update));
+        continue;
+      }
+      owners.push_back(&update);
+      Updater::Block& block = blocks.emplace_back(BlockOf(update));
+      if (update.kind == v1::TensorSpec::RULE_ASSIGN) continue;
+      block.rule = &update.rule;
+      for (size_t i = 0; i < update.rule.slots(); ++i) {
+        GW_ASSIGN_OR_RETURN(update.slots[i], Slot(*update.block, i));
+        block.buffers.slots[i] = update.slots[i].get();
+      }
+    }
+    GW_ASSIGN_OR_RETURN(const std::optional<size_t> spoiled, updater_->Apply(blocks));
+    return spoiled ? Blame(*owners[*spoiled]) : absl::OkStatus();
+  }
+
+  absl::StatusOr<Floats> Allocate(size_t size) override { return updater_->AllocateZeros(size); }
+
+ private:
+  // A tensor's states are allocated whole, which keeps them on huge pages.
+  struct Tensor {
+    float* weights = nullptr;
+    size_t size = 0;
+    std::array<Floats, kMaxSlots> slots;
+  };
+
+  static Updater::Block BlockOf(const BlockUpdate& update) {
+    return {nullptr,
+            {update.gradients[0].values.get(), update.gradients[0].weight},
+            {update.weights.get(), update.weights.get(), {}, update.block->size()}};
+  }
+
+  absl::StatusOr<Floats> Slot(const v1::Block& block, size_t index) {
+    Tensor& tensor = tensors_[block.tensor()];
+    if (!tensor.slots[index]) {
+      GW_ASSIGN_OR_RETURN(tensor.slots[index], Allocate(tensor.size));
+    }
+    return Floats(tensor.slots[index], tensor.slots[index].get() + block.offset());
+  }
+
+  absl::StatusOr<absl::Span<const float>> GradientOnHost(const BlockUpdate& update) {
+    return updater_->Read(update.gradients[0].values.get(), update.block->size());
+  }
+
+  absl::Status Blame(BlockUpdate& update) {
+    update.finite = false;
+    GW_ASSIGN_OR_RETURN(const auto gradient, GradientOnHost(update));
+    if (!AllFinite(gradient)) update.culprit = update.gradients[0].trainer;
+    return absl::OkStatus();
+  }
+
+  absl::Status MergeOnHost(BlockUpdate& update) {
+    GW_ASSIGN_OR_RETURN(const auto gradient, GradientOnHost(update));
+    std::vector<float> merged(gradient.size());
+    if (!Merge({{gradient.data(), update.gradients[0].weight}}, update.rule.scale,
+               absl::MakeSpan(merged))) {
+      return Blame(update);
+    }
+    return updater_->Write(update.weights.get(), merged.size(),
+                           [&](float* values) { std::ranges::copy(merged, values); });
+  }
+
+  const std::unique_ptr<Updater> updater_;
+  std::vector<Tensor> tensors_;
+};
+
+}  // namespace
+
+std::shared_ptr<BlockMemory> NewCopyOnWriteMemory() {
+  return std::make_shared<CopyOnWriteMemory>();
+}
+
+std::shared_ptr<BlockMemory> NewInPlaceMemory(const v1::PserverProgram& program,
+                                              const std::vector<float*>& tensors,
+                                              std::unique_ptr<Updater> updater) {
+  return std::make_shared<InPlaceMemory>(program, tensors, std::move(updater));
+}
+
+}  // namespace gradwire

@@ -1,0 +1,123 @@
+#include "pserver/storage/partition.h"
+
+#include <algorithm>
+
+#include "common/base/report.h"
+#include "common/optimizer/hyperparameters.h"
+
+namespace gradwire {
+
+static_assert(kPlanes == 1 + kMaxSlots);
+
+Partition::Partition(v1::PserverProgram program, uint64_t table_memory,
+                     std::shared_ptr<BlockMemory> memory)
+    : program_(std::move(program)), memory_(std::move(memory)), tables_(program_, table_memory) {
+  for (const v1::Block& block : program_.blocks())
+    blocks_.push_back({memory_->FirstWeights(block)});
+}
+
+const v1::TensorSpec& Partition::TensorOf(size_t block) const {
+  return program_.tensors(program_.blocks(block).tensor());
+}
+
+bool Partition::HasAllWeights() const {
+  return std::ranges::all_of(blocks_, [](const Block& block) { return block.weights != nullptr; });
+}
+
+absl::Status Partition::CheckHyperparameters(const v1::Hyperparameters& hyperparameters) const {
+  GW_RETURN_IF_ERROR(ValidateHyperparameters(hyperparameters));
+  GW_RETURN_IF_ERROR(CheckSameKinds(hyperparameters_, hyperparameters));
+  for (const v1::TensorSpec& tensor : program_.tensors()) {
+    if (tensor.rule() == v1::TensorSpec::RULE_OPTIMIZE &&
+        tensor.group() >= uint32_t(hyperparameters.groups_size())) {
+      return Invalid("it has no optimizer for tensor ", Printable(tensor.name()));
+    }
+  }
+  return CheckTableOptimizers(program_.tables(), hyperparameters);
+}
+
+BlockUpdate Partition::NewUpdate(size_t block, std::vector<BlockUpdate::Gradient> gradients) const {
+  return {&program_.blocks(block), block, TensorOf(block).rule(), std::move(gradients)};
+}
+
+void Partition::BeginUpdate(BlockUpdate& update, const v1::Hyperparameters& hyperparameters,
+                            double sum_of_squares) {
+  Block& block = blocks_[update.index];
+  if (update.gradients.empty()) return;
+  update.weights = block.weights;
+  update.rule.scale = ClipScale(hyperparameters, sum_of_squares);
+  if (update.kind != v1::TensorSpec::RULE_OPTIMIZE) return;
+  update.rule =
+      RuleFor(hyperparameters, TensorOf(update.index).group(), block.updates + 1, sum_of_squares);
+  update.slots = block.slots;
+  // In a relaxed job a trainer may read the states while the update runs.
+  update.slots_are_shared = std::exchange(block.slots_are_shared, false) || program_.relaxed();
+  block.written_during_update = false;
+}
+
+void Partition::EndUpdate(BlockUpdate& update) {
+  Block& block = blocks_[update.index];
+  const bool optimized = update.kind == v1::TensorSpec::RULE_OPTIMIZE;
+  if (!update.new_weights || (optimized && block.written_during_update)) return;
+  block.weights = std::move(update.new_weights);
+  ++block.changes;
+  if (!optimized) return;
+  block.slots = std::move(update.slots);
+  ++block.updates;
+}
+
+absl::Status Partition::CheckFinite(const BlockUpdate& update, uint64_t step) const {
+  if (update.finite) return absl::OkStatus();
+  return NotFinite(Printable(TensorOf(update.index).name()), step, update.culprit);
+}
+
+absl::StatusOr<Payload> Partition::Read(v1::StatePage& page) {
+  if (!page.has_tensor()) return tables_.ReadRows(*page.mutable_rows());
+  v1::TensorPage& header = *page.mutable_tensor();
+  GW_ASSIGN_OR_RETURN(const size_t index, LocatePage(program_.blocks(), header, nullptr));
+  Block& block = blocks_[index];
+  const Floats& plane = block.plane(header.plane());
+  block.slots_are_shared |= header.plane() > 0;
+  header.set_updates(block.updates);
+  header.set_zeros(plane == nullptr);
+  return plane ? memory_->Read(program_.blocks(index), plane) : Payload();
+}
+
+absl::Status Partition::Write(const v1::StatePage& page, const Payload& payload) {
+  if (page.has_table()) return tables_.WritePage(page.table());
+  if (!page.has_tensor()) return tables_.WritePage(page.rows(), payload);
+  const v1::TensorPage& header = page.tensor();
+  GW_ASSIGN_OR_RETURN(const size_t index, LocatePage(program_.blocks(), header, &payload));
+  Block& block = blocks_[index];
+  if (header.has_updates()) block.updates = header.updates();
+  block.changes += header.plane() == 0;
+  block.written_during_update = true;
+  return memory_->Write(program_.blocks(index), header, payload, block.plane(header.plane()));
+}
+
+absl::StatusOr<std::optional<Page>> Partition::PageAfter(uint64_t count,
+                                                         const v1::StatePage& last) {
+  if (count >= FixedPages()) return tables_.PageAfter(last);
+  if (count < tables_.size()) return tables_.TablePage(count);
+  count -= tables_.size();
+  Page page{PageOf(program_.blocks(count / kPlanes), count % kPlanes)};
+  GW_ASSIGN_OR_RETURN(page.payload, Read(page.header));
+  return page;
+}
+
+absl::StatusOr<PageSource> Partition::Snapshot() {
+  std::vector<Page> pages;
+  while (pages.size() < FixedPages()) {
+    GW_ASSIGN_OR_RETURN(std::optional<Page> page, PageAfter(pages.size(), {}));
+    pages.push_back(std::move(page).value_or(Page()));
+  }
+  return Chain(PagesOf(std::move(pages)), tables_.Snapshot());
+}
+
+uint64_t DenseBytes(const v1::PserverProgram& program) {
+  uint64_t bytes = 0;
+  for (const v1::Block& block : program.blocks()) bytes += block.size() * sizeof(float);
+  return bytes;
+}
+
+}  // namespace gradwire

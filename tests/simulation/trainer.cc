@@ -1,0 +1,171 @@
+#include "tests/simulation/trainer.h"
+
+namespace gradwire::simulation {
+
+class Trainer::Driver : public SessionDriver {
+ public:
+  explicit Driver(Trainer& trainer) : trainer_(trainer) {}
+  ~Driver() override {
+    Driver::Await([](Session&) { return false; }, absl::InfiniteDuration());
+  }
+
+  void Post(Command command, bool) override {
+    trainer_.commands_.push_back(std::move(command));
+    trainer_.Soon([&trainer = trainer_] {
+      const Command next = std::move(trainer.commands_.front());
+      trainer.commands_.pop_front();
+      trainer.Handle(next);
+    });
+  }
+
+  // No program here waits for a limited time.
+  void Await(Condition condition, absl::Duration patience) override {
+    Session& session = *trainer_.session_;
+    trainer_.WaitUntil(
+        [&] { return condition(session) || session.result() || patience == absl::ZeroDuration(); });
+  }
+
+ private:
+  Trainer& trainer_;
+};
+
+class Trainer::Job : public BackgroundJob {
+ public:
+  Job(Trainer& trainer, Fiber& fiber) : trainer_(trainer), fiber_(fiber) {}
+  ~Job() override { Job::HasEnded(true); }
+
+  bool HasEnded(bool wait) override {
+    if (wait) trainer_.WaitUntil([this] { return fiber_.done(); });
+    if (trainer_.unwinding_ && !fiber_.done()) fiber_.Resume();
+    return fiber_.done();
+  }
+
+ private:
+  Trainer& trainer_;
+  Fiber& fiber_;
+};
+
+std::unique_ptr<SessionDriver> Trainer::Drive(SessionOptions options, StoreContents contents) {
+  session_ = std::make_unique<Session>(std::move(options), std::move(contents), now());
+  Soon([this] { Tick(); });
+  return std::make_unique<Driver>(*this);
+}
+
+std::unique_ptr<BackgroundJob> Trainer::InBackground(std::function<void()> work) {
+  return std::make_unique<Job>(*this, Spawn(std::move(work)));
+}
+
+void Trainer::Log(const std::string& line) {
+  world_.Trace("trainer", index_, line);
+  if (running()) OnLine(line);
+}
+
+void Trainer::OnBoot() {
+  Spawn([this] { Main(); });
+}
+
+void Trainer::Main() {
+  Worker::Setup setup = Describe();
+  setup.options = world_.options;
+  setup.cluster = {world_.endpoints, index_, world_.trainers, kTimeout};
+  setup.cluster.placement = world_.placement;
+  setup.wants_to_stop = [this] { return wants_to_stop_; };
+  worker_ = std::make_unique<Worker>(std::move(setup), split_, *this);
+  absl::Status status = worker_->Start();
+  started_ = status.ok();
+  if (status.ok()) status = Train(*worker_);
+  if (!status.ok()) worker_->Abort(status);
+  // The invariants are checked while the destructor waits, so the pointer goes first.
+  std::exchange(worker_, nullptr).reset();
+  if (!running()) return;
+  world_.Trace("trainer", index_, status.ToString());
+  world_.Expect(!absl::IsInvalidArgument(status), std::string(status.message()));
+  outcome = status;
+}
+
+void Trainer::Tick() {
+  if (session_) Handle([](Session& session) { session.Tick(); });
+}
+
+void Trainer::Handle(absl::FunctionRef<void(Session&)> event) {
+  const Session::Effects effects = session_->Handle(now(), event);
+  // It may have died at the disk.
+  if (!running()) return;
+  const auto close = [this](uint32_t link) {
+    connections_.extract(link).mapped()->Close(kCallerEnd, absl::OkStatus());
+  };
+  for (const uint32_t link : effects.cuts) close(link);
+  for (const uint32_t link : effects.connects) {
+    const uint32_t pserver = session_->options().placement.replicas(link).pserver();
+    const auto on_frame = [=, this](const Frame& frame) {
+      Handle([&](Session& session) { session.Received(link, frame); });
+    };
+    const auto on_closed = [=, this](const absl::Status& status) {
+      Handle([&](Session& session) { session.Closed(link, status); });
+    };
+    Call(link, pserver, &world_.cuts[{index_, pserver}], {on_frame, on_closed});
+  }
+  for (const auto& [link, frame] : effects.sends) connections_[link]->Send(kCallerEnd, frame);
+  for (const uint32_t link : effects.closes) close(link);
+  for (const std::string& note : effects.notes) Log(note);
+  world_.ExpectOk(session_->CheckInvariants());
+  AfterEvent();
+}
+
+Fiber& Trainer::Spawn(std::function<void()> body) {
+  Fiber& fiber = fibers_.emplace_back(std::move(body));
+  Soon([this, &fiber] {
+    fiber.Resume();
+    AfterEvent();
+  });
+  return fiber;
+}
+
+void Trainer::WaitUntil(std::function<bool()> condition) {
+  if (condition() || unwinding_) return;
+  waiting_.emplace_back(Fiber::current(), condition);
+  Fiber::Suspend();
+  // The caller learns from its condition that the session has ended.
+  if (unwinding_) condition();
+}
+
+void Trainer::Sleep(absl::Duration time) {
+  const auto over = std::make_shared<bool>();
+  world_.timeline.At(world_.timeline.now() + time, [=, this] {
+    Run([=, this] {
+      *over = true;
+      AfterEvent();
+    });
+  });
+  WaitUntil([over] { return *over; });
+}
+
+void Trainer::AfterEvent() {
+  if (!running()) return;
+  if (worker_) world_.ExpectOk(worker_->CheckInvariants());
+  std::erase_if(waiting_, [this](const auto& entry) {
+    if (!entry.second()) return false;
+    // A thread that is woken mostly runs at once, and sometimes only after further events.
+    Timeline& timeline = world_.timeline;
+    const absl::Duration delay = timeline.Chance(0.3) ? timeline.Delay() : absl::ZeroDuration();
+    timeline.At(timeline.now() + delay, [this, fiber = entry.first] {
+      Run([this, fiber] {
+        fiber->Resume();
+        AfterEvent();
+      });
+    });
+    return true;
+  });
+}
+
+void Trainer::Unwind() {
+  Kill();
+  unwinding_ = true;
+  waiting_.clear();
+  if (!session_) return;
+  session_->Handle(now(), [](Session& s) { s.Abort(absl::CancelledError("it is over")); });
+  // Main waits for the other fibers.
+  if (!fibers_[0].done()) fibers_[0].Resume();
+}
+
+}  // namespace gradwire::simulation

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "trainer/client/parameter_store.h"
+
+namespace gradwire {
+
+// A partition's share of the initial values, as pages that borrow the contents' memory. A local run
+// needs none for the tensors, which are its weights.
+PageSource InitialPages(const StoreContents& contents, const v1::PserverProgram& partition,
+                        bool with_tensors);
+
+}  // namespace gradwire

@@ -1,0 +1,257 @@
+#include "trainer/client/step_exchange.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "common/job/commit.h"
+#include "common/rows/encoding.h"
+
+namespace gradwire {
+namespace {
+
+// Less than this waits for further gradients, unless no more are to come.
+constexpr size_t kFlushBytes = 64 << 10;
+
+}  // namespace
+
+StepExchange::StepExchange(const v1::Plan& plan, const std::vector<float*>& tensors)
+    : plan_(plan),
+      tensors_(tensors.size()),
+      partitions_(plan_.pservers_size()),
+      landed_(plan_.trainer().blocks_size()),
+      norms_(landed_.size() + size_t{kBuckets} * plan_.trainer().tables_size()),
+      missing_(landed_.size() + partitions_.size()) {
+  for (const v1::Block& block : plan_.trainer().blocks()) {
+    Tensor& tensor = tensors_[block.tensor()];
+    if (block.offset() == 0) tensor = {tensors[block.tensor()], block.id()};
+    tensor.end_block = block.id() + 1;
+  }
+}
+
+void StepExchange::Begin(uint64_t version, uint32_t slice, bool present) {
+  slice_ = slice;
+  first_step_ = step_ = version;
+  // With a compression the others get rounded values, so this trainer must fetch the same.
+  if (!present || plan_.pservers(0).compression() != v1::COMPRESSION_NONE) return;
+  std::fill(partitions_.begin(), partitions_.end(), PartitionState{.has_totals = true});
+  landed_.assign(landed_.size(), true);
+  missing_ = 0;
+}
+
+void StepExchange::OpenStepIfComplete() {
+  if (!complete()) return;
+  ++step_;
+  for (Tensor& tensor : tensors_) tensor = {tensor.values, tensor.first_block, tensor.end_block};
+  std::fill(partitions_.begin(), partitions_.end(), PartitionState());
+  std::fill(landed_.begin(), landed_.end(), false);
+  arrivals_.clear();
+  commit_.reset();
+  row_gradients_.reset();
+  totals_.Clear();
+  totals_.set_complete_steps(UINT64_MAX);
+  global_norm_.reset();
+  unsettled_ = tensors_.size();
+  missing_ = landed_.size() + partitions_.size();
+}
+
+StepExchange::Message& StepExchange::Add(uint32_t partition, Messages& messages) const {
+  messages.push_back({partition});
+  messages.back().header.set_step(step_);
+  messages.back().header.set_slice(slice_);
+  return messages.back();
+}
+
+StepExchange::Messages StepExchange::Push(uint32_t index, const float* gradient, size_t ready) {
+  OpenStepIfComplete();
+  Tensor& tensor = tensors_[index];
+  GW_CHECK(step_ > first_step_ && !(commit_ && (tensor.absent || tensor.whole())));
+  if (tensor.whole()) {
+    ++unsettled_;
+    ++tensor.revision;
+    tensor.pushed = 0;
+    for (PartitionState& state : partitions_) {
+      std::erase_if(state.unsent, [&](uint32_t id) { return BlockOf(id).tensor() == index; });
+    }
+  }
+  tensor.gradient = gradient;
+  for (uint32_t id = tensor.first_block + tensor.pushed; id < tensor.end_block;
+       ++id, ++tensor.pushed) {
+    if (BlockOf(id).offset() + BlockOf(id).size() > ready) break;
+    PartitionState& state = partitions_[BlockOf(id).pserver()];
+    state.unsent.push_back(id);
+    state.unsent_bytes += BlockOf(id).size() * sizeof(float);
+  }
+  unsettled_ -= tensor.whole();
+  Messages messages;
+  FlushPushes(messages);
+  return messages;
+}
+
+StepExchange::Messages StepExchange::PushRows(std::vector<Rows> gradients) {
+  OpenStepIfComplete();
+  GW_CHECK(!row_gradients_);
+  row_gradients_ = std::move(gradients);
+  Messages messages;
+  for (size_t i = 0; i < partitions_.size(); ++i) AddRowPush(i, messages);
+  return messages;
+}
+
+void StepExchange::AddRowPush(uint32_t partition, Messages& messages) const {
+  if (!row_gradients_) return;
+  Message& message = Add(partition, messages);
+  RowRuns& runs = *message.header.mutable_push_rows()->mutable_rows();
+  for (const Rows& rows : *row_gradients_) {
+    AppendRows(rows, RunOf(plan_.pservers(partition), rows.table, rows.ids),
+               plan_.trainer().tables(rows.table), RowContents::kGradients, runs, message.payload);
+  }
+}
+
+StepExchange::Messages StepExchange::Commit(wire::Commit commit) {
+  OpenStepIfComplete();
+  GW_CHECK(step_ > first_step_ && !commit_);
+  const auto leave_out = [this](Tensor& tensor) {
+    if (!std::exchange(tensor.absent, true) && !tensor.whole()) --unsettled_;
+  };
+  for (const uint32_t index : commit.absent()) leave_out(tensors_[index]);
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    if (!Works(commit) || plan_.trainer().tensors(i).update_group() != commit.update_group())
+      leave_out(tensors_[i]);
+    if (tensors_[i].revision != 0) (*commit.mutable_revisions())[i] = tensors_[i].revision;
+  }
+  commit_ = std::move(commit);
+  Messages messages;
+  for (size_t i = 0; i < partitions_.size(); ++i)
+    *Add(i, messages).header.mutable_commit() = *commit_;
+  FlushPushes(messages);
+  return messages;
+}
+
+void StepExchange::FlushPushes(Messages& messages) {
+  for (size_t i = 0; i < partitions_.size(); ++i) {
+    PartitionState& state = partitions_[i];
+    if (state.unsent_bytes < kFlushBytes && unsettled_ > 0) continue;
+    AddPushes(i, state.unsent, messages);
+    state.unsent.clear();
+    state.unsent_bytes = 0;
+  }
+}
+
+void StepExchange::AddPushes(uint32_t partition, const std::vector<uint32_t>& ids,
+                             Messages& messages) const {
+  Message* message = nullptr;
+  for (const uint32_t id : ids) {
+    const Tensor& tensor = tensors_[BlockOf(id).tensor()];
+    if (!tensor.HasPushed(id) || tensor.absent) continue;
+    if (message == nullptr || message->payload.size() >= kMessageTargetBytes) {
+      message = &Add(partition, messages);
+    }
+    message->header.mutable_push()->add_blocks(id);
+    message->header.mutable_push()->add_revisions(tensor.revision);
+    message->payload.Append(CodecOf(id).Encode(tensor.gradient + BlockOf(id).offset()));
+    message->turn = TurnWith(message->turn, plan_.pservers(partition), BlockOf(id));
+  }
+}
+
+absl::Status StepExchange::CheckExpected(uint32_t partition, uint32_t id) const {
+  if (id >= landed_.size() || BlockOf(id).pserver() != partition) {
+    return Invalid("block ", id, " is not its own");
+  }
+  const Tensor& tensor = tensors_[BlockOf(id).tensor()];
+  if (step_ == first_step_ || (commit_ && (tensor.absent || tensor.HasPushed(id))))
+    return absl::OkStatus();
+  return Invalid("block ", id, " came before its gradient was sent");
+}
+
+absl::Status StepExchange::ReceiveValues(uint32_t partition, uint64_t step,
+                                         const wire::Values& values, const Payload& payload) {
+  if (step < step_) return absl::OkStatus();
+  if (step > step_ || (step > first_step_ && !commit_))
+    return Invalid("values of step ", step, " came early");
+  size_t bytes = 0;
+  for (const uint32_t id : values.unchanged()) GW_RETURN_IF_ERROR(CheckExpected(partition, id));
+  for (const uint32_t id : values.blocks()) {
+    GW_RETURN_IF_ERROR(CheckExpected(partition, id));
+    bytes += CodecOf(id).bytes();
+  }
+  if (bytes != payload.size()) {
+    return Invalid("its blocks take ", bytes, " bytes, but its payload has ", payload.size());
+  }
+
+  PayloadReader reader(payload);
+  for (const uint32_t id : values.blocks()) {
+    const v1::Block& block = BlockOf(id);
+    if (landed_[id]) {
+      reader.Skip(CodecOf(id).bytes());
+      continue;
+    }
+    CodecOf(id).Decode(reader, tensors_[block.tensor()].values + block.offset());
+    landed_[id] = true;
+    arrivals_.push_back(&block);
+    --missing_;
+  }
+  for (const uint32_t id : values.unchanged()) {
+    missing_ -= !landed_[id];
+    landed_[id] = true;
+  }
+  if (values.has_totals() && !std::exchange(partitions_[partition].has_totals, true)) {
+    const uint64_t complete = std::min(totals_.complete_steps(), values.totals().complete_steps());
+    if (partition == 0) totals_ = values.totals();
+    totals_.set_complete_steps(complete);
+    --missing_;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<StepExchange::Messages> StepExchange::ReceiveNorms(uint32_t partition, uint64_t step,
+                                                                  const wire::BlockNorms& norms) {
+  const auto& blocks = plan_.pservers(partition).blocks();
+  if (step > step_) return Invalid("norms of step ", step, " came early");
+  std::vector<size_t> places;
+  for (const v1::Block& block : blocks) places.push_back(block.id());
+  const int tables = plan_.trainer().tables_size();
+  for (int table = 0; table < tables; ++table) {
+    const Range buckets = BucketsOf(plan_.pservers(partition), table);
+    for (size_t bucket = buckets.begin; bucket < buckets.end; ++bucket) {
+      places.push_back(landed_.size() + size_t{kBuckets} * table + bucket);
+    }
+  }
+  if (size_t(norms.sums_size()) != places.size())
+    return Invalid("it sent ", norms.sums_size(), " norms");
+  Messages messages;
+  if (step < step_ || std::exchange(partitions_[partition].has_norms, true)) return messages;
+  for (size_t i = 0; i < places.size(); ++i) norms_[places[i]] = norms.sums(i);
+  for (size_t i = 0; i < partitions_.size(); ++i) {
+    if (!partitions_[i].has_norms && (tables > 0 || !plan_.pservers(i).blocks().empty()))
+      return messages;
+  }
+  global_norm_ = std::accumulate(norms_.begin(), norms_.end(), 0.0);
+  for (size_t i = 0; i < partitions_.size(); ++i) AddGlobalNorm(i, messages);
+  return messages;
+}
+
+void StepExchange::AddGlobalNorm(uint32_t partition, Messages& messages) const {
+  if (!global_norm_) return;
+  Add(partition, messages).header.mutable_global_norm()->set_sum(*global_norm_);
+}
+
+StepExchange::Messages StepExchange::CatchUp(uint32_t partition, bool everything) {
+  Messages messages;
+  wire::Pull& pull = *Add(partition, messages).header.mutable_pull();
+  std::vector<uint32_t> pushes;
+  for (const v1::Block& block : plan_.pservers(partition).blocks()) {
+    if (!landed_[block.id()]) pull.add_blocks(block.id());
+    if (!landed_[block.id()] || everything) pushes.push_back(block.id());
+  }
+  if (commit_) *Add(partition, messages).header.mutable_commit() = *commit_;
+  AddPushes(partition, pushes, messages);
+  if (everything || !partitions_[partition].has_totals) {
+    AddRowPush(partition, messages);
+    AddGlobalNorm(partition, messages);
+  }
+  // The pserver may have these gradients already, and then the step can end, and the trainer
+  // overwrite them, while they are still being sent.
+  for (Message& message : messages) message.payload = message.payload.Copy();
+  return messages;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "common/base/payload.h"
+#include "common/plan/codec.h"
+#include "common/rows/buckets.h"
+#include "trainer/client/parameter_store.h"
+
+namespace gradwire {
+
+// One trainer's side of the open step: what it has contributed, and what has come back. It knows
+// partitions by number, and nothing of replicas, streams or time. Its first step is only the
+// fetching of a version.
+class StepExchange {
+ public:
+  // A message for every replica of a partition. Its envelope has no generation yet.
+  struct Message {
+    uint32_t partition = 0;
+    wire::TrainerMessage header;
+    Payload payload;
+    // Its Frame::turn.
+    uint32_t turn = 0;
+  };
+  using Messages = std::vector<Message>;
+
+  // `plan` must outlive it.
+  StepExchange(const v1::Plan& plan, const std::vector<float*>& tensors);
+  // Call this first. If `present`, the tensors hold the view's version already.
+  void Begin(uint64_t version, uint32_t slice, bool present);
+
+  // The first of these after a complete step opens the next.
+  Messages Push(uint32_t tensor, const float* gradient, size_t ready);
+  Messages PushRows(std::vector<Rows> gradients);
+  Messages Commit(wire::Commit commit);
+
+  // An error means that the pserver broke the protocol.
+  absl::Status ReceiveValues(uint32_t partition, uint64_t step, const wire::Values& values,
+                             const Payload& payload);
+  absl::StatusOr<Messages> ReceiveNorms(uint32_t partition, uint64_t step,
+                                        const wire::BlockNorms& norms);
+
+  // All that a new stream must carry for the step to complete. With `everything`, what has come
+  // from the partition does not count, since that may have been from another replica.
+  Messages CatchUp(uint32_t partition, bool everything);
+
+  uint64_t step() const { return step_; }
+  // The blocks and totals that are still to come.
+  size_t missing() const { return missing_; }
+  bool complete() const { return missing_ == 0; }
+  // The step's changed blocks that have come since the last call, in that order.
+  std::vector<const v1::Block*> TakeArrivals() { return std::exchange(arrivals_, {}); }
+  // The totals of a step that is complete.
+  const wire::StepTotals& totals() const { return totals_; }
+
+ private:
+  struct Tensor {
+    float* values = nullptr;
+    // Its blocks' ids are [first_block, end_block).
+    uint32_t first_block = 0;
+    uint32_t end_block = 0;
+    // Its gradient in the open step, or null.
+    const float* gradient = nullptr;
+    // How many of its blocks, from the first on, have their gradient.
+    uint32_t pushed = 0;
+    uint32_t revision = 0;
+    bool absent = false;
+
+    bool HasPushed(uint32_t id) const { return id < first_block + pushed; }
+    bool whole() const { return gradient != nullptr && first_block + pushed == end_block; }
+  };
+
+  struct PartitionState {
+    // The blocks that have been pushed and wait for more, so that small tensors share a message.
+    std::vector<uint32_t> unsent;
+    size_t unsent_bytes = 0;
+    bool has_totals = false;
+    bool has_norms = false;
+  };
+
+  const v1::Block& BlockOf(uint32_t id) const { return plan_.trainer().blocks(id); }
+  BlockCodec CodecOf(uint32_t id) const { return {plan_.pservers(0), BlockOf(id)}; }
+  void OpenStepIfComplete();
+  Message& Add(uint32_t partition, Messages& messages) const;
+  void AddPushes(uint32_t partition, const std::vector<uint32_t>& ids, Messages& messages) const;
+  void AddRowPush(uint32_t partition, Messages& messages) const;
+  void AddGlobalNorm(uint32_t partition, Messages& messages) const;
+  void FlushPushes(Messages& messages);
+  absl::Status CheckExpected(uint32_t partition, uint32_t id) const;
+
+  const v1::Plan& plan_;
+  std::vector<Tensor> tensors_;
+
+  std::vector<PartitionState> partitions_;
+  uint32_t slice_ = 0;
+  uint64_t first_step_ = 0;
+  uint64_t step_ = 0;
+  std::optional<wire::Commit> commit_;
+  // The tensors that have neither been pushed whole nor declared absent.
+  size_t unsettled_ = 0;
+  std::optional<std::vector<Rows>> row_gradients_;
+  std::vector<const v1::Block*> arrivals_;
+  // By block id: whether its new values have come.
+  std::vector<bool> landed_;
+  // The sum of squares of each block, and then of each bucket of each table.
+  std::vector<double> norms_;
+  std::optional<double> global_norm_;
+  size_t missing_ = 0;
+  wire::StepTotals totals_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,147 @@
+#include "trainer/client/step_policy.h"
+
+#include <algorithm>
+
+#include "common/job/cluster_view.h"
+#include "common/plan/limits.h"
+
+namespace gradwire {
+namespace {
+
+wire::Commit RefreshUntil(uint64_t steps) {
+  wire::Commit commit;
+  commit.set_refresh(steps);
+  return commit;
+}
+
+// Mode sync: each trainer has the same slice of every step, and the step waits for all.
+class SyncPolicy : public StepPolicy {
+ public:
+  explicit SyncPolicy(const Job& job)
+      : next_(job.view.steps()),
+        slice_(SliceOf(job.view, job.trainer)),
+        lengths_may_differ_(!job.local && !job.replayable) {}
+
+  bool lockstep() const override { return true; }
+  absl::StatusOr<uint64_t> TakePart(ParameterStore&) override { return next_++; }
+  Part PartAt(uint64_t index) const override { return {index, index + 1, slice_}; }
+
+  // A trainer whose data has run out commits empty steps, which keeps it up to date.
+  std::optional<wire::Commit> IdleCommit(wire::Activity activity,
+                                         const StepCounts&) const override {
+    wire::Commit commit;
+    commit.set_activity(activity);
+    return lengths_may_differ_ ? std::optional(commit) : std::nullopt;
+  }
+  bool GoesOn(wire::Activity activity, const StepCounts&,
+              const wire::StepTotals& totals) const override {
+    return totals.activity() < activity;
+  }
+
+ private:
+  uint64_t next_;
+  const uint32_t slice_;
+  const bool lengths_may_differ_;
+};
+
+// Modes async and ssp: each part is an update of its own. In ssp a part may be only `staleness`
+// steps ahead of the oldest that is not done, and async is the same with no bound.
+class RelaxedPolicy : public StepPolicy {
+ public:
+  explicit RelaxedPolicy(const Job& job)
+      : trainer_(job.trainer),
+        trainers_(job.view.slice_owners_size()),
+        staleness_(job.options.mode == "ssp" ? job.options.staleness.value_or(kDefaultStaleness)
+                                             : UINT64_MAX) {}
+
+  bool lockstep() const override { return false; }
+  Part PartAt(uint64_t index) const override {
+    return {index, index / trainers_ + 1, uint32_t(index % trainers_)};
+  }
+  uint64_t StepsNeededFor(uint64_t step) const override {
+    return step - 1 - std::min(step - 1, staleness_);
+  }
+  void Label(const Part& part, const StepCounts& counts, wire::Commit& commit) const override {
+    commit.set_staleness(part.step - 1 - std::min(part.step - 1, counts.complete_steps));
+  }
+
+ protected:
+  const uint32_t trainer_;
+  const uint32_t trainers_;
+
+ private:
+  const uint64_t staleness_;
+};
+
+// A relaxed job whose trainers claim their parts from the pservers' work queue, so that a fast one
+// takes more, and a lost one's parts go to the others.
+class WorkQueuePolicy : public RelaxedPolicy {
+ public:
+  using RelaxedPolicy::RelaxedPolicy;
+
+  absl::StatusOr<uint64_t> TakePart(ParameterStore& store) override {
+    Request request;
+    wire::Claim& claim = *request.body.mutable_claim();
+    claim.set_number(++claims_);
+    if (std::exchange(gives_back_, false)) claim.set_returned(claimed_);
+    GW_ASSIGN_OR_RETURN(const std::vector<Response> responses, store.Send({std::move(request)}));
+    return claimed_ = responses[0].body.part();
+  }
+  void GiveBack() override { gives_back_ = true; }
+  void Label(const Part& part, const StepCounts& counts, wire::Commit& commit) const override {
+    RelaxedPolicy::Label(part, counts, commit);
+    commit.set_part(part.index);
+  }
+
+  // Trainer 0 saves the job's results, so it waits for the last part, and takes it if that is lost.
+  std::optional<wire::Commit> IdleCommit(wire::Activity, const StepCounts& counts) const override {
+    return trainer_ == 0 ? std::optional(RefreshUntil(counts.last_step)) : std::nullopt;
+  }
+  bool GoesOn(wire::Activity, const StepCounts& counts, const wire::StepTotals&) const override {
+    return counts.complete_steps < counts.last_step;
+  }
+
+ private:
+  uint64_t claims_ = 0;
+  uint64_t claimed_ = 0;
+  bool gives_back_ = false;
+};
+
+// A relaxed job whose trainers choose their own data and lengths, as scripts do. Each counts its
+// own steps.
+class OwnPacePolicy : public RelaxedPolicy {
+ public:
+  explicit OwnPacePolicy(const Job& job) : RelaxedPolicy(job), next_step_(job.view.steps()) {}
+
+  absl::StatusOr<uint64_t> TakePart(ParameterStore&) override {
+    return next_step_++ * trainers_ + trainer_;
+  }
+  uint64_t StepsAfter(const StepCounts& counts, const wire::Commit& commit,
+                      const wire::StepTotals& totals) const override {
+    if (commit.refresh() == kRefreshAtTheEnd) return totals.complete_steps();
+    return counts.steps + !commit.has_refresh();
+  }
+
+  // Trainer 0 saves the job's results, so at the end it waits for all of them.
+  std::optional<wire::Commit> IdleCommit(wire::Activity activity,
+                                         const StepCounts& counts) const override {
+    const bool awaits_all = activity == wire::ACTIVITY_FINISHED && trainer_ == 0;
+    return RefreshUntil(awaits_all ? kRefreshAtTheEnd : counts.steps);
+  }
+  bool GoesOn(wire::Activity, const StepCounts&, const wire::StepTotals&) const override {
+    return false;
+  }
+
+ private:
+  uint64_t next_step_;
+};
+
+}  // namespace
+
+std::unique_ptr<StepPolicy> NewStepPolicy(const StepPolicy::Job& job) {
+  if (job.options.mode == "sync" || job.local) return std::make_unique<SyncPolicy>(job);
+  if (job.replayable) return std::make_unique<WorkQueuePolicy>(job);
+  return std::make_unique<OwnPacePolicy>(job);
+}
+
+}  // namespace gradwire

@@ -1,0 +1,155 @@
+#pragma once
+
+#include <atomic>
+
+#include "common/optimizer/updater.h"
+#include "common/trace/time_split.h"
+#include "trainer/client/checkpointer.h"
+#include "trainer/client/step_policy.h"
+
+namespace gradwire {
+
+// A trainer's part in a job, for one ClusterView: its steps, its waits for the others, its
+// checkpoints and its end. The native loop, scripts, the plain client and the simulator all drive
+// this one class, and only compute the gradients. It does no I/O but through its Runtime.
+//
+//   Start
+//   while there is a NextPart:
+//     BeginStep, then compute; Commit and Push in any order; EndStep
+//   SitOut, until the others have no work left
+//   Conclude, Finish
+//
+// It is for one thread at a time, except where a call says otherwise. After an error, call Abort.
+class Worker {
+ public:
+  // What the program hears of its steps. Each may be null.
+  struct Listener {
+    // A commit is about to go, after which new values may overwrite the tensors at any moment.
+    std::function<absl::Status()> before_commit;
+    // A block of a tensor has got new values.
+    ParameterStore::OnBlock on_block;
+    // A step has ended. This comes before the checkpoint of that step is taken.
+    std::function<absl::Status(const wire::StepTotals&)> on_totals;
+  };
+
+  struct Setup {
+    // Valid, with the plan made from them.
+    JobOptions options;
+    SessionOptions cluster;
+    // The Worker fills in the checkpoints.
+    StoreContents contents;
+    // What a checkpoint must agree with.
+    v1::Manifest job;
+    // A program that sets this is replayable: each of its parts follows from the part's index, and
+    // it keeps no state of its own. It can then take up the job at any step, and stands in for a
+    // lost trainer in a relaxed job. Any other program resumes from a checkpoint.
+    std::optional<uint64_t> total_steps;
+    // Whether the job should stop, with a checkpoint. It may be null.
+    std::function<bool()> wants_to_stop;
+    // Applies the updates of a job with no pservers.
+    std::unique_ptr<Updater> updater;
+  };
+
+  // `split` and `runtime` must outlive it.
+  Worker(Setup setup, TimeSplit& split, Runtime& runtime);
+  // Unless it has finished, this fails the job.
+  ~Worker();
+
+  // Waits until every trainer is there, and leaves the job's present values in the tensors.
+  absl::Status Start();
+  void Listen(Listener listener) { listener_ = std::move(listener); }
+
+  // This trainer's next part, or nothing at the job's end. Another thread may call it while the
+  // part before is being trained.
+  absl::StatusOr<std::optional<Part>> NextPart();
+  Part PartAt(uint64_t index) const { return policy_->PartAt(index); }
+  // Waits until the part may be trained on the present weights. Returns false if it has been given
+  // back, since an earlier part has lost its trainer. In lockstep it returns at once, and may come
+  // before the EndStep of the step before.
+  absl::StatusOr<bool> BeginStep(const Part& part);
+  // These three mean what those of the ParameterStore do. The commit has the program's figures, and
+  // the Worker adds the rest.
+  absl::Status Commit(wire::Commit commit);
+  void Push(uint32_t tensor, const float* gradient, size_t ready = SIZE_MAX) {
+    store_->Push(tensor, gradient, ready);
+  }
+  void PushRows(std::vector<Rows> gradients) { store_->PushRows(std::move(gradients)); }
+  // Waits for the new values of the step that has been committed, if one has, and takes a
+  // checkpoint if that is due.
+  absl::Status EndStep();
+
+  // In a relaxed job, fetches the present values once this many of the job's steps are complete.
+  absl::Status Refresh(uint64_t complete_steps);
+  // Waits for the others once, as a trainer that has no work for now or for good. Returns whether
+  // the job goes on, so that a replayable program should look for a part and any other sit out
+  // again.
+  absl::StatusOr<bool> SitOut(wire::Activity activity);
+  // Replaces the rounded weights that a compression has left in the tensors by the exact ones.
+  absl::Status FetchExactWeights();
+  // Writes the last checkpoint, once the job has no work left or has stopped.
+  absl::Status Conclude();
+  // Waits until every trainer has finished.
+  absl::Status Finish();
+  // Fails the job, unless the cause is that the view has ended.
+  void Abort(const absl::Status& cause);
+
+  // The store also serves rows, state and the blocks of a step that has not ended.
+  ParameterStore& store() { return *store_; }
+  WholeState state() { return {*store_, plan()}; }
+  const v1::Plan& plan() const { return setup_.contents.plan; }
+  // The folder of the job's checkpoints, or null.
+  const CheckpointFolder* folder() const;
+
+  // The rest is for a Worker that has started.
+
+  const wire::ClusterView& view() const { return view_; }
+  bool lockstep() const { return policy_->lockstep(); }
+  StepCounts counts() const { return {steps_, totals_.complete_steps(), last_step_}; }
+  // The totals of the last step.
+  const wire::StepTotals& totals() const { return totals_; }
+  bool step_is_open() const { return phase_ == kCommitted; }
+  // Whether the trainers are in lockstep and have made their last step, or the one that they agreed
+  // to stop after.
+  bool has_ended() const { return lockstep() && steps_ >= last_step_; }
+  // Whether SitOut has found that no trainer will work again.
+  bool all_have_finished() const { return phase_ == kDrained; }
+  // Whether the next commit takes a checkpoint, for which a script must save its own state first.
+  bool checkpoint_is_due() const { return checkpoint_due_.has_value(); }
+  Checkpointer& checkpointer() { return *checkpointer_; }
+
+  absl::Status CheckInvariants() const;
+
+ private:
+  enum Phase { kNew, kBetweenSteps, kCommitted, kDrained, kOver };
+
+  bool replayable() const { return setup_.total_steps.has_value(); }
+  // Sends any commit, and takes the checkpoint that must come before it.
+  absl::Status Send(wire::Commit commit);
+  // Notes a checkpoint of a step that is complete everywhere. A replayable program takes it at
+  // once. Any other waits for its next commit, so that it has what the program does until then.
+  absl::Status MarkCheckpoint(std::optional<uint64_t> steps);
+  absl::Status TakeCheckpoint();
+  void NoteAgreedStop();
+
+  Setup setup_;
+  TimeSplit& split_;
+  Runtime& runtime_;
+  Listener listener_;
+  Phase phase_ = kNew;
+  wire::ClusterView view_;
+  std::unique_ptr<StepPolicy> policy_;
+  // The part that has begun last, and the last commit with its step for the trace.
+  Part part_;
+  wire::Commit commit_;
+  uint64_t committed_step_ = 0;
+  wire::StepTotals totals_;
+  uint64_t steps_ = 0;
+  // NextPart's thread uses it too.
+  std::atomic<uint64_t> last_step_;
+  std::optional<uint64_t> checkpoint_due_;
+  // These are last, since their threads use the rest.
+  std::unique_ptr<ParameterStore> store_;
+  std::unique_ptr<Checkpointer> checkpointer_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,35 @@
+// How a job goes on after any start or crash. It is a pure function of the replicas' reports.
+
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "absl/types/span.h"
+#include "proto/internal/control.pb.h"
+
+namespace gradwire {
+
+// What trainer 0 knows of one replica.
+struct ReplicaStatus {
+  wire::ReplicaReport report;
+  // The last try to reach its pserver has failed, so the report may be out of date.
+  bool unreachable = false;
+};
+
+struct Decision {
+  // The next view, with its origin ORIGIN_LIVE or ORIGIN_INITIAL. The Coordinator puts a checkpoint
+  // in place of the initial values if there is one.
+  std::optional<wire::ClusterView> view;
+  // With no view, this completes "waiting for". It is empty while trainers are missing, since the
+  // pservers name those.
+  std::string waiting_for;
+};
+
+// `replicas` are in the order of the placement. If the trainers can take up the job at any step
+// (`rejoins`), and each partition has a replica that can serve the same version, the job goes on
+// from the newest such version. Otherwise it waits for every replica, and begins a new generation.
+Decision DecideView(const wire::Placement& placement, uint32_t trainers, bool rejoins,
+                    absl::Span<const ReplicaStatus> replicas);
+
+}  // namespace gradwire
