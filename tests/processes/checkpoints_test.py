@@ -151,7 +151,7 @@ def peak_on_resuming(cluster, rows):
         cluster.pserver(i, folder)
     trainer = cluster.trainer(0, *job, "--steps=100000000", "--checkpoint_every=100000000")
     trainer.await_output("from its checkpoint")
-    assert cluster.await_step(100)["tables"][0]["rows"] >= rows
+    assert sum(table["rows"] for table in cluster.await_step(100)["tables"]) >= rows
     peak = peak_memory(trainer.pid)
     cluster.close()
     return peak

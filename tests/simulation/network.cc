@@ -36,7 +36,12 @@ void Connection::Send(int from, const Frame& frame) {
 
 void Connection::Close(int from, const absl::Status& status) {
   if (!std::exchange(ends_[from].open, false) || broken_) return;
-  Tell(1 - from, std::max(timeline_.now() + timeline_.Delay(), ends_[from].last_arrival), status);
+  const absl::Time arrival =
+      std::max(timeline_.now() + timeline_.Delay(), ends_[from].last_arrival);
+  timeline_.At(arrival, [this, alive = shared_from_this(), to = 1 - from, status] {
+    // A status cannot arrive behind a message that was lost.
+    if (!broken_) Tell(to, timeline_.now(), status);
+  });
 }
 
 void Connection::Break() {
