@@ -333,7 +333,11 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
   OPTION(std::optional<int>, replicas, {},                                                         \
          "Copies of each shard, in sync mode. With 2, training goes on when a pserver dies.",      \
          .section = kRecovery, .uses = kScripts | kVariable, .agreement = kPeersOnly,              \
-         .if_unset = 1);
+         .if_unset = 1);                                                                           \
+                                                                                                   \
+  OPTION(int64_t, keep_checkpoints, 3,                                                             \
+         "How many of the newest checkpoints stay. With 1, none is left if that one is damaged.",  \
+         .section = kRecovery, .uses = kScripts | kVariable, .check = Between(1, kMaxCount));
 // clang-format on
 
 // Has one field for each option above, under the option's name.

@@ -9,8 +9,6 @@
 namespace gradwire {
 namespace {
 
-constexpr size_t kKept = 3;
-
 std::vector<Page> FrozenPages(const StoreContents& contents) {
   constexpr int64_t kPageSize = 1 << 20;
   std::vector<Page> pages;
@@ -78,7 +76,8 @@ absl::StatusOr<Descriptor> Checkpointer::ReserveRoom(const v1::Hyperparameters& 
   const uint64_t coming = (last_step - 1) / every - taken_ / every + 1;
   GW_ASSIGN_OR_RETURN(const std::vector<CheckpointName> present, folder_->Published());
   // The oldest goes only when a new one is whole.
-  const uint64_t count = std::min(coming, kKept + 1 - std::min(present.size(), kKept));
+  const uint64_t kept = parts_.options.keep_checkpoints;
+  const uint64_t count = std::min(coming, kept + 1 - std::min(present.size(), kept));
   uint64_t bytes = BytesWithState(parts_.contents.plan.trainer(), hyperparameters);
   for (const Page& page : FrozenPages(parts_.contents)) bytes += page.payload.size();
   absl::StatusOr<Descriptor> room =
@@ -140,7 +139,7 @@ absl::StatusOr<bool> Checkpointer::Write(uint64_t steps) const {
   for (const uint32_t trainer : parts_.view.slice_owners())
     GW_RETURN_IF_ERROR(AddScriptState(*folder_, trainer, manifest));
   GW_RETURN_IF_ERROR(CheckMappedFiles());
-  GW_RETURN_IF_ERROR(checkpoints.Publish(manifest, writer_id_, kKept));
+  GW_RETURN_IF_ERROR(checkpoints.Publish(manifest, writer_id_, parts_.options.keep_checkpoints));
   return true;
 }
 
