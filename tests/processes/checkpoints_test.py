@@ -214,6 +214,12 @@ def test_what_cannot_be_resumed_is_refused_and_left_untouched(cluster, tmp_path)
         assert contents(tmp_path / "saved") == before
 
 
+@pytest.mark.parametrize(("flags", "steps"), [([], [9, 12, 14]), (["--keep_checkpoints=1"], [14])])
+def test_the_newest_checkpoints_are_kept(cluster, tmp_path, flags, steps):
+    train(cluster, (2, 2), *SAVING, "--steps=14", *flags).expect(0)
+    assert [int(path.name.split("-")[1]) for path in checkpoints(tmp_path / "saved")] == steps
+
+
 def test_frozen_tensors_are_exported(cluster):
     train(cluster, (2, 2), *SAVING, "--freeze=shift", "--save=whole.safetensors").expect(0)
     export(cluster).expect(0)
