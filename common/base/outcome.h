@@ -20,6 +20,8 @@ enum class Outcome : uint8_t {
   kPeerFailed,
   // The job has come to its end without this process.
   kJobAlreadyFinished,
+  // A process that this launcher has started has failed, and its log says why.
+  kChildFailed,
 };
 
 // An error that carries `outcome`, which is not kNone.

@@ -108,6 +108,14 @@ TEST(FolderTest, APartitionReadsOnlyItsOwnExtentsAndCutsPagesToItsBlocks) {
   EXPECT_THAT(Must(read(2 * kSize - 1)), ElementsAre(2 * kSize - 1, 2 * kSize, 2 * kSize + 1));
   EXPECT_THAT(Must(read(kSize)), ElementsAre(kSize, kSize + 1, kSize + 2));
   EXPECT_ERROR(read(kSize - 1), "fails its checksum");
+
+  // With no index, as in format 1, it pauses after each large page that it has no use for.
+  *manifest.mutable_shards(0) = Must(folder.NewShardFile({}, 1, 1)->WriteAll(PagesOf(pages)));
+  manifest.mutable_shards(0)->clear_index();
+  const v1::PserverProgram empty;
+  int pauses = 0;
+  for (const PageSource own = PartitionPages(folder, manifest, empty); Must(own());) ++pauses;
+  EXPECT_EQ(pauses, 3);
 }
 
 TEST(FolderTest, KeepsThreeAndTouchesNothingElse) {

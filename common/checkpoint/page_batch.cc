@@ -8,7 +8,7 @@ absl::StatusOr<PageBatch> PageBatch::Read(const PageSource& source) {
   for (size_t bytes = 0; bytes < kTargetBytes && batch.pages.size() < kMostPages;) {
     GW_ASSIGN_OR_RETURN(std::optional<Page> page, source());
     batch.last = !page;
-    if (!page) break;
+    if (!page || page->header.body_case() == v1::StatePage::BODY_NOT_SET) break;
     bytes += page->payload.size();
     batch.pages.push_back(*std::move(page));
   }

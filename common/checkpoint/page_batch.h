@@ -8,7 +8,7 @@
 namespace gradwire {
 
 struct PageBatch {
-  // Takes the source's next pages.
+  // Takes the source's next pages. A page with no body ends the batch, which may then be empty.
   static absl::StatusOr<PageBatch> Read(const PageSource& source);
   // The pages share the payload's bytes. An error says how the message is malformed.
   static absl::StatusOr<PageBatch> Unpack(const wire::PageBatch& message, const Payload& payload);

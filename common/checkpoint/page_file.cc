@@ -20,8 +20,9 @@ absl::Status Damaged(const Parts&... parts) {
   return absl::DataLossError(absl::StrCat(parts...));
 }
 
-// An extent ends with the record that takes it past this size.
-constexpr uint64_t kExtentBytes = 4 << 20;
+// An extent ends with the record that takes it past this size. Neighbouring blocks of a file may go
+// to different pservers, so a block of the default size gets an extent of its own.
+constexpr uint64_t kExtentBytes = 512 << 10;
 
 v1::PagePosition PositionOf(const v1::StatePage& page, bool at_its_end) {
   v1::PagePosition position;

@@ -68,9 +68,12 @@ PageSource PartitionPages(const CheckpointFolder& folder, const v1::Manifest& ma
                                   std::bind_front(MayHavePages, std::cref(partition)));
   return [&partition, pages = std::move(pages),
           parts = std::deque<Page>()]() mutable -> absl::StatusOr<std::optional<Page>> {
-    while (parts.empty()) {
+    constexpr size_t kMostSkippedBytes = 4 << 20;
+    for (size_t skipped = 0; parts.empty();) {
+      if (skipped >= kMostSkippedBytes) return Page();
       GW_ASSIGN_OR_RETURN(std::optional<Page> page, pages());
       if (!page) return std::nullopt;
+      skipped += page->payload.size();
       AddOwnParts(partition, *std::move(page), parts);
     }
     Page part = std::move(parts.front());

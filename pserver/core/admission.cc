@@ -9,11 +9,6 @@
 namespace gradwire::pserver {
 namespace {
 
-// How many replicas share the pserver's memory.
-uint32_t SlotsOf(const wire::Join& join, const ServerOptions& options) {
-  return ReplicasOn(join.placement(), options.index).size();
-}
-
 absl::Status CheckCluster(const wire::Join& join, const ServerOptions& options) {
   if (join.trainers() != options.trainers) {
     return Refused("the trainer has --trainers=", join.trainers(),
@@ -46,9 +41,9 @@ absl::Status CheckCluster(const wire::Join& join, const ServerOptions& options) 
 }
 
 // The most that the blocks take: two versions of the weights, two optimizer states and each
-// trainer's gradients, with their bookkeeping.
-uint64_t DenseMemory(const v1::PserverProgram& program, const ServerOptions& options) {
-  return (options.trainers + 4) * (DenseBytes(program) + uint64_t{192} * program.blocks_size());
+// slice's gradients, with their bookkeeping.
+uint64_t DenseMemory(const v1::PserverProgram& program, uint32_t slices) {
+  return (slices + 4) * (DenseBytes(program) + uint64_t{192} * program.blocks_size());
 }
 
 absl::Status CheckProgram(const wire::Join& join, const ServerOptions& options) {
@@ -85,7 +80,7 @@ absl::Status CheckProgram(const wire::Join& join, const ServerOptions& options) 
   for (const v1::TableSpec& table : program.tables()) {
     GW_RETURN_IF_ERROR(Annotate(ValidateTableSpec(table), "table " + Printable(table.name())));
   }
-  const uint64_t needed = SlotsOf(join, options) * DenseMemory(program, options);
+  const uint64_t needed = SlotsOf(join, options) * DenseMemory(program, options.trainers);
   if (needed > options.memory_bytes) {
     return Exhausted("a shard of ", FormatBytes(DenseBytes(program)), " needs up to ",
                      FormatBytes(needed), ", and the pserver has ",
@@ -100,10 +95,14 @@ uint32_t PartitionOf(const wire::Join& join) {
   return join.placement().replicas(join.replica()).partition();
 }
 
+uint32_t SlotsOf(const wire::Join& join, const ServerOptions& options) {
+  return ReplicasOn(join.placement(), options.index).size();
+}
+
 uint64_t TableMemory(const wire::Join& join, const ServerOptions& options) {
   const v1::PserverProgram& program = join.program();
   const uint64_t left =
-      options.memory_bytes / SlotsOf(join, options) - DenseMemory(program, options);
+      options.memory_bytes / SlotsOf(join, options) - DenseMemory(program, options.trainers);
   return program.table_memory() != 0 ? std::min(program.table_memory(), left)
                                      : DefaultTableMemory(left / options.memory_sharers);
 }
@@ -148,6 +147,9 @@ absl::Status CheckOpenView(const wire::OpenView& request, const wire::Join& job,
                                   !std::ranges::is_sorted(view.slice_owners()))) {
     return Invalid("each trainer of a relaxed job has the slice of its own number");
   }
+  if (SlotsOf(job, options) * DenseMemory(job.program(), view.slice_owners_size()) >
+      options.memory_bytes)
+    return Exhausted("the pserver has no memory for ", view.slice_owners_size(), " slices");
   const std::optional<CheckpointFolder>& folder = options.checkpoints;
   if (folder.has_value() != (request.mark() != 0)) {
     return Refused("--checkpoint_dir is set on the ",

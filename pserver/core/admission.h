@@ -47,8 +47,10 @@ absl::Status CheckSameJob(const wire::Join& join, const wire::Join& first);
 absl::Status CheckOpenView(const wire::OpenView& request, const wire::Join& job,
                            const ServerOptions& options);
 
-// These two take a Join that has passed CheckJoin.
+// These three take a Join that has passed CheckJoin.
 uint32_t PartitionOf(const wire::Join& join);
+// How many replicas the pserver holds, which share its memory.
+uint32_t SlotsOf(const wire::Join& join, const ServerOptions& options);
 // The memory that the partition's tables may take.
 uint64_t TableMemory(const wire::Join& join, const ServerOptions& options);
 

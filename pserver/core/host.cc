@@ -80,6 +80,13 @@ Effects Host::TaskDone(absl::Time now, const Task& task) {
 }
 
 Effects Host::Tick(absl::Time now) {
+  // A stray trainer with more --replicas has made a Server, which must not time out and end the
+  // job.
+  const std::optional<uint32_t> slots = servers_[0] ? servers_[0]->slots() : std::nullopt;
+  for (auto& [slot, server] : servers_) {
+    if (server && slots && slot >= *slots)
+      std::exchange(server, nullptr)->Follow(Refused("the job has fewer replicas"));
+  }
   for (const auto& [id, stream] : streams_) {
     if (!stream.trainer &&
         now - stream.idle_since > (servers_[0] ? servers_[0]->timeout() : kMinTimeout))

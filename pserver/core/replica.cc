@@ -239,7 +239,7 @@ void Replica::BeginStep(Cohort& cohort) {
 void Replica::Advance(Cohort& cohort, const std::vector<size_t>& blocks) {
   Cohort::Progress& open = cohort.open;
   if (open.phase < kMeasuring) return;
-  const std::vector<size_t> sealed = cohort.aggregator.Seal(blocks);
+  const std::vector<size_t> sealed = cohort.aggregator.SealReady(blocks);
   if (open.phase == kMeasuring) {
     cohort.busy += sealed.size();
     Schedule(cohort, sealed);
@@ -309,7 +309,7 @@ void Replica::Schedule(Cohort& cohort, const std::vector<size_t>& blocks) {
     for (size_t bytes = 0; next != blocks.end() && bytes < kMessageTargetBytes; ++next) {
       BlockUpdate& update = updates->emplace_back(
           partition_.NewUpdate(*next, cohort.aggregator.GradientsOf(*next, applies)));
-      bytes += update.block->size() * sizeof(float);
+      bytes += update.block.size() * sizeof(float);
       if (!applies) continue;
       if (!IsDue(cohort, *next)) update.gradients.clear();
       partition_.BeginUpdate(update, cohort.aggregator.lead().hyperparameters(),
@@ -360,7 +360,7 @@ void Replica::EndUpdate(Cohort& cohort, BlockUpdate& update) {
   const uint64_t changes = partition_.changes(update.index);
   if (std::exchange(block.changes_sent, changes) != changes)
     return SendBlock(AudienceOf(cohort), step, update.index);
-  OpenValues(AudienceOf(cohort), step).header.mutable_values()->add_unchanged(update.block->id());
+  OpenValues(AudienceOf(cohort), step).header.mutable_values()->add_unchanged(update.block.id());
 }
 
 void Replica::UpdateRows(Cohort& cohort) {

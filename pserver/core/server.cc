@@ -61,7 +61,7 @@ void Server::Tick() {
   }
 
   if (phase_ == kEnding) {
-    if (now_ - ended_at_ > timeout) Quit({});
+    if (now_ - ended_at_ > timeout) ExitNow({});
   } else if (signal_ && now_ - signal_->at > timeout && !(replica_ && replica_->stop_requested())) {
     // The trainers have not taken up the request. Once they have, their checkpoint takes any time.
     Stop(std::string(signal_->name));
@@ -71,8 +71,8 @@ void Server::Tick() {
                                   : TimedOut(overdue, ", before step 1");
     const bool started_after_the_end =
         !replica_ && options_.checkpoints && options_.checkpoints->AnyJobHasFinished();
-    Leave(started_after_the_end ? absl::OkStatus() : late,
-          absl::StrCat("pserver ", options_.index, ": ", late.message()));
+    Withdraw(started_after_the_end ? absl::OkStatus() : late,
+             absl::StrCat("pserver ", options_.index, ": ", late.message()));
   }
 }
 
@@ -85,9 +85,9 @@ void Server::Stop(const std::string& signal) {
     Note(absl::StrCat("stopping on ", signal, asks ? ", once there is a checkpoint" : ""));
   for (uint32_t trainer = 0; asks && trainer < members_.size(); ++trainer) SendHeartbeat(trainer);
   if (!asks) {
-    Leave(absl::OkStatus(),
-          absl::StrCat("pserver ", options_.index, " (", options_.endpoints[options_.index],
-                       ") was stopped by ", signal));
+    Withdraw(absl::OkStatus(),
+             absl::StrCat("pserver ", options_.index, " (", options_.endpoints[options_.index],
+                          ") was stopped by ", signal));
   }
 }
 
@@ -162,7 +162,7 @@ absl::Status Server::HandleJoin(StreamId stream, const std::string& peer, const 
   welcome.set_boot_id(options_.boot_id);
   welcome.set_incarnation(member.incarnation);
   welcome.set_timeout_ms(absl::ToInt64Milliseconds(members_.timeout()));
-  Send(trainer, Seal(message));
+  Send(trainer, FrameOf(message));
   for (uint32_t each = 0; members_.timeout() < old_timeout && each < members_.size(); ++each)
     SendHeartbeat(each);
   // A trainer that has attached anew will be in the next report.
@@ -188,7 +188,7 @@ absl::Status Server::HandleFetch(StreamId stream, const TrainerMessage& message)
   PserverMessage response;
   response.mutable_pages()->set_first(fetch.received());
   Payload payload = batch.Pack(*response.mutable_pages());
-  effects_.sends.push_back({stream, Seal(std::move(response), std::move(payload))});
+  effects_.sends.push_back({stream, FrameOf(std::move(response), std::move(payload))});
   return absl::OkStatus();
 }
 
@@ -301,7 +301,7 @@ void Server::ExpelOverdue() {
                       ") is lost; the others take its batches"));
     Dismiss(trainer, Member::kExpelled, "it was silent for too long");
     replica_->Lose(trainer);
-    if (std::ranges::none_of(members_, &Member::has_work)) End();
+    if (std::ranges::none_of(members_, &Member::has_work)) EndJob();
   }
 }
 
@@ -351,7 +351,7 @@ absl::Status Server::HandleFinish(uint32_t trainer, uint64_t step) {
     return Invalid("it ends at step ", step, " while step ", open.step(), " is open");
   replica_->Leave(trainer);
   members_[trainer].state = Member::kFinished;
-  std::ranges::none_of(members_, &Member::has_work) ? End() : CheckNobodyGoesOn();
+  std::ranges::none_of(members_, &Member::has_work) ? EndJob() : CheckNobodyGoesOn();
   return absl::OkStatus();
 }
 
@@ -379,14 +379,14 @@ void Server::HandleAbort(uint32_t trainer, const wire::Abort& abort) {
 }
 
 void Server::HandleGoodbye(uint32_t trainer) {
-  End();
+  EndJob();
   members_[trainer].state = Member::kDeparted;
   // Timelines may still come for trainer 0.
   if (trainer != 0 || !Traces()) Close(trainer, absl::OkStatus());
-  if (std::ranges::all_of(members_, &Member::is_gone)) Quit({});
+  if (std::ranges::all_of(members_, &Member::is_gone)) ExitNow({});
 }
 
-void Server::End() {
+void Server::EndJob() {
   if (phase_ == kEnding) return;
   if (phase_ == kTraining && slot_ == 0) Note(DescribeEnd(*replica_, stopped()));
   phase_ = kEnding;
@@ -394,7 +394,7 @@ void Server::End() {
   for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) SendState(trainer);
 }
 
-void Server::Quit(const Exit& exit) {
+void Server::ExitNow(const Exit& exit) {
   if (exit_) return;
   for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) Close(trainer, exit.farewell);
   exit_ = exit;
@@ -402,13 +402,17 @@ void Server::Quit(const Exit& exit) {
     exit_->status = absl::CancelledError("the job was stopped before its end");
 }
 
-void Server::Leave(const absl::Status& status, const std::string& why) {
-  Quit({status, phase_ == kEnding ? absl::OkStatus() : StatusWith(Outcome::kPserverLeft, why)});
+void Server::Withdraw(const absl::Status& status, const std::string& why) {
+  ExitNow({status, phase_ == kEnding ? absl::OkStatus() : StatusWith(Outcome::kPserverLeft, why)});
 }
 
 void Server::Fail(const absl::Status& cause) {
   const std::string own = absl::StrCat("pserver ", options_.index, ": ", cause.message());
-  Quit({cause, OutcomeOf(cause) == Outcome::kPeerFailed ? cause : PeerFailed(own)});
+  ExitNow({cause, OutcomeOf(cause) == Outcome::kPeerFailed ? cause : PeerFailed(own)});
+}
+
+std::optional<uint32_t> Server::slots() const {
+  return generation_ != 0 ? std::optional(SlotsOf(job_, options_)) : std::nullopt;
 }
 
 JobState Server::StateAt(absl::Time now) const {
@@ -439,7 +443,7 @@ void Server::TellOperators() {
   }
 }
 
-Frame Server::Seal(PserverMessage message, Payload payload) const {
+Frame Server::FrameOf(PserverMessage message, Payload payload) const {
   message.set_generation(generation_);
   message.set_stop_requested(signal_.has_value());
   if (const auto step = phase_ == kTraining ? replica_->stop_after() : std::nullopt)
@@ -459,7 +463,7 @@ void Server::SendHeartbeat(uint32_t trainer, const std::string& waiting) {
   PserverMessage message;
   message.mutable_heartbeat()->set_waiting(waiting);
   message.mutable_heartbeat()->set_timeout_ms(absl::ToInt64Milliseconds(members_.timeout()));
-  Send(trainer, Seal(message));
+  Send(trainer, FrameOf(message));
 }
 
 void Server::SendState(uint32_t trainer) {
@@ -469,7 +473,7 @@ void Server::SendState(uint32_t trainer) {
   if (phase_ == kEnding) message.mutable_done();
   if (message.body_case() == PserverMessage::BODY_NOT_SET) return;
   const bool exports = message.has_done() && trainer == 0 && Traces();
-  Send(trainer, Seal(message, exports ? options_.tracer->Export() : Payload()));
+  Send(trainer, FrameOf(message, exports ? options_.tracer->Export() : Payload()));
 }
 
 void Server::Close(uint32_t trainer, const absl::Status& status) {
@@ -491,7 +495,7 @@ std::optional<Server::Exit> Server::Flush() {
   for (Outbox::Message& message : outbox.messages) {
     // The totals must stay behind the step's blocks.
     const uint32_t turn = message.header.values().has_totals() ? 0 : message.turn;
-    Frame frame = Seal(std::move(message.header), std::move(message.payload));
+    Frame frame = FrameOf(std::move(message.header), std::move(message.payload));
     frame.turn = turn;
     for (uint32_t i = message.to.value_or(0); i <= message.to.value_or(members_.size() - 1); ++i) {
       if (members_[i].in_view()) Send(i, frame);

@@ -42,11 +42,13 @@ class Server {
   void TrainersAreAlive();
   // Another Server of this process has exited with this farewell. An error ends this one too, and
   // OK means that the job has finished.
-  void Follow(const absl::Status& farewell) { farewell.ok() ? End() : Quit({{}, farewell}); }
+  void Follow(const absl::Status& farewell) { farewell.ok() ? EndJob() : ExitNow({{}, farewell}); }
   // Call it after each event. It adds the outbox to the effects, and says if the Server has exited.
   std::optional<Exit> Flush();
 
   absl::Duration timeout() const { return members_.timeout(); }
+  // How many replicas the job has on this pserver, once a view has settled which job it is.
+  std::optional<uint32_t> slots() const;
   JobState StateAt(absl::Time now) const;
   absl::Status CheckInvariants() const;
 
@@ -91,10 +93,10 @@ class Server {
   void Report();
 
   // Enters kEnding.
-  void End();
-  void Quit(const Exit& exit);
+  void EndJob();
+  void ExitNow(const Exit& exit);
   // Exits for a reason that fails the job only if this pserver cannot be done without.
-  void Leave(const absl::Status& status, const std::string& why);
+  void Withdraw(const absl::Status& status, const std::string& why);
   void Fail(const absl::Status& cause);
 
   void TellOperators();
@@ -102,7 +104,7 @@ class Server {
   bool Traces() const { return options_.tracer && options_.tracer->started(); }
   void Note(std::string line) { effects_.notes.push_back(std::move(line)); }
 
-  Frame Seal(wire::PserverMessage message, Payload payload = {}) const;
+  Frame FrameOf(wire::PserverMessage message, Payload payload = {}) const;
   void Send(uint32_t trainer, const Frame& frame);
   void SendHeartbeat(uint32_t trainer, const std::string& waiting = "");
   // Tells a trainer what the phase has for it: the report, the view, or that the job is done.

@@ -337,6 +337,33 @@ TEST_F(ServerTest, NobodyWaitsForATrainerThatHasFinished) {
   EXPECT_ERROR(Exit(), "trainer 0 has finished, but trainer 1 began step 1");
 }
 
+TEST_F(ServerTest, AStrayTrainerWithMoreReplicasDoesNotEndTheJob) {
+  Start();
+  const StreamId stray = Open();
+  const std::string two = "replica: 1 placement { replicas {} replicas { partition: 1 } }";
+  Tell(stray, absl::StrReplaceAll(Join(1, 12), {{"placement { replicas {} }", two}}));
+  for (int second = 0; second < 30; ++second) {
+    Apply(server.Tick(now += absl::Seconds(1)));
+    for (const StreamId stream : {zero, one}) Tell(stream, "heartbeat {}");
+  }
+  EXPECT_FALSE(outcome.has_value());
+  EXPECT_THAT(closed[stray].message(), testing::HasSubstr("fewer replicas"));
+  FinishStep();
+  EXPECT_THAT(values, ElementsAre(7, 15));
+}
+
+TEST_F(ServerTest, ATaskMayOutliveItsPserver) {
+  Start();
+  for (const StreamId stream : {zero, one}) Tell(stream, Commit());
+  Tell(zero, kPush, {1, 1});
+  const Effects effects =
+      server.Received(now, one, MakeFrame(std::string("slice: 1 ") + kPush, {2, 4}));
+  Tell(zero, "abort { reason: 'bad' }");
+  ASSERT_TRUE(outcome.has_value());
+  ASSERT_EQ(effects.tasks.size(), 1);
+  EXPECT_OK(effects.tasks[0].run());
+}
+
 TEST_F(ServerTest, StreamsThatNeverJoinAreBounded) {
   Start();
   for (int i = 0; i < 40; ++i) Open();

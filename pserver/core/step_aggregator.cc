@@ -201,7 +201,7 @@ absl::StatusOr<wire::StepTotals> StepAggregator::Tally() {
   return totals;
 }
 
-std::vector<size_t> StepAggregator::Seal(const std::vector<size_t>& blocks) {
+std::vector<size_t> StepAggregator::SealReady(const std::vector<size_t>& blocks) {
   std::vector<size_t> complete;
   for (const size_t block : blocks) {
     const auto is_ready = [&](const Slice& slice) { return IsReady(slice, block); };

@@ -46,7 +46,7 @@ class StepAggregator {
   // The commit that says how to update: the first that works, or else the first.
   const wire::Commit& lead() const { return slices_[lead_].commit; }
   // Returns those of the blocks that have just become complete. They take no further push.
-  std::vector<size_t> Seal(const std::vector<size_t>& blocks);
+  std::vector<size_t> SealReady(const std::vector<size_t>& blocks);
   // A sealed block's gradients, in order of slice. With `release`, the aggregator lets go of them.
   std::vector<BlockUpdate::Gradient> GradientsOf(size_t block, bool release);
   // The tables' gradients in order of slice, or nothing while some are still to come.

@@ -33,8 +33,11 @@ class CopyOnWriteMemory : public BlockMemory {
                      Floats& plane) override {
     if (page.size() == block.size()) plane = nullptr;
     if (page.zeros() && !plane) return absl::OkStatus();
-    GW_ASSIGN_OR_RETURN(plane, page.size() == block.size() ? pool_.Take(block.size())
-                                                           : CopyOrZeros(plane, block.size()));
+    // A block that is loaded from many small pages has no other reader, and is not copied for each.
+    if (plane.use_count() != 1) {
+      GW_ASSIGN_OR_RETURN(plane, page.size() == block.size() ? pool_.Take(block.size())
+                                                             : CopyOrZeros(plane, block.size()));
+    }
     CopyPage(page, payload, plane.get() + (page.offset() - block.offset()));
     return absl::OkStatus();
   }
@@ -42,8 +45,8 @@ class CopyOnWriteMemory : public BlockMemory {
   absl::Status Measure(absl::Span<BlockUpdate> updates) override {
     for (BlockUpdate& update : updates) {
       if (!HasGradientsToMerge(update)) continue;
-      update.sum_of_squares = SumOfSquares(GradientsOf(update), update.block->size());
-      Judge(update, std::isfinite(update.sum_of_squares));
+      update.sum_of_squares = SumOfSquares(GradientsOf(update), update.block.size());
+      NoteIfFinite(update, std::isfinite(update.sum_of_squares));
     }
     return absl::OkStatus();
   }
@@ -71,11 +74,11 @@ class CopyOnWriteMemory : public BlockMemory {
     return gradients;
   }
 
-  static void Judge(BlockUpdate& update, bool finite) {
+  static void NoteIfFinite(BlockUpdate& update, bool finite) {
     update.finite = finite;
     for (auto each = update.gradients.rbegin(); !finite && each != update.gradients.rend();
          ++each) {
-      if (!AllFinite({each->values.get(), update.block->size()})) update.culprit = each->trainer;
+      if (!AllFinite({each->values.get(), update.block.size()})) update.culprit = each->trainer;
     }
   }
 
@@ -86,11 +89,12 @@ class CopyOnWriteMemory : public BlockMemory {
   }
 
   absl::Status Compute(BlockUpdate& update) {
-    const size_t size = update.block->size();
+    const size_t size = update.block.size();
     GW_ASSIGN_OR_RETURN(update.new_weights, pool_.Take(size));
     UpdateBuffers buffers{update.weights.get(), update.new_weights.get(), {}, size};
     if (update.kind == v1::TensorSpec::RULE_MERGE) {
-      Judge(update, Merge(GradientsOf(update), update.rule.scale, {buffers.new_weights, size}));
+      NoteIfFinite(update,
+                   Merge(GradientsOf(update), update.rule.scale, {buffers.new_weights, size}));
       return absl::OkStatus();
     }
     for (size_t i = 0; i < update.rule.slots(); ++i) {
@@ -99,7 +103,7 @@ class CopyOnWriteMemory : public BlockMemory {
       }
       buffers.slots[i] = update.slots[i].get();
     }
-    Judge(update, ApplyUpdate(update.rule, GradientsOf(update), buffers));
+    NoteIfFinite(update, ApplyUpdate(update.rule, GradientsOf(update), buffers));
     return absl::OkStatus();
   }
 
@@ -128,7 +132,9 @@ class InPlaceMemory : public BlockMemory {
 
   absl::Status Write(const v1::Block& block, const v1::TensorPage& page, const Payload& payload,
                      Floats& plane) override {
-    if (page.zeros() && !plane) return absl::OkStatus();
+    // A damaged checkpoint may have left states here before an older one is loaded.
+    if (page.zeros() && !plane && !tensors_[block.tensor()].slots[page.plane() - 1])
+      return absl::OkStatus();
     if (!plane) {
       GW_ASSIGN_OR_RETURN(plane, Slot(block, page.plane() - 1));
     }
@@ -146,7 +152,7 @@ class InPlaceMemory : public BlockMemory {
     for (BlockUpdate& update : updates) {
       if (!HasGradientsToMerge(update)) continue;
       update.sum_of_squares = *sum++;
-      if (!std::isfinite(update.sum_of_squares)) return Blame(update);
+      if (!std::isfinite(update.sum_of_squares)) return FindCulprit(update);
     }
     return absl::OkStatus();
   }
@@ -166,12 +172,12 @@ class InPlaceMemory : public BlockMemory {
       if (update.kind == v1::TensorSpec::RULE_ASSIGN) continue;
       block.rule = &update.rule;
       for (size_t i = 0; i < update.rule.slots(); ++i) {
-        GW_ASSIGN_OR_RETURN(update.slots[i], Slot(*update.block, i));
+        GW_ASSIGN_OR_RETURN(update.slots[i], Slot(update.block, i));
         block.buffers.slots[i] = update.slots[i].get();
       }
     }
     GW_ASSIGN_OR_RETURN(const std::optional<size_t> spoiled, updater_->Apply(blocks));
-    return spoiled ? Blame(*owners[*spoiled]) : absl::OkStatus();
+    return spoiled ? FindCulprit(*owners[*spoiled]) : absl::OkStatus();
   }
 
   absl::StatusOr<Floats> Allocate(size_t size) override { return updater_->AllocateZeros(size); }
@@ -187,7 +193,7 @@ class InPlaceMemory : public BlockMemory {
   static Updater::Block BlockOf(const BlockUpdate& update) {
     return {nullptr,
             {update.gradients[0].values.get(), update.gradients[0].weight},
-            {update.weights.get(), update.weights.get(), {}, update.block->size()}};
+            {update.weights.get(), update.weights.get(), {}, update.block.size()}};
   }
 
   absl::StatusOr<Floats> Slot(const v1::Block& block, size_t index) {
@@ -199,10 +205,10 @@ class InPlaceMemory : public BlockMemory {
   }
 
   absl::StatusOr<absl::Span<const float>> GradientOnHost(const BlockUpdate& update) {
-    return updater_->Read(update.gradients[0].values.get(), update.block->size());
+    return updater_->Read(update.gradients[0].values.get(), update.block.size());
   }
 
-  absl::Status Blame(BlockUpdate& update) {
+  absl::Status FindCulprit(BlockUpdate& update) {
     update.finite = false;
     GW_ASSIGN_OR_RETURN(const auto gradient, GradientOnHost(update));
     if (!AllFinite(gradient)) update.culprit = update.gradients[0].trainer;
@@ -214,7 +220,7 @@ class InPlaceMemory : public BlockMemory {
     std::vector<float> merged(gradient.size());
     if (!Merge({{gradient.data(), update.gradients[0].weight}}, update.rule.scale,
                absl::MakeSpan(merged))) {
-      return Blame(update);
+      return FindCulprit(update);
     }
     return updater_->Write(update.weights.get(), merged.size(),
                            [&](float* values) { std::ranges::copy(merged, values); });

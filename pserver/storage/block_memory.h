@@ -20,7 +20,7 @@ struct BlockUpdate {
   };
 
   // The block, and its position in its partition.
-  const v1::Block* block = nullptr;
+  v1::Block block;
   size_t index = 0;
   v1::TensorSpec::Rule kind = v1::TensorSpec::RULE_OPTIMIZE;
   // In order of slice. With none, there is nothing to compute.

@@ -37,7 +37,7 @@ absl::Status Partition::CheckHyperparameters(const v1::Hyperparameters& hyperpar
 }
 
 BlockUpdate Partition::NewUpdate(size_t block, std::vector<BlockUpdate::Gradient> gradients) const {
-  return {&program_.blocks(block), block, TensorOf(block).rule(), std::move(gradients)};
+  return {program_.blocks(block), block, TensorOf(block).rule(), std::move(gradients)};
 }
 
 void Partition::BeginUpdate(BlockUpdate& update, const v1::Hyperparameters& hyperparameters,

@@ -22,13 +22,17 @@ using ::testing::Pair;
 // Serves one job on a thread of its own. The destructor waits for the job's end.
 class Pserver {
  public:
-  explicit Pserver(uint32_t trainers)
-      : service_({.endpoints = {"unnamed:0"}, .trainers = trainers, .boot_id = 1}, /*threads=*/2,
-                 [](auto&) {}),
+  explicit Pserver(uint32_t trainers, std::optional<CheckpointFolder> checkpoints = {})
+      : service_({.endpoints = {"unnamed:0"},
+                  .trainers = trainers,
+                  .boot_id = 1,
+                  .checkpoints = checkpoints},
+                 /*threads=*/2, [](auto&) {}),
         endpoint_(Must(service_.Listen("127.0.0.1:0"))),
         thread_([this] { EXPECT_OK(service_.Run()); }) {}
 
   const std::string& endpoint() const { return endpoint_; }
+  void Stop() { service_.RequestStop("SIGTERM"); }
 
  private:
   pserver::Service service_;
@@ -78,6 +82,27 @@ TEST(ApiTest, ClientsOfUnevenLengthCountEachStepOnce) {
     const std::jthread other(CountSteps, second);
     CountSteps(first);
   }
+}
+
+TEST(ApiTest, AClientThatIsCatchingUpStopsWithTheOthers) {
+  const std::string folder = testing::TempDir() + "/stopped";
+  Pserver pserver(2, CheckpointFolder(RealDisk(), folder));
+  const auto train = [&](int trainer) {
+    std::array<float, 2> weights = {}, gradient = {-1, 0};
+    ClientOptions options{.endpoints = {pserver.endpoint()}, .trainer = trainer, .trainers = 2};
+    options.checkpoint_dir = folder;
+    const auto client = Must(Client::Connect(options, ModelOf(absl::MakeSpan(weights))));
+    absl::Status status = trainer == 1 ? client->CatchUp() : absl::OkStatus();
+    while (status.ok() && trainer == 0) {
+      ASSERT_OK(client->Push(0, gradient));
+      status = client->Wait();
+      if (client->steps() == 1) pserver.Stop();
+    }
+    EXPECT_ERROR(status, "stopped on request");
+    EXPECT_EQ(weights[0], client->steps());
+  };
+  const std::jthread other(train, 1);
+  train(0);
 }
 
 TEST(ApiTest, AClientWithNoPserverKeepsItsOwnRows) {

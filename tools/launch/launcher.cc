@@ -12,6 +12,7 @@
 #include "absl/time/clock.h"
 #include "common/base/clock.h"
 #include "common/base/environment.h"
+#include "common/base/outcome.h"
 #include "common/base/report.h"
 #include "common/checkpoint/ownership.h"
 #include "common/plan/limits.h"
@@ -109,7 +110,8 @@ class Launcher {
     if (!culprit_->tail.empty()) {
       absl::StrAppend(&message, ". Its last lines:\n    ", absl::StrJoin(culprit_->tail, "\n    "));
     }
-    return absl::AbortedError(absl::StrCat(message, "\n  Its log is ", culprit_->log_path));
+    return StatusWith(Outcome::kChildFailed,
+                      absl::StrCat(message, "\n  Its log is ", culprit_->log_path));
   }
 
  private:

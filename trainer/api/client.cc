@@ -5,6 +5,17 @@
 #include "trainer/api/client_options.h"
 
 namespace gradwire {
+namespace {
+
+// Ends the job if the trainers have agreed to stop after the step that has just ended.
+absl::Status FinishIfStopped(ClientCore& core) {
+  if (!core.worker().has_ended()) return absl::OkStatus();
+  GW_RETURN_IF_ERROR(core.Finish());
+  return absl::CancelledError(
+      absl::StrCat("stopped on request, with a checkpoint of step ", core.steps()));
+}
+
+}  // namespace
 
 Client::Client(std::unique_ptr<ClientCore> core) : core_(std::move(core)) {}
 Client::~Client() = default;
@@ -49,13 +60,15 @@ absl::Status Client::ForEachRow(size_t table, const VisitRows& visit) {
 
 absl::Status Client::Wait(float weight) {
   GW_RETURN_IF_ERROR(core_->Wait(weight));
-  if (!core_->worker().has_ended()) return absl::OkStatus();
-  GW_RETURN_IF_ERROR(core_->Finish());
-  return absl::CancelledError(
-      absl::StrCat("stopped on request, with a checkpoint of step ", steps()));
+  return FinishIfStopped(*core_);
 }
+
 uint64_t Client::steps() const { return core_->steps(); }
-absl::Status Client::CatchUp() { return core_->CatchUp(); }
+absl::Status Client::CatchUp() {
+  GW_RETURN_IF_ERROR(core_->CatchUp());
+  return FinishIfStopped(*core_);
+}
+
 absl::Status Client::Finish() { return core_->Finish(); }
 void Client::Abort(const std::string& reason) { core_->Abort(absl::CancelledError(reason)); }
 bool Client::failed() const { return core_->failed(); }

@@ -82,7 +82,8 @@ struct ClientModel {
 // it from one thread at a time. After an error, either the job has `failed()`, or the call's
 // arguments were wrong and nothing has changed. DATA_LOSS means that another process has been
 // restarted: the program should exit with status 75, to be started again too. CANCELLED from Wait
-// may mean that a pserver was told to stop, and that the job has ended with a checkpoint.
+// or CatchUp may mean that a pserver was told to stop, and that the job has ended with a
+// checkpoint.
 class Client {
  public:
   // Returns once every trainer has joined, with trainer 0's values in the tensors.

@@ -60,26 +60,26 @@ absl::StatusOr<v1::Program> CheckpointedProgram(const JobOptions& options) {
   return v1::Program();
 }
 
-Checkpointer::Checkpointer(const Parts& parts)
-    : parts_(parts),
-      state_(parts.store, parts.contents.plan),
-      folder_(parts.contents.checkpoints ? parts.contents.checkpoints->folder() : nullptr),
-      writer_id_(parts.runtime.NewId()),
-      taken_(parts.view.steps()) {
-  if (parts.view.origin() == wire::ClusterView::ORIGIN_CHECKPOINT) published_ = taken_;
+Checkpointer::Checkpointer(const Setup& setup)
+    : setup_(setup),
+      state_(setup.store, setup.contents.plan),
+      folder_(setup.contents.checkpoints ? setup.contents.checkpoints->folder() : nullptr),
+      writer_id_(setup.runtime.NewId()),
+      taken_(setup.view.steps()) {
+  if (setup.view.origin() == wire::ClusterView::ORIGIN_CHECKPOINT) published_ = taken_;
 }
 
 absl::StatusOr<Descriptor> Checkpointer::ReserveRoom(const v1::Hyperparameters& hyperparameters,
                                                      uint64_t last_step) const {
-  if (!enabled() || parts_.trainer != 0 || last_step <= taken_) return Descriptor();
-  const uint64_t every = parts_.options.checkpoint_every.value_or(kDefaultCheckpointEvery);
+  if (!enabled() || setup_.trainer != 0 || last_step <= taken_) return Descriptor();
+  const uint64_t every = setup_.options.checkpoint_every.value_or(kDefaultCheckpointEvery);
   const uint64_t coming = (last_step - 1) / every - taken_ / every + 1;
   GW_ASSIGN_OR_RETURN(const std::vector<CheckpointName> present, folder_->Published());
   // The oldest goes only when a new one is whole.
-  const uint64_t kept = parts_.options.keep_checkpoints;
+  const uint64_t kept = setup_.options.keep_checkpoints;
   const uint64_t count = std::min(coming, kept + 1 - std::min(present.size(), kept));
-  uint64_t bytes = BytesWithState(parts_.contents.plan.trainer(), hyperparameters);
-  for (const Page& page : FrozenPages(parts_.contents)) bytes += page.payload.size();
+  uint64_t bytes = BytesWithState(setup_.contents.plan.trainer(), hyperparameters);
+  for (const Page& page : FrozenPages(setup_.contents)) bytes += page.payload.size();
   absl::StatusOr<Descriptor> room =
       gradwire::ReserveRoom(folder_->path() + "/checkpoint", count * bytes);
   if (room.ok()) return room;
@@ -88,38 +88,38 @@ absl::StatusOr<Descriptor> Checkpointer::ReserveRoom(const v1::Hyperparameters& 
 
 std::optional<uint64_t> Checkpointer::DueAt(uint64_t steps) const {
   const uint64_t last =
-      steps - steps % parts_.options.checkpoint_every.value_or(kDefaultCheckpointEvery);
+      steps - steps % setup_.options.checkpoint_every.value_or(kDefaultCheckpointEvery);
   return enabled() && last > taken_ ? std::optional(last) : std::nullopt;
 }
 
 absl::Status Checkpointer::Take(uint64_t steps) {
   taken_ = steps;
-  if (!enabled() || (parts_.trainer != 0 && !parts_.contents.plan.pservers(0).relaxed()))
+  if (!enabled() || (setup_.trainer != 0 && !setup_.contents.plan.pservers(0).relaxed()))
     return absl::OkStatus();
-  GW_RETURN_IF_ERROR(Check(true));
-  unpublished_ = parts_.trainer == 0;
+  GW_RETURN_IF_ERROR(CollectResult(true));
+  unpublished_ = setup_.trainer == 0;
   wire::Request request;
   request.set_snapshot(steps);
   return state_.AskAll(request).status();
 }
 
 absl::Status Checkpointer::SaveScript(uint64_t steps, absl::string_view state) {
-  // A manifest may have its checksum already.
+  // The state is never written twice, since a manifest may hold its checksum already.
   if (!enabled() || published_ == steps || std::exchange(script_saved_, steps) == steps)
     return absl::OkStatus();
-  return WriteScriptState(*folder_, {steps, parts_.view.generation()}, parts_.trainer, writer_id_,
+  return WriteScriptState(*folder_, {steps, setup_.view.generation()}, setup_.trainer, writer_id_,
                           state);
 }
 
 absl::StatusOr<std::optional<std::string>> Checkpointer::LoadScript(uint32_t trainer) const {
-  if (parts_.view.origin() != wire::ClusterView::ORIGIN_CHECKPOINT) return std::nullopt;
-  return ReadScriptState(*folder_, NameOf(parts_.view.checkpoint()), trainer);
+  if (setup_.view.origin() != wire::ClusterView::ORIGIN_CHECKPOINT) return std::nullopt;
+  return ReadScriptState(*folder_, NameOf(setup_.view.checkpoint()), trainer);
 }
 
 absl::StatusOr<bool> Checkpointer::Write(uint64_t steps) const {
-  const CheckpointSource& checkpoints = *parts_.contents.checkpoints;
+  const CheckpointSource& checkpoints = *setup_.contents.checkpoints;
   v1::Manifest manifest =
-      checkpoints.ManifestOf(parts_.contents.plan, {steps, parts_.view.generation()});
+      checkpoints.ManifestOf(setup_.contents.plan, {steps, setup_.view.generation()});
   const std::string path = folder_->PathOf(NameOf(manifest));
   wire::Request request;
   request.set_await_written(steps);
@@ -131,46 +131,46 @@ absl::StatusOr<bool> Checkpointer::Write(uint64_t steps) const {
     if (shard.has_file()) *manifest.add_shards() = shard.file();
   }
   if (size_t(manifest.shards_size()) < responses.size()) return false;
-  if (std::vector<Page> frozen = FrozenPages(parts_.contents); !frozen.empty()) {
+  if (std::vector<Page> frozen = FrozenPages(setup_.contents); !frozen.empty()) {
     GW_ASSIGN_OR_RETURN(*manifest.mutable_frozen(),
                         PageWriter(folder_->disk(), path, "frozen", writer_id_)
                             .WriteAll(PagesOf(std::move(frozen))));
   }
-  for (const uint32_t trainer : parts_.view.slice_owners())
+  for (const uint32_t trainer : setup_.view.slice_owners())
     GW_RETURN_IF_ERROR(AddScriptState(*folder_, trainer, manifest));
   GW_RETURN_IF_ERROR(CheckMappedFiles());
-  GW_RETURN_IF_ERROR(checkpoints.Publish(manifest, writer_id_, parts_.options.keep_checkpoints));
+  GW_RETURN_IF_ERROR(checkpoints.Publish(manifest, writer_id_, setup_.options.keep_checkpoints));
   return true;
 }
 
 absl::Status Checkpointer::Publish() {
-  GW_RETURN_IF_ERROR(Check(false));
+  GW_RETURN_IF_ERROR(CollectResult(false));
   if (!std::exchange(unpublished_, false)) return absl::OkStatus();
   publishing_steps_ = taken_;
-  publishing_ = parts_.runtime.InBackground([this] { written_ = Write(publishing_steps_); });
+  publishing_ = setup_.runtime.InBackground([this] { written_ = Write(publishing_steps_); });
   return absl::OkStatus();
 }
 
-absl::Status Checkpointer::Check(bool wait) {
+absl::Status Checkpointer::CollectResult(bool wait) {
   if (!publishing_ || !publishing_->HasEnded(wait)) return absl::OkStatus();
   publishing_.reset();
   if (written_.value_or(false)) published_ = publishing_steps_;
   // What has ended the store is not the checkpoint's fault.
-  if (!written_.ok()) GW_RETURN_IF_ERROR(parts_.store.AwaitTrouble(absl::ZeroDuration()));
+  if (!written_.ok()) GW_RETURN_IF_ERROR(setup_.store.AwaitTrouble(absl::ZeroDuration()));
   return Annotate(written_.status(), absl::StrCat("the checkpoint of step ", publishing_steps_));
 }
 
 absl::Status Checkpointer::Conclude(uint64_t steps) {
-  if (!enabled() || parts_.trainer != 0) return absl::OkStatus();
+  if (!enabled() || setup_.trainer != 0) return absl::OkStatus();
   GW_RETURN_IF_ERROR(Publish());
-  GW_RETURN_IF_ERROR(Check(true));
+  GW_RETURN_IF_ERROR(CollectResult(true));
   // It takes another turn if the pserver that was writing has died.
   for (int turn = 0; published_ != steps; ++turn) {
-    if (turn > parts_.options.replicas.value_or(1))
+    if (turn > setup_.options.replicas.value_or(1))
       return Refused("the pservers have no snapshot of step ", steps);
     GW_RETURN_IF_ERROR(Take(steps));
     GW_RETURN_IF_ERROR(Publish());
-    GW_RETURN_IF_ERROR(Check(true));
+    GW_RETURN_IF_ERROR(CollectResult(true));
   }
   return absl::OkStatus();
 }

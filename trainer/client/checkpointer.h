@@ -20,7 +20,7 @@ absl::StatusOr<v1::Program> CheckpointedProgram(const JobOptions& options);
 class Checkpointer {
  public:
   // All must outlive it, and the store must have finished or been aborted before it ends.
-  struct Parts {
+  struct Setup {
     Runtime& runtime;
     ParameterStore& store;
     const StoreContents& contents;
@@ -28,7 +28,7 @@ class Checkpointer {
     const JobOptions& options;
     uint32_t trainer = 0;
   };
-  explicit Checkpointer(const Parts& parts);
+  explicit Checkpointer(const Setup& setup);
 
   bool enabled() const { return folder_ != nullptr; }
   // The steps of the last checkpoint that is known to be durable.
@@ -60,9 +60,9 @@ class Checkpointer {
   // Returns false if a partition had no such snapshot, since its replica has been replaced.
   absl::StatusOr<bool> Write(uint64_t steps) const;
   // Returns the error of the last Publish, if that has ended or `wait` is set.
-  absl::Status Check(bool wait);
+  absl::Status CollectResult(bool wait);
 
-  const Parts parts_;
+  const Setup setup_;
   const WholeState state_;
   const CheckpointFolder* const folder_;
   const uint64_t writer_id_;

@@ -81,11 +81,11 @@ void Session::Tick() {
         !link.in_sync || link.unreachable ? std::min(timeout, absl::Seconds(1)) : timeout;
     if (job_is_done() && now - done_at_ > patience) {
       links_.Cut(i);
-      Retire(i);
+      RetireLink(i);
     } else if (link.connected() && now - std::max(link.last_heard, link.opened) > timeout / 2) {
       // A firewall may have dropped the connection and told neither side.
       links_.Cut(i);
-      Broke(i, true);
+      HandleBreak(i, true);
     } else if (link.connected() && link.state != Link::kJoining &&
                now - link.last_sent >= timeout / (2 * kHeartbeatsPerTimeout)) {
       // That is half the interval that is promised, since a tick may come late.
@@ -281,7 +281,7 @@ void Session::ReviewStart() {
     // The pserver was restarted after the others had begun the view, or they have taken this
     // trainer into an old one.
     if (heard.report.members() != 0 && heard.report.members() != view_.members())
-      return Lose(i, "it is not in the view");
+      return DropReplica(i, "it is not in the view");
   }
   if (!ready) return;
   phase_ = kTraining;
@@ -378,13 +378,13 @@ void Session::Closed(uint32_t index, const absl::Status& transport_status) {
   link.last_error = status.ok() ? "the stream ended" : std::string(status.message());
   if (job_is_done() && (link.attachment.has_sent_done ||
                         !(absl::IsUnavailable(status) || outcome == Outcome::kViewEnded))) {
-    Retire(index);
+    RetireLink(index);
   } else if (MayHaveBroken(status) ||
              (!link.in_sync && (left || outcome == Outcome::kPeerFailed))) {
-    Broke(index, false);
+    HandleBreak(index, false);
   } else if (outcome == Outcome::kViewEnded || (left && links_.SiblingOf(index))) {
     link.state = Link::kDisconnected;
-    Lose(index, link.last_error);
+    DropReplica(index, link.last_error);
   } else {
     link.state = Link::kClosed;
     Abort(left ? PeerFailed(status.message())
@@ -394,7 +394,7 @@ void Session::Closed(uint32_t index, const absl::Status& transport_status) {
   }
 }
 
-void Session::Broke(uint32_t index, bool silently) {
+void Session::HandleBreak(uint32_t index, bool silently) {
   Link& link = links_[index];
   if (silently && link.state != Link::kJoining) link.last_error.clear();
   links_.Retry(index);
@@ -405,11 +405,11 @@ void Session::Broke(uint32_t index, bool silently) {
   const bool holds_up_the_view = phase_ == kStarting && coordinator_ && coordinator_->Needs(index);
   if (hopeless && link.in_sync &&
       (links_.SiblingOf(index) || (holds_up_the_view && links_.replicated()))) {
-    Lose(index, silently ? "it has fallen silent" : link.last_error);
+    DropReplica(index, silently ? "it has fallen silent" : link.last_error);
   }
 }
 
-void Session::Lose(uint32_t index, const std::string& why) {
+void Session::DropReplica(uint32_t index, const std::string& why) {
   Link& link = links_[index];
   const std::optional<uint32_t> sibling = links_.SiblingOf(index);
   if (job_is_done() || (!link.in_sync && steps_have_begun())) return Reattach(index);
@@ -447,7 +447,7 @@ void Session::Regroup() {
   has_regrouped_ = true;
 }
 
-void Session::Retire(uint32_t index) {
+void Session::RetireLink(uint32_t index) {
   links_[index].state = Link::kClosed;
   if (std::ranges::count(links_, Link::kClosed, &Link::state) < links_.size()) return;
   result_ = phase_ == kLeaving

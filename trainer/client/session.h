@@ -95,14 +95,14 @@ class Session {
   bool StepIsComplete() const;
 
   // The link's stream is gone. `silently` means that this trainer has given up on it.
-  void Broke(uint32_t index, bool silently);
+  void HandleBreak(uint32_t index, bool silently);
   // The replica is no longer in the view.
-  void Lose(uint32_t index, const std::string& why);
+  void DropReplica(uint32_t index, const std::string& why);
   void Reattach(uint32_t index);
   // Before the steps have begun: attaches anew everywhere, and awaits another view.
   void Regroup();
   // After the job's end: the link needs nothing more.
-  void Retire(uint32_t index);
+  void RetireLink(uint32_t index);
 
   // Sends each message to the replicas of its partition. A stream that is not in the view yet gets
   // none, and will catch up.

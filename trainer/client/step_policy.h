@@ -27,7 +27,7 @@ struct StepCounts {
   uint64_t last_step = UINT64_MAX;
 };
 
-// All that differs between the modes in a trainer's steps. The Worker asks it, and does the rest.
+// What differs between the modes in a trainer's steps. The Worker asks it, and does the rest.
 // To add a mode, add a subclass in step_policy.cc, and choose it in NewStepPolicy.
 class StepPolicy {
  public:

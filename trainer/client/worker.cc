@@ -40,7 +40,7 @@ absl::Status Worker::Start() {
                  : NewRemoteStore(cluster, setup_.contents, runtime_);
   GW_ASSIGN_OR_RETURN(view_, store_->Start());
   policy_ = NewStepPolicy({setup_.options, view_, cluster.trainer, local, replayable()});
-  checkpointer_ = std::make_unique<Checkpointer>(Checkpointer::Parts{
+  checkpointer_ = std::make_unique<Checkpointer>(Checkpointer::Setup{
       runtime_, *store_, setup_.contents, view_, setup_.options, cluster.trainer});
   steps_ = view_.steps();
   totals_.set_complete_steps(steps_);
@@ -165,7 +165,7 @@ absl::Status Worker::Conclude() {
   }
   phase_ = kDrained;
   checkpoint_due_.reset();
-  return checkpointer_->Conclude(std::min<uint64_t>(steps_, last_step_));
+  return checkpointer_->Conclude(lockstep() ? steps_ : std::min<uint64_t>(steps_, last_step_));
 }
 
 absl::Status Worker::Finish() {

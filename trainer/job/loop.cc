@@ -14,9 +14,9 @@ namespace gradwire {
 
 absl::Status Loop::Run() {
   Worker::Listener listener{.on_totals = std::bind_front(&Loop::Report, this)};
-  if (parts_.uploads) {
+  if (setup_.uploads) {
     // The last values may still be on their way to the device.
-    listener.before_commit = [this] { return parts_.executor.AwaitParameters(); };
+    listener.before_commit = [this] { return setup_.executor.AwaitParameters(); };
     listener.on_block = std::bind_front(&Loop::Land, this);
   }
   worker_.Listen(std::move(listener));
@@ -24,7 +24,7 @@ absl::Status Loop::Run() {
   if (!worker_.lockstep() && !loads_late_)
     read_ahead = std::bind_front(&ParameterStore::ReadRows, &worker_.store());
   GW_ASSIGN_OR_RETURN(
-      loader_, BatchLoader::Create(parts_.executor, parts_.workload.spec, *parts_.workload.data,
+      loader_, BatchLoader::Create(setup_.executor, setup_.workload.spec, *setup_.workload.data,
                                    std::bind_front(&Loop::Choose, this), std::move(read_ahead)));
   clock_ = MonotonicSeconds();
 
@@ -45,13 +45,13 @@ absl::Status Loop::Run() {
 }
 
 bool Loop::WantsToStop() const {
-  return worker_.folder() != nullptr && !(report_error_.ok() && parts_.request.interruption().ok());
+  return worker_.folder() != nullptr && !(report_error_.ok() && setup_.request.interruption().ok());
 }
 
 absl::StatusOr<bool> Loop::Choose(Batch& batch) {
   GW_ASSIGN_OR_RETURN(const std::optional<Part> part, worker_.NextPart());
   if (!part) return false;
-  const int64_t size = parts_.order.SizeOf(part->step);
+  const int64_t size = setup_.order.SizeOf(part->step);
   const BatchPart rows = PartOf(size, part->slice, worker_.view().slice_owners_size());
   const uint64_t key = RandomAt(~options_.seed, part->index + 1);
   batch.index = part->index;
@@ -60,22 +60,22 @@ absl::StatusOr<bool> Loop::Choose(Batch& batch) {
                                   : StepInfo{key, 0, rows.size, rows.size};
   batch.rows.resize(rows.size);
   for (int64_t i = 0; i < rows.size; ++i)
-    batch.rows[i] = parts_.order.RowOf(part->step, rows.first + i);
+    batch.rows[i] = setup_.order.RowOf(part->step, rows.first + i);
   return true;
 }
 
 absl::StatusOr<const Batch*> Loop::NextBatch() {
-  const TimeSplit::Scope scope(parts_.split, TimeSplit::kData, "data", 0);
+  const TimeSplit::Scope scope(setup_.split, TimeSplit::kData, "data", 0);
   return loader_->Next();
 }
 
 void Loop::PreloadNextBatch(bool waits) {
-  if (!parts_.preloads) return;
+  if (!setup_.preloads) return;
   if (waits) {
-    const TimeSplit::Scope scope(parts_.split, TimeSplit::kData, "data", 0);
+    const TimeSplit::Scope scope(setup_.split, TimeSplit::kData, "data", 0);
     loader_->Settle();
   }
-  if (Batch* batch = loader_->Peek()) parts_.executor.Preload(*batch);
+  if (Batch* batch = loader_->Peek()) setup_.executor.Preload(*batch);
 }
 
 absl::Status Loop::Train(const Batch& batch) {
@@ -104,7 +104,7 @@ absl::Status Loop::Train(const Batch& batch) {
     clock_ = MonotonicSeconds();
     return absl::OkStatus();
   }
-  // The others have gone on meanwhile.
+  // The other trainers have changed the weights during the evaluation, so they are fetched again.
   loader_->ForgetRows();
   return worker_.Refresh(0);
 }
@@ -114,14 +114,14 @@ absl::Status Loop::Train(const Batch& batch) {
 // bring an evaluation.
 bool Loop::MayOverlap() const {
   return worker_.lockstep() && !cluster_.endpoints.empty() &&
-         parts_.workload.program.tables().empty() && options_.replicas.value_or(1) == 1 &&
-         step_ % parts_.order.steps_per_epoch() != 0;
+         setup_.workload.program.tables().empty() && options_.replicas.value_or(1) == 1 &&
+         step_ % setup_.order.steps_per_epoch() != 0;
 }
 
 absl::Status Loop::AwaitParameter(int parameter) {
   if (!worker_.step_is_open() || awaited_blocks_[parameter] == 0) return absl::OkStatus();
   bool open = true;
-  for (const TimeSplit::Scope scope(parts_.split, TimeSplit::kCommunication, "communication",
+  for (const TimeSplit::Scope scope(setup_.split, TimeSplit::kCommunication, "communication",
                                     step_ - 1);
        open && awaited_blocks_[parameter] > 0;) {
     GW_ASSIGN_OR_RETURN(open, worker_.store().AwaitBlocks([this](const v1::Block& block) {
@@ -134,35 +134,35 @@ absl::Status Loop::AwaitParameter(int parameter) {
 
 // In a sync step trainer 0 always has samples, and its statistics win.
 bool Loop::Pushes(int parameter) const {
-  return parts_.executor.Contributes(parameter) &&
+  return setup_.executor.Contributes(parameter) &&
          (cluster_.trainer == 0 || !worker_.lockstep() ||
-          parts_.workload.program.parameters(parameter).role() != v1::Parameter::STATISTIC);
+          setup_.workload.program.parameters(parameter).role() != v1::Parameter::STATISTIC);
 }
 
 absl::StatusOr<double> Loop::Forward(const Batch& batch) {
   if (!loads_late_) loader_->Prefetch();
-  const TimeSplit::Scope scope(parts_.split, TimeSplit::kCompute, "forward", step_);
+  const TimeSplit::Scope scope(setup_.split, TimeSplit::kCompute, "forward", step_);
   Executor::BeforeUse before_use;
   if (worker_.step_is_open()) before_use = std::bind_front(&Loop::AwaitParameter, this);
   GW_ASSIGN_OR_RETURN(const Executor::Result result,
-                      parts_.executor.Forward(batch, Executor::kTrain, before_use));
+                      setup_.executor.Forward(batch, Executor::kTrain, before_use));
   if (std::isfinite(result.loss_sum)) return result.loss_sum;
   return Invalid("the loss is NaN or infinite at step ", step_, "; check the data, or lower --lr");
 }
 
 absl::Status Loop::Backward(const Batch& batch, double loss_sum) {
-  Executor& executor = parts_.executor;
-  const TimeSplit::Scope scope(parts_.split, TimeSplit::kCompute, "backward", step_);
+  Executor& executor = setup_.executor;
+  const TimeSplit::Scope scope(setup_.split, TimeSplit::kCompute, "backward", step_);
   wire::Commit commit;
   // The loss is scaled by all the samples of the update, so the gradients need only be added.
   commit.set_weight(1);
   commit.set_samples(batch.step.rows);
   commit.set_loss_sum(loss_sum);
-  *commit.mutable_hyperparameters() = parts_.recipe.HyperparametersAt(step_);
-  for (int i = 0; i < parts_.workload.program.parameters_size(); ++i) {
+  *commit.mutable_hyperparameters() = setup_.recipe.HyperparametersAt(step_);
+  for (int i = 0; i < setup_.workload.program.parameters_size(); ++i) {
     if (!Pushes(i)) commit.add_absent(i);
   }
-  const bool has_tables = !parts_.workload.program.tables().empty();
+  const bool has_tables = !setup_.workload.program.tables().empty();
   commit.set_rows(has_tables);
   GW_RETURN_IF_ERROR(worker_.Commit(std::move(commit)));
   PreloadNextBatch(false);
@@ -180,18 +180,18 @@ absl::Status Loop::Backward(const Batch& batch, double loss_sum) {
 }
 
 void Loop::Land(const v1::Block& block) {
-  if (parts_.uploads)
-    parts_.executor.ParameterChanged(block.tensor(), block.offset(), block.size());
+  if (setup_.uploads)
+    setup_.executor.ParameterChanged(block.tensor(), block.offset(), block.size());
 }
 
 absl::Status Loop::Report(const wire::StepTotals& totals) {
   std::vector<StepRecord> records;
   const auto add = [&](uint64_t number, double loss_sum, uint64_t samples) -> StepRecord& {
-    const int64_t step = std::clamp<uint64_t>(number, 1, std::max<int64_t>(1, parts_.total_steps));
+    const int64_t step = std::clamp<uint64_t>(number, 1, std::max<int64_t>(1, setup_.total_steps));
     return records.emplace_back(StepRecord{.step = step,
-                                           .epoch = parts_.order.EpochOf(step) + 1,
+                                           .epoch = setup_.order.EpochOf(step) + 1,
                                            .loss = static_cast<float>(loss_sum / samples),
-                                           .lr = parts_.recipe.RateAt(step),
+                                           .lr = setup_.recipe.RateAt(step),
                                            .samples = static_cast<int64_t>(samples)});
   };
   if (worker_.lockstep()) add(totals.complete_steps(), totals.loss_sum(), totals.samples());
@@ -204,7 +204,7 @@ absl::Status Loop::Report(const wire::StepTotals& totals) {
   for (StepRecord& record : records) {
     record.seconds = (clock_ - start) / records.size();
     reported_ = record.step;
-    GW_RETURN_IF_ERROR(DeferError(parts_.reporter.Step(record)));
+    GW_RETURN_IF_ERROR(DeferError(setup_.reporter.Step(record)));
   }
   return absl::OkStatus();
 }
@@ -217,30 +217,30 @@ absl::Status Loop::DeferError(const absl::Status& report) {
 }
 
 bool Loop::EvaluationIsDue() const {
-  const int64_t epoch = parts_.order.steps_per_epoch();
-  return parts_.workload.eval_data && reported_ < parts_.total_steps &&
+  const int64_t epoch = setup_.order.steps_per_epoch();
+  return setup_.workload.eval_data && reported_ < setup_.total_steps &&
          reported_ / epoch > evaluated_ / epoch;
 }
 
 absl::Status Loop::Evaluate() {
-  const Workload& workload = parts_.workload;
+  const Workload& workload = setup_.workload;
   if (!workload.eval_data) return absl::OkStatus();
   evaluated_ = reported_;
-  const TimeSplit::Scope scope(parts_.split, TimeSplit::kOutside, "evaluation", reported_);
+  const TimeSplit::Scope scope(setup_.split, TimeSplit::kOutside, "evaluation", reported_);
   const absl::StatusOr<Scores> scores =
-      Inference{parts_.executor, workload.spec, *workload.eval_data, parts_.max_rows,
-                parts_.request.interruption}
+      Inference{setup_.executor, workload.spec, *workload.eval_data, setup_.max_rows,
+                setup_.request.interruption}
           .Evaluate();
-  if (absl::IsCancelled(scores.status()) && WantsToStop() && reported_ < parts_.total_steps)
+  if (absl::IsCancelled(scores.status()) && WantsToStop() && reported_ < setup_.total_steps)
     return absl::OkStatus();
   if (absl::IsCancelled(scores.status()) || OutcomeOf(scores.status()) != Outcome::kNone)
     return scores.status();
   if (!scores.ok()) return Annotate(scores.status(), "evaluation data");
   GW_RETURN_IF_ERROR(CheckMappedFiles());
-  const int64_t epoch = parts_.order.steps_per_epoch();
+  const int64_t epoch = setup_.order.steps_per_epoch();
   const int64_t epochs =
-      reported_ < parts_.total_steps ? reported_ / epoch : (reported_ + epoch - 1) / epoch;
-  return DeferError(parts_.reporter.Eval({reported_, epochs, *scores}));
+      reported_ < setup_.total_steps ? reported_ / epoch : (reported_ + epoch - 1) / epoch;
+  return DeferError(setup_.reporter.Eval({reported_, epochs, *scores}));
 }
 
 }  // namespace gradwire

@@ -14,7 +14,7 @@ namespace gradwire {
 class Loop {
  public:
   // All must outlive it, and the Worker has started.
-  struct Parts {
+  struct Setup {
     const TrainRequest& request;
     const Workload& workload;
     const BatchOrder& order;
@@ -30,7 +30,7 @@ class Loop {
     bool uploads = false;
   };
 
-  explicit Loop(const Parts& parts) : parts_(parts) {}
+  explicit Loop(const Setup& setup) : setup_(setup) {}
 
   // Afterwards trainer 0 has the job's final weights.
   absl::Status Run();
@@ -72,10 +72,10 @@ class Loop {
   absl::Status DeferError(const absl::Status& report);
   bool EvaluationIsDue() const;
 
-  const Parts parts_;
-  const JobOptions& options_ = parts_.request.options;
-  const SessionOptions& cluster_ = parts_.request.cluster;
-  Worker& worker_ = parts_.worker;
+  const Setup setup_;
+  const JobOptions& options_ = setup_.request.options;
+  const SessionOptions& cluster_ = setup_.request.cluster;
+  Worker& worker_ = setup_.worker;
   // In ssp, a part that a slow trainer claimed early would hold up the others.
   const bool loads_late_ = !worker_.lockstep() && options_.mode == "ssp";
   int64_t step_ = worker_.view().steps();

@@ -108,7 +108,7 @@ class Trainer {
     return CheckpointFolder::FinishedName(job);
   }
 
-  // Then the host's copy of the weights is out of date until the job ends.
+  // Whether the updates run on the GPU, which leaves the host's weights stale until the job ends.
   bool UpdatesOnDevice() const {
     return cluster_.endpoints.empty() && !backend_->shares_host_memory();
   }
@@ -275,7 +275,7 @@ class Trainer {
           start.origin() == wire::ClusterView::ORIGIN_CHECKPOINT ? ", from its checkpoint" : ""));
     reporter_.BeginAfter(start.steps());
     loop_ = std::make_unique<Loop>(
-        Loop::Parts{request_, workload_, order_, recipe, *executor_, *worker_, reporter_, split_,
+        Loop::Setup{request_, workload_, order_, recipe, *executor_, *worker_, reporter_, split_,
                     total_steps_, max_rows_, !backend_->shares_host_memory(),
                     !backend_->shares_host_memory() && !UpdatesOnDevice()});
     GW_RETURN_IF_ERROR(loop_->Run());
