@@ -19,6 +19,7 @@ class CheckpointFinder {
 
   const CheckpointFolder& folder() const { return folder_; }
   const std::set<CheckpointName>& damaged() const { return damaged_; }
+  const std::string& first_damage() const { return first_damage_; }
 
  private:
   const CheckpointFolder folder_;

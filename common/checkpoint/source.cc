@@ -35,7 +35,8 @@ absl::Status CheckScripts(const CheckpointFolder& folder, const v1::Manifest& ma
 
 CheckpointSource::CheckpointSource(Options options) : options_(std::move(options)) {
   if (options_.own) own_.emplace(*options_.own, options_.say);
-  if (options_.earlier) earlier_.emplace(*options_.earlier, options_.say);
+  // An earlier job's damage is an error, and is not passed over.
+  if (options_.earlier) earlier_.emplace(*options_.earlier, [](const std::string&) {});
 }
 
 v1::Manifest CheckpointSource::ManifestOf(const v1::Plan& plan, CheckpointName name) const {
@@ -99,8 +100,9 @@ absl::Status CheckpointSource::Choose(const v1::Plan& plan, wire::ClusterView& v
     if (!saved && !resumes) return Refused(flag, " has no checkpoint");
     // A job that resumes replays the lost steps, but a new job would silently lack them.
     if (!resumes && !finder->damaged().empty()) {
-      return Refused(flag, ": its last checkpoint is damaged; resume that job to make it again, ",
-                     "or move the damaged one away to begin from the one before");
+      return Refused(flag, ": its last checkpoint is damaged: ", finder->first_damage(),
+                     ". Resume that job to make it again, or move the damaged one away to begin "
+                     "from the one before");
     }
     if (!saved) continue;
     GW_RETURN_IF_ERROR(Annotate(CheckFits(plan, *saved, resumes), flag));
@@ -125,7 +127,8 @@ absl::Status CheckpointSource::Choose(const v1::Plan& plan, wire::ClusterView& v
     view.set_steps(view.version());
   }
   if (own_) {
-    own_->folder().RemoveMarks();
+    // By a later call, a pserver may be looking for this job's own mark.
+    if (!std::exchange(has_chosen_, true)) own_->folder().RemoveMarks();
     // A new generation begins, so the earlier ones' checkpoints will never be finished.
     own_->folder().RemoveUnfinished();
   }

@@ -47,6 +47,7 @@ class CheckpointSource {
   // The checkpoint that was chosen last, and which of those two has found it.
   v1::Manifest chosen_;
   CheckpointFinder* finder_ = nullptr;
+  bool has_chosen_ = false;
 };
 
 }  // namespace gradwire

@@ -120,7 +120,8 @@ absl::Status CheckJoin(const wire::Join& join, const ServerOptions& options) {
 
 absl::Status CheckSameJob(const wire::Join& join, const wire::Join& first) {
   const std::string own = absl::StrCat("trainer ", join.trainer()),
-                    other = absl::StrCat("trainer ", first.trainer());
+                    other = absl::StrCat(first.trainer() == join.trainer() ? "the earlier " : "",
+                                         "trainer ", first.trainer());
   std::vector<std::string> differences =
       Differences(join.settings(), "on " + own, first.settings(), "on " + other);
   const v1::PserverProgram &a = join.program(), &b = first.program();
@@ -150,6 +151,8 @@ absl::Status CheckOpenView(const wire::OpenView& request, const wire::Join& job,
   if (SlotsOf(job, options) * DenseMemory(job.program(), view.slice_owners_size()) >
       options.memory_bytes)
     return Exhausted("the pserver has no memory for ", view.slice_owners_size(), " slices");
+  if (options.continue_from && view.origin() == wire::ClusterView::ORIGIN_INITIAL)
+    return Refused("--continue_from is set on the pserver but not on the trainer");
   const std::optional<CheckpointFolder>& folder = options.checkpoints;
   if (folder.has_value() != (request.mark() != 0)) {
     return Refused("--checkpoint_dir is set on the ",

@@ -102,7 +102,9 @@ absl::Status Resolve(Flags& flags) {
       CheckRange("replicas", flags.replicas.value_or(1), 1, server.endpoints.size()));
   server.replicas = flags.replicas;
   if (!flags.checkpoint_dir.empty()) server.checkpoints.emplace(RealDisk(), flags.checkpoint_dir);
-  if (flags.continue_from.empty()) ReadText("GRADWIRE_CONTINUE_FROM", flags.continue_from);
+  // `gradwire compare` ignores the options for recovery.
+  if (flags.continue_from.empty() && std::getenv(env::kCompareDir) == nullptr)
+    ReadText("GRADWIRE_CONTINUE_FROM", flags.continue_from);
   if (!flags.continue_from.empty()) server.continue_from.emplace(RealDisk(), flags.continue_from);
   server.boot_id = RandomId();
   server.tracer = std::make_shared<Tracer>(absl::StrCat("pserver ", server.index));

@@ -63,7 +63,11 @@ class Trainer : public Side {
   explicit Trainer(int variant)
       : variant_(variant),
         session_({.endpoints = {"a:1"}, .placement = DefaultPlacement(1, 1), .instance = 5},
-                 {PlanOf(variant), {weights_}}, kNow) {
+                 {PlanOf(variant),
+                  {weights_},
+                  {},
+                  std::make_shared<CheckpointSource>(CheckpointSource::Options())},
+                 kNow) {
     Handle([](Session& session) { session.Tick(); });
   }
 

@@ -135,6 +135,16 @@ def test_trainer_0_sends_an_earlier_job_that_the_pservers_cannot_see(cluster):
     assert saved_bytes(cluster, "sent") == saved_bytes(cluster, "read")
 
 
+def test_continue_from_on_the_pservers_alone_is_refused(cluster):
+    cluster.plan(pservers=1, trainers=1)
+    cluster.pserver(0, "--continue_from=saved")
+    cluster.trainer(0, *JOB).expect(1, "--continue_from is set on the pserver but not")
+
+
+def test_compare_ignores_the_variable_of_continue_from(cluster):
+    cluster.launch(1, 1, *JOB, command="compare", env={"GRADWIRE_CONTINUE_FROM": "saved"}).expect(0)
+
+
 def peak_on_resuming(cluster, rows):
     """The most memory that trainer 0 has held, once a job with this many rows has resumed."""
     ids = np.arange(1, rows + 1).reshape(-1, 100)

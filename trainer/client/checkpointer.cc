@@ -63,7 +63,7 @@ absl::StatusOr<v1::Program> CheckpointedProgram(const JobOptions& options) {
 Checkpointer::Checkpointer(const Setup& setup)
     : setup_(setup),
       state_(setup.store, setup.contents.plan),
-      folder_(setup.contents.checkpoints ? setup.contents.checkpoints->folder() : nullptr),
+      folder_(setup.contents.checkpoints->folder()),
       writer_id_(setup.runtime.NewId()),
       taken_(setup.view.steps()) {
   if (setup.view.origin() == wire::ClusterView::ORIGIN_CHECKPOINT) published_ = taken_;

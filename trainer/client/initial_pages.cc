@@ -4,8 +4,8 @@
 
 namespace gradwire {
 
-PageSource InitialPages(const StoreContents& contents, const v1::PserverProgram& partition,
-                        bool with_tensors) {
+PageSource InitialPages(const StoreContents& contents, bool with_tensors,
+                        const v1::PserverProgram& partition) {
   std::vector<Page> pages;
   for (const v1::Block& block : partition.blocks()) {
     if (with_tensors) pages.push_back(BorrowWeights(block, contents.tensors[block.tensor()]));

@@ -1,6 +1,5 @@
 #include "trainer/client/local_store.h"
 
-#include <algorithm>
 #include <numeric>
 
 #include "common/base/machine.h"
@@ -26,16 +25,15 @@ class LocalStore : public ParameterStore {
       view.set_generation(generation_);
       view.add_slice_owners(0);
       view.set_origin(wire::ClusterView::ORIGIN_INITIAL);
-      CheckpointSource* checkpoints = contents_.checkpoints.get();
-      if (checkpoints != nullptr) GW_RETURN_IF_ERROR(checkpoints->Choose(contents_.plan, view));
+      GW_RETURN_IF_ERROR(contents_.checkpoints->Choose(contents_.plan, view));
       step_ = view.steps();
       // An older checkpoint has a page for every block that a damaged one has written.
       const absl::Status loaded =
-          Load(view.has_checkpoint() ? checkpoints->Pages(program())
-                                     : InitialPages(contents_, program(), false));
+          Load(view.has_checkpoint() ? contents_.checkpoints->Pages(program())
+                                     : InitialPages(contents_, false, program()));
       if (loaded.ok()) return view;
       if (!absl::IsDataLoss(loaded)) return loaded;
-      checkpoints->Reject(loaded);
+      contents_.checkpoints->Reject(loaded);
     }
   }
 

@@ -19,7 +19,7 @@ struct StoreContents {
   // What the tables start with, in their saved order. Only trainer 0's count, and they must stay
   // until Start returns.
   std::vector<Rows> rows;
-  // A checkpoint of these comes before the values above. It may be null.
+  // A checkpoint of these comes before the values above.
   std::shared_ptr<CheckpointSource> checkpoints;
 };
 

@@ -9,7 +9,6 @@ class RemoteStore : public ParameterStore {
  public:
   RemoteStore(SessionOptions options, StoreContents contents, Runtime& runtime)
       : plan_(contents.plan), driver_(runtime.Drive(std::move(options), std::move(contents))) {}
-  ~RemoteStore() override { RemoteStore::Abort(absl::CancelledError("it left without finishing")); }
 
   absl::StatusOr<wire::ClusterView> Start() override {
     wire::ClusterView view;

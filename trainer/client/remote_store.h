@@ -4,7 +4,8 @@
 
 namespace gradwire {
 
-// The store of a distributed job, whose calls wait for a Session that `runtime` drives.
+// The store of a distributed job, whose calls wait for a Session that `runtime` drives. It must
+// have finished or been aborted before it is destroyed.
 std::unique_ptr<ParameterStore> NewRemoteStore(SessionOptions options, StoreContents contents,
                                                Runtime& runtime);
 

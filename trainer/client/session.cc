@@ -34,12 +34,10 @@ Session::Session(SessionOptions options, StoreContents contents, absl::Time now)
       exchange_(contents_.plan, contents_.tensors),
       requests_(links_, view_) {
   if (options_.trainer != 0) return;
-  const auto initial_pages = [this](const v1::PserverProgram& partition) {
-    return InitialPages(contents_, partition, true);
-  };
+  const auto initial_pages = std::bind_front(InitialPages, std::cref(contents_), true);
   coordinator_ = std::make_unique<Coordinator>(
       Coordinator::Job{contents_.plan, options_.placement, options_.trainers, options_.rejoins,
-                       contents_.checkpoints.get(), initial_pages});
+                       *contents_.checkpoints, initial_pages});
 }
 
 Session::Effects Session::Handle(absl::Time now, absl::FunctionRef<void(Session&)> event) {

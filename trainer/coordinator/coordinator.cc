@@ -16,8 +16,8 @@ std::optional<ClusterView> Coordinator::Propose(absl::Span<const ReplicaStatus> 
   waiting_for_ = decision.waiting_for;
   if (!decision.view) return std::nullopt;
   ClusterView& view = *decision.view;
-  if (view.origin() == ClusterView::ORIGIN_INITIAL && job_.checkpoints != nullptr)
-    actions_.failure.Update(job_.checkpoints->Choose(job_.plan, view));
+  if (view.origin() == ClusterView::ORIGIN_INITIAL)
+    actions_.failure.Update(job_.checkpoints.Choose(job_.plan, view));
   if (!actions_.failure.ok()) return std::nullopt;
   std::vector<Target> targets;
   for (uint32_t i = 0; i < replicas.size(); ++i) {
@@ -40,8 +40,8 @@ void Coordinator::Install(ClusterView view, std::vector<Target> targets) {
   phase_ = kLoading;
   view_ = std::move(view);
   targets_ = std::move(targets);
-  if (const CheckpointFolder* folder = job_.checkpoints ? job_.checkpoints->folder() : nullptr) {
-    mark_ = RandomAt(targets_[0].members, next_request_id_) | 1;
+  if (const CheckpointFolder* folder = job_.checkpoints.folder()) {
+    if (mark_ == 0) mark_ = RandomAt(targets_[0].members, next_request_id_) | 1;
     const absl::Status marked = folder->Touch(CheckpointFolder::MarkName(mark_));
     if (!marked.ok()) return Fail(Annotate(marked, "--checkpoint_dir"));
   }
@@ -62,7 +62,7 @@ void Coordinator::Answered(absl::Time now, const wire::Response& response) {
   if (response.result() == wire::Response::RESULT_NEEDS_PAGES && phase_ == kLoading) {
     const auto& partition = job_.plan.pservers(job_.placement.replicas(replica).partition());
     pages_[replica] =
-        view_.has_checkpoint() ? job_.checkpoints->Pages(partition) : job_.initial_pages(partition);
+        view_.has_checkpoint() ? job_.checkpoints.Pages(partition) : job_.initial_pages(partition);
     // Two batches are under way, so that one travels while the other is stored.
     SendPages(replica);
   } else if (response.result() != wire::Response::RESULT_DONE) {
@@ -106,17 +106,21 @@ void Coordinator::HandleFailure(absl::Time now, uint32_t replica, const wire::Re
 void Coordinator::Fail(const absl::Status& cause) {
   Abandon();
   actions_.starts_over = absl::IsDataLoss(cause) && view_.has_checkpoint();
-  actions_.starts_over ? job_.checkpoints->Reject(cause) : actions_.failure.Update(cause);
+  actions_.starts_over ? job_.checkpoints.Reject(cause) : actions_.failure.Update(cause);
 }
 
 void Coordinator::Abandon() {
-  phase_ = kIdle;
-  if (const uint64_t mark = std::exchange(mark_, 0))
-    job_.checkpoints->folder()->Remove(CheckpointFolder::MarkName(mark));
+  // Until every OpenView is answered, a pserver may still look for the mark.
+  if (std::exchange(phase_, kIdle) == kActivating) RemoveMark();
   pages_.clear();
   open_requests_.clear();
   actions_.requests.clear();
   waiting_for_.clear();
+}
+
+void Coordinator::RemoveMark() {
+  if (mark_ != 0)
+    job_.checkpoints.folder()->Remove(CheckpointFolder::MarkName(std::exchange(mark_, 0)));
 }
 
 bool Coordinator::Needs(uint32_t replica) const {
@@ -136,7 +140,6 @@ wire::Request& Coordinator::AddRequest(uint32_t replica, Payload payload) {
 absl::Status Coordinator::CheckInvariants() const {
   // With no request open, nothing would ever move it on.
   GW_INVARIANT(installing() == !open_requests_.empty());
-  GW_INVARIANT(installing() || mark_ == 0);
   GW_INVARIANT(phase_ == kLoading || pages_.empty());
   for (const auto& [id, replica] : open_requests_) GW_INVARIANT(Needs(replica));
   return absl::OkStatus();

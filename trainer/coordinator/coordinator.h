@@ -18,14 +18,13 @@ namespace gradwire {
 class Coordinator {
  public:
   struct Job {
-    // It must outlive the Coordinator.
+    // The plan and the checkpoints must outlive the Coordinator.
     const v1::Plan& plan;
     wire::Placement placement;
     uint32_t trainers = 1;
     // The trainers can take up the job at any step.
     bool rejoins = false;
-    // It is null if the job has neither folder.
-    CheckpointSource* checkpoints = nullptr;
+    CheckpointSource& checkpoints;
     // Gives the pages of a partition's initial values.
     std::function<PageSource(const v1::PserverProgram&)> initial_pages;
   };
@@ -60,7 +59,7 @@ class Coordinator {
 
   explicit Coordinator(Job job) : job_(std::move(job)) {}
   Coordinator(const Coordinator&) = delete;
-  ~Coordinator() { Abandon(); }
+  ~Coordinator() { RemoveMark(); }
 
   // Begins to install a view if the reports allow one. Returns that view.
   std::optional<wire::ClusterView> Propose(absl::Span<const ReplicaStatus> replicas);
@@ -91,6 +90,7 @@ class Coordinator {
   void SendPages(uint32_t replica);
   void HandleFailure(absl::Time now, uint32_t replica, const wire::Response& response);
   void Fail(const absl::Status& cause);
+  void RemoveMark();
   wire::Request& AddRequest(uint32_t replica, Payload payload = {});
 
   const Job job_;
