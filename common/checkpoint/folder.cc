@@ -149,6 +149,16 @@ absl::Status CheckpointFolder::Publish(const v1::Manifest& manifest, uint64_t wr
   page.payload.AppendCopy(manifest.SerializeAsString());
   GW_RETURN_IF_ERROR(file.AppendLine(absl::StrCat(kMagic, kFormat)));
   GW_RETURN_IF_ERROR(file.Append(page));
+  // While this process was frozen, its successor may have removed the unfinished checkpoint. If it
+  // does so after this check, it removes the manifest's draft too, and Close fails.
+  std::vector<v1::CheckpointFile> files(manifest.shards().begin(), manifest.shards().end());
+  if (manifest.has_frozen()) files.push_back(manifest.frozen());
+  for (const auto& [trainer, script] : manifest.scripts()) files.push_back(script);
+  for (const v1::CheckpointFile& listed : files) {
+    const std::string path = PathOf(NameOf(manifest)) + "/" + listed.name();
+    GW_ASSIGN_OR_RETURN(const bool exists, disk_->Exists(path));
+    if (!exists) return Refused(path, " has been removed");
+  }
   GW_RETURN_IF_ERROR(file.Close().status());
   disk_->SyncFolder(path_);
 

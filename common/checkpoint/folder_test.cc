@@ -71,6 +71,15 @@ TEST(FolderTest, ACheckpointWithAParentIsRefusedAndNotTakenForDamaged) {
   EXPECT_ERROR(CheckpointFinder(folder, nullptr).Newest(), "only the changes since step 1");
 }
 
+TEST(FolderTest, ACheckpointThatWasRemovedAsUnfinishedIsNotPublished) {
+  const CheckpointFolder folder(RealDisk(), testing::TempDir() + "/late");
+  v1::Manifest manifest;
+  *manifest.add_shards() = Must(folder.NewShardFile({}, 0, 1)->Close());
+  folder.RemoveUnfinished();
+  EXPECT_ERROR(folder.Publish(manifest, 1, 3), "shard-0 has been removed");
+  EXPECT_THAT(Must(folder.Published()), testing::IsEmpty());
+}
+
 TEST(FolderTest, APartitionReadsOnlyItsOwnExtentsAndCutsPagesToItsBlocks) {
   const CheckpointFolder folder(RealDisk(), testing::TempDir() + "/index");
   constexpr uint32_t kSize = 1 << 20;
