@@ -107,8 +107,7 @@ absl::Status CheckpointSource::Choose(const v1::Plan& plan, wire::ClusterView& v
     if (!saved) continue;
     GW_RETURN_IF_ERROR(Annotate(CheckFits(plan, *saved, resumes), flag));
     // No pserver reads a script's own state, so its damage must show here.
-    if (const absl::Status read =
-            resumes ? CheckScripts(finder->folder(), *saved) : absl::OkStatus();
+    if (absl::Status read = resumes ? CheckScripts(finder->folder(), *saved) : absl::OkStatus();
         !read.ok()) {
       if (!absl::IsDataLoss(read)) return read;
       finder->Reject(NameOf(*saved), read);

@@ -28,9 +28,8 @@ class LocalStore : public ParameterStore {
       GW_RETURN_IF_ERROR(contents_.checkpoints->Choose(contents_.plan, view));
       step_ = view.steps();
       // An older checkpoint has a page for every block that a damaged one has written.
-      const absl::Status loaded =
-          Load(view.has_checkpoint() ? contents_.checkpoints->Pages(program())
-                                     : InitialPages(contents_, false, program()));
+      absl::Status loaded = Load(view.has_checkpoint() ? contents_.checkpoints->Pages(program())
+                                                       : InitialPages(contents_, false, program()));
       if (loaded.ok()) return view;
       if (!absl::IsDataLoss(loaded)) return loaded;
       contents_.checkpoints->Reject(loaded);
