@@ -274,7 +274,7 @@ TEST_F(ServerTest, AStepUpdatesOneUpdateGroupOnWhichAllMustAgree) {
   Tell(one = Open(), Join(1, 11, program));
   Launch({10, 20});
   const auto tell = [&](StreamId stream, int step, const std::string& text,
-                        std::vector<float> payload = {}) {
+                        const std::vector<float>& payload = {}) {
     Tell(stream, absl::StrReplaceAll(text, {{"step: 1", absl::StrCat("step: ", step)}}), payload);
   };
   for (const int step : {1, 2}) {

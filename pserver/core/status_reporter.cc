@@ -89,8 +89,8 @@ Holdup FindHoldup(const JobState& job) {
 }
 
 std::string DescribeEnd(const Replica& replica, bool stopped) {
-  const std::string line = absl::StrCat("the job ", stopped ? "stopped" : "finished", " after ",
-                                        Count(replica.steps_done(), "step"));
+  std::string line = absl::StrCat("the job ", stopped ? "stopped" : "finished", " after ",
+                                  Count(replica.steps_done(), "step"));
   const TableSet& tables = replica.partition().tables();
   uint64_t rows = 0, bytes = 0;
   for (const v1::TableCount& count : tables.Count()) {

@@ -26,7 +26,7 @@ class Pserver {
       : service_({.endpoints = {"unnamed:0"},
                   .trainers = trainers,
                   .boot_id = 1,
-                  .checkpoints = checkpoints},
+                  .checkpoints = std::move(checkpoints)},
                  /*threads=*/2, [](auto&) {}),
         endpoint_(Must(service_.Listen("127.0.0.1:0"))),
         thread_([this] { EXPECT_OK(service_.Run()); }) {}

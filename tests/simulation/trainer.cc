@@ -121,7 +121,7 @@ Fiber& Trainer::Spawn(std::function<void()> body) {
   return fiber;
 }
 
-void Trainer::WaitUntil(std::function<bool()> condition) {
+void Trainer::WaitUntil(const std::function<bool()>& condition) {
   if (condition() || unwinding_) return;
   waiting_.emplace_back(Fiber::current(), condition);
   Fiber::Suspend();

@@ -51,7 +51,7 @@ class Trainer : public Process, public Runtime {
 
   Fiber& Spawn(std::function<void()> body);
   // Suspends the running fiber until the condition holds, which is tested after every event.
-  void WaitUntil(std::function<bool()> condition);
+  void WaitUntil(const std::function<bool()>& condition);
   // Checks the invariants, and wakes the fibers whose conditions have come true.
   void AfterEvent();
 

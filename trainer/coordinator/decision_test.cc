@@ -10,7 +10,7 @@ using testing::ElementsAre;
 using testing::IsEmpty;
 using wire::ClusterView;
 
-const ReplicaStatus kUnreachable{.unreachable = true};
+ReplicaStatus Unreachable() { return {.unreachable = true}; }
 
 ReplicaStatus Holding(uint64_t oldest, uint64_t newest, uint64_t touched, uint64_t generation = 5) {
   ReplicaStatus replica;
@@ -63,7 +63,7 @@ TEST(DecisionTest, BeginsANewGenerationIfAPartitionIsLostOrTheTrainersCannotRejo
 }
 
 TEST(DecisionTest, LeavesOutReplicasThatAreGoneOrCouldDiverge) {
-  EXPECT_THAT(ViewOf(Decide({Holding(6, 7, 7), kUnreachable, kUnreachable, Holding(6, 7, 7)}))
+  EXPECT_THAT(ViewOf(Decide({Holding(6, 7, 7), Unreachable(), Unreachable(), Holding(6, 7, 7)}))
                   .out_of_sync(),
               ElementsAre(1, 2));
   // Both replicas of partition 0 have begun step 8, and one of partition 1 has.
@@ -74,7 +74,7 @@ TEST(DecisionTest, LeavesOutReplicasThatAreGoneOrCouldDiverge) {
 }
 
 TEST(DecisionTest, SaysWhichPserverItCannotDoWithout) {
-  const Decision decision = Decide({Restarted(), kUnreachable, kUnreachable, Restarted()});
+  const Decision decision = Decide({Restarted(), Unreachable(), Unreachable(), Restarted()});
   EXPECT_FALSE(decision.view);
   EXPECT_EQ(decision.waiting_for, "pserver 1, since the others cannot go on without it");
 }
