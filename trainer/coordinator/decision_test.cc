@@ -62,6 +62,11 @@ TEST(DecisionTest, BeginsANewGenerationIfAPartitionIsLostOrTheTrainersCannotRejo
   }
 }
 
+TEST(DecisionTest, NeverGoesBackToAVersionThatAPartitionHasDropped) {
+  EXPECT_EQ(ViewOf(Decide({Holding(6, 7, 7), Holding(2, 3, 3)})).origin(),
+            ClusterView::ORIGIN_INITIAL);
+}
+
 TEST(DecisionTest, LeavesOutReplicasThatAreGoneOrCouldDiverge) {
   EXPECT_THAT(ViewOf(Decide({Holding(6, 7, 7), Unreachable(), Unreachable(), Holding(6, 7, 7)}))
                   .out_of_sync(),
