@@ -29,9 +29,11 @@ def test_each_sample_is_trained_once_in_each_epoch(cluster, tmp_path, mode):
 @pytest.mark.parametrize("mode", RELAXED[:2])
 def test_it_reaches_the_quality_of_sync(cluster, tmp_path, mode):
     job = ["--model=mlp", f"--data={FASHION_MNIST}", "--momentum=0.9", "--epochs=2"]
-    cluster.launch(2, 2, *job, *mode, "--metrics=m.jsonl").expect(0)
+    # At a constant rate, the order of the last few updates moves the accuracy by two points.
+    cluster.launch(2, 2, *job, *mode, "--lr_schedule=cosine", "--metrics=m.jsonl").expect(0)
     evaluations = read_events(tmp_path / "m.jsonl", "eval")
-    assert len(evaluations) == 2 and evaluations[1]["accuracy"] > 0.81
+    # The same job reaches 0.82 in sync mode.
+    assert len(evaluations) == 2 and evaluations[1]["accuracy"] > 0.82
 
     (tmp_path / "train.tsv").write_text("".join(criteo_rows(4000, seed=0)))
     (tmp_path / "test.tsv").write_text("".join(criteo_rows(1000, seed=1)))
