@@ -7,7 +7,6 @@
 #include "common/base/environment.h"
 #include "common/base/flags.h"
 #include "common/base/machine.h"
-#include "common/base/outcome.h"
 #include "common/base/report.h"
 #include "common/transport/transport.h"
 #include "tools/bench/all_reduce.h"
@@ -135,7 +134,7 @@ absl::Status RunRanks(Keeper& keeper, LaunchOptions launch) {
   launch.environment[kFolder] = launch.folder = folder.path();
   launch.environment[kLaunched] = absl::StrFormat("%.6f", MonotonicSeconds());
   const absl::Status status = Launch(keeper, launch);
-  if (OutcomeOf(status) == Outcome::kChildFailed) folder.Keep();
+  folder.KeepIfChildFailed(status);
   GW_RETURN_IF_ERROR(status);
   GW_ASSIGN_OR_RETURN(const std::string line, ReadFile(folder.path() + "/trainer-0.log"));
   keeper.Write(STDOUT_FILENO, line);

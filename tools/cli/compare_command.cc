@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "common/base/environment.h"
-#include "common/base/outcome.h"
 #include "common/base/report.h"
 #include "common/plan/limits.h"
 #include "tools/cli/cluster_flags.h"
@@ -77,7 +76,7 @@ absl::StatusOr<bool> Run(Keeper& keeper, const CompareFlags& flags,
                absl::StrCat("comparing one process with ", Count(launch.pservers, "pserver"),
                             " and ", Count(launch.trainers, "trainer"), "\n"));
   const absl::StatusOr<Comparison> comparison = RunBoth(keeper, flags, folder.path());
-  if (OutcomeOf(comparison.status()) == Outcome::kChildFailed) folder.Keep();
+  folder.KeepIfChildFailed(comparison.status());
   GW_RETURN_IF_ERROR(comparison.status());
   keeper.Write(STDOUT_FILENO, TextReport(*comparison) + "\n");
   if (!flags.report.empty()) {

@@ -3,7 +3,6 @@
 #include <cstdlib>
 
 #include "common/base/environment.h"
-#include "common/base/outcome.h"
 #include "common/base/report.h"
 #include "tools/cli/cluster_flags.h"
 #include "tools/cli/commands.h"
@@ -25,7 +24,7 @@ absl::Status Run(Keeper& keeper, ClusterFlags& cluster) {
   GW_RETURN_IF_ERROR(folder.Create(keeper, cluster.run_dir));
   cluster.launch.folder = folder.path();
   absl::Status status = Launch(keeper, cluster.launch);
-  if (OutcomeOf(status) == Outcome::kChildFailed) folder.Keep();
+  folder.KeepIfChildFailed(status);
   return status;
 }
 

@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "common/base/machine.h"
+#include "common/base/outcome.h"
 
 namespace gradwire {
 
@@ -30,6 +31,10 @@ absl::Status RunFolder::Create(Keeper& keeper, const std::string& named) {
   if (mkdtemp(path_.data()) == nullptr) return SystemError("cannot make " + path_);
   temporary_ = true;
   return absl::OkStatus();
+}
+
+void RunFolder::KeepIfChildFailed(const absl::Status& launched) {
+  if (OutcomeOf(launched) == Outcome::kChildFailed) temporary_ = false;
 }
 
 }  // namespace gradwire

@@ -16,8 +16,8 @@ class RunFolder {
 
   // `named` may be empty. Otherwise the keeper holds the folder, and another launcher is refused.
   absl::Status Create(Keeper& keeper, const std::string& named);
-  // For the logs of a failure.
-  void Keep() { temporary_ = false; }
+  // Keeps the folder if `launched` says that a process has failed, since its log is there.
+  void KeepIfChildFailed(const absl::Status& launched);
   // Absolute.
   const std::string& path() const { return path_; }
 
