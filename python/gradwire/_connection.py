@@ -10,6 +10,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 from gradwire import _native
 from gradwire._errors import JobError, Restart
@@ -55,7 +56,7 @@ class Connection:
         self.before_finish: Callable[[], None] = lambda: None
         self.ended = self._interrupted = False
         _open.add(self)
-        if self._native.saves and job.sync:
+        if self._native.saves:
             self._stop_on_signals()
         # One that nothing else waits for may simply be collected.
         if job.endpoints or folder or "GRADWIRE_COMPARE_DIR" in os.environ:
@@ -76,8 +77,8 @@ class Connection:
             self.native.set_hyperparameters(text)
             self._hyperparameters = text
 
-    def wait(self, weight: float, loss: float = 0) -> None:
-        self.native.wait(weight, loss)
+    def wait(self, weight: float, loss: float = 0, **round: Any) -> None:
+        self.native.wait(weight, loss, **round)
         self._in_flight.clear()
 
     def stop_if_asked(self) -> None:
