@@ -154,32 +154,44 @@ class Table(torch.nn.Module):  # type: ignore[misc]
         parts.append((ids, gradient.to("cpu", torch.float32)))
 
     def _end_backward(self, _: torch.Tensor) -> None:
-        self._follow_edits()
         new = self._arriving.pop(torch._C._current_graph_task_id(), [])
-        parts = [*filter(None, [self._held]), *new]
+        parts = [*filter(None, [self._gradient()]), *new]
         if not parts:
             return
         ids, gradients = self._held = (
             torch.cat([p[0] for p in parts]),
             torch.cat([p[1] for p in parts]),
         )
-        self.handle.grad = torch.full_like(
-            self.handle, _native.norm_of_rows(span(ids), span(gradients))
-        )
-        self._norm = self.handle.grad.item()
+        self._show_norm(_native.norm_of_rows(span(ids), span(gradients)))
 
-    def _follow_edits(self) -> None:
-        """Does to the rows' gradients what has been done to the handle's."""
-        now = None if self.handle.grad is None else self.handle.grad.item()
+    def _show_norm(self, norm: float | None) -> None:
+        """Makes the handle's gradient stand for `norm`, and leaves the rows' gradients alone."""
+        with torch._C.DisableTorchFunctionSubclass():
+            shown = torch.Tensor.grad.__get__(self.handle)
+            if norm is None:
+                shown = None
+            elif shown is None:
+                shown = torch.full_like(self.handle, norm)
+            else:
+                shown.detach().fill_(norm)
+            torch.Tensor.grad.__set__(self.handle, shown)
+            self._norm = 0.0 if shown is None else shown.item()
+
+    def _gradient(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """This trainer's ids and row gradients, after the edits of the handle's gradient."""
+        with torch._C.DisableTorchFunctionSubclass():
+            shown = torch.Tensor.grad.__get__(self.handle)
+            now = None if shown is None else shown.item()
         if now is None or (now == 0 and self._norm != 0):
             self._held = None
         elif self._held is not None and now != self._norm and 0 < self._norm < math.inf:
             self._held[1].mul_(now / self._norm)
             self._norm = now
+        return self._held
 
     def _take_gradient(self) -> tuple[torch.Tensor, torch.Tensor] | None:
-        self._follow_edits()
-        held, self._held, self._arriving, self.handle.grad = self._held, None, {}, None
+        held, self._held, self._arriving = self._gradient(), None, {}
+        self._show_norm(None)
         return held
 
     def _save_to_state_dict(
