@@ -31,7 +31,9 @@ class CheckpointFolder {
   const std::string& path() const { return path_; }
   std::string PathOf(CheckpointName name) const;
 
-  // The checkpoints that have a manifest, with the newest first.
+  // Every checkpoint, finished or not, with the newest first.
+  absl::StatusOr<std::vector<CheckpointName>> All() const;
+  // Those that have a manifest.
   absl::StatusOr<std::vector<CheckpointName>> Published() const;
   absl::StatusOr<bool> IsPublished(CheckpointName name) const;
   // DATA_LOSS if it is damaged, and FAILED_PRECONDITION if its format is newer.
@@ -66,8 +68,6 @@ class CheckpointFolder {
   void RemoveMarks() const;
 
  private:
-  absl::StatusOr<std::vector<CheckpointName>> All() const;
-
   Disk* disk_;
   std::string path_;
 };

@@ -3,27 +3,64 @@
 namespace gradwire {
 namespace {
 
+// A record cannot hold 4 GiB, so a large state takes several.
+constexpr size_t kPageBytes = 64 << 20;
+
 std::string FileOf(uint32_t trainer) { return absl::StrCat("trainer-", trainer); }
+
+std::string PathOf(const CheckpointFolder& folder, CheckpointName name, uint32_t trainer) {
+  return folder.PathOf(name) + "/" + FileOf(trainer);
+}
+
+// Damage in a file that this job has just written is no reason to go back to a checkpoint.
+absl::StatusOr<std::optional<Page>> NextFreshPage(PageReader& reader) {
+  absl::StatusOr<std::optional<Page>> page = reader.Next();
+  if (!page.ok()) return Invalid(page.status().message());
+  return page;
+}
 
 }  // namespace
 
 absl::Status WriteScriptState(const CheckpointFolder& folder, CheckpointName name, uint32_t trainer,
                               uint64_t writer, absl::string_view state) {
-  Page page;
-  page.payload.Append({state});
+  std::vector<Page> pages;
+  for (size_t offset = 0; offset == 0 || offset < state.size(); offset += kPageBytes)
+    pages.emplace_back().payload.Append({state.substr(offset, kPageBytes)});
   return PageWriter(folder.disk(), folder.PathOf(name), FileOf(trainer), writer)
-      .WriteAll(PagesOf({page}))
+      .WriteAll(PagesOf(std::move(pages)))
       .status();
+}
+
+absl::Status CarryScriptState(const CheckpointFolder& folder, CheckpointName name,
+                              std::optional<CheckpointName> origin, uint32_t trainer,
+                              uint64_t writer) {
+  GW_ASSIGN_OR_RETURN(const std::vector<CheckpointName> newest_first, folder.All());
+  for (const CheckpointName source : newest_first) {
+    if (source.step > name.step || (source.generation != name.generation && source != origin))
+      continue;
+    const std::string path = PathOf(folder, source, trainer);
+    GW_ASSIGN_OR_RETURN(const bool exists, folder.disk().Exists(path));
+    if (!exists) continue;
+    if (source == name) break;
+    GW_ASSIGN_OR_RETURN(const MappedFile file, folder.disk().Read(path));
+    PageReader reader(file, path);
+    return PageWriter(folder.disk(), folder.PathOf(name), FileOf(trainer), writer)
+        .WriteAll([&reader] { return NextFreshPage(reader); })
+        .status();
+  }
+  return absl::OkStatus();
 }
 
 absl::Status AddScriptState(const CheckpointFolder& folder, uint32_t trainer,
                             v1::Manifest& manifest) {
-  const std::string path = folder.PathOf(NameOf(manifest)) + "/" + FileOf(trainer);
+  const std::string path = PathOf(folder, NameOf(manifest), trainer);
   GW_ASSIGN_OR_RETURN(const bool exists, folder.disk().Exists(path));
   if (!exists) return absl::OkStatus();
   GW_ASSIGN_OR_RETURN(const MappedFile file, folder.disk().Read(path));
   PageReader reader(file, path);
-  if (const absl::Status read = reader.Next().status(); !read.ok()) return Invalid(read.message());
+  for (std::optional<Page> page = Page(); page;) {
+    GW_ASSIGN_OR_RETURN(page, NextFreshPage(reader));
+  }
   v1::CheckpointFile& entry = (*manifest.mutable_scripts())[trainer];
   entry.set_name(FileOf(trainer));
   entry.set_bytes(file.bytes.size());
@@ -31,16 +68,18 @@ absl::Status AddScriptState(const CheckpointFolder& folder, uint32_t trainer,
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<std::string>> ReadScriptState(const CheckpointFolder& folder,
-                                                           CheckpointName name, uint32_t trainer) {
-  GW_ASSIGN_OR_RETURN(const v1::Manifest manifest, folder.ReadManifest(name));
+absl::StatusOr<std::optional<Payload>> ReadScriptState(const CheckpointFolder& folder,
+                                                       const v1::Manifest& manifest,
+                                                       uint32_t trainer) {
   const auto file = manifest.scripts().find(trainer);
   if (file == manifest.scripts().end()) return std::nullopt;
-  GW_ASSIGN_OR_RETURN(const std::optional<Page> page,
-                      ReadPages(folder.disk(), folder.PathOf(name), file->second)());
-  std::string state(page ? page->payload.size() : 0, 0);
-  if (page) PayloadReader(page->payload).CopyTo(state.data(), state.size());
-  return state;
+  const PageSource pages = ReadPages(folder.disk(), folder.PathOf(NameOf(manifest)), file->second);
+  Payload state;
+  while (true) {
+    GW_ASSIGN_OR_RETURN(const std::optional<Page> page, pages());
+    if (!page) return state;
+    for (const Payload::Chunk& chunk : page->payload.chunks()) state.Append(chunk);
+  }
 }
 
 }  // namespace gradwire

@@ -3,6 +3,7 @@
 #include "absl/strings/str_join.h"
 #include "common/base/report.h"
 #include "common/checkpoint/partition_pages.h"
+#include "common/checkpoint/script_state.h"
 #include "common/plan/settings.h"
 
 namespace gradwire {
@@ -14,7 +15,6 @@ v1::Manifest Essentials(const v1::Manifest& manifest) {
   for (const v1::TensorSpec& tensor : manifest.tensors()) {
     v1::TensorSpec& kept = *essentials.add_tensors() = tensor;
     kept.clear_group();
-    kept.clear_update_group();
   }
   for (const v1::TableSpec& table : manifest.tables()) {
     v1::TableSpec& kept = *essentials.add_tables();
@@ -27,7 +27,7 @@ v1::Manifest Essentials(const v1::Manifest& manifest) {
 
 absl::Status CheckScripts(const CheckpointFolder& folder, const v1::Manifest& manifest) {
   for (const auto& [trainer, file] : manifest.scripts())
-    GW_RETURN_IF_ERROR(ReadPages(folder.disk(), folder.PathOf(NameOf(manifest)), file)().status());
+    GW_RETURN_IF_ERROR(ReadScriptState(folder, manifest, trainer).status());
   return absl::OkStatus();
 }
 

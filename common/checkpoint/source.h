@@ -33,6 +33,10 @@ class CheckpointSource {
 
   // The folder of the job's own checkpoints, or null if it has none.
   const CheckpointFolder* folder() const { return own_ ? &own_->folder() : nullptr; }
+  // The folder of --continue_from, or null.
+  const CheckpointFolder* earlier_folder() const {
+    return earlier_ ? &earlier_->folder() : nullptr;
+  }
   // The manifest of a new checkpoint, with no files yet.
   v1::Manifest ManifestOf(const v1::Plan& plan, CheckpointName name) const;
   // Publishes it in the job's own folder, as CheckpointFolder::Publish does.

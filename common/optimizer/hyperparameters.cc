@@ -88,15 +88,24 @@ absl::Status CheckSameKinds(const v1::Hyperparameters& before, const v1::Hyperpa
   return absl::OkStatus();
 }
 
-float ClipScale(const v1::Hyperparameters& hyperparameters, double sum_of_squares) {
-  if (hyperparameters.clip_norm() <= 0) return 1;
-  return std::min(1.0, hyperparameters.clip_norm() / (std::sqrt(sum_of_squares) + 1e-6));
+absl::Status CheckAdopted(const google::protobuf::RepeatedPtrField<v1::TensorSpec>& tensors,
+                          const v1::Hyperparameters& hyperparameters) {
+  for (const auto& [tensor, group] : hyperparameters.adopted()) {
+    if (tensor >= uint32_t(tensors.size()))
+      return Invalid("there is no tensor ", tensor, " to adopt");
+    if (tensors[tensor].rule() != v1::TensorSpec::RULE_ASSIGN || !tensors[tensor].dtype().empty())
+      return Invalid("tensor ", tensor, " cannot be adopted: it is not an assigned float32 tensor");
+    if (group >= uint32_t(hyperparameters.groups_size()))
+      return Invalid("there is no optimizer ", group, " to adopt tensor ", tensor);
+  }
+  return absl::OkStatus();
 }
 
 UpdateRule RuleFor(const v1::Hyperparameters& hyperparameters, uint32_t group, uint64_t count,
                    double sum_of_squares) {
   UpdateRule rule = RuleOf(hyperparameters.groups(group), count);
-  rule.scale = ClipScale(hyperparameters, sum_of_squares);
+  if (hyperparameters.clip_norm() > 0)
+    rule.scale = std::min(1.0, hyperparameters.clip_norm() / (std::sqrt(sum_of_squares) + 1e-6));
   return rule;
 }
 

@@ -14,11 +14,12 @@ absl::Status ValidateHyperparameters(const v1::Hyperparameters& hyperparameters)
 // That no group has changed its kind of optimizer, whose state would mean nothing to another.
 absl::Status CheckSameKinds(const v1::Hyperparameters& before, const v1::Hyperparameters& now);
 
-// What clipping multiplies the merged gradient by. `sum_of_squares` is that of the whole model's
-// merged gradient, and is read only if the step clips.
-float ClipScale(const v1::Hyperparameters& hyperparameters, double sum_of_squares);
+// That every adopted tensor is an assigned float32 one among `tensors`, and has an optimizer.
+absl::Status CheckAdopted(const google::protobuf::RepeatedPtrField<v1::TensorSpec>& tensors,
+                          const v1::Hyperparameters& hyperparameters);
 
-// The `count`th update, from 1, of a tensor in `group`, with that clipping.
+// The `count`th update, from 1, of a tensor in `group`. `sum_of_squares` is that of the whole
+// model's merged gradient, and is read only if the step clips.
 UpdateRule RuleFor(const v1::Hyperparameters& hyperparameters, uint32_t group, uint64_t count,
                    double sum_of_squares);
 

@@ -226,15 +226,6 @@ double SumOfSquares(Gradients gradients, size_t size) {
   return HWY_DYNAMIC_DISPATCH(Squares)(gradients, size);
 }
 
-bool Merge(Gradients gradients, float scale, absl::Span<float> merged) {
-  for (size_t i = 0; i < merged.size(); ++i) {
-    float sum = gradients[0].weight * gradients[0].values[i];
-    for (const WeightedGradient& next : gradients.subspan(1)) sum += next.weight * next.values[i];
-    merged[i] = scale * sum;
-  }
-  return AllFinite(merged);
-}
-
 bool AllFinite(absl::Span<const float> values) {
   return std::all_of(values.begin(), values.end(), [](float x) { return std::isfinite(x); });
 }

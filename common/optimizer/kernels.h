@@ -20,9 +20,6 @@ bool ApplyUpdate(const UpdateRule& rule, Gradients gradients, const UpdateBuffer
 bool ApplyToRows(const UpdateRule& rule, WeightedGradient gradient, absl::Span<float* const> rows,
                  size_t width);
 
-// Writes the merged gradient times `scale`. Returns false if an element is NaN or infinite.
-bool Merge(Gradients gradients, float scale, absl::Span<float> merged);
-
 // The sum of the merged gradient's squares.
 double SumOfSquares(Gradients gradients, size_t size);
 

@@ -22,6 +22,9 @@ inline constexpr uint32_t kBuckets = 256;
 // A block's arrays: the weights, and the states of any optimizer.
 inline constexpr uint32_t kPlanes = 3;
 
+// The longest Commit.note.
+inline constexpr size_t kMaxNoteBytes = 4 << 10;
+
 // The Commit.refresh with which a relaxed job's trainer waits until all have finished.
 inline constexpr uint64_t kRefreshAtTheEnd = UINT64_MAX;
 

@@ -52,9 +52,8 @@ absl::Status CheckProgram(const wire::Join& join, const ServerOptions& options) 
     return Exhausted("a model has at most ", kMaxBlocks, " blocks");
   }
   for (const v1::TensorSpec& tensor : program.tensors()) {
-    if (!v1::TensorSpec::Rule_IsValid(tensor.rule()) ||
-        (tensor.rule() == v1::TensorSpec::RULE_MERGE && program.relaxed())) {
-      return Invalid("tensor ", Printable(tensor.name()), " has a rule that this job cannot have");
+    if (!v1::TensorSpec::Rule_IsValid(tensor.rule())) {
+      return Invalid("tensor ", Printable(tensor.name()), " has an unknown rule");
     }
   }
   if (!v1::Compression_IsValid(program.compression())) return Invalid("its compression is unknown");

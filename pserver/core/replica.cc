@@ -95,6 +95,8 @@ absl::StatusOr<bool> Replica::HandleCommit(Cohort& cohort, uint32_t slice,
                                            const wire::Commit& commit) {
   if (!relaxed() && (commit.has_part() || commit.has_refresh()))
     return Invalid("only a relaxed job has parts and refreshes");
+  if (relaxed() && commit.meeting()) return Invalid("only a sync job has meetings");
+  if (commit.has_part() && commit.continues()) return Invalid("a part cannot continue a step");
   if (!wire::Activity_IsValid(commit.activity()) ||
       (relaxed() && commit.activity() != wire::ACTIVITY_WORKING)) {
     return Invalid("this job has no activity ", commit.activity());
@@ -104,7 +106,8 @@ absl::StatusOr<bool> Replica::HandleCommit(Cohort& cohort, uint32_t slice,
   if (!is_new) return false;
 
   stop_requested_ |= commit.stop_requested();
-  if (stop_requested_ && hands_out_parts_ && !stop_after_) stop_after_ = work_queue_.steps_begun();
+  if (stop_requested_ && hands_out_parts_ && !stop_after_ && !commit.continues())
+    stop_after_ = work_queue_.StepsBegun();
   if (commit.refresh() == kRefreshAtTheEnd) work_queue_.Leave(cohort.first_trainer());
   if (commit.has_refresh()) {
     cohort.open.phase = kHeld;
@@ -123,7 +126,7 @@ absl::Status Replica::HandlePull(uint32_t trainer, uint64_t step, const wire::Pu
   const StepResult& result = is_open ? cohort.open.result : cohort.previous;
   if (result.norms) SendNorms(trainer, step, *result.norms);
   for (const size_t block : blocks) {
-    if (cohort.blocks[block].version == step) SendBlock(trainer, step, block);
+    if (cohort.blocks[block].version == step) SendBlock(trainer, cohort, block);
   }
   if (!is_open)
     *OpenValues(trainer, step).header.mutable_values()->mutable_totals() = result.totals;
@@ -211,16 +214,22 @@ void Replica::ReleaseRefreshes(bool all) {
                                  ", which no trainer is left to complete"));
 }
 
+uint64_t Replica::NamedStep(const Cohort& cohort) const {
+  return relaxed() ? cohort.aggregator.step() : cohort.open.result.totals.complete_steps();
+}
+
 void Replica::BeginStep(Cohort& cohort) {
-  absl::StatusOr<wire::StepTotals> totals = cohort.aggregator.Tally();
+  absl::StatusOr<wire::StepTotals> totals = cohort.aggregator.Tally(sync_steps_ + 1);
   if (!totals.ok()) return outbox_.failure.Update(totals.status());
   const wire::Commit& lead = cohort.aggregator.lead();
-  if (Works(lead)) partition_.AcceptHyperparameters(lead.hyperparameters());
+  const bool applies = cohort.aggregator.applies();
+  if (applies) partition_.AcceptHyperparameters(lead.hyperparameters());
   // The count is fixed now, since the first block may leave long before the last.
   totals->set_complete_steps(relaxed() ? work_queue_.CompleteStepsWith(cohort.first_trainer(), lead)
-                                       : sync_steps_ + Works(lead));
+                                       : sync_steps_ + (applies && AddsStep(lead)));
   if (const uint64_t step = cohort.aggregator.step(); !relaxed()) {
-    if (stop_requested_ && !stop_after_) stop_after_ = totals->complete_steps();
+    const bool may_be_last = !totals->postponed() && !lead.continues();
+    if (stop_requested_ && !stop_after_ && may_be_last) stop_after_ = totals->complete_steps();
     // Each trainer has seen the step before end on every pserver, so nobody will ask for less.
     oldest_ = step - 1;
     touched_ = std::max(touched_, step);
@@ -229,8 +238,7 @@ void Replica::BeginStep(Cohort& cohort) {
     }
   }
   cohort.open.result.totals = *std::move(totals);
-  cohort.open.phase =
-      lead.hyperparameters().clip_norm() > 0 && units() > 0 ? kMeasuring : kUpdating;
+  cohort.open.phase = cohort.aggregator.measures() && units() > 0 ? kMeasuring : kUpdating;
   if (cohort.open.phase == kMeasuring)
     cohort.open.norms.mutable_sums()->Resize(all_blocks_.size(), 0);
   Advance(cohort, all_blocks_);
@@ -250,10 +258,10 @@ void Replica::Advance(Cohort& cohort, const std::vector<size_t>& blocks) {
   const bool awaits_rows = !program_.tables().empty() && !open.merged_rows;
   if (const auto rows = awaits_rows ? cohort.aggregator.RowContributions() : std::nullopt) {
     TableSet& tables = partition_.tables();
-    open.merged_rows = tables.Merge(*rows, cohort.aggregator.lead().update_group());
+    open.merged_rows = tables.Merge(*rows);
     if (open.phase == kUpdating) {
       UpdateRows(cohort);
-    } else if (const auto sums = tables.SumsOfSquares(*open.merged_rows, cohort.aggregator.step());
+    } else if (const auto sums = tables.SumsOfSquares(*open.merged_rows, NamedStep(cohort));
                sums.ok()) {
       open.norms.mutable_sums()->Add(sums->begin(), sums->end());
       ++open.measured;
@@ -273,6 +281,7 @@ void Replica::Conclude(Cohort& cohort) {
   }
   if (open.phase == kAwaitingNorm && open.global_norm) {
     open.phase = kUpdating;
+    open.result.totals.set_gradient_norm(std::sqrt(*open.global_norm));
     QueueUpdates(cohort, all_blocks_);
     UpdateRows(cohort);
   }
@@ -304,16 +313,16 @@ void Replica::QueueUpdates(Cohort& cohort, std::vector<size_t> blocks) {
 
 void Replica::Schedule(Cohort& cohort, const std::vector<size_t>& blocks) {
   const bool applies = cohort.open.phase == kUpdating;
+  const v1::Hyperparameters& hyperparameters = cohort.aggregator.lead().hyperparameters();
   for (auto next = blocks.begin(); next != blocks.end();) {
     const auto updates = std::make_shared<std::vector<BlockUpdate>>();
     for (size_t bytes = 0; next != blocks.end() && bytes < kMessageTargetBytes; ++next) {
-      BlockUpdate& update = updates->emplace_back(
-          partition_.NewUpdate(*next, cohort.aggregator.GradientsOf(*next, applies)));
+      BlockUpdate& update = updates->emplace_back(partition_.NewUpdate(
+          *next, hyperparameters, cohort.aggregator.GradientsOf(*next, applies)));
       bytes += update.block.size() * sizeof(float);
       if (!applies) continue;
       if (!IsDue(cohort, *next)) update.gradients.clear();
-      partition_.BeginUpdate(update, cohort.aggregator.lead().hyperparameters(),
-                             cohort.open.global_norm.value_or(0));
+      partition_.BeginUpdate(update, hyperparameters, cohort.open.global_norm.value_or(0));
     }
     const auto run = [applies, updates, memory = partition_.memory()] {
       return applies ? memory->Apply(absl::MakeSpan(*updates))
@@ -331,7 +340,7 @@ void Replica::TaskDone(Cohort& cohort, std::vector<BlockUpdate>& updates) {
   std::map<uint32_t, std::vector<size_t>> next_in_line;
   cohort.busy -= updates.size();
   for (BlockUpdate& update : updates) {
-    outbox_.failure.Update(partition_.CheckFinite(update, cohort.aggregator.step()));
+    outbox_.failure.Update(partition_.CheckFinite(update, NamedStep(cohort)));
     if (!outbox_.failure.ok()) return;
     if (cohort.open.phase == kMeasuring) {
       cohort.open.norms.set_sums(update.index, update.sum_of_squares);
@@ -358,20 +367,19 @@ void Replica::EndUpdate(Cohort& cohort, BlockUpdate& update) {
   Cohort::Block& block = cohort.blocks[update.index];
   block.version = step;
   const uint64_t changes = partition_.changes(update.index);
-  if (std::exchange(block.changes_sent, changes) != changes)
-    return SendBlock(AudienceOf(cohort), step, update.index);
-  OpenValues(AudienceOf(cohort), step).header.mutable_values()->add_unchanged(update.block.id());
+  block.unchanged = std::exchange(block.changes_sent, changes) == changes;
+  SendBlock(AudienceOf(cohort), cohort, update.index);
 }
 
 void Replica::UpdateRows(Cohort& cohort) {
   const wire::Commit& lead = cohort.aggregator.lead();
   if (!cohort.open.merged_rows) return;
   ++cohort.open.updated;
-  if (!Works(lead) || !IsDue(cohort, history_.size())) return;
+  if (!cohort.aggregator.applies() || lead.skips_tables() || !IsDue(cohort, history_.size()))
+    return;
   outbox_.failure.Update(partition_.tables().Apply(
-      *cohort.open.merged_rows,
-      {lead.hyperparameters(), lead.update_group(), cohort.open.global_norm.value_or(0),
-       cohort.aggregator.step(), uint32_t(cohorts_.size())}));
+      *cohort.open.merged_rows, {lead.hyperparameters(), cohort.open.global_norm.value_or(0),
+                                 NamedStep(cohort), uint32_t(cohorts_.size())}));
 }
 
 std::optional<uint32_t> Replica::AudienceOf(const Cohort& cohort) const {
@@ -389,8 +397,11 @@ Outbox::Message& Replica::OpenValues(std::optional<uint32_t> to, uint64_t step, 
   return messages.back();
 }
 
-void Replica::SendBlock(std::optional<uint32_t> to, uint64_t step, size_t index) {
+void Replica::SendBlock(std::optional<uint32_t> to, const Cohort& cohort, size_t index) {
   const v1::Block& block = program_.blocks(index);
+  const uint64_t step = cohort.blocks[index].version;
+  if (cohort.blocks[index].unchanged)
+    return OpenValues(to, step).header.mutable_values()->add_unchanged(block.id());
   const BlockHistory& history = history_[index];
   const Floats& weights = history.step > step && history.weights_before ? history.weights_before
                                                                         : partition_.weights(index);

@@ -61,8 +61,8 @@ class Replica {
   absl::Status CheckInvariants() const;
 
  private:
-  // An open step goes through these in order. Only a refresh is held, and only a step that clips
-  // measures and awaits the norm.
+  // An open step goes through these in order. Only a refresh is held, and only a step that needs
+  // the norm measures and awaits it.
   enum Phase { kCollecting, kHeld, kMeasuring, kAwaitingNorm, kUpdating };
 
   // What a trainer that has missed the end of a step will ask for.
@@ -78,6 +78,9 @@ class Replica {
       uint64_t version = 0;
       // Partition::changes when the cohort was last sent the block.
       uint64_t changes_sent = 0;
+      // That step has only announced the block as unchanged. A Pull must do the same, since the
+      // trainer's copy may hold values that it has yet to assign.
+      bool unchanged = false;
       // The lowest-numbered trainer that has written its weights since the last step.
       uint32_t writer = UINT32_MAX;
     };
@@ -131,6 +134,8 @@ class Replica {
                                    const Payload& payload);
   absl::Status WriteState(uint32_t trainer, const v1::StatePage& page, const Payload& payload);
 
+  // The step that errors name: the job's in a sync job, where not every round is a step.
+  uint64_t NamedStep(const Cohort& cohort) const;
   // Starts on a step that every slice has committed.
   void BeginStep(Cohort& cohort);
   // Begins the held steps that have what they wait for, or with `all` every one.
@@ -153,7 +158,8 @@ class Replica {
   std::optional<uint32_t> AudienceOf(const Cohort& cohort) const;
   // The Values message at the end of the outbox, which is added if there is none or it is `full`.
   Outbox::Message& OpenValues(std::optional<uint32_t> to, uint64_t step, size_t full = SIZE_MAX);
-  void SendBlock(std::optional<uint32_t> to, uint64_t step, size_t block);
+  // Sends the block as the cohort's last step has left it, or says that it is unchanged.
+  void SendBlock(std::optional<uint32_t> to, const Cohort& cohort, size_t block);
   void SendNorms(std::optional<uint32_t> to, uint64_t step, const wire::BlockNorms& norms);
 
   Partition partition_;
@@ -173,7 +179,7 @@ class Replica {
   WorkQueue work_queue_;
   const bool hands_out_parts_;
 
-  // A sync job's steps in which somebody has worked.
+  // A sync job's steps: the rounds that were applied, less those that continued a step.
   uint64_t sync_steps_;
   // The oldest version that a sync job can still be served, the last step that has come to
   // anything, and the last that has come to the tables.

@@ -78,8 +78,7 @@ void Server::Tick() {
 
 void Server::Stop(const std::string& signal) {
   if (signal_ && now_ - signal_->at < absl::Seconds(kSignalCopySeconds)) return;
-  const bool asks =
-      !signal_ && writer_ && phase_ == kTraining && (job_.rejoins() || !job_.program().relaxed());
+  const bool asks = !signal_ && writer_ && phase_ == kTraining;
   if (phase_ != kEnding) signal_ = {signal, now_};
   if (slot_ == 0)
     Note(absl::StrCat("stopping on ", signal, asks ? ", once there is a checkpoint" : ""));

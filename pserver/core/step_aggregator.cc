@@ -1,5 +1,8 @@
 #include "pserver/core/step_aggregator.h"
 
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -20,14 +23,28 @@ wire::Commit Essentials(const wire::Commit& commit) {
   }
   if (commit.has_refresh()) kept.set_refresh(commit.refresh());
   kept.set_activity(commit.activity());
+  kept.set_meeting(commit.meeting());
+  kept.set_note(commit.note());
   *kept.mutable_resyncs() = commit.resyncs();
   return kept;
 }
 
 std::string HowItUpdates(const wire::Commit& commit) {
-  const uint32_t group = commit.update_group();
   return absl::StrCat("{", Printable(commit.hyperparameters().ShortDebugString()), "}",
-                      group == 0 ? "" : absl::StrCat(" for update group ", group));
+                      commit.continues() ? " to continue the last step" : "",
+                      commit.skips_tables() ? " without the tables" : "");
+}
+
+// The same bytes for commits that update in the same way, whatever the order of their maps.
+std::string UpdateKey(const wire::Commit& commit) {
+  std::string key = {commit.continues(), commit.skips_tables()};
+  {
+    google::protobuf::io::StringOutputStream appender(&key);
+    google::protobuf::io::CodedOutputStream stream(&appender);
+    stream.SetSerializationDeterministic(true);
+    commit.hyperparameters().SerializeToCodedStream(&stream);
+  }
+  return key;
 }
 
 }  // namespace
@@ -69,7 +86,7 @@ absl::Status StepAggregator::CheckOwner(uint32_t slice, uint32_t trainer) const 
 }
 
 bool StepAggregator::Promises(const wire::Commit& commit, size_t block) const {
-  return Works(commit) && partition_->TensorOf(block).update_group() == commit.update_group() &&
+  return Works(commit) &&
          !std::ranges::binary_search(commit.absent(), partition_->program().blocks(block).tensor());
 }
 
@@ -140,6 +157,7 @@ absl::Status StepAggregator::CheckCommit(const Slice& slice, const wire::Commit&
 absl::StatusOr<bool> StepAggregator::AddCommit(uint32_t number, const wire::Commit& commit) {
   Slice& slice = slices_[number - first_slice_];
   if (slice.committed) return false;
+  GW_RETURN_IF_ERROR(CheckNote(commit.note()));
   wire::Commit kept = Essentials(commit);
   if (Works(kept)) GW_RETURN_IF_ERROR(CheckCommit(slice, kept));
   slice.commit = std::move(kept);
@@ -176,22 +194,35 @@ bool StepAggregator::HasAllOf(uint32_t trainer) const {
   return true;
 }
 
-absl::StatusOr<wire::StepTotals> StepAggregator::Tally() {
+bool StepAggregator::IsPostponed() const {
+  return std::ranges::any_of(slices_, [this](const Slice& slice) {
+    const wire::Commit& commit = slice.commit;
+    return commit.meeting() || (Works(commit) && commit.agenda() != lead().agenda());
+  });
+}
+
+absl::StatusOr<wire::StepTotals> StepAggregator::Tally(uint64_t job_step) {
   const auto activity = [](const Slice& slice) { return slice.commit.activity(); };
   lead_ = std::ranges::min_element(slices_, {}, activity) - slices_.begin();
-  const std::string agreed = lead().hyperparameters().SerializeAsString();
+  const std::string agreed = UpdateKey(lead());
+  const bool has_notes =
+      std::ranges::any_of(slices_, [](const Slice& slice) { return !slice.commit.note().empty(); });
   wire::StepTotals totals;
   totals.set_activity(lead().activity());
+  totals.set_postponed(IsPostponed());
+  applies_ = Works(lead()) && !totals.postponed();
+  measures_ = false;
   for (size_t i = 0; i < slices_.size(); ++i) {
     const wire::Commit& commit = slices_[i].commit;
     if (owners_[i] == 0) totals.mutable_resyncs()->MergeFrom(commit.resyncs());
-    if (!Works(commit)) continue;
-    if (i != lead_ && (commit.update_group() != lead().update_group() ||
-                       commit.hyperparameters().SerializeAsString() != agreed)) {
-      return Refused("the trainers disagree at step ", step_, ": trainer ", owners_[lead_], " has ",
-                     HowItUpdates(lead()), " but trainer ", owners_[i], " has ",
+    if (has_notes) totals.add_notes(commit.note());
+    if (!applies_ || !Works(commit)) continue;
+    if (i != lead_ && UpdateKey(commit) != agreed) {
+      return Refused("the trainers disagree at step ", job_step, ": trainer ", owners_[lead_],
+                     " has ", HowItUpdates(lead()), " but trainer ", owners_[i], " has ",
                      HowItUpdates(commit));
     }
+    measures_ |= Measures(commit);
     totals.set_weight(totals.weight() + commit.weight());
     totals.set_loss_sum(totals.loss_sum() + commit.loss_sum());
     totals.set_samples(totals.samples() + commit.samples());
@@ -216,7 +247,7 @@ std::vector<BlockUpdate::Gradient> StepAggregator::GradientsOf(size_t block, boo
   std::vector<BlockUpdate::Gradient> gradients;
   for (size_t i = 0; i < slices_.size(); ++i) {
     Floats& values = slices_[i].gradients[block].values;
-    if (Promises(slices_[i].commit, block))
+    if (applies_ && Promises(slices_[i].commit, block))
       gradients.push_back({owners_[i], values, WeightOf(slices_[i])});
     if (release) values = nullptr;
   }
@@ -229,6 +260,7 @@ std::optional<std::vector<RowContribution>> StepAggregator::RowContributions() c
     const Slice& slice = slices_[i];
     if (!slice.commit.rows()) continue;
     if (!slice.rows) return std::nullopt;
+    if (!applies_ || lead().skips_tables()) continue;
     contributions.push_back({owners_[i], WeightOf(slice)});
     for (const OwnedRows& rows : *slice.rows) contributions.back().tables.push_back(rows.view());
   }

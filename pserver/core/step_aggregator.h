@@ -41,15 +41,21 @@ class StepAggregator {
 
   // The rest is for a step that all have committed, and Tally comes first.
 
-  // Adds up the commits' figures. An error if they disagree on how to update.
-  absl::StatusOr<wire::StepTotals> Tally();
+  // Decides whether the round is postponed, and adds up the commits' figures if it is not. An error
+  // if they disagree on how to update, which names `job_step`.
+  absl::StatusOr<wire::StepTotals> Tally(uint64_t job_step);
+  // Whether the round has gradients to apply: somebody works, and it is not postponed.
+  bool applies() const { return applies_; }
+  // Whether it needs their norm.
+  bool measures() const { return measures_; }
   // The commit that says how to update: the first that works, or else the first.
   const wire::Commit& lead() const { return slices_[lead_].commit; }
   // Returns those of the blocks that have just become complete. They take no further push.
   std::vector<size_t> SealReady(const std::vector<size_t>& blocks);
-  // A sealed block's gradients, in order of slice. With `release`, the aggregator lets go of them.
+  // A sealed block's gradients that are to be applied, in order of slice. With `release`, the
+  // aggregator lets go of them.
   std::vector<BlockUpdate::Gradient> GradientsOf(size_t block, bool release);
-  // The tables' gradients in order of slice, or nothing while some are still to come.
+  // The same for the tables, or nothing while some that were promised are still to come.
   std::optional<std::vector<RowContribution>> RowContributions() const;
 
   // An error names what should be true of its state and is not.
@@ -70,6 +76,7 @@ class StepAggregator {
     std::optional<std::vector<OwnedRows>> rows;
   };
 
+  bool IsPostponed() const;
   absl::Status CheckCommit(const Slice& slice, const wire::Commit& commit) const;
   // Whether a commit promises a gradient for the block.
   bool Promises(const wire::Commit& commit, size_t block) const;
@@ -85,6 +92,8 @@ class StepAggregator {
   std::vector<Slice> slices_;
   std::vector<bool> sealed_;
   size_t lead_ = 0;
+  bool applies_ = false;
+  bool measures_ = false;
   double weight_divisor_ = 1;
 };
 

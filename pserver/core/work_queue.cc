@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "common/job/commit.h"
+
 namespace gradwire::pserver {
 namespace {
 
@@ -39,6 +41,13 @@ absl::StatusOr<std::optional<uint64_t>> WorkQueue::Claim(uint32_t index, const w
       free_parts_.empty() ? next_part_++ : free_parts_.extract(free_parts_.begin()).value();
   trainer.held.insert(trainer.part);
   return trainer.part;
+}
+
+uint64_t WorkQueue::StepsBegun() const {
+  uint64_t steps = (next_part_ + trainers_.size() - 1) / trainers_.size();
+  for (const Trainer& trainer : trainers_)
+    steps = std::max(steps, trainer.own_steps + !trainer.left);
+  return steps;
 }
 
 void WorkQueue::Lose(uint32_t index) {
@@ -87,7 +96,7 @@ void WorkQueue::Record(uint32_t index, const wire::Commit& commit) {
   Trainer& trainer = trainers_[index];
   if (trainer.last_applied) trainer.held.erase(*std::exchange(trainer.last_applied, std::nullopt));
   if (commit.has_part()) trainer.last_applied = commit.part();
-  if (!commit.has_refresh() && !(commit.has_part() && IsApplied(commit.part()))) {
+  if (AddsStep(commit) && !(commit.has_part() && IsApplied(commit.part()))) {
     if (commit.has_part()) {
       MarkApplied(commit.part());
     } else {
@@ -115,7 +124,7 @@ void WorkQueue::Report(const wire::Commit& commit, uint64_t missed_updates) {
 uint64_t WorkQueue::CompleteStepsWith(uint32_t index, const wire::Commit& commit) const {
   if (commit.refresh() == kRefreshAtTheEnd)
     return std::ranges::max(trainers_, {}, &Trainer::own_steps).own_steps;
-  const bool update = !commit.has_refresh();
+  const bool update = AddsStep(commit);
   uint64_t parts = applied_.begin()->second;
   if (update && commit.has_part() && commit.part() == parts) {
     const auto next = applied_.find(++parts);

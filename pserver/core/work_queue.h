@@ -20,8 +20,9 @@ class WorkQueue {
 
   // Returns the trainer's part, or nothing for a claim that a later one has overtaken.
   absl::StatusOr<std::optional<uint64_t>> Claim(uint32_t trainer, const wire::Claim& claim);
-  // The job's steps of which any part has been handed out.
-  uint64_t steps_begun() const { return (next_part_ + trainers_.size() - 1) / trainers_.size(); }
+  // The job's steps of which any part has been handed out, or that a trainer that counts its own
+  // may have begun.
+  uint64_t StepsBegun() const;
   uint64_t steps_done() const { return updates_ / trainers_.size(); }
 
   // An error if no honest trainer could be committing this part now.
@@ -55,7 +56,7 @@ class WorkQueue {
     // until the trainer has gone on to a further step.
     std::set<uint64_t> held;
     std::optional<uint64_t> last_applied;
-    // Counts its updates that name no part.
+    // Counts its steps that name no part.
     uint64_t own_steps = 0;
     // The job's updates when its last step ended.
     uint64_t updates_seen = 0;

@@ -92,11 +92,6 @@ class CopyOnWriteMemory : public BlockMemory {
     const size_t size = update.block.size();
     GW_ASSIGN_OR_RETURN(update.new_weights, pool_.Take(size));
     UpdateBuffers buffers{update.weights.get(), update.new_weights.get(), {}, size};
-    if (update.kind == v1::TensorSpec::RULE_MERGE) {
-      NoteIfFinite(update,
-                   Merge(GradientsOf(update), update.rule.scale, {buffers.new_weights, size}));
-      return absl::OkStatus();
-    }
     for (size_t i = 0; i < update.rule.slots(); ++i) {
       if (!update.slots[i] || update.slots_are_shared) {
         GW_ASSIGN_OR_RETURN(update.slots[i], CopyOrZeros(update.slots[i], size));
@@ -163,10 +158,6 @@ class InPlaceMemory : public BlockMemory {
     for (BlockUpdate& update : updates) {
       if (update.gradients.empty()) continue;
       update.new_weights = update.weights;
-      if (update.kind == v1::TensorSpec::RULE_MERGE) {
-        GW_RETURN_IF_ERROR(MergeOnHost(update));
-        continue;
-      }
       owners.push_back(&update);
       Updater::Block& block = blocks.emplace_back(BlockOf(update));
       if (update.kind == v1::TensorSpec::RULE_ASSIGN) continue;
@@ -204,26 +195,12 @@ class InPlaceMemory : public BlockMemory {
     return Floats(tensor.slots[index], tensor.slots[index].get() + block.offset());
   }
 
-  absl::StatusOr<absl::Span<const float>> GradientOnHost(const BlockUpdate& update) {
-    return updater_->Read(update.gradients[0].values.get(), update.block.size());
-  }
-
   absl::Status FindCulprit(BlockUpdate& update) {
     update.finite = false;
-    GW_ASSIGN_OR_RETURN(const auto gradient, GradientOnHost(update));
+    GW_ASSIGN_OR_RETURN(const auto gradient,
+                        updater_->Read(update.gradients[0].values.get(), update.block.size()));
     if (!AllFinite(gradient)) update.culprit = update.gradients[0].trainer;
     return absl::OkStatus();
-  }
-
-  absl::Status MergeOnHost(BlockUpdate& update) {
-    GW_ASSIGN_OR_RETURN(const auto gradient, GradientOnHost(update));
-    std::vector<float> merged(gradient.size());
-    if (!Merge({{gradient.data(), update.gradients[0].weight}}, update.rule.scale,
-               absl::MakeSpan(merged))) {
-      return FindCulprit(update);
-    }
-    return updater_->Write(update.weights.get(), merged.size(),
-                           [&](float* values) { std::ranges::copy(merged, values); });
   }
 
   const std::unique_ptr<Updater> updater_;

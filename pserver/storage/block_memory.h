@@ -22,7 +22,9 @@ struct BlockUpdate {
   // The block, and its position in its partition.
   v1::Block block;
   size_t index = 0;
+  // How this step treats the block, and the group of its optimizer if it has one.
   v1::TensorSpec::Rule kind = v1::TensorSpec::RULE_OPTIMIZE;
+  uint32_t group = 0;
   // In order of slice. With none, there is nothing to compute.
   std::vector<Gradient> gradients;
 

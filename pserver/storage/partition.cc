@@ -33,11 +33,21 @@ absl::Status Partition::CheckHyperparameters(const v1::Hyperparameters& hyperpar
       return Invalid("it has no optimizer for tensor ", Printable(tensor.name()));
     }
   }
+  GW_RETURN_IF_ERROR(CheckAdopted(program_.tensors(), hyperparameters));
   return CheckTableOptimizers(program_.tables(), hyperparameters);
 }
 
-BlockUpdate Partition::NewUpdate(size_t block, std::vector<BlockUpdate::Gradient> gradients) const {
-  return {program_.blocks(block), block, TensorOf(block).rule(), std::move(gradients)};
+BlockUpdate Partition::NewUpdate(size_t block, const v1::Hyperparameters& hyperparameters,
+                                 std::vector<BlockUpdate::Gradient> gradients) const {
+  const v1::TensorSpec& tensor = TensorOf(block);
+  BlockUpdate update{program_.blocks(block), block, tensor.rule(), tensor.group(),
+                     std::move(gradients)};
+  const auto& adopted = hyperparameters.adopted();
+  if (const auto found = adopted.find(update.block.tensor()); found != adopted.end()) {
+    update.kind = v1::TensorSpec::RULE_OPTIMIZE;
+    update.group = found->second;
+  }
+  return update;
 }
 
 void Partition::BeginUpdate(BlockUpdate& update, const v1::Hyperparameters& hyperparameters,
@@ -45,10 +55,8 @@ void Partition::BeginUpdate(BlockUpdate& update, const v1::Hyperparameters& hype
   Block& block = blocks_[update.index];
   if (update.gradients.empty()) return;
   update.weights = block.weights;
-  update.rule.scale = ClipScale(hyperparameters, sum_of_squares);
   if (update.kind != v1::TensorSpec::RULE_OPTIMIZE) return;
-  update.rule =
-      RuleFor(hyperparameters, TensorOf(update.index).group(), block.updates + 1, sum_of_squares);
+  update.rule = RuleFor(hyperparameters, update.group, block.updates + 1, sum_of_squares);
   update.slots = block.slots;
   // In a relaxed job a trainer may read the states while the update runs.
   update.slots_are_shared = std::exchange(block.slots_are_shared, false) || program_.relaxed();

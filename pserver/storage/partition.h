@@ -34,9 +34,10 @@ class Partition {
   absl::Status CheckHyperparameters(const v1::Hyperparameters& hyperparameters) const;
   void AcceptHyperparameters(const v1::Hyperparameters& checked) { hyperparameters_ = checked; }
 
-  // An update is made here, measured by `memory()` if the step clips, begun, applied by `memory()`,
-  // and ended. A block may have one that is begun and not ended.
-  BlockUpdate NewUpdate(size_t block, std::vector<BlockUpdate::Gradient> gradients) const;
+  // An update is made here, measured by `memory()` if the step needs the norm, begun, applied by
+  // `memory()`, and ended. A block may have one that is begun and not ended.
+  BlockUpdate NewUpdate(size_t block, const v1::Hyperparameters& hyperparameters,
+                        std::vector<BlockUpdate::Gradient> gradients) const;
   // `sum_of_squares` is that of the whole model's merged gradient, if the step clips.
   void BeginUpdate(BlockUpdate& update, const v1::Hyperparameters& hyperparameters,
                    double sum_of_squares);

@@ -168,13 +168,11 @@ absl::Status TableSet::CheckMemory() const {
       "--admit_after");
 }
 
-std::vector<MergedRows> TableSet::Merge(absl::Span<const RowContribution> contributions,
-                                        uint32_t update_group) {
+std::vector<MergedRows> TableSet::Merge(absl::Span<const RowContribution> contributions) {
   std::vector<MergedRows> all(tables_.size());
   std::vector<std::vector<float>> weights(tables_.size());
   for (const RowContribution& contribution : contributions) {
     for (const Rows& rows : contribution.tables) {
-      if (program_.tables(rows.table).update_group() != update_group) continue;
       all[rows.table].parts.emplace_back(contribution.trainer, rows);
       weights[rows.table].push_back(contribution.weight);
     }
@@ -239,7 +237,6 @@ absl::Status TableSet::Blame(size_t table, const MergedRows& merged, uint64_t st
 absl::Status TableSet::Apply(absl::Span<const MergedRows> merged, const Update& update) {
   for (size_t i = 0; i < tables_.size(); ++i) {
     Entry& table = tables_[i];
-    if (table.rows.spec().update_group() != update.update_group) continue;
     if (!merged[i].parts.empty()) {
       const UpdateRule rule = RuleFor(update.hyperparameters, table.rows.spec().group(),
                                       ++table.updates, update.sum_of_squares);

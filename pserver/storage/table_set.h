@@ -60,10 +60,8 @@ class TableSet {
   // which must not outlive this, and is for the thread that uses this.
   PageSource Snapshot();
 
-  // The result has one entry for each table. The contributions are in order of slice, and what they
-  // have for the tables of another update group is left out.
-  std::vector<MergedRows> Merge(absl::Span<const RowContribution> contributions,
-                                uint32_t update_group);
+  // The result has one entry for each table. The contributions are in order of slice.
+  std::vector<MergedRows> Merge(absl::Span<const RowContribution> contributions);
   // The sum of squares of each of the partition's buckets, table by table. An error names the
   // gradient that is not finite.
   absl::StatusOr<std::vector<double>> SumsOfSquares(absl::Span<const MergedRows> merged,
@@ -71,7 +69,6 @@ class TableSet {
 
   struct Update {
     const v1::Hyperparameters& hyperparameters;
-    uint32_t update_group = 0;
     // That of the whole model's merged gradient, if the update clips.
     double sum_of_squares = 0;
     // The step that errors name.
@@ -89,7 +86,7 @@ class TableSet {
     Table rows;
     // The updates in which the table has had a gradient, for Adam's bias correction.
     uint64_t updates = 0;
-    // The updates of its group since the table was made, with a gradient or not.
+    // The updates since the table was made, with a gradient or not.
     uint64_t clock = 0;
   };
 

@@ -187,18 +187,52 @@ void BindDescription(py::module_& module) {
                              [](const D& d) { return d.options.compression != "none"; })
       .def_property_readonly("checkpoint_dir",
                              [](const D& d) { return py::bytes(d.options.checkpoint_dir); })
+      .def_property(
+          "takes_checkpoints", [](const D& d) { return d.details.takes_checkpoints; },
+          [](D& d, bool takes) { d.details.takes_checkpoints = takes; })
       .def("add_tensor", &D::AddTensor)
       .def("add_table", &D::AddTable)
       .def("add_setting", &D::AddSetting);
 }
 
-void BindSteps(py::class_<Self>& client) {
-  client.def_property_readonly("steps", [](const Self& self) { return self->steps(); })
+void Wait(Self& self, float weight, double loss, const py::bytes& note, const py::bytes& agenda,
+          bool meeting, bool continues, bool skips_tables, bool measure) {
+  const RoundOptions round{note, agenda, meeting, continues, skips_tables, measure};
+  self.Call([&] { return self->Wait(weight, loss, round); });
+}
+
+bool SitOut(Self& self, bool finished, const py::bytes& note) {
+  const wire::Activity activity = finished ? wire::ACTIVITY_FINISHED : wire::ACTIVITY_WAITING;
+  bool again = false;
+  self.Call([&, text = std::string(note)] {
+    GW_ASSIGN_OR_RETURN(again, self->SitOut(activity, text));
+    return absl::OkStatus();
+  });
+  return again;
+}
+
+void BindTotals(py::class_<Self>& client) {
+  client
       .def_property_readonly("totals",
                              [](const Self& self) {
-                               return std::pair(self->worker().totals().weight(),
-                                                self->worker().totals().loss_sum());
+                               return std::pair(self->totals().weight(), self->totals().loss_sum());
                              })
+      .def_property_readonly("postponed",
+                             [](const Self& self) { return self->totals().postponed(); })
+      .def_property_readonly("notes",
+                             [](const Self& self) {
+                               const auto& notes = self->totals().notes();
+                               return std::vector<py::bytes>(notes.begin(), notes.end());
+                             })
+      .def_property_readonly("grad_norm", [](const Self& self) {
+        const wire::StepTotals& totals = self->totals();
+        return totals.has_gradient_norm() ? std::optional(totals.gradient_norm()) : std::nullopt;
+      });
+}
+
+void BindSteps(py::class_<Self>& client) {
+  using py::literals::operator""_a;
+  client.def_property_readonly("steps", [](const Self& self) { return self->steps(); })
       .def("push",
            [](Self& self, size_t tensor, RawSpan gradient) {
              self.Check(self->Push(tensor, SpanOf<const float>(gradient)));
@@ -220,18 +254,10 @@ void BindSteps(py::class_<Self>& client) {
            [](Self& self, const std::string& text) {
              CheckArguments(self->SetHyperparameters(Parse<v1::Hyperparameters>(text)));
            })
-      .def("wait", [](Self& self, float weight,
-                      double loss) { self.Call([&] { return self->Wait(weight, loss); }); })
-      .def("sit_out",
-           [](Self& self, bool finished) {
-             bool again = false;
-             self.Call([&] {
-               GW_ASSIGN_OR_RETURN(again, self->SitOut(finished ? wire::ACTIVITY_FINISHED
-                                                                : wire::ACTIVITY_WAITING));
-               return absl::OkStatus();
-             });
-             return again;
-           })
+      .def("wait", Wait, "weight"_a, "loss"_a, py::kw_only(), "note"_a = py::bytes(),
+           "agenda"_a = py::bytes(), "meeting"_a = false, "continues"_a = false,
+           "skips_tables"_a = false, "measure"_a = false)
+      .def("sit_out", SitOut, "finished"_a, py::kw_only(), "note"_a = py::bytes())
       .def("take_changed", [](Self& self) { return self->TakeChanged(); })
       .def("catch_up", [](Self& self) { self.Call([&] { return self->CatchUp(); }); });
 }
@@ -254,13 +280,19 @@ void BindState(py::class_<Self>& client) {
 }
 
 std::optional<py::bytes> LoadScript(Self& self, uint32_t trainer) {
-  const auto state = self.Ask([&](Worker& worker) -> absl::StatusOr<std::optional<std::string>> {
+  const auto state = self.Ask([&](Worker& worker) -> absl::StatusOr<std::optional<Payload>> {
     auto loaded = worker.checkpointer().LoadScript(trainer);
     // It is no reason to restart, since trainer 0 has found the checkpoint whole.
     if (!loaded.ok()) return Refused(loaded.status().message());
     return loaded;
   });
-  return state ? std::optional<py::bytes>(*state) : std::nullopt;
+  if (!state) return std::nullopt;
+  // The state may take gigabytes, so it goes straight from the file into the result.
+  const auto bytes =
+      py::reinterpret_steal<py::bytes>(PyBytes_FromStringAndSize(nullptr, state->size()));
+  if (!bytes) throw py::error_already_set();
+  PayloadReader(*state).CopyTo(PyBytes_AsString(bytes.ptr()), state->size());
+  return bytes;
 }
 
 void BindRecovery(py::class_<Self>& client) {
@@ -275,11 +307,17 @@ void BindRecovery(py::class_<Self>& client) {
                                return self->worker().view().origin() ==
                                       wire::ClusterView::ORIGIN_INITIAL;
                              })
+      .def_property_readonly("resumed",
+                             [](Self& self) {
+                               return self->worker().view().origin() ==
+                                      wire::ClusterView::ORIGIN_CHECKPOINT;
+                             })
+      .def("take_checkpoint", [](Self& self) { self.Tell(&Worker::TakeCheckpoint); })
       .def("ask_to_stop", [](Self& self) { self->AskToStop(); })
       .def("save_script",
-           [](Self& self, const std::string& state) {
+           [](Self& self, std::string_view state) {
              self.Tell([&](Worker& worker) {
-               return worker.checkpointer().SaveScript(self->steps(), state);
+               return worker.checkpointer().SaveScript(self->steps(), {state.data(), state.size()});
              });
            })
       .def("load_script", LoadScript)
@@ -295,6 +333,7 @@ void BindClient(py::module_& module) {
   BindDescription(module);
   py::class_<Self> client(module, "Client");
   BindSteps(client);
+  BindTotals(client);
   BindState(client);
   BindRecovery(client);
   client.def(py::init<Description, const std::string&, const std::string&>())

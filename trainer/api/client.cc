@@ -1,5 +1,6 @@
 #include "gradwire/client.h"
 
+#include "common/base/report.h"
 #include "common/rows/pages.h"
 #include "trainer/api/client_core.h"
 #include "trainer/api/client_options.h"
@@ -43,6 +44,8 @@ absl::Status Client::PushRows(size_t table, absl::Span<const uint64_t> ids,
 }
 
 absl::Status Client::SetHyperparameters(const v1::Hyperparameters& hyperparameters) {
+  if (const int groups = core_->groups(); hyperparameters.groups_size() > groups)
+    return Invalid("the model has ", Count(groups, "optimizer"));
   return core_->SetHyperparameters(hyperparameters);
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "common/base/report.h"
+#include "common/job/commit.h"
 #include "common/job/job_spec.h"
 #include "common/optimizer/host_updater.h"
 #include "common/optimizer/hyperparameters.h"
@@ -22,9 +23,11 @@ absl::Status BeginNextStep(Worker& worker) {
 
 }  // namespace
 
-ClientCore::ClientCore(const SessionOptions& cluster, ClientModel model, TraceFile trace)
+ClientCore::ClientCore(const SessionOptions& cluster, ClientModel model,
+                       const ModelDetails& details, TraceFile trace)
     : model_(std::move(model)),
       is_trainer_0_(cluster.trainer == 0),
+      takes_checkpoints_(details.takes_checkpoints),
       trace_(std::move(trace)),
       split_(trace_.tracer().get(), cluster.endpoints.empty()),
       pushed_(model_.tensors.size()),
@@ -42,7 +45,7 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(SessionOptions c
                       PlanOf(TranspileOptionsOf(options, pservers), model, details));
   GW_ASSIGN_OR_RETURN(const TraceFile trace,
                       TraceFile::Open(options.trace, cluster.trainer, cluster.trainers + pservers));
-  std::unique_ptr<ClientCore> self(new ClientCore(cluster, std::move(model), trace));
+  std::unique_ptr<ClientCore> self(new ClientCore(cluster, std::move(model), details, trace));
   GW_ASSIGN_OR_RETURN(self->folder_lock_, ClaimFolder(options, cluster.trainer, cluster.endpoints));
   for (const ClientModel::Tensor& tensor : self->model_.tensors)
     setup.contents.tensors.push_back(tensor.values.data());
@@ -60,6 +63,7 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(SessionOptions c
   }
   setup.cluster = std::move(cluster);
   *setup.job.add_model() = OptimizerKindsOf(self->model_.hyperparameters);
+  setup.takes_checkpoints = details.takes_checkpoints;
   setup.wants_to_stop = [core = self.get()] { return core->wants_to_stop_.load(); };
 
   self->worker_ = std::make_unique<Worker>(std::move(setup), self->split_, SystemRuntime());
@@ -164,20 +168,38 @@ absl::Status ClientCore::SetHyperparameters(const v1::Hyperparameters& hyperpara
   v1::Hyperparameters& own = model_.hyperparameters;
   GW_RETURN_IF_ERROR(ValidateHyperparameters(hyperparameters));
   GW_RETURN_IF_ERROR(CheckSameKinds(own, hyperparameters));
-  if (hyperparameters.groups_size() != own.groups_size()) {
+  if (hyperparameters.groups_size() < own.groups_size()) {
     return Invalid("the model has ", Count(own.groups_size(), "optimizer"));
   }
+  GW_RETURN_IF_ERROR(CheckAdopted(worker_->plan().trainer().tensors(), hyperparameters));
   GW_RETURN_IF_ERROR(CheckTableOptimizers(worker_->plan().trainer().tables(), hyperparameters));
   own = hyperparameters;
   return absl::OkStatus();
 }
 
-absl::Status ClientCore::Wait(float weight, double loss) {
+absl::Status ClientCore::CheckRound(const RoundOptions& round) const {
+  GW_RETURN_IF_ERROR(CheckNote(round.note));
+  if (worker_->lockstep()) return absl::OkStatus();
+  if (round.meeting) return Invalid("only a sync job has meetings");
+  // The other trainers do not wait, so a checkpoint that came later would not have whole steps.
+  if (takes_checkpoints_ && worker_->checkpoint_is_due() && !round.continues)
+    return Invalid("a checkpoint is due, and a relaxed job must take it before the next step");
+  return absl::OkStatus();
+}
+
+absl::Status ClientCore::Wait(float weight, double loss, const RoundOptions& round) {
   GW_RETURN_IF_ERROR(CheckOpen());
+  GW_RETURN_IF_ERROR(CheckRound(round));
   if (!std::isfinite(weight) || weight < 0) return Invalid("a step cannot weigh ", weight);
   // The mean over no samples is NaN, which even a weight of 0 would not cancel.
-  const bool counts = weight > 0;
+  const bool counts = weight > 0 && !round.meeting;
   wire::Commit commit;
+  commit.set_note(round.note);
+  commit.set_agenda(round.agenda);
+  commit.set_meeting(round.meeting);
+  commit.set_continues(round.continues);
+  commit.set_skips_tables(round.skips_tables);
+  commit.set_measure(round.measure);
   commit.set_weight(weight);
   commit.set_loss_sum(counts ? weight * loss : 0);
   *commit.mutable_hyperparameters() = model_.hyperparameters;
@@ -188,7 +210,7 @@ absl::Status ClientCore::Wait(float weight, double loss) {
   std::vector<Rows> rows;
   for (size_t i = 0; i < tables_.size(); ++i) {
     Table& table = tables_[i];
-    if (std::exchange(table.pushed, false) && counts)
+    if (std::exchange(table.pushed, false) && counts && !round.skips_tables)
       rows.push_back(Merge(i, table.ids, table.gradients));
     table.ids.clear();
     table.gradients.clear();
@@ -198,18 +220,22 @@ absl::Status ClientCore::Wait(float weight, double loss) {
     if (!rows.empty()) worker.PushRows(std::move(rows));
     GW_RETURN_IF_ERROR(worker.Commit(std::move(commit)));
     GW_RETURN_IF_ERROR(worker.EndStep());
-    return BeginNextStep(worker);
+    // Beginning the next step of a relaxed job may take a refresh, which has totals of its own.
+    totals_ = worker.totals();
+    return totals_.postponed() || round.continues ? absl::OkStatus() : BeginNextStep(worker);
   });
 }
 
-absl::StatusOr<bool> ClientCore::SitOut(wire::Activity activity) {
+absl::StatusOr<bool> ClientCore::SitOut(wire::Activity activity, const std::string& note) {
   GW_RETURN_IF_ERROR(CheckOpen());
+  GW_RETURN_IF_ERROR(CheckNote(note));
   if (std::ranges::count(pushed_, true) > 0 || std::ranges::any_of(tables_, &Table::pushed))
     return Invalid("gradients have been pushed, but not waited for");
   bool again = false;
   GW_RETURN_IF_ERROR(AwaitStep([&](Worker& worker) {
     if (worker.all_have_finished()) return absl::OkStatus();
-    GW_ASSIGN_OR_RETURN(again, worker.SitOut(activity));
+    GW_ASSIGN_OR_RETURN(again, worker.SitOut(activity, note));
+    totals_ = worker.totals();
     // The exact weights come only now, since a trainer that resumes from a checkpoint gets rounded
     // ones.
     return worker.all_have_finished() ? worker.FetchExactWeights() : absl::OkStatus();

@@ -9,6 +9,16 @@
 
 namespace gradwire {
 
+// What a script may add to a commit. The fields of wire::Commit that have these names explain them.
+struct RoundOptions {
+  std::string note;
+  std::string agenda;
+  bool meeting = false;
+  bool continues = false;
+  bool skips_tables = false;
+  bool measure = false;
+};
+
 // Drives a Worker for a program that computes its own gradients. It checks that program's
 // arguments, and gathers each step's pushes into a commit. Client and the Python package are built
 // on it, and gradwire/client.h has the contracts of the calls that have no comment here.
@@ -28,17 +38,21 @@ class ClientCore {
                         bool training);
   absl::Status PushRows(size_t table, absl::Span<const uint64_t> ids,
                         absl::Span<const float> gradients);
+  // Further groups may follow those that there are.
   absl::Status SetHyperparameters(const v1::Hyperparameters& hyperparameters);
-  absl::Status Wait(float weight, double loss = 0);
+  // Whatever becomes of the round, it uses up the pushes.
+  absl::Status Wait(float weight, double loss = 0, const RoundOptions& round = {});
+  // The totals of the last Wait or SitOut.
+  const wire::StepTotals& totals() const { return totals_; }
 
   // Waits for one step that this trainer has no part in, which in a relaxed job lasts until it has
   // caught up. Returns whether it must do so again.
-  absl::StatusOr<bool> SitOut(wire::Activity activity);
+  absl::StatusOr<bool> SitOut(wire::Activity activity, const std::string& note = {});
   absl::Status CatchUp() { return SitOutAll(wire::ACTIVITY_WAITING); }
   absl::Status Finish();
   void Abort(const absl::Status& cause);
 
-  // The trainers will agree to stop after the next step, if the job is sync and has checkpoints.
+  // The trainers will agree on a step to stop after, if the job has checkpoints.
   void AskToStop() { wants_to_stop_ = true; }
   // Lends the Worker for what it offers between steps. An error fails the job.
   absl::Status UseWorker(const std::function<absl::Status(Worker&)>& use);
@@ -48,6 +62,7 @@ class ClientCore {
   // The tensors that have got new values since the last call.
   std::vector<uint32_t> TakeChanged();
   absl::Span<float> values(size_t tensor) const { return model_.tensors.at(tensor).values; }
+  int groups() const { return model_.hyperparameters.groups_size(); }
   uint64_t steps() const { return worker_->counts().steps; }
   bool failed() const { return !failure_.ok(); }
 
@@ -63,11 +78,13 @@ class ClientCore {
     std::vector<uint32_t> sightings;
   };
 
-  ClientCore(const SessionOptions& cluster, ClientModel model, TraceFile trace);
+  ClientCore(const SessionOptions& cluster, ClientModel model, const ModelDetails& details,
+             TraceFile trace);
 
   size_t WidthOf(size_t table) const { return model_.tables[table].table.width(); }
   absl::Status CheckOpen() const;
   absl::Status CheckRows(size_t table, size_t ids, size_t values) const;
+  absl::Status CheckRound(const RoundOptions& round) const;
   Rows Merge(uint32_t index, absl::Span<const uint64_t> ids, absl::Span<const float> values);
   // Like UseWorker, for a call that waits for a step, and so ends the program's own time.
   absl::Status AwaitStep(const std::function<absl::Status(Worker&)>& use);
@@ -75,6 +92,7 @@ class ClientCore {
 
   ClientModel model_;
   const bool is_trainer_0_;
+  const bool takes_checkpoints_;
   std::optional<FolderLock> folder_lock_;
   const TraceFile trace_;
   TimeSplit split_;
@@ -88,6 +106,7 @@ class ClientCore {
   IdSet pulled_ids_;
   std::vector<float> pulled_rows_;
   std::vector<uint32_t> positions_;
+  wire::StepTotals totals_;
   std::atomic<bool> wants_to_stop_ = false;
   bool finished_ = false;
   absl::Status failure_;

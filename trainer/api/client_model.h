@@ -15,6 +15,8 @@ struct ModelDetails {
   std::vector<v1::TensorSpec> tensors;
   // What the tables start with. The ids are distinct, and rise.
   std::vector<Rows> rows;
+  // The script holds state of the model itself, so it says when a due checkpoint is taken.
+  bool takes_checkpoints = false;
 };
 
 // An error names the tensor, the table or the optimizer that is wrong.

@@ -111,9 +111,31 @@ absl::Status Checkpointer::SaveScript(uint64_t steps, absl::string_view state) {
                           state);
 }
 
-absl::StatusOr<std::optional<std::string>> Checkpointer::LoadScript(uint32_t trainer) const {
-  if (setup_.view.origin() != wire::ClusterView::ORIGIN_CHECKPOINT) return std::nullopt;
-  return ReadScriptState(*folder_, NameOf(setup_.view.checkpoint()), trainer);
+absl::StatusOr<std::optional<Payload>> Checkpointer::LoadScript(uint32_t trainer) const {
+  if (!setup_.view.has_checkpoint()) return std::nullopt;
+  const bool resumed = setup_.view.origin() == wire::ClusterView::ORIGIN_CHECKPOINT;
+  const CheckpointFolder* folder =
+      resumed ? folder_ : setup_.contents.checkpoints->earlier_folder();
+  if (folder == nullptr) {
+    return Refused(resumed ? "--checkpoint_dir" : "--continue_from",
+                   " is set on trainer 0 but not on trainer ", setup_.trainer);
+  }
+  GW_ASSIGN_OR_RETURN(const v1::Manifest manifest,
+                      folder->ReadManifest(NameOf(setup_.view.checkpoint())));
+  return ReadScriptState(*folder, manifest, trainer);
+}
+
+absl::Status Checkpointer::AddScripts(v1::Manifest& manifest) const {
+  const wire::ClusterView& view = setup_.view;
+  std::optional<CheckpointName> origin;
+  if (view.origin() == wire::ClusterView::ORIGIN_CHECKPOINT) origin = NameOf(view.checkpoint());
+  for (const uint32_t trainer : view.slice_owners()) {
+    // A relaxed job's trainer that has finished early has saved its last state under fewer steps.
+    if (setup_.contents.plan.pservers(0).relaxed())
+      GW_RETURN_IF_ERROR(CarryScriptState(*folder_, NameOf(manifest), origin, trainer, writer_id_));
+    GW_RETURN_IF_ERROR(AddScriptState(*folder_, trainer, manifest));
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> Checkpointer::Write(uint64_t steps) const {
@@ -136,8 +158,7 @@ absl::StatusOr<bool> Checkpointer::Write(uint64_t steps) const {
                         PageWriter(folder_->disk(), path, "frozen", writer_id_)
                             .WriteAll(PagesOf(std::move(frozen))));
   }
-  for (const uint32_t trainer : setup_.view.slice_owners())
-    GW_RETURN_IF_ERROR(AddScriptState(*folder_, trainer, manifest));
+  GW_RETURN_IF_ERROR(AddScripts(manifest));
   GW_RETURN_IF_ERROR(CheckMappedFiles());
   GW_RETURN_IF_ERROR(checkpoints.Publish(manifest, writer_id_, setup_.options.keep_checkpoints));
   return true;

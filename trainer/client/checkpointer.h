@@ -31,6 +31,8 @@ class Checkpointer {
   explicit Checkpointer(const Setup& setup);
 
   bool enabled() const { return folder_ != nullptr; }
+  // The steps of the last checkpoint that was taken, or of the view's start.
+  uint64_t taken() const { return taken_; }
   // The steps of the last checkpoint that is known to be durable.
   std::optional<uint64_t> published() const { return published_; }
 
@@ -53,12 +55,14 @@ class Checkpointer {
 
   // Keeps what a script needs in order to go on after `steps`.
   absl::Status SaveScript(uint64_t steps, absl::string_view state);
-  // What a trainer saved in the checkpoint that this view began from.
-  absl::StatusOr<std::optional<std::string>> LoadScript(uint32_t trainer) const;
+  // What a trainer saved in the checkpoint that this view began from, which may be an earlier
+  // job's.
+  absl::StatusOr<std::optional<Payload>> LoadScript(uint32_t trainer) const;
 
  private:
   // Returns false if a partition had no such snapshot, since its replica has been replaced.
   absl::StatusOr<bool> Write(uint64_t steps) const;
+  absl::Status AddScripts(v1::Manifest& manifest) const;
   // Returns the error of the last Publish, if that has ended or `wait` is set.
   absl::Status CollectResult(bool wait);
 
@@ -66,9 +70,8 @@ class Checkpointer {
   const WholeState state_;
   const CheckpointFolder* const folder_;
   const uint64_t writer_id_;
-  // The steps of the last checkpoint that was taken, or of the view's start.
   uint64_t taken_;
-  // Trainer 0 has yet to begin publishing that one.
+  // Trainer 0 has yet to begin publishing the checkpoint that was taken last.
   bool unpublished_ = false;
   std::optional<uint64_t> published_;
   // The steps for which the script has saved its state last.

@@ -1,9 +1,12 @@
 #include "trainer/client/local_store.h"
 
+#include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "common/base/machine.h"
 #include "common/base/mutex.h"
+#include "common/job/commit.h"
 #include "pserver/storage/partition.h"
 #include "trainer/client/initial_pages.h"
 
@@ -53,18 +56,22 @@ class LocalStore : public ParameterStore {
   }
 
   absl::StatusOr<wire::StepTotals> AwaitStep(const OnBlock& on_block) override {
-    ++step_;
-    for (const uint32_t tensor : commit_.absent()) gradients_[tensor] = nullptr;
-    if (MutexLock lock(mutex_); !status_.ok() || !(status_ = Update()).ok()) return status_;
-    for (const v1::Block& block : program().blocks()) {
-      if (on_block && HasGradient(block)) on_block(block);
-    }
-    if (commit_.stop_requested()) stop_after_ = step_;
     wire::StepTotals totals;
-    totals.set_loss_sum(commit_.loss_sum());
-    totals.set_samples(commit_.samples());
-    totals.set_weight(commit_.weight());
+    std::vector<const v1::Block*> changed;
+    step_ += AddsStep(commit_);
+    {
+      MutexLock lock(mutex_);
+      if (status_.ok() && Works(commit_)) status_ = Update(totals);
+      GW_RETURN_IF_ERROR(status_);
+      changed = TakeChanged();
+    }
+    std::ranges::fill(gradients_, nullptr);
+    rows_.clear();
+    for (size_t i = 0; on_block && i < changed.size(); ++i) on_block(*changed[i]);
+    if (commit_.stop_requested() && AddsStep(commit_)) stop_after_ = step_;
     totals.set_complete_steps(step_);
+    totals.set_postponed(commit_.meeting());
+    if (!commit_.note().empty()) totals.add_notes(commit_.note());
     return totals;
   }
 
@@ -103,9 +110,15 @@ class LocalStore : public ParameterStore {
  private:
   const v1::PserverProgram& program() const { return contents_.plan.pservers(0); }
 
-  bool HasGradient(const v1::Block& block) const {
-    return gradients_[block.tensor()] != nullptr &&
-           program().tensors(block.tensor()).update_group() == commit_.update_group();
+  // The blocks that have been updated or written since the last call.
+  std::vector<const v1::Block*> TakeChanged() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    std::vector<const v1::Block*> blocks;
+    changes_seen_.resize(partition_->block_count());
+    for (size_t i = 0; i < changes_seen_.size(); ++i) {
+      if (std::exchange(changes_seen_[i], partition_->changes(i)) != partition_->changes(i))
+        blocks.push_back(&program().blocks(i));
+    }
+    return blocks;
   }
 
   // Makes a new partition with these pages.
@@ -116,9 +129,11 @@ class LocalStore : public ParameterStore {
         program(), limit != 0 ? limit : DefaultTableMemory(UsableMemoryBytes()), memory_);
     while (true) {
       GW_ASSIGN_OR_RETURN(const std::optional<Page> page, pages());
-      if (!page) return absl::OkStatus();
+      if (!page) break;
       GW_RETURN_IF_ERROR(partition_->Write(page->header, page->payload));
     }
+    TakeChanged();
+    return absl::OkStatus();
   }
 
   // It runs on the checkpoint's thread, while the steps go on.
@@ -135,27 +150,30 @@ class LocalStore : public ParameterStore {
   }
 
   // Does for one slice what a pserver's Replica does for many.
-  absl::Status Update() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  absl::Status Update(wire::StepTotals& totals) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const v1::Hyperparameters& hyperparameters = commit_.hyperparameters();
     GW_RETURN_IF_ERROR(partition_->CheckHyperparameters(hyperparameters));
     partition_->AcceptHyperparameters(hyperparameters);
+    totals.set_loss_sum(commit_.loss_sum());
+    totals.set_samples(commit_.samples());
+    totals.set_weight(commit_.weight());
+    for (const uint32_t tensor : commit_.absent()) gradients_[tensor] = nullptr;
     const float weight = hyperparameters.average() && commit_.weight() > 0 ? 1 : commit_.weight();
     std::vector<BlockUpdate> updates;
     for (int i = 0; i < program().blocks_size(); ++i) {
       const v1::Block& block = program().blocks(i);
-      if (!HasGradient(block)) continue;
+      if (gradients_[block.tensor()] == nullptr) continue;
       // The memory only reads a gradient.
       const Floats gradient(Floats(),
                             const_cast<float*>(gradients_[block.tensor()]) + block.offset());
-      updates.push_back(partition_->NewUpdate(i, {{0, gradient, weight}}));
+      updates.push_back(partition_->NewUpdate(i, hyperparameters, {{0, gradient, weight}}));
     }
     TableSet& tables = partition_->tables();
-    if (!commit_.rows()) rows_.clear();
-    const std::vector<MergedRows> rows =
-        tables.Merge({{0, weight, std::exchange(rows_, {})}}, commit_.update_group());
+    if (!commit_.rows() || commit_.skips_tables()) rows_.clear();
+    const std::vector<MergedRows> rows = tables.Merge({{0, weight, rows_}});
 
     double squares = 0;
-    if (hyperparameters.clip_norm() > 0) {
+    if (Measures(commit_)) {
       GW_RETURN_IF_ERROR(memory_->Measure(absl::MakeSpan(updates)));
       for (const BlockUpdate& update : updates) {
         GW_RETURN_IF_ERROR(partition_->CheckFinite(update, step_));
@@ -163,6 +181,7 @@ class LocalStore : public ParameterStore {
       }
       GW_ASSIGN_OR_RETURN(const std::vector<double> buckets, tables.SumsOfSquares(rows, step_));
       squares = std::accumulate(buckets.begin(), buckets.end(), squares);
+      totals.set_gradient_norm(std::sqrt(squares));
     }
     for (BlockUpdate& update : updates) partition_->BeginUpdate(update, hyperparameters, squares);
     GW_RETURN_IF_ERROR(memory_->Apply(absl::MakeSpan(updates)));
@@ -170,7 +189,8 @@ class LocalStore : public ParameterStore {
       GW_RETURN_IF_ERROR(partition_->CheckFinite(update, step_));
       partition_->EndUpdate(update);
     }
-    return tables.Apply(rows, {hyperparameters, commit_.update_group(), squares, step_});
+    if (commit_.skips_tables()) return absl::OkStatus();
+    return tables.Apply(rows, {hyperparameters, squares, step_});
   }
 
   const StoreContents contents_;
@@ -182,6 +202,8 @@ class LocalStore : public ParameterStore {
   std::vector<const float*> gradients_;
   std::vector<Rows> rows_;
   wire::Commit commit_;
+  // By block: Partition::changes when the last step ended.
+  std::vector<uint64_t> changes_seen_;
 
   // Keeps the partition from changing while a checkpoint reads a page of it.
   Mutex mutex_;

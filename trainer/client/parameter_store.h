@@ -40,9 +40,9 @@ struct Response {
 // what each step is, and the store carries it out.
 //
 // A step is one Commit, a Push for each tensor that is not absent, and a PushRows if the commit
-// says so, in any order, and then AwaitStep. Once a block has both its Push and the Commit, it may
-// be overwritten at any moment until AwaitStep returns. After an error every call that returns a
-// status fails.
+// says so, in any order, and then AwaitStep. A commit that does no work needs no push. Once a block
+// has both its Push and the Commit, it may be overwritten at any moment until AwaitStep returns.
+// After an error every call that returns a status fails.
 class ParameterStore {
  public:
   using OnBlock = std::function<void(const v1::Block&)>;

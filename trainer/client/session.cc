@@ -66,7 +66,7 @@ void Session::Tick() {
   const absl::Time now = links_.now();
   if (const absl::Status late = job_is_done() ? absl::OkStatus() : links_.CheckDeadlines();
       !late.ok()) {
-    const uint64_t step = exchange_.step();
+    const uint64_t step = exchange_.job_step();
     return Abort(TimedOut(late.message(), step == 0 ? ", before step " : ", at step ",
                           std::max<uint64_t>(1, step)));
   }

@@ -40,6 +40,8 @@ void StepExchange::Begin(uint64_t version, uint32_t slice, bool present) {
 
 void StepExchange::OpenStepIfComplete() {
   if (!complete()) return;
+  if (step_ > first_step_ && !plan_.pservers(0).relaxed())
+    uncounted_ = step_ - std::min(step_, totals_.complete_steps());
   ++step_;
   for (Tensor& tensor : tensors_) tensor = {tensor.values, tensor.first_block, tensor.end_block};
   std::fill(partitions_.begin(), partitions_.end(), PartitionState());
@@ -114,16 +116,20 @@ StepExchange::Messages StepExchange::Commit(wire::Commit commit) {
   };
   for (const uint32_t index : commit.absent()) leave_out(tensors_[index]);
   for (size_t i = 0; i < tensors_.size(); ++i) {
-    if (!Works(commit) || plan_.trainer().tensors(i).update_group() != commit.update_group())
-      leave_out(tensors_[i]);
+    if (!Works(commit)) leave_out(tensors_[i]);
     if (tensors_[i].revision != 0) (*commit.mutable_revisions())[i] = tensors_[i].revision;
   }
   commit_ = std::move(commit);
   Messages messages;
-  for (size_t i = 0; i < partitions_.size(); ++i)
-    *Add(i, messages).header.mutable_commit() = *commit_;
+  for (size_t i = 0; i < partitions_.size(); ++i) AddCommit(i, messages);
   FlushPushes(messages);
   return messages;
+}
+
+void StepExchange::AddCommit(uint32_t partition, Messages& messages) const {
+  if (!commit_) return;
+  wire::Commit& commit = *Add(partition, messages).header.mutable_commit() = *commit_;
+  if (partition != 0) commit.clear_note();
 }
 
 void StepExchange::FlushPushes(Messages& messages) {
@@ -176,6 +182,7 @@ absl::Status StepExchange::ReceiveValues(uint32_t partition, uint64_t step,
   if (bytes != payload.size()) {
     return Invalid("its blocks take ", bytes, " bytes, but its payload has ", payload.size());
   }
+  for (const std::string& note : values.totals().notes()) GW_RETURN_IF_ERROR(CheckNote(note));
 
   PayloadReader reader(payload);
   for (const uint32_t id : values.blocks()) {
@@ -194,12 +201,18 @@ absl::Status StepExchange::ReceiveValues(uint32_t partition, uint64_t step,
     landed_[id] = true;
   }
   if (values.has_totals() && !std::exchange(partitions_[partition].has_totals, true)) {
-    const uint64_t complete = std::min(totals_.complete_steps(), values.totals().complete_steps());
-    if (partition == 0) totals_ = values.totals();
-    totals_.set_complete_steps(complete);
+    TakeTotals(partition, values.totals());
     --missing_;
   }
   return absl::OkStatus();
+}
+
+// Partition 0's totals count, except that it may be ahead of the others, and has no norm if it is
+// empty.
+void StepExchange::TakeTotals(uint32_t partition, const wire::StepTotals& totals) {
+  const wire::StepTotals other = partition == 0 ? std::exchange(totals_, totals) : totals;
+  totals_.set_complete_steps(std::min(totals_.complete_steps(), other.complete_steps()));
+  if (other.has_gradient_norm()) totals_.set_gradient_norm(other.gradient_norm());
 }
 
 absl::StatusOr<StepExchange::Messages> StepExchange::ReceiveNorms(uint32_t partition, uint64_t step,
@@ -242,7 +255,7 @@ StepExchange::Messages StepExchange::CatchUp(uint32_t partition, bool everything
     if (!landed_[block.id()]) pull.add_blocks(block.id());
     if (!landed_[block.id()] || everything) pushes.push_back(block.id());
   }
-  if (commit_) *Add(partition, messages).header.mutable_commit() = *commit_;
+  AddCommit(partition, messages);
   AddPushes(partition, pushes, messages);
   if (everything || !partitions_[partition].has_totals) {
     AddRowPush(partition, messages);

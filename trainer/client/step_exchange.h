@@ -46,6 +46,8 @@ class StepExchange {
   Messages CatchUp(uint32_t partition, bool everything);
 
   uint64_t step() const { return step_; }
+  // The step that errors name, which leaves out a sync job's earlier rounds that added no step.
+  uint64_t job_step() const { return step_ - uncounted_; }
   // The blocks and totals that are still to come.
   size_t missing() const { return missing_; }
   bool complete() const { return missing_ == 0; }
@@ -84,9 +86,11 @@ class StepExchange {
   void OpenStepIfComplete();
   Message& Add(uint32_t partition, Messages& messages) const;
   void AddPushes(uint32_t partition, const std::vector<uint32_t>& ids, Messages& messages) const;
+  void AddCommit(uint32_t partition, Messages& messages) const;
   void AddRowPush(uint32_t partition, Messages& messages) const;
   void AddGlobalNorm(uint32_t partition, Messages& messages) const;
   void FlushPushes(Messages& messages);
+  void TakeTotals(uint32_t partition, const wire::StepTotals& totals);
   absl::Status CheckExpected(uint32_t partition, uint32_t id) const;
 
   const v1::Plan& plan_;
@@ -96,6 +100,7 @@ class StepExchange {
   uint32_t slice_ = 0;
   uint64_t first_step_ = 0;
   uint64_t step_ = 0;
+  uint64_t uncounted_ = 0;
   std::optional<wire::Commit> commit_;
   // The tensors that have neither been pushed whole nor declared absent.
   size_t unsettled_ = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/job/cluster_view.h"
+#include "common/job/commit.h"
 #include "common/plan/limits.h"
 
 namespace gradwire {
@@ -35,7 +36,7 @@ class SyncPolicy : public StepPolicy {
   }
   bool GoesOn(wire::Activity activity, const StepCounts&,
               const wire::StepTotals& totals) const override {
-    return totals.activity() < activity;
+    return totals.postponed() || totals.activity() < activity;
   }
 
  private:
@@ -119,7 +120,7 @@ class OwnPacePolicy : public RelaxedPolicy {
   uint64_t StepsAfter(const StepCounts& counts, const wire::Commit& commit,
                       const wire::StepTotals& totals) const override {
     if (commit.refresh() == kRefreshAtTheEnd) return totals.complete_steps();
-    return counts.steps + !commit.has_refresh();
+    return counts.steps + AddsStep(commit);
   }
 
   // Trainer 0 saves the job's results, so at the end it waits for all of them.

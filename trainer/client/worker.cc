@@ -78,19 +78,19 @@ absl::StatusOr<bool> Worker::BeginStep(const Part& part) {
 
 absl::Status Worker::Commit(wire::Commit commit) {
   policy_->Label(part_, counts(), commit);
-  commit.set_busy_seconds(split_.TakeBusySeconds());
+  if (Works(commit)) commit.set_busy_seconds(split_.TakeBusySeconds());
   return Send(std::move(commit));
 }
 
 absl::Status Worker::Send(wire::Commit commit) {
   GW_CHECK(phase_ == kBetweenSteps || phase_ == kDrained);
-  GW_RETURN_IF_ERROR(TakeCheckpoint());
+  if (!setup_.takes_checkpoints && !commit.continues()) GW_RETURN_IF_ERROR(TakeCheckpoint());
   if (listener_.before_commit) GW_RETURN_IF_ERROR(listener_.before_commit());
   commit.set_stop_requested(checkpointer_->enabled() && setup_.wants_to_stop &&
                             setup_.wants_to_stop());
   phase_ = kCommitted;
   commit_ = commit;
-  committed_step_ = lockstep() ? steps_ + 1 : part_.step;
+  committed_step_ = lockstep() ? steps_ + !commit.continues() : part_.step;
   store_->Commit(std::move(commit));
   return absl::OkStatus();
 }
@@ -104,12 +104,18 @@ absl::Status Worker::EndStep() {
     GW_ASSIGN_OR_RETURN(totals_, store_->AwaitStep(listener_.on_block));
   }
   steps_ = policy_->StepsAfter(counts(), commit_, totals_);
-  if (Works(commit_)) split_.EndStep(totals_.busy_seconds());
+  if (AddsStep(commit_) && !totals_.postponed()) split_.EndStep(totals_.busy_seconds());
   if (lockstep() && checkpointer_->enabled()) NoteAgreedStop();
   if (listener_.on_totals) GW_RETURN_IF_ERROR(listener_.on_totals(totals_));
-  // Every script has saved its own state before its commit, so the manifest can have it now.
-  if (!commit_.has_refresh()) GW_RETURN_IF_ERROR(checkpointer_->Publish());
-  return lockstep() ? MarkCheckpoint(checkpointer_->DueAt(steps_)) : absl::OkStatus();
+  if (ScriptsHaveSaved()) GW_RETURN_IF_ERROR(checkpointer_->Publish());
+  // A checkpoint that a script has put off is of the steps that are done when it is taken.
+  return lockstep() && checkpointer_->DueAt(steps_) ? MarkCheckpoint(steps_) : absl::OkStatus();
+}
+
+// A script saves before its first commit that works after the checkpoint's step, or when it
+// finishes.
+bool Worker::ScriptsHaveSaved() const {
+  return lockstep() ? !totals_.postponed() : totals_.complete_steps() > checkpointer_->taken();
 }
 
 absl::Status Worker::MarkCheckpoint(std::optional<uint64_t> steps) {
@@ -133,13 +139,20 @@ absl::Status Worker::Refresh(uint64_t complete_steps) {
   return EndStep();
 }
 
-absl::StatusOr<bool> Worker::SitOut(wire::Activity activity) {
+absl::StatusOr<bool> Worker::SitOut(wire::Activity activity, const std::string& note) {
   if (phase_ == kDrained) return false;
   bool goes_on = false;
   if (std::optional<wire::Commit> commit = policy_->IdleCommit(activity, counts())) {
+    commit->set_note(note);
     GW_RETURN_IF_ERROR(Send(*std::move(commit)));
     GW_RETURN_IF_ERROR(EndStep());
     goes_on = policy_->GoesOn(activity, counts(), totals_);
+  } else {
+    // With nobody to wait for, the round is this trainer's alone.
+    totals_.clear_postponed();
+    totals_.clear_gradient_norm();
+    totals_.clear_notes();
+    if (!note.empty()) totals_.add_notes(note);
   }
   if (goes_on) policy_->GiveBack();
   if (!goes_on && activity == wire::ACTIVITY_FINISHED) phase_ = kDrained;
@@ -181,9 +194,10 @@ void Worker::Abort(const absl::Status& cause) {
 absl::Status Worker::CheckInvariants() const {
   if (phase_ == kNew || phase_ == kOver) return absl::OkStatus();
   GW_INVARIANT(steps_ >= view_.steps() && (!lockstep() || steps_ <= last_step_));
-  // A checkpoint is of steps that are complete, and is taken before the next commit.
+  // A checkpoint is of steps that are complete, and is taken before the next step.
   GW_INVARIANT(checkpoint_due_.value_or(0) <= totals_.complete_steps());
-  GW_INVARIANT(phase_ != kCommitted || !checkpoint_due_);
+  GW_INVARIANT(phase_ != kCommitted || !checkpoint_due_ || setup_.takes_checkpoints ||
+               commit_.continues());
   GW_INVARIANT(phase_ != kCommitted || !Works(commit_) ||
                totals_.complete_steps() >= policy_->StepsNeededFor(part_.step));
   return absl::OkStatus();

@@ -44,6 +44,8 @@ class Worker {
     // it keeps no state of its own. It can then take up the job at any step, and stands in for a
     // lost trainer in a relaxed job. Any other program resumes from a checkpoint.
     std::optional<uint64_t> total_steps;
+    // A program that is not replayable may set this, and then calls TakeCheckpoint itself.
+    bool takes_checkpoints = false;
     // Whether the job should stop, with a checkpoint. It may be null.
     std::function<bool()> wants_to_stop;
     // Applies the updates of a job with no pservers.
@@ -75,15 +77,18 @@ class Worker {
   }
   void PushRows(std::vector<Rows> gradients) { store_->PushRows(std::move(gradients)); }
   // Waits for the new values of the step that has been committed, if one has, and takes a
-  // checkpoint if that is due.
+  // checkpoint if that is due. If the totals say that the round was postponed, or the commit has
+  // continued a step, the next commit needs no new part.
   absl::Status EndStep();
+  // Takes the checkpoint that is due, if one is. Call it between two steps.
+  absl::Status TakeCheckpoint();
 
   // In a relaxed job, fetches the present values once this many of the job's steps are complete.
   absl::Status Refresh(uint64_t complete_steps);
   // Waits for the others once, as a trainer that has no work for now or for good. Returns whether
   // the job goes on, so that a replayable program should look for a part and any other sit out
-  // again.
-  absl::StatusOr<bool> SitOut(wire::Activity activity);
+  // again. The other trainers get `note`.
+  absl::StatusOr<bool> SitOut(wire::Activity activity, const std::string& note = {});
   // Replaces the rounded weights that a compression has left in the tensors by the exact ones.
   absl::Status FetchExactWeights();
   // Writes the last checkpoint, once the job has no work left or has stopped.
@@ -108,12 +113,13 @@ class Worker {
   // The totals of the last step.
   const wire::StepTotals& totals() const { return totals_; }
   bool step_is_open() const { return phase_ == kCommitted; }
-  // Whether the trainers are in lockstep and have made their last step, or the one that they agreed
-  // to stop after.
-  bool has_ended() const { return lockstep() && steps_ >= last_step_; }
+  // Whether this trainer has made the job's last step, or the one that all have agreed to stop
+  // after. It is never true of a trainer that claims its parts, which learns that from NextPart.
+  bool has_ended() const { return (lockstep() || !replayable()) && steps_ >= last_step_; }
   // Whether SitOut has found that no trainer will work again.
   bool all_have_finished() const { return phase_ == kDrained; }
-  // Whether the next commit takes a checkpoint, for which a script must save its own state first.
+  // Whether a checkpoint is to be taken before the next step, for which a script must save its own
+  // state first.
   bool checkpoint_is_due() const { return checkpoint_due_.has_value(); }
   Checkpointer& checkpointer() { return *checkpointer_; }
 
@@ -126,9 +132,11 @@ class Worker {
   // Sends any commit, and takes the checkpoint that must come before it.
   absl::Status Send(wire::Commit commit);
   // Notes a checkpoint of a step that is complete everywhere. A replayable program takes it at
-  // once. Any other waits for its next commit, so that it has what the program does until then.
+  // once. Any other waits for its next commit or its call of TakeCheckpoint, so that the checkpoint
+  // has what the program does until then.
   absl::Status MarkCheckpoint(std::optional<uint64_t> steps);
-  absl::Status TakeCheckpoint();
+  // Whether every script has saved its own state for the checkpoint that was taken last.
+  bool ScriptsHaveSaved() const;
   void NoteAgreedStop();
 
   Setup setup_;
