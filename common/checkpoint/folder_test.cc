@@ -5,6 +5,7 @@
 #include "common/base/testing.h"
 #include "common/checkpoint/finder.h"
 #include "common/checkpoint/partition_pages.h"
+#include "common/checkpoint/script_state.h"
 
 namespace gradwire {
 namespace {
@@ -54,6 +55,26 @@ TEST(FolderTest, EveryChangedBitAndEveryCutIsNoticed) {
     }
     EXPECT_OK(read_with(whole));
   }
+}
+
+TEST(FolderTest, AScriptsStateTakesAsManyPagesAsItNeedsAndEachIsChecked) {
+  const CheckpointFolder folder(RealDisk(), testing::TempDir() + "/script");
+  v1::Manifest manifest = Save(folder, 1);
+  const std::string states[] = {"", "small", std::string(64 << 20, 'x') + "end"};
+  for (uint32_t trainer = 0; trainer < std::size(states); ++trainer) {
+    ASSERT_OK(WriteScriptState(folder, {1, 7}, trainer, 1, states[trainer]));
+    ASSERT_OK(AddScriptState(folder, trainer, manifest));
+    const Payload read = Must(ReadScriptState(folder, manifest, trainer)).value();
+    std::string joined;
+    for (const Payload::Chunk& chunk : read.chunks()) absl::StrAppend(&joined, chunk.bytes);
+    EXPECT_TRUE(joined == states[trainer]);
+    EXPECT_EQ(read.chunks().size(), trainer);
+  }
+  const std::string path = folder.PathOf({1, 7}) + "/trainer-2";
+  std::string bytes = Must(ReadFile(path));
+  bytes.back() ^= 1;
+  ASSERT_OK(WriteAll(Must(CreateFile(path)).get(), bytes, path));
+  EXPECT_ERROR(ReadScriptState(folder, manifest, 2), "fails its checksum");
 }
 
 TEST(FolderTest, APageMustFitTheManifest) {

@@ -33,6 +33,11 @@ std::string Commit(const std::string& sgd = "lr: 1", const std::string& rest = "
                       " hyperparameters { groups { sgd { ", sgd, " } } } }");
 }
 
+// Moves a message of step 1 to another round.
+std::string InRound(int step, const std::string& text) {
+  return absl::StrReplaceAll(text, {{"step: 1", absl::StrCat("step: ", step)}});
+}
+
 Frame MakeFrame(const std::string& text, const std::vector<float>& payload = {}) {
   wire::TrainerMessage message;
   EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &message)) << text;
@@ -48,6 +53,9 @@ struct Harness {
       wire::PserverMessage message;
       EXPECT_TRUE(message.ParseFromString(frame.header));
       if (message.has_report()) members = message.report().members();
+      if (message.has_block_norms()) norms = message.block_norms();
+      if (message.values().has_totals()) totals = message.values().totals();
+      if (message.has_stop_after()) stop_after = message.stop_after();
       if (frame.payload.size() == 0) continue;
       values.resize(frame.payload.size() / sizeof(float));
       PayloadReader(frame.payload).CopyTo(values.data(), frame.payload.size());
@@ -78,10 +86,10 @@ struct Harness {
     return last_stream;
   }
 
-  void Start() {
-    EXPECT_OK(Send(zero = Open(), Join(0, 10)));
-    EXPECT_OK(Send(one = Open(), Join(1, 11)));
-    Launch({10, 20});
+  void Start(const std::string& program = kProgram) {
+    EXPECT_OK(Send(zero = Open(), Join(0, 10, program)));
+    EXPECT_OK(Send(one = Open(), Join(1, 11, program)));
+    absl::StrContains(program, "blocks") ? Launch({10, 20}) : Launch();
   }
 
   // `owners` has the trainer of each slice.
@@ -103,6 +111,14 @@ struct Harness {
     Tell(one, kPush, second);
   }
 
+  // The pushes of FinishStep, with more fields in each trainer's commit.
+  void PlayRound(int step, const std::string& first, const std::string& second) {
+    Tell(zero, InRound(step, kPush), {1, 1});
+    Tell(one, InRound(step, kPush), {2, 4});
+    Tell(zero, InRound(step, Commit("lr: 1", first)));
+    Tell(one, InRound(step, Commit("lr: 1", second)));
+  }
+
   absl::Status Exit() const { return outcome.value_or(absl::UnknownError("still running")); }
 
   absl::Time now;
@@ -111,6 +127,9 @@ struct Harness {
   std::map<StreamId, absl::Status> closed;
   uint64_t members = 0;
   std::vector<float> values;
+  wire::BlockNorms norms;
+  wire::StepTotals totals;
+  std::optional<uint64_t> stop_after;
   std::optional<absl::Status> outcome;
 };
 
@@ -267,41 +286,140 @@ TEST_F(ServerTest, GradientsAreAddedInOrderOfSliceWhoeverOwnsThem) {
   EXPECT_THAT(values, ElementsAre(9, 17));
 }
 
-TEST_F(ServerTest, AStepUpdatesOneUpdateGroupOnWhichAllMustAgree) {
-  const std::string program =
-      "program { tensors { name: 'w' update_group: 1 } blocks { id: 3 size: 2 } }";
-  Tell(zero = Open(), Join(0, 10, program));
-  Tell(one = Open(), Join(1, 11, program));
-  Launch({10, 20});
-  const auto tell = [&](StreamId stream, int step, const std::string& text,
-                        const std::vector<float>& payload = {}) {
-    Tell(stream, absl::StrReplaceAll(text, {{"step: 1", absl::StrCat("step: ", step)}}), payload);
-  };
-  for (const int step : {1, 2}) {
-    EXPECT_TRUE(values.empty());
-    for (const StreamId stream : {zero, one}) {
-      tell(stream, step, kPush, {1, 2});
-      tell(stream, step, Commit("lr: 1", absl::StrCat("update_group: ", step - 1)));
-    }
-  }
-  EXPECT_THAT(values, ElementsAre(8, 16));
-  tell(zero, 3, Commit());
-  tell(one, 3, Commit("lr: 1", "update_group: 1"));
-  EXPECT_ERROR(Exit(), "but trainer 1 has {groups { sgd { lr: 1 } }} for update group 1");
+TEST_F(ServerTest, EveryRoundBringsAllNotesInOrderOfSlice) {
+  Start();
+  EXPECT_ERROR(Send(one, Commit("lr: 1", "note: '" + std::string(4097, 'x') + "'")),
+               "a note has 4096 bytes at most");
+  Tell(one = Open(), Join(1, 11));
+  Tell(one, "generation: 5 step: 1 commit { activity: ACTIVITY_WAITING note: 'idle' }");
+  Tell(zero, Commit("lr: 1", "absent: 0"));
+  EXPECT_THAT(totals.notes(), ElementsAre("", "idle"));
+  PlayRound(2, "", "");
+  EXPECT_THAT(totals.notes(), ElementsAre());
 }
 
-TEST_F(ServerTest, TheMergingRuleSendsBackTheWeighedAndClippedGradient) {
-  const std::string program = "program { tensors { rule: RULE_MERGE } blocks { id: 3 size: 2 } }";
-  Tell(zero = Open(), Join(0, 10, program));
-  Tell(one = Open(), Join(1, 11, program));
-  Launch({10, 20});
-  const std::string how = " hyperparameters { average: true clip_norm: 1 } }";
-  Tell(zero, "generation: 5 step: 1 commit { weight: 1" + how);
-  Tell(one, "generation: 5 step: 1 commit { weight: 3" + how);
-  Tell(zero, kPush, {12, 4});
-  Tell(one, kPush, {0, 4});
-  Tell(zero, "generation: 5 step: 1 global_norm { sum: 25 }");
-  EXPECT_THAT(values, ElementsAre(testing::FloatEq(0.6), testing::FloatEq(0.8)));
+TEST_F(ServerTest, AMeetingPostponesTheRoundOnceThePromisedPushesAreThere) {
+  Start();
+  Tell(one, kPush, {9, 9});
+  Tell(one, "generation: 5 step: 1 commit { meeting: true stop_requested: true }");
+  Tell(zero, Commit("lr: 1", "measure: true"));
+  EXPECT_FALSE(totals.postponed());
+  Tell(zero, kPush, {1, 1});
+  EXPECT_TRUE(totals.postponed());
+  EXPECT_EQ(totals.complete_steps(), 0);
+  EXPECT_FALSE(totals.has_gradient_norm() || stop_after);
+  EXPECT_TRUE(values.empty());
+  PlayRound(2, "", "");
+  EXPECT_THAT(values, ElementsAre(7, 15));
+  EXPECT_EQ(stop_after, 1);
+}
+
+TEST_F(ServerTest, DifferentAgendasPostponeTheRoundWhateverTheHyperparameters) {
+  Start();
+  Tell(zero, Commit("lr: 1", "agenda: 'a' absent: 0"));
+  Tell(one, Commit("lr: 2", "agenda: 'b' absent: 0 continues: true"));
+  EXPECT_TRUE(totals.postponed());
+  PlayRound(2, "agenda: 'b'", "agenda: 'b'");
+  EXPECT_FALSE(totals.postponed());
+  EXPECT_THAT(values, ElementsAre(7, 15));
+}
+
+TEST_F(ServerTest, APostponedRoundSendsOnlyBlocksThatWereWrittenEvenToAMendedStream) {
+  Start();
+  PlayRound(1, "meeting: true", "");
+  Tell(one = Open(), Join(1, 11));
+  totals.Clear();
+  Tell(one, "generation: 5 step: 1 pull { blocks: 3 }");
+  EXPECT_TRUE(totals.postponed());
+  EXPECT_TRUE(values.empty());
+  Tell(zero, "generation: 5 request { write_state { tensor { size: 2 } } }", {5, 6});
+  PlayRound(2, "meeting: true", "");
+  EXPECT_THAT(values, ElementsAre(5, 6));
+}
+
+TEST_F(ServerTest, ARelaxedJobHasNoMeetingsAndStopsAtTheMostStepsBegun) {
+  Start(absl::StrReplaceAll(kProgram, {{"program {", "program { relaxed: true"}}));
+  for (const int step : {1, 2, 3})
+    Tell(zero,
+         InRound(step, Commit("lr: 1", step == 2 ? "absent: 0 continues: true" : "absent: 0")));
+  Tell(one, Commit("lr: 1", "absent: 0 stop_requested: true note: 'own'"));
+  EXPECT_EQ(stop_after, 3);
+  EXPECT_THAT(totals.notes(), ElementsAre("own"));
+  EXPECT_ERROR(Send(one, "generation: 5 step: 2 commit { meeting: true }"), "only a sync job");
+}
+
+TEST_F(ServerTest, AContinuationIsAppliedButIsNoStep) {
+  Start();
+  FinishStep();
+  PlayRound(2, "continues: true stop_requested: true", "continues: true");
+  EXPECT_THAT(values, ElementsAre(4, 10));
+  EXPECT_EQ(totals.complete_steps(), 1);
+  EXPECT_FALSE(stop_after);
+  PlayRound(3, "", "continues: true");
+  EXPECT_ERROR(Exit(), "disagree at step 2");
+}
+
+TEST_F(ServerTest, ARoundThatSkipsTheTablesOrIsPostponedNeitherUpdatesNorAgesThem) {
+  Start(
+      "program { tables { name: 't' width: 1 limits { expire_after: 1 } } buckets { end: 256 } }");
+  const auto row_after = [&](int step, const std::string& first, const std::string& second) {
+    Tell(zero, InRound(step, Commit("lr: 1", first)));
+    Tell(one, InRound(step, Commit("lr: 1", second)));
+    Tell(zero, InRound(step, "generation: 5 step: 1 push_rows { rows { count: 1 } }"), {0, 0, -1});
+    Tell(zero, "generation: 5 request { read_rows { rows { count: 1 } } }", {0, 0});
+    return values.at(0);
+  };
+  EXPECT_EQ(row_after(1, "rows: true", ""), 1);
+  for (const int step : {2, 4}) {
+    EXPECT_EQ(row_after(step, "rows: true skips_tables: true", "skips_tables: true"), 1);
+    EXPECT_EQ(row_after(step + 1, "rows: true", "meeting: true"), 1);
+  }
+  row_after(6, "", "");
+  EXPECT_EQ(row_after(7, "", ""), 0);
+  row_after(8, "skips_tables: true", "");
+  EXPECT_ERROR(Exit(), "without the tables");
+}
+
+TEST_F(ServerTest, OneTrainersWishMeasuresTheNormAndClipsNothing) {
+  Start();
+  PlayRound(1, "", "measure: true");
+  EXPECT_THAT(norms.sums(), ElementsAre(3 * 3 + 5 * 5));
+  EXPECT_TRUE(values.empty());
+  Tell(zero, "generation: 5 step: 1 global_norm { sum: 49 }");
+  EXPECT_EQ(totals.gradient_norm(), 7);
+  EXPECT_THAT(values, ElementsAre(7, 15));
+}
+
+TEST_F(ServerTest, AnAdoptedTensorIsOptimizedForThatStepAndKeepsItsState) {
+  const std::string program =
+      "program { tensors { rule: RULE_ASSIGN } tensors {} tensors { rule: "
+      "RULE_ASSIGN dtype: 'int64' } blocks { id: 3 size: 2 } }";
+  Start(program);
+  const auto commit = [](int step, const std::string& adopted) {
+    return InRound(step,
+                   "generation: 5 step: 1 commit { weight: 1 hyperparameters { groups { sgd {} } "
+                   "groups { sgd { lr: 1 momentum: 0.5 } } adopted { " +
+                       adopted + " } } }");
+  };
+  for (const auto& [adopted, error] : {std::pair("key: 3", "no tensor 3"),
+                                       {"key: 1", "cannot be adopted"},
+                                       {"key: 2", "cannot be adopted"},
+                                       {"value: 2", "no optimizer 2"}}) {
+    EXPECT_ERROR(Send(one, commit(1, adopted)), error);
+    Tell(one = Open(), Join(1, 11, program));
+  }
+  const auto adopt = [&](int step) {
+    for (const StreamId stream : {zero, one}) {
+      Tell(stream, commit(step, "value: 1"));
+      Tell(stream, InRound(step, kPush), {1, 2});
+    }
+  };
+  adopt(1);
+  EXPECT_THAT(values, ElementsAre(8, 16));
+  PlayRound(2, "", "");
+  EXPECT_THAT(values, ElementsAre(1, 1));
+  adopt(3);
+  EXPECT_THAT(values, ElementsAre(-2, -5));
 }
 
 TEST_F(ServerTest, APeerIsServedPagesOnlyOfTheVersionThatItAsksFor) {
@@ -381,6 +499,7 @@ TEST(ServerFuzzTest, DamagedMessagesNeverCrashIt) {
       MakeFrame(Join(1, 11)),
       MakeFrame(Commit()),
       MakeFrame(Commit("lr: 1 momentum: 0.5", "absent: 0 revisions { value: 1 }")),
+      MakeFrame(Commit("lr: 1", "note: 'n' agenda: 'a' continues: true measure: true")),
       MakeFrame(kPush, {1, 2}),
       MakeFrame("slice: 1 " + Commit()),
       MakeFrame(absl::StrCat("slice: 1 ", kPush), {1, 2}),

@@ -105,6 +105,38 @@ TEST(ApiTest, AClientThatIsCatchingUpStopsWithTheOthers) {
   train(0);
 }
 
+TEST(ApiTest, AsyncClientsStopAtOneStepAndResumeFromIt) {
+  const std::string folder = testing::TempDir() + "/async";
+  // Each step adds 1 to the trainer's own weight.
+  for (const bool resumes : {false, true}) {
+    SCOPED_TRACE(resumes);
+    Pserver pserver(2, CheckpointFolder(RealDisk(), folder));
+    const auto train = [&](int trainer) {
+      std::array<float, 2> weights = {}, gradient = {};
+      gradient[trainer] = -1;
+      const auto client = Must(Client::Connect({.endpoints = {pserver.endpoint()},
+                                                .trainer = trainer,
+                                                .trainers = 2,
+                                                .mode = ClientOptions::kAsync,
+                                                .checkpoint_dir = folder},
+                                               ModelOf(absl::MakeSpan(weights))));
+      const uint64_t first = client->steps();
+      EXPECT_EQ(first > 0, resumes);
+      absl::Status status;
+      while (status.ok()) {
+        EXPECT_EQ(weights[trainer], client->steps());
+        ASSERT_OK(client->Push(0, gradient));
+        status = client->Wait();
+        if (trainer == 1 && client->steps() == first + 5) pserver.Stop();
+      }
+      EXPECT_ERROR(status, "stopped on request");
+      EXPECT_THAT(weights, testing::Each(client->steps()));
+    };
+    const std::jthread other(train, 1);
+    train(0);
+  }
+}
+
 TEST(ApiTest, AClientWithNoPserverKeepsItsOwnRows) {
   float weight = 0;
   const ClientOptions options = Must(ClientOptions::FromEnvironment());

@@ -108,6 +108,51 @@ TEST(RecoveryTest, AStopRequestToAnyProcessEndsAllAtOneStepWithACheckpoint) {
   EXPECT_GE(early, runs / 10);
 }
 
+// The trainers count their own steps, and one of several may have few.
+RelaxedJob RelaxedScripts(Timeline& dice, const Scenario& scenario, uint64_t steps) {
+  RelaxedJob job{.pservers = scenario.plan.pservers_size(),
+                 .trainers = scenario.trainers,
+                 .steps = steps,
+                 .staleness = dice.Chance(0.5) ? UINT64_MAX : dice.Below(3),
+                 .claims = false,
+                 .checkpoints = true};
+  if (job.trainers > 1 && dice.Chance(0.5)) job.early_trainer = dice.Below(job.trainers);
+  job.early_steps = dice.Below(std::min<uint64_t>(steps + 1, 8));
+  return job;
+}
+
+TEST(RecoveryTest, RelaxedScriptsStopAfterWholeSteps) {
+  ForEachSeed([](const Scenario& scenario, uint64_t seed) {
+    Timeline dice = DiceOf(seed);
+    RelaxedJob job = RelaxedScripts(dice, scenario, 500);
+    Trouble signal = Draw(dice, scenario, {Trouble::kTerminate}, dice.Chance(0.5), 800);
+    signal.at += absl::Seconds(2);
+    // A trainer that has finished makes no commit that could carry the request.
+    signal.pserver |= signal.index == job.early_trainer;
+    job.troubles.list = {signal};
+    const RelaxedResult result =
+        SimulateRelaxed(job, seed, signal.pserver ? Faults() : NetworkOf(dice));
+    ExpectSuccess(result);
+    ASSERT_THAT(result.concluded, testing::Optional(testing::Lt(500)));
+    for (uint32_t trainer = 0; trainer < job.trainers; ++trainer)
+      EXPECT_EQ(result.parts[trainer], job.StepsOf(trainer, result.concluded.value_or(0)));
+  });
+}
+
+TEST(RecoveryTest, RelaxedScriptsResumeWithTheirOwnStates) {
+  ForEachSeed([](const Scenario& scenario, uint64_t seed) {
+    Timeline dice = DiceOf(seed);
+    RelaxedJob job = RelaxedScripts(dice, scenario, 3 * scenario.steps);
+    job.troubles.restarts = true;
+    for (int i = 0; i < 2; ++i)
+      job.troubles.list.push_back(Draw(dice, scenario, {Trouble::kKill}, dice.Chance(0.3), 6000));
+    const RelaxedResult result = SimulateRelaxed(job, seed, NetworkOf(dice));
+    EXPECT_EQ(result.deviation, "");
+    EXPECT_EQ(result.concluded, job.steps);
+    EXPECT_FALSE(result.hangs);
+  });
+}
+
 TEST(RecoveryTest, AKilledTrainerCostsNoStep) {
   ForEachSeed([](const Scenario& scenario, uint64_t seed) {
     Timeline dice = DiceOf(seed);

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <numeric>
 
+#include "common/checkpoint/script_state.h"
 #include "common/plan/transpiler.h"
 #include "tests/simulation/scenario.h"
+#include "tests/simulation/script_state.h"
 
 namespace gradwire::simulation {
 namespace {
@@ -44,18 +46,30 @@ class RelaxedTrainer : public Trainer {
       }
       return absl::OkStatus();
     }});
+    if (!job_.claims && worker.view().has_checkpoint()) {
+      GW_ASSIGN_OR_RETURN(const auto state, worker.checkpointer().LoadScript(index_));
+      Expect(HoldsSteps(state, job_.StepsOf(index_, worker.view().steps())),
+             "the saved state is wrong");
+    }
     for (bool goes_on = true; goes_on;) {
       GW_ASSIGN_OR_RETURN(const std::optional<Part> part, worker.NextPart());
-      if (part && part->step <= job_.steps) {
+      Expect(job_.claims || worker.has_ended() == !part, "a script is not told of the stop");
+      if (part && part->step <= job_.StepsOf(index_, job_.steps)) {
         GW_ASSIGN_OR_RETURN(const bool begun, worker.BeginStep(*part));
+        if (worker.checkpoint_is_due()) GW_RETURN_IF_ERROR(SaveScript(worker));
         if (begun) GW_RETURN_IF_ERROR(Compute(worker, *part));
         continue;
       }
+      if (!job_.claims) GW_RETURN_IF_ERROR(SaveScript(worker));
       GW_ASSIGN_OR_RETURN(goes_on, worker.SitOut(wire::ACTIVITY_FINISHED));
     }
     GW_RETURN_IF_ERROR(worker.Conclude());
     if (index_ == 0) GW_RETURN_IF_ERROR(CheckCounters(worker));
     return worker.Finish();
+  }
+
+  absl::Status SaveScript(Worker& worker) const {
+    return SaveSteps(worker, job_.StepsOf(index_, worker.counts().steps));
   }
 
   void Expect(bool condition, const std::string& otherwise) {
@@ -80,7 +94,7 @@ class RelaxedTrainer : public Trainer {
   absl::Status Compute(Worker& worker, const Part& part) {
     GW_RETURN_IF_ERROR(worker.store().ReadRows(QueriesInto(read_), true));
     const uint64_t before = part.step - 1;
-    Expect(StepsSeen() >= worker.counts().complete_steps,
+    Expect(job_.early_trainer || StepsSeen() >= worker.counts().complete_steps,
            "the weights lack a step that was said to be complete");
     result_.furthest_ahead =
         std::max(result_.furthest_ahead, before - std::min(before, StepsSeen()));
@@ -111,10 +125,12 @@ class RelaxedTrainer : public Trainer {
 
   absl::Status CheckCounters(Worker& worker) {
     GW_RETURN_IF_ERROR(worker.store().ReadRows(QueriesInto(read_), true));
-    const uint64_t steps = std::min(job_.steps, worker.counts().last_step);
+    const uint64_t steps =
+        job_.claims ? std::min(job_.steps, worker.counts().last_step) : worker.counts().steps;
     const uint64_t parts = steps * job_.trainers;
     std::vector<float> expected(kCounters + 1);
     for (uint64_t part = 0; part < parts; ++part) {
+      if (part / job_.trainers >= job_.StepsOf(part % job_.trainers, steps)) continue;
       expected[part % kCounters] += 1;
       expected[kCounters] += ShareOf(part);
     }
@@ -137,6 +153,21 @@ class RelaxedTrainer : public Trainer {
   uint64_t reported_samples_ = 0;
 };
 
+// An error unless the newest checkpoint is of these steps, and has every script's state.
+absl::Status CheckLastScriptStates(const RelaxedJob& job, const CheckpointFolder& folder,
+                                   uint64_t steps) {
+  GW_ASSIGN_OR_RETURN(const std::vector<CheckpointName> names, folder.Published());
+  if (names.empty() || names[0].step != steps)
+    return absl::InternalError("the last checkpoint is missing");
+  GW_ASSIGN_OR_RETURN(const v1::Manifest manifest, folder.ReadManifest(names[0]));
+  for (uint32_t trainer = 0; trainer < job.trainers; ++trainer) {
+    GW_ASSIGN_OR_RETURN(const auto state, ReadScriptState(folder, manifest, trainer));
+    if (!HoldsSteps(state, job.StepsOf(trainer, steps)))
+      return absl::InternalError(absl::StrCat("the last state of trainer ", trainer, " is wrong"));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 RelaxedResult SimulateRelaxed(const RelaxedJob& job, uint64_t seed, const Faults& faults) {
@@ -151,6 +182,10 @@ RelaxedResult SimulateRelaxed(const RelaxedJob& job, uint64_t seed, const Faults
   };
   static_cast<Result&>(result) =
       RunJob(world, job.pservers, new_trainer, (40 + job.steps) * kTimeout, job.troubles);
+  if (FakeDisk disk(world.volume);
+      job.checkpoints && !job.claims && result.concluded && result.deviation.empty())
+    result.deviation =
+        std::string(CheckLastScriptStates(job, {disk, kFolder}, *result.concluded).message());
   return result;
 }
 

@@ -17,6 +17,14 @@ struct RelaxedJob {
   Troubles troubles;
   // There is a checkpoint after every third step.
   bool checkpoints = false;
+  // A trainer that counts its own steps, and finishes after `early_steps` of them.
+  std::optional<uint32_t> early_trainer;
+  uint64_t early_steps = 0;
+
+  // How many steps the trainer makes if the job ends after `last_step`.
+  uint64_t StepsOf(uint32_t trainer, uint64_t last_step) const {
+    return std::min(last_step, trainer == early_trainer ? early_steps : steps);
+  }
 };
 
 struct RelaxedResult : Result {
@@ -30,7 +38,8 @@ struct RelaxedResult : Result {
   std::optional<uint64_t> concluded;
 };
 
-// It is a deviation if the final weights or the reports do not count each part exactly once.
+// It is a deviation if the final weights or the reports do not count each part exactly once, or
+// if a checkpoint lacks the state of a trainer that counts its own steps.
 RelaxedResult SimulateRelaxed(const RelaxedJob& job, uint64_t seed, const Faults& faults);
 
 }  // namespace gradwire::simulation

@@ -9,7 +9,18 @@
 namespace gradwire::simulation {
 namespace {
 
-enum Name : uint64_t { kShape, kSize, kRule, kValue, kAbsent, kWeight, kOptimizer, kTable, kId };
+enum Name : uint64_t {
+  kShape,
+  kSize,
+  kRule,
+  kValue,
+  kAbsent,
+  kWeight,
+  kOptimizer,
+  kTable,
+  kId,
+  kRound
+};
 
 // One weight, at its tensor's `count`th update.
 void Update(const v1::Optimizer& optimizer, int count, float gradient, float& weight, float& first,
@@ -36,8 +47,7 @@ float RoundTo(float value, int bits, int lowest) {
 
 }  // namespace
 
-Scenario::Scenario(uint64_t seed, bool local)
-    : seed_(seed), update_groups_(Draw({kShape, 7}, 4) == 0 ? 2 : 1) {
+Scenario::Scenario(uint64_t seed, bool local) : seed_(seed) {
   trainers = local ? 1 : 1 + Draw({kShape, 0}, 4);
   steps = Draw({kShape, 1}, 7);
   // Now and then the model needs several messages.
@@ -62,17 +72,11 @@ v1::Plan Scenario::Cut(TranspileOptions options) const {
   v1::TrainerProgram& trainer = *cut.mutable_trainer();
   for (int i = 0; i < trainer.tensors_size(); ++i) {
     v1::TensorSpec& spec = *trainer.mutable_tensors(i);
-    const uint64_t rule = Draw({kRule, uint64_t(i)}, 6);
     spec.set_group(i % 2);
-    spec.set_update_group(Draw({kRule, uint64_t(i), 0}, update_groups_));
-    spec.set_rule(static_cast<v1::TensorSpec::Rule>(rule < 3 ? rule : 0));
+    if (Draw({kRule, uint64_t(i)}, 3) == 0) spec.set_rule(v1::TensorSpec::RULE_ASSIGN);
   }
-  for (int i = 0; i < trainer.tables_size(); ++i)
-    trainer.mutable_tables(i)->set_update_group(Draw({kTable, uint64_t(i), 7}, update_groups_));
-  for (v1::PserverProgram& partition : *cut.mutable_pservers()) {
+  for (v1::PserverProgram& partition : *cut.mutable_pservers())
     *partition.mutable_tensors() = trainer.tensors();
-    *partition.mutable_tables() = trainer.tables();
-  }
   return cut;
 }
 
@@ -104,8 +108,29 @@ bool Scenario::Rests(uint32_t trainer, uint64_t step) const {
   return trainer > 0 && step <= steps && step + Draw({kShape, 9, trainer}, 12) / 5 > steps;
 }
 
-bool Scenario::IsInUpdateGroup(uint64_t step, size_t tensor) const {
-  return plan.trainer().tensors(tensor).update_group() == UpdateGroupOf(step);
+bool Scenario::SkipsTables(uint64_t step) const { return Draw({kRound, 0, step}, 6) == 0; }
+
+bool Scenario::ScriptsTakeCheckpoints() const { return Draw({kRound, 1}, 2) == 0; }
+
+std::vector<Round> Scenario::RoundsOfScript(uint64_t step) const {
+  uint32_t working = 0;
+  for (uint32_t trainer = 0; trainer < trainers; ++trainer) working += !Rests(trainer, step);
+  std::vector<Round> rounds;
+  if (Draw({kRound, 2, step}, 4) == 0) rounds.push_back({step, Round::kMeeting});
+  if (Draw({kRound, 3, step}, 4) == 0 && working > 1)
+    rounds.push_back({step, Round::kDisagreement});
+  // A norm is of the whole model, so a step that has one cannot be divided.
+  if (Draw({kRound, 4, step}, 2) == 0 && !totals[step].has_gradient_norm()) {
+    rounds.insert(rounds.end(), {{step, Round::kFirstHalf}, {step, Round::kSecondHalf}});
+  } else {
+    rounds.push_back({step});
+  }
+  return rounds;
+}
+
+std::string Scenario::NoteOf(uint32_t trainer, const Round& round) const {
+  const uint64_t size = Draw({kRound, 5, round.step, round.kind, trainer}, 6);
+  return std::string(size < 4 ? size / 2 * size : 0, 'a' + trainer);
 }
 
 void Scenario::AddTables(v1::Program& program) const {
@@ -169,7 +194,6 @@ TableRows Scenario::RowGradients(uint32_t trainer, uint64_t step) const {
 
 void Scenario::MergeRows(uint32_t trainer, uint64_t step, float weight, MergedRows& merged) const {
   for (const OwnedRows& rows : RowGradients(trainer, step)) {
-    if (plan.trainer().tables(rows.table).update_group() != UpdateGroupOf(step)) continue;
     const size_t width = plan.trainer().tables(rows.table).width();
     for (size_t i = 0; i < rows.ids.size(); ++i) {
       auto& [gradient, sightings] = merged[rows.table][rows.ids[i]];
@@ -188,10 +212,9 @@ void Scenario::UpdateTables(uint64_t step, const MergedRows& merged, float scale
     for (const OwnedRows& rows : RowGradients(trainer, step)) used[rows.table] = true;
   }
   std::vector<TableModel> models = tables.back();
-  // A table counts only the steps of its own update group.
-  const uint64_t age = (step + update_groups_ - 1) / update_groups_;
-  for (size_t t = 0; t < models.size(); ++t) {
-    if (plan.trainer().tables(t).update_group() != UpdateGroupOf(step)) continue;
+  uint64_t age = 0;
+  for (uint64_t each = 1; each <= step; ++each) age += !SkipsTables(each);
+  for (size_t t = 0; t < models.size() && !SkipsTables(step); ++t) {
     const v1::Optimizer optimizer = HyperparametersOf(step).groups(t % 2);
     updates[t] += used[t];
     for (const auto& [id, given] : merged[t]) {
@@ -233,14 +256,20 @@ Tensors Scenario::Gradients(uint32_t trainer, uint64_t step, const Tensors& weig
 }
 
 bool Scenario::IsAbsent(uint32_t trainer, uint64_t step, size_t tensor) const {
-  return Rests(trainer, step) || !IsInUpdateGroup(step, tensor) ||
-         Draw({kAbsent, trainer, step}, 8) == 0 || Draw({kAbsent, trainer, step, tensor}, 6) == 0;
+  return Rests(trainer, step) || Draw({kAbsent, trainer, step}, 8) == 0 ||
+         Draw({kAbsent, trainer, step, tensor}, 6) == 0;
 }
 
 v1::Hyperparameters Scenario::HyperparametersOf(uint64_t step) const {
   v1::Hyperparameters hyperparameters;
   hyperparameters.set_average(Draw({kOptimizer, 0}, 2));
   hyperparameters.set_clip_norm(Draw({kOptimizer, 1, step}, 3) == 0 ? 0.5f : 0);
+  for (uint64_t i = 0; i < uint64_t(plan.trainer().tensors_size()); ++i) {
+    // An adopted tensor's group is not the one in the plan.
+    if (plan.trainer().tensors(i).rule() == v1::TensorSpec::RULE_ASSIGN &&
+        Draw({kRule, i, step}, 2))
+      (*hyperparameters.mutable_adopted())[i] = (i + 1) % 2;
+  }
   for (uint64_t group = 0; group < 2; ++group) {
     v1::Optimizer& optimizer = *hyperparameters.add_groups();
     if (Draw({kOptimizer, 5, group}, 3) == 0) {
@@ -267,11 +296,31 @@ wire::Commit Scenario::CommitOf(uint32_t trainer, uint64_t step) const {
     commit.set_weight(commit.samples());
     commit.set_loss_sum(1.0 / (trainer + step));
     commit.set_rows(!plan.trainer().tables().empty() && Draw({kAbsent, trainer, step}, 8) != 0);
+    commit.set_measure(Draw({kRound, 6, trainer, step}, 10) == 0);
   }
   *commit.mutable_hyperparameters() = HyperparametersOf(step);
-  commit.set_update_group(UpdateGroupOf(step));
+  commit.set_skips_tables(SkipsTables(step));
   for (int i = plan.trainer().tensors_size(); i-- > 0;) {
-    if (IsAbsent(trainer, step, i) && IsInUpdateGroup(step, i)) commit.add_absent(i);
+    if (IsAbsent(trainer, step, i)) commit.add_absent(i);
+  }
+  return commit;
+}
+
+wire::Commit Scenario::CommitOf(uint32_t trainer, const Round& round) const {
+  wire::Commit commit = CommitOf(trainer, round.step);
+  commit.set_note(NoteOf(trainer, round));
+  commit.set_agenda(std::to_string(round.kind == Round::kDisagreement ? trainer : round.step));
+  commit.set_meeting(round.kind == Round::kMeeting &&
+                     trainer == Draw({kRound, 7, round.step}, trainers));
+  // The settings of a postponed round need not agree.
+  if (round.postponed()) commit.mutable_hyperparameters()->set_clip_norm(trainer);
+  if (round.kind != Round::kFirstHalf && round.kind != Round::kSecondHalf) return commit;
+
+  const bool second = round.kind == Round::kSecondHalf;
+  commit.set_continues(second);
+  if (Draw({kRound, 8, round.step}, 2) != second) commit.set_skips_tables(true);
+  for (int i = !second; i < plan.trainer().tensors_size(); i += 2) {
+    if (!IsAbsent(trainer, round.step, i)) commit.add_absent(i);
   }
   return commit;
 }
@@ -284,13 +333,16 @@ void Scenario::RunSequentially() {
   for (const std::vector<float>& values : versions[0]) velocities.emplace_back(values.size());
   Tensors second_moments = velocities;
   std::vector<int> updates(velocities.size()), table_updates(tables[0].size());
-  const auto assigned = [&](size_t t) {
-    return plan.trainer().tensors(t).rule() == v1::TensorSpec::RULE_ASSIGN;
-  };
 
   for (uint64_t step = 1; step <= steps; ++step) {
     const v1::Hyperparameters hyperparameters = HyperparametersOf(step);
+    const auto adopted = [&](size_t t) { return hyperparameters.adopted().contains(t); };
+    const auto assigned = [&](size_t t) {
+      return plan.trainer().tensors(t).rule() == v1::TensorSpec::RULE_ASSIGN && !adopted(t);
+    };
+    bool measures = hyperparameters.clip_norm() > 0;
     for (uint32_t trainer = 0; trainer < trainers; ++trainer) {
+      measures |= CommitOf(trainer, step).measure();
       totals[step].set_samples(totals[step].samples() + CommitOf(trainer, step).samples());
       totals[step].set_loss_sum(totals[step].loss_sum() + CommitOf(trainer, step).loss_sum());
     }
@@ -300,7 +352,8 @@ void Scenario::RunSequentially() {
       const Tensors gradients = Rounded(Gradients(trainer, step, Rounded(weights)));
       const float weight = CommitOf(trainer, step).weight() /
                            (hyperparameters.average() ? double(totals[step].samples()) : 1);
-      if (CommitOf(trainer, step).rows()) MergeRows(trainer, step, weight, rows);
+      if (CommitOf(trainer, step).rows() && !SkipsTables(step))
+        MergeRows(trainer, step, weight, rows);
       for (size_t t = 0; t < weights.size(); ++t) {
         if (IsAbsent(trainer, step, t)) continue;
         if (assigned(t) && merged[t].empty()) merged[t] = gradients[t];
@@ -319,19 +372,16 @@ void Scenario::RunSequentially() {
         for (const double value : given.first) squares += value * value;
       }
     }
+    if (measures) totals[step].set_gradient_norm(std::sqrt(squares));
     const float clip = hyperparameters.clip_norm();
     const float scale = clip > 0 ? std::min(1.0, clip / (std::sqrt(squares) + 1e-6)) : 1;
 
     for (size_t t = 0; t < merged.size(); ++t) {
-      updates[t] += !merged[t].empty();
+      updates[t] += !assigned(t) && !merged[t].empty();
       if (assigned(t) && !merged[t].empty()) weights[t] = merged[t];
       for (size_t i = 0; !assigned(t) && i < merged[t].size(); ++i) {
-        if (plan.trainer().tensors(t).rule() == v1::TensorSpec::RULE_MERGE) {
-          weights[t][i] = merged[t][i] * scale;
-          continue;
-        }
-        Update(hyperparameters.groups(t % 2), updates[t], merged[t][i] * scale, weights[t][i],
-               velocities[t][i], second_moments[t][i]);
+        Update(hyperparameters.groups((t + adopted(t)) % 2), updates[t], merged[t][i] * scale,
+               weights[t][i], velocities[t][i], second_moments[t][i]);
       }
     }
     UpdateTables(step, rows, scale, table_updates);

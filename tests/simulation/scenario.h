@@ -14,10 +14,29 @@ using Tensors = std::vector<std::vector<float>>;
 // In order of table.
 using TableRows = std::vector<OwnedRows>;
 
+// One round of commits. A step of the native trainer has one, and a script's may have several,
+// which together have the same result.
+struct Round {
+  enum Kind {
+    kWholeStep,
+    // These two are postponed: one trainer has asked for a meeting, or the agendas differ.
+    kMeeting,
+    kDisagreement,
+    // These two share a step's tensors and tables, as two optimizers would.
+    kFirstHalf,
+    kSecondHalf,
+  };
+
+  bool postponed() const { return kind == kMeeting || kind == kDisagreement; }
+
+  uint64_t step = 0;
+  Kind kind = kWholeStep;
+};
+
 // A random job, and what one sequential program computes for it. It uses all that the protocol
 // offers: groups with and without state, clipping, averaging, changing rates, absent tensors,
-// assigned and merged ones, update groups, compression, trainers that run out of data, and tables
-// with all their limits.
+// assigned and adopted ones, measured norms, compression, trainers that run out of data, and tables
+// with all their limits, which some steps skip.
 class Scenario {
  public:
   // A `local` one has one trainer, one partition and no compression.
@@ -29,12 +48,15 @@ class Scenario {
   Tensors Rounded(Tensors values) const;
   // Whether the trainer has run out of data, so that it contributes nothing.
   bool Rests(uint32_t trainer, uint64_t step) const;
-  bool IsInUpdateGroup(uint64_t step, size_t tensor) const;
+  std::vector<Round> RoundsOfScript(uint64_t step) const;
+  // Whether scripts take the checkpoints themselves, between two meetings.
+  bool ScriptsTakeCheckpoints() const;
+  std::string NoteOf(uint32_t trainer, const Round& round) const;
 
   // The gradients depend on the weights, so a trainer that had stale ones spoils the result.
   Tensors Gradients(uint32_t trainer, uint64_t step, const Tensors& weights) const;
   wire::Commit CommitOf(uint32_t trainer, uint64_t step) const;
-  bool IsAbsent(uint32_t trainer, uint64_t step, size_t tensor) const;
+  wire::Commit CommitOf(uint32_t trainer, const Round& round) const;
   // What a trainer's memory holds before the job. Only trainer 0's counts.
   Tensors StartingValues(uint32_t trainer) const;
   // What a trainer reads before `step`. After the last one, that is every id, as in evaluation.
@@ -53,7 +75,8 @@ class Scenario {
  private:
   uint64_t Draw(std::initializer_list<uint64_t> name, uint64_t range) const;
   v1::Hyperparameters HyperparametersOf(uint64_t step) const;
-  uint32_t UpdateGroupOf(uint64_t step) const { return step % update_groups_; }
+  bool IsAbsent(uint32_t trainer, uint64_t step, size_t tensor) const;
+  bool SkipsTables(uint64_t step) const;
   v1::Plan Cut(TranspileOptions options) const;
   void RunSequentially();
   void AddTables(v1::Program& program) const;
@@ -65,7 +88,6 @@ class Scenario {
                     std::vector<int>& updates);
 
   const uint64_t seed_;
-  const uint32_t update_groups_;
   v1::Program program_;
   // All ids that occur, in order of bucket.
   std::vector<uint64_t> ids_;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "common/optimizer/host_updater.h"
+#include "tests/simulation/script_state.h"
 #include "trainer/client/local_store.h"
 
 namespace gradwire::simulation {
@@ -28,7 +29,8 @@ SyncProgram::SyncProgram(const Scenario& scenario, uint32_t trainer, bool is_scr
 
 Worker::Setup SyncProgram::Describe() {
   return {.contents = {scenario_.plan, Pointers(weights_), Views(scenario_.starting_rows)},
-          .total_steps = is_script_ ? std::nullopt : std::optional(scenario_.steps)};
+          .total_steps = is_script_ ? std::nullopt : std::optional(scenario_.steps),
+          .takes_checkpoints = is_script_ && scenario_.ScriptsTakeCheckpoints()};
 }
 
 void SyncProgram::Expect(bool condition, absl::string_view what, uint64_t step) const {
@@ -41,16 +43,39 @@ void SyncProgram::SpoilGradients() {
   }
 }
 
+void SyncProgram::Announce(const v1::Block& block) {
+  std::copy_n(&weights_[block.tensor()][block.offset()], block.size(),
+              &announced_[block.tensor()][block.offset()]);
+}
+
+void SyncProgram::CheckTotals(const wire::StepTotals& totals) const {
+  if (!round_) return;
+  const uint64_t step = round_->step;
+  const wire::StepTotals expected =
+      round_->postponed() ? wire::StepTotals() : scenario_.totals[step];
+  Expect(totals.postponed() == round_->postponed() &&
+             totals.complete_steps() == step - round_->postponed() &&
+             totals.loss_sum() == expected.loss_sum() && totals.samples() == expected.samples(),
+         "the totals", step);
+  // The model adds the squares in another order.
+  Expect(totals.has_gradient_norm() == expected.has_gradient_norm() &&
+             std::abs(totals.gradient_norm() - expected.gradient_norm()) <=
+                 1e-9 * expected.gradient_norm(),
+         "the norm", step);
+  std::vector<std::string> notes;
+  for (uint32_t i = 0; i < scenario_.trainers; ++i) notes.push_back(scenario_.NoteOf(i, *round_));
+  if (std::ranges::all_of(notes, &std::string::empty)) notes.clear();
+  Expect(std::ranges::equal(totals.notes(), notes), "the notes", step);
+}
+
 void SyncProgram::CheckVersion(const Worker& worker, bool first) {
   const uint64_t step = worker.counts().steps;
-  const wire::StepTotals &totals = worker.totals(), &expected = scenario_.totals[step];
-  Expect(weights_ == scenario_.Rounded(scenario_.versions[step]), "the weights", step);
   Expect(first || announced_ == weights_, "the announced blocks", step);
-  Expect(first || totals.activity() != wire::ACTIVITY_WORKING ||
-             (totals.loss_sum() == expected.loss_sum() && totals.samples() == expected.samples()),
-         "the totals", step);
   announced_ = weights_;
-  hooks_.on_version(step, first);
+  if (!round_ || round_->kind != Round::kFirstHalf) {
+    Expect(weights_ == scenario_.Rounded(scenario_.versions[step]), "the weights", step);
+    hooks_.on_version(step, first);
+  }
   // Whoever still reads the last step's gradients gets poison.
   for (Tensors& used : lent_) {
     for (std::vector<float>& values : used) std::ranges::fill(values, NAN);
@@ -66,45 +91,77 @@ absl::Status SyncProgram::CheckRows(Worker& worker, uint64_t step) {
   return absl::OkStatus();
 }
 
-// A script's state is the number of its steps.
 absl::Status SyncProgram::SaveScript(Worker& worker, bool last) const {
   if (!is_script_ || !(last || worker.checkpoint_is_due())) return absl::OkStatus();
-  return worker.checkpointer().SaveScript(worker.counts().steps,
-                                          absl::StrCat(worker.counts().steps));
+  return SaveSteps(worker, worker.counts().steps);
+}
+
+absl::Status SyncProgram::TakeCheckpoint(Worker& worker) {
+  if (!worker.checkpoint_is_due() || !scenario_.ScriptsTakeCheckpoints()) return absl::OkStatus();
+  const auto meet = [&worker] {
+    wire::Commit meeting;
+    meeting.set_meeting(true);
+    GW_RETURN_IF_ERROR(worker.Commit(meeting));
+    return worker.EndStep();
+  };
+  GW_RETURN_IF_ERROR(meet());
+  Expect(worker.checkpoint_is_due(), "the due checkpoint", worker.counts().steps);
+  GW_RETURN_IF_ERROR(SaveScript(worker));
+  GW_RETURN_IF_ERROR(worker.TakeCheckpoint());
+  return meet();
+}
+
+absl::Status SyncProgram::PlayRound(Worker& worker, const Tensors& weights) {
+  if (!scenario_.ScriptsTakeCheckpoints()) GW_RETURN_IF_ERROR(SaveScript(worker));
+  const wire::Commit commit = scenario_.CommitOf(trainer_, *round_);
+  if (is_script_ && scenario_.Rests(trainer_, round_->step) && !commit.meeting()) {
+    GW_ASSIGN_OR_RETURN(const bool again, worker.SitOut(wire::ACTIVITY_FINISHED, commit.note()));
+    Expect(again, "the sitting out", round_->step);
+    return absl::OkStatus();
+  }
+  for (const auto& call : PlanCalls(worker, commit, weights)) {
+    GW_RETURN_IF_ERROR(call());
+    hooks_.pause();
+  }
+  // A forward pass that overlaps the step takes the blocks as they come.
+  for (bool open = true; open && hooks_.dice.Chance(0.5);) {
+    GW_ASSIGN_OR_RETURN(open,
+                        worker.store().AwaitBlocks(std::bind_front(&SyncProgram::Announce, this)));
+  }
+  return worker.EndStep();
+}
+
+absl::Status SyncProgram::TrainStep(Worker& worker, const Part& part) {
+  GW_RETURN_IF_ERROR(worker.BeginStep(part).status());
+  GW_RETURN_IF_ERROR(CheckRows(worker, part.step - 1));
+  GW_RETURN_IF_ERROR(TakeCheckpoint(worker));
+  const Tensors weights = weights_;
+  for (const Round& round :
+       is_script_ ? scenario_.RoundsOfScript(part.step) : std::vector{Round{part.step}}) {
+    round_ = round;
+    GW_RETURN_IF_ERROR(PlayRound(worker, weights));
+  }
+  round_.reset();
+  return absl::OkStatus();
 }
 
 absl::Status SyncProgram::Train(Worker& worker) {
-  const auto announce = [this](const v1::Block& block) {
-    std::copy_n(&weights_[block.tensor()][block.offset()], block.size(),
-                &announced_[block.tensor()][block.offset()]);
-  };
-  worker.Listen({.on_block = announce, .on_totals = [&](const wire::StepTotals&) {
+  worker.Listen({.on_block = std::bind_front(&SyncProgram::Announce, this),
+                 .on_totals = [&](const wire::StepTotals& totals) {
+                   CheckTotals(totals);
                    CheckVersion(worker, false);
                    return absl::OkStatus();
                  }});
   CheckVersion(worker, true);
   if (is_script_ && worker.view().origin() == wire::ClusterView::ORIGIN_CHECKPOINT) {
     GW_ASSIGN_OR_RETURN(const auto state, worker.checkpointer().LoadScript(trainer_));
-    Expect(state == absl::StrCat(worker.view().steps()), "the saved state", worker.view().steps());
+    Expect(HoldsSteps(state, worker.view().steps()), "the saved state", worker.view().steps());
   }
 
   while (!worker.has_ended()) {
     GW_ASSIGN_OR_RETURN(const std::optional<Part> part, worker.NextPart());
-    if (!part || part->step > scenario_.steps ||
-        (is_script_ && scenario_.Rests(trainer_, part->step)))
-      break;
-    GW_RETURN_IF_ERROR(worker.BeginStep(*part).status());
-    GW_RETURN_IF_ERROR(CheckRows(worker, part->step - 1));
-    GW_RETURN_IF_ERROR(SaveScript(worker));
-    for (const auto& call : PlanCalls(worker, part->step)) {
-      GW_RETURN_IF_ERROR(call());
-      hooks_.pause();
-    }
-    // A forward pass that overlaps the step takes the blocks as they come.
-    for (bool open = true; open && hooks_.dice.Chance(0.5);) {
-      GW_ASSIGN_OR_RETURN(open, worker.store().AwaitBlocks(announce));
-    }
-    GW_RETURN_IF_ERROR(worker.EndStep());
+    if (!part || part->step > scenario_.steps) break;
+    GW_RETURN_IF_ERROR(TrainStep(worker, *part));
   }
   for (bool again = true; again;) {
     GW_RETURN_IF_ERROR(SaveScript(worker));
@@ -120,9 +177,12 @@ absl::Status SyncProgram::Train(Worker& worker) {
   return absl::OkStatus();
 }
 
-std::vector<std::function<absl::Status()>> SyncProgram::PlanCalls(Worker& worker, uint64_t step) {
+std::vector<std::function<absl::Status()>> SyncProgram::PlanCalls(Worker& worker,
+                                                                  const wire::Commit& commit,
+                                                                  const Tensors& weights) {
+  const uint64_t step = round_->step;
   Timeline& dice = hooks_.dice;
-  const Tensors& gradients = lent_.emplace_back(scenario_.Gradients(trainer_, step, weights_));
+  const Tensors& gradients = lent_.emplace_back(scenario_.Gradients(trainer_, step, weights));
   const Tensors& drafts = lent_.emplace_back(scenario_.StartingValues(trainer_));
   const auto push = [&](size_t tensor, const Tensors& from, size_t ready = SIZE_MAX) {
     return [=, &worker, &from] {
@@ -130,13 +190,12 @@ std::vector<std::function<absl::Status()>> SyncProgram::PlanCalls(Worker& worker
       return absl::OkStatus();
     };
   };
-  const wire::Commit commit = scenario_.CommitOf(trainer_, step);
   std::vector<std::function<absl::Status()>> early,
       calls = {[&worker, commit] { return worker.Commit(commit); }};
   for (size_t t = 0; t < weights_.size(); ++t) {
     const bool drafted = dice.Chance(0.2);
     if (drafted) early.emplace_back(push(t, drafts));
-    if (scenario_.IsAbsent(trainer_, step, t)) continue;
+    if (commit.meeting() || std::ranges::count(commit.absent(), t) > 0) continue;
     if (drafted) {
       early.emplace_back(push(t, gradients));
       continue;
@@ -147,7 +206,7 @@ std::vector<std::function<absl::Status()>> SyncProgram::PlanCalls(Worker& worker
     const size_t ready = dice.Below(gradients[t].size());
     calls.insert(calls.begin() + dice.Below(place + 1), push(t, gradients, ready));
   }
-  if (commit.rows()) {
+  if (commit.rows() && !commit.meeting()) {
     const auto rows = Views(lent_rows_.emplace_back(scenario_.RowGradients(trainer_, step)));
     calls.insert(calls.begin() + dice.Below(calls.size() + 1), [&worker, rows] {
       worker.PushRows(rows);

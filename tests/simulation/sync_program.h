@@ -35,10 +35,18 @@ class SyncProgram {
   void SpoilGradients();
 
  private:
+  absl::Status TrainStep(Worker& worker, const Part& part);
+  // A script that takes its own checkpoints does so between two meetings of all trainers.
+  absl::Status TakeCheckpoint(Worker& worker);
+  // Takes part in `round_`, with gradients that follow from these weights.
+  absl::Status PlayRound(Worker& worker, const Tensors& weights);
   // The pushes in any order with the commit among them, after some that are replaced or withdrawn.
   // Some come in two parts, as from a GPU.
-  std::vector<std::function<absl::Status()>> PlanCalls(Worker& worker, uint64_t step);
+  std::vector<std::function<absl::Status()>> PlanCalls(Worker& worker, const wire::Commit& commit,
+                                                       const Tensors& weights);
   absl::Status CheckRows(Worker& worker, uint64_t step);
+  void Announce(const v1::Block& block);
+  void CheckTotals(const wire::StepTotals& totals) const;
   void CheckVersion(const Worker& worker, bool first);
   absl::Status SaveScript(Worker& worker, bool last = false) const;
   void Expect(bool condition, absl::string_view what, uint64_t step) const;
@@ -47,6 +55,8 @@ class SyncProgram {
   const uint32_t trainer_;
   const bool is_script_;
   const Hooks hooks_;
+  // The scenario's round that is open, if any is.
+  std::optional<Round> round_;
   Tensors weights_;
   // The weights as far as the Worker has announced their blocks.
   Tensors announced_;
