@@ -1,19 +1,16 @@
 """The life of a native client: from joining a job, through forks, to the program's end."""
 
-import atexit
 import os
 import signal
-import sys
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from gradwire import _native
-from gradwire._errors import JobError, Restart
+from gradwire import _native, _script_end
+from gradwire._errors import JobError
 from gradwire._sockets import let_go, new_sockets, open_sockets
 
 # Holds the id of a process whose job has checkpoints, so that its children can tell.
@@ -60,7 +57,7 @@ class Connection:
             self._stop_on_signals()
         # One that nothing else waits for may simply be collected.
         if job.endpoints or folder or "GRADWIRE_COMPARE_DIR" in os.environ:
-            atexit.register(self._end_with_the_program)
+            _script_end.register(self._end_with_the_program)
 
     @property
     def native(self) -> _native.Client:
@@ -78,6 +75,7 @@ class Connection:
             self._hyperparameters = text
 
     def wait(self, weight: float, loss: float = 0, **round: Any) -> None:
+        _script_end.include_this_thread(self._end_with_the_program)
         self.native.wait(weight, loss, **round)
         self._in_flight.clear()
 
@@ -92,7 +90,7 @@ class Connection:
         """Finishes the job, or fails it because of `error`."""
         if self.ended or self._process != os.getpid():
             return
-        if isinstance(error, SystemExit) and not error.code:
+        if not _script_end.is_failure(error):
             error = None
         try:
             if error is None:
@@ -103,7 +101,7 @@ class Connection:
             raise
         finally:
             self.ended = True
-            atexit.unregister(self._end_with_the_program)
+            _script_end.unregister(self._end_with_the_program)
             if error is not None:
                 self._native.abort(f"{type(error).__name__}: {error}")
 
@@ -125,18 +123,9 @@ class Connection:
                 if signal.getsignal(number) == usual:
                     signal.signal(number, ask)
 
-    def _end_with_the_program(self) -> None:
-        if self._native.failed:
-            return
-        try:
-            self.end(getattr(sys, "last_value", None) if not hasattr(sys, "ps1") else None)
-        except BaseException as error:
-            # Python would show it, but exit with 0.
-            restarts = isinstance(error, Restart)
-            if not restarts:
-                traceback.print_exc()
-            sys.stdout.flush()
-            os._exit(Restart.STATUS if restarts else 1)
+    def _end_with_the_program(self, error: BaseException | None) -> None:
+        if not self._native.failed:
+            self.end(error)
 
     def __del__(self) -> None:
         # First, since its thread may still be reading the memory.
@@ -153,4 +142,11 @@ def _abandon_all() -> None:
         let_go(connection._sockets)
 
 
+def _destroy_all() -> None:
+    # An abort is sent in the background, and only the native client's destructor waits for it.
+    for connection in list(_open):
+        connection.__del__()
+
+
 os.register_at_fork(after_in_child=_abandon_all)
+_script_end.destructors.append(_destroy_all)

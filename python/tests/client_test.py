@@ -143,6 +143,104 @@ def test_one_trainers_fault_is_named_on_the_other(scripts, fault, message):
     first.expect(1, "JobError", message)
 
 
+ENDINGS = """
+import argparse, multiprocessing, pickle, threading
+from sys import exit as early_exit
+
+def train(rank=0, ending="pass"):
+    global client
+    import gradwire
+    client = gradwire.Client({{"w": [0]}}, gradwire.SGD(1))
+    client.wait()
+    exec(ending)
+
+def in_thread(function, *arguments):
+    threading.Thread(target=function, args=arguments).start()
+
+def in_child(method, ending):
+    child = multiprocessing.get_context(method).Process(target=train, args=[0, ending])
+    child.start()
+    child.join()
+    sys.exit(child.exitcode)
+
+if __name__ == "__main__":
+    {main}
+"""
+CAUGHT = "try: sys.exit(1)\nexcept SystemExit as error: assert error.code == 1"
+
+
+def check_ending(scripts, main, status, cause, *, as_module=False):
+    """`cause` is what the pserver says of a job that has failed, or None if it must finish."""
+    scripts.cluster.plan(pservers=1, trainers=1)
+    pserver, command = scripts.cluster.pserver(0), scripts.write(ENDINGS.format(main=main))
+    if as_module:
+        command[-1:] = ["-m", scripts.path.stem]
+    env = {**scripts.env, "GRADWIRE_ENDPOINTS": scripts.cluster.endpoints[0]}
+    scripts.cluster.start(*command, env=env).expect(status)
+    if cause is None:
+        pserver.expect(0).await_output("finished after")
+    else:
+        pserver.expect(1, cause)
+
+
+@pytest.mark.parametrize(
+    ("main", "status", "cause"),
+    [
+        ("sys.exit(train())", 0, None),
+        ("raise SystemExit(train() or 0)", 0, None),
+        (f"train(0, {CAUGHT!r})", 0, None),
+        ("train(); pickle.loads(pickle.dumps(sys.exit))()", 0, None),
+        ("sys.exit(train() or 3)", 3, "SystemExit: 3"),
+        ("train(); early_exit('no data')", 1, "SystemExit: no data"),
+        ("train(); sys.exit('')", 1, "SystemExit"),
+        ("train(); exit(4)", 4, "SystemExit: 4"),
+        ("train(); raise SystemExit(2)", 2, "SystemExit: 2"),
+        ("train(); argparse.ArgumentParser().error('no')", 2, "SystemExit: 2"),
+        ("train(); raise KeyboardInterrupt", -signal.SIGINT, "KeyboardInterrupt"),
+        ("in_thread(train, 0, 'sys.exit()')", 0, None),
+        ("train(); in_thread(exec, '1 / 0')", 0, None),
+        ("in_thread(train, 0, '1 / 0')", 1, "ZeroDivisionError"),
+        ("in_thread(train, 0, 'sys.exit(5)')", 5, "SystemExit: 5"),
+        ("train(); in_thread(lambda: (client.wait(), 1 / 0))", 1, "ZeroDivisionError"),
+        *(
+            (f"in_child({method!r}, {ending!r})", status, cause)
+            for method in ("fork", "forkserver", "spawn")
+            for ending, status, cause in [("pass", 0, None), ("1 / 0", 1, "SystemExit: 1")]
+        ),
+    ],
+)
+def test_the_job_fails_if_and_only_if_the_script_does(scripts, main, status, cause):
+    check_ending(scripts, main, status, cause)
+
+
+def test_os_exit_is_a_death_even_with_status_0(scripts):
+    source = ENDINGS.format(main="train(0, 'os._exit(0) if client.rank else client.wait()')")
+    job = scripts.cluster.launch(
+        1, 2, "--timeout=3s", "--", *scripts.write(source), env=scripts.env
+    )
+    job.expect(1, "trainer 1")
+
+
+@pytest.mark.parametrize(("status", "cause"), [(0, None), (3, "SystemExit: 3")])
+def test_so_does_the_job_of_a_module(scripts, status, cause):
+    check_ending(scripts, f"sys.exit(train() or {status})", status, cause, as_module=True)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "cause"),
+    [
+        ("pass", 0, None),
+        ("sys.exit(0)", 0, None),
+        ("1 / 0", 1, "SystemExit: 1"),
+        # PyTorch takes this for the death of the parent, and exits with 0.
+        ("os.getppid = int; raise KeyboardInterrupt", 0, "KeyboardInterrupt"),
+    ],
+)
+def test_so_does_the_job_of_a_trainer_that_pytorch_starts(torch_scripts, ending, status, cause):
+    start = f"start_processes(train, [{ending!r}], start_method='fork')"
+    check_ending(torch_scripts, f"import torch; torch.multiprocessing.{start}", status, cause)
+
+
 def test_trainers_with_less_data_sit_out(scripts):
     source = """
     import gradwire
