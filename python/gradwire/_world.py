@@ -5,38 +5,45 @@ import functools
 import importlib
 import os
 import sys
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from gradwire import _native
 from gradwire._group import Group, World
-from gradwire._store import exchange_through_store
+from gradwire._store import exchange_through_store, host_of
 
 _default: World | None = None
-_inits = 0
+# PyTorch's default group, if the default world was made for it by a call that came without `init`.
+_followed: weakref.ref[Any] | None = None
+
+
+def _torch_world() -> Any:
+    """PyTorch's default process group, or None if `torch.distributed` is not initialized."""
+    c10d = sys.modules.get("torch.distributed")
+    return c10d.group.WORLD if c10d and c10d.is_available() else None
+
+
+def _torch_store() -> Any:
+    return sys.modules["torch.distributed"].distributed_c10d._get_default_store()
 
 
 def _store_on_master_port(options: _native.Options, timeout: float) -> Any:
     """PyTorch's store, if torchrun or `init_process_group` has taken the master's port for it."""
-    same_port = os.environ.get("MASTER_PORT") == str(options.master_port)
-    torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    torch = sys.modules.get("torch")
-    if same_port and torchrun:
-        store = importlib.import_module("torch.distributed").TCPStore(
+    if os.environ.get("MASTER_PORT") != str(options.master_port):
+        return None
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return importlib.import_module("torch.distributed").TCPStore(
             options.master_addr, options.master_port, timeout=datetime.timedelta(seconds=timeout)
         )
-    elif (
-        same_port
-        and torch
-        and torch.distributed.is_available()
-        and torch.distributed.is_initialized()
-    ):
-        store = torch.distributed.distributed_c10d._get_default_store()
-    else:
-        return None
-    # The store outlives restarts and earlier worlds, with their addresses.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return sys.modules["torch"].distributed.PrefixStore(f"gradwire-{attempt}-{_inits}", store)
+    return None if _torch_world() is None else _torch_store()
+
+
+def _current() -> World | None:
+    """The default world. One that follows a group of PyTorch's ends with that group."""
+    if _followed is not None and (_followed() is None or _followed() is not _torch_world()):
+        shutdown()
+    return _default
 
 
 def _select_device(device: Any) -> str | None:
@@ -70,20 +77,23 @@ def init(
     """Joins the job, and returns once every rank has.
 
     What is not given comes from MASTER_ADDR, MASTER_PORT, WORLD_SIZE, RANK and GRADWIRE_TIMEOUT.
-    With none of them the process is alone. Received tensors land on `device`. `timeout` is in
+    With none of them the process is alone. If `torch.distributed` is initialized and none of the
+    first four is given, the job is that one. Received tensors land on `device`. `timeout` is in
     seconds. With no arguments, a second call does nothing.
     """
-    global _default, _inits
+    global _default
     given = {
         "master_addr": master_addr,
         "master_port": master_port,
         "world_size": world_size,
         "rank": rank,
     }
-    if _default is not None:
-        if any(value is not None for value in [*given.values(), device, timeout]):
+    if _current() is not None:
+        if all(value is None for value in [*given.values(), device, timeout]):
+            return
+        if _followed is None:
             raise RuntimeError("dist.init() has been called already; call dist.shutdown() first")
-        return
+        shutdown()
     options = _native.Options.from_environment()
     if world_size is not None and world_size > 1 and "RANK" not in os.environ:
         options.rank = -1
@@ -92,8 +102,12 @@ def init(
             setattr(options, name, int(value) if name == "master_port" else value)
     place = _select_device(device)
     timeout = options.timeout if timeout is None else timeout
-    _inits += 1
-    store = _store_on_master_port(options, timeout) if options.world_size > 1 else None
+    if (group := _torch_world()) is not None and all(value is None for value in given.values()):
+        store = _torch_store()
+        options.rank, options.world_size = group.rank(), group.size()
+        options.master_addr = host_of(store)
+    else:
+        store = _store_on_master_port(options, timeout) if options.world_size > 1 else None
     exchange = functools.partial(exchange_through_store, store, options.rank, options.world_size)
     _default = World(options, timeout, None if store is None else exchange)
     _default.device = place
@@ -101,14 +115,15 @@ def init(
 
 def shutdown() -> None:
     """Waits for this rank's sends, and leaves the job. It happens by itself at exit."""
-    global _default
-    world, _default = _default, None
+    global _default, _followed
+    world, _default, _followed = _default, None, None
     if world is not None:
         world.close()
 
 
 def is_initialized() -> bool:
-    return _default is not None
+    """Whether `init` or PyTorch's `init_process_group` has been called."""
+    return _current() is not None or _torch_world() is not None
 
 
 @functools.cache
@@ -119,10 +134,14 @@ def _alone() -> World:
 
 
 def resolve(group: Group | None) -> Group:
+    global _followed
     if isinstance(group, Group):
         return group
     if group is not None:
         raise TypeError(f"group must come from dist.new_group, not be a {type(group).__name__}")
+    if _current() is None and _torch_world() is not None:
+        init()
+        _followed = weakref.ref(_torch_world())
     if _default is not None:
         return _default.group
     if os.environ.get("WORLD_SIZE", "1") != "1":
@@ -147,11 +166,13 @@ def new_group(ranks: Iterable[int] | None = None) -> Group:
 
 def get_rank(group: Group | None = None) -> int:
     """This process's position in the group: 0 before `init`, and -1 outside the group."""
-    return 0 if group is None and _default is None else resolve(group).rank
+    if group is None and _current() is None:
+        return 0 if _torch_world() is None else int(_torch_world().rank())
+    return resolve(group).rank
 
 
 def get_world_size(group: Group | None = None) -> int:
     """The group's size: 1 before `init`, and -1 outside the group."""
-    if group is None and _default is None:
-        return 1
+    if group is None and _current() is None:
+        return 1 if _torch_world() is None else int(_torch_world().size())
     return len(resolve(group).ranks) if get_rank(group) >= 0 else -1

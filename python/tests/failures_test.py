@@ -229,6 +229,34 @@ def test_torchrun_starts_a_script_although_it_holds_the_port(scripts):
     assert sorted(out.splitlines()) == ["0 of [0, 1]"] * 2 + ["1 of [0, 1]"] * 2
 
 
+def test_ranks_meet_again_after_a_restart_that_only_one_of_torchruns_agents_counts(scripts):
+    source = """
+        import torch, gradwire.torch
+        from pathlib import Path
+
+        dist.init()
+        torch.distributed.init_process_group("gradwire")
+        attempt = len(list(Path().glob("failed")))
+        torch.distributed.all_reduce(total := torch.ones(1))
+        counts = dist.all_gather_object(int(os.environ["TORCHELASTIC_RESTART_COUNT"]))
+        if attempt == 0 and dist.get_rank() == 1:
+            Path("failed").touch()
+            os._exit(1)
+        time.sleep(3600 if attempt == 0 else 0)
+        print(total.item(), sorted(counts))
+    """
+    flags = [
+        "--nnodes=2",
+        "--max-restarts=1",
+        "--local-addr=127.0.0.1",
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint={scripts.cluster.closed_port()}",
+    ]
+    command = [sys.executable, "-m", "torch.distributed.run", *flags, scripts.write(source)[1]]
+    for agent in [scripts.cluster.start(*command, env=scripts.env) for _ in range(2)]:
+        assert agent.expect(0).out == "2.0 [0, 1]\n"
+
+
 def test_the_benchmark_prints_one_line_of_json(cluster):
     flags = ["--size=1MB", "--workers=3", "--steps=5"]
     line = json.loads(cluster.start("gradwire", "bench", "all_reduce", *flags).expect(0).out)
@@ -265,11 +293,7 @@ def test_an_address_that_a_stranger_put_into_pytorchs_store_gets_no_token(script
     write_token(tmp_path / "job")
     source = """
         import socket, threading
-        from gradwire import _group, _native, _store
-
-        class Store(dict):
-            def set(self, key, text):
-                self[key] = text.encode()
+        from gradwire import _group, _native
 
         def echo():
             with stranger.accept()[0] as caller, open("heard", "wb", 0) as heard:
@@ -279,10 +303,10 @@ def test_an_address_that_a_stranger_put_into_pytorchs_store_gets_no_token(script
 
         stranger = socket.create_server(("127.0.0.1", 0))
         threading.Thread(target=echo, daemon=True).start()
-        store = Store({"gradwire/0": b"127.0.0.1:%d" % stranger.getsockname()[1]})
+        planted = "127.0.0.1:%d" % stranger.getsockname()[1]
         options = _native.Options.from_environment()
         options.rank, options.world_size, options.master_addr = 1, 2, "127.0.0.1"
-        _group.World(options, 60, lambda own: _store.exchange_through_store(store, 1, 2, own))
+        _group.World(options, 60, lambda own: [planted, own])
     """
     scripts.env["GRADWIRE_TOKEN_FILE"] = "job"
     scripts.run(source).expect(1, "cannot reach rank 0", "the token is not this job's")
@@ -291,13 +315,18 @@ def test_an_address_that_a_stranger_put_into_pytorchs_store_gets_no_token(script
 
 def test_a_rank_says_whom_it_waits_for_at_the_rendezvous_in_a_store_and_in_a_call(scripts):
     in_store = """
+        import datetime
         from gradwire._store import exchange_through_store
 
         class Store(dict):
+            timeout = datetime.timedelta(hours=1)
             set = dict.__setitem__
 
             def get(self, key):
-                return self[key].encode() if key in self else time.sleep(3600)
+                return self[key].encode()
+
+            def check(self, keys):
+                return keys[0] in self
 
         exchange_through_store(Store(), 0, 2, "127.0.0.1:1")
     """

@@ -1,14 +1,17 @@
 """The same programs on the back ends "gloo" and "gradwire"."""
 
+import datetime
 import functools
 import itertools
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as c10d
 
-from gradwire import dist
+from gradwire import CollectiveError, dist
+from gradwire._store import exchange_through_store
 
 BACKENDS = ("gloo", "gradwire")
 
@@ -223,3 +226,109 @@ def test_a_rank_that_dies_under_ddp_is_named(torch_scripts):
         os._exit(9) if dist.get_rank() else loss.backward()
     """
     torch_scripts.ranks(2, source)[0].expect(1, "rank 1 has died")
+
+
+def test_parts_and_outputs_of_the_wrong_sizes_are_refused(torch_scripts):
+    source = """
+        import pytest, torch, gradwire.torch
+        from gradwire import InvalidCallError
+        c10d = torch.distributed
+        c10d.init_process_group("gradwire")
+        rank, x = c10d.get_rank(), torch.ones(4)
+        uneven, first = [[1, 3], [3, 1]][rank], rank == 0
+
+        def parts(*sizes):
+            return [torch.zeros(size) for size in sizes]
+
+        def refused(text, call, *arguments, here=True):
+            if not here:
+                return call(*arguments)
+            with pytest.raises(InvalidCallError, match=text):
+                call(*arguments)
+
+        out, single = torch.zeros(4), c10d.all_to_all_single
+        refused("have sent it", single, out, x, [2, 2], uneven)
+        refused("equal parts", single, out, x, [], uneven)
+        refused("have sent it", single, out, x, uneven, [])
+        refused("have sent it", single, out, x, [4], None)
+        refused("one for each rank", single, out, x, None, [4])
+        refused("have sent it", lambda: single(out, x, uneven, async_op=True).wait())
+        refused("cannot hold", c10d.all_to_all, parts(2, 2), parts(*uneven))
+        refused("as many outputs", c10d.all_to_all, parts(4), parts(2, 2))
+        refused("one for each rank", c10d.all_to_all, parts(2, 2), parts(4))
+        refused("cannot hold", c10d.all_gather, parts(3, 5), x)
+        refused("as many outputs", c10d.all_gather, parts(4, 4, 4), x)
+        refused("room for", c10d.all_gather_into_tensor, torch.zeros(7), x)
+        refused("cannot hold", c10d.gather, x, parts(3, 5) if first else None, 0, here=first)
+        for sizes in [(1, 3), (4,), (1, 1, 1, 1)]:
+            refused("in parts of", c10d.scatter, out[:2], parts(*sizes) if first else None, 0)
+            refused("parts of one size", c10d.reduce_scatter, out[:2], parts(*sizes))
+        refused("in parts of", c10d.reduce_scatter, out[:2], parts(1, 3) if first else parts(2, 2))
+        refused("room for", c10d.scatter, out[: 2 + rank], parts(2, 2) if first else None, 0)
+        refused("room for", c10d.reduce_scatter_tensor, out[: 2 + rank], x)
+        refused("room for", c10d.send if first else c10d.recv, x[: 3 + rank], 1 - rank)
+        for call in [F.all_to_all, F.all_gather, F.reduce_scatter_sum, dist.all_gather]:
+            refused("disagree on the shape", call, x[: 2 + 2 * rank])
+
+        single(out[:0], x[:0])
+        single(out[: 4 * rank], x[:2] * rank, [2 * rank] * 2, [0, 2])
+        assert out.tolist() == [0, 0, 1, 1] or first
+    """
+    for rank in torch_scripts.ranks(2, source):
+        rank.expect(0)
+
+
+def test_dist_follows_pytorchs_world_without_init(torch_scripts):
+    source = """
+        import torch
+        c10d = torch.distributed
+        rank = 1 - int(os.environ["RANK"])
+        for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+            del os.environ[name]
+
+        def start(name, rank, size):
+            method = f"file://{os.getcwd()}/{name}"
+            c10d.init_process_group("gloo", init_method=method, rank=rank, world_size=size)
+
+        start("first", rank, 2)
+        if rank == 1:
+            assert (dist.get_rank(), dist.get_world_size(), dist.is_initialized()) == (1, 2, True)
+        c10d.barrier()
+        assert dist.all_gather_object(rank) == [0, 1]
+        assert F.all_reduce_sum(torch.ones(())) == 2
+        c10d.destroy_process_group()
+        assert (dist.get_rank(), dist.get_world_size(), dist.is_initialized()) == (0, 1, False)
+
+        start("second", 1 - rank, 2)
+        assert dist.all_gather_object(rank) == [1, 0]
+        dist.init(device="cpu")
+        assert dist.all_gather_object(rank) == [1, 0]
+    """
+    for rank in torch_scripts.ranks(2, source, GLOO_SOCKET_IFNAME="lo"):
+        rank.expect(0)
+
+
+@pytest.mark.parametrize("survivors", [[], [0], [1], [0, 1], [1, 2], [0, 1, 2]])
+def test_ranks_ignore_what_an_earlier_attempt_has_left_in_the_store(survivors):
+    store = c10d.HashStore()
+    with ThreadPoolExecutor(3) as pool:
+
+        def join(rank, attempt):
+            return pool.submit(exchange_through_store, store, rank, 3, f"{attempt} {rank}")
+
+        complete = len(survivors) == 3
+        store.set_timeout(datetime.timedelta(seconds=60 if complete else 0.1))
+        for earlier in [join(rank, "old") for rank in survivors]:
+            assert isinstance(earlier.exception(), CollectiveError) != complete
+        store.set_timeout(datetime.timedelta(seconds=60))
+        for joined in [join(rank, "new") for rank in (2, 1, 0)]:
+            assert joined.result() == ["new 0", "new 1", "new 2"]
+
+
+def test_an_old_pytorch_is_refused(torch_scripts):
+    source = """
+        import torch
+        torch.__version__ = "2.9.1+cpu"
+        import gradwire.torch._version
+    """
+    torch_scripts.run(source).expect(1, "ImportError", "2.10 or later, but this is 2.9.1+cpu")

@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +11,9 @@ from torch import Tensor
 
 from gradwire import _native
 from gradwire._arrays import Staged, from_result, split_rows
+from gradwire._errors import InvalidCallError
 from gradwire._group import Handle, World
-from gradwire._store import exchange_through_store
+from gradwire._store import exchange_through_store, host_of
 from gradwire.torch._work import Completer, Work
 
 NAME = "gradwire"
@@ -48,26 +48,22 @@ def _joined(tensors: list[Tensor]) -> Staged:
 
 
 def _fill(outputs: list[Tensor]) -> Callable[[_native.Result], None]:
-    """Copies each rank's rows of a result to that rank's tensor."""
+    """Copies each rank's rows of a result to that rank's tensor, if all of them fit."""
 
     def finish(result: _native.Result) -> None:
-        if result.has_array:
-            for output, part in zip(
-                outputs, split_rows(from_result(result, "cpu"), result.rows), strict=True
-            ):
-                if output.dtype != part.dtype or output.numel() != part.numel():
-                    room, got = (f"{t.dtype} {list(t.shape)}" for t in (output, part))
-                    raise ValueError(f"an output of {room} cannot hold {got}")
-                output.detach().copy_(part.reshape(output.shape))
+        if not result.has_array:
+            return
+        parts = split_rows(from_result(result, "cpu"), result.rows)
+        if len(outputs) != len(parts):
+            raise InvalidCallError(f"{len(parts)} ranks need as many outputs, not {len(outputs)}")
+        for rank, (output, part) in enumerate(zip(outputs, parts, strict=True)):
+            if output.dtype != part.dtype or output.numel() != part.numel():
+                room, got = (f"{t.dtype} {list(t.shape)}" for t in (output, part))
+                raise InvalidCallError(f"an output of {room} cannot hold rank {rank}'s {got}")
+        for output, part in zip(outputs, parts, strict=True):
+            output.detach().copy_(part.reshape(output.shape))
 
     return finish
-
-
-def _master_host(store: Any) -> str:
-    """A host that all ranks can reach, by which each finds out its own address."""
-    while isinstance(store, c10d.PrefixStore):
-        store = store.underlying_store
-    return str(getattr(store, "host", "") or os.environ.get("MASTER_ADDR", "127.0.0.1"))
 
 
 class ProcessGroup(c10d.ProcessGroup):  # type: ignore[misc]
@@ -76,11 +72,8 @@ class ProcessGroup(c10d.ProcessGroup):  # type: ignore[misc]
     def __init__(self, store: Any, rank: int, size: int, timeout: datetime.timedelta) -> None:
         super().__init__(rank, size)
         options = _native.Options.from_environment()
-        options.rank, options.world_size, options.master_addr = rank, size, _master_host(store)
-        # A store may outlive a group of the same name, so each rank counts its visits.
-        visit = c10d.PrefixStore(str(store.add(f"gradwire/visits/{rank}", 1)), store)
-        attempt = c10d.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), visit)
-        exchange = functools.partial(exchange_through_store, attempt, rank, size)
+        options.rank, options.world_size, options.master_addr = rank, size, host_of(store)
+        exchange = functools.partial(exchange_through_store, store, rank, size)
         self._world = World(options, timeout.total_seconds(), exchange)
         self._completer, self._deadline = Completer(), timeout.total_seconds()
         self._world.on_close = self._completer.stop
@@ -126,6 +119,21 @@ class ProcessGroup(c10d.ProcessGroup):  # type: ignore[misc]
     def _into(self, kind: str, output: Tensor, source: Staged | None, **options: Any) -> Handle:
         return self._start(kind, source and source.flat(), output=Staged(output).flat(), **options)
 
+    def _deal(self, kind: str, output: Tensor, parts: list[Tensor], **options: Any) -> Handle:
+        """Begins a call that gives each rank one of `parts`, which must be equally large."""
+        sizes = [part.numel() for part in parts]
+        if len(sizes) == self.size() and len(set(sizes)) == 1:
+            return self._into(kind, output, _joined(parts), **options)
+
+        def refuse(_: _native.Result) -> None:
+            raise InvalidCallError(
+                f"{kind} needs {self.size()} parts of one size, not of {sizes} elements"
+            )
+
+        # The call is made all the same, so that the other ranks fail too: its label is not theirs.
+        label, nothing = f"{kind} in parts of {sizes} elements", Staged(torch.empty(0))
+        return self._start(kind, nothing, label=label, finish=refuse, **options)
+
     def barrier(self, opts: Any = None) -> Work:
         return self._work([], self._start("barrier"))
 
@@ -155,18 +163,16 @@ class ProcessGroup(c10d.ProcessGroup):  # type: ignore[misc]
         )
 
     def scatter(self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Work:
-        source = _joined(tensors[0]) if self.rank() == opts.rootRank else None
-        return self._work(
-            outputs, self._into("scatter", _only(outputs), source, root=opts.rootRank)
-        )
+        output, root = _only(outputs), opts.rootRank
+        if self.rank() == root:
+            return self._work(outputs, self._deal("scatter", output, _only(tensors), root=root))
+        return self._work(outputs, self._into("scatter", output, None, root=root))
 
     def reduce_scatter(
         self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any = None
     ) -> Work:
-        source = _joined(_only(tensors))
-        return self._work(
-            outputs, self._into("reduce_scatter", _only(outputs), source, op=_op_of(opts))
-        )
+        handle = self._deal("reduce_scatter", _only(outputs), _only(tensors), op=_op_of(opts))
+        return self._work(outputs, handle)
 
     def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> Work:
         splits = [tensor.numel() for tensor in tensors]
@@ -203,8 +209,19 @@ class ProcessGroup(c10d.ProcessGroup):  # type: ignore[misc]
         splits: list[int],
         opts: Any = None,
     ) -> Work:
+        room, rank, size = Staged(output), self.rank(), self.size()
+
+        # The call itself checks only that the rows add up to the output's.
+        def finish(result: _native.Result) -> None:
+            if result.rows != (list(output_splits) or [sum(result.rows) / size] * size):
+                raise InvalidCallError(
+                    f"rank {rank} has output_split_sizes of {output_splits or 'equal parts'}, "
+                    f"but the ranks have sent it {result.rows} rows"
+                )
+            room.write_back()
+
         handle = self._start(
-            "all_to_all", Staged(tensor), output=Staged(output), ragged=True, splits=splits
+            "all_to_all", Staged(tensor), output=room, ragged=True, splits=splits, finish=finish
         )
         return self._work([output], handle)
 
