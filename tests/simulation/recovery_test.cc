@@ -61,6 +61,11 @@ TEST(RecoveryTest, NoTroubleChangesABit) {
   EXPECT_GE(std::min(restores, resyncs), runs / 50);
 }
 
+// With this seed, a frozen script's successor reaches only replicas that have just caught up.
+TEST(RecoveryTest, AScriptNeverJoinsInTheMiddleOfAJob) {
+  ExpectRecovery(SimulateAnyTrouble(Scenario(2878), 2878));
+}
+
 TEST(RecoveryTest, APserverThatFindsDamageSendsTheJobToTheCheckpointBefore) {
   int runs = 0, damages = 0;
   ForEachSeed([&](const Scenario& scenario, uint64_t seed) {

@@ -153,6 +153,8 @@ absl::Status SyncProgram::Train(Worker& worker) {
                    return absl::OkStatus();
                  }});
   CheckVersion(worker, true);
+  Expect(!is_script_ || worker.view().has_checkpoint() || worker.view().version() == 0,
+         "the start with no saved state", worker.view().steps());
   if (is_script_ && worker.view().origin() == wire::ClusterView::ORIGIN_CHECKPOINT) {
     GW_ASSIGN_OR_RETURN(const auto state, worker.checkpointer().LoadScript(trainer_));
     Expect(HoldsSteps(state, worker.view().steps()), "the saved state", worker.view().steps());

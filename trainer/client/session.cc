@@ -188,7 +188,10 @@ absl::Status Session::HandleView(uint32_t index, const wire::ClusterView& view) 
     link.attachment.offered_view = view;
     return absl::OkStatus();
   }
-  if (phase_ == kStarting && view.members() != view_.members()) {
+  // A replica that has caught up offers the middle of the job, which a new script cannot take up.
+  const bool is_midway =
+      !steps_have_begun() && !options_.rejoins && view.origin() == wire::ClusterView::ORIGIN_PEER;
+  if (is_midway || (phase_ == kStarting && view.members() != view_.members())) {
     Regroup();
     return absl::OkStatus();
   }
