@@ -113,9 +113,13 @@ absl::Status CheckpointSource::Choose(const v1::Plan& plan, wire::ClusterView& v
       finder->Reject(NameOf(*saved), read);
       return Choose(plan, view);
     }
-    if (!resumes)
-      options_.say(
-          absl::StrCat("continuing from step ", saved->step(), " of ", finder->folder().path()));
+    if (const CheckpointFolder& folder = finder->folder(); resumes) {
+      // Its writer may have died before it had made the manifest's name durable.
+      folder.disk().SyncFolder(folder.PathOf(NameOf(*saved)));
+      folder.disk().SyncFolder(folder.path());
+    } else {
+      options_.say(absl::StrCat("continuing from step ", saved->step(), " of ", folder.path()));
+    }
     finder_ = &*finder;
     chosen_ = *saved;
     view.set_origin(resumes ? wire::ClusterView::ORIGIN_CHECKPOINT
