@@ -43,3 +43,6 @@ def main(argument: str) -> None:
         with contextlib.suppress(Exception):
             stream.flush()
     pipe.send(outcome)
+    # A job that the function has left open must fail with it.
+    if isinstance(outcome, Failure):
+        sys.exit(1)

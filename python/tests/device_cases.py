@@ -5,7 +5,6 @@ As a program it is one trainer of several jobs in turn, each given as CASE=ENDPO
 
 import os
 import sys
-from unittest import mock
 
 import torch
 import training_cases
@@ -14,7 +13,6 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from gradwire.torch import _optimizer
 from tests.processes.se_resnext import SeResNeXt50
 
 
@@ -49,9 +47,7 @@ class Wrapped(Plain, training_cases.Wrapped):
         self.device = device
 
     def wrap(self, optimizer, model):
-        # The process has been in other jobs, which may not have been collected.
-        with mock.patch.object(_optimizer, "_jobs", set()):
-            self.optimizer = super().wrap(optimizer, model)
+        self.optimizer = super().wrap(optimizer, model)
         return self.optimizer
 
     def finish_step(self, optimizer, loss, samples, scaler):

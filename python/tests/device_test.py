@@ -62,6 +62,15 @@ def assert_same_bits(first, second):
     torch.testing.assert_close(first, second, atol=0, rtol=0)
 
 
+def make_first_step(optimizer, model, pushed):
+    """It shows how many backward passes a step has, so nothing leaves during those."""
+    model(torch.ones(1, 2, device=DEVICE)).sum().backward()
+    assert not pushed
+    optimizer.step()
+    optimizer.zero_grad()
+    pushed.clear()
+
+
 def test_the_emulator_counts_every_kind_of_wait():
     x, pageable, locked = torch.ones(1, device=DEVICE), torch.ones(1), pinned([1], torch.float32)
     for expected, call in [
@@ -125,10 +134,11 @@ def test_gradients_leave_during_backward_as_they_arrive(
     monkeypatch.setattr(STATE, "keeps_up", keeps_up)
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3))).to(DEVICE)
     with Wrapped().wrap(torch.optim.SGD(model.parameters()), model) as optimizer:
+        make_first_step(optimizer, model, pushed)
         loss, before = model(torch.ones(1, 2, device=DEVICE)).sum(), STATE.waits
         loss.backward()
         assert STATE.waits == before
-        assert sorted(pushed) == (list(range(6)) if keeps_up else [])
+        assert len(pushed) == (3 if keeps_up else 0)
         optimizer.step(loss=loss)
         assert sorted(pushed) == list(range(6))
         assert optimizer.loss == loss.item()
@@ -137,6 +147,7 @@ def test_gradients_leave_during_backward_as_they_arrive(
 def test_a_bucket_that_is_not_full_is_read_at_the_end_of_backward(pservers, pushed):
     model = nn.Linear(2, 2).to(DEVICE)
     with Wrapped().wrap(torch.optim.SGD(model.parameters()), model) as optimizer:
+        make_first_step(optimizer, model, pushed)
         model(torch.ones(1, 2, device=DEVICE)).sum().backward()
         model.bias.grad.data.mul_(2)
         optimizer.step()
@@ -149,12 +160,12 @@ def test_a_job_resumes_from_a_checkpoint(cluster, monkeypatch):
         model = run.build(lambda: nn.Sequential(nn.BatchNorm1d(5), training_cases.mlp()))
         batches = points(4)
         optimizer = run.wrap(torch.optim.SGD(model.parameters(), 0.1, 0.9), model)
-        run.fit(optimizer, model, batches[steps])
+        run.fit(optimizer, model, batches[getattr(optimizer, "step_count", 0) : steps])
         return model.state_dict()
 
     folder = cluster.folder / "checkpoints"
     monkeypatch.setenv("GRADWIRE_CHECKPOINT_DIR", str(folder))
-    for steps in (slice(2), slice(2, 4)):
+    for steps in (2, 4):
         # A process may otherwise use a folder only once.
         monkeypatch.setattr(_connection, "_folders", set())
         endpoints = start_pservers(cluster, 1, f"--checkpoint_dir={folder}")
@@ -162,7 +173,7 @@ def test_a_job_resumes_from_a_checkpoint(cluster, monkeypatch):
         state = train(run := Wrapped(), steps)
         run.optimizer.close()
     assert run.optimizer.step_count == 4
-    torch.testing.assert_close({k: x.cpu() for k, x in state.items()}, train(Plain(), slice(4)))
+    torch.testing.assert_close({k: x.cpu() for k, x in state.items()}, train(Plain(), 4))
 
 
 @pytest.mark.parametrize("scaled", [False, True])

@@ -36,17 +36,18 @@ class Custom(torch.optim.SGD):
         (torch.optim.Adagrad, {"initial_accumulator_value": 1}, "initial_accumulator_value"),
     ],
 )
-def test_what_is_not_implemented_is_refused_by_name(kind, options, name):
+def test_what_the_pservers_lack_runs_on_the_trainers(kind, options, name):
     model = nn.Linear(2, 2)
-    with pytest.raises((TypeError, ValueError), match=f"does not implement .*{name}"):
-        gw.DistributedOptimizer(kind(model.parameters(), **options), model)
+    with pytest.raises(ValueError, match=f"do not implement .*{name}"):
+        gw.DistributedOptimizer(kind(model.parameters(), **options), model, update="pservers")
+    with gw.DistributedOptimizer(kind(model.parameters(), **options), model) as optimizer:
+        assert optimizer.update == "trainers"
 
 
 def test_tensors_that_cannot_be_trained_are_named():
     shared = nn.Linear(2, 2)
     shared.bias.data = shared.weight.data[1]
     for model, text in [
-        (nn.Linear(2, 2).double(), "weight is torch.float64"),
         (nn.LazyLinear(2), "weight has no shape yet"),
         (nn.Linear(2, 2, device="meta"), "weight must be a plain dense tensor"),
         (shared, "weight and bias share memory"),
@@ -67,7 +68,7 @@ def test_wrong_calls_change_nothing():
         for error, text, call in [
             (RuntimeError, "has been wrapped", inner.step),
             (ValueError, "samples must be", lambda: optimizer.step(samples=-1)),
-            (NotImplementedError, "add_param_group", lambda: optimizer.add_param_group({})),
+            (ValueError, "max_norm must be", lambda: optimizer.clip_grad_norm_(0)),
             (ValueError, "not Adam's", lambda: optimizer.load_state_dict(sgd)),
             (ValueError, "weight has no exp_avg", lambda: optimizer.load_state_dict(small)),
             (TypeError, "state_dict", lambda: copy.deepcopy(optimizer)),
@@ -79,7 +80,7 @@ def test_wrong_calls_change_nothing():
             optimizer.step()
         optimizer.param_groups[0]["amsgrad"] = False
         assert optimizer.step(lambda: 3) == optimizer.loss == 3
-        assert optimizer.step_count == 1 and not optimizer.state and not inner.state
+        assert optimizer.step_count == 1 and optimizer.state is inner.state
         assert inner.state_dict()["state"][0]["step"] == 1
     torch.testing.assert_close(model.weight, start["weight"] - 0.5)
 
@@ -117,22 +118,6 @@ def test_autocast_and_bfloat16_weights(torch_scripts):
     launch(torch_scripts, source).expect(0)
 
 
-def test_clip_grad_norm_counts_with_a_warning(torch_scripts):
-    source = """
-    model = nn.Linear(1, 1, bias=False)
-    nn.init.zeros_(model.weight)
-    optimizer = gw.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1), model)
-    for _ in range(3):
-        optimizer.zero_grad()
-        model(torch.tensor([[0.5, 100][rank]], dtype=torch.float)).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimizer.step()
-    print(f"weight {model.weight.item():.3f}")
-    """
-    job = launch(torch_scripts, source).expect(0, "pass clip_norm= instead")
-    assert job.out.count("weight -2.250") == 2
-
-
 @pytest.mark.parametrize("view", ["grad", "grad.data"])
 @pytest.mark.parametrize("layer", [0, 1])
 def test_a_late_edit_counts_whether_its_gradient_has_left_or_not(torch_scripts, layer, view):
@@ -151,8 +136,9 @@ def test_a_late_edit_counts_whether_its_gradient_has_left_or_not(torch_scripts, 
 
     torch.testing.assert_close(train(gw.DistributedOptimizer), train(lambda plain, _: plain))
     """
-    job = launch(torch_scripts, source).expect(0)
-    assert ("was changed after backward" in job.err) == ((layer, view) != (0, "grad.data"))
+    # One trainer merges nothing, so only checksums show its edits.
+    command = torch_scripts.write(HEADER + source)
+    torch_scripts.cluster.launch(2, 1, "--", *command, env=torch_scripts.env).expect(0)
 
 
 def test_a_trainer_that_ends_early_leaves_the_rest_to_a_slow_one(torch_scripts):
@@ -176,7 +162,8 @@ def test_a_trainer_that_ends_early_leaves_the_rest_to_a_slow_one(torch_scripts):
 @pytest.mark.parametrize(
     ("before", "fault", "message"),
     [
-        ("", "model[1].bias.grad[0] = np.inf", "trainer 1's gradient of 1.bias is NaN or infinite"),
+        ("", "model[1].bias.grad[0] = np.inf", "merged gradient of 1.bias is NaN or infinite"),
+        ("model[1].bias.register_hook(lambda x: x / 0)", "", "trainer 1's gradient of 1.bias is"),
         ("", "raise OSError('disk on fire')", "disk on fire"),
         ("", "model(torch.randn(3, 2))", "model.eval()"),
         ("model[0] = nn.Linear(2, 2, bias=False)", "", 'name: "0.bias"'),
@@ -223,4 +210,4 @@ def test_uneven_parts_without_samples_are_refused_with_batch_normalization(torch
     """
     command = torch_scripts.write(source)
     job = torch_scripts.cluster.launch(1, 2, "--", *command, env=torch_scripts.env)
-    job.expect(1, "call step(samples=len(batch))")
+    job.expect(1, "step(samples=len(x))")

@@ -239,9 +239,6 @@ def test_what_cannot_be_kept_is_named(monkeypatch, tmp_path):
     with gw.DistributedOptimizer(torch.optim.SGD(model.parameters()), model) as optimizer:
         with pytest.raises(TypeError, match="loader is a DataLoader, which has no state_dict"):
             optimizer.register_state(loader=torch.utils.data.DataLoader([1]))
-        torch.optim.lr_scheduler.StepLR(optimizer, 1)
-        with pytest.warns(match="pass it to optimizer.register_state"):
-            optimizer.step()
     with pytest.raises(RuntimeError, match="another optimizer of this program"):
         gw.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
 

@@ -33,10 +33,7 @@ def test_under_the_launcher(torch_scripts, tmp_path, name):
     job = launch(
         torch_scripts, pservers, trainers, ROOT / "python/tests/training_cases.py", name
     ).expect(0)
-    assert ("was changed after backward" in job.err) == (
-        name in ("edited_gradients", "scaled_losses")
-    )
-    assert "of the weight" not in job.err
+    assert ("runs on the trainers" in job.err) == (name in ("edited_gradients", "scaled_losses"))
     first, *others = (torch.load(tmp_path / f"result{rank}.pt") for rank in range(trainers))
     assert_same(first, name)
     for other in others:

@@ -1,214 +1,261 @@
-"""One trainer's part in a job: its model's tensors and tables, step by step."""
+"""One trainer's part in a job: its models and optimizers, from wrapping to the end."""
 
-import math
-import warnings
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+import functools
+import weakref
+from collections.abc import Mapping
 
 import torch
 
-from gradwire import _native, _specs
-from gradwire._connection import Connection
-from gradwire._errors import CollectiveError
-from gradwire._group import World
-from gradwire.torch._batch_norm import Statistics, layers_of
-from gradwire.torch._embedding import Link, tables_of
-from gradwire.torch._gradients import Gradients
-from gradwire.torch._mirror import mirrors_of, span
-from gradwire.torch._script_state import ScriptState
-from gradwire.torch._staging import Staging
-from gradwire.torch._values import Values
+from gradwire import _native
+from gradwire.torch import _loader
+from gradwire.torch._batch_norm import layers_of
+from gradwire.torch._checksums import checksum_of
+from gradwire.torch._compare import Comparison
+from gradwire.torch._ddp import silence_wrapper
+from gradwire.torch._embedding import tables_of
+from gradwire.torch._forward import ForwardCalls, rows_of, tensors_in
+from gradwire.torch._gradients.accumulation import Gradients
+from gradwire.torch._gradients.samples import Parts
+from gradwire.torch._meetings import Meetings
+from gradwire.torch._placement import Placement, place
+from gradwire.torch._remote import Remote
+from gradwire.torch._rounds import Note, Want
+from gradwire.torch._strays import Strays
+from gradwire.torch._update import Update, parameters_of
+
+_jobs: weakref.WeakSet["Job"] = weakref.WeakSet()
+
+
+def job_to_join(
+    description: _native.Description, model: torch.nn.Module, optimizer: torch.optim.Optimizer
+) -> "Job | None":
+    """A process has one job with pservers. Without them, unrelated models have a job each."""
+    for job in _jobs:
+        own = job.description
+        if job.remote.connection.ended or description.endpoints != own.endpoints:
+            continue
+        if description.endpoints:
+            return job
+        saves_here = own.checkpoint_dir and description.checkpoint_dir in (b"", own.checkpoint_dir)
+        is_related = (
+            saves_here or job.comparison.folder or job.remote.mirrors_among(model.parameters())
+        )
+        if is_related and not job.owners_of(optimizer):
+            return job
+    return None
 
 
 class Job:
+    """The pservers hold the first model. They can also run the later optimizers that train it."""
+
     def __init__(
         self,
         description: _native.Description,
+        options: Mapping[str, object],
         model: torch.nn.Module,
-        groups: list[dict[str, Any]],
-        rules: Sequence[_specs.Optimizer],
+        optimizer: torch.optim.Optimizer,
+        placement: Placement,
+    ) -> None:
+        """Returns when all trainers have joined, with the job's values in the model."""
+        self.description, self.options = description, options
+        description.takes_checkpoints = True
+        self.remote = Remote(description, model, optimizer, trained=placement.starts_on_pservers)
+        self.updates: list[Update] = []
+        self.meetings = Meetings(self.remote, description, self.updates, self._known_samples)
+        self.script, self.strays = self.meetings.script, Strays()
+        self.comparison = Comparison()
+        self._parts, self._calls = Parts(), ForwardCalls(self)
+        self._open: set[int] = set()
+        self.remote.connection.before_finish = self._finish
+        _jobs.add(self)
+        _loader.consumers.add(self)
+
+    def owners_of(self, optimizer: torch.optim.Optimizer) -> list[Update]:
+        """The job's optimizers that have any of this one's parameters."""
+        own = set(parameters_of(optimizer))
+        return [update for update in self.updates if own.intersection(update.parameters())]
+
+    def place_later(
+        self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, choice: str
+    ) -> Placement:
+        """Checks an optimizer that comes after the first, and chooses where it runs."""
+        if self.description.endpoints and not self.description.sync:
+            raise ValueError('several optimizers in one job need mode="sync"; use parameter groups')
+        if owners := self.owners_of(optimizer):
+            raise ValueError(
+                f"some of these parameters or tables belong to the wrapped {owners[0].name}; each "
+                "optimizer of a job must have its own, and the first one steps all tables"
+            )
+        if strangers := set(tables_of(model)).difference(self.remote.tables):
+            raise ValueError(
+                f"the table {strangers.pop().name!r} is not in the model that was wrapped first; "
+                "give the first DistributedOptimizer one model that contains all tables"
+            )
+        own = {*parameters_of(optimizer), *model.parameters()} - {
+            t.handle for t in self.remote.tables
+        }
+        is_held = len(self.remote.mirrors_among(own)) == len(own)
+        obstacle = None if is_held else "the pservers hold only the model that was wrapped first"
+        return place(optimizer, choice, self.description, is_first=False, obstacle=obstacle)
+
+    def add(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        placement: Placement,
         *,
         global_batch_norm: bool,
-    ) -> None:
-        """Returns when all trainers have joined, with trainer 0's values in the model."""
-        self.rank, self.world_size = description.rank, description.world_size
-        for name, module in model.named_modules():
-            if (
-                self.world_size > 1
-                and getattr(module, "max_norm", None)
-                and hasattr(module, "sparse")
-            ):
-                raise ValueError(
-                    f"Gradwire does not implement the max_norm of {name or 'a module'}"
+    ) -> Update:
+        """Every trainer adds the same optimizers in the same order, the first one too."""
+        index, meetings, native = len(self.updates), self.meetings, self.remote.native
+        layers = layers_of(model) if global_batch_norm and meetings.shared else {}
+        if meetings.shared:
+            meetings.meet(lambda: Note(Want.WRAP, index, rows=len(layers)))
+        was_saved = self.script.add_model(model)
+        meetings.copies.add_model(model, f"{index}.", from_trainer_0=not was_saved)
+        meetings.statistics.share(layers)
+        if self.description.world_size > 1 or native.saves or native.resumed or was_saved:
+            self._calls.observe(model)
+        for earlier in self.updates:
+            if earlier.pushes:
+                earlier.pushes.send_late()
+
+        own_state = optimizer.state
+        update = Update(index, optimizer, self.remote, placement, self._new_gradients)
+        self.updates.append(update)
+        self._open.add(index)
+        meetings.pace.add_optimizer(index)
+        self._start(update, own_state)
+        if self.description.world_size > 1:
+            self.strays.watch(model, [p for each in self.updates for p in each.parameters()])
+        return update
+
+    def add_group(self, update: Update, group: dict[str, object]) -> None:
+        """The pservers' groups are fixed, so the trainers take the optimizer over."""
+        if update.on_pservers:
+            if not update.placement.can_move:
+                raise NotImplementedError(
+                    'add_param_group needs mode="sync", and update="trainers" with 16-bit '
+                    "parameters or a compression; or give the optimizer all its groups at the start"
                 )
-        self.tables = tables_of(model)
-        self.mirrors = mirrors_of(model, groups, {id(table.handle) for table in self.tables})
-        self._staging = Staging(self.mirrors)
-        self._warned = False
-        self._describe(description, groups)
-        layers = (
-            layers_of(model)
-            if global_batch_norm and description.sync and self.world_size > 1
-            else {}
-        )
-        description.add_setting("the number of batch normalizations to share", str(len(layers)))
+            update.move_to_trainers("it has got another group")
+        if self.meetings.shared:
+            self.meetings.meet(lambda: Note(Want.WRAP, update.index))
+        update.optimizer.add_param_group(group)
+        update.follow_groups()
+        update.gradients.hook()
+        self.remote.values.leave_to_trainers(self.remote.mirrors_among(update.dense))
+        self.strays.watch(torch.nn.Module(), update.dense)
+        self.meetings.copies.take_from(0, update, update.optimizer.param_groups[-1]["params"])
+        self.script.restore_optimizer(update)
+        self.script.restore_groups()
 
-        def connect(address: str) -> list[str]:
-            hyperparameters = self._hyperparameters(rules, 0)
-            self.connection = Connection(description, hyperparameters, self.mirrors, address)
-            return self.connection.native.addresses()
+    def close(self, update: Update, error: BaseException | None) -> None:
+        """The job ends with its last optimizer, or with an error."""
+        self._open.discard(update.index)
+        if error is not None or not self._open:
+            self.remote.connection.end(error)
 
-        self._statistics = None
-        if layers and description.endpoints:
-            options = _native.Options.from_environment()
-            options.master_addr = description.endpoints[0].rpartition(":")[0].strip("[]")
-            self._patience = options.timeout + 1
-            try:
-                world = World(options, options.timeout, connect)
-            except CollectiveError:
-                self._await_verdict()
-                raise
-            self._statistics = Statistics(world, layers, self._await_verdict)
-        else:
-            connect("")
-        self.connection.native.take_changed()
-        self.initial = self.connection.native.initial
-        self._values = Values(
-            self.connection,
-            self._staging,
-            self.mirrors,
-            alone=self.world_size == 1,
-            writes_weights=self.rank == 0 or description.sync,
-        )
-        keeps_its_own = self.rank == 0 and self.initial and not description.compresses
-        self._values.land([] if keeps_its_own else range(len(self.mirrors)))
-        self.script = ScriptState(self.connection, groups, self.rank)
-        for index, table in enumerate(self.tables):
-            table._attach(Link(self.connection, index))
-        self.gradients = Gradients(
-            self.connection, self._staging, self.mirrors, early=bool(description.endpoints)
-        )
+    def resume_point(self, loader: _loader.DataLoader) -> _loader.Cursor | None:
+        return self.script.positions.resume_point(loader)
 
-    def step(
-        self,
-        rules: Sequence[_specs.Optimizer],
-        clip_norm: float | None,
-        *,
-        weight: float,
-        loss: torch.Tensor | float,
-        scale: float | None,
-    ) -> float:
-        """`scale` multiplies the gradients, if a GradScaler is in use. Returns the global loss."""
-        if not 0 <= weight < math.inf:
-            raise ValueError(f"samples must be finite and not negative, not {weight}")
-        self.connection.stop_if_asked()
-        if scale is not None and self._statistics:
-            raise RuntimeError(
-                "each trainer's GradScaler finds its own scale, so their gradients cannot meet in "
-                'batch normalization; use bfloat16 with no scaler, or batch_norm="local"'
-            )
-        self.connection.set_hyperparameters(self._hyperparameters(rules, clip_norm))
-        # A backward pass that raised has left its last reads open.
-        self._staging.flush()
-        own_loss: list[float] = []
-        self._staging.read_number(loss, own_loss.append)
-        self._values.send_edits(buffers=weight > 0)
-        if scale is not None:
-            self.gradients.send_late()
-        self.gradients.push(1 if scale is None else scale)
-        self._staging.finish()
-        edited = self.gradients.end_step()
-        if scale == 1:
-            edited = "the model, by unscale_(),"
-        if edited and scale in (None, 1) and self.world_size > 1 and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"the gradient of {edited} was changed after backward. That counts, but each "
-                "trainer changes only its own part; to clip as one process does, pass clip_norm= "
-                "instead",
-                stacklevel=2,
-            )
-        for index, table in enumerate(self.tables):
-            if held := table._take_gradient():
-                rows = held[1] if scale is None else held[1].mul_(scale)
-                self.connection.native.push_rows(index, span(held[0]), span(rows))
-        if self._statistics:
-            self._statistics.end_step()
-        self.script.before_step()
-        self.connection.wait(weight, own_loss[0])
-        self._land()
-        self.script.after_step()
-        all_weights, losses = self.connection.native.totals
-        if all_weights == 0:
-            return math.nan
-        self._check_share(weight / all_weights)
-        return losses / all_weights
+    def on_batch(self, batch: _loader.Batch) -> None:
+        self.script.on_batch(batch)
+        self._parts.fetch(batch)
+        self._follow_part()
 
-    def sit_out(self, *, finished: bool) -> None:
-        """Until no other trainer has a step to make, or with `finished` ever will."""
-        self._values.send_edits(buffers=False)
-        self._staging.finish()
-        self.gradients.withdraw()
-        again = True
-        while again:
-            if self._statistics:
-                self._statistics.end_step()
-            self.script.before_commit()
-            again = self.connection.native.sit_out(finished)
-        self._land()
-        if finished:
-            self._staging.finish()
-            self.script.before_commit(last=True)
-        else:
-            self.connection.stop_if_asked()
+    def before_forward(
+        self, module: torch.nn.Module, inputs: object
+    ) -> contextlib.AbstractContextManager[None]:
+        if self.description.world_size > 1:
+            silence_wrapper(module)
+        if not _is_in_backward():
+            for update in self.updates:
+                update.gradients.before_forward()
+            if module.training or torch.is_grad_enabled():
+                data = _checksum_of_inputs(inputs) if self.script.wants_data else None
+                self.script.before_forward(data, trains=module.training)
+        return self.meetings.dropout.own_numbers() if module.training else contextlib.nullcontext()
 
-    def release(self) -> None:
-        """Leaves the model a plain one, but for its tables."""
-        self.gradients.send_late()
-        if self._statistics:
-            self._statistics.release()
-            self._statistics.close()
-
-    def _describe(self, description: _native.Description, groups: Sequence[dict[str, Any]]) -> None:
-        for mirror in self.mirrors:
-            description.add_tensor(mirror.name, span(mirror.host), mirror.group or 0, mirror.spec())
-        group_of = {id(p): i for i, group in enumerate(groups) for p in group["params"]}
-        self._table_groups = [group_of.get(id(table.handle)) for table in self.tables]
-        for i, (table, group) in enumerate(zip(self.tables, self._table_groups, strict=True)):
-            if table._link is not None:
-                raise ValueError(
-                    f"the rows of {table.name!r} belong to an earlier DistributedOptimizer"
-                )
-            if group is None and table.optimizer is None and table.handle.requires_grad:
-                raise ValueError(
-                    f"no optimizer trains the table {table.name!r}; give it one, put its "
-                    "parameters() in a group, or freeze it"
-                )
-            rows = span(table._own_ids), span(table._own_rows)
-            description.add_table(table.name, table._spec._text(), len(groups) + i, *rows)
-
-    def _hyperparameters(self, rules: Sequence[_specs.Optimizer], clip_norm: float | None) -> str:
-        of_tables = [
-            table.optimizer or (_specs.SGD(0) if group is None else rules[group])
-            for table, group in zip(self.tables, self._table_groups, strict=True)
-        ]
-        return _specs.hyperparameters([*rules, *of_tables], clip_norm)
-
-    def _await_verdict(self) -> None:
-        """A trainer has left the collectives. Whether it comes back is for the pservers to say."""
-        if hasattr(self, "connection"):
-            self.connection.native.await_trouble(self._patience)
-
-    def _land(self) -> None:
-        self._values.land(self.connection.native.take_changed())
-
-    def _check_share(self, share: float) -> None:
-        if not self._statistics:
+    def after_forward(self, inputs: object, output: object) -> None:
+        if not self.meetings.shared or _is_in_backward():
             return
-        rows, all_rows = self._statistics.rows, self._statistics.all_rows
-        self._statistics.rows = self._statistics.all_rows = 0
-        if all_rows and abs(rows / all_rows - share) > 1e-3:
-            raise RuntimeError(
-                f"this trainer had {rows / all_rows:.0%} of the batch but {share:.0%} of the "
-                "weight, so the step differs from one process's; call step(samples=len(batch))",
-            )
+        if (result := next((x for x in tensors_in(output) if x.grad_fn), None)) is not None:
+            self._parts.forward(rows_of(output, inputs))
+            self._follow_part()
+            result.register_hook(self._in_backward)
+
+    def _start(self, update: Update, own_state: Mapping[torch.Tensor, dict[str, object]]) -> None:
+        """Gives a new optimizer its place, and the checkpoint's state or else trainer 0's."""
+        saved, placement = self.script.saved_optimizer(update.index), update.placement
+        is_fresh = saved is None and (self.remote.native.initial or update.index > 0)
+        if update.on_pservers and is_fresh and any(s.get("step", 1) for s in own_state.values()):
+            update.optimizer.state = own_state
+            update.send_changes()
+        if saved and "state" not in saved and not update.on_pservers:
+            raise ValueError(f"the checkpoint is of another optimizer than this {update.name}")
+        if placement.reason:
+            if self.meetings.shared:
+                # Trainer 0 has written its state before anyone reads it.
+                self.meetings.meet(lambda: Note(Want.WRAP, update.index))
+            update.move_to_trainers(placement.reason)
+            if is_fresh:
+                self.meetings.copies.take_from(0, update, update.unmirrored())
+        elif saved and "state" in saved and placement.can_move:
+            update.move_to_trainers("it ran there before the checkpoint")
+        self.script.restore_optimizer(update)
+        self.script.register({})
+
+    def _new_gradients(self, update: Update) -> Gradients:
+        return Gradients(
+            update.parameters,
+            self._parts,
+            trainers=self.description.world_size if self.meetings.shared else 1,
+            merge=functools.partial(self.meetings.meet, lambda: Note(Want.READ, update.index)),
+            fetch_spent=update.fetch_spent,
+        )
+
+    def _known_samples(self) -> float | None:
+        given = (update.gradients.samples.given for update in self.updates)
+        part = self._parts.current
+        known = part.size if part.batch and part.batch.cursor.is_open else None
+        return next((samples for samples in given if samples is not None), known)
+
+    def _follow_part(self) -> None:
+        for update in self.updates:
+            update.gradients.samples.follow_part()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _in_backward(self, _: torch.Tensor) -> None:
+        for update in self.updates:
+            update.gradients.in_backward()
+
+    def _finish(self) -> None:
+        remote, native = self.remote, self.remote.native
+        self.strays.check()
+        self.meetings.sit_out(finished=True)
+        if native.saves:
+            self.script.save(finished=not native.stopping)
+        remote.staging.finish()
+        if remote.rank == 0:
+            named = {mirror.name: mirror.tensor for mirror in remote.mirrors}
+            named |= self.meetings.copies.named_tensors()
+            self.comparison.write(self.updates[0].steps, named, remote.tables)
+        # The models are left plain ones, but for their tables.
+        for update in self.updates:
+            update.release()
+        for part in (self._calls, self.strays, self.meetings.statistics):
+            part.release()
+        self.meetings.peers.close()
+        _loader.consumers.discard(self)
+
+
+def _is_in_backward() -> bool:
+    """Activation checkpointing calls a model again from there."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _checksum_of_inputs(inputs: object) -> int | None:
+    plain = [x for x in tensors_in(inputs) if type(x) is torch.Tensor and not x.is_nested]
+    return checksum_of(plain) if plain else None

@@ -3,14 +3,12 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from gradwire import _native
-
-_TRAINABLE = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def span(flat: torch.Tensor) -> tuple[int, int]:
@@ -20,6 +18,13 @@ def span(flat: torch.Tensor) -> tuple[int, int]:
 def version_of(x: torch.Tensor) -> tuple[int, int]:
     """It changes with every edit but those through `.data`."""
     return x._version, x.data_ptr()
+
+
+def check_plain(name: str, x: torch.Tensor) -> None:
+    if torch.nn.parameter.is_lazy(x):
+        raise ValueError(f"{name} has no shape yet; run the model once before wrapping")
+    if x.layout != torch.strided or x.is_meta or x.is_quantized or hasattr(x, "device_mesh"):
+        raise ValueError(f"{name} must be a plain dense tensor with its values in memory")
 
 
 def _memory_order(x: torch.Tensor) -> list[int]:
@@ -33,15 +38,10 @@ class Mirror:
     """A parameter or a buffer. A dense float32 parameter on the CPU is its own mirror."""
 
     def __init__(self, name: str, find: Callable[[], torch.Tensor], group: int | None) -> None:
-        """With no `group`, no optimizer updates it, and it follows the trainer that changes it."""
+        """With no `group`, no pserver trains it, and it follows the trainer that edits it."""
         self.name, self.group, self._find = name, group, find
         x = find()
-        if x.layout != torch.strided or x.is_meta or x.is_quantized or hasattr(x, "device_mesh"):
-            raise ValueError(f"{name} must be a plain dense tensor with its values in memory")
-        if group is not None and x.dtype not in _TRAINABLE:
-            raise ValueError(
-                f"{name} is {x.dtype}, and Gradwire trains float32, bfloat16 and float16"
-            )
+        check_plain(name, x)
         self._shape, self._order, self._dtype = x.shape, _memory_order(x), x.dtype
         # Such a tensor's bytes travel as they are.
         self._raw = group is None and x.dtype != torch.float32
@@ -102,8 +102,8 @@ class Mirror:
         return _native.checksum((flat.data_ptr(), flat.nbytes))
 
     def writable(self, new: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The target and the source of a copy of `new` to the tensor."""
-        x = self.tensor.detach()
+        """The target and the source of a copy of `new` to the tensor, which keeps its version."""
+        x = self.tensor.data
         if 0 not in x.stride():
             return x, new
         # An expanded axis is written once.
@@ -112,9 +112,7 @@ class Mirror:
 
     def land(self) -> None:
         """Brings a tensor on the CPU up to the mirror."""
-        if self._is_own_mirror():
-            torch.autograd.graph.increment_version(self.tensor)
-        else:
+        if not self._is_own_mirror():
             target, source = self.writable(self.unflatten(self.host))
             target.copy_(source)
 
@@ -136,32 +134,43 @@ def _check_no_overlap(mirrors: Sequence[Mirror]) -> None:
             )
 
 
+def slots_of(model: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Each parameter and then each saved buffer: its name, the dict that holds it, and its key."""
+    modules = list(model.named_modules())
+    for kind in ("_parameters", "_buffers"):
+        for prefix, module in modules:
+            holder = getattr(module, kind)
+            # TorchScript's holders cannot be iterated themselves.
+            for key, _ in holder.items():
+                if key not in module._non_persistent_buffers_set:
+                    yield f"{prefix}.{key}".lstrip(".").replace("_orig_mod.", ""), holder, key
+
+
 def mirrors_of(
-    model: torch.nn.Module, groups: Sequence[dict[str, Any]], skip: set[int]
+    model: torch.nn.Module, groups: Sequence[dict[str, Any]], skip: set[int], *, trained: bool
 ) -> list[Mirror]:
-    """One for each parameter and each saved buffer, unless `skip` has its `id`."""
-    group_of = {id(p): i for i, group in enumerate(groups) for p in group["params"]}
+    """One for each parameter and each saved buffer, unless `skip` has its `id`.
+
+    `trained` says whether the pservers train the parameters of the `groups`.
+    """
+    group_of = {id(p): i for i, group in enumerate(groups) for p in group["params"] if trained}
     mirrors, seen = [], set(skip)
 
     def add(name: str, find: Callable[[], torch.Tensor]) -> None:
         x = find()
-        if torch.nn.parameter.is_lazy(x):
-            raise ValueError(f"{name} has no shape yet; run the model once before wrapping")
-        if x is not None and x.numel() > 0 and id(x) not in seen:
+        if x is not None and id(x) not in seen and (torch.nn.parameter.is_lazy(x) or x.numel() > 0):
             seen.add(id(x))
-            mirrors.append(Mirror(name.replace("_orig_mod.", ""), find, group_of.get(id(x))))
+            mirrors.append(Mirror(name, find, group_of.get(id(x))))
 
     def constant(x: torch.Tensor) -> Callable[[], torch.Tensor]:
         return lambda: x
 
     for name, parameter in model.named_parameters():
-        add(name, constant(parameter))
+        add(name.replace("_orig_mod.", ""), constant(parameter))
     for i, group in enumerate(groups):
         for j, parameter in enumerate(group["params"]):
             add(f"param_groups.{i}.{j}", constant(parameter))
-    for prefix, module in model.named_modules():
-        for key in module._buffers:
-            if key not in module._non_persistent_buffers_set:
-                add(f"{prefix}.{key}".lstrip("."), functools.partial(module._buffers.get, key))
+    for name, holder, key in slots_of(model):
+        add(name, functools.partial(holder.__getitem__, key))
     _check_no_overlap([mirror for mirror in mirrors if mirror.group is not None])
     return mirrors

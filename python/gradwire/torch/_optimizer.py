@@ -1,50 +1,51 @@
-"""The optimizer whose state and arithmetic are on the pservers."""
+"""The wrapper that makes a PyTorch optimizer part of a job."""
 
 import math
-import weakref
-from collections import defaultdict
+from collections import OrderedDict
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
 import torch
 
-from gradwire import _specs
 from gradwire._options import describe
-from gradwire.torch import _state
-from gradwire.torch._compare import Comparison
-from gradwire.torch._job import Job
-from gradwire.torch._rules import check_kind, rule_of
-
-_jobs: weakref.WeakSet[Job] = weakref.WeakSet()
+from gradwire.torch._job import Job, job_to_join
+from gradwire.torch._placement import CHOICES, place
+from gradwire.torch._step import Step
 
 
-def _refuse_step(*_: object) -> None:
-    raise RuntimeError("this optimizer has been wrapped; call the DistributedOptimizer's step")
+def _of_the_wrapped(name: str) -> Any:
+    return property(
+        lambda self: getattr(self._inner, name), lambda self, x: setattr(self._inner, name, x)
+    )
 
 
-class _RemoteState(defaultdict[torch.Tensor, dict[str, Any]]):
-    """Stands empty, and notes that a script has tried to reset the state."""
-
-    cleared = False
-
-    def clear(self) -> None:
-        self.cleared = True
+def _check_model(model: object, trainers: int) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    for name, module in model.named_modules():
+        if trainers > 1 and getattr(module, "max_norm", None) and hasattr(module, "sparse"):
+            raise ValueError(f"Gradwire does not implement the max_norm of {name or 'a module'}")
 
 
 class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     """Joins the job that the launcher's variables describe, or with none trains in this process.
 
     It returns when all trainers have joined, with trainer 0's values in `model`. `clip_norm` clips
-    the merged gradient.
+    the merged gradient at every step. `update` says where the optimizer runs: "pservers",
+    "trainers", or "auto", which is on the pservers if they can and the script leaves `.grad` alone.
 
     `options` are the job options that scripts have, such as `mode`, `seed` or `table_memory`. One
     that is missing or None is the launcher's. With a `compression`, the model holds rounded weights
     until `close`.
     """
 
-    # GradScaler then leaves it to `step` to skip, which one trainer cannot do alone.
+    # GradScaler then leaves it to `step` to skip, so that a skipped step is counted.
     _step_supports_amp_scaling = True
+
+    param_groups = _of_the_wrapped("param_groups")
+    state = _of_the_wrapped("state")
+    defaults = _of_the_wrapped("defaults")
 
     def __init__(
         self,
@@ -53,79 +54,117 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         *,
         clip_norm: float | None = None,
         batch_norm: str = "global",
+        update: str = "auto",
         **options: object,
     ) -> None:
-        check_kind(optimizer)
-        if not isinstance(model, torch.nn.Module):
-            raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}")
+        if isinstance(optimizer, DistributedOptimizer):
+            raise TypeError("this optimizer is a DistributedOptimizer already")
         if batch_norm not in ("global", "local"):
             raise ValueError(f"batch_norm must be global or local, not {batch_norm!r}")
+        if update not in CHOICES:
+            raise ValueError(f"update must be one of {', '.join(CHOICES)}, not {update!r}")
         if not 0 <= (clip_norm or 0) < math.inf:
             raise ValueError(f"clip_norm must be finite and not negative, not {clip_norm}")
         description = describe(options, torch.get_num_threads())
-        if description.endpoints and _jobs:
-            raise RuntimeError("a job has one DistributedOptimizer; use parameter groups")
-        super().__init__(optimizer.param_groups, optimizer.defaults)
-        self._inner = optimizer
-        self.param_groups: list[dict[str, Any]] = optimizer.param_groups
-        for name, hooks in vars(optimizer).items():
-            if name.startswith("_optimizer_") and name.endswith("_hooks"):
-                getattr(self, name).update(hooks)
+        _check_model(model, description.world_size)
+        if job := job_to_join(description, model, optimizer):
+            if other := [k for k, x in options.items() if x not in (None, job.options.get(k))]:
+                raise ValueError(f"the job has begun; give {other[0]}= to its first optimizer")
+            placement = job.place_later(model, optimizer, update)
+        else:
+            placement = place(optimizer, update, description, is_first=True)
+            job = Job(description, options, model, optimizer, placement)
+
+        self._inner, self._job = optimizer, job
+        # Hooks run around this `step`, wherever the wrapped optimizer's runs.
+        for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
+            setattr(self, name, getattr(optimizer, name, OrderedDict()))
+            setattr(optimizer, name, OrderedDict())
+        self._patch_step_function()
+        self._update = job.add(
+            model, optimizer, placement, global_batch_norm=batch_norm == "global"
+        )
+        optimizer.state_dict, optimizer.load_state_dict = self.state_dict, self.load_state_dict
+        self.rank: int = description.rank
+        self.world_size: int = description.world_size
         self.clip_norm = clip_norm
         self.loss: float | None = None
         """The last step's loss over all trainers, if `step` was given theirs."""
+        self._max_norm: float | None = None
+        self._last_step: Step | None = None
 
-        rules, shared = self._rules(), batch_norm == "global"
-        self._job = Job(description, model, self.param_groups, rules, global_batch_norm=shared)
-        self.rank: int = self._job.rank
-        self.world_size: int = self._job.world_size
-        self._comparison = Comparison(self._job)
-        self._job.connection.before_finish = self._finish
-        if description.endpoints:
-            _jobs.add(self._job)
-        has_state = any(state.get("step", 1) for state in optimizer.state.values())
-        if self.rank == 0 and self._job.initial and has_state:
-            _state.write_parameters(self._job, rules, optimizer.state)
-        optimizer.state.clear()
-        optimizer.register_step_pre_hook(_refuse_step)
-        optimizer.state_dict, optimizer.load_state_dict = self.state_dict, self.load_state_dict
-        self.state = optimizer.state = _RemoteState(dict)
-        self._sizes = [len(group["params"]) for group in self.param_groups]
+    def __getattr__(self, name: str) -> Any:
+        """Some optimizers have further methods, such as `train` and `eval`."""
+        if name == "_inner":
+            raise AttributeError(name)
+        return getattr(self._inner, name)
 
     @property
     def step_count(self) -> int:
-        """How many steps the job has made, or in `async` and `ssp` this trainer."""
-        return self._job.connection.native.steps
+        """This optimizer's steps in the job so far, or in `async` and `ssp` this trainer's."""
+        self._job.script.note_position_known()
+        return self._steps
+
+    @property
+    def update(self) -> str:
+        """Where the optimizer runs at present: "pservers" or "trainers"."""
+        return "pservers" if self._update.on_pservers else "trainers"
+
+    @property
+    def samples(self) -> float | None:
+        """What `step(samples=)` will be given, for a script that reads `.grad` before."""
+        return self._update.gradients.samples.given
+
+    @samples.setter
+    def samples(self, samples: float | None) -> None:
+        self._update.gradients.samples.given = samples
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The norm of the last step's merged gradient, before `clip_norm` and `clip_grad_norm_`."""
+        self._update.reads_norm = True
+        if self._last_step and self._last_step.norm is None:
+            raise RuntimeError(
+                "the last step has not measured its gradient; read grad_norm after the first step "
+                "too, or call optimizer.clip_grad_norm_(math.inf) before the step"
+            )
+        return self._last_step.norm if self._last_step else None
+
+    def clip_grad_norm_(self, max_norm: float) -> None:
+        """Has the coming step clip the merged gradient, which keeps the update on the pservers."""
+        if not max_norm > 0:
+            raise ValueError(f"max_norm must be above 0, not {max_norm}")
+        self._max_norm = min(float(max_norm), self._max_norm or math.inf)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(
         self,
         closure: Callable[[], Any] | None = None,
         *,
-        samples: float = 1,
+        samples: float | None = None,
         loss: torch.Tensor | float | None = None,
     ) -> Any:
         """Returns with the new values in place. A trainer weighs as much as its `samples`."""
-        result = None
-        if closure is not None:
-            with torch.enable_grad():
-                result = closure()
-        loss = result if loss is None else loss
-        self._follow_changes()
-        scale, weight = None, float(samples)
-        if hasattr(self, "found_inf"):
-            factor = getattr(self, "grad_scale", None)
-            scale = 1 if factor is None else 1 / float(factor)
-            weight = 0 if self.found_inf else weight
-        own = loss if isinstance(loss, torch.Tensor) else float(loss or 0)
-        mean = self._job.step(self._rules(), self.clip_norm, weight=weight, loss=own, scale=scale)
-        self.loss = None if loss is None and weight > 0 else mean
+        job, update = self._job, self._update
+        if samples is not None:
+            self.samples = samples
+        if update.has_other_groups():
+            raise RuntimeError("use the DistributedOptimizer's add_param_group to add parameters")
+        job.script.before_step()
+        job.strays.check()
+        step = Step(job.remote, job.meetings, update, self._clip_bound)
+        if (overflowed := vars(self).get("found_inf")) is not None:
+            step.unscale(vars(self).get("grad_scale"), bool(overflowed))
+        step.run(closure, loss, is_first=self._last_step is None)
+        self._last_step, self._max_norm, self.loss = step, None, step.mean_loss
         # A scheduler of the wrapped optimizer looks for this.
         self._inner._opt_called = True
-        if self._comparison.record(self.step_count, self.loss if loss is not None else None):
-            self.close()
+        if update.index == 0 and job.comparison.record(self._steps, step.given_loss):
+            job.remote.connection.end(None)
             raise SystemExit(0)
-        return result
+        return step.result
 
     def register_state(self, **things: Any) -> None:
         """Keeps these in the job's checkpoints, and restores them now if it resumes from one.
@@ -139,13 +178,14 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
         Returns how many steps the others have made meanwhile in `sync` mode.
         """
-        before = self.step_count
-        self._job.sit_out(finished=False)
-        return self.step_count - before
+        before = self._steps
+        self._job.meetings.sit_out(finished=False)
+        self._job.remote.connection.stop_if_asked()
+        return self._steps - before
 
     def close(self) -> None:
         """Returns when every trainer has finished. The program's end does the same."""
-        self._job.connection.end(None)
+        self._job.close(self._update, None)
 
     def __enter__(self) -> "DistributedOptimizer":
         return self
@@ -156,73 +196,35 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._job.connection.end(error)
+        self._job.close(self._update, error)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
-        for table in self._job.tables:
+        self._update.gradients.clear()
+        self._max_norm = None
+        self._inner.zero_grad() if set_to_none else self._inner.zero_grad(set_to_none=False)
+        for table in self._update.tables:
             table.zero_grad()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if hasattr(self, "_inner"):
-            raise NotImplementedError(
-                "Gradwire does not implement add_param_group; give the optimizer all its groups "
-                "at the start, and thaw their parameters with requires_grad_() later"
-            )
-        super().add_param_group(param_group)
+        """Call it on every trainer."""
+        self._job.add_group(self._update, param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        """Fetches what the wrapped optimizer's would hold, and the tables' state under "tables"."""
-        self.state.update(_state.read_parameters(self._job, self._rules()))
-        try:
-            whole: dict[str, Any] = super().state_dict()
-        finally:
-            dict.clear(self.state)
-        if self._job.tables:
-            whole["tables"] = _state.read_tables(self._job)
-        return whole
+        """What the wrapped optimizer's would hold, and the tables' state under "tables"."""
+        return self._update.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Call it on every trainer. The state that trainer 0 gives goes to the pservers."""
-        tables, names = state_dict.get("tables", {}), sorted(t.name for t in self._job.tables)
-        if sorted(tables) != names:
-            raise ValueError(f"the state has the tables {sorted(tables)}, but the model {names}")
-        groups, stand_in = self.param_groups, self.state
-        # PyTorch would round the state to the parameters' type.
-        super().load_state_dict({**state_dict, "state": {}})
-        states = {
-            parameter: state_dict["state"].get(key, {})
-            for group, saved in zip(groups, state_dict["param_groups"], strict=True)
-            for parameter, key in zip(group["params"], saved["params"], strict=True)
-        }
-        loaded, self.param_groups, self.state = self.param_groups, groups, stand_in
-        kind = type(self._inner)
-        try:
-            rules = [rule_of(kind, group) for group in loaded]
-        except KeyError as error:
-            raise ValueError(f"the state is not {kind.__name__}'s: it has no {error}") from None
-        _state.check_parameters(self._job, rules, states)
-        for group, new in zip(groups, loaded, strict=True):
-            group.update(new)
-        if self.rank == 0:
-            _state.write_parameters(self._job, rules, states)
-            _state.write_tables(self._job, tables)
+        """Call it on every trainer. The state that trainer 0 gives counts."""
+        self._update.load_state_dict(state_dict)
+        self._job.script.note_position_known()
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a DistributedOptimizer cannot be copied or pickled; use its state_dict()")
 
-    def _follow_changes(self) -> None:
-        if self._sizes != [len(group["params"]) for group in self.param_groups]:
-            raise NotImplementedError("the parameters of a wrapped optimizer cannot change")
-        if getattr(self.state, "cleared", True):
-            self.state = self._inner.state = _RemoteState(dict)
-            if self.rank == 0:
-                _state.write_parameters(self._job, self._rules(), {})
+    @property
+    def _steps(self) -> int:
+        return self._job.remote.native.steps if len(self._job.updates) == 1 else self._update.steps
 
-    def _rules(self) -> list[_specs.Optimizer]:
-        return [rule_of(type(self._inner), group) for group in self.param_groups]
-
-    def _finish(self) -> None:
-        self._job.sit_out(finished=True)
-        self._comparison.write(self.step_count)
-        self._job.release()
+    def _clip_bound(self) -> float | None:
+        """A closure may call `clip_grad_norm_`, so the step asks for this when it needs it."""
+        return min(filter(None, [self.clip_norm, self._max_norm]), default=None)

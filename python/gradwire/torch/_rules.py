@@ -7,6 +7,7 @@ import torch
 from gradwire import _specs
 
 _KINDS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad)
+_TYPES = {torch.float32, torch.bfloat16, torch.float16}
 # Each must be false or 0.
 _NOT_IMPLEMENTED = (
     "amsgrad",
@@ -18,21 +19,32 @@ _NOT_IMPLEMENTED = (
 )
 
 
-def check_kind(optimizer: object) -> None:
-    # A subclass may have another `step`.
-    if type(optimizer) not in _KINDS:
-        raise TypeError(
-            f"Gradwire does not implement the optimizer {type(optimizer).__name__}; "
-            "use torch.optim.SGD, Adam, AdamW or Adagrad"
-        )
+def obstacle_of(optimizer: torch.optim.Optimizer) -> str | None:
+    """What keeps the pservers from running this optimizer, if anything does."""
+    kind, own_step = type(optimizer), vars(optimizer).get("step")
+    # A subclass may have another `step`. A scheduler only wraps it.
+    if kind not in _KINDS or (own_step and not hasattr(own_step, "_wrapped_by_lr_sched")):
+        return f"the pservers do not implement {kind.__name__}"
+    for group in optimizer.param_groups:
+        for option in _NOT_IMPLEMENTED:
+            if group.get(option):
+                return f"the pservers do not implement {kind.__name__}'s {option}={group[option]}"
+        if dtypes := {p.dtype for p in group["params"]} - _TYPES:
+            return f"the pservers do not train {dtypes.pop()}"
+    return None
 
 
 def rule_of(kind: type, group: dict[str, Any]) -> _specs.Optimizer:
     """What a parameter group's present figures ask for."""
+    if kind not in _KINDS:
+        raise ValueError(
+            f"the pservers do not implement {kind.__name__}, so it cannot train a table"
+        )
     for option in _NOT_IMPLEMENTED:
         if group.get(option):
             raise ValueError(
-                f"Gradwire does not implement {kind.__name__}'s option {option}={group[option]}"
+                f"the pservers do not implement {kind.__name__}'s {option}={group[option]}; set it "
+                'before wrapping the optimizer, or pass update="trainers"'
             )
     lr, decay = group["lr"], group["weight_decay"]
     if kind is torch.optim.SGD:

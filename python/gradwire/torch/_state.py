@@ -1,6 +1,7 @@
-"""The pservers' optimizer state, in the form of PyTorch's `state_dict`."""
+"""The pservers' optimizer state, in the form of PyTorch's."""
 
-from collections.abc import Mapping, Sequence
+from collections import UserDict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,65 +9,117 @@ import torch
 
 from gradwire import _specs
 from gradwire._rows import CANDIDATES, TRAINING, Rows, read_rows, write_rows
+from gradwire.torch._checksums import checksum_of
 from gradwire.torch._embedding import signed, unsigned
-from gradwire.torch._job import Job
-from gradwire.torch._mirror import span
-from gradwire.torch._rules import state_names
+from gradwire.torch._mirror import Mirror, span
+from gradwire.torch._remote import Remote
+from gradwire.torch._rules import rule_of, state_names
 
 State = dict[str, Any]
+States = dict[torch.Tensor, State]
+# The entry with the float32 copy of a 16-bit parameter, in which its small updates add up.
+_FLOAT32 = "float32_weights"
 
 
-def read_parameters(job: Job, rules: Sequence[_specs.Optimizer]) -> dict[torch.Tensor, State]:
-    states = {}
-    for index, mirror in enumerate(job.mirrors):
-        if mirror.group is None:
-            continue
-        rule, updates = rules[mirror.group], 0
-        state: State = {}
-        for plane, name in enumerate(state_names(rule), 1):
-            values = torch.empty_like(mirror.host)
-            updates = job.connection.native.read_plane(index, plane, span(values))
-            state[name] = mirror.unflatten(values)
-        if not isinstance(rule, _specs.SGD):
-            state = {"step": torch.tensor(float(updates), device="cpu"), **state}
-        if updates or isinstance(rule, _specs.Adagrad):
-            states[mirror.tensor] = state
-    return states
+class RemoteState(UserDict[torch.Tensor, State]):
+    """Stands for `optimizer.state`. It is fetched on use, and edits go back at the next step."""
 
+    def __init__(self, remote: Remote, optimizer: torch.optim.Optimizer) -> None:
+        self._remote, self._optimizer = remote, optimizer
+        self._states: States | None = None
+        # A checksum of each parameter's state as it was fetched, or None if all has been replaced.
+        self._fetched: dict[torch.Tensor, object] | None = None
 
-def check_parameters(
-    job: Job, rules: Sequence[_specs.Optimizer], states: Mapping[torch.Tensor, State]
-) -> None:
-    for mirror in job.mirrors:
-        if mirror.group is None or not (state := states.get(mirror.tensor)):
-            continue
-        for name in state_names(rules[mirror.group]):
-            if name not in state or (
-                state[name] is not None and state[name].shape != mirror.tensor.shape
-            ):
-                raise ValueError(f"the state of {mirror.name} has no {name} of its shape")
+    @property
+    def data(self) -> States:  # type: ignore[override]
+        if self._states is None:
+            self._states = {} if self._remote.connection.ended else self._read()
+            self._fetched = {p: _summary(state) for p, state in self._states.items()}
+        return self._states
 
+    def __missing__(self, parameter: torch.Tensor) -> State:
+        return self.data.setdefault(parameter, {})
 
-def write_parameters(
-    job: Job, rules: Sequence[_specs.Optimizer], states: Mapping[torch.Tensor, State]
-) -> None:
-    """A parameter that `states` lacks starts afresh."""
-    for index, mirror in enumerate(job.mirrors):
-        if mirror.group is None:
-            continue
-        state = states.get(mirror.tensor, {})
-        for plane, name in enumerate(state_names(rules[mirror.group]), 1):
+    def __bool__(self) -> bool:
+        """`torch.distributed.checkpoint` would make a step of its own to fill an empty state."""
+        return self._remote.native.steps > 0 or bool(self.data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.data,)
+
+    def clear(self) -> None:
+        self._states, self._fetched = {}, None
+
+    def replace(self, states: Mapping[torch.Tensor, State]) -> None:
+        """A parameter that `states` lacks starts afresh."""
+        self.check(states, self._optimizer.param_groups)
+        self._states, self._fetched = dict(states), None
+
+    def check(self, states: Mapping[torch.Tensor, State], groups: list[State]) -> None:
+        """Raises unless the states fit the parameters, under the figures of `groups`."""
+        for _, mirror, rule in self._entries(groups):
+            state = states.get(mirror.tensor)
+            for name in state_names(rule) if state else []:
+                if name not in (state or {}) or (
+                    (x := (state or {})[name]) is not None and x.shape != mirror.tensor.shape
+                ):
+                    raise ValueError(f"the state of {mirror.name} has no {name} of its shape")
+
+    def send_edits(self) -> None:
+        """Trainer 0's edits count. The state is fetched anew after this."""
+        if (states := self._states) is None:
+            return
+        self.check(states, self._optimizer.param_groups)
+        for index, mirror, rule in self._entries(self._optimizer.param_groups):
+            state, fetched = states.get(mirror.tensor, {}), self._fetched
+            if fetched is None or _summary(state) != fetched.get(mirror.tensor, []):
+                self._write(index, mirror, rule, state)
+        self._states = None
+
+    def _entries(self, groups: list[State]) -> Iterator[tuple[int, Mirror, _specs.Optimizer]]:
+        for own, figures in zip(self._optimizer.param_groups, groups, strict=True):
+            rule = rule_of(type(self._optimizer), figures)
+            for index, mirror in self._remote.mirrors_among(own["params"]).items():
+                yield index, mirror, rule
+
+    def _read(self) -> States:
+        states = {}
+        for index, mirror, rule in self._entries(self._optimizer.param_groups):
+            planes = dict(enumerate(state_names(rule), 1))
+            if mirror.tensor.dtype != torch.float32:
+                planes[0] = _FLOAT32
+            state, updates = {}, 0
+            for plane, name in planes.items():
+                values = torch.empty_like(mirror.host)
+                updates = self._remote.native.read_plane(index, plane, span(values))
+                state[name] = mirror.unflatten(values)
+            if not isinstance(rule, _specs.SGD):
+                state = {"step": torch.tensor(float(updates), device="cpu"), **state}
+            if updates or isinstance(rule, _specs.Adagrad):
+                states[mirror.tensor] = state
+        return states
+
+    def _write(self, index: int, mirror: Mirror, rule: _specs.Optimizer, state: State) -> None:
+        # PyTorch's own optimizer would have rounded the copy, which makes it worthless.
+        exact = state.get(_FLOAT32)
+        if exact is not None and exact.dtype == torch.float32 != mirror.tensor.dtype:
+            self._remote.values.restore_float32(index, mirror.to_host(exact))
+        for plane, name in enumerate(state_names(rule) if self._remote.rank == 0 else [], 1):
             given = state.get(name)
             values = mirror.host[:0] if given is None else mirror.to_host(given.to_dense())
             updates = int(state.get("step", given is not None))
-            job.connection.native.write_plane(index, plane, span(values), updates)
+            self._remote.native.write_plane(index, plane, span(values), updates)
 
 
-def read_tables(job: Job) -> dict[str, State]:
+def _summary(state: State) -> object:
+    return [(k, checksum_of([x]) if torch.is_tensor(x) else x) for k, x in state.items()]
+
+
+def read_tables(remote: Remote) -> dict[str, State]:
     states = {}
-    for index, table in enumerate(job.tables):
-        rows = read_rows(job.connection.native, index, TRAINING)
-        waiting = read_rows(job.connection.native, index, CANDIDATES)
+    for index, table in enumerate(remote.tables):
+        rows = read_rows(remote.native, index, TRAINING)
+        waiting = read_rows(remote.native, index, CANDIDATES)
         states[table.name] = {
             "step": rows.updates,
             "ids": signed(rows.ids),
@@ -79,8 +132,8 @@ def read_tables(job: Job) -> dict[str, State]:
     return states
 
 
-def write_tables(job: Job, states: Mapping[str, State]) -> None:
-    for index, table in enumerate(job.tables):
+def write_tables(remote: Remote, states: Mapping[str, State]) -> None:
+    for index, table in enumerate(remote.tables):
         state = states[table.name]
         for contents, ids, records, ages in [
             (TRAINING, "ids", state["states"].to("cpu", torch.float32), "ages"),
@@ -88,4 +141,4 @@ def write_tables(job: Job, states: Mapping[str, State]) -> None:
         ]:
             values = records.contiguous().numpy().view(np.float32)
             rows = Rows(unsigned(state[ids]), values, unsigned(state[ages]), state["step"])
-            write_rows(job.connection.native, index, contents, rows)
+            write_rows(remote.native, index, contents, rows)

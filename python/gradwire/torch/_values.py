@@ -1,7 +1,7 @@
 """Keeps a model's parameters and buffers in step with the pservers, in both directions."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,10 +17,13 @@ class _Tracked:
 
     index: int
     mirror: Mirror
-    # Only a frozen parameter is judged by its version, since a frozen model may be too large to
-    # read at every step.
+    # A frozen parameter is judged by its version, since a frozen model may be too large to read at
+    # every step. That ends once a thorough look has shown an edit through `.data`.
     version: tuple[int, int] | None = None
+    trusts_version: bool = True
     checksum: Checksum | None = None
+    # The trainers' own optimizer updates it, and the pservers get it only for checkpoints.
+    on_trainers: bool = False
 
     def set_checksum(self, checksum: Checksum) -> None:
         self.checksum = checksum
@@ -35,56 +38,87 @@ class Values:
         staging: Staging,
         mirrors: Sequence[Mirror],
         *,
-        alone: bool,
         writes_weights: bool,
     ) -> None:
         """`writes_weights` says whether this trainer's edits of trained parameters count."""
         self._connection, self._staging = connection, staging
-        self._alone, self._writes_weights = alone, writes_weights
+        self._writes_weights = writes_weights
         self._tracked = [_Tracked(index, mirror) for index, mirror in enumerate(mirrors)]
         # The tensors that agree with their mirrors anew, and whose checksums the next `land` takes.
         self._renewed = set(range(len(mirrors)))
 
     def land(self, changed: Collection[int]) -> None:
         """Brings these tensors up to their mirrors, without waiting for a device."""
+        changed = [index for index in changed if not self._tracked[index].on_trainers]
         self._staging.write(self._tracked[index].mirror for index in changed)
         for index in sorted(self._renewed.union(changed)):
             tracked = self._tracked[index]
             x = tracked.mirror.tensor
-            tracked.version = version_of(x) if tracked.mirror.is_frozen else None
-            if tracked.version is None:
-                self._staging.read(Read(tracked.mirror, x, on_checksum=tracked.set_checksum))
+            by_version = tracked.trusts_version and tracked.mirror.is_frozen
+            tracked.version = version_of(x) if by_version else None
+            self._staging.read(Read(tracked.mirror, x, on_checksum=tracked.set_checksum))
         self._renewed.clear()
         self._staging.flush()
 
-    def send_edits(self, *, buffers: bool) -> None:
+    def leave_to_trainers(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            self._tracked[index].on_trainers = True
+
+    def send_edits(self, *, buffers: bool, thorough: bool = False) -> None:
         """Sends what the script has changed since `land`, by the end of `Staging.finish`.
 
         Of the trainers that have edited a tensor, the lowest-numbered one counts.
         """
         for tracked in self._tracked:
-            if tracked.mirror.group is None and not buffers:
+            is_buffer = tracked.mirror.group is None
+            if tracked.on_trainers or (is_buffer and not buffers):
                 continue
-            x = tracked.mirror.tensor
+            send = functools.partial(self._send, self._push_buffer if is_buffer else self._write)
             if tracked.version is None:
-                compare = functools.partial(self._compare, tracked)
-                self._staging.read(Read(tracked.mirror, x, on_checksum=compare))
-            elif tracked.version != version_of(x):
-                self._send(tracked)
+                self._if_edited(tracked, send)
+            elif tracked.version != version_of(tracked.mirror.tensor):
+                send(tracked)
+            elif thorough:
+                self._if_edited(tracked, send)
 
-    def _compare(self, tracked: _Tracked, checksum: Checksum) -> None:
-        if checksum != tracked.checksum:
-            self._send(tracked)
+    def find_edits(self, *, buffers: bool) -> list[Mirror]:
+        """Reads the frozen parameters, and perhaps the buffers. Returns those that were edited."""
+        edited: list[_Tracked] = []
+        for tracked in self._tracked:
+            is_parameter = isinstance(tracked.mirror.tensor, torch.nn.Parameter)
+            rests = tracked.mirror.is_frozen or tracked.mirror.group is None
+            if not tracked.on_trainers and rests and (buffers or is_parameter):
+                self._if_edited(tracked, edited.append)
+        self._staging.finish()
+        return [tracked.mirror for tracked in edited]
 
-    def _send(self, tracked: _Tracked) -> None:
-        mirror, x = tracked.mirror, tracked.mirror.tensor
-        if mirror.group is None and x.grad is not None and not self._alone:
-            raise RuntimeError(
-                f"something else trains {mirror.name}, so the trainers' gradients of it would "
-                "not be merged; put it in a group of the wrapped optimizer"
-            )
-        send = self._push_buffer if mirror.group is None else self._write_weights
-        self._staging.read(Read(mirror, x, on_values=functools.partial(send, tracked)))
+    def write_for_checkpoint(self, *, buffers: bool) -> None:
+        """Gives the pservers what the trainers' optimizers have made, and perhaps the buffers."""
+        for tracked in self._tracked:
+            if tracked.on_trainers or (buffers and tracked.mirror.group is None):
+                self._if_edited(tracked, functools.partial(self._send, self._write))
+        self._staging.finish()
+
+    def restore_float32(self, index: int, values: torch.Tensor) -> None:
+        """Replaces the float32 copy of a 16-bit parameter."""
+        tracked = self._tracked[index]
+        self._staging.finish()
+        tracked.mirror.host.copy_(values)
+        self._renewed.discard(index)
+        tracked.version = tracked.checksum = None
+
+    def _if_edited(self, tracked: _Tracked, then: Callable[[_Tracked], None]) -> None:
+        def compare(checksum: Checksum) -> None:
+            if checksum != tracked.checksum:
+                if tracked.version == version_of(tracked.mirror.tensor):
+                    tracked.version, tracked.trusts_version = None, False
+                then(tracked)
+
+        self._staging.read(Read(tracked.mirror, tracked.mirror.tensor, on_checksum=compare))
+
+    def _send(self, send: Callable[[_Tracked, torch.Tensor], None], tracked: _Tracked) -> None:
+        mirror = tracked.mirror
+        self._staging.read(Read(mirror, mirror.tensor, on_values=functools.partial(send, tracked)))
 
     def _push_buffer(self, tracked: _Tracked, values: torch.Tensor) -> None:
         # The step's new values may land on the tensor while these are being sent.
@@ -92,10 +126,13 @@ class Values:
             values = values.clone()
         self._connection.push(tracked.index, span(values), values)
 
-    def _write_weights(self, tracked: _Tracked, values: torch.Tensor) -> None:
-        host = tracked.mirror.host
+    def _write(self, tracked: _Tracked, values: torch.Tensor) -> None:
+        host, dtype = tracked.mirror.host, tracked.mirror.tensor.dtype
         if values.data_ptr() != host.data_ptr():
             self._staging.await_uploads()
+            if tracked.mirror.group is not None and dtype != torch.float32:
+                # An element that the script has left alone keeps its float32 value.
+                values = host.where(host.to(dtype) == values, values)
             host.copy_(values)
         self._renewed.add(tracked.index)
         if self._writes_weights:

@@ -1,0 +1,1 @@
+"""What happens to an optimizer's gradients between backward and its step."""

@@ -1,0 +1,228 @@
+"""One of a job's optimizers, which runs on the pservers or on every trainer."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from gradwire.torch import _state
+from gradwire.torch._gradients.accumulation import TOO_LATE, Gradients
+from gradwire.torch._gradients.pushes import Pushes
+from gradwire.torch._placement import Placement
+from gradwire.torch._remote import Remote
+from gradwire.torch._rules import rule_of
+from gradwire.torch._state import RemoteState, State
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Update:
+    """The first optimizer also steps the job's tables, which stay on the pservers in any case."""
+
+    def __init__(
+        self,
+        index: int,
+        optimizer: torch.optim.Optimizer,
+        remote: Remote,
+        placement: Placement,
+        new_gradients: Callable[["Update"], Gradients],
+    ) -> None:
+        """`index` counts the job's optimizers."""
+        self.index, self.optimizer, self._remote = index, optimizer, remote
+        self.name, self.placement = type(optimizer).__name__, placement
+        self.tables = remote.tables if index == 0 else []
+        self._handles = {table.handle for table in self.tables}
+        self.steps = 0
+        # Whether the script has shown that it wants the norm, or `.grad`, after a step.
+        self.reads_norm = self.reads_spent = False
+        self.has_kept_gradient = False
+        self.pushes: Pushes | None = None
+        self._state: RemoteState | None = None
+        self._place = remote.adopt(optimizer) if placement.starts_on_pservers and index > 0 else 0
+        self._is_running = self._has_announced = False
+        self.follow_groups()
+        if placement.starts_on_pservers:
+            early = index == 0 and remote.has_pservers
+            mirrors = remote.mirrors_among(self.dense)
+            self.pushes = Pushes(remote.connection, remote.staging, mirrors, early=early)
+            self._state = optimizer.state = RemoteState(remote, optimizer)
+        self.gradients = new_gradients(self)
+        if hasattr(optimizer, "_optimizer_step_pre_hooks"):
+            optimizer.register_step_pre_hook(self._refuse_direct_step)
+
+    @property
+    def on_pservers(self) -> bool:
+        return self._state is not None
+
+    def parameters(self) -> list[torch.Tensor]:
+        """The dense ones, and then the tables' handles."""
+        return [*self.dense, *(table.handle for table in self.tables)]
+
+    def unmirrored(self) -> list[torch.Tensor]:
+        """The parameters that the pservers do not have."""
+        return [p for p in self.dense if not self._remote.mirrors_among([p])]
+
+    def release(self) -> None:
+        self.gradients.release()
+        if self.pushes:
+            self.pushes.send_late()
+
+    def follow_groups(self) -> None:
+        """Takes the optimizer's present parameters as its own."""
+        self._sizes = [len(group["params"]) for group in self.optimizer.param_groups]
+        self.dense = [p for p in parameters_of(self.optimizer) if p not in self._handles]
+
+    def has_other_groups(self) -> bool:
+        return self._sizes != [len(group["params"]) for group in self.optimizer.param_groups]
+
+    def send_changes(self) -> None:
+        """Gives the pservers the groups' figures, and what the script has done to the state."""
+        groups = self.optimizer.param_groups
+        for_tables = self._remote.table_groups if self.tables else []
+        for group in range(len(groups)) if self.on_pservers else for_tables:
+            self._remote.set_rule(self._place, group, rule_of(type(self.optimizer), groups[group]))
+        if self._state is not None:
+            if self.optimizer.state is not self._state:
+                self._state.replace(self.optimizer.state)
+                self.optimizer.state = self._state
+            self._state.send_edits()
+
+    def move_to_trainers(self, reason: str) -> None:
+        """Every trainer takes the state, and runs the optimizer itself from now on."""
+        if self._state is not None and self.pushes:
+            self.optimizer.state = defaultdict(dict, self.optimizer.state)
+            for parameter, state in self.optimizer.state.items():
+                group = next(g for g in self.optimizer.param_groups if _has(g, parameter))
+                on_device = group.get("fused") or group.get("capturable")
+                for key, x in state.items():
+                    if torch.is_tensor(x) and (key != "step" or on_device):
+                        state[key] = x.to(parameter.device)
+            self.pushes.send_late()
+        self._state = self.pushes = None
+        self._remote.values.leave_to_trainers(self._remote.mirrors_among(self.dense))
+        self._has_announced = False
+        self.announce(f"on the trainers, on the merged gradient, since {reason}")
+
+    def announce(self, where: str) -> None:
+        if self._remote.rank == 0 and self._remote.has_pservers and not self._has_announced:
+            print(f"gradwire: {self.name} runs {where}", file=sys.stderr, flush=True)
+        self._has_announced = True
+
+    def run(self, closure: Callable[[], Any] | None) -> Any:
+        """Makes the optimizer's own step. A table's handle takes no part in it."""
+        groups = [g for g in self.optimizer.param_groups if self._handles.intersection(g["params"])]
+        whole = [group["params"] for group in groups]
+        self._is_running = True
+        try:
+            for group in groups:
+                group["params"] = [p for p in group["params"] if p not in self._handles]
+            return self.optimizer.step(closure) if closure else self.optimizer.step()
+        finally:
+            self._is_running = False
+            for group, parameters in zip(groups, whole, strict=True):
+                group["params"] = parameters
+
+    def fetch_spent(self) -> None:
+        """Puts the merged gradient of the last step in `.grad`, if the pservers have kept it."""
+        raise RuntimeError(TOO_LATE)
+
+    def state_dict(self) -> State:
+        whole: State = type(self.optimizer).state_dict(self.optimizer)
+        if self.tables:
+            whole["tables"] = _state.read_tables(self._remote)
+        return whole
+
+    def load_state_dict(self, whole: State) -> None:
+        tables, names = whole.get("tables", {}), sorted(table.name for table in self.tables)
+        if sorted(tables) != names:
+            raise ValueError(f"the state has the tables {sorted(tables)}, but the model {names}")
+        self.load_dense_state({key: x for key, x in whole.items() if key != "tables"})
+        if self.tables and self._remote.rank == 0:
+            _state.write_tables(self._remote, tables)
+
+    def load_dense_state(self, whole: State) -> None:
+        """PyTorch rounds each state to its parameter's type, which this undoes."""
+        optimizer, groups = self.optimizer, self.optimizer.param_groups
+        keys = [key for group in whole.get("param_groups", []) for key in group["params"]]
+        saved = whole.get("state", {})
+        states = {p: saved.get(k, {}) for p, k in zip(parameters_of(optimizer), keys, strict=False)}
+        if self._state is not None and len(whole["param_groups"]) == len(groups):
+            try:
+                self._state.check(states, whole["param_groups"])
+            except KeyError as error:
+                raise ValueError(f"the state is not {self.name}'s: it has no {error}") from None
+        type(optimizer).load_state_dict(optimizer, whole)
+        for parameter, state in states.items():
+            for name, x in state.items() if isinstance(state, dict) else []:
+                loaded = optimizer.state[parameter].get(name)
+                if _was_rounded(x, loaded):
+                    optimizer.state[parameter][name] = x.to(loaded.device, copy=True)
+        # The script may hold the groups.
+        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+            group.update(loaded)
+        optimizer.param_groups = groups
+        self.send_changes()
+
+    def save(self, *, whole: bool) -> State:
+        """What a checkpoint needs of it. Only with `whole` is the trainers' state included."""
+        groups = [
+            {k: x for k, x in g.items() if k != "params"} for g in self.optimizer.param_groups
+        ]
+        entry = {"kind": self.name, "steps": self.steps, "groups": groups}
+        if whole and not self.on_pservers:
+            entry["weights"] = [parameter.detach() for parameter in self.unmirrored()]
+            entry["state"] = self.own_state()
+        return entry
+
+    def restore(self, entry: State) -> None:
+        """Takes the trainers' state from what `save` gave, and leaves the groups' figures."""
+        if entry["kind"] != self.name or len(entry["groups"]) != len(self.optimizer.param_groups):
+            raise ValueError(
+                f"the checkpoint is of another optimizer: it has {entry['kind']} with "
+                f"{len(entry['groups'])} groups, and this script {self.name} with "
+                f"{len(self.optimizer.param_groups)}"
+            )
+        own = self.unmirrored()
+        if [p.shape for p in own] != [x.shape for x in entry["weights"]]:
+            raise ValueError(
+                f"the checkpoint is of another model: {self.name} has other parameters"
+            )
+        for parameter, saved in zip(own, entry["weights"], strict=True):
+            parameter.detach().copy_(saved)
+        self.load_own_state(entry["state"])
+
+    def own_state(self) -> State:
+        """The state of an optimizer on the trainers, with counters outside its state_dict."""
+        plain = int | float | torch.Tensor
+        attributes = {k: x for k, x in vars(self.optimizer).items() if isinstance(x, plain)}
+        return {"dict": type(self.optimizer).state_dict(self.optimizer), "attributes": attributes}
+
+    def load_own_state(self, state: State) -> None:
+        figures = [dict(group) for group in self.optimizer.param_groups]
+        self.load_dense_state(state["dict"])
+        for group, own in zip(self.optimizer.param_groups, figures, strict=True):
+            # An optimizer may keep counters in its groups too, so only its settings are put back.
+            group.update({k: x for k, x in own.items() if k in self.optimizer.defaults})
+        for name, value in state["attributes"].items():
+            present: Any = getattr(self.optimizer, name, None)
+            same_place = torch.is_tensor(present) and torch.is_tensor(value)
+            setattr(self.optimizer, name, value.to(present.device) if same_place else value)
+
+    def _refuse_direct_step(self, *_: object) -> None:
+        if not self._is_running:
+            raise RuntimeError(
+                "this optimizer has been wrapped; call the DistributedOptimizer's step"
+            )
+
+
+def _was_rounded(given: Any, loaded: Any) -> bool:
+    both = torch.is_tensor(given) and torch.is_tensor(loaded)
+    return bool(both and given.dtype.itemsize > loaded.dtype.itemsize)
+
+
+def _has(group: State, parameter: torch.Tensor) -> bool:
+    return any(parameter is other for other in group["params"])
