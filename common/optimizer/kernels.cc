@@ -226,6 +226,14 @@ double SumOfSquares(Gradients gradients, size_t size) {
   return HWY_DYNAMIC_DISPATCH(Squares)(gradients, size);
 }
 
+void Merge(Gradients gradients, float scale, absl::Span<float> merged) {
+  const WeightedGradient& first = gradients[0];
+  for (size_t i = 0; i < merged.size(); ++i) merged[i] = scale * first.weight * first.values[i];
+  for (const WeightedGradient& next : gradients.subspan(1)) {
+    for (size_t i = 0; i < merged.size(); ++i) merged[i] += scale * next.weight * next.values[i];
+  }
+}
+
 bool AllFinite(absl::Span<const float> values) {
   return std::all_of(values.begin(), values.end(), [](float x) { return std::isfinite(x); });
 }

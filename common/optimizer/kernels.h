@@ -20,6 +20,9 @@ bool ApplyUpdate(const UpdateRule& rule, Gradients gradients, const UpdateBuffer
 bool ApplyToRows(const UpdateRule& rule, WeightedGradient gradient, absl::Span<float* const> rows,
                  size_t width);
 
+// Writes the merged gradient times `scale`. `merged` may be the first gradient's own memory.
+void Merge(Gradients gradients, float scale, absl::Span<float> merged);
+
 // The sum of the merged gradient's squares.
 double SumOfSquares(Gradients gradients, size_t size);
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 #include <numeric>
 
 #include "common/base/invariant.h"
@@ -142,6 +141,8 @@ absl::Status Replica::HandleRequest(uint32_t trainer, const wire::Request& reque
     GW_ASSIGN_OR_RETURN(data, ReadRows(history, request, payload));
   } else if (request.has_read_state()) {
     GW_ASSIGN_OR_RETURN(data, partition_.Read(*response.mutable_page() = request.read_state()));
+  } else if (request.has_read_gradient()) {
+    GW_ASSIGN_OR_RETURN(data, ReadGradient(request.read_gradient()));
   } else if (request.has_write_state()) {
     if (history.last_write < request.id())
       GW_RETURN_IF_ERROR(WriteState(trainer, request.write_state(), payload));
@@ -172,6 +173,15 @@ absl::StatusOr<Payload> Replica::ReadRows(RequestHistory& history, const wire::R
     oldest_ = step - 1;
   }
   return rows;
+}
+
+absl::StatusOr<Payload> Replica::ReadGradient(uint32_t block_id) const {
+  google::protobuf::RepeatedField<uint32_t> ids;
+  ids.Add(block_id);
+  GW_ASSIGN_OR_RETURN(const std::vector<size_t> blocks, LocateBlocks(program_, ids));
+  const auto kept = kept_gradients_.find(blocks[0]);
+  if (kept == kept_gradients_.end()) return Payload();
+  return partition_.memory()->Read(program_.blocks(blocks[0]), kept->second);
 }
 
 absl::Status Replica::WriteState(uint32_t trainer, const v1::StatePage& page,
@@ -224,6 +234,7 @@ void Replica::BeginStep(Cohort& cohort) {
   const wire::Commit& lead = cohort.aggregator.lead();
   const bool applies = cohort.aggregator.applies();
   if (applies) partition_.AcceptHyperparameters(lead.hyperparameters());
+  if (applies && AddsStep(lead)) kept_gradients_.clear();
   // The count is fixed now, since the first block may leave long before the last.
   totals->set_complete_steps(relaxed() ? work_queue_.CompleteStepsWith(cohort.first_trainer(), lead)
                                        : sync_steps_ + (applies && AddsStep(lead)));
@@ -322,6 +333,7 @@ void Replica::Schedule(Cohort& cohort, const std::vector<size_t>& blocks) {
       bytes += update.block.size() * sizeof(float);
       if (!applies) continue;
       if (!IsDue(cohort, *next)) update.gradients.clear();
+      update.keeps_gradient = cohort.aggregator.keeps_gradient();
       partition_.BeginUpdate(update, hyperparameters, cohort.open.global_norm.value_or(0));
     }
     const auto run = [applies, updates, memory = partition_.memory()] {
@@ -363,6 +375,7 @@ void Replica::EndUpdate(Cohort& cohort, BlockUpdate& update) {
   if (!relaxed() && update.new_weights)
     history_[update.index] = {step, partition_.weights(update.index)};
   partition_.EndUpdate(update);
+  if (update.kept_gradient) kept_gradients_[update.index] = std::move(update.kept_gradient);
   ++cohort.open.updated;
   Cohort::Block& block = cohort.blocks[update.index];
   block.version = step;

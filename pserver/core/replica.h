@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -132,6 +133,7 @@ class Replica {
   absl::Status HandlePull(uint32_t trainer, uint64_t step, const wire::Pull& pull);
   absl::StatusOr<Payload> ReadRows(RequestHistory& history, const wire::Request& request,
                                    const Payload& payload);
+  absl::StatusOr<Payload> ReadGradient(uint32_t block_id) const;
   absl::Status WriteState(uint32_t trainer, const v1::StatePage& page, const Payload& payload);
 
   // The step that errors name: the job's in a sync job, where not every round is a step.
@@ -187,6 +189,8 @@ class Replica {
   uint64_t touched_;
   uint64_t rows_step_ = 0;
   std::vector<BlockHistory> history_;
+  // By position: the blocks' merged gradients in the job's last step, where a commit has asked.
+  std::map<size_t, Floats> kept_gradients_;
 };
 
 }  // namespace gradwire::pserver

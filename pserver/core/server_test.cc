@@ -390,6 +390,23 @@ TEST_F(ServerTest, OneTrainersWishMeasuresTheNormAndClipsNothing) {
   EXPECT_THAT(values, ElementsAre(7, 15));
 }
 
+TEST_F(ServerTest, OneTrainersWishKeepsTheMergedGradientUntilTheNextStep) {
+  const auto read = [this](int block) {
+    values.clear();
+    return Send(zero, absl::StrCat("generation: 5 request { read_gradient: ", block, " }"));
+  };
+  Start();
+  PlayRound(1, "", "keep_gradient: true");
+  EXPECT_THAT(values, ElementsAre(7, 15));
+  PlayRound(2, "meeting: true", "");
+  EXPECT_OK(read(3));
+  EXPECT_THAT(values, ElementsAre(3, 5));
+  PlayRound(3, "", "");
+  EXPECT_OK(read(3));
+  EXPECT_TRUE(values.empty());
+  EXPECT_ERROR(read(4), "block 4 is not on this pserver");
+}
+
 TEST_F(ServerTest, AnAdoptedTensorIsOptimizedForThatStepAndKeepsItsState) {
   const std::string program =
       "program { tensors { rule: RULE_ASSIGN } tensors {} tensors { rule: "

@@ -211,7 +211,7 @@ absl::StatusOr<wire::StepTotals> StepAggregator::Tally(uint64_t job_step) {
   totals.set_activity(lead().activity());
   totals.set_postponed(IsPostponed());
   applies_ = Works(lead()) && !totals.postponed();
-  measures_ = false;
+  measures_ = keeps_gradient_ = false;
   for (size_t i = 0; i < slices_.size(); ++i) {
     const wire::Commit& commit = slices_[i].commit;
     if (owners_[i] == 0) totals.mutable_resyncs()->MergeFrom(commit.resyncs());
@@ -223,6 +223,7 @@ absl::StatusOr<wire::StepTotals> StepAggregator::Tally(uint64_t job_step) {
                      HowItUpdates(commit));
     }
     measures_ |= Measures(commit);
+    keeps_gradient_ |= commit.keep_gradient();
     totals.set_weight(totals.weight() + commit.weight());
     totals.set_loss_sum(totals.loss_sum() + commit.loss_sum());
     totals.set_samples(totals.samples() + commit.samples());

@@ -48,6 +48,8 @@ class StepAggregator {
   bool applies() const { return applies_; }
   // Whether it needs their norm.
   bool measures() const { return measures_; }
+  // Whether the merged gradient is to be kept after the update.
+  bool keeps_gradient() const { return keeps_gradient_; }
   // The commit that says how to update: the first that works, or else the first.
   const wire::Commit& lead() const { return slices_[lead_].commit; }
   // Returns those of the blocks that have just become complete. They take no further push.
@@ -94,6 +96,7 @@ class StepAggregator {
   size_t lead_ = 0;
   bool applies_ = false;
   bool measures_ = false;
+  bool keeps_gradient_ = false;
   double weight_divisor_ = 1;
 };
 

@@ -99,6 +99,10 @@ class CopyOnWriteMemory : public BlockMemory {
       buffers.slots[i] = update.slots[i].get();
     }
     NoteIfFinite(update, ApplyUpdate(update.rule, GradientsOf(update), buffers));
+    if (update.keeps_gradient) {
+      update.kept_gradient = update.gradients.front().values;
+      Merge(GradientsOf(update), update.rule.scale, {update.kept_gradient.get(), size});
+    }
     return absl::OkStatus();
   }
 

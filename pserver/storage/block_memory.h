@@ -34,9 +34,13 @@ struct BlockUpdate {
   std::array<Floats, kMaxSlots> slots;
   // Somebody may still read the states as they are, so the update must not change them in place.
   bool slots_are_shared = false;
+  // On a pserver, the merged gradient is left in `kept_gradient`, which takes the first one's
+  // memory.
+  bool keeps_gradient = false;
 
   // The results. If one is not finite, `culprit` is the trainer whose gradient was not, if any.
   Floats new_weights;
+  Floats kept_gradient;
   double sum_of_squares = 0;
   bool finite = true;
   std::optional<uint32_t> culprit;

@@ -34,9 +34,7 @@ def saves_checkpoints(parent: int) -> bool:
 class Connection:
     """It lives until it is ended, which the program's end does at the latest."""
 
-    def __init__(
-        self, job: _native.Description, hyperparameters: str, memory: object, address: str = ""
-    ) -> None:
+    def __init__(self, job: _native.Description, hyperparameters: str, memory: object) -> None:
         """`memory` holds the tensors that the job describes."""
         if folder := os.fsdecode(job.checkpoint_dir):
             if os.path.abspath(folder) in _folders:
@@ -46,7 +44,7 @@ class Connection:
             _folders.add(os.path.abspath(folder))
             os.environ[_SAVER] = str(os.getpid())
         before = open_sockets()
-        self._native = _native.Client(job, hyperparameters, address)
+        self._native = _native.Client(job, hyperparameters)
         self._sockets = new_sockets(before, job.endpoints)
         self._memory, self._process, self._hyperparameters = memory, os.getpid(), hyperparameters
         self._in_flight: list[object] = []

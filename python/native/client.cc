@@ -55,11 +55,6 @@ struct Description {
     model.tables.back().table.set_name(name);
   }
 
-  void AddSetting(const std::string& name, const std::string& value) {
-    cluster.settings.emplace_back().set_name(name);
-    cluster.settings.back().set_value(value);
-  }
-
   SessionOptions cluster;
   JobOptions options;
   ClientModel model;
@@ -68,12 +63,11 @@ struct Description {
 
 class PythonClient {
  public:
-  PythonClient(Description given, const std::string& hyperparameters, const std::string& address) {
+  PythonClient(Description given, const std::string& hyperparameters) {
     given.cluster.interruption = [this] {
       return interrupted_ ? absl::CancelledError("it was interrupted") : absl::OkStatus();
     };
     given.model.hyperparameters = Parse<v1::Hyperparameters>(hyperparameters);
-    given.cluster.address = address;
     Call([&] {
       GW_ASSIGN_OR_RETURN(core_, ClientCore::Connect(given.cluster, given.options,
                                                      std::move(given.model), given.details));
@@ -191,13 +185,12 @@ void BindDescription(py::module_& module) {
           "takes_checkpoints", [](const D& d) { return d.details.takes_checkpoints; },
           [](D& d, bool takes) { d.details.takes_checkpoints = takes; })
       .def("add_tensor", &D::AddTensor)
-      .def("add_table", &D::AddTable)
-      .def("add_setting", &D::AddSetting);
+      .def("add_table", &D::AddTable);
 }
 
 void Wait(Self& self, float weight, double loss, const py::bytes& note, const py::bytes& agenda,
-          bool meeting, bool continues, bool skips_tables, bool measure) {
-  const RoundOptions round{note, agenda, meeting, continues, skips_tables, measure};
+          bool meeting, bool continues, bool skips_tables, bool measure, bool keep_gradient) {
+  const RoundOptions round{note, agenda, meeting, continues, skips_tables, measure, keep_gradient};
   self.Call([&] { return self->Wait(weight, loss, round); });
 }
 
@@ -256,7 +249,7 @@ void BindSteps(py::class_<Self>& client) {
            })
       .def("wait", Wait, "weight"_a, "loss"_a, py::kw_only(), "note"_a = py::bytes(),
            "agenda"_a = py::bytes(), "meeting"_a = false, "continues"_a = false,
-           "skips_tables"_a = false, "measure"_a = false)
+           "skips_tables"_a = false, "measure"_a = false, "keep_gradient"_a = false)
       .def("sit_out", SitOut, "finished"_a, py::kw_only(), "note"_a = py::bytes())
       .def("take_changed", [](Self& self) { return self->TakeChanged(); })
       .def("catch_up", [](Self& self) { self.Call([&] { return self->CatchUp(); }); });
@@ -268,6 +261,12 @@ void BindState(py::class_<Self>& client) {
            [](Self& self, uint32_t tensor, uint32_t index, RawSpan values) {
              const Plane plane = PlaneOf(self, tensor, index, values, false);
              return self.Ask([&](Worker& worker) { return worker.state().ReadPlane(plane); });
+           })
+      .def("read_gradient",
+           [](Self& self, uint32_t tensor, RawSpan values) {
+             const Plane plane = PlaneOf(self, tensor, 0, values, false);
+             return self.Ask(
+                 [&](Worker& worker) { return worker.state().ReadGradient(tensor, plane.values); });
            })
       .def("write_plane",
            [](Self& self, uint32_t tensor, uint32_t index, RawSpan values,
@@ -336,12 +335,7 @@ void BindClient(py::module_& module) {
   BindTotals(client);
   BindState(client);
   BindRecovery(client);
-  client.def(py::init<Description, const std::string&, const std::string&>())
-      .def("addresses",
-           [](Self& self) {
-             const auto& addresses = self->worker().view().addresses();
-             return std::vector<std::string>(addresses.begin(), addresses.end());
-           })
+  client.def(py::init<Description, const std::string&>())
       .def("finish", [](Self& self) { self.Call([&] { return self->Finish(); }); })
       .def("abort",
            [](Self& self, const std::string& reason) { self->Abort(absl::CancelledError(reason)); })

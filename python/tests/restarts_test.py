@@ -236,9 +236,9 @@ def test_what_cannot_be_kept_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("GRADWIRE_CHECKPOINT_DIR", str(tmp_path))
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     model = torch.nn.Linear(1, 1)
-    with gw.DistributedOptimizer(torch.optim.SGD(model.parameters()), model) as optimizer:
-        with pytest.raises(TypeError, match="loader is a DataLoader, which has no state_dict"):
-            optimizer.register_state(loader=torch.utils.data.DataLoader([1]))
+    optimizer = gw.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
+    with optimizer, pytest.raises(TypeError, match="loader is a DataLoader, which has no state"):
+        optimizer.register_state(loader=torch.utils.data.DataLoader([1]))
     with pytest.raises(RuntimeError, match="another optimizer of this program"):
         gw.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
 

@@ -200,6 +200,7 @@ absl::Status ClientCore::Wait(float weight, double loss, const RoundOptions& rou
   commit.set_continues(round.continues);
   commit.set_skips_tables(round.skips_tables);
   commit.set_measure(round.measure);
+  commit.set_keep_gradient(round.keep_gradient);
   commit.set_weight(weight);
   commit.set_loss_sum(counts ? weight * loss : 0);
   *commit.mutable_hyperparameters() = model_.hyperparameters;

@@ -17,6 +17,7 @@ struct RoundOptions {
   bool continues = false;
   bool skips_tables = false;
   bool measure = false;
+  bool keep_gradient = false;
 };
 
 // Drives a Worker for a program that computes its own gradients. It checks that program's

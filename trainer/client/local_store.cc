@@ -100,7 +100,7 @@ class LocalStore : public ParameterStore {
     } else if (request.has_snapshot()) {
       snapshot_ = nullptr;
       GW_ASSIGN_OR_RETURN(snapshot_, partition_->Snapshot());
-    } else {
+    } else if (!request.has_read_gradient()) {
       GW_CHECK(request.has_count_rows());
       for (const v1::TableCount& count : partition_->tables().Count()) *body.add_counts() = count;
     }

@@ -39,6 +39,17 @@ absl::StatusOr<uint64_t> WholeState::ReadPlane(const Plane& plane) const {
   return updates;
 }
 
+absl::StatusOr<bool> WholeState::ReadGradient(uint32_t tensor, absl::Span<float> values) const {
+  for (const v1::Block* block : BlocksOf(plan_.trainer().blocks(), tensor)) {
+    Request request{block->pserver()};
+    request.body.set_read_gradient(block->id());
+    GW_ASSIGN_OR_RETURN(const Response response, Ask(std::move(request)));
+    if (response.payload.size() != block->size() * sizeof(float)) return false;
+    PayloadReader(response.payload).CopyTo(&values[block->offset()], response.payload.size());
+  }
+  return true;
+}
+
 // `edited` began as the block's compressed weights. What is still as it came gets its exact value.
 absl::StatusOr<std::vector<float>> WholeState::Unrounded(const v1::Block& block,
                                                          absl::Span<const float> edited) const {

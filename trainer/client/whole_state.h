@@ -30,6 +30,9 @@ class WholeState {
   // Reads one block of a plane. Both return how many updates the tensor has had.
   absl::StatusOr<uint64_t> ReadBlock(const v1::Block& block, uint32_t plane, float* values) const;
   absl::StatusOr<uint64_t> ReadPlane(const Plane& plane) const;
+  // Reads a tensor's merged gradient of the last step. Returns false if the pservers have not kept
+  // it.
+  absl::StatusOr<bool> ReadGradient(uint32_t tensor, absl::Span<float> values) const;
   // With a compression, a weight that is as it came keeps its exact value.
   absl::Status WritePlane(const Plane& plane, std::optional<uint64_t> updates) const;
 

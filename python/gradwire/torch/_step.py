@@ -36,6 +36,8 @@ class Step:
         self._continues = not meetings.pace.begins_iteration(update.index)
         # A GradScaler has found an overflow.
         self._is_skipped = False
+        # The pservers keep the merged gradient, for a script that reads `.grad` after the step.
+        self._keeps = False
         self._loss: Loss = None
         self._copies: list[int] | None = None
         # The norm of `.grad`, if that is the merged gradient.
@@ -194,11 +196,14 @@ class Step:
             if update.tables:
                 remote.send_rows()
         note = self._note(Want.STEP, number)
+        is_own = self._meetings.shared and self._gradients.stage is not Stage.MERGED
+        self._keeps = is_own and update.on_pservers and (is_first or update.reads_spent)
         return self._meetings.rounds.commit(
             note,
             b"agreed" if agreed else note.agenda(),
             continues=self._continues,
             skips_tables=update.index > 0,
+            keep_gradient=self._keeps,
             measure=update.on_pservers and (is_first or update.reads_norm or bound is not None),
         )
 
@@ -221,7 +226,8 @@ class Step:
         self._meetings.conclude_step()
         for table in update.tables:
             table._take_gradient()
-        gradients.end_step(can_fetch=update.has_kept_gradient)
+        update.kept_step = native.steps if self._keeps else None
+        gradients.end_step(can_fetch=self._keeps)
         self._meetings.script.after_step()
 
     def _check(self, share: float | None) -> None:

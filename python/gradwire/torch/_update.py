@@ -10,6 +10,8 @@ import torch
 from gradwire.torch import _state
 from gradwire.torch._gradients.accumulation import TOO_LATE, Gradients
 from gradwire.torch._gradients.pushes import Pushes
+from gradwire.torch._gradients.watch import gradient_of
+from gradwire.torch._mirror import span
 from gradwire.torch._placement import Placement
 from gradwire.torch._remote import Remote
 from gradwire.torch._rules import rule_of
@@ -39,7 +41,8 @@ class Update:
         self.steps = 0
         # Whether the script has shown that it wants the norm, or `.grad`, after a step.
         self.reads_norm = self.reads_spent = False
-        self.has_kept_gradient = False
+        # The job's step whose merged gradient the pservers have kept.
+        self.kept_step: int | None = None
         self.pushes: Pushes | None = None
         self._state: RemoteState | None = None
         self._place = remote.adopt(optimizer) if placement.starts_on_pservers and index > 0 else 0
@@ -128,7 +131,19 @@ class Update:
 
     def fetch_spent(self) -> None:
         """Puts the merged gradient of the last step in `.grad`, if the pservers have kept it."""
-        raise RuntimeError(TOO_LATE)
+        self.reads_spent = True
+        if self.kept_step != self._remote.native.steps:
+            raise RuntimeError(TOO_LATE)
+        for index, mirror in self._remote.mirrors_among(self.dense).items():
+            parameter, merged = mirror.tensor, torch.empty_like(mirror.host)
+            own = gradient_of(parameter)
+            if not self._remote.native.read_gradient(index, span(merged)):
+                if own is not None and own.to_dense().nan_to_num().any():
+                    raise RuntimeError(TOO_LATE)
+            elif own is None or own.is_sparse:
+                parameter.grad = mirror.unflatten(merged).to(parameter)
+            else:
+                own.detach().copy_(mirror.unflatten(merged))
 
     def state_dict(self) -> State:
         whole: State = type(self.optimizer).state_dict(self.optimizer)
@@ -173,6 +188,7 @@ class Update:
             {k: x for k, x in g.items() if k != "params"} for g in self.optimizer.param_groups
         ]
         entry = {"kind": self.name, "steps": self.steps, "groups": groups}
+        entry["reads"] = self.reads_norm, self.reads_spent
         if whole and not self.on_pservers:
             entry["weights"] = [parameter.detach() for parameter in self.unmirrored()]
             entry["state"] = self.own_state()

@@ -10,8 +10,8 @@ from gradwire.torch._gradients.samples import Parts, Samples
 from gradwire.torch._gradients.watch import Watch, gradient_of, unwatched
 
 TOO_LATE = (
-    "this gradient is only this trainer's part, and it is too late to merge it; use gradients "
-    'before optimizer.step(), or pass update="trainers" to keep them merged after it'
+    "this gradient is only this trainer's part, and it is too late to merge it. Use .grad before "
+    'optimizer.step(), or after the first step too, or pass update="trainers"'
 )
 
 
@@ -155,6 +155,7 @@ class Gradients:
         if self.stage is Stage.OWN:
             self._merge()
         elif self.stage is Stage.SPENT:
+            self._watch.forget_missing()
             self._fetch_spent()
             self.unmark()
             self.stage = Stage.SETTLED

@@ -73,8 +73,10 @@ class ScriptState:
         if "state" in entry and (has_groups or last_chance):
             update.restore(entry)
             del entry["state"], entry["weights"]
-        if self._resumed and entry and not last_chance:
-            update.steps = entry.get("steps", self._remote.native.steps)
+        own = self._resumed.get("optimizers", [])[update.index :]
+        if own and not last_chance:
+            update.steps = own[0].get("steps", self._remote.native.steps)
+            update.reads_norm, update.reads_spent = own[0].get("reads", (False, False))
 
     def add_model(self, model: torch.nn.Module) -> bool:
         """Restores a model, and returns whether the checkpoint had it."""
