@@ -6,10 +6,11 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from gradwire import _native, _script_end
+from gradwire import _native, _script_end, _world
 from gradwire._errors import JobError
 from gradwire._sockets import let_go, new_sockets, open_sockets
 
@@ -43,6 +44,9 @@ class Connection:
                 )
             _folders.add(os.path.abspath(folder))
             os.environ[_SAVER] = str(os.getpid())
+        # A restarted trainer would wait in its own process group for others that are waiting here.
+        if _world.is_initialized() and (together := os.environ.get("GRADWIRE_TOGETHER_FILE")):
+            Path(together).touch()
         before = open_sockets()
         self._native = _native.Client(job, hyperparameters)
         self._sockets = new_sockets(before, job.endpoints)

@@ -73,6 +73,25 @@ def test_kills_change_no_byte(scripts, torch_scripts, seed):
     assert_undisturbed(torch_scripts, 60)
 
 
+@pytest.mark.parametrize("victim", ["trainer-1", "pserver-0"])
+def test_trainers_with_a_process_group_restart_together(scripts, tmp_path, victim):
+    source = """
+    import gradwire
+    dist.init()
+    with gradwire.Client({"w": [0]}, gradwire.SGD(1)) as client:
+        for step in range(client.step_count, 20):
+            if step == 10 and client.rank == 1 and not os.path.exists("died"):
+                open("died", "w").close()
+                os.kill(int(open(f"run/{sys.argv[1]}.pid").read()), 9)
+            client.push("w", [-1])
+            client.wait()
+    print(client.pull("w"))
+    """
+    flags = ["--max_restarts=1", "--run_dir=run", *SAVING, "--", *scripts.write(source), victim]
+    job = scripts.cluster.launch(2, 2, *flags, env=scripts.env)
+    assert "[trainer-0] [20.]" in job.expect(0, "restarting the job (1 of 1)").out
+
+
 def test_with_replicas_a_script_does_not_restart(torch_scripts, tmp_path):
     job = launch(torch_scripts, [*SUPERVISED, "--replicas=2"], 150, "m")
     wait_until(lambda: last_step(tmp_path / "m.jsonl") > 3, "a step")

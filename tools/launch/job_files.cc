@@ -20,6 +20,7 @@ absl::Status JobFiles::Write(const std::vector<std::string>& endpoints, AccessOp
   written_.push_back(heartbeat_);
   GW_RETURN_IF_ERROR(CreateFile(heartbeat_).status());
   if (endpoints.empty()) return absl::OkStatus();
+  unlink(written_.emplace_back(together_).c_str());
   written_.push_back(endpoints_);
   return WriteFileAtomically(endpoints_, {absl::StrJoin(endpoints, ","), "\n"});
 }

@@ -163,6 +163,7 @@ class Launcher {
     Environment environment = TrainerVariables(options_.alone ? JobPosition() : job);
     environment.merge(Environment(options_.environment));
     if (options_.alone) return environment;
+    if (options_.pservers > 0) environment[kTogetherFileVariable] = files_.together();
     // Not held, since the program that binds it may not allow for that.
     GW_ASSIGN_OR_RETURN(const PortReservation master, ReservePort({kLoopback, 0}));
     environment[env::kMasterAddr] = kLoopback;
@@ -209,6 +210,7 @@ class Launcher {
     const int status = process.wait_status.value_or(0);
     const bool follows = process.is_trainer && ExitedWith(status, kExitRestart);
     if (options_.pservers == 0 || IsEnding() || keeper_.stop_signal() != 0) return false;
+    if (process.is_trainer && access(files_.together().c_str(), F_OK) == 0) return false;
     if (follows
             ? options_.max_restarts == 0 || followers_++ >= 4 * options_.trainers * (restarts_ + 1)
             : !WIFSIGNALED(status) || restarts_ == options_.max_restarts) {
@@ -227,8 +229,9 @@ class Launcher {
 
   bool MayRestartAll() {
     // A program with collectives of its own cannot wait for one that was killed.
-    const bool aftermath =
-        MonotonicSeconds() - std::exchange(last_kill_, -kAftermathSeconds) < kAftermathSeconds;
+    const double kill = std::exchange(last_kill_, -kAftermathSeconds);
+    const bool follows = kill >= 0 && ExitedWith(culprit_->wait_status.value_or(0), kExitRestart);
+    const bool aftermath = follows || MonotonicSeconds() - kill < kAftermathSeconds;
     if (keeper_.stop_signal() != 0 || ExitedWith(culprit_->wait_status.value_or(0), kExitUsage) ||
         (!aftermath && restarts_ == options_.max_restarts)) {
       return false;
