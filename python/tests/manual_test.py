@@ -34,6 +34,7 @@ x, inputs, labels = torch.ones(2, 4), numpy.ones((9, 4), "float32"), numpy.arang
 class Loader(list):
     state_dict = load_state_dict = lambda *_: {}
 loader = Loader([(x, torch.arange(2))] * 8)
+dataset = torch.utils.data.TensorDataset(torch.randn(9, 4), torch.arange(9) % 3)
 loss_function, steps = torch.nn.functional.cross_entropy, 2
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
@@ -80,6 +81,7 @@ def test_examples(scripts, tmp_path, page):
     env = {
         **scripts.env,
         "HOME": str(tmp_path),
+        "GLOO_SOCKET_IFNAME": "lo",
         "PATH": f"{Path(sys.executable).parent}:{ENVIRONMENT['PATH']}",
     }
     scripts.cluster.start("bash", "-exc", "\n".join(lines), env=env).expect(0)

@@ -212,7 +212,7 @@ class Job:
             update.parameters,
             self._parts,
             trainers=self.description.world_size if self.meetings.shared else 1,
-            merge=functools.partial(self.meetings.meet, lambda: Note(Want.READ, update.index)),
+            merge=functools.partial(self.meetings.read, update),
             fetch_spent=update.fetch_spent,
         )
 

@@ -84,6 +84,11 @@ class DataLoader:
             raise ValueError("gw.DataLoader divides the data itself; drop the DistributedSampler")
         if not options.get("in_order", True):
             raise ValueError("gw.DataLoader needs in_order=True, to keep the trainers together")
+        if seed is None:
+            seed = generator.initial_seed() if generator else 0
+        self.seed, self.shuffle = operator.index(seed), bool(shuffle)
+        if shuffle and sampler is None and batch_sampler is None:
+            sampler, shuffle = data.DistributedSampler(dataset, 1, 0, seed=self.seed), False
         # PyTorch checks these arguments, and makes the sampler of whole batches.
         whole = data.DataLoader(
             dataset, batch_size, shuffle, sampler, batch_sampler, drop_last=drop_last
@@ -91,10 +96,7 @@ class DataLoader:
         if whole.batch_sampler is None:
             raise ValueError("gw.DataLoader needs a batch_size or a batch_sampler")
         self.dataset, self.batch_size, self.drop_last = dataset, whole.batch_size, drop_last
-        self.shuffle, self.collate_fn = bool(shuffle), collate_fn or data.default_collate
-        if seed is None:
-            seed = generator.initial_seed() if generator else 0
-        self.seed = operator.index(seed)
+        self.collate_fn = collate_fn or data.default_collate
         self._batches = whole.batch_sampler
         cluster = describe({})
         self._rank, self._trainers = cluster.rank, cluster.world_size

@@ -1,6 +1,8 @@
 """What all trainers do together between two rounds, as the rounds' notes ask."""
 
 import math
+import sys
+import threading
 from collections.abc import Callable, Sequence
 
 import torch
@@ -18,6 +20,12 @@ from gradwire.torch._remote import Remote
 from gradwire.torch._resume.script_state import ScriptState, Stateful
 from gradwire.torch._rounds import Note, Rounds, Want, check_weights, common_want
 from gradwire.torch._update import Update
+
+_REMINDER_SECONDS = 20
+_REMINDER = (
+    "gradwire: this trainer has used .grad, and waits for the others to use it or to step. If they "
+    "are waiting for this one, as in a collective, use .grad on every trainer"
+)
 
 
 class Meetings:
@@ -41,6 +49,8 @@ class Meetings:
         self.peers = Peers(remote.connection, description, self._exchange_addresses)
         self.statistics = Statistics(self.peers, samples)
         self.copies = Copies(remote, self.peers if self.shared else None)
+        # The optimizers whose gradients every trainer has read, when any last did.
+        self._read_by_all: set[int] = set()
         self.pace, self.dropout = Pace(), Dropout(description.rank, description.world_size)
         own: dict[str, Stateful] = {"pace": self.pace, "dropout": self.dropout}
         self.script = ScriptState(remote, updates, description.checkpoint_dir, own)
@@ -51,6 +61,17 @@ class Meetings:
             self._meet_once(own := note())
             if self.serve() == (own.want, own.optimizer):
                 return
+
+    def read(self, update: Update) -> None:
+        """Merges an optimizer's gradients for this trainer, whose script is about to use them."""
+        reminder = threading.Timer(_REMINDER_SECONDS, print, [_REMINDER], {"file": sys.stderr})
+        reminder.daemon = True
+        if update.index not in self._read_by_all:
+            reminder.start()
+        try:
+            self.meet(lambda: Note(Want.READ, update.index))
+        finally:
+            reminder.cancel()
 
     def serve(self) -> tuple[Want, int]:
         """Follows a round that was postponed. Returns what it has done, and for which optimizer."""
@@ -149,7 +170,9 @@ class Meetings:
         claims = self.peers.all_gather(torch.tensor([own], dtype=torch.float64, device="cpu"))
         weights = claims[:, 1] if claims[:, 0].isnan().any() else claims[:, 0]
         self._merge(update, weights.tolist())
+        self._read_by_all.add(update.index)
         if len(readers) < len(workers):
+            self._read_by_all.remove(update.index)
             update.gradients.lone_reader = readers[0]
         if update.on_pservers and update.placement.moves_when_read:
             update.move_to_trainers("the script reads .grad")

@@ -1,10 +1,12 @@
 """One of a job's optimizers, which runs on the pservers or on every trainer."""
 
+import copy
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from gradwire.torch import _state
@@ -16,6 +18,9 @@ from gradwire.torch._placement import Placement
 from gradwire.torch._remote import Remote
 from gradwire.torch._rules import rule_of
 from gradwire.torch._state import RemoteState, State
+
+# Values in an optimizer's state that PyTorch's `load_state_dict` would spoil.
+_FOREIGN = np.ndarray | str | deque
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -170,11 +175,13 @@ class Update:
                 self._state.check(states, whole["param_groups"])
             except KeyError as error:
                 raise ValueError(f"the state is not {self.name}'s: it has no {error}") from None
-        type(optimizer).load_state_dict(optimizer, whole)
+        readable = {key: _without_foreign_values(state) for key, state in saved.items()}
+        type(optimizer).load_state_dict(optimizer, {**whole, "state": readable} if saved else whole)
         for parameter, state in states.items():
             for name, x in state.items() if isinstance(state, dict) else []:
-                loaded = optimizer.state[parameter].get(name)
-                if _was_rounded(x, loaded):
+                if isinstance(x, _FOREIGN):
+                    optimizer.state[parameter][name] = copy.deepcopy(x)
+                elif _was_rounded(x, loaded := optimizer.state[parameter].get(name)):
                     optimizer.state[parameter][name] = x.to(loaded.device, copy=True)
         # The script may hold the groups.
         for group, loaded in zip(groups, optimizer.param_groups, strict=True):
@@ -233,6 +240,12 @@ class Update:
             raise RuntimeError(
                 "this optimizer has been wrapped; call the DistributedOptimizer's step"
             )
+
+
+def _without_foreign_values(state: Any) -> Any:
+    if not isinstance(state, dict):
+        return state
+    return {name: x for name, x in state.items() if not isinstance(x, _FOREIGN)}
 
 
 def _was_rounded(given: Any, loaded: Any) -> bool:

@@ -1,0 +1,172 @@
+"""Scripts that would get another result than one process, and get an error instead."""
+
+import textwrap
+
+import pytest
+
+HEADER = """
+import torch, gradwire.torch as gw
+from torch import nn
+rank = int(os.getenv("RANK", 0))
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+def wrap(part=model, kind=torch.optim.SGD, **options):
+    return gw.DistributedOptimizer(kind(part.parameters(), 0.1), model, **options)
+def backward(rows=2):
+    model(torch.randn(rows, 2) + rank).mean().backward()
+"""
+WRONG_STEPS = {
+    "uneven parts": ("o = wrap(); backward(2 + rank); o.step()", "2 on trainer 0, 3 on trainer 1"),
+    "uneven parts, clipped": (
+        "o = wrap(); backward(2 + rank); nn.utils.clip_grad_norm_(model.parameters(), 1); o.step()",
+        "step(samples=len(x))",
+    ),
+    "samples that come after the merge": (
+        "o = wrap(); backward(); model[0].bias.grad.norm(); o.step(samples=1 + rank)",
+        "set optimizer.samples",
+    ),
+    "edits that differ": (
+        "o = wrap(); backward(); model[0].weight.grad.mul_(1 + 9 * rank); o.step()",
+        "edited the merged gradient in different ways",
+    ),
+    "a first look after a later step": (
+        "o = wrap()\nfor _ in range(2): backward(); o.step()\nprint(model[0].bias.grad)",
+        "too late to merge",
+    ),
+    "a gradient kept from an earlier step": (
+        "o = wrap(); backward(); old = model[0].bias.grad; o.step(); o.zero_grad(); print(old)",
+        "too late to merge",
+    ),
+    "a norm that was not measured": (
+        "o = wrap()\nfor _ in range(2): backward(); o.step()\no.grad_norm",
+        "clip_grad_norm_(math.inf)",
+    ),
+    "an edit through a flat buffer": (
+        "o = wrap(); flat = torch.zeros(9); model[0].bias.grad = flat[:2]\n"
+        "backward(); flat.clamp_(-0.1, 0.1); o.step()",
+        "memory that they are views of",
+    ),
+    "an update by hand": (
+        "o = wrap(model[1])\nfor _ in range(2):\n"
+        "    backward(); model[0].bias.data -= model[0].bias.grad; model.zero_grad(); o.step()",
+        "something else trains 0.bias",
+    ),
+    "optimizers in another order": (
+        "both = [wrap(part) for part in model]; backward(); both[rank].step()",
+        "out of step",
+    ),
+    "a parameter in two optimizers": ("wrap(); wrap(model[0])", "belong to the wrapped SGD"),
+    "loaders with other seeds": (
+        "o = wrap()\nfor x in gw.DataLoader(torch.randn(8, 2), 4, shuffle=True, seed=rank):\n"
+        "    model(x).mean().backward(); o.step()",
+        "not at the same batch",
+    ),
+    "the trainers' optimizer in async": (
+        "wrap(kind=torch.optim.RMSprop, mode='async')",
+        'RMSprop would run on the trainers, which needs mode="sync"',
+    ),
+    "a table under the trainers' optimizer": (
+        "model.append(gw.Embedding('items', 2)); wrap(kind=torch.optim.RMSprop)",
+        "the table 'items' is trained on the pservers, but",
+    ),
+    "batch normalization over points, and a loss over sets": (
+        "model.append(nn.BatchNorm1d(1)); o = wrap(); backward(2 + rank); o.step(samples=1)",
+        "batch normalization took this trainer",
+    ),
+}
+
+
+def launch(scripts, source, *flags, arguments=(), trainers=2):
+    command = scripts.write(HEADER + textwrap.dedent(source))
+    return scripts.cluster.launch(1, trainers, *flags, "--", *command, *arguments, env=scripts.env)
+
+
+@pytest.mark.parametrize("name", WRONG_STEPS)
+def test_a_step_that_would_be_wrong(torch_scripts, name):
+    source, message = WRONG_STEPS[name]
+    launch(torch_scripts, source).expect(1, message)
+
+
+def test_the_same_data_on_every_trainer_is_pointed_out(torch_scripts):
+    source = "o = wrap(); model(torch.ones(2, 2) * (1 + rank * int(sys.argv[1]))).sum().backward(); o.step()"
+    for differs in (0, 1):
+        job = launch(torch_scripts, source, arguments=[differs]).expect(0)
+        assert ("gw.DataLoader" in job.err) != differs
+
+
+SAVING = ["--checkpoint_dir=saved", "--checkpoint_every=3"]
+STEP = "o.zero_grad(); model(x).mean().backward(); o.step()"
+# The first run stops as a signal would stop it, after its sixth step.
+STOPPING = """
+o = wrap()
+data = torch.arange(16.0).view(8, 2)
+def step(x):
+    o.zero_grad(); model(x).mean().backward(); o.step()
+    open(f"stepped{sys.argv[1]}", "w")
+    if sys.argv[1] == "1" and o._steps == 5:
+        o._job.remote.native.ask_to_stop()
+"""
+LOOPS_FROM_THE_TOP = {
+    "plain": "for _ in range(3):\n    for x in data.split(2): step(x)",
+    "prints its step": "print(o.step_count)\nfor _ in range(3):\n    for x in data.split(2): step(x)",
+    "counts its epochs": "d = gw.DataLoader(data, 2)\nfor _ in range(3):\n    for x in d: step(x)",
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS_FROM_THE_TOP)
+def test_a_loop_that_would_begin_again(torch_scripts, tmp_path, loop):
+    source = STOPPING + LOOPS_FROM_THE_TOP[loop]
+    launch(torch_scripts, source, *SAVING, arguments=[1], trainers=1).expect(1, "of step 6")
+    launch(torch_scripts, source, *SAVING, arguments=[2], trainers=1).expect(1, "begin again")
+    assert not (tmp_path / "stepped2").exists()
+
+
+LOOPS_OVER_A_FILE = {
+    "steps": f"x = torch.load(sys.argv[1])\nfor _ in range(o.step_count, 4): {STEP}",
+    "loader": "d = gw.DataLoader(torch.load(os.environ['DAY']), 2)\n"
+    f"for _ in d.epochs(2):\n    for x in d: {STEP}",
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS_OVER_A_FILE)
+def test_another_days_data_needs_continue_from(torch_scripts, tmp_path, loop):
+    import torch
+
+    def train(day, *flags):
+        torch_scripts.env["DAY"] = day
+        source = f"o = wrap(kind=torch.optim.RMSprop)\n{LOOPS_OVER_A_FILE[loop]}\n"
+        source += "print('steps', int(o.state[model[0].bias]['step']))"
+        return launch(torch_scripts, source, *flags, arguments=[day] * (loop == "steps"))
+
+    for day, value in [("monday", 1), ("copy", 1), ("tuesday", 2)]:
+        with (tmp_path / day).open("wb") as file:
+            torch.save(torch.full([4, 2], float(value)), file)
+    assert "steps 4" in train("monday", *SAVING).expect(0).out
+    assert "steps 4" in train("copy", *SAVING).expect(0).out
+    assert "steps" not in train("tuesday", *SAVING).expect(1, "--continue_from").out
+    job = train("tuesday", "--continue_from=saved", "--checkpoint_dir=next")
+    assert "steps 8" in job.expect(0).out
+
+
+UNKEEPABLE = {
+    "an object in a group": ("o.param_groups[0]['note'] = os.environ", "['groups'][0]['note']"),
+    "two schedulers of a kind": (
+        "both = [torch.optim.lr_scheduler.StepLR(o, 1) for _ in 'ab']",
+        "one StepLR of optimizer 1 from the other",
+    ),
+    "a module that comes late": (
+        "x = torch.ones(2, 2); " + STEP + "; model.append(nn.BatchNorm1d(1).eval())",
+        "cannot keep the module 2",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNKEEPABLE)
+def test_what_cannot_be_kept_fails_the_first_checkpoint(torch_scripts, tmp_path, name):
+    line, message = UNKEEPABLE[name]
+    source = (
+        f"o = wrap(); {line}\nfor x in torch.randn(9, 2, 2): {STEP}; print('step', o.step_count)"
+    )
+    job = launch(torch_scripts, source, *SAVING, trainers=1).expect(1, message)
+    assert "step 3" in job.out and "step 4" not in job.out
+    assert not list(tmp_path.glob("saved/*/manifest"))
