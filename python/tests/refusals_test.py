@@ -121,6 +121,17 @@ def test_a_loop_that_would_begin_again(torch_scripts, tmp_path, loop):
     assert not (tmp_path / "stepped2").exists()
 
 
+def test_initial_weights_that_would_replace_the_checkpoints(torch_scripts):
+    source = f"""
+    first, x = {{k: v.clone() for k, v in model.state_dict().items()}}, torch.ones(2, 2)
+    o = wrap()
+    model.load_state_dict(first)
+    for _ in range(o.step_count, int(sys.argv[1])): {STEP}
+    """
+    launch(torch_scripts, source, *SAVING, arguments=[2], trainers=1).expect(0)
+    launch(torch_scripts, source, *SAVING, arguments=[4], trainers=1).expect(1, "other weights")
+
+
 LOOPS_OVER_A_FILE = {
     "steps": f"x = torch.load(sys.argv[1])\nfor _ in range(o.step_count, 4): {STEP}",
     "loader": "d = gw.DataLoader(torch.load(os.environ['DAY']), 2)\n"

@@ -443,7 +443,9 @@ def a_ddp_wrapper_stays(run):
     if run.size > 1:
         torch.distributed.init_process_group("gloo")
         wrapper = DistributedDataParallel(model, static_graph=True)
-        wrapper.register_comm_hook(None, lambda state, bucket: sys.exit("the wrapper has sent gradients"))
+        wrapper.register_comm_hook(
+            None, lambda state, bucket: sys.exit("the wrapper has sent gradients")
+        )
     for step in range(3):
         optimizer.zero_grad()
         with wrapper.no_sync() if run.size > 1 else torch.enable_grad():

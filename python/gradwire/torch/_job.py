@@ -20,6 +20,7 @@ from gradwire.torch._gradients.samples import Parts
 from gradwire.torch._meetings import Meetings
 from gradwire.torch._placement import Placement, place
 from gradwire.torch._remote import Remote
+from gradwire.torch._resume.own_checkpoint import checksum_of_weights
 from gradwire.torch._rounds import Note, Want
 from gradwire.torch._strays import Strays
 from gradwire.torch._update import Update, parameters_of
@@ -60,10 +61,13 @@ class Job:
         """Returns when all trainers have joined, with the job's values in the model."""
         self.description, self.options = description, options
         description.takes_checkpoints = True
+        own_weights = checksum_of_weights(model) if description.checkpoint_dir else 0
         self.remote = Remote(description, model, optimizer, trained=placement.starts_on_pservers)
         self.updates: list[Update] = []
         self.meetings = Meetings(self.remote, description, self.updates, self._known_samples)
         self.script, self.strays = self.meetings.script, Strays()
+        if self.remote.native.resumed:
+            self.script.own_checkpoint.watch(model, own_weights)
         self.comparison = Comparison()
         self._parts, self._calls = Parts(), ForwardCalls(self)
         self._open: set[int] = set()
@@ -245,7 +249,12 @@ class Job:
         # The models are left plain ones, but for their tables.
         for update in self.updates:
             update.release()
-        for part in (self._calls, self.strays, self.meetings.statistics):
+        for part in (
+            self._calls,
+            self.strays,
+            self.meetings.statistics,
+            self.script.own_checkpoint,
+        ):
             part.release()
         self.meetings.peers.close()
         _loader.consumers.discard(self)

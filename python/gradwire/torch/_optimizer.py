@@ -216,7 +216,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Call it on every trainer. The state that trainer 0 gives counts."""
         self._update.load_state_dict(state_dict)
-        self._job.script.note_position_known()
+        self._job.script.own_checkpoint.has_optimizer_state = True
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a DistributedOptimizer cannot be copied or pickled; use its state_dict()")

@@ -66,6 +66,9 @@ class Objects:
         if self._saved_feeders:
             set_generators(self._saved_feeders["generators"])
 
+    def forget_attached(self) -> None:
+        self._saved_attached = {}
+
     def restore_attached(self, optimizers: Sequence[torch.optim.Optimizer]) -> list[str]:
         """Returns the names of those that are not there."""
         if not self._saved_attached:

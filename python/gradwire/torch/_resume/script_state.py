@@ -12,6 +12,7 @@ from gradwire.torch._resume import serialization
 from gradwire.torch._resume.input_files import check_same_inputs, input_files
 from gradwire.torch._resume.model_state import ModelState
 from gradwire.torch._resume.objects import Objects
+from gradwire.torch._resume.own_checkpoint import OwnCheckpoint
 from gradwire.torch._resume.positions import Positions
 from gradwire.torch._update import Update
 
@@ -35,7 +36,7 @@ class ScriptState:
         self._common, self._saved = self._load()
         # A job that continues from another takes only its models' and optimizers' state.
         self._resumed = self._saved if remote.native.resumed else {}
-        self.objects = Objects(self._resumed)
+        self.objects, self.own_checkpoint = Objects(self._resumed), OwnCheckpoint()
         self.positions = Positions(self._resumed.get("loaders", []), saves=remote.native.saves)
         for name in own.keys() & self._resumed.keys():
             own[name].load_state_dict(self._resumed[name])
@@ -98,7 +99,7 @@ class ScriptState:
         self.objects.restore_generators()
 
     def note_position_known(self) -> None:
-        """The script has asked how far the job has come, or has loaded a state of its own."""
+        """The script has asked how far the job has come."""
         self._check_inputs()
         self._knows_position = True
 
@@ -129,6 +130,7 @@ class ScriptState:
             self.restore_optimizer(update, last_chance=True)
         if self._remote.native.resumed:
             self._check_resumed()
+        self.own_checkpoint.release()
         self._first_data = self._first_data or self._next_data
         self._resumed = {}
 
@@ -191,6 +193,9 @@ class ScriptState:
 
     def _restore_late(self) -> list[str]:
         """Restores what the script may make after wrapping. Returns the names of what it lacks."""
+        if self.own_checkpoint.is_loaded:
+            # It may be of another step than the job's, and its schedulers must be of that step.
+            self.objects.forget_attached()
         for model in self._models:
             model.restore(adds=True)
         missing = self.objects.restore_attached([update.optimizer for update in self._updates])
@@ -208,14 +213,18 @@ class ScriptState:
                 f"the checkpoint has {len(saved)} optimizers, but this script has wrapped only "
                 f"{len(self._updates)} before its first step"
             )
+        self.own_checkpoint.check()
         told = self.positions.check_resumed()
         knows = told or self._knows_position or self.objects.may_hold_position
+        knows = knows or self.own_checkpoint.is_loaded
         expected = self._resumed.get("next_data")
         begins_again = expected is not None and expected != self._next_data == self._first_data
         if self._remote.native.steps > 0 and (not knows or (begins_again and not told)):
             raise RuntimeError(
                 f"the job resumes from a checkpoint of step {self._remote.native.steps}, but the "
                 "script's loop would begin again on top of it. Loop over loader.epochs(n) of a "
-                "gw.DataLoader, or over range(optimizer.step_count, steps). To train anew on these "
-                "weights, give the checkpoint as --continue_from, with a new --checkpoint_dir"
+                "gw.DataLoader, or over range(optimizer.step_count, steps). A script that resumes "
+                "from checkpoints of its own, as with Lightning or Hugging Face, needs no "
+                "--checkpoint_dir. To train anew on these weights, give the checkpoint as "
+                "--continue_from, with a new --checkpoint_dir"
             )
