@@ -66,7 +66,6 @@ def main() -> None:
         torch.optim.AdamW(groups, lr=5e-3, eps=1e-6), model, clip_norm=1.0
     )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, flags.steps)
-    optimizer.register_state(schedule=schedule)
 
     for step in range(optimizer.step_count, flags.steps):
         # Every trainer draws the whole batch, and takes its own part.

@@ -88,7 +88,11 @@ def test_a_step_that_would_be_wrong(torch_scripts, name):
 
 
 def test_the_same_data_on_every_trainer_is_pointed_out(torch_scripts):
-    source = "o = wrap(); model(torch.ones(2, 2) * (1 + rank * int(sys.argv[1]))).sum().backward(); o.step()"
+    source = """
+    o = wrap()
+    model(torch.ones(2, 2) + rank * int(sys.argv[1])).sum().backward()
+    o.step()
+    """
     for differs in (0, 1):
         job = launch(torch_scripts, source, arguments=[differs]).expect(0)
         assert ("gw.DataLoader" in job.err) != differs
@@ -108,7 +112,8 @@ def step(x):
 """
 LOOPS_FROM_THE_TOP = {
     "plain": "for _ in range(3):\n    for x in data.split(2): step(x)",
-    "prints its step": "print(o.step_count)\nfor _ in range(3):\n    for x in data.split(2): step(x)",
+    "prints its step": "print(o.step_count)\nfor _ in "
+    "range(3):\n    for x in data.split(2): step(x)",
     "counts its epochs": "d = gw.DataLoader(data, 2)\nfor _ in range(3):\n    for x in d: step(x)",
 }
 

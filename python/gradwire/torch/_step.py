@@ -256,7 +256,8 @@ class Step:
         if self._remote.rank == 0 and len(inputs) > len(set(inputs)) == 1 and inputs[0] is not None:
             warnings.warn(
                 "all trainers have given the model the same input, so more trainers bring no more "
-                "data; divide each batch among them with gw.DataLoader",
+                "data; divide each batch among them with gw.DataLoader, or tell your framework how "
+                "many there are",
                 stacklevel=2,
             )
 

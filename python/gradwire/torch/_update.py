@@ -20,7 +20,7 @@ from gradwire.torch._rules import rule_of
 from gradwire.torch._state import RemoteState, State
 
 # Values in an optimizer's state that PyTorch's `load_state_dict` would spoil.
-_FOREIGN = np.ndarray | str | deque
+_FOREIGN = (np.ndarray, str, deque)
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
