@@ -49,7 +49,7 @@ WRONG_STEPS = {
     "an update by hand": (
         "o = wrap(model[1])\nfor _ in range(2):\n"
         "    backward(); model[0].bias.data -= model[0].bias.grad; model.zero_grad(); o.step()",
-        "something else trains 0.bias",
+        "the gradient of 0.bias is only this trainer's part",
     ),
     "optimizers in another order": (
         "both = [wrap(part) for part in model]; backward(); both[rank].step()",

@@ -11,7 +11,7 @@ from gradwire.torch._remote import Remote
 from gradwire.torch._update import Update
 
 
-class Copies:
+class TrainerCopies:
     """That is what the trainers' own optimizers update, and the models that joined the job later.
 
     Copies differ after a trainer has sat a step out, after an edit on one trainer, and between
@@ -24,8 +24,8 @@ class Copies:
         # Where each tensor lies that the pservers do not have, by its name.
         self._slots: dict[str, tuple[dict[str, torch.Tensor], str]] = {}
 
-    def add_model(self, model: torch.nn.Module, prefix: str, *, from_trainer_0: bool) -> bool:
-        """Returns whether the model has tensors that the pservers do not."""
+    def add_model(self, model: torch.nn.Module, prefix: str, *, from_trainer_0: bool) -> None:
+        """Follows those of the model's tensors that the pservers do not have."""
         known = {id(holder[key]) for holder, key in self._slots.values()}
         known |= {id(mirror.tensor) for mirror in self._remote.mirrors}
         known |= {id(table.handle) for table in self._remote.tables}
@@ -38,7 +38,6 @@ class Copies:
                 new.append(x)
         if self._peers and from_trainer_0:
             self._peers.broadcast(new, 0)
-        return bool(new)
 
     def named_tensors(self) -> dict[str, torch.Tensor]:
         return {name: holder[key] for name, (holder, key) in self._slots.items()}

@@ -20,7 +20,7 @@ class Dropout:
         self._seeds_repeat = trainers > 1
         self._model_draws = False
 
-    def hear(self, seeds: Sequence[int]) -> None:
+    def take_seeds(self, seeds: Sequence[int]) -> None:
         """Takes the seeds of all trainers, if it gets them. Distinct ones are left alone."""
         if len(seeds) == self._trainers:
             self._seeds_repeat = len(set(seeds)) < len(seeds)

@@ -26,10 +26,10 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
-def rows_of(*values: object) -> list[int]:
-    """For each value that has a tensor with an axis, the first axis of the first such tensor."""
-    firsts = (next((x for x in tensors_in(value) if x.dim() > 0), None) for value in values)
-    return [x.size(0) for x in firsts if x is not None]
+def shapes_of(*values: object) -> list[torch.Size]:
+    """For each value that has a tensor with an axis, the shape of the first such tensor."""
+    firsts = (next((x for x in tensors_in(v) if x.dim() and not x.is_nested), None) for v in values)
+    return [x.shape for x in firsts if x is not None]
 
 
 class ForwardCalls:

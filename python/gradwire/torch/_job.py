@@ -1,6 +1,5 @@
 """One trainer's part in a job: its models and optimizers, from wrapping to the end."""
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Mapping
@@ -8,21 +7,20 @@ from collections.abc import Mapping
 import torch
 
 from gradwire import _native
-from gradwire.torch import _loader
 from gradwire.torch._batch_norm import layers_of
-from gradwire.torch._checksums import checksum_of
 from gradwire.torch._compare import Comparison
-from gradwire.torch._ddp import silence_wrapper
+from gradwire.torch._dropout import Dropout
 from gradwire.torch._embedding import tables_of
-from gradwire.torch._forward import ForwardCalls, rows_of, tensors_in
 from gradwire.torch._gradients.accumulation import Gradients
-from gradwire.torch._gradients.samples import Parts
+from gradwire.torch._iterations import Iterations
 from gradwire.torch._meetings import Meetings
+from gradwire.torch._observer import Observer
 from gradwire.torch._placement import Placement, place
 from gradwire.torch._remote import Remote
 from gradwire.torch._resume.own_checkpoint import checksum_of_weights
-from gradwire.torch._rounds import Note, Want
-from gradwire.torch._strays import Strays
+from gradwire.torch._resume.script_state import ScriptState, Stateful
+from gradwire.torch._rounds import Want
+from gradwire.torch._unowned import UnownedGradients
 from gradwire.torch._update import Update, parameters_of
 
 _jobs: weakref.WeakSet["Job"] = weakref.WeakSet()
@@ -64,16 +62,23 @@ class Job:
         own_weights = checksum_of_weights(model) if description.checkpoint_dir else 0
         self.remote = Remote(description, model, optimizer, trained=placement.starts_on_pservers)
         self.updates: list[Update] = []
-        self.meetings = Meetings(self.remote, description, self.updates, self._known_samples)
-        self.script, self.strays = self.meetings.script, Strays()
+        self.iterations, dropout = Iterations(), Dropout(description.rank, description.world_size)
+        own: dict[str, Stateful] = {"iterations": self.iterations, "dropout": dropout}
+        self.script = ScriptState(self.remote, self.updates, description.checkpoint_dir, own)
         if self.remote.native.resumed:
             self.script.own_checkpoint.watch(model, own_weights)
-        self.comparison = Comparison()
-        self._parts, self._calls = Parts(), ForwardCalls(self)
+        parts = self.updates, self.script, self.iterations, dropout
+        self._observer = Observer(description, *parts)
+        self.meetings = Meetings(self.remote, description, *parts, self._observer.known_samples)
+        self.comparison, self._unowned = Comparison(), UnownedGradients()
+        # The optimizers that have not been closed.
         self._open: set[int] = set()
         self.remote.connection.before_finish = self._finish
         _jobs.add(self)
-        _loader.consumers.add(self)
+
+    @property
+    def is_relaxed(self) -> bool:
+        return bool(self.description.endpoints) and not self.description.sync
 
     def owners_of(self, optimizer: torch.optim.Optimizer) -> list[Update]:
         """The job's optimizers that have any of this one's parameters."""
@@ -84,7 +89,7 @@ class Job:
         self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, choice: str
     ) -> Placement:
         """Checks an optimizer that comes after the first, and chooses where it runs."""
-        if self.description.endpoints and not self.description.sync:
+        if self.is_relaxed:
             raise ValueError('several optimizers in one job need mode="sync"; use parameter groups')
         if owners := self.owners_of(optimizer):
             raise ValueError(
@@ -114,13 +119,12 @@ class Job:
         """Every trainer adds the same optimizers in the same order, the first one too."""
         index, meetings, native = len(self.updates), self.meetings, self.remote.native
         layers = layers_of(model) if global_batch_norm and meetings.shared else {}
-        if meetings.shared:
-            meetings.meet(lambda: Note(Want.WRAP, index, rows=len(layers)))
+        meetings.set_up(index, len(layers))
         was_saved = self.script.add_model(model)
         meetings.copies.add_model(model, f"{index}.", from_trainer_0=not was_saved)
         meetings.statistics.share(layers)
         if self.description.world_size > 1 or native.saves or native.resumed or was_saved:
-            self._calls.observe(model)
+            self._observer.calls.observe(model)
         for earlier in self.updates:
             if earlier.pushes:
                 earlier.pushes.send_late()
@@ -129,10 +133,11 @@ class Job:
         update = Update(index, optimizer, self.remote, placement, self._new_gradients)
         self.updates.append(update)
         self._open.add(index)
-        meetings.pace.add_optimizer(index)
+        self.iterations.add_optimizer(index)
         self._start(update, own_state)
         if self.description.world_size > 1:
-            self.strays.watch(model, [p for each in self.updates for p in each.parameters()])
+            self._unowned.watch(model)
+            self._unowned.leave_out(p for each in self.updates for p in each.parameters())
         return update
 
     def add_group(self, update: Update, group: dict[str, object]) -> None:
@@ -144,13 +149,12 @@ class Job:
                     "parameters or a compression; or give the optimizer all its groups at the start"
                 )
             update.move_to_trainers("it has got another group")
-        if self.meetings.shared:
-            self.meetings.meet(lambda: Note(Want.WRAP, update.index))
+        self.meetings.set_up(update.index)
         update.optimizer.add_param_group(group)
         update.follow_groups()
         update.gradients.hook()
         self.remote.values.leave_to_trainers(self.remote.mirrors_among(update.dense))
-        self.strays.watch(torch.nn.Module(), update.dense)
+        self._unowned.leave_out(update.dense)
         self.meetings.copies.take_from(0, update, update.optimizer.param_groups[-1]["params"])
         self.script.restore_optimizer(update)
         self.script.restore_groups()
@@ -161,38 +165,17 @@ class Job:
         if error is not None or not self._open:
             self.remote.connection.end(error)
 
-    def resume_point(self, loader: _loader.DataLoader) -> _loader.Cursor | None:
-        return self.script.positions.resume_point(loader)
-
-    def on_batch(self, batch: _loader.Batch) -> None:
-        self.script.on_batch(batch)
-        self._parts.fetch(batch)
-        self._follow_part()
-
-    def before_forward(
-        self, module: torch.nn.Module, inputs: object
-    ) -> contextlib.AbstractContextManager[None]:
-        if self.description.world_size > 1:
-            silence_wrapper(module)
-        if not _is_in_backward():
-            for update in self.updates:
-                update.gradients.before_forward()
-            if module.training or torch.is_grad_enabled():
-                data = _checksum_of_inputs(inputs) if self.script.wants_data else None
-                self.script.before_forward(data, trains=module.training)
-        return self.meetings.dropout.own_numbers() if module.training else contextlib.nullcontext()
-
-    def after_forward(self, inputs: object, output: object) -> None:
-        if not self.meetings.shared or _is_in_backward():
-            return
-        if (result := next((x for x in tensors_in(output) if x.grad_fn), None)) is not None:
-            self._parts.forward(rows_of(output, inputs))
-            self._follow_part()
-            result.register_hook(self._in_backward)
+    def join(self) -> None:
+        """Sits out until every trainer has come here or has finished."""
+        self.meetings.sit_out(finished=False)
+        # While all trainers go on, a stop waits for the next step, and so for the epoch's end.
+        if self.is_relaxed or any(note.want is Want.FINISH for note in self.meetings.rounds.notes):
+            self.remote.connection.stop_if_asked()
 
     def _start(self, update: Update, own_state: Mapping[torch.Tensor, dict[str, object]]) -> None:
         """Gives a new optimizer its place, and the checkpoint's state or else trainer 0's."""
         saved, placement = self.script.saved_optimizer(update.index), update.placement
+        update.steps = self.remote.native.steps if update.index == 0 else 0
         is_fresh = saved is None and (self.remote.native.initial or update.index > 0)
         if update.on_pservers and is_fresh and any(s.get("step", 1) for s in own_state.values()):
             update.optimizer.state = own_state
@@ -200,9 +183,8 @@ class Job:
         if saved and "state" not in saved and not update.on_pservers:
             raise ValueError(f"the checkpoint is of another optimizer than this {update.name}")
         if placement.reason:
-            if self.meetings.shared:
-                # Trainer 0 has written its state before anyone reads it.
-                self.meetings.meet(lambda: Note(Want.WRAP, update.index))
+            # Trainer 0 has written its state before anyone reads it.
+            self.meetings.set_up(update.index)
             update.move_to_trainers(placement.reason)
             if is_fresh:
                 self.meetings.copies.take_from(0, update, update.unmirrored())
@@ -214,30 +196,14 @@ class Job:
     def _new_gradients(self, update: Update) -> Gradients:
         return Gradients(
             update.parameters,
-            self._parts,
+            self._observer.parts,
             trainers=self.description.world_size if self.meetings.shared else 1,
             merge=functools.partial(self.meetings.read, update),
             fetch_spent=update.fetch_spent,
         )
 
-    def _known_samples(self) -> float | None:
-        given = (update.gradients.samples.given for update in self.updates)
-        part = self._parts.current
-        known = part.size if part.batch and part.batch.cursor.is_open else None
-        return next((samples for samples in given if samples is not None), known)
-
-    def _follow_part(self) -> None:
-        for update in self.updates:
-            update.gradients.samples.follow_part()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _in_backward(self, _: torch.Tensor) -> None:
-        for update in self.updates:
-            update.gradients.in_backward()
-
     def _finish(self) -> None:
         remote, native = self.remote, self.remote.native
-        self.strays.check()
         self.meetings.sit_out(finished=True)
         if native.saves:
             self.script.save(finished=not native.stopping)
@@ -249,22 +215,8 @@ class Job:
         # The models are left plain ones, but for their tables.
         for update in self.updates:
             update.release()
-        for part in (
-            self._calls,
-            self.strays,
-            self.meetings.statistics,
-            self.script.own_checkpoint,
-        ):
-            part.release()
+        self._observer.release()
+        self._unowned.release()
+        self.script.own_checkpoint.release()
+        self.meetings.statistics.release()
         self.meetings.peers.close()
-        _loader.consumers.discard(self)
-
-
-def _is_in_backward() -> bool:
-    """Activation checkpointing calls a model again from there."""
-    return bool(torch._C._current_graph_task_id() != -1)
-
-
-def _checksum_of_inputs(inputs: object) -> int | None:
-    plain = [x for x in tensors_in(inputs) if type(x) is torch.Tensor and not x.is_nested]
-    return checksum_of(plain) if plain else None

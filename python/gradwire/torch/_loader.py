@@ -1,11 +1,13 @@
 """A loader that divides each global batch among the trainers, and that a job can resume."""
 
 import contextlib
+import gc
 import itertools
 import operator
 import random
 import weakref
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -17,7 +19,7 @@ from torch.utils import data
 from gradwire._options import describe
 
 
-@dataclass
+@dataclass(eq=False)
 class Cursor:
     """How far one pass over a loader has come."""
 
@@ -33,7 +35,7 @@ class Cursor:
     has_trained: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
     # The samples of this trainer's part, and of the global batch.
     size: int
@@ -45,7 +47,7 @@ class Consumer(Protocol):
     """A job, as its loaders see it."""
 
     def resume_point(self, loader: "DataLoader") -> Cursor | None:
-        """Where the loader should go on, if the job has resumed and not trained on it since."""
+        """Where a loader that has not trained yet should begin, if not at its start."""
 
     def on_batch(self, batch: Batch) -> None: ...
 
@@ -102,7 +104,7 @@ class DataLoader:
         self._rank, self._trainers = cluster.rank, cluster.world_size
         self._requests = _Requests()
         self._loader = data.DataLoader(
-            _Parts(dataset, self.collate_fn),
+            _PartLoader(dataset, self.collate_fn),
             None,
             sampler=self._requests,
             collate_fn=_unchanged,
@@ -136,7 +138,7 @@ class DataLoader:
         with seeded(_mix(self.seed, cursor.epoch)):
             for sampler in (self._batches, getattr(self._batches, "sampler", None)):
                 getattr(sampler, "set_epoch", _unchanged)(cursor.epoch)
-            batches = [np.asarray(batch) for batch in self._batches]
+            batches = [np.asarray(batch) for batch in itertools.islice(self._batches, len(self))]
         for batch in batches:
             cursor.order = zlib.crc32(batch.tobytes(), cursor.order)
         self._requests.items = [
@@ -147,7 +149,8 @@ class DataLoader:
             )
             for index, batch in itertools.islice(enumerate(batches), cursor.index, None)
         ]
-        return self._deliver(cursor, batches, iter(self._loader))
+        parts = self._deliver(cursor, batches, iter(self._loader))
+        return _Resumed(parts, cursor.index, len(batches)) if cursor.index else parts
 
     def _deliver(
         self, cursor: Cursor, batches: Sequence[Any], parts: Iterator[Any]
@@ -188,6 +191,33 @@ class DataLoader:
         return cursor
 
 
+class _Resumed:
+    """The rest of an epoch. An `enumerate` around it goes on counting where the job was."""
+
+    def __init__(self, parts: Iterator[Any], skipped: int, length: int) -> None:
+        self._parts, self._skipped, self._length = parts, skipped, length
+        self._is_counting = False
+
+    def __iter__(self) -> "_Resumed":
+        return self
+
+    def __next__(self) -> Any:
+        if self._is_counting:
+            return None
+        if skipped := self._skipped:
+            self._skipped, self._is_counting = 0, True
+            for counter in gc.get_referrers(self):
+                if type(counter) is enumerate and self._counts_from_epoch_start(counter):
+                    deque(itertools.islice(counter, skipped), maxlen=0)
+            self._is_counting = False
+        return next(self._parts)
+
+    def _counts_from_epoch_start(self, counter: Any) -> bool:
+        """Any other start, such as `step_count`, is where the job was already."""
+        start = counter.__reduce__()[1][1]
+        return bool(start == 1 or start % self._length == 0)
+
+
 def _mix(*numbers: int) -> int:
     return zlib.crc32(repr(numbers).encode())
 
@@ -221,7 +251,7 @@ class _Requests:
         return iter(self.items)
 
 
-class _Parts:
+class _PartLoader:
     """A data set of parts. Each has a seed of its own, so augmentation survives a restart."""
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:

@@ -8,17 +8,18 @@ from collections.abc import Callable, Sequence
 import torch
 
 from gradwire import _native
+from gradwire.torch._agreement import check_weights, common_want
 from gradwire.torch._batch_norm import Statistics
-from gradwire.torch._copies import Copies
+from gradwire.torch._copies import TrainerCopies
 from gradwire.torch._dropout import Dropout
 from gradwire.torch._gradients import merge
 from gradwire.torch._gradients.accumulation import Stage
 from gradwire.torch._gradients.watch import gradient_of, unwatched
-from gradwire.torch._pace import Pace
+from gradwire.torch._iterations import Iterations
 from gradwire.torch._peers import Peers
 from gradwire.torch._remote import Remote
-from gradwire.torch._resume.script_state import ScriptState, Stateful
-from gradwire.torch._rounds import Note, Rounds, Want, check_weights, common_want
+from gradwire.torch._resume.script_state import ScriptState
+from gradwire.torch._rounds import Note, Rounds, Want
 from gradwire.torch._update import Update
 
 _REMINDER_SECONDS = 20
@@ -39,6 +40,9 @@ class Meetings:
         remote: Remote,
         description: _native.Description,
         updates: Sequence[Update],
+        script: ScriptState,
+        iterations: Iterations,
+        dropout: Dropout,
         samples: Callable[[], float | None],
     ) -> None:
         """`updates` grows with the job. `samples` is for batch normalization."""
@@ -48,12 +52,15 @@ class Meetings:
         self.rounds = Rounds(remote.connection, self._before_round, remote.land)
         self.peers = Peers(remote.connection, description, self._exchange_addresses)
         self.statistics = Statistics(self.peers, samples)
-        self.copies = Copies(remote, self.peers if self.shared else None)
+        self.copies = TrainerCopies(remote, self.peers if self.shared else None)
         # The optimizers whose gradients every trainer has read, when any last did.
         self._read_by_all: set[int] = set()
-        self.pace, self.dropout = Pace(), Dropout(description.rank, description.world_size)
-        own: dict[str, Stateful] = {"pace": self.pace, "dropout": self.dropout}
-        self.script = ScriptState(remote, updates, description.checkpoint_dir, own)
+        self._script, self._iterations, self._dropout = script, iterations, dropout
+
+    def set_up(self, index: int, layers: int = 0) -> None:
+        """Waits until every trainer is setting up the same optimizer."""
+        if self.shared:
+            self.meet(lambda: Note(Want.SETUP, index, layers=layers))
 
     def meet(self, note: Callable[[], Note]) -> None:
         """Returns when what the note wants has been done. It is made anew for each round."""
@@ -81,15 +88,15 @@ class Meetings:
             self._serve_read(self._updates[index], [r for r in reads if reads[r] == index])
             return Want.READ, index
         first = common_want(workers)
-        if first.want is Want.WRAP:
+        if first.want is Want.SETUP:
             if len(workers) < len(self.rounds.notes):
                 raise RuntimeError("every trainer must wrap each optimizer, and add each group")
-            if len({note.rows for note in workers.values()}) > 1:
+            if len({note.layers for note in workers.values()}) > 1:
                 raise RuntimeError(
                     "the trainers differ in their batch normalizations, or batch_norm="
                 )
             if not self._remote.native.resumed:
-                self.dropout.hear([note.seed for note in workers.values()])
+                self._dropout.take_seeds([note.seed for note in workers.values()])
         elif first.want is Want.CHECKPOINT:
             self._take_checkpoint()
         else:
@@ -100,7 +107,7 @@ class Meetings:
 
     def checkpoint(self) -> None:
         """Takes the checkpoint that is due, at the start of an iteration's first step."""
-        self.script.before_checkpoint()
+        self._script.before_checkpoint()
         self._send_edits()
         if self.shared:
             self.meet(lambda: Note(Want.CHECKPOINT))
@@ -111,9 +118,9 @@ class Meetings:
         """Follows a round that was applied."""
         notes, first = self.rounds.notes, next(iter(self.rounds.workers.values()))
         update = self._updates[first.optimizer]
-        self.pace.record(update.index)
+        self._iterations.record(update.index, began=first.begins)
         update.steps += 1
-        self.dropout.hear([note.seed for note in notes])
+        self._dropout.take_seeds([note.seed for note in notes])
         if first.copies:
             self.copies.align(update, [note.copies for note in notes])
 
@@ -156,7 +163,7 @@ class Meetings:
 
     def _take_checkpoint(self) -> None:
         native = self._remote.native
-        self.script.save(finished=False)
+        self._script.save(finished=False)
         native.take_checkpoint()
         # What trainer 0 has written comes back in the next round, and must not undo a step.
         if not all(update.on_pservers for update in self._updates):
@@ -166,8 +173,17 @@ class Meetings:
         """The step's weights may not have been given yet. If they are not, they are guessed."""
         samples, workers = update.gradients.samples, self.rounds.workers
         given = samples.given if self._rank in workers else 0
-        own = [math.nan if given is None else given, 0 if given == 0 else samples.guess]
+        own = [
+            math.nan if given is None else given,
+            0 if given == 0 else samples.guess,
+            samples.passes,
+        ]
         claims = self.peers.all_gather(torch.tensor([own], dtype=torch.float64, device="cpu"))
+        if len(readers) < len(workers) and claims[readers, 2].max() < claims[:, 2].max():
+            raise RuntimeError(
+                f"trainer {readers[0]} has used .grad between two backward passes, while others "
+                "have gone on; use it on every trainer, or only after the step's last pass"
+            )
         weights = claims[:, 1] if claims[:, 0].isnan().any() else claims[:, 0]
         self._merge(update, weights.tolist())
         self._read_by_all.add(update.index)

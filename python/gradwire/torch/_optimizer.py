@@ -104,7 +104,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     @property
     def step_count(self) -> int:
         """This optimizer's steps in the job so far, or in `async` and `ssp` this trainer's."""
-        self._job.script.note_position_known()
+        self._job.script.loop_check.on_step_count()
         return self._steps
 
     @property
@@ -153,8 +153,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         if update.has_other_groups():
             raise RuntimeError("use the DistributedOptimizer's add_param_group to add parameters")
         job.script.before_step()
-        job.strays.check()
-        step = Step(job.remote, job.meetings, update, self._clip_bound)
+        step = Step(job, update, self._clip_bound)
         if (overflowed := vars(self).get("found_inf")) is not None:
             step.unscale(vars(self).get("grad_scale"), bool(overflowed))
         step.run(closure, loss, is_first=self._last_step is None)
@@ -179,8 +178,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         Returns how many steps the others have made meanwhile in `sync` mode.
         """
         before = self._steps
-        self._job.meetings.sit_out(finished=False)
-        self._job.remote.connection.stop_if_asked()
+        self._job.join()
         return self._steps - before
 
     def close(self) -> None:
@@ -223,7 +221,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     @property
     def _steps(self) -> int:
-        return self._job.remote.native.steps if len(self._job.updates) == 1 else self._update.steps
+        return self._job.remote.native.steps if self._job.is_relaxed else self._update.steps
 
     def _clip_bound(self) -> float | None:
         """A closure may call `clip_grad_norm_`, so the step asks for this when it needs it."""

@@ -61,7 +61,7 @@ class Remote:
 
     @property
     def table_groups(self) -> list[int]:
-        """The first optimizer's groups whose figures train a table."""
+        """The first optimizer's groups whose settings train a table."""
         pairs = zip(self.tables, self._table_groups, strict=True)
         learning = [(table, group) for table, group in pairs if table.handle.requires_grad]
         return [group for table, group in learning if group is not None and not table.optimizer]

@@ -20,13 +20,17 @@ from gradwire.torch._gradients.samples import Basis
 class Want(str, enum.Enum):
     """What a trainer has come to a round for. The values are for error messages."""
 
-    NOTHING = "waiting"
-    WRAP = "wrapping an optimizer"
+    WAIT = "waiting in join()"
+    FINISH = "finishing"
+    SETUP = "wrapping an optimizer or adding a group"
     CONNECT = "connecting to the other trainers"
     READ = "reading .grad"
     MERGE = "about to run its optimizer"
     STEP = "ending a step"
     CHECKPOINT = "taking a checkpoint"
+
+
+_IDLE = (Want.WAIT, Want.FINISH)
 
 
 @dataclass
@@ -40,6 +44,9 @@ class Note:
     rows: int = 0
     source: list[int] = field(default_factory=list)
     loss: float = 0
+    # For STEP: whether it is the first of its iteration, and the sum of the groups' rates.
+    begins: bool = True
+    rates: float = 0
     # Whether `.grad` holds the merged gradient. If so, the trainer whose edits of it count unless
     # all have made their own, and its norm after those edits.
     merged: bool = False
@@ -50,7 +57,8 @@ class Note:
     # The seed of PyTorch's generator, and in a first step a checksum of the model's input.
     seed: int = field(default_factory=torch.initial_seed)
     data: int | None = None
-    # For CONNECT.
+    # For SETUP: how many batch normalizations are to be shared. For CONNECT: an address.
+    layers: int = 0
     address: str = ""
 
     @staticmethod
@@ -64,7 +72,7 @@ class Note:
 
     def agenda(self) -> bytes:
         """What must be equal on all trainers for their step to need no closer look."""
-        rows = self.rows if self.basis is Basis.DEFAULT else 0
+        rows = 0 if self.basis in (Basis.GIVEN, Basis.SCALED) else self.rows / (self.weight or 1)
         return f"{self.optimizer} {self.basis.name} {rows} {self.source}".encode()
 
 
@@ -82,7 +90,7 @@ class Rounds:
     @property
     def workers(self) -> dict[int, Note]:
         """The notes of the trainers that did not sit the last round out."""
-        return {rank: note for rank, note in enumerate(self.notes) if note.want != Want.NOTHING}
+        return {rank: note for rank, note in enumerate(self.notes) if note.want not in _IDLE}
 
     def meet(self, note: Note) -> None:
         """Has a round that applies nothing."""
@@ -100,48 +108,11 @@ class Rounds:
     def sit_out(self, *, finished: bool) -> bool:
         """Returns whether any trainer still works, or with `finished` may work again."""
         self._before()
-        again = self._connection.native.sit_out(finished, note=Note(Want.NOTHING).encode())
+        note = Note(Want.FINISH if finished else Want.WAIT)
+        again = self._connection.native.sit_out(finished, note=note.encode())
         self._end()
         return again
 
     def _end(self) -> None:
         self.notes = [Note.decode(data) for data in self._connection.native.notes if data]
         self._after()
-
-
-def common_want(workers: dict[int, Note]) -> Note:
-    """Returns the first note, if all trainers want the same."""
-    (first_rank, first), *others = workers.items()
-    for rank, note in others:
-        if (note.want, note.optimizer) != (first.want, first.optimizer):
-            raise RuntimeError(
-                f"the trainers are out of step: trainer {first_rank} is {first.want.value} "
-                f"(optimizer {first.optimizer + 1}), but trainer {rank} is {note.want.value} "
-                f"(optimizer {note.optimizer + 1}); all must step the same optimizers in the same "
-                "order"
-            )
-    return first
-
-
-def check_weights(workers: dict[int, Note]) -> None:
-    """Raises unless weighing the trainers as their notes say gives one process's gradient."""
-    counted = {rank: note for rank, note in workers.items() if note.weight > 0}
-    sourced = [note.source for note in counted.values() if note.source]
-    if any(source != sourced[0] for source in sourced):
-        raise RuntimeError(
-            "the trainers' gw.DataLoaders are not at the same batch; give them the same data set, "
-            "batch size and seed, and let every trainer take every batch"
-        )
-    bases = {note.basis for note in counted.values()}
-    if bases <= {Basis.GIVEN} or (len(bases) == 1 and Basis.DEFAULT not in bases):
-        return
-    if len({(note.rows, note.weight) for note in counted.values()}) > 1:
-        sizes = ", ".join(f"{note.rows} on trainer {rank}" for rank, note in counted.items())
-        raise uneven_parts(sizes)
-
-
-def uneven_parts(sizes: str) -> RuntimeError:
-    return RuntimeError(
-        f"the trainers' parts of the batch seem to differ in size ({sizes}); call "
-        "optimizer.step(samples=len(x)) on every trainer, or use gw.DataLoader"
-    )

@@ -35,7 +35,7 @@ def obstacle_of(optimizer: torch.optim.Optimizer) -> str | None:
 
 
 def rule_of(kind: type, group: dict[str, Any]) -> _specs.Optimizer:
-    """What a parameter group's present figures ask for."""
+    """What a parameter group's present settings ask for."""
     if kind not in _KINDS:
         raise ValueError(
             f"the pservers do not implement {kind.__name__}, so it cannot train a table"

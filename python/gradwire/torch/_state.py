@@ -56,7 +56,7 @@ class RemoteState(UserDict[torch.Tensor, State]):
         self._states, self._fetched = dict(states), None
 
     def check(self, states: Mapping[torch.Tensor, State], groups: list[State]) -> None:
-        """Raises unless the states fit the parameters, under the figures of `groups`."""
+        """Raises unless the states fit the parameters, under the settings of `groups`."""
         for _, mirror, rule in self._entries(groups):
             state = states.get(mirror.tensor)
             for name in state_names(rule) if state else []:
@@ -77,8 +77,8 @@ class RemoteState(UserDict[torch.Tensor, State]):
         self._states = None
 
     def _entries(self, groups: list[State]) -> Iterator[tuple[int, Mirror, _specs.Optimizer]]:
-        for own, figures in zip(self._optimizer.param_groups, groups, strict=True):
-            rule = rule_of(type(self._optimizer), figures)
+        for own, settings in zip(self._optimizer.param_groups, groups, strict=True):
+            rule = rule_of(type(self._optimizer), settings)
             for index, mirror in self._remote.mirrors_among(own["params"]).items():
                 yield index, mirror, rule
 

@@ -1,18 +1,17 @@
 """One call of an optimizer's `step`, on a trainer that works."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
 
+from gradwire.torch._agreement import check_updates, uneven_parts, warn_of_equal_inputs
 from gradwire.torch._gradients.accumulation import Stage
 from gradwire.torch._gradients.samples import Basis
 from gradwire.torch._gradients.watch import gradient_of, unwatched
-from gradwire.torch._meetings import Meetings
-from gradwire.torch._remote import Remote
-from gradwire.torch._rounds import Note, Want, uneven_parts
+from gradwire.torch._job import Job
+from gradwire.torch._rounds import Note, Want
 from gradwire.torch._update import Update
 
 Loss: TypeAlias = torch.Tensor | float | None
@@ -23,17 +22,12 @@ class Step:
     and a round for the tables, the buffers and the loss.
     """
 
-    def __init__(
-        self,
-        remote: Remote,
-        meetings: Meetings,
-        update: Update,
-        max_norm: Callable[[], float | None],
-    ) -> None:
+    def __init__(self, job: Job, update: Update, max_norm: Callable[[], float | None]) -> None:
         """`max_norm` returns the bound for clipping. An infinite one only measures the norm."""
-        self._remote, self._meetings, self._update = remote, meetings, update
+        self._remote, self._meetings, self._script = job.remote, job.meetings, job.script
+        self._update = update
         self._gradients, self._max_norm = update.gradients, max_norm
-        self._continues = not meetings.pace.begins_iteration(update.index)
+        self._begins = job.iterations.begins_with(update.index)
         # A GradScaler has found an overflow.
         self._is_skipped = False
         # The pservers keep the merged gradient, for a script that reads `.grad` after the step.
@@ -54,7 +48,7 @@ class Step:
 
     def unscale(self, scale: torch.Tensor | None, overflowed: bool) -> None:
         """Takes what a GradScaler has found. It has read the gradients, so they are merged."""
-        self._meetings.script.objects.uses_scaler = True
+        self._script.objects.uses_scaler = True
         self._is_skipped = overflowed
         if scale is not None and not overflowed:
             self._gradients.scale(1 / float(scale))
@@ -62,7 +56,7 @@ class Step:
     def run(self, closure: Callable[[], Any] | None, loss: Loss, *, is_first: bool) -> None:
         """A process's first step keeps its gradient and norm, to see whether the script asks."""
         update, self._loss = self._update, loss
-        if not self._continues:
+        if self._begins:
             self._begin_iteration()
         if closure and update.on_pservers:
             self._evaluate(closure)
@@ -176,11 +170,13 @@ class Step:
             rows=samples.rows,
             source=samples.source,
             loss=loss,
+            begins=self._begins,
+            rates=sum(float(group.get("lr") or 0) for group in self._update.optimizer.param_groups),
             merged=gradients.stage is Stage.MERGED,
             lone_reader=gradients.lone_reader,
             norm=self._own_norm,
             copies=self._copies,
-            data=self._meetings.script.first_step_data,
+            data=self._script.first_step_data,
         )
 
     def _commit(self, *, agreed: bool, is_first: bool) -> bool:
@@ -197,11 +193,11 @@ class Step:
                 remote.send_rows()
         note = self._note(Want.STEP, number)
         is_own = self._meetings.shared and self._gradients.stage is not Stage.MERGED
-        self._keeps = is_own and update.on_pservers and (is_first or update.reads_spent)
+        self._keeps = is_own and update.on_pservers and (is_first or update.reads_after_step)
         return self._meetings.rounds.commit(
             note,
             b"agreed" if agreed else note.agenda(),
-            continues=self._continues,
+            continues=not self._begins,
             skips_tables=update.index > 0,
             keep_gradient=self._keeps,
             measure=update.on_pservers and (is_first or update.reads_norm or bound is not None),
@@ -228,11 +224,11 @@ class Step:
             table._take_gradient()
         update.kept_step = native.steps if self._keeps else None
         gradients.end_step(can_fetch=self._keeps)
-        self._meetings.script.after_step()
+        self._script.after_step()
 
     def _check(self, share: float | None) -> None:
         """Raises if the step's weights, which are known only now, show that it went wrong."""
-        gradients, workers = self._gradients, self._meetings.rounds.workers.values()
+        gradients, workers = self._gradients, self._meetings.rounds.workers
         is_scaled = gradients.samples.basis is Basis.SCALED
         self._meetings.statistics.check_share(None if is_scaled else share)
         if (
@@ -245,21 +241,9 @@ class Step:
                 f"had {gradients.share:.0%} of the batch, not {share:.0%}; set optimizer.samples "
                 "before the gradients are used"
             )
-        norms = [note.norm for note in workers if note.norm is not None]
-        if norms and not math.isclose(min(norms), max(norms), rel_tol=1e-2):
-            raise RuntimeError(
-                "the trainers have edited the merged gradient in different ways, which gives it "
-                f"norms from {min(norms):.4g} to {max(norms):.4g}; put what is particular to a "
-                "trainer into its loss"
-            )
-        inputs = [note.data for note in workers]
-        if self._remote.rank == 0 and len(inputs) > len(set(inputs)) == 1 and inputs[0] is not None:
-            warnings.warn(
-                "all trainers have given the model the same input, so more trainers bring no more "
-                "data; divide each batch among them with gw.DataLoader, or tell your framework how "
-                "many there are",
-                stacklevel=2,
-            )
+        check_updates(workers)
+        if self._remote.rank == 0:
+            warn_of_equal_inputs(workers)
 
 
 def _is_number(value: object) -> bool:

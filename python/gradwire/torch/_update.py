@@ -27,6 +27,11 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def settings_of(group: State) -> State:
+    """A copy of all that a parameter group has beside its parameters."""
+    return {k: x.clone() if torch.is_tensor(x) else x for k, x in group.items() if k != "params"}
+
+
 class Update:
     """The first optimizer also steps the job's tables, which stay on the pservers in any case."""
 
@@ -45,7 +50,7 @@ class Update:
         self._handles = {table.handle for table in self.tables}
         self.steps = 0
         # Whether the script has shown that it wants the norm, or `.grad`, after a step.
-        self.reads_norm = self.reads_spent = False
+        self.reads_norm = self.reads_after_step = False
         # The job's step whose merged gradient the pservers have kept.
         self.kept_step: int | None = None
         self.pushes: Pushes | None = None
@@ -88,7 +93,7 @@ class Update:
         return self._sizes != [len(group["params"]) for group in self.optimizer.param_groups]
 
     def send_changes(self) -> None:
-        """Gives the pservers the groups' figures, and what the script has done to the state."""
+        """Gives the pservers the groups' settings, and what the script has done to the state."""
         groups = self.optimizer.param_groups
         for_tables = self._remote.table_groups if self.tables else []
         for group in range(len(groups)) if self.on_pservers else for_tables:
@@ -136,7 +141,7 @@ class Update:
 
     def fetch_spent(self) -> None:
         """Puts the merged gradient of the last step in `.grad`, if the pservers have kept it."""
-        self.reads_spent = True
+        self.reads_after_step = True
         if self.kept_step != self._remote.native.steps:
             raise RuntimeError(TOO_LATE)
         for index, mirror in self._remote.mirrors_among(self.dense).items():
@@ -191,18 +196,16 @@ class Update:
 
     def save(self, *, whole: bool) -> State:
         """What a checkpoint needs of it. Only with `whole` is the trainers' state included."""
-        groups = [
-            {k: x for k, x in g.items() if k != "params"} for g in self.optimizer.param_groups
-        ]
+        groups = [settings_of(group) for group in self.optimizer.param_groups]
         entry = {"kind": self.name, "steps": self.steps, "groups": groups}
-        entry["reads"] = self.reads_norm, self.reads_spent
+        entry["reads"] = self.reads_norm, self.reads_after_step
         if whole and not self.on_pservers:
             entry["weights"] = [parameter.detach() for parameter in self.unmirrored()]
             entry["state"] = self.own_state()
         return entry
 
     def restore(self, entry: State) -> None:
-        """Takes the trainers' state from what `save` gave, and leaves the groups' figures."""
+        """Takes the trainers' state from what `save` gave, and leaves the groups' settings."""
         if entry["kind"] != self.name or len(entry["groups"]) != len(self.optimizer.param_groups):
             raise ValueError(
                 f"the checkpoint is of another optimizer: it has {entry['kind']} with "
@@ -215,7 +218,9 @@ class Update:
                 f"the checkpoint is of another model: {self.name} has other parameters"
             )
         for parameter, saved in zip(own, entry["weights"], strict=True):
-            parameter.detach().copy_(saved)
+            # A frozen one may change in the forward pass, so its model has kept it from before.
+            if parameter.requires_grad:
+                parameter.detach().copy_(saved)
         self.load_own_state(entry["state"])
 
     def own_state(self) -> State:
@@ -225,9 +230,9 @@ class Update:
         return {"dict": type(self.optimizer).state_dict(self.optimizer), "attributes": attributes}
 
     def load_own_state(self, state: State) -> None:
-        figures = [dict(group) for group in self.optimizer.param_groups]
+        settings = [dict(group) for group in self.optimizer.param_groups]
         self.load_dense_state(state["dict"])
-        for group, own in zip(self.optimizer.param_groups, figures, strict=True):
+        for group, own in zip(self.optimizer.param_groups, settings, strict=True):
             # An optimizer may keep counters in its groups too, so only its settings are put back.
             group.update({k: x for k, x in own.items() if k in self.optimizer.defaults})
         for name, value in state["attributes"].items():

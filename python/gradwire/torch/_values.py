@@ -24,6 +24,8 @@ class _Tracked:
     checksum: Checksum | None = None
     # The trainers' own optimizer updates it, and the pservers get it only for checkpoints.
     on_trainers: bool = False
+    # The coming checkpoint has it as `capture` found it, so later edits must not reach that.
+    is_captured: bool = False
 
     def set_checksum(self, checksum: Checksum) -> None:
         self.checksum = checksum
@@ -71,7 +73,7 @@ class Values:
         """
         for tracked in self._tracked:
             is_buffer = tracked.mirror.group is None
-            if tracked.on_trainers or (is_buffer and not buffers):
+            if tracked.on_trainers or (not buffers and (is_buffer or tracked.is_captured)):
                 continue
             send = functools.partial(self._send, self._push_buffer if is_buffer else self._write)
             if tracked.version is None:
@@ -81,23 +83,31 @@ class Values:
             elif thorough:
                 self._if_edited(tracked, send)
 
-    def find_edits(self, *, buffers: bool) -> list[Mirror]:
-        """Reads the frozen parameters, and perhaps the buffers. Returns those that were edited."""
+    def capture(self, *, buffers: bool) -> list[Mirror]:
+        """Returns the edited ones of the tensors that are not being trained.
+
+        Without `buffers` it looks only at parameters.
+        """
         edited: list[_Tracked] = []
         for tracked in self._tracked:
-            is_parameter = isinstance(tracked.mirror.tensor, torch.nn.Parameter)
-            rests = tracked.mirror.is_frozen or tracked.mirror.group is None
-            if not tracked.on_trainers and rests and (buffers or is_parameter):
+            mirror = tracked.mirror
+            rests = mirror.is_frozen or (mirror.group is None and not tracked.on_trainers)
+            tracked.is_captured = rests
+            if rests and (buffers or isinstance(mirror.tensor, torch.nn.Parameter)):
                 self._if_edited(tracked, edited.append)
         self._staging.finish()
         return [tracked.mirror for tracked in edited]
 
-    def write_for_checkpoint(self, *, buffers: bool) -> None:
-        """Gives the pservers what the trainers' optimizers have made, and perhaps the buffers."""
+    def write_for_checkpoint(self, *, everything: bool) -> None:
+        """Gives the pservers what the trainers' optimizers have made, or at the end all edits."""
         for tracked in self._tracked:
-            if tracked.on_trainers or (buffers and tracked.mirror.group is None):
+            if everything if tracked.is_captured else tracked.on_trainers:
                 self._if_edited(tracked, functools.partial(self._send, self._write))
         self._staging.finish()
+
+    def forget_capture(self) -> None:
+        for tracked in self._tracked:
+            tracked.is_captured = False
 
     def restore_float32(self, index: int, values: torch.Tensor) -> None:
         """Replaces the float32 copy of a 16-bit parameter."""

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from gradwire.torch._gradients.samples import Parts, Samples
+from gradwire.torch._gradients.parts import Part, Parts
+from gradwire.torch._gradients.samples import Samples
 from gradwire.torch._gradients.watch import Watch, gradient_of, unwatched
 
 TOO_LATE = (
@@ -53,6 +54,8 @@ class Gradients:
         self.lone_reader: int | None = None
         self._watch = Watch(self._on_use, self._on_assignment)
         self._hooks: dict[torch.Tensor, Any] = {}
+        self._frozen: list[torch.Tensor] = []
+        self._reached_parts: list[Part] = []
         # The backward pass that is under way, whether it has reached these parameters, and whether
         # it adds to an earlier one.
         self._pass, self._is_reached, self._accumulates = -1, False, False
@@ -69,17 +72,18 @@ class Gradients:
                 gradient.mul_(factor) if factor else gradient.zero_()
 
     def hook(self) -> None:
-        """A frozen parameter takes no hook until it is thawed."""
-        for parameter in self.parameters() if self._shared else []:
-            if parameter not in self._hooks and parameter.requires_grad:
-                self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._on_hook)
+        """Follows the optimizer's present parameters."""
+        self._frozen = [p for p in self.parameters() if self._shared and p not in self._hooks]
+        self._hook_thawed()
 
     def before_forward(self) -> None:
+        self._hook_thawed()
         # Compiled code would be compiled anew for parameters of another class.
         self._watch.forget_missing()
 
-    def in_backward(self) -> None:
-        """A backward pass through the model is under way."""
+    def in_backward(self, part: Part | None = None) -> None:
+        """A backward pass is under way, and has come to the forward pass of `part`."""
+        self._reached_parts += [part] if part else []
         if (backward_pass := torch._C._current_graph_task_id()) != self._pass:
             self._pass = backward_pass
             torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
@@ -115,13 +119,19 @@ class Gradients:
             self.stage = Stage.SPENT
             if can_fetch:
                 self._watch.watch_missing(self.parameters())
-        self.hook()
+        self._hook_thawed()
 
     def release(self) -> None:
         self.unmark()
-        self.stage, self._shared = Stage.SETTLED, False
+        self.stage, self._shared, self._frozen = Stage.SETTLED, False, []
         for hook in self._hooks.values():
             hook.remove()
+
+    def _hook_thawed(self) -> None:
+        """A frozen parameter takes no hook."""
+        if thawed := [parameter for parameter in self._frozen if parameter.requires_grad]:
+            self._hooks |= {p: p.register_post_accumulate_grad_hook(self._on_hook) for p in thawed}
+            self._frozen = [parameter for parameter in self._frozen if not parameter.requires_grad]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_hook(self, parameter: torch.Tensor) -> None:
@@ -136,12 +146,13 @@ class Gradients:
 
     def _end_pass(self) -> None:
         if self._is_reached:
-            self.samples.add_pass(accumulates=self._accumulates)
+            self.samples.add_pass(accumulates=self._accumulates, reached=self._reached_parts)
             self.stage = Stage.OWN
             with unwatched():
                 self._views = {view: view._version for view in self._views}
-        self._is_reached = self._accumulates = False
-        self._watch.watch_missing(self.parameters())
+        # After `torch.autograd.grad`, the script may assign any gradient.
+        self._watch.watch_missing(self.parameters(), stale=not self._is_reached)
+        self._is_reached, self._accumulates, self._reached_parts = False, False, []
 
     def _on_assignment(self) -> None:
         self.samples.add_pass(accumulates=self.stage is Stage.OWN)

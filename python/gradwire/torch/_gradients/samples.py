@@ -2,58 +2,9 @@
 
 import enum
 import math
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 
-from gradwire.torch._loader import Batch
-
-
-@dataclass(frozen=True)
-class Part:
-    """What a forward pass has trained on."""
-
-    # Its number of samples. Without a `batch` that is a guess from the model's output.
-    size: int
-    batch: Batch | None = None
-
-    @property
-    def share(self) -> float:
-        """Its fraction of the global batch, or 0 if that is not known."""
-        return self.size / self.batch.total if self.batch else 0
-
-
-class Parts:
-    """Tells which of the loaders' batches a forward pass has, though a script may fetch ahead."""
-
-    def __init__(self) -> None:
-        self.current = Part(1)
-        # Counts the changes of `current`, so that a part is counted once in a step.
-        self.serial = 0
-        self._waiting: deque[Batch] = deque(maxlen=256)
-        self._latest: Batch | None = None
-
-    def fetch(self, batch: Batch) -> None:
-        self._waiting.append(batch)
-        self._latest = batch
-        self._set(Part(batch.size, batch))
-
-    def forward(self, rows: Sequence[int]) -> None:
-        """`rows` are the first axes of the output and of the input, where they have one."""
-        for place, batch in enumerate(self._waiting):
-            if batch.size in rows:
-                for _ in range(place + 1):
-                    self._waiting.popleft()
-                return self._set(Part(batch.size, batch))
-        if self.current.batch and self.current.size in rows:
-            return self._set(self.current)
-        if self._latest and self._latest.cursor.is_open:
-            return self._set(Part(self._latest.size, self._latest))
-        return self._set(Part(rows[0] if rows else 1))
-
-    def _set(self, part: Part) -> None:
-        self.current = part
-        self.serial += 1
+from gradwire.torch._gradients.parts import Part, Parts
 
 
 class Basis(str, enum.Enum):
@@ -82,6 +33,8 @@ class Samples:
         self._was_given = False
         self._held: list[Part] = []
         self._serial = -1
+        # One backward pass has had batches in which this trainer's shares differ.
+        self._is_mixed = False
         # The share by which the gradients count as they are now, or 0 if that does not matter.
         self._unit = 0.0
 
@@ -101,16 +54,21 @@ class Samples:
         return self._implied_basis() if self._given is None else Basis.GIVEN
 
     @property
+    def passes(self) -> int:
+        return len(self._held)
+
+    @property
     def rows(self) -> int:
-        """How many samples the gradients seem to hold."""
-        return sum(part.size for part in self._held)
+        """How many samples the model seems to have had."""
+        return sum(part.rows for part in self._held)
 
     @property
     def guess(self) -> float:
         """The likeliest weight, for a merge that comes before `step` has been given one."""
         basis = self._implied_basis()
-        if basis is Basis.LOADER and not self._held:
-            return self._parts.current.size
+        if basis is Basis.LOADER:
+            batches = {part.batch for part in self._held or [self._parts.current]}
+            return sum(batch.size for batch in batches if batch)
         return 1 if basis is Basis.SCALED else self.rows
 
     @property
@@ -125,15 +83,17 @@ class Samples:
         last = (self._held or [self._parts.current])[-1].batch
         if last is None or self.basis in (Basis.GIVEN, Basis.DEFAULT):
             return []
-        total = sum(part.batch.total for part in self._held if part.batch)
-        return [last.cursor.order, total if self.basis is Basis.SCALED else 0]
+        total = sum(batch.total for batch in {part.batch for part in self._held} if batch)
+        return [last.cursor.order, last.cursor.index, total if self.basis is Basis.SCALED else 0]
 
     def follow_part(self) -> None:
         """The next backward pass will be of the current part."""
         if self._held and not self._was_given and self._given is None:
             self._convert(self._parts.current.share)
 
-    def add_pass(self, *, accumulates: bool) -> None:
+    def add_pass(self, *, accumulates: bool, reached: Collection[Part] = ()) -> None:
+        """`reached` has the part of each forward pass that this backward pass has gone through."""
+        self._is_mixed |= len({part.share for part in reached if part.batch}) > 1
         if self._serial == self._parts.serial:
             return
         self._serial, part = self._parts.serial, self._parts.current
@@ -144,6 +104,12 @@ class Samples:
 
     def settle(self) -> None:
         """Makes the gradients right for `weight`."""
+        if self._is_mixed and self._given is None:
+            raise RuntimeError(
+                "one backward pass has had several batches that divide differently among the "
+                "trainers, so no one weight is right for them; call backward for each batch, or "
+                "make their sizes multiples of the number of trainers, with drop_last=True"
+            )
         if self.basis is Basis.SCALED:
             if not self._unit:
                 self._scale(0)
@@ -153,7 +119,7 @@ class Samples:
             self._convert(self._held[0].share)
 
     def clear(self) -> None:
-        self._held, self._unit = [], 0
+        self._held, self._unit, self._is_mixed = [], 0, False
 
     def end_step(self) -> None:
         self._was_given, self._given = self._given is not None, None

@@ -134,11 +134,11 @@ class Watch:
     def forget_aliases(self) -> None:
         self._aliases.clear()
 
-    def watch_missing(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Watches those that have no gradient, until `forget_missing`."""
+    def watch_missing(self, parameters: Iterable[torch.Tensor], *, stale: bool = False) -> None:
+        """Until `forget_missing`, watches those with no gradient, or all if theirs are `stale`."""
         self.forget_missing()
         for parameter in parameters:
-            if gradient_of(parameter) is None and parameter.requires_grad:
+            if (stale or gradient_of(parameter) is None) and parameter.requires_grad:
                 self._missing[parameter] = kind = type(parameter)
                 parameter.__class__ = self._subclass_of(kind)
 

@@ -10,9 +10,12 @@ from pathlib import Path
 _CONFIGURATIONS = {".cfg", ".gin", ".ini", ".json", ".py", ".toml", ".yaml", ".yml"}
 _PIECE_BYTES, _PIECES = 1 << 16, 16
 
+# By argument: a checksum of a file's contents, or of the names in a folder.
+Inputs = dict[str, int]
 
-def input_files(checkpoint_dir: str) -> dict[str, int]:
-    """Returns a checksum for each argument, or value after `=`, that names a file or a folder."""
+
+def input_files(checkpoint_dir: str) -> Inputs:
+    """Looks at each argument, or at its value after `=`."""
     checksums = {}
     for name in {argument.rpartition("=")[2] for argument in sys.argv[1:]} - {""}:
         with contextlib.suppress(OSError, ValueError):
@@ -25,14 +28,15 @@ def input_files(checkpoint_dir: str) -> dict[str, int]:
     return checksums
 
 
-def check_same_inputs(saved: dict[str, int], present: dict[str, int]) -> None:
-    """A file may have moved, or have another name."""
-    if lost := [name for name, checksum in saved.items() if checksum not in present.values()]:
-        what = "has changed since" if lost[0] in present else "this run does not name"
-        raise RuntimeError(
-            f"the checkpoint is of a job that has finished on {lost[0]}, which {what}. To go on "
-            "from it with other data, give it as --continue_from, with a new --checkpoint_dir"
-        )
+def check_same_inputs(saved: Inputs, present: Inputs) -> None:
+    """An input may have moved. A folder of the same name may be one that the script writes to."""
+    for name, checksum in saved.items():
+        if checksum not in present.values() and not (name in present and os.path.isdir(name)):
+            what = "has changed since" if name in present else "this run does not name"
+            raise RuntimeError(
+                f"the checkpoint is of a job that has finished on {name}, which {what}. To go on "
+                "from it with other data, give it as --continue_from, with a new --checkpoint_dir"
+            )
 
 
 def _checksum_of_file(path: Path) -> int:

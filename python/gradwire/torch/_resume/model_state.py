@@ -11,6 +11,8 @@ from gradwire.torch._mirror import slots_of
 # By a tensor's name its values, and by a module's name and this suffix its extra state.
 State = dict[str, Any]
 _EXTRA = "._extra_state"
+# Its entry says which parameters the script has frozen or thawed since it wrapped the optimizer.
+_THAWED = "requires_grad"
 
 
 class ModelState:
@@ -21,9 +23,13 @@ class ModelState:
     def __init__(self, model: torch.nn.Module, saved: State) -> None:
         self.model, self._saved = model, saved
         self._modules: set[str] | None = None
+        self._was_trained = {name: p.requires_grad for name, p in self._parameters().items()}
+        flags = saved.pop(_THAWED, {})
+        for name, parameter in self._parameters().items():
+            parameter.requires_grad_(flags.get(name, parameter.requires_grad))
         self.restore()
 
-    def capture(self, kept_elsewhere: Container[int], *, parameters: bool) -> State:
+    def capture(self, kept_elsewhere: Container[int], *, parameters: bool, finished: bool) -> State:
         """Copies the state, but for tensors whose `id` is `kept_elsewhere`."""
         state: State = {}
         seen: set[int] = set()
@@ -45,6 +51,12 @@ class ModelState:
                     f"a checkpoint cannot keep the module {owner}, which was added in training, "
                     "since a resumed script would not have it; add it before the first step"
                 )
+        # A script may freeze its model once it has finished, which a longer run must not inherit.
+        state[_THAWED] = {
+            name: p.requires_grad
+            for name, p in self._parameters().items()
+            if p.requires_grad != self._was_trained.get(name) and (p.requires_grad or not finished)
+        }
         return state
 
     def restore(self, *, adds: bool = False) -> None:
@@ -66,6 +78,9 @@ class ModelState:
                 f"the checkpoint has {min(self._saved)}, for which the model has no module"
             )
         self._modules = set(self._named_modules())
+
+    def _parameters(self) -> dict[str, torch.Tensor]:
+        return {name.replace("_orig_mod.", ""): p for name, p in self.model.named_parameters()}
 
     def _named_modules(self) -> dict[str, torch.nn.Module]:
         named = self.model.named_modules()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from gradwire.torch._resume import serialization
 from gradwire.torch._resume.attached import find_attached, is_scheduler
@@ -25,6 +26,15 @@ def _feeds(thing: Any) -> bool:
     return isinstance(thing, Iterable | torch.Generator) and not isinstance(thing, torch.nn.Module)
 
 
+def _may_hold_position(thing: Any) -> bool:
+    """A loader does, and so may a counter. An average of weights or a scheduler does not."""
+    if isinstance(thing, torch.Generator | torch.amp.GradScaler) or is_scheduler(type(thing)):
+        return False
+    state = _get(thing)
+    has_epoch = isinstance(state, dict) and "epoch" in state
+    return _feeds(thing) or has_epoch or not any(map(torch.is_tensor, tree_leaves(state)))
+
+
 class Objects:
     """A script resumes at the top of its loop, where no hook is. So what feeds the next step is
     taken when `step` returns, and what follows a step, such as a scheduler, when the next begins.
@@ -36,14 +46,14 @@ class Objects:
         self._saved_feeders: State = saved.get("feeders", {})
         self._saved: State = {**saved.get("followers", {}), **self._saved_feeders.get("things", {})}
         self._saved_attached: State = saved.get("attached", {})
+        # They are held, since the script's own may be gone when the last checkpoint is taken.
+        self._attached: dict[str, list[Any]] = {}
         self.uses_scaler = "GradScaler" in self._saved_attached
 
     @property
     def may_hold_position(self) -> bool:
         """Whether a registered object could tell the script's loop where to go on."""
-        others = torch.Generator | torch.nn.Module | torch.optim.Optimizer | torch.amp.GradScaler
-        things = self._registered.values()
-        return any(not isinstance(x, others) and not is_scheduler(type(x)) for x in things)
+        return any(map(_may_hold_position, self._registered.values()))
 
     @property
     def awaits_schedulers(self) -> bool:
@@ -94,11 +104,23 @@ class Objects:
         feeders = {name: _get(x) for name, x in self._registered.items() if _feeds(x)}
         self._feeders = {"generators": get_generators(), "things": copy.deepcopy(feeders)}
 
-    def state_dict(self, optimizers: Sequence[torch.optim.Optimizer]) -> State:
+    def hold_attached(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        # Those that the script has dropped must be gone before the search.
+        self._attached = {}
+        self._attached = find_attached(optimizers, scalers=self.uses_scaler)
+
+    def state_dict(self, optimizers: Sequence[torch.optim.Optimizer], *, finished: bool) -> State:
         if self._feeders is None:
             self.after_step()
+        attached = self._attached_states() if finished else {}
+        self.hold_attached(optimizers)
+        attached |= self._attached_states()
+        followers = {name: _get(x) for name, x in self._registered.items() if not _feeds(x)}
+        return {"feeders": self._feeders, "followers": followers, "attached": attached}
+
+    def _attached_states(self) -> State:
         attached = {}
-        for name, found in find_attached(optimizers, scalers=self.uses_scaler).items():
+        for name, found in self._attached.items():
             if len(things := self._unregistered(found)) > 1:
                 raise RuntimeError(
                     f"a resumed script could not tell one {name} from the other; pass them to "
@@ -106,8 +128,7 @@ class Objects:
                 )
             if things:
                 attached[name] = things[0].state_dict()
-        followers = {name: _get(x) for name, x in self._registered.items() if not _feeds(x)}
-        return {"feeders": self._feeders, "followers": followers, "attached": attached}
+        return attached
 
     def _unregistered(self, things: Sequence[Any]) -> list[Any]:
         return [x for x in things if not any(x is other for other in self._registered.values())]

@@ -28,7 +28,8 @@ class Positions:
         self._unclaimed, self._resuming = list(saved), list(saved)
         self._strangers: weakref.WeakSet[DataLoader] = weakref.WeakSet()
         # The passes that have handed out a batch since the last step, with the latest last.
-        self._fetched: dict[int, Cursor] = {}
+        self._fetched: dict[Cursor, None] = {}
+        self._trained: Cursor | None = None
         # The entry of the loader whose batch the last step had.
         self._main = next((entry for entry in saved if entry["is_main"]), None)
         self._knows_epoch = False
@@ -36,34 +37,40 @@ class Positions:
     def resume_point(self, loader: DataLoader) -> Cursor | None:
         if self._unclaimed and loader not in self._entry_of and loader not in self._strangers:
             self._claim(loader)
-        entry = self._entry_of.get(loader)
-        if not any(entry is other for other in self._resuming) or entry is None:
-            return None
-        return Cursor(loader, *entry["at"])
+        if (entry := self._entry_of.get(loader)) and self._is_resuming(entry):
+            return Cursor(loader, *entry["at"])
+        # A loader that is made anew for each epoch shuffles anew, as PyTorch's does.
+        if (last := self._trained) and last.run == 0 and _succeeds(loader, last.loader):
+            if loader.dataset is last.loader.dataset and last.loader in self._entry_of:
+                self._entry_of[loader] = self._entry_of[last.loader]
+            return Cursor(loader, 0, last.epoch + 1)
+        return None
 
-    def on_batch(self, batch: Batch, *, marks: bool) -> None:
-        """`marks` says that a checkpoint would resume at this batch."""
+    def on_batch(self, batch: Batch, *, marks: bool) -> bool:
+        """`marks` says that a checkpoint would resume at this batch. Returns whether one has."""
         cursor, entry = batch.cursor, self._entry_of.get(batch.cursor.loader)
-        at, is_first = [cursor.run, cursor.epoch, cursor.index - 1], id(cursor) not in self._fetched
-        self._fetched.pop(id(cursor), None)
-        self._fetched[id(cursor)] = cursor
+        at, is_first = [cursor.run, cursor.epoch, cursor.index - 1], cursor not in self._fetched
+        self._fetched[cursor] = self._fetched.pop(cursor, None)
         if entry is None or not is_first:
-            return
-        if not any(entry is other for other in self._resuming):
+            return False
+        if not self._is_resuming(entry):
             if marks:
                 entry.update(at=at, generators=get_generators())
-        elif at == entry["at"]:
-            # A loop that counts its own epochs can go on only within the first.
-            self._knows_epoch |= cursor.run > 0 or (cursor.epoch == 0 and len(self._entries) == 1)
-            if entry["generators"]:
-                set_generators(entry["generators"])
+            return False
+        if at != entry["at"]:
+            return False
+        # A loop that counts its own epochs can go on only within the first.
+        self._knows_epoch |= cursor.run > 0 or (cursor.epoch == 0 and len(self._entries) == 1)
+        if entry["generators"]:
+            set_generators(entry["generators"])
+        return True
 
     def after_step(self) -> None:
-        cursors = list(self._fetched.values())
+        cursors = list(self._fetched)
         for cursor in cursors:
             if not cursor.is_open and cursor is not cursors[-1]:
                 continue
-            cursor.has_trained = True
+            cursor.has_trained, self._trained = True, cursor
             if self._saves:
                 self._main = self._entry_of.get(cursor.loader) or self._add(cursor.loader)
                 self._resuming = [entry for entry in self._resuming if entry is not self._main]
@@ -74,7 +81,7 @@ class Positions:
 
     def state_dict(self) -> list[Entry]:
         # The coming step may be the first of another loader.
-        goes_on = all(cursor.loader in self._entry_of for cursor in self._fetched.values())
+        goes_on = all(cursor.loader in self._entry_of for cursor in self._fetched)
         return [{**entry, "is_main": goes_on and entry is self._main} for entry in self._entries]
 
     def check_resumed(self) -> bool:
@@ -85,7 +92,10 @@ class Positions:
                 "size, seed or order. To go on from it with this data, give it as --continue_from, "
                 "with a new --checkpoint_dir"
             )
-        return self._knows_epoch or any(cursor.run > 0 for cursor in self._fetched.values())
+        return self._knows_epoch or any(cursor.run > 0 for cursor in self._fetched)
+
+    def _is_resuming(self, entry: Entry) -> bool:
+        return any(entry is other for other in self._resuming)
 
     def _add(self, loader: DataLoader) -> Entry:
         entry = self._entry_of[loader] = _identify(loader)
@@ -105,29 +115,37 @@ class Positions:
         self._strangers.add(loader)
 
 
+def _settings(loader: DataLoader) -> list[object]:
+    return [len(loader.dataset), len(loader), loader.batch_size, loader.shuffle, loader.seed]
+
+
+def _succeeds(loader: DataLoader, earlier: DataLoader) -> bool:
+    return loader is not earlier and _settings(loader) == _settings(earlier)
+
+
 def _identify(loader: DataLoader) -> Entry:
     size = len(loader.dataset)
-    first, second = (_sample_figures(loader.dataset, size) for _ in range(2))
+    first, second = (_summarize_samples(loader.dataset, size) for _ in range(2))
     return {
-        "settings": [size, len(loader), loader.batch_size, loader.shuffle, loader.seed],
+        "settings": _settings(loader),
         # A data set with a random generator of its own cannot be told by its samples.
         "samples": first if first == second else [],
     }
 
 
-def _sample_figures(dataset: Any, size: int) -> list[float]:
+def _summarize_samples(dataset: Any, size: int) -> list[float]:
     """The means of the arrays and numbers in a few samples, and checksums of their texts."""
     with seeded(0):
         indices = np.linspace(0, size - 1, min(size, _SAMPLES)).astype(int).tolist()
         leaves = tree_leaves([dataset[index] for index in indices])
-    figures = []
+    numbers = []
     for leaf in leaves:
         if isinstance(leaf, str | bytes):
-            figures.append(float(zlib.crc32(repr(leaf).encode()) % 9973))
+            numbers.append(float(zlib.crc32(repr(leaf).encode()) % 9973))
         elif torch.is_tensor(leaf) and not leaf.is_complex():
-            figures.append(leaf.detach().to_dense().double().mean().nan_to_num().item())
+            numbers.append(leaf.detach().to_dense().double().mean().nan_to_num().item())
         elif isinstance(leaf, int | float | np.number | np.ndarray):
             array = np.asarray(leaf)
             if array.dtype.kind in "biuf" and array.size:
-                figures.append(float(np.nan_to_num(array.mean(dtype=np.float64))))
-    return figures
+                numbers.append(float(np.nan_to_num(array.mean(dtype=np.float64))))
+    return numbers

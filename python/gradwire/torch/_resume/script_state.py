@@ -1,4 +1,4 @@
-"""Puts a script's state together for a checkpoint, and checks that a resumed script goes on."""
+"""Puts a script's state together for a checkpoint, and gives it back piece by piece."""
 
 import os
 from collections.abc import Sequence
@@ -6,15 +6,15 @@ from typing import Any, Protocol
 
 import torch
 
-from gradwire.torch._loader import Batch
+from gradwire.torch._loader import Batch, Cursor, DataLoader
 from gradwire.torch._remote import Remote
 from gradwire.torch._resume import serialization
-from gradwire.torch._resume.input_files import check_same_inputs, input_files
+from gradwire.torch._resume.loop_check import LoopCheck
 from gradwire.torch._resume.model_state import ModelState
 from gradwire.torch._resume.objects import Objects
 from gradwire.torch._resume.own_checkpoint import OwnCheckpoint
 from gradwire.torch._resume.positions import Positions
-from gradwire.torch._update import Update
+from gradwire.torch._update import Update, settings_of
 
 State = dict[str, Any]
 
@@ -32,22 +32,22 @@ class ScriptState:
     ) -> None:
         """`updates` grows with the job. `own` has Gradwire's own state to keep."""
         self._remote, self._updates, self._own = remote, updates, own
-        self._folder = os.fsdecode(folder)
+        # Trainer 0's state in the checkpoint, and this trainer's.
         self._common, self._saved = self._load()
-        # A job that continues from another takes only its models' and optimizers' state.
+        # The same until the first step, but empty with --continue_from. Such a job takes only the
+        # models' and optimizers' state.
         self._resumed = self._saved if remote.native.resumed else {}
         self.objects, self.own_checkpoint = Objects(self._resumed), OwnCheckpoint()
         self.positions = Positions(self._resumed.get("loaders", []), saves=remote.native.saves)
         for name in own.keys() & self._resumed.keys():
             own[name].load_state_dict(self._resumed[name])
         self._models: list[ModelState] = []
-        self._inputs = input_files(self._folder) if remote.native.saves else {}
+        self.loop_check = LoopCheck(self._resumed.get("loop", {}), os.fsdecode(folder))
+        # The groups' settings when a resumed loader's loop began.
+        self._before_loop: list[tuple[State, State]] = []
         # The models' state at the first forward pass after a step, if a checkpoint is coming.
         self._captured: list[State] | None = None
-        # Checksums of the model's input in the job's first step, and in the coming one.
-        self._first_data: int | None = self._resumed.get("first_data")
-        self._next_data: int | None = None
-        self._has_stepped = self._has_forwarded = self._knows_position = False
+        self._has_stepped = self._has_forwarded = False
 
     @property
     def checkpoint_is_coming(self) -> bool:
@@ -61,7 +61,7 @@ class ScriptState:
 
     @property
     def first_step_data(self) -> int | None:
-        return None if self._has_stepped else self._next_data
+        return None if self._has_stepped else self.loop_check.next_data
 
     def saved_optimizer(self, index: int) -> State | None:
         entries = self._common.get("optimizers", [])
@@ -76,8 +76,8 @@ class ScriptState:
             del entry["state"], entry["weights"]
         own = self._resumed.get("optimizers", [])[update.index :]
         if own and not last_chance:
-            update.steps = own[0].get("steps", self._remote.native.steps)
-            update.reads_norm, update.reads_spent = own[0].get("reads", (False, False))
+            update.steps = own[0].get("steps", update.steps)
+            update.reads_norm, update.reads_after_step = own[0].get("reads", (False, False))
 
     def add_model(self, model: torch.nn.Module) -> bool:
         """Restores a model, and returns whether the checkpoint had it."""
@@ -98,20 +98,27 @@ class ScriptState:
         self.restore_groups()
         self.objects.restore_generators()
 
-    def note_position_known(self) -> None:
-        """The script has asked how far the job has come."""
-        self._check_inputs()
-        self._knows_position = True
+    def resume_point(self, loader: DataLoader) -> Cursor | None:
+        point = self.positions.resume_point(loader)
+        if point and self._resumed and not self._before_loop:
+            groups = [group for update in self._updates for group in update.optimizer.param_groups]
+            self._before_loop = [(group, settings_of(group)) for group in groups]
+        return point
 
     def on_batch(self, batch: Batch) -> None:
-        self.positions.on_batch(batch, marks=self.checkpoint_is_coming and not self._has_forwarded)
+        marks = self.checkpoint_is_coming and not self._has_forwarded
+        if self.positions.on_batch(batch, marks=marks) and self._resumed:
+            # The checkpoint has what the top of this epoch does to the rates, which has run again.
+            had_begun = batch.cursor.index > 1 or not self._resumed["loop"]["finished"]
+            for group, settings in self._before_loop if had_begun else []:
+                group.update(settings)
 
     def before_forward(self, data: int | None, *, trains: bool) -> None:
         """Only a pass that `trains` changes the model's buffers, and begins an iteration."""
         if not self._has_stepped and not self._has_forwarded:
             self._restore_late()
         if trains and not self._has_forwarded:
-            self._has_forwarded, self._next_data = True, data
+            self._has_forwarded, self.loop_check.next_data = True, data
             if self.checkpoint_is_coming:
                 self._captured = self._capture(buffers=True)
 
@@ -128,42 +135,47 @@ class ScriptState:
             model.begin_training()
         for update in self._updates:
             self.restore_optimizer(update, last_chance=True)
-        if self._remote.native.resumed:
-            self._check_resumed()
+        self._check_resumed()
         self.own_checkpoint.release()
-        self._first_data = self._first_data or self._next_data
         self._resumed = {}
 
     def after_step(self) -> None:
         self.positions.after_step()
-        self._has_stepped, self._has_forwarded = True, False
-        self._captured = self._next_data = None
         # Any step may turn out to be the last.
         if self._remote.native.saves:
             self.objects.after_step()
+            if not self._has_stepped:
+                self.objects.hold_attached(self._optimizers())
+        self._has_stepped, self._has_forwarded = True, False
+        self.loop_check.next_data = None
+        self._forget_capture()
 
     def save(self, *, finished: bool) -> None:
         """Every trainer calls it between the same two rounds."""
         remote, is_first = self._remote, self._remote.rank == 0
         if finished:
-            self._captured = self._capture(buffers=True)
+            self._captured = self._capture(buffers=True, finished=True)
         self.before_checkpoint()
         if is_first:
-            remote.values.write_for_checkpoint(buffers=finished)
-        present = input_files(self._folder) if finished else {}
+            remote.values.write_for_checkpoint(everything=finished)
         state = {
-            **self.objects.state_dict([update.optimizer for update in self._updates]),
+            **self.objects.state_dict(self._optimizers(), finished=finished),
             **{name: thing.state_dict() for name, thing in self._own.items()},
             "optimizers": [update.save(whole=is_first) for update in self._updates],
             "models": self._captured,
             "loaders": self.positions.state_dict(),
-            "first_data": self._first_data,
-            "next_data": None if finished else self._next_data,
-            # What the script has changed meanwhile was no input.
-            "inputs": dict(self._inputs.items() & present.items()),
+            "loop": self.loop_check.state_dict(finished=finished),
         }
         remote.native.save_script(serialization.dump(state, "the script's state"))
-        self._captured = None
+        self._forget_capture()
+
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        return [update.optimizer for update in self._updates]
+
+    def _forget_capture(self) -> None:
+        if self._captured is not None:
+            self._captured = None
+            self._remote.values.forget_capture()
 
     def _load(self) -> tuple[State, State]:
         """Returns trainer 0's state, and this trainer's."""
@@ -174,7 +186,7 @@ class ScriptState:
             return common, own
         # A trainer that the earlier job did not have keeps its own generators and iterables.
         loaders = [{**entry, "generators": None} for entry in common.get("loaders", [])]
-        return common, {**common, "feeders": {}, "loaders": loaders, "next_data": None}
+        return common, {**common, "feeders": {}, "loaders": loaders}
 
     def _read(self, rank: int) -> State | None:
         if not (data := self._remote.native.load_script(rank)):
@@ -184,12 +196,14 @@ class ScriptState:
         state.setdefault("optimizers", [{"groups": state.get("groups")}])
         return state
 
-    def _capture(self, *, buffers: bool) -> list[State]:
+    def _capture(self, *, buffers: bool, finished: bool = False) -> list[State]:
         remote = self._remote
-        edited = {id(mirror.tensor) for mirror in remote.values.find_edits(buffers=buffers)}
+        edited = {id(mirror.tensor) for mirror in remote.values.capture(buffers=buffers)}
         elsewhere = {id(mirror.tensor) for mirror in remote.mirrors} - edited
-        elsewhere |= {id(p) for update in self._updates for p in update.parameters()}
-        return [model.capture(elsewhere, parameters=remote.rank == 0) for model in self._models]
+        elsewhere |= {id(table.handle) for table in remote.tables}
+        elsewhere |= {id(p) for update in self._updates for p in update.dense if p.requires_grad}
+        is_first = remote.rank == 0
+        return [m.capture(elsewhere, parameters=is_first, finished=finished) for m in self._models]
 
     def _restore_late(self) -> list[str]:
         """Restores what the script may make after wrapping. Returns the names of what it lacks."""
@@ -198,33 +212,20 @@ class ScriptState:
             self.objects.forget_attached()
         for model in self._models:
             model.restore(adds=True)
-        missing = self.objects.restore_attached([update.optimizer for update in self._updates])
+        missing = self.objects.restore_attached(self._optimizers())
         if self.objects.awaits_schedulers:
             self.restore_groups()
         return missing
 
-    def _check_inputs(self) -> None:
-        check_same_inputs(self._resumed.get("inputs", {}), self._inputs)
-
     def _check_resumed(self) -> None:
-        self._check_inputs()
         if len(saved := self._resumed.get("optimizers", [])) > len(self._updates):
             raise RuntimeError(
                 f"the checkpoint has {len(saved)} optimizers, but this script has wrapped only "
                 f"{len(self._updates)} before its first step"
             )
         self.own_checkpoint.check()
-        told = self.positions.check_resumed()
-        knows = told or self._knows_position or self.objects.may_hold_position
-        knows = knows or self.own_checkpoint.is_loaded
-        expected = self._resumed.get("next_data")
-        begins_again = expected is not None and expected != self._next_data == self._first_data
-        if self._remote.native.steps > 0 and (not knows or (begins_again and not told)):
-            raise RuntimeError(
-                f"the job resumes from a checkpoint of step {self._remote.native.steps}, but the "
-                "script's loop would begin again on top of it. Loop over loader.epochs(n) of a "
-                "gw.DataLoader, or over range(optimizer.step_count, steps). A script that resumes "
-                "from checkpoints of its own, as with Lightning or Hugging Face, needs no "
-                "--checkpoint_dir. To train anew on these weights, give the checkpoint as "
-                "--continue_from, with a new --checkpoint_dir"
-            )
+        self.loop_check.before_first_step(
+            self._remote.native.steps,
+            has_loader=self.positions.check_resumed(),
+            has_own_position=self.own_checkpoint.is_loaded or self.objects.may_hold_position,
+        )
