@@ -134,6 +134,15 @@ def test_a_job_goes_on_where_it_was_on_any_number_of_trainers(torch_scripts, tmp
     assert batches == dict(enumerate(expected, 1))
 
 
+def test_a_loader_that_is_made_for_each_epoch_shuffles_anew():
+    model, orders = torch.nn.Linear(1, 1), []
+    with gw.DistributedOptimizer(torch.optim.SGD(model.parameters()), model) as optimizer:
+        for _ in range(3):
+            orders += [ids for ids in gw.DataLoader(range(9), 9, True) if not optimizer.step()]
+    expected = [torch.randperm(9, generator=torch.Generator().manual_seed(e)) for e in range(3)]
+    torch.testing.assert_close(orders, expected)
+
+
 DROPOUT = """
 import torch, gradwire.torch as gw
 from torch.utils.checkpoint import checkpoint

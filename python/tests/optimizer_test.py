@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import gradwire.torch as gw
 
@@ -93,6 +94,32 @@ def test_a_graph_from_before_the_step_is_refused_as_in_pytorch():
         optimizer.step()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+def test_state_dict_keeps_the_float32_copies_of_16_bit_weights():
+    """No update is large enough for bfloat16, and neither are ten of them."""
+    saved = None
+    for _ in range(10):
+        model = nn.Linear(1, 1, bias=False).bfloat16()
+        nn.init.ones_(model.weight)
+        with gw.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1e-4), model) as optimizer:
+            for target, state in zip((optimizer, model), saved or [], strict=False):
+                target.load_state_dict(state)
+            for _ in range(10):
+                model.weight.grad = torch.ones_like(model.weight)
+                optimizer.step()
+            saved = copy.deepcopy([optimizer.state_dict(), model.state_dict()])
+    assert model.weight == torch.tensor(0.99).bfloat16() != 1
+
+
+def test_saving_with_torch_distributed_checkpoint_makes_no_step():
+    model = nn.Linear(1, 1)
+    with gw.DistributedOptimizer(torch.optim.Adam(model.parameters()), model) as optimizer:
+        model(torch.ones(1)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert get_optimizer_state_dict(model, optimizer)["state"]["weight"]["step"] == 1
+        assert optimizer.step_count == 1
 
 
 def test_autocast_and_bfloat16_weights(torch_scripts):

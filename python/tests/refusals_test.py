@@ -61,6 +61,29 @@ WRONG_STEPS = {
         "    model(x).mean().backward(); o.step()",
         "not at the same batch",
     ),
+    "a trainer that skips a batch": (
+        "o = wrap()\nfor i, x in enumerate(gw.DataLoader(torch.randn(12, 2), 4)):\n"
+        "    if (i, rank) != (1, 1): model(x).mean().backward(); o.step()",
+        "not at the same batch",
+    ),
+    "a batch that is filtered": (
+        "o = wrap()\nfor x in gw.DataLoader(torch.randn(8, 2), 8):\n"
+        "    model(x[rank:]).mean().backward(); o.step()",
+        "4 on trainer 0, 3 on trainer 1",
+    ),
+    "two batches in one loss": (
+        "o = wrap(); a, b = (gw.DataLoader(torch.randn(24, 2), size) for size in (3, 8))\n"
+        "for x, y in zip(a, b): (model(x).mean() + model(y).mean()).backward(); o.step()",
+        "divide differently",
+    ),
+    "one trainer's look between two passes": (
+        "o = wrap()\nfor _ in range(2): backward(); rank or model[0].bias.grad.norm()\no.step()",
+        "between two backward passes",
+    ),
+    "rates that differ on the trainers": (
+        "o = wrap(kind=torch.optim.RMSprop); o.param_groups[0]['lr'] += rank; backward(); o.step()",
+        "disagree on the learning rates",
+    ),
     "the trainers' optimizer in async": (
         "wrap(kind=torch.optim.RMSprop, mode='async')",
         'RMSprop would run on the trainers, which needs mode="sync"',
@@ -100,20 +123,22 @@ def test_the_same_data_on_every_trainer_is_pointed_out(torch_scripts):
 
 SAVING = ["--checkpoint_dir=saved", "--checkpoint_every=3"]
 STEP = "o.zero_grad(); model(x).mean().backward(); o.step()"
-# The first run stops as a signal would stop it, after its sixth step.
+# A signal stops the first run after its sixth step.
 STOPPING = """
 o = wrap()
-data = torch.arange(16.0).view(8, 2)
+data, steps = torch.arange(16.0).view(8, 2), iter(range(1, 99))
 def step(x):
     o.zero_grad(); model(x).mean().backward(); o.step()
     open(f"stepped{sys.argv[1]}", "w")
-    if sys.argv[1] == "1" and o._steps == 5:
-        o._job.remote.native.ask_to_stop()
+    if sys.argv[1] == "1" and next(steps) == 5:
+        os.kill(os.getpid(), 15)
 """
 LOOPS_FROM_THE_TOP = {
     "plain": "for _ in range(3):\n    for x in data.split(2): step(x)",
     "prints its step": "print(o.step_count)\nfor _ in "
     "range(3):\n    for x in data.split(2): step(x)",
+    "registers an average": "o.register_state(average=nn.Linear(1, 1))\n"
+    "for _ in range(3):\n    for x in data.roll(2, 0).split(2 + int(sys.argv[1]) // 2): step(x)",
     "counts its epochs": "d = gw.DataLoader(data, 2)\nfor _ in range(3):\n    for x in d: step(x)",
 }
 

@@ -158,6 +158,35 @@ def test_a_signal_to_the_loaders_workers_too_brings_the_checkpoint(
     assert len(list(tmp_path.glob("saved/step-000000006-*/manifest"))) == 1
 
 
+def test_a_stop_at_an_epochs_end_and_a_longer_run_keep_the_schedule(torch_scripts, tmp_path):
+    source = """
+    import torch, gradwire.torch as gw
+    model = torch.nn.Linear(1, 1)
+    optimizer = gw.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1), model)
+    def train(epochs, loader=gw.DataLoader(torch.ones(4, 1), 2)):
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch)
+        for epoch in loader.epochs(epochs):
+            for i, x in enumerate(loader):
+                if (epoch, i, epochs) == (0, 1, 9):
+                    os.kill(os.getpid(), 15)
+                model(x).mean().backward()
+                optimizer.step()
+            optimizer.join()
+            schedule.step()
+    train(int(sys.argv[1]))
+    optimizer.close()
+    open(f"out/{sys.argv[1]}", "w").write(str(optimizer.param_groups[0]["lr"]))
+    """
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/settings").touch()
+    for epochs, status in [(9, 1), (2, 0), (4, 0)]:
+        command = [*torch_scripts.write(source), epochs, "out"]
+        torch_scripts.cluster.launch(1, 2, *SAVING, "--", *command, env=torch_scripts.env).expect(
+            status
+        )
+    assert [(tmp_path / f"out/{epochs}").read_text() for epochs in (2, 4)] == ["0.25", "0.0625"]
+
+
 def test_one_process_resumes_too(torch_scripts, tmp_path):
     command, env = (
         torch_scripts.write(SCRIPT),

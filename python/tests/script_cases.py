@@ -46,6 +46,9 @@ class PlainLoader:
         for self.epoch in range(count):
             yield self.epoch
 
+    def __len__(self):
+        return -(-len(self.dataset) // self.batch_size)
+
     def __iter__(self):
         order = torch.randperm(len(self.dataset), generator=generator(self.epoch)).tolist()
         return iter(data.DataLoader(self.dataset, self.batch_size, sampler=order))
@@ -303,7 +306,6 @@ def gradients_set_by_hand(run):
     optimizer = run.wrap(torch.optim.SGD(model.parameters(), 0.5), model)
     for step in range(3):
         x, y = run.batch(step)
-        optimizer.zero_grad()
         found = torch.autograd.grad(functional.mse_loss(model(x), y), list(model.parameters()))
         for parameter, gradient in zip(model.parameters(), found, strict=True):
             parameter.grad = gradient
@@ -504,6 +506,87 @@ def epochs(run, *, clips):
 
 case("pservers", killed=True)(lambda run: epochs(run, clips=False), "epochs")
 case("trainers", killed=True)(lambda run: epochs(run, clips=True), "epochs_with_clipping")
+
+
+@case("pservers", killed=True)
+def a_loop_that_goes_by_its_epoch_and_index(run):
+    """It resumes within epoch 2, and every trainer takes part in the evaluations."""
+    model = run.build(mlp)
+    model[0].requires_grad_(False)
+    optimizer = run.wrap(torch.optim.SGD(model.parameters(), 0.1), model)
+    loader, held_out = run.loader(points(56), 8), run.loader(points(15), 8)
+    for epoch in loader.epochs(3):
+        if epoch == 1:
+            model[0].requires_grad_(True)
+        optimizer.param_groups[0]["lr"] *= 0.5
+        for i, (x, y) in enumerate(loader):
+            run.trouble(epoch == 2 and i == 5)
+            # These micro-batches differ in number between the trainers.
+            for rows in torch.arange(len(x)).split(2):
+                (functional.mse_loss(model(x[rows]), y[rows]) * len(rows) / len(x)).backward()
+            if (i + 1) % 2 == 0 or i + 1 == len(loader):
+                optimizer.step()
+                optimizer.zero_grad()
+        with torch.no_grad():
+            for x, _ in held_out:
+                model(x)
+    return model.state_dict()
+
+
+@case("pservers", killed=True)
+def a_critic_that_joins_late_and_steps_first(run):
+    maker, critic = both = run.build(lambda: nn.ModuleList([mlp(), nn.Linear(2, 1)]))
+    first, second = (run.wrap(torch.optim.SGD(net.parameters(), 0.1), both) for net in both)
+    loader = run.loader(points(32), 8)
+    for epoch in loader.epochs(3):
+        for x, y in loader:
+            run.trouble(epoch == 2)
+            if epoch > 0:
+                second.zero_grad()
+                (critic(maker(x).detach()) - critic(y) - 1).square().mean().backward()
+                second.step()
+            first.zero_grad()
+            (critic(maker(x)) - critic(y)).square().mean().backward()
+            first.step()
+    return both.state_dict()
+
+
+@case("trainers", killed=True)
+def a_momentum_encoder_within_the_optimizer(run):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.key = nn.Linear(5, 2), nn.Linear(5, 2).requires_grad_(False)
+
+        def forward(self, x):
+            self.key.weight.data = 0.8 * self.key.weight.data + 0.2 * self.query.weight.data
+            return self.query(x) + self.key(x)
+
+    model = run.build(Model)
+    optimizer = run.wrap(torch.optim.SGD(model.parameters(), 0.1), model)
+    for step in run.steps(optimizer, 12):
+        run.trouble(step == 8)
+        optimizer.zero_grad()
+        samples = run.backward(model, step)
+        if step > 9:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        run.step(optimizer, samples)
+    return model.state_dict()
+
+
+@case("trainers")
+def a_thawed_parameter_is_merged_at_once(run):
+    model = run.build(mlp)
+    model[0].requires_grad_(False)
+    optimizer = run.wrap(torch.optim.SGD(model.parameters(), 0.5), model)
+    for step in range(3):
+        model[0].requires_grad_(step > 0)
+        optimizer.zero_grad()
+        samples = run.backward(model, step)
+        if step > 0:
+            model[0].weight.grad.clamp_(-0.05, 0.05)
+        run.step(optimizer, samples)
+    return model.state_dict()
 
 
 class Remembering(nn.Module):

@@ -165,8 +165,9 @@ class Meetings:
         native = self._remote.native
         self._script.save(finished=False)
         native.take_checkpoint()
-        # What trainer 0 has written comes back in the next round, and must not undo a step.
-        if not all(update.on_pservers for update in self._updates):
+        # No edit of another trainer's may overtake trainer 0's snapshot. And what trainer 0 has
+        # written comes back in the next round, where it must not undo a step.
+        if self.shared or not all(update.on_pservers for update in self._updates):
             self._meet_once(Note(Want.CHECKPOINT))
 
     def _serve_read(self, update: Update, readers: Sequence[int]) -> None:

@@ -31,8 +31,9 @@ def _may_hold_position(thing: Any) -> bool:
     if isinstance(thing, torch.Generator | torch.amp.GradScaler) or is_scheduler(type(thing)):
         return False
     state = _get(thing)
-    has_epoch = isinstance(state, dict) and "epoch" in state
-    return _feeds(thing) or has_epoch or not any(map(torch.is_tensor, tree_leaves(state)))
+    leaves = tree_leaves(state)
+    counts = any(isinstance(x, int) for x in leaves) and not any(map(torch.is_tensor, leaves))
+    return _feeds(thing) or counts or (isinstance(state, dict) and "epoch" in state)
 
 
 class Objects:
