@@ -55,7 +55,16 @@ WRONG_STEPS = {
         "both = [wrap(part) for part in model]; backward(); both[rank].step()",
         "out of step",
     ),
-    "a parameter in two optimizers": ("wrap(); wrap(model[0])", "belong to the wrapped SGD"),
+    "a parameter in two optimizers": ("o = wrap(); wrap(model[0]); o.step()", "has taken over"),
+    "a trainer that stops early": (
+        "o = wrap()\nfor x in gw.DataLoader(torch.randn(8, 2), 4):\n"
+        "    model(x).mean().backward(); o.step()\n    if rank: break",
+        "trainer 1 has left the loop",
+    ),
+    "rates that differ on the pservers": (
+        "o = wrap(); o.param_groups[0]['lr'] += rank; backward(); o.step()",
+        "disagree on the learning rates",
+    ),
     "loaders with other seeds": (
         "o = wrap()\nfor x in gw.DataLoader(torch.randn(8, 2), 4, shuffle=True, seed=rank):\n"
         "    model(x).mean().backward(); o.step()",

@@ -1,6 +1,7 @@
 """PyTorch scripts that are killed, stopped and resumed."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -9,7 +10,7 @@ from safetensors.torch import load_file
 
 import gradwire.torch as gw
 from tests.processes.chaos import SEEDS, SUPERVISED, kill_at_random, last_step
-from tests.processes.harness import wait_until
+from tests.processes.harness import ROOT, wait_until
 
 SCRIPT = """
 import random, torch, gradwire.torch as gw
@@ -185,6 +186,38 @@ def test_a_stop_at_an_epochs_end_and_a_longer_run_keep_the_schedule(torch_script
             status
         )
     assert [(tmp_path / f"out/{epochs}").read_text() for epochs in (2, 4)] == ["0.25", "0.0625"]
+
+
+RELEASED = """
+import torch, gradwire.torch as gw
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 1))
+optimizer, rank, size = torch.optim.AdamW(model.parameters(), 0.1), 0, 1
+if "RANK" in os.environ:
+    optimizer = gw.DistributedOptimizer(optimizer, model)
+    rank, size = optimizer.rank, optimizer.world_size
+schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda s: np.cos(s / 9) if s else 1)
+getattr(optimizer, "register_state", dict)(schedule=schedule)
+for step in range(getattr(optimizer, "step_count", 0), int(sys.argv[1])):
+    x = torch.randn(6, 2).chunk(size)[rank]
+    optimizer.zero_grad()
+    (model(x) - x[:, :1]).square().mean().backward()
+    if step > 5:
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    optimizer.step()
+    schedule.step()
+torch.save(model.state_dict(), f"{size}-{rank}.pt")
+"""
+
+
+def test_a_scripts_checkpoint_of_the_first_release_resumes(torch_scripts, tmp_path):
+    """Release 0.1.0 made the first four steps, on two trainers."""
+    shutil.copytree(ROOT / "python/tests/fixtures/script-format-1", tmp_path / "saved")
+    command, env = [*torch_scripts.write(RELEASED), 8], torch_scripts.env
+    job = torch_scripts.cluster.launch(2, 2, *SAVING, "--", *command, env=env).expect(0)
+    assert "after step 4" in job.out
+    torch_scripts.cluster.start(*command, env=env).expect(0)
+    torch.testing.assert_close(torch.load(tmp_path / "2-0.pt"), torch.load(tmp_path / "1-0.pt"))
 
 
 def test_one_process_resumes_too(torch_scripts, tmp_path):

@@ -154,12 +154,38 @@ class Averaging(torch.optim.SGD):
             parameter.data.mul_(1 - 0.01 * self.state[parameter]["sum"].item() / self.calls**2)
 
 
+class Lookahead(torch.optim.Optimizer):
+    """As it is often written: its state_dict has only the inner optimizer's state."""
+
+    def __init__(self, parameters, **options):
+        self.inner, self.state, self.calls = torch.optim.Adam(parameters, **options), {}, [0]
+
+    param_groups = property(lambda self: self.inner.param_groups)
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+    def step(self):
+        self.inner.step()
+        self.calls[0] += 1
+        for fast in self.param_groups[0]["params"] if self.calls[0] % 4 == 1 else []:
+            slow = self.state.setdefault(fast, {"slow": fast.detach().clone()})["slow"]
+            fast.data.copy_(slow.lerp_(fast.data, 0.5))
+
+
 OPTIMIZERS = {
     name: (kind, {"lr": 0.02})
     for name, kind in inspect.getmembers(torch.optim, inspect.isclass)
     if name not in ("Optimizer", "LBFGS", "SparseAdam")
 } | {
     "amsgrad": (torch.optim.Adam, {"lr": 0.02, "amsgrad": True, "maximize": True}),
+    "wrapper": (Lookahead, {"lr": 0.02}),
     "subclass": (Averaging, {"lr": 0.1, "momentum": 0.9, "dampening": 0.5}),
 }
 for name, (kind, options) in OPTIMIZERS.items():
@@ -587,6 +613,42 @@ def a_thawed_parameter_is_merged_at_once(run):
             model[0].weight.grad.clamp_(-0.05, 0.05)
         run.step(optimizer, samples)
     return model.state_dict()
+
+
+@case("trainers", killed=True)
+def a_second_phase_with_an_average_and_counters(run):
+    model, progress = run.build(mlp), {"best": 9.0}
+    first = run.wrap(torch.optim.Adam(model.parameters(), 0.02), model)
+    getattr(first, "register_state", dict)(progress=progress)
+    for step in run.steps(first, 2):
+        first.zero_grad()
+        run.step(first, run.backward(model, step))
+    second = run.wrap(torch.optim.SGD(model.parameters(), 0.1, 0.9), model)
+    average = torch.optim.swa_utils.AveragedModel(model)
+    for step in run.steps(second, 10):
+        run.trouble(step == 7)
+        second.zero_grad()
+        run.step(second, run.backward(model, step % 3))
+        average.update_parameters(model)
+        progress["best"] = min(progress["best"], float(model[2].bias.detach().sum()))
+    return average.state_dict(), progress
+
+
+@case("pservers", killed=True)
+def a_teacher_that_follows_at_the_top_of_the_loop(run):
+    both = run.build(
+        lambda: nn.ModuleList([nn.Linear(5, 2), nn.Linear(5, 2).requires_grad_(False)])
+    )
+    optimizer = run.wrap(torch.optim.SGD(both.parameters(), 0.1), both)
+    loader = run.loader(points(32), 8)
+    for epoch in loader.epochs(3):
+        for x, y in loader:
+            run.trouble(epoch == 2)
+            both[1].weight.data.lerp_(both[0].weight.data, 0.2)
+            optimizer.zero_grad()
+            functional.mse_loss(both[0](x) + both[1](x), y).backward()
+            optimizer.step()
+    return both.state_dict()
 
 
 class Remembering(nn.Module):

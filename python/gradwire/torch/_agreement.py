@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Mapping
 
 from gradwire.torch._gradients.samples import Basis
-from gradwire.torch._rounds import Note
+from gradwire.torch._rounds import Note, Want
 
 Workers = Mapping[int, Note]
 
@@ -31,7 +31,8 @@ def check_weights(workers: Workers) -> None:
     if len({tuple(note.source) for note in notes if note.source}) > 1:
         raise RuntimeError(
             "the trainers' gw.DataLoaders are not at the same batch; give them the same data set, "
-            "batch size and seed, and let every trainer take every batch"
+            "batch size and seed. To skip a step, decide by what all trainers share, such as the "
+            "result of clip_grad_norm_"
         )
     bases, same_rows = {note.basis for note in notes}, len({note.rows for note in notes}) <= 1
     if bases <= {Basis.GIVEN} or bases == {Basis.SCALED}:
@@ -53,6 +54,19 @@ def uneven_parts(sizes: str) -> RuntimeError:
     )
 
 
+def check_whole_batch(workers: Workers, trainers: int) -> None:
+    """Raises if a trainer has left a loop over a `gw.DataLoader`, with its part of the batch."""
+    notes = workers.values()
+    total = max(note.source[-1] if note.source else 0 for note in notes)
+    if len(workers) < trainers and sum(note.weight for note in notes) < total:
+        absent = min(set(range(trainers)).difference(workers))
+        raise RuntimeError(
+            f"trainer {absent} has left the loop over a gw.DataLoader, so its part of each batch "
+            "is missing. Decide to stop by what all trainers share, such as a validation loss from "
+            "PyTorch's own DataLoader"
+        )
+
+
 def check_updates(workers: Workers) -> None:
     """Raises if the trainers have used the merged gradient in different ways."""
     rates = [note.rates for note in workers.values()]
@@ -61,7 +75,7 @@ def check_updates(workers: Workers) -> None:
             f"the trainers disagree on the learning rates, whose sums are {rates}; give every "
             "trainer's scheduler the same steps and the same metric"
         )
-    norms = [note.norm for note in workers.values() if note.norm is not None]
+    norms = [n.norm for n in workers.values() if n.norm is not None and n.want is Want.STEP]
     # A 16-bit norm has only so many digits.
     if not _are_close(norms, 1e-2):
         raise RuntimeError(
@@ -77,7 +91,7 @@ def warn_of_equal_inputs(workers: Workers) -> None:
         warnings.warn(
             "all trainers have given the model the same input, so more trainers bring no more "
             "data; divide each batch among them with gw.DataLoader, or tell your framework how "
-            "many there are",
+            "many there are. If the input is noise, seed each trainer differently",
             stacklevel=2,
         )
 

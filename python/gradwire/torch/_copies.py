@@ -1,10 +1,11 @@
 """Keeps the trainers' copies equal, of what the pservers do not keep equal for them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from gradwire.torch._checksums import checksum_of
+from gradwire.torch._local_state import get_local_state, set_local_state
 from gradwire.torch._mirror import check_plain, slots_of
 from gradwire.torch._peers import Peers
 from gradwire.torch._remote import Remote
@@ -60,11 +61,10 @@ class TrainerCopies:
             return
         self._peers.broadcast(weights, source)
         is_source = self._peers.rank == source
-        state: Mapping[str, object] = self._peers.broadcast_object(
-            update.own_state() if is_source else None, source
-        )
+        own = get_local_state(update.optimizer) if is_source else None
+        state = self._peers.broadcast_object(own, source)
         if not is_source:
-            update.load_own_state(dict(state))
+            set_local_state(update.optimizer, state, with_settings=True)
 
     def _buffers(self) -> list[torch.Tensor]:
         return [x for x in self.named_tensors().values() if not isinstance(x, torch.nn.Parameter)]

@@ -26,6 +26,9 @@ class Iterations:
         if index == len(self._ages):
             self._ages.append(1)
 
+    def retire(self, index: int) -> None:
+        self._ages[index] = _REST + 1
+
     def on_batch(self, batch: Batch) -> None:
         if batch.cursor.run > 0:
             self._cursor, self._has_new_batch = batch.cursor, True

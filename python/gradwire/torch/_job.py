@@ -13,6 +13,7 @@ from gradwire.torch._dropout import Dropout
 from gradwire.torch._embedding import tables_of
 from gradwire.torch._gradients.accumulation import Gradients
 from gradwire.torch._iterations import Iterations
+from gradwire.torch._local_state import parameters_of
 from gradwire.torch._meetings import Meetings
 from gradwire.torch._observer import Observer
 from gradwire.torch._placement import Placement, place
@@ -21,7 +22,7 @@ from gradwire.torch._resume.own_checkpoint import checksum_of_weights
 from gradwire.torch._resume.script_state import ScriptState, Stateful
 from gradwire.torch._rounds import Want
 from gradwire.torch._unowned import UnownedGradients
-from gradwire.torch._update import Update, parameters_of
+from gradwire.torch._update import Update
 
 _jobs: weakref.WeakSet["Job"] = weakref.WeakSet()
 
@@ -37,10 +38,8 @@ def job_to_join(
         if description.endpoints:
             return job
         saves_here = own.checkpoint_dir and description.checkpoint_dir in (b"", own.checkpoint_dir)
-        is_related = (
-            saves_here or job.comparison.folder or job.remote.mirrors_among(model.parameters())
-        )
-        if is_related and not job.owners_of(optimizer):
+        is_related = job.remote.mirrors_among(model.parameters())
+        if saves_here or job.comparison.folder or (is_related and not job.owners_of(optimizer)):
             return job
     return None
 
@@ -83,7 +82,8 @@ class Job:
     def owners_of(self, optimizer: torch.optim.Optimizer) -> list[Update]:
         """The job's optimizers that have any of this one's parameters."""
         own = set(parameters_of(optimizer))
-        return [update for update in self.updates if own.intersection(update.parameters())]
+        active = (update for update in self.updates if not update.is_retired)
+        return [update for update in active if own.intersection(update.parameters())]
 
     def place_later(
         self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, choice: str
@@ -91,11 +91,14 @@ class Job:
         """Checks an optimizer that comes after the first, and chooses where it runs."""
         if self.is_relaxed:
             raise ValueError('several optimizers in one job need mode="sync"; use parameter groups')
-        if owners := self.owners_of(optimizer):
-            raise ValueError(
-                f"some of these parameters or tables belong to the wrapped {owners[0].name}; each "
-                "optimizer of a job must have its own, and the first one steps all tables"
-            )
+        owners = self.owners_of(optimizer)
+        for owner in owners:
+            if owner.tables or (owner.on_pservers and not owner.placement.can_move):
+                raise ValueError(
+                    f"some of these parameters belong to the wrapped {owner.name}, which cannot "
+                    "hand them over since it has tables or must stay on the pservers; change its "
+                    "groups' settings instead. The first optimizer steps all tables"
+                )
         if strangers := set(tables_of(model)).difference(self.remote.tables):
             raise ValueError(
                 f"the table {strangers.pop().name!r} is not in the model that was wrapped first; "
@@ -106,6 +109,7 @@ class Job:
         }
         is_held = len(self.remote.mirrors_among(own)) == len(own)
         obstacle = None if is_held else "the pservers hold only the model that was wrapped first"
+        obstacle = f"it takes over from {owners[0].name}" if owners else obstacle
         return place(optimizer, choice, self.description, is_first=False, obstacle=obstacle)
 
     def add(
@@ -129,15 +133,20 @@ class Job:
             if earlier.pushes:
                 earlier.pushes.send_late()
 
+        for owner in self.owners_of(optimizer):
+            owner.retire()
+            self.iterations.retire(owner.index)
+
         own_state = optimizer.state
         update = Update(index, optimizer, self.remote, placement, self._new_gradients)
         self.updates.append(update)
-        self._open.add(index)
+        self._open = {i for i in self._open if not self.updates[i].is_retired} | {index}
         self.iterations.add_optimizer(index)
         self._start(update, own_state)
         if self.description.world_size > 1:
             self._unowned.watch(model)
-            self._unowned.leave_out(p for each in self.updates for p in each.parameters())
+            active = (each for each in self.updates if not each.is_retired)
+            self._unowned.leave_out(p for each in active for p in each.parameters())
         return update
 
     def add_group(self, update: Update, group: dict[str, object]) -> None:

@@ -5,6 +5,7 @@ import gc
 import itertools
 import operator
 import random
+import warnings
 import weakref
 import zlib
 from collections import deque
@@ -134,6 +135,12 @@ class DataLoader:
             self._planned = None
 
     def __iter__(self) -> Iterator[Any]:
+        if self._trainers > 1 and not torch.is_grad_enabled():
+            warnings.warn(
+                "a gw.DataLoader gives each trainer only its part of the data; evaluate with "
+                "PyTorch's own DataLoader, or add up the trainers' results",
+                stacklevel=2,
+            )
         cursor = self._next_pass()
         with seeded(_mix(self.seed, cursor.epoch)):
             for sampler in (self._batches, getattr(self._batches, "sampler", None)):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from gradwire import _native
-from gradwire.torch._agreement import check_weights, common_want
+from gradwire.torch._agreement import check_updates, check_weights, common_want
 from gradwire.torch._batch_norm import Statistics
 from gradwire.torch._copies import TrainerCopies
 from gradwire.torch._dropout import Dropout
@@ -101,6 +101,7 @@ class Meetings:
             self._take_checkpoint()
         else:
             check_weights(workers)
+            check_updates(workers)
             if first.want is Want.MERGE:
                 self._serve_merge(self._updates[first.optimizer])
         return first.want, first.optimizer

@@ -150,6 +150,11 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         job, update = self._job, self._update
         if samples is not None:
             self.samples = samples
+        if update.is_retired:
+            raise RuntimeError(
+                f"a later optimizer has taken over parameters of this {update.name}; optimizers "
+                "that take turns must each have their own"
+            )
         if update.has_other_groups():
             raise RuntimeError("use the DistributedOptimizer's add_param_group to add parameters")
         job.script.before_step()
@@ -168,7 +173,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def register_state(self, **things: Any) -> None:
         """Keeps these in the job's checkpoints, and restores them now if it resumes from one.
 
-        Each has `state_dict` and `load_state_dict`, or is a `torch.Generator`.
+        Each has `state_dict` and `load_state_dict`, or is a dict or a `torch.Generator`.
         """
         self._job.script.register(things)
 

@@ -73,7 +73,7 @@ class Note:
     def agenda(self) -> bytes:
         """What must be equal on all trainers for their step to need no closer look."""
         rows = 0 if self.basis in (Basis.GIVEN, Basis.SCALED) else self.rows / (self.weight or 1)
-        return f"{self.optimizer} {self.basis.name} {rows} {self.source}".encode()
+        return f"{self.optimizer} {self.basis.name} {rows} {self.source} {self.rates}".encode()
 
 
 class Rounds:

@@ -11,6 +11,7 @@ from gradwire import _specs
 from gradwire._rows import CANDIDATES, TRAINING, Rows, read_rows, write_rows
 from gradwire.torch._checksums import checksum_of
 from gradwire.torch._embedding import signed, unsigned
+from gradwire.torch._local_state import load_keeping_groups, parameters_of
 from gradwire.torch._mirror import Mirror, span
 from gradwire.torch._remote import Remote
 from gradwire.torch._rules import rule_of, state_names
@@ -52,32 +53,46 @@ class RemoteState(UserDict[torch.Tensor, State]):
 
     def replace(self, states: Mapping[torch.Tensor, State]) -> None:
         """A parameter that `states` lacks starts afresh."""
-        self.check(states, self._optimizer.param_groups)
+        self._check(states, self._optimizer.param_groups)
         self._states, self._fetched = dict(states), None
 
-    def check(self, states: Mapping[torch.Tensor, State], groups: list[State]) -> None:
-        """Raises unless the states fit the parameters, under the settings of `groups`."""
-        for _, mirror, rule in self._entries(groups):
-            state = states.get(mirror.tensor)
-            for name in state_names(rule) if state else []:
-                if name not in (state or {}) or (
-                    (x := (state or {})[name]) is not None and x.shape != mirror.tensor.shape
-                ):
-                    raise ValueError(f"the state of {mirror.name} has no {name} of its shape")
+    def load(self, state_dict: State) -> None:
+        """As the optimizer's `load_state_dict`, which would round the state of 16-bit weights."""
+        optimizer, groups = self._optimizer, state_dict["param_groups"]
+        keys = (key for group in groups for key in group["params"])
+        pairs = zip(parameters_of(optimizer), keys, strict=False)
+        states = {parameter: state_dict["state"].get(key, {}) for parameter, key in pairs}
+        try:
+            self._check(states, groups)
+        except KeyError as error:
+            name = type(optimizer).__name__
+            raise ValueError(f"the state is not {name}'s: it has no {error}") from None
+        load_keeping_groups(optimizer, {**state_dict, "state": {}})
+        optimizer.state = self
+        self.replace(states)
 
     def send_edits(self) -> None:
         """Trainer 0's edits count. The state is fetched anew after this."""
         if (states := self._states) is None:
             return
-        self.check(states, self._optimizer.param_groups)
+        self._check(states, self._optimizer.param_groups)
         for index, mirror, rule in self._entries(self._optimizer.param_groups):
             state, fetched = states.get(mirror.tensor, {}), self._fetched
             if fetched is None or _summary(state) != fetched.get(mirror.tensor, []):
                 self._write(index, mirror, rule, state)
         self._states = None
 
+    def _check(self, states: Mapping[torch.Tensor, State], groups: list[State]) -> None:
+        """Raises unless the states fit the parameters, under the settings of `groups`."""
+        for _, mirror, rule in self._entries(groups):
+            state = states.get(mirror.tensor) or {}
+            for name in state_names(rule) if state else []:
+                x = state.get(name)
+                if name not in state or (x is not None and x.shape != mirror.tensor.shape):
+                    raise ValueError(f"the state of {mirror.name} has no {name} of its shape")
+
     def _entries(self, groups: list[State]) -> Iterator[tuple[int, Mirror, _specs.Optimizer]]:
-        for own, settings in zip(self._optimizer.param_groups, groups, strict=True):
+        for own, settings in zip(self._optimizer.param_groups, groups, strict=False):
             rule = rule_of(type(self._optimizer), settings)
             for index, mirror in self._remote.mirrors_among(own["params"]).items():
                 yield index, mirror, rule

@@ -6,7 +6,12 @@ from typing import Any, TypeAlias
 
 import torch
 
-from gradwire.torch._agreement import check_updates, uneven_parts, warn_of_equal_inputs
+from gradwire.torch._agreement import (
+    check_updates,
+    check_whole_batch,
+    uneven_parts,
+    warn_of_equal_inputs,
+)
 from gradwire.torch._gradients.accumulation import Stage
 from gradwire.torch._gradients.samples import Basis
 from gradwire.torch._gradients.watch import gradient_of, unwatched
@@ -241,6 +246,7 @@ class Step:
                 f"had {gradients.share:.0%} of the batch, not {share:.0%}; set optimizer.samples "
                 "before the gradients are used"
             )
+        check_whole_batch(workers, len(self._meetings.rounds.notes))
         check_updates(workers)
         if self._remote.rank == 0:
             warn_of_equal_inputs(workers)

@@ -1,35 +1,22 @@
 """One of a job's optimizers, which runs on the pservers or on every trainer."""
 
-import copy
 import sys
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from gradwire.torch import _state
 from gradwire.torch._gradients.accumulation import TOO_LATE, Gradients
 from gradwire.torch._gradients.pushes import Pushes
 from gradwire.torch._gradients.watch import gradient_of
+from gradwire.torch._local_state import load_keeping_groups, move_state, parameters_of
 from gradwire.torch._mirror import span
 from gradwire.torch._placement import Placement
 from gradwire.torch._remote import Remote
 from gradwire.torch._rules import rule_of
 from gradwire.torch._state import RemoteState, State
-
-# Values in an optimizer's state that PyTorch's `load_state_dict` would spoil.
-_FOREIGN = (np.ndarray, str, deque)
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def settings_of(group: State) -> State:
-    """A copy of all that a parameter group has beside its parameters."""
-    return {k: x.clone() if torch.is_tensor(x) else x for k, x in group.items() if k != "params"}
 
 
 class Update:
@@ -49,6 +36,8 @@ class Update:
         self.tables = remote.tables if index == 0 else []
         self._handles = {table.handle for table in self.tables}
         self.steps = 0
+        # A later optimizer has taken over its parameters.
+        self.is_retired = False
         # Whether the script has shown that it wants the norm, or `.grad`, after a step.
         self.reads_norm = self.reads_after_step = False
         # The job's step whose merged gradient the pservers have kept.
@@ -84,6 +73,11 @@ class Update:
         if self.pushes:
             self.pushes.send_late()
 
+    def retire(self) -> None:
+        self.move_to_trainers(None)
+        self.release()
+        self.is_retired = True
+
     def follow_groups(self) -> None:
         """Takes the optimizer's present parameters as its own."""
         self._sizes = [len(group["params"]) for group in self.optimizer.param_groups]
@@ -104,21 +98,17 @@ class Update:
                 self.optimizer.state = self._state
             self._state.send_edits()
 
-    def move_to_trainers(self, reason: str) -> None:
+    def move_to_trainers(self, reason: str | None) -> None:
         """Every trainer takes the state, and runs the optimizer itself from now on."""
         if self._state is not None and self.pushes:
             self.optimizer.state = defaultdict(dict, self.optimizer.state)
-            for parameter, state in self.optimizer.state.items():
-                group = next(g for g in self.optimizer.param_groups if _has(g, parameter))
-                on_device = group.get("fused") or group.get("capturable")
-                for key, x in state.items():
-                    if torch.is_tensor(x) and (key != "step" or on_device):
-                        state[key] = x.to(parameter.device)
+            move_state(self.optimizer)
             self.pushes.send_late()
         self._state = self.pushes = None
         self._remote.values.leave_to_trainers(self._remote.mirrors_among(self.dense))
-        self._has_announced = False
-        self.announce(f"on the trainers, on the merged gradient, since {reason}")
+        if reason:
+            self._has_announced = False
+            self.announce(f"on the trainers, on the merged gradient, since {reason}")
 
     def announce(self, where: str) -> None:
         if self._remote.rank == 0 and self._remote.has_pservers and not self._has_announced:
@@ -165,98 +155,17 @@ class Update:
         tables, names = whole.get("tables", {}), sorted(table.name for table in self.tables)
         if sorted(tables) != names:
             raise ValueError(f"the state has the tables {sorted(tables)}, but the model {names}")
-        self.load_dense_state({key: x for key, x in whole.items() if key != "tables"})
+        dense = {key: x for key, x in whole.items() if key != "tables"}
+        if self._state is None:
+            load_keeping_groups(self.optimizer, dense)
+        else:
+            self._state.load(dense)
+        self.send_changes()
         if self.tables and self._remote.rank == 0:
             _state.write_tables(self._remote, tables)
-
-    def load_dense_state(self, whole: State) -> None:
-        """PyTorch rounds each state to its parameter's type, which this undoes."""
-        optimizer, groups = self.optimizer, self.optimizer.param_groups
-        keys = [key for group in whole.get("param_groups", []) for key in group["params"]]
-        saved = whole.get("state", {})
-        states = {p: saved.get(k, {}) for p, k in zip(parameters_of(optimizer), keys, strict=False)}
-        if self._state is not None and len(whole["param_groups"]) == len(groups):
-            try:
-                self._state.check(states, whole["param_groups"])
-            except KeyError as error:
-                raise ValueError(f"the state is not {self.name}'s: it has no {error}") from None
-        readable = {key: _without_foreign_values(state) for key, state in saved.items()}
-        type(optimizer).load_state_dict(optimizer, {**whole, "state": readable} if saved else whole)
-        for parameter, state in states.items():
-            for name, x in state.items() if isinstance(state, dict) else []:
-                if isinstance(x, _FOREIGN):
-                    optimizer.state[parameter][name] = copy.deepcopy(x)
-                elif _was_rounded(x, loaded := optimizer.state[parameter].get(name)):
-                    optimizer.state[parameter][name] = x.to(loaded.device, copy=True)
-        # The script may hold the groups.
-        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-            group.update(loaded)
-        optimizer.param_groups = groups
-        self.send_changes()
-
-    def save(self, *, whole: bool) -> State:
-        """What a checkpoint needs of it. Only with `whole` is the trainers' state included."""
-        groups = [settings_of(group) for group in self.optimizer.param_groups]
-        entry = {"kind": self.name, "steps": self.steps, "groups": groups}
-        entry["reads"] = self.reads_norm, self.reads_after_step
-        if whole and not self.on_pservers:
-            entry["weights"] = [parameter.detach() for parameter in self.unmirrored()]
-            entry["state"] = self.own_state()
-        return entry
-
-    def restore(self, entry: State) -> None:
-        """Takes the trainers' state from what `save` gave, and leaves the groups' settings."""
-        if entry["kind"] != self.name or len(entry["groups"]) != len(self.optimizer.param_groups):
-            raise ValueError(
-                f"the checkpoint is of another optimizer: it has {entry['kind']} with "
-                f"{len(entry['groups'])} groups, and this script {self.name} with "
-                f"{len(self.optimizer.param_groups)}"
-            )
-        own = self.unmirrored()
-        if [p.shape for p in own] != [x.shape for x in entry["weights"]]:
-            raise ValueError(
-                f"the checkpoint is of another model: {self.name} has other parameters"
-            )
-        for parameter, saved in zip(own, entry["weights"], strict=True):
-            # A frozen one may change in the forward pass, so its model has kept it from before.
-            if parameter.requires_grad:
-                parameter.detach().copy_(saved)
-        self.load_own_state(entry["state"])
-
-    def own_state(self) -> State:
-        """The state of an optimizer on the trainers, with counters outside its state_dict."""
-        plain = int | float | torch.Tensor
-        attributes = {k: x for k, x in vars(self.optimizer).items() if isinstance(x, plain)}
-        return {"dict": type(self.optimizer).state_dict(self.optimizer), "attributes": attributes}
-
-    def load_own_state(self, state: State) -> None:
-        settings = [dict(group) for group in self.optimizer.param_groups]
-        self.load_dense_state(state["dict"])
-        for group, own in zip(self.optimizer.param_groups, settings, strict=True):
-            # An optimizer may keep counters in its groups too, so only its settings are put back.
-            group.update({k: x for k, x in own.items() if k in self.optimizer.defaults})
-        for name, value in state["attributes"].items():
-            present: Any = getattr(self.optimizer, name, None)
-            same_place = torch.is_tensor(present) and torch.is_tensor(value)
-            setattr(self.optimizer, name, value.to(present.device) if same_place else value)
 
     def _refuse_direct_step(self, *_: object) -> None:
         if not self._is_running:
             raise RuntimeError(
                 "this optimizer has been wrapped; call the DistributedOptimizer's step"
             )
-
-
-def _without_foreign_values(state: Any) -> Any:
-    if not isinstance(state, dict):
-        return state
-    return {name: x for name, x in state.items() if not isinstance(x, _FOREIGN)}
-
-
-def _was_rounded(given: Any, loaded: Any) -> bool:
-    both = torch.is_tensor(given) and torch.is_tensor(loaded)
-    return bool(both and given.dtype.itemsize > loaded.dtype.itemsize)
-
-
-def _has(group: State, parameter: torch.Tensor) -> bool:
-    return any(parameter is other for other in group["params"])

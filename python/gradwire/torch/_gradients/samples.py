@@ -79,12 +79,12 @@ class Samples:
 
     @property
     def source(self) -> list[int]:
-        """What all trainers have in common if their loaders have divided the same batches."""
+        """The loader's order and position, and the size of the step's global batches together."""
         last = (self._held or [self._parts.current])[-1].batch
         if last is None or self.basis in (Basis.GIVEN, Basis.DEFAULT):
             return []
         total = sum(batch.total for batch in {part.batch for part in self._held} if batch)
-        return [last.cursor.order, last.cursor.index, total if self.basis is Basis.SCALED else 0]
+        return [last.cursor.order, last.cursor.index, total or last.total]
 
     def follow_part(self) -> None:
         """The next backward pass will be of the current part."""

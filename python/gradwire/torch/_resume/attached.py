@@ -1,4 +1,4 @@
-"""Finds the schedulers and gradient scalers that work with a job's optimizers."""
+"""Finds the schedulers, gradient scalers and averaged models that work with a job's optimizers."""
 
 import gc
 from collections import defaultdict
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.optim.swa_utils import AveragedModel
 
 
 def is_scheduler(kind: type) -> bool:
@@ -23,6 +24,7 @@ def find_attached(
     """
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if is_scheduler(kind)}
+    kinds |= {AveragedModel, *AveragedModel.__subclasses__()}
     if scalers:
         kinds |= {torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__()}
     candidates = [each for each in objects if type(each) in kinds]
@@ -33,6 +35,8 @@ def find_attached(
         if isinstance(each, torch.amp.GradScaler):
             if each.is_enabled():
                 found["GradScaler"].append(each)
+        elif isinstance(each, AveragedModel):
+            found["AveragedModel"].append(each)
         elif id(each) not in inner:
             # A DistributedOptimizer has the groups of the optimizer that it wraps.
             groups = getattr(getattr(each, "__dict__", {}).get("optimizer"), "param_groups", None)

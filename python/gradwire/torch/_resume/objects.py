@@ -1,4 +1,4 @@
-"""The objects that a script has registered, and the schedulers and scalers that are found."""
+"""The objects that a script has registered, and the schedulers and the like that are found."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -15,15 +15,21 @@ State = dict[str, Any]
 
 
 def _get(thing: Any) -> Any:
+    if isinstance(thing, dict):
+        return dict(thing)
     return thing.get_state() if isinstance(thing, torch.Generator) else thing.state_dict()
 
 
 def _set(thing: Any, state: Any) -> None:
-    (thing.set_state if isinstance(thing, torch.Generator) else thing.load_state_dict)(state)
+    if isinstance(thing, dict):
+        thing.update(state)
+    else:
+        (thing.set_state if isinstance(thing, torch.Generator) else thing.load_state_dict)(state)
 
 
 def _feeds(thing: Any) -> bool:
-    return isinstance(thing, Iterable | torch.Generator) and not isinstance(thing, torch.nn.Module)
+    is_source = isinstance(thing, Iterable | torch.Generator)
+    return is_source and not isinstance(thing, torch.nn.Module | dict)
 
 
 def _may_hold_position(thing: Any) -> bool:
@@ -59,14 +65,17 @@ class Objects:
     @property
     def awaits_schedulers(self) -> bool:
         """Whether the checkpoint has schedulers that were not registered."""
-        return bool(self._saved_attached.keys() - {"GradScaler"})
+        return bool(self._saved_attached.keys() - {"GradScaler", "AveragedModel"})
 
     def register(self, things: dict[str, Any]) -> None:
         for name, thing in things.items():
-            if not isinstance(thing, torch.Generator) and not hasattr(thing, "load_state_dict"):
+            if not isinstance(thing, torch.Generator | dict) and not hasattr(
+                thing, "load_state_dict"
+            ):
                 raise TypeError(
                     f"{name} is a {type(thing).__name__}, which has no state_dict and "
-                    "load_state_dict; a gw.DataLoader resumes without being registered"
+                    "load_state_dict; put plain values in a dict, and register that. A "
+                    "gw.DataLoader resumes without being registered"
                 )
             serialization.dump(_get(thing), name)
         self._registered.update(things)

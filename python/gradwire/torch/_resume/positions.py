@@ -46,18 +46,20 @@ class Positions:
             return Cursor(loader, 0, last.epoch + 1)
         return None
 
-    def on_batch(self, batch: Batch, *, marks: bool) -> bool:
-        """`marks` says that a checkpoint would resume at this batch. Returns whether one has."""
+    def mark(self, batch: Batch) -> bool:
+        """Has the coming checkpoint resume at this batch, if it may be the next step's first."""
         cursor, entry = batch.cursor, self._entry_of.get(batch.cursor.loader)
-        at, is_first = [cursor.run, cursor.epoch, cursor.index - 1], cursor not in self._fetched
+        if entry is None or cursor in self._fetched or self._is_resuming(entry):
+            return False
+        entry.update(at=[cursor.run, cursor.epoch, cursor.index - 1], generators=get_generators())
+        return True
+
+    def on_batch(self, batch: Batch) -> bool:
+        """Returns whether this is the batch at which the job resumes."""
+        cursor, entry = batch.cursor, self._entry_of.get(batch.cursor.loader)
         self._fetched[cursor] = self._fetched.pop(cursor, None)
-        if entry is None or not is_first:
-            return False
-        if not self._is_resuming(entry):
-            if marks:
-                entry.update(at=at, generators=get_generators())
-            return False
-        if at != entry["at"]:
+        at = [cursor.run, cursor.epoch, cursor.index - 1]
+        if entry is None or not self._is_resuming(entry) or at != entry["at"]:
             return False
         # A loop that counts its own epochs can go on only within the first.
         self._knows_epoch |= cursor.run > 0 or (cursor.epoch == 0 and len(self._entries) == 1)

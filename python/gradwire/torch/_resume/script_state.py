@@ -7,14 +7,16 @@ from typing import Any, Protocol
 import torch
 
 from gradwire.torch._loader import Batch, Cursor, DataLoader
+from gradwire.torch._local_state import settings_of
 from gradwire.torch._remote import Remote
 from gradwire.torch._resume import serialization
 from gradwire.torch._resume.loop_check import LoopCheck
 from gradwire.torch._resume.model_state import ModelState
 from gradwire.torch._resume.objects import Objects
+from gradwire.torch._resume.optimizers import restore_counts, restore_state, save_optimizer
 from gradwire.torch._resume.own_checkpoint import OwnCheckpoint
 from gradwire.torch._resume.positions import Positions
-from gradwire.torch._update import Update, settings_of
+from gradwire.torch._update import Update
 
 State = dict[str, Any]
 
@@ -45,7 +47,8 @@ class ScriptState:
         self.loop_check = LoopCheck(self._resumed.get("loop", {}), os.fsdecode(folder))
         # The groups' settings when a resumed loader's loop began.
         self._before_loop: list[tuple[State, State]] = []
-        # The models' state at the first forward pass after a step, if a checkpoint is coming.
+        # If a checkpoint is coming: the models' state at the top of the loop. That is a loader's
+        # next batch, or else the next forward pass.
         self._captured: list[State] | None = None
         self._has_stepped = self._has_forwarded = False
 
@@ -72,12 +75,10 @@ class ScriptState:
         entry = self.saved_optimizer(update.index) or {}
         has_groups = len(entry.get("groups", [])) <= len(update.optimizer.param_groups)
         if "state" in entry and (has_groups or last_chance):
-            update.restore(entry)
-            del entry["state"], entry["weights"]
+            restore_state(update, entry, with_settings=self._remote.native.resumed)
         own = self._resumed.get("optimizers", [])[update.index :]
         if own and not last_chance:
-            update.steps = own[0].get("steps", update.steps)
-            update.reads_norm, update.reads_after_step = own[0].get("reads", (False, False))
+            restore_counts(update, own[0])
 
     def add_model(self, model: torch.nn.Module) -> bool:
         """Restores a model, and returns whether the checkpoint had it."""
@@ -106,8 +107,9 @@ class ScriptState:
         return point
 
     def on_batch(self, batch: Batch) -> None:
-        marks = self.checkpoint_is_coming and not self._has_forwarded
-        if self.positions.on_batch(batch, marks=marks) and self._resumed:
+        if self.checkpoint_is_coming and not self._has_forwarded and self.positions.mark(batch):
+            self._captured = self._capture(buffers=True)
+        if self.positions.on_batch(batch) and self._resumed:
             # The checkpoint has what the top of this epoch does to the rates, which has run again.
             had_begun = batch.cursor.index > 1 or not self._resumed["loop"]["finished"]
             for group, settings in self._before_loop if had_begun else []:
@@ -119,7 +121,7 @@ class ScriptState:
             self._restore_late()
         if trains and not self._has_forwarded:
             self._has_forwarded, self.loop_check.next_data = True, data
-            if self.checkpoint_is_coming:
+            if self.checkpoint_is_coming and self._captured is None:
                 self._captured = self._capture(buffers=True)
 
     def before_checkpoint(self) -> None:
@@ -161,7 +163,7 @@ class ScriptState:
         state = {
             **self.objects.state_dict(self._optimizers(), finished=finished),
             **{name: thing.state_dict() for name, thing in self._own.items()},
-            "optimizers": [update.save(whole=is_first) for update in self._updates],
+            "optimizers": [save_optimizer(update, whole=is_first) for update in self._updates],
             "models": self._captured,
             "loaders": self.positions.state_dict(),
             "loop": self.loop_check.state_dict(finished=finished),
