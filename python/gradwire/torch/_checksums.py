@@ -12,10 +12,11 @@ def checksum_of(tensors: Iterable[torch.Tensor]) -> int:
     """Equal tensors on the same kind of device have equal checksums. It waits for a GPU once."""
     on_host, on_devices = [], []
     for tensor in tensors:
-        flat = tensor.detach().to_dense().contiguous().view(-1)
-        if flat.is_cpu:
-            on_host.append(_native.checksum((flat.data_ptr(), flat.nbytes)))
+        x = (tensor if tensor.layout == torch.strided else tensor.to_dense()).contiguous()
+        if x.is_cpu:
+            on_host.append(_native.checksum((x.data_ptr(), x.nbytes)))
         else:
+            flat = x.detach().view(-1)
             words = flat.view(torch.uint8 if flat.element_size() < 4 else torch.int32)
             on_devices.append(words.sum(dtype=torch.int64))
     if on_devices:

@@ -173,6 +173,7 @@ class Job:
         self._open.discard(update.index)
         if error is not None or not self._open:
             self.remote.connection.end(error)
+            self.meetings.peers.close()
 
     def join(self) -> None:
         """Sits out until every trainer has come here or has finished."""

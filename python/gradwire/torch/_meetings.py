@@ -1,20 +1,16 @@
 """What all trainers do together between two rounds, as the rounds' notes ask."""
 
-import math
+import contextlib
 import sys
 import threading
 from collections.abc import Callable, Sequence
-
-import torch
 
 from gradwire import _native
 from gradwire.torch._agreement import check_updates, check_weights, common_want
 from gradwire.torch._batch_norm import Statistics
 from gradwire.torch._copies import TrainerCopies
 from gradwire.torch._dropout import Dropout
-from gradwire.torch._gradients import merge
-from gradwire.torch._gradients.accumulation import Stage
-from gradwire.torch._gradients.watch import gradient_of, unwatched
+from gradwire.torch._gradients.merger import Merger, claim_of
 from gradwire.torch._iterations import Iterations
 from gradwire.torch._peers import Peers
 from gradwire.torch._remote import Remote
@@ -46,12 +42,13 @@ class Meetings:
         samples: Callable[[], float | None],
     ) -> None:
         """`updates` grows with the job. `samples` is for batch normalization."""
-        self._remote, self._updates, self._rank = remote, updates, description.rank
+        self._remote, self._updates = remote, updates
         # Whether several trainers step together. If not, nobody ever meets.
         self.shared = description.sync and description.world_size > 1
-        self.rounds = Rounds(remote.connection, self._before_round, remote.land)
         self.peers = Peers(remote.connection, description, self._exchange_addresses)
         self.statistics = Statistics(self.peers, samples)
+        self.rounds = Rounds(remote, self.peers.exchange, self.statistics.end_step)
+        self._merger = Merger(self.peers)
         self.copies = TrainerCopies(remote, self.peers if self.shared else None)
         # The optimizers whose gradients every trainer has read, when any last did.
         self._read_by_all: set[int] = set()
@@ -65,27 +62,26 @@ class Meetings:
     def meet(self, note: Callable[[], Note]) -> None:
         """Returns when what the note wants has been done. It is made anew for each round."""
         while True:
-            self._meet_once(own := note())
+            self._withdraw()
+            self.rounds.meet(own := note())
             if self.serve() == (own.want, own.optimizer):
                 return
 
     def read(self, update: Update) -> None:
         """Merges an optimizer's gradients for this trainer, whose script is about to use them."""
-        reminder = threading.Timer(_REMINDER_SECONDS, print, [_REMINDER], {"file": sys.stderr})
-        reminder.daemon = True
-        if update.index not in self._read_by_all:
-            reminder.start()
-        try:
-            self.meet(lambda: Note(Want.READ, update.index))
-        finally:
-            reminder.cancel()
+        with contextlib.ExitStack() as stack:
+            if update.index not in self._read_by_all:
+                timer = threading.Timer(_REMINDER_SECONDS, print, [_REMINDER], {"file": sys.stderr})
+                stack.callback(timer.cancel)
+                timer.start()
+            self.meet(lambda: Note(Want.READ, update.index, claim_of(update)))
 
     def serve(self) -> tuple[Want, int]:
         """Follows a round that was postponed. Returns what it has done, and for which optimizer."""
         workers = self.rounds.workers
         if reads := {rank: n.optimizer for rank, n in workers.items() if n.want is Want.READ}:
             index = min(reads.values())
-            self._serve_read(self._updates[index], [r for r in reads if reads[r] == index])
+            self._serve_read(self._updates[index], workers, [r for r in reads if reads[r] == index])
             return Want.READ, index
         first = common_want(workers)
         if first.want is Want.SETUP:
@@ -103,7 +99,8 @@ class Meetings:
             check_weights(workers)
             check_updates(workers)
             if first.want is Want.MERGE:
-                self._serve_merge(self._updates[first.optimizer])
+                self.rounds.expects_merge = False
+                self._merger.merge_for_step(self._updates[first.optimizer], workers)
         return first.want, first.optimizer
 
     def checkpoint(self) -> None:
@@ -124,13 +121,14 @@ class Meetings:
         self._dropout.take_seeds([note.seed for note in notes])
         if first.copies:
             self.copies.align(update, [note.copies for note in notes])
+            self.rounds.expects_merge = not any(each.on_pservers for each in self._updates)
 
     def sit_out(self, *, finished: bool) -> None:
         """Until no other trainer has a step to make, or with `finished` ever will."""
         self._send_edits()
         self._withdraw()
         while self.rounds.sit_out(finished=finished):
-            if self._remote.native.postponed:
+            if self.rounds.postponed:
                 self.serve()
             elif self.rounds.workers:
                 self.conclude_step()
@@ -148,18 +146,12 @@ class Meetings:
             if update.pushes:
                 update.pushes.withdraw()
 
-    def _meet_once(self, note: Note) -> None:
-        self._withdraw()
-        self.rounds.meet(note)
-
-    def _before_round(self) -> None:
-        self.statistics.end_step()
-
     def _exchange_addresses(self, address: str) -> list[str]:
-        notes = self.rounds.notes
-        self._meet_once(Note(Want.CONNECT, address=address))
-        addresses = [note.address for note in self.rounds.notes]
-        self.rounds.notes = notes
+        """It comes within the work on a round, whose notes must stay."""
+        rounds, last = self.rounds, (self.rounds.notes, self.rounds.workers)
+        rounds.meet_at_pservers(Note(Want.CONNECT, address=address))
+        addresses = [note.address for note in rounds.notes]
+        rounds.notes, rounds.workers = last
         return addresses
 
     def _take_checkpoint(self) -> None:
@@ -169,70 +161,16 @@ class Meetings:
         # No edit of another trainer's may overtake trainer 0's snapshot. And what trainer 0 has
         # written comes back in the next round, where it must not undo a step.
         if self.shared or not all(update.on_pservers for update in self._updates):
-            self._meet_once(Note(Want.CHECKPOINT))
+            self._withdraw()
+            self.rounds.meet_at_pservers(Note(Want.CHECKPOINT))
 
-    def _serve_read(self, update: Update, readers: Sequence[int]) -> None:
-        """The step's weights may not have been given yet. If they are not, they are guessed."""
-        samples, workers = update.gradients.samples, self.rounds.workers
-        given = samples.given if self._rank in workers else 0
-        own = [
-            math.nan if given is None else given,
-            0 if given == 0 else samples.guess,
-            samples.passes,
-        ]
-        claims = self.peers.all_gather(torch.tensor([own], dtype=torch.float64, device="cpu"))
-        if len(readers) < len(workers) and claims[readers, 2].max() < claims[:, 2].max():
-            raise RuntimeError(
-                f"trainer {readers[0]} has used .grad between two backward passes, while others "
-                "have gone on; use it on every trainer, or only after the step's last pass"
-            )
-        weights = claims[:, 1] if claims[:, 0].isnan().any() else claims[:, 0]
-        self._merge(update, weights.tolist())
-        self._read_by_all.add(update.index)
-        if len(readers) < len(workers):
-            self._read_by_all.remove(update.index)
-            update.gradients.lone_reader = readers[0]
+    def _serve_read(self, update: Update, workers: dict[int, Note], readers: Sequence[int]) -> None:
+        self.rounds.expects_merge = False
+        self._merger.merge_for_readers(update, workers, readers)
+        self._read_by_all.discard(update.index)
+        if len(readers) == len(workers):
+            self._read_by_all.add(update.index)
         if update.on_pservers and update.placement.moves_when_read:
             update.move_to_trainers("the script reads .grad")
         elif update.pushes:
             update.pushes.send_late()
-
-    def _serve_merge(self, update: Update) -> None:
-        notes, workers = self.rounds.notes, self.rounds.workers.values()
-        if not all(note.merged for note in workers):
-            self._merge(update, [note.weight for note in notes])
-        elif readers := [note.lone_reader for note in workers if note.lone_reader is not None]:
-            self._as_merging(
-                update,
-                lambda: merge.copy_gradients(self.peers, update.dense, update.tables, readers[0]),
-            )
-        update.gradients.lone_reader = None
-
-    def _merge(self, update: Update, weights: Sequence[float]) -> None:
-        gradients, total = update.gradients, sum(weights)
-        shares = [weight / (total or 1) for weight in weights]
-
-        def add_up() -> None:
-            gradients.samples.settle()
-            merge.merge_parameters(self.peers, update.dense, shares)
-            for table in update.tables:
-                merge.show_merged_norm(self.peers, table, shares[self._rank])
-
-        self._as_merging(update, add_up)
-        if self._rank in self.rounds.workers:
-            gradients.stage, gradients.share = Stage.MERGED, shares[self._rank]
-            gradients.shares_were_equal = len(set(shares) - {0}) <= 1
-
-    def _as_merging(self, update: Update, work: Callable[[], None]) -> None:
-        """A trainer that sits the step out joins in with no gradients, and keeps none."""
-        update.gradients.unmark()
-        is_idle = self._rank not in self.rounds.workers
-        own = {p: gradient_of(p) for p in update.dense} if is_idle else {}
-        with unwatched(), torch.no_grad():
-            for parameter in own:
-                parameter.grad = None
-            work()
-            for parameter, gradient in own.items():
-                parameter.grad = gradient
-            for table in update.tables if is_idle else []:
-                table._take_gradient()

@@ -43,6 +43,7 @@ class Mirror:
         x = find()
         check_plain(name, x)
         self._shape, self._order, self._dtype = x.shape, _memory_order(x), x.dtype
+        self._is_row_major = self._order == sorted(self._order)
         # Such a tensor's bytes travel as they are.
         self._raw = group is None and x.dtype != torch.float32
         self.host = self.to_host(x)
@@ -72,7 +73,7 @@ class Mirror:
     def spec(self) -> str:
         """As `TensorSpec` in proto/plan.proto."""
         text = f"shape: {list(self._shape)}"
-        if self._order != sorted(self._order):
+        if not self._is_row_major:
             text += f" order: {self._order}"
         if self._raw:
             text += f' dtype: "{str(self._dtype).removeprefix("torch.")}"'
@@ -98,7 +99,7 @@ class Mirror:
 
         Those are writes through `.data`, and batch normalization's.
         """
-        flat = self._flat(x)
+        flat = x if self._is_in_order(x) else self._flat(x)
         return _native.checksum((flat.data_ptr(), flat.nbytes))
 
     def writable(self, new: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -116,16 +117,22 @@ class Mirror:
             target, source = self.writable(self.unflatten(self.host))
             target.copy_(source)
 
+    def _is_in_order(self, x: torch.Tensor) -> bool:
+        """Whether the tensor's memory has the mirror's order, and no gaps."""
+        return bool(
+            x.is_contiguous() if self._is_row_major else x.permute(self._order).is_contiguous()
+        )
+
     def _flat(self, x: torch.Tensor) -> torch.Tensor:
-        return x.detach().permute(self._order).contiguous().view(-1)
+        return (x if self._is_row_major else x.permute(self._order)).detach().contiguous().view(-1)
 
     def _is_own_mirror(self) -> bool:
         x = self.tensor
-        return bool(x.data_ptr() == self.host.data_ptr() and x.permute(self._order).is_contiguous())
+        return x.data_ptr() == self.host.data_ptr() and self._is_in_order(x)
 
 
 def _check_no_overlap(mirrors: Sequence[Mirror]) -> None:
-    dense = [m for m in mirrors if m.tensor.permute(m._order).is_contiguous()]
+    dense = [m for m in mirrors if m._is_in_order(m.tensor)]
     dense.sort(key=lambda m: m.tensor.data_ptr())
     for first, second in itertools.pairwise(dense):
         if second.tensor.data_ptr() < first.tensor.data_ptr() + first.tensor.nbytes:

@@ -1,9 +1,11 @@
 """Collectives among a job's trainers. They connect when they first need one."""
 
 import io
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from gradwire import _native
@@ -20,11 +22,11 @@ class Peers:
         self,
         connection: Connection,
         description: _native.Description,
-        exchange: Callable[[str], list[str]],
+        exchange_addresses: Callable[[str], list[str]],
     ) -> None:
-        """`exchange` gives this trainer's address to the others, and returns everyone's."""
+        """`exchange_addresses` gives this trainer's to the others, and returns everyone's."""
         self.rank, self.size = description.rank, description.world_size
-        self._connection, self._exchange = connection, exchange
+        self._connection, self._exchange = connection, exchange_addresses
         self._endpoints = description.endpoints
         self._world: World | None = None
 
@@ -46,6 +48,13 @@ class Peers:
     def all_gather(self, x: torch.Tensor) -> torch.Tensor:
         """Joins the trainers' tensors along their first axis, on the CPU."""
         return self._fetch("all_gather", x, ragged=True)
+
+    def exchange(self, data: bytes) -> list[bytes]:
+        """Returns every trainer's bytes."""
+        source = Staged(np.frombuffer(data, np.uint8))
+        result = self._call("all_gather", source, ragged=True, finish=lambda got: got)
+        joined, ends = bytes(result), [0, *itertools.accumulate(result.rows)]
+        return [joined[start:end] for start, end in itertools.pairwise(ends)]
 
     def all_to_all(self, x: torch.Tensor, splits: Sequence[int]) -> torch.Tensor:
         return self._fetch("all_to_all", x, ragged=True, splits=splits)

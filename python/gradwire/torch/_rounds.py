@@ -3,18 +3,21 @@
 A round is one commit of every trainer, and brings each the notes of all. The pservers apply it only
 if all working trainers have committed the same step. Otherwise they postpone it, and the trainers
 see from the notes what to do first.
+
+When the trainers run all optimizers themselves, each step begins with a merge. They then exchange
+those notes directly, which is quicker.
 """
 
 import enum
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from gradwire._connection import Connection
 from gradwire.torch._gradients.samples import Basis
+from gradwire.torch._remote import Remote
 
 
 class Want(str, enum.Enum):
@@ -33,11 +36,27 @@ class Want(str, enum.Enum):
 _IDLE = (Want.WAIT, Want.FINISH)
 
 
+class Claim(NamedTuple):
+    """What a trainer brings to a merge."""
+
+    # The weight that the script has given, and the likeliest one if it has not.
+    given: float | None = None
+    guess: float = 0
+    # The backward passes in the gradients, and a checksum of which parameters have one.
+    passes: int = 0
+    layouts: int = 0
+
+
+_NO_CLAIM = Claim()
+
+
 @dataclass
 class Note:
     want: Want
     # The optimizer that it is about, by the order of wrapping.
     optimizer: int = 0
+    # For READ and MERGE.
+    claim: Claim = _NO_CLAIM
     # For MERGE and STEP: the step's weight, what that rests on, and the loss.
     weight: float = 0
     basis: Basis = Basis.GIVEN
@@ -63,8 +82,8 @@ class Note:
 
     @staticmethod
     def decode(data: bytes) -> "Note":
-        note = Note(*json.loads(data))
-        note.want, note.basis = Want(note.want), Basis(note.basis)
+        note = Note(*json.loads(data.decode()))
+        note.want, note.basis, note.claim = Want(note.want), Basis(note.basis), Claim(*note.claim)
         return note
 
     def encode(self) -> bytes:
@@ -80,39 +99,61 @@ class Rounds:
     """In a job whose trainers do not step together, a round has only this trainer's note."""
 
     def __init__(
-        self, connection: Connection, before: Callable[[], None], after: Callable[[], None]
+        self, remote: Remote, exchange: Callable[[bytes], list[bytes]], before: Callable[[], None]
     ) -> None:
-        """`before` and `after` are called around each round."""
-        self._connection, self._before, self._after = connection, before, after
-        # The last round's, by trainer.
+        """`exchange` passes notes among the trainers, and `before` comes before each round."""
+        self._remote, self._exchange, self._before = remote, exchange, before
+        # The last round's notes by trainer, and those of the trainers that did not sit it out.
         self.notes: list[Note] = []
-
-    @property
-    def workers(self) -> dict[int, Note]:
-        """The notes of the trainers that did not sit the last round out."""
-        return {rank: note for rank, note in enumerate(self.notes) if note.want not in _IDLE}
+        self.workers: dict[int, Note] = {}
+        self.postponed = False
+        # Whether the next round begins among the trainers. All of them agree on it.
+        self.expects_merge = False
 
     def meet(self, note: Note) -> None:
         """Has a round that applies nothing."""
+        if self.may_commit(note):
+            self.meet_at_pservers(note)
+
+    def meet_at_pservers(self, note: Note) -> None:
+        """As `meet`, and brings the values that have been written to the pservers."""
         self._before()
-        self._connection.wait(0, note=note.encode(), meeting=True)
-        self._end()
+        self._remote.connection.wait(0, note=(data := note.encode()), meeting=True)
+        self._end(note, data)
+
+    def may_commit(self, note: Note) -> bool:
+        """Comes before the pushes. Returns False if there has been a postponed round instead."""
+        if not self.expects_merge:
+            return True
+        self._before()
+        self._take_notes(self._exchange(data := note.encode()), note, data)
+        self.postponed = any(other.want is not Want.STEP for other in self.workers.values())
+        self.expects_merge = self.postponed
+        return not self.postponed
 
     def commit(self, note: Note, agenda: bytes, **options: Any) -> bool:
         """Ends a step with what has been pushed. Returns False if it was postponed."""
         self._before()
-        self._connection.wait(note.weight, note.loss, note=note.encode(), agenda=agenda, **options)
-        self._end()
-        return not self._connection.native.postponed
+        data = note.encode()
+        self._remote.connection.wait(note.weight, note.loss, note=data, agenda=agenda, **options)
+        self._end(note, data)
+        return not self.postponed
 
     def sit_out(self, *, finished: bool) -> bool:
         """Returns whether any trainer still works, or with `finished` may work again."""
-        self._before()
         note = Note(Want.FINISH if finished else Want.WAIT)
-        again = self._connection.native.sit_out(finished, note=note.encode())
-        self._end()
+        if not self.may_commit(note):
+            return True
+        self._before()
+        again = self._remote.native.sit_out(finished, note=(data := note.encode()))
+        self._end(note, data)
         return again
 
-    def _end(self) -> None:
-        self.notes = [Note.decode(data) for data in self._connection.native.notes if data]
-        self._after()
+    def _end(self, own: Note, own_data: bytes) -> None:
+        self._take_notes(self._remote.native.notes, own, own_data)
+        self.postponed = self._remote.native.postponed
+        self._remote.land()
+
+    def _take_notes(self, notes: list[bytes], own: Note, own_data: bytes) -> None:
+        self.notes = [own if data == own_data else Note.decode(data) for data in notes if data]
+        self.workers = {rank: x for rank, x in enumerate(self.notes) if x.want not in _IDLE}

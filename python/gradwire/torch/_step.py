@@ -13,10 +13,11 @@ from gradwire.torch._agreement import (
     warn_of_equal_inputs,
 )
 from gradwire.torch._gradients.accumulation import Stage
+from gradwire.torch._gradients.merger import claim_of
 from gradwire.torch._gradients.samples import Basis
 from gradwire.torch._gradients.watch import gradient_of, unwatched
 from gradwire.torch._job import Job
-from gradwire.torch._rounds import Note, Want
+from gradwire.torch._rounds import Claim, Note, Want
 from gradwire.torch._update import Update
 
 Loss: TypeAlias = torch.Tensor | float | None
@@ -170,6 +171,7 @@ class Step:
         return Note(
             want,
             self._update.index,
+            claim_of(self._update) if want is Want.MERGE else Claim(),
             weight=0 if self._is_skipped else samples.weight,
             basis=samples.basis,
             rows=samples.rows,
@@ -186,7 +188,9 @@ class Step:
 
     def _commit(self, *, agreed: bool, is_first: bool) -> bool:
         """With `agreed`, the trainers have seen that their weights fit together."""
-        update, remote = self._update, self._remote
+        update, remote, rounds = self._update, self._remote, self._meetings.rounds
+        if rounds.expects_merge and not rounds.may_commit(self._note(Want.STEP, 0)):
+            return False
         bound = self._max_norm() if update.on_pservers else None
         clip_norm = 0 if bound in (None, math.inf) else bound or 0
         works = not self._is_skipped and self._gradients.samples.weight > 0
@@ -199,7 +203,7 @@ class Step:
         note = self._note(Want.STEP, number)
         is_own = self._meetings.shared and self._gradients.stage is not Stage.MERGED
         self._keeps = is_own and update.on_pservers and (is_first or update.reads_after_step)
-        return self._meetings.rounds.commit(
+        return rounds.commit(
             note,
             b"agreed" if agreed else note.agenda(),
             continues=not self._begins,
