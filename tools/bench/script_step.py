@@ -4,27 +4,32 @@ import argparse
 import json
 import statistics
 import time
+from functools import partial
 
 import torch
 from torch import nn
 
 import gradwire.torch as gw
 
-# By name: the model, the shape of a trainer's input, and the number of steps.
-MODELS = {
-    "small_mlp": (lambda: mlp(784, 256), (64, 784), 400),
-    "transformer": (lambda: transformer(), (8, 32, 128), 40),
-    "wide_mlp": (lambda: mlp(3 * 224 * 224, 500), (64, 3 * 224 * 224), 8),
-}
-
 
 def mlp(inputs: int, hidden: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, 10))
 
 
-def transformer() -> nn.Module:
-    layers = (nn.TransformerEncoderLayer(128, 4, 512, 0, batch_first=True) for _ in range(6))
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 128, 10))
+def transformer(width: int) -> nn.Module:
+    layers = [
+        nn.TransformerEncoderLayer(width, 4, 4 * width, 0, batch_first=True) for _ in range(6)
+    ]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * width, 10))
+
+
+# By name: the model, the shape of a trainer's input, and the number of steps.
+MODELS = {
+    "small_mlp": (partial(mlp, 784, 256), (64, 784), 1000),
+    "small_transformer": (partial(transformer, 128), (8, 32, 128), 40),
+    "transformer": (partial(transformer, 512), (4, 32, 512), 12),
+    "wide_mlp": (partial(mlp, 3 * 224 * 224, 500), (64, 3 * 224 * 224), 8),
+}
 
 
 def main() -> None:

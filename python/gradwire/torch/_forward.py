@@ -2,34 +2,37 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
 from torch._dynamo.eval_frame import skip_code
 
+Context = contextlib.AbstractContextManager[None]
+
 
 class Listener(Protocol):
-    def before_forward(
-        self, module: torch.nn.Module, inputs: object
-    ) -> contextlib.AbstractContextManager[None]:
+    def before_forward(self, module: torch.nn.Module, inputs: object) -> Context:
         """Returns a context for the call."""
 
     def after_forward(self, inputs: object, output: object) -> None: ...
 
 
-def tensors_in(value: object) -> Iterator[torch.Tensor]:
+def tensors_in(value: object) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
+        return [value]
+    if not isinstance(value, (list, tuple, dict, Mapping)):
+        return []
+    items = value if isinstance(value, (list, tuple)) else value.values()
+    return [x for item in items for x in tensors_in(item)]
 
 
-def shapes_of(*values: object) -> list[torch.Size]:
-    """For each value that has a tensor with an axis, the shape of the first such tensor."""
-    firsts = (next((x for x in tensors_in(v) if x.dim() and not x.is_nested), None) for v in values)
-    return [x.shape for x in firsts if x is not None]
+def first_shape(tensors: list[torch.Tensor]) -> list[torch.Size]:
+    """The shape of the first one that has an axis, if there is such a one."""
+    for x in tensors:
+        if x.dim() and not x.is_nested:
+            return [x.shape]
+    return []
 
 
 class ForwardCalls:
@@ -76,21 +79,21 @@ class ForwardCalls:
         return output
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _enter(self, module: torch.nn.Module, inputs: object) -> contextlib.ExitStack:
+    def _enter(self, module: torch.nn.Module, inputs: object) -> Context:
         if module not in self._outermost and module.training and torch.is_grad_enabled():
             self._outermost.add(module)
             for inner in module.modules():
                 if inner not in self._outermost:
                     self._forget(inner)
-        context = contextlib.ExitStack()
-        context.enter_context(self._listener.before_forward(module, inputs))
+        context = self._listener.before_forward(module, inputs)
+        context.__enter__()
         self._is_within = True
         return context
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _leave(self, context: contextlib.ExitStack, inputs: object, output: object) -> None:
+    def _leave(self, context: Context, inputs: object, output: object) -> None:
         self._is_within = False
-        context.close()
+        context.__exit__(None, None, None)
         self._listener.after_forward(inputs, output)
 
 

@@ -11,7 +11,7 @@ from gradwire.torch import _loader
 from gradwire.torch._checksums import checksum_of
 from gradwire.torch._ddp import silence_wrapper
 from gradwire.torch._dropout import Dropout
-from gradwire.torch._forward import ForwardCalls, shapes_of, tensors_in
+from gradwire.torch._forward import ForwardCalls, first_shape, tensors_in
 from gradwire.torch._gradients.parts import Part, Parts
 from gradwire.torch._iterations import Iterations
 from gradwire.torch._resume.script_state import ScriptState
@@ -71,17 +71,18 @@ class Observer:
     def after_forward(self, inputs: object, output: object) -> None:
         if not (self._has_peers and self._is_sync) or _is_in_backward():
             return
-        if (result := next((x for x in tensors_in(output) if x.grad_fn), None)) is not None:
-            self.parts.forward(shapes_of(output, inputs))
+        outputs = tensors_in(output)
+        if nodes := [x.grad_fn for x in outputs if x.grad_fn]:
+            self.parts.forward(first_shape(outputs) + first_shape(tensors_in(inputs)))
             self._follow_part()
-            result.register_hook(functools.partial(self._in_backward, self.parts.current))
+            nodes[0].register_prehook(functools.partial(self._in_backward, self.parts.current))
 
     def _follow_part(self) -> None:
         for update in self._updates:
             update.gradients.samples.follow_part()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _in_backward(self, part: Part, _: torch.Tensor) -> None:
+    def _in_backward(self, part: Part, _: object) -> None:
         for update in self._updates:
             update.gradients.in_backward(part)
 

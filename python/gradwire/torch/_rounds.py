@@ -9,6 +9,7 @@ those notes directly, which is quicker.
 """
 
 import enum
+import functools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -57,7 +58,7 @@ class Note:
     optimizer: int = 0
     # For READ and MERGE.
     claim: Claim = _NO_CLAIM
-    # For MERGE and STEP: the step's weight, what that rests on, and the loss.
+    # For MERGE and STEP: the step's weight and what that rests on. For MERGE, a closure's loss.
     weight: float = 0
     basis: Basis = Basis.GIVEN
     rows: int = 0
@@ -81,6 +82,8 @@ class Note:
     address: str = ""
 
     @staticmethod
+    # A trainer's note is often the same in every step.
+    @functools.lru_cache(1024)
     def decode(data: bytes) -> "Note":
         note = Note(*json.loads(data.decode()))
         note.want, note.basis, note.claim = Want(note.want), Basis(note.basis), Claim(*note.claim)
@@ -131,11 +134,11 @@ class Rounds:
         self.expects_merge = self.postponed
         return not self.postponed
 
-    def commit(self, note: Note, agenda: bytes, **options: Any) -> bool:
+    def commit(self, note: Note, loss: float, agenda: bytes, **options: Any) -> bool:
         """Ends a step with what has been pushed. Returns False if it was postponed."""
         self._before()
         data = note.encode()
-        self._remote.connection.wait(note.weight, note.loss, note=data, agenda=agenda, **options)
+        self._remote.connection.wait(note.weight, loss, note=data, agenda=agenda, **options)
         self._end(note, data)
         return not self.postponed
 

@@ -166,7 +166,7 @@ class Step:
         if norm is not None and bound and bound < norm + 1e-6:
             self._gradients.scale(bound / (norm + 1e-6))
 
-    def _note(self, want: Want, loss: float) -> Note:
+    def _note(self, want: Want, loss: float = 0) -> Note:
         gradients, samples = self._gradients, self._gradients.samples
         return Note(
             want,
@@ -189,7 +189,7 @@ class Step:
     def _commit(self, *, agreed: bool, is_first: bool) -> bool:
         """With `agreed`, the trainers have seen that their weights fit together."""
         update, remote, rounds = self._update, self._remote, self._meetings.rounds
-        if rounds.expects_merge and not rounds.may_commit(self._note(Want.STEP, 0)):
+        if rounds.expects_merge and not rounds.may_commit(self._note(Want.STEP)):
             return False
         bound = self._max_norm() if update.on_pservers else None
         clip_norm = 0 if bound in (None, math.inf) else bound or 0
@@ -200,11 +200,12 @@ class Step:
             number = remote.send_step(update.pushes, clip_norm, loss, works=works)
             if update.tables:
                 remote.send_rows()
-        note = self._note(Want.STEP, number)
+        note = self._note(Want.STEP)
         is_own = self._meetings.shared and self._gradients.stage is not Stage.MERGED
         self._keeps = is_own and update.on_pservers and (is_first or update.reads_after_step)
         return rounds.commit(
             note,
+            number,
             b"agreed" if agreed else note.agenda(),
             continues=not self._begins,
             skips_tables=update.index > 0,

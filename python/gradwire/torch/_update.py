@@ -91,7 +91,8 @@ class Update:
         groups = self.optimizer.param_groups
         for_tables = self._remote.table_groups if self.tables else []
         for group in range(len(groups)) if self.on_pservers else for_tables:
-            self._remote.set_rule(self._place, group, rule_of(type(self.optimizer), groups[group]))
+            rule = rule_of(type(self.optimizer), groups[group])
+            self._remote.set_rule(self._place, group, rule)
         if self._state is not None:
             if self.optimizer.state is not self._state:
                 self._state.replace(self.optimizer.state)

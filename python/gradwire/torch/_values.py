@@ -51,6 +51,8 @@ class Values:
 
     def land(self, changed: Collection[int]) -> None:
         """Brings these tensors up to their mirrors, without waiting for a device."""
+        if not changed and not self._renewed:
+            return
         changed = [index for index in changed if not self._tracked[index].on_trainers]
         self._staging.write(self._tracked[index].mirror for index in changed)
         for index in sorted(self._renewed.union(changed)):
