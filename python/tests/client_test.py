@@ -175,7 +175,8 @@ def check_ending(scripts, main, status, cause, *, as_module=False):
     pserver, command = scripts.cluster.pserver(0), scripts.write(ENDINGS.format(main=main))
     if as_module:
         command[-1:] = ["-m", scripts.path.stem]
-    env = {**scripts.env, "GRADWIRE_ENDPOINTS": scripts.cluster.endpoints[0]}
+    # A fork server makes a socket in TMPDIR, and the test's own folder has too long a path for one.
+    env = {**scripts.env, "GRADWIRE_ENDPOINTS": scripts.cluster.endpoints[0], "TMPDIR": "/tmp"}
     scripts.cluster.start(*command, env=env).expect(status)
     if cause is None:
         pserver.expect(0).await_output("finished after")
