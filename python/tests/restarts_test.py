@@ -215,7 +215,7 @@ def test_a_scripts_checkpoint_of_the_first_release_resumes(torch_scripts, tmp_pa
     shutil.copytree(ROOT / "python/tests/fixtures/script-format-1", tmp_path / "saved")
     command, env = [*torch_scripts.write(RELEASED), 8], torch_scripts.env
     job = torch_scripts.cluster.launch(2, 2, *SAVING, "--", *command, env=env).expect(0)
-    assert "after step 4" in job.out
+    assert "from step 4" in job.out
     torch_scripts.cluster.start(*command, env=env).expect(0)
     torch.testing.assert_close(torch.load(tmp_path / "2-0.pt"), torch.load(tmp_path / "1-0.pt"))
 
