@@ -1,8 +1,8 @@
 #include "collective/combine.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
-#include <cstring>
 #include <functional>
 #include <type_traits>
 
@@ -22,12 +22,12 @@ struct Bool {
 
 // Works in tiles that stay in the first-level cache, since a part may lie in unaligned pieces.
 template <typename Stored, typename Sum, typename Fold>
-void CombineAs(absl::Span<const Payload> parts, void* out, Fold fold, bool divide = false) {
+void CombineAs(absl::Span<const Payload> parts, const Scattered& out, Fold fold, bool divide = false) {
   constexpr size_t kTile = 2048;
   std::vector<PayloadReader> readers(parts.begin(), parts.end());
   Stored tile[kTile];
   Sum sums[kTile];
-  char* next = static_cast<char*>(out);
+  size_t written = 0;
   while (const size_t count = std::min(kTile, readers[0].remaining() / sizeof(Stored))) {
     readers[0].CopyTo(tile, count * sizeof(Stored));
     for (size_t i = 0; i < count; ++i)
@@ -36,12 +36,16 @@ void CombineAs(absl::Span<const Payload> parts, void* out, Fold fold, bool divid
       readers[part].CopyTo(tile, count * sizeof(Stored));
       for (size_t i = 0; i < count; ++i) sums[i] = fold(sums[i], static_cast<Sum>(tile[i]));
     }
-    if (divide) {
+    // The reciprocal of a power of two is exact, so the quicker product has the quotient's bits.
+    if (divide && std::is_floating_point_v<Sum> && std::has_single_bit(parts.size())) {
+      const Sum reciprocal = 1 / static_cast<Sum>(parts.size());
+      for (size_t i = 0; i < count; ++i) sums[i] *= reciprocal;
+    } else if (divide) {
       for (size_t i = 0; i < count; ++i) sums[i] /= static_cast<Sum>(parts.size());
     }
     for (size_t i = 0; i < count; ++i) tile[i] = static_cast<Stored>(sums[i]);
-    std::memcpy(next, tile, count * sizeof(Stored));
-    next += count * sizeof(Stored);
+    out.Write(written, {reinterpret_cast<const char*>(tile), count * sizeof(Stored)});
+    written += count * sizeof(Stored);
   }
 }
 
@@ -49,7 +53,7 @@ constexpr auto kMax = [](auto a, auto b) { return a >= b || std::isnan(a) ? a : 
 constexpr auto kMin = [](auto a, auto b) { return a <= b || std::isnan(a) ? a : b; };
 
 template <typename Stored, typename Sum>
-void CombineFloats(ReduceOp op, absl::Span<const Payload> parts, void* out) {
+void CombineFloats(ReduceOp op, absl::Span<const Payload> parts, const Scattered& out) {
   if (op == ReduceOp::kMax) return CombineAs<Stored, Sum>(parts, out, kMax);
   if (op == ReduceOp::kMin) return CombineAs<Stored, Sum>(parts, out, kMin);
   if (op == ReduceOp::kProduct) return CombineAs<Stored, Sum>(parts, out, std::multiplies<>());
@@ -57,7 +61,7 @@ void CombineFloats(ReduceOp op, absl::Span<const Payload> parts, void* out) {
 }
 
 template <typename Stored>
-void CombineIntegers(ReduceOp op, absl::Span<const Payload> parts, void* out) {
+void CombineIntegers(ReduceOp op, absl::Span<const Payload> parts, const Scattered& out) {
   // Unsigned arithmetic is defined to wrap.
   using Bits = std::make_unsigned_t<Stored>;
   using Wrapping = std::common_type_t<Bits, uint32_t>;
@@ -82,7 +86,7 @@ void CombineIntegers(ReduceOp op, absl::Span<const Payload> parts, void* out) {
   }
 }
 
-void CombineBools(ReduceOp op, absl::Span<const Payload> parts, void* out) {
+void CombineBools(ReduceOp op, absl::Span<const Payload> parts, const Scattered& out) {
   if (op == ReduceOp::kBitXor) return CombineAs<Bool, uint8_t>(parts, out, std::bit_xor<>());
   if (op == ReduceOp::kProduct || op == ReduceOp::kMin || op == ReduceOp::kBitAnd) {
     return CombineAs<Bool, uint8_t>(parts, out, std::bit_and<>());
@@ -94,7 +98,7 @@ void CombineBools(ReduceOp op, absl::Span<const Payload> parts, void* out) {
 
 bool CanCombine(DType type, ReduceOp op) { return op < ReduceOp::kBitAnd || type >= DType::kInt8; }
 
-void Combine(DType type, ReduceOp op, absl::Span<const Payload> parts, void* out) {
+void Combine(DType type, ReduceOp op, absl::Span<const Payload> parts, const Scattered& out) {
   switch (type) {
     case DType::kFloat32:
       return CombineFloats<float, float>(op, parts, out);

@@ -58,10 +58,10 @@ class CopyTransfer : public Transfer {
   };
 
   void RouteDirectly(const TransferSetup& setup) {
-    char* next = setup.output;
+    char* next = setup.output.data();
     for (int i = 0; i < setup.size(); ++i) {
       const ByteRange out = setup.Part(setup.me, i);
-      peers_[i] = {.out = {setup.input + out.offset, out.size},
+      peers_[i] = {.out = {setup.input.data() + out.offset, out.size},
                    .in = next,
                    .in_size = setup.Part(i, setup.me).size};
       next += peers_[i].in_size;
@@ -78,13 +78,13 @@ class CopyTransfer : public Transfer {
     for (int i = 0; i < setup.size(); ++i) {
       Peer& peer = peers_[i];
       if (i == me) {
-        if (me == root) peer = {.out = {setup.input, bytes}, .in = setup.output};
+        if (me == root) peer = {.out = {setup.input.data(), bytes}, .in = setup.output.data()};
       } else if (me == root) {
-        peer.out = {setup.input + segment(i).offset, segment(i).size};
+        peer.out = {setup.input.data() + segment(i).offset, segment(i).size};
       } else {
         const ByteRange in = segment(i == root ? me : i);
-        peer = {.in = setup.output + in.offset, .in_size = in.size};
-        if (i != root) peer.out = {setup.output + segment(me).offset, segment(me).size};
+        peer = {.in = setup.output.data() + in.offset, .in_size = in.size};
+        if (i != root) peer.out = {setup.output.data() + segment(me).offset, segment(me).size};
       }
     }
   }
@@ -95,7 +95,9 @@ class CopyTransfer : public Transfer {
         relayed_ < 0 ? peer.out : peer.out.substr(0, peers_[relayed_].received);
     while (peer.ready && peer.sent < available.size()) {
       const absl::string_view chunk = available.substr(peer.sent, kChunkBytes);
-      send_(member, Body::kChunk, {chunk});
+      Payload payload;
+      payload.Append({chunk});
+      send_(member, Body::kChunk, payload);
       peer.sent += chunk.size();
     }
   }

@@ -23,6 +23,12 @@ void SetSpec(const Array& array, Announce::Array& spec) {
   spec.mutable_shape()->Add(array.shape.begin(), array.shape.end());
 }
 
+// `array` is the operation's input or its result.
+Scattered MemoryOf(const std::optional<Array>& array, const Operation& operation) {
+  if (operation.pieces.size() > 0) return operation.pieces;
+  return array && array->data ? Scattered(array->data, array->bytes()) : Scattered();
+}
+
 absl::StatusOr<Result> MakeResult(const Agreement& agreement, int me, const Operation& operation) {
   Result result{.rows = agreement.RowsFor(me)};
   if (agreement.root >= 0) result.note = agreement.announces[agreement.root].note();
@@ -48,10 +54,10 @@ absl::Status FinishEagerly(const TransferSetup& setup, const std::vector<Payload
     Combine(setup.agreement.type, setup.agreement.op, parts, setup.output);
     return absl::OkStatus();
   }
-  char* next = setup.output;
+  size_t written = 0;
   for (const Payload& part : parts) {
-    PayloadReader(part).CopyTo(next, part.size());
-    next += part.size();
+    setup.output.Write(written, part);
+    written += part.size();
   }
   return absl::OkStatus();
 }
@@ -188,10 +194,8 @@ void Engine::Begin(Channel& channel) {
   for (size_t i = 0; i < ranks.size(); ++i) {
     // Copied, since the result may overwrite the input before these have been sent.
     Payload part;
-    if (announce.eager() && operation.input) {
-      part.AppendCopy(
-          {static_cast<const char*>(operation.input->data) + parts[i].offset, parts[i].size});
-    }
+    if (announce.eager() && parts[i].size > 0)
+      part = MemoryOf(operation.input, operation).Slice(parts[i].offset, parts[i].size).Lend().Copy();
     if (ranks[i] == rank_) {
       run.parts[i] = std::move(part);
       continue;
@@ -243,15 +247,15 @@ void Engine::OnAllAnnounced(Channel& channel) {
   if (!run.result.ok())
     return Fail(channel, Annotate(run.result.status(), absl::StrCat("rank ", rank_)));
 
-  const auto send = [this, &channel](int member, Body body, Payload::Chunk bytes) {
-    SendData(channel, member, body, std::move(bytes));
+  const auto send = [this, &channel](int member, Body body, const Payload& bytes) {
+    SendData(channel, member, body, bytes);
   };
   const TransferSetup setup{
       *agreement,
       operation.members,
       run.me,
-      operation.input ? static_cast<const char*>(operation.input->data) : nullptr,
-      static_cast<char*>(run.result->array.data),
+      MemoryOf(operation.input, operation),
+      MemoryOf(run.result->array, operation),
       send};
   if (!agreement->eager) {
     run.transfer = IsReduction(agreement->kind) ? StartReduction(setup) : StartCopy(setup);
@@ -410,7 +414,7 @@ void Engine::Send(int rank, const wire::PeerMessage& header, Payload payload) {
   effects_.sends.emplace_back(rank, Frame{header.SerializeAsString(), std::move(payload)});
 }
 
-void Engine::SendData(Channel& channel, int member, Body body, Payload::Chunk bytes) {
+void Engine::SendData(Channel& channel, int member, Body body, const Payload& bytes) {
   Run& run = *channel.run;
   wire::PeerMessage header;
   header.set_channel(channel.id);
@@ -419,10 +423,10 @@ void Engine::SendData(Channel& channel, int member, Body body, Payload::Chunk by
   if (body == Body::kReduced) header.mutable_reduced();
   if (body == Body::kCredit) header.mutable_credit();
   ++*run.loans;
+  const std::shared_ptr<const void> loan(nullptr,
+                                         [loans = run.loans, bytes](const void*) { --*loans; });
   Payload payload;
-  payload.Append(
-      {bytes.bytes,
-       {nullptr, [loans = run.loans, owner = std::move(bytes.owner)](const void*) { --*loans; }}});
+  for (const Payload::Chunk& chunk : bytes.chunks()) payload.Append({chunk.bytes, loan});
   Send(run.operation->members[member], header, std::move(payload));
 }
 

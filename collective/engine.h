@@ -108,7 +108,7 @@ class Engine {
   void NoteLongWait(absl::Time now);
   void BreakDeadlock();
   void Send(int rank, const wire::PeerMessage& header, Payload payload = {});
-  void SendData(Channel& channel, int member, Body body, Payload::Chunk bytes);
+  void SendData(Channel& channel, int member, Body body, const Payload& bytes);
 
   const int rank_;
   std::vector<Peer> peers_;

@@ -46,6 +46,7 @@ struct Group::Call {
   std::optional<Array> input;
   int root = 0;
   ReduceOp op = ReduceOp::kSum;
+  Scattered pieces;
 };
 
 Group::Group(std::shared_ptr<Driver> driver, uint64_t id, std::vector<int> ranks)
@@ -60,6 +61,7 @@ Work Group::Start(Call call, CallOptions options) const {
   operation->members = ranks_;
   operation->input = std::move(call.input);
   operation->output = std::move(options.output);
+  operation->pieces = std::move(call.pieces);
   Announce& announce = operation->announce;
   announce.set_kind(call.kind);
   announce.set_op(static_cast<Announce::Op>(call.op));
@@ -108,6 +110,14 @@ Work Group::Reduce(Array input, ReduceOp op, int root, CallOptions options) cons
 
 Work Group::AllReduce(Array input, ReduceOp op, CallOptions options) const {
   return Start({Announce::ALL_REDUCE, std::move(input), 0, op}, std::move(options));
+}
+
+Work Group::AllReduceInPlace(DType type, const std::vector<absl::Span<char>>& pieces,
+                             ReduceOp op) const {
+  Scattered memory;
+  for (const absl::Span<char> piece : pieces) memory.Append(piece.data(), piece.size());
+  const Array whole{type, {static_cast<int64_t>(memory.size() / SizeOf(type))}};
+  return Start({Announce::ALL_REDUCE, whole, 0, op, std::move(memory)}, {.output = whole});
 }
 
 Work Group::Gather(Array input, int root, CallOptions options) const {

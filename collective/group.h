@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "absl/types/span.h"
 #include "collective/array.h"
 
 namespace gradwire::collective {
@@ -61,6 +62,8 @@ class Group {
   Work Broadcast(std::optional<Array> input, int root, CallOptions options = {}) const;
   Work Reduce(Array input, ReduceOp op, int root, CallOptions options = {}) const;
   Work AllReduce(Array input, ReduceOp op, CallOptions options = {}) const;
+  // Reduces these pieces of host memory as one array, where they lie. They must not overlap.
+  Work AllReduceInPlace(DType type, const std::vector<absl::Span<char>>& pieces, ReduceOp op) const;
 
   // These join along the first axis, where a scalar counts as one row.
   Work Gather(Array input, int root, CallOptions options = {}) const;

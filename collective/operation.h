@@ -7,6 +7,7 @@
 
 #include "absl/time/time.h"
 #include "collective/array.h"
+#include "collective/scattered.h"
 #include "common/base/mutex.h"
 #include "common/base/status.h"
 #include "proto/internal/collective.pb.h"
@@ -26,6 +27,8 @@ class Operation {
   Announce announce;
   std::optional<Array> input;
   std::optional<Array> output;
+  // The memory of both, which then have no `data`, in an all-reduce of several arrays in place.
+  Scattered pieces;
   // The caller's output, if `output` only stands in for it on the host.
   std::optional<Array> device_output;
   absl::Status staging_status;

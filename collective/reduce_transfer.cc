@@ -32,9 +32,9 @@ class ReduceTransfer : public Transfer {
     for (int i = 0; i < setup.size(); ++i) {
       const ByteRange segment = scatter ? setup.Part(me_, i) : SegmentOf(bytes, i, setup.size());
       Peer& peer = peers_[i];
-      peer.segment = {setup.input + segment.offset, segment.size};
+      peer.segment = setup.input.Slice(segment.offset, segment.size);
       peer.wants_mine = wants_all(i);
-      if (wants_all(me_)) peer.result = setup.output + segment.offset;
+      if (wants_all(me_)) peer.result = setup.output.Slice(segment.offset, segment.size);
     }
     if (scatter) peers_[me_].result = setup.output;
     for (int i = 0; i < setup.size(); ++i) Pump(i);
@@ -53,14 +53,13 @@ class ReduceTransfer : public Transfer {
       CombineWhatIsComplete();
       return absl::OkStatus();
     }
-    const bool has_result = peer.result != nullptr;
+    const bool has_result = peer.result.size() > 0;
     if (peer.answered >= peer.sent || has_result != (body == Body::kReduced) ||
         (has_result && payload.size() != ChunkOf(member, peer.answered).size())) {
       return Invalid("it sent an answer that was not expected");
     }
     // The owner has this chunk of the input, so it is safe to overwrite.
-    if (has_result)
-      PayloadReader(payload).CopyTo(peer.result + peer.answered * kChunkBytes, payload.size());
+    if (has_result) peer.result.Write(peer.answered * kChunkBytes, payload);
     ++peer.answered;
     Pump(member);
     return absl::OkStatus();
@@ -76,8 +75,8 @@ class ReduceTransfer : public Transfer {
  private:
   struct Peer {
     // The part of this member's input that the peer owns, and where its result goes, if anywhere.
-    absl::string_view segment;
-    char* result = nullptr;
+    Scattered segment;
+    Scattered result;
     // In chunks.
     size_t sent = 0;
     size_t answered = 0;
@@ -87,32 +86,31 @@ class ReduceTransfer : public Transfer {
   };
 
   // Empty past the end.
-  absl::string_view ChunkOf(int owner, size_t index) const {
-    const absl::string_view segment = peers_[owner].segment;
-    return segment.substr(std::min(segment.size(), index * kChunkBytes), kChunkBytes);
+  Scattered ChunkOf(int owner, size_t index) const {
+    return peers_[owner].segment.Slice(index * kChunkBytes, kChunkBytes);
   }
 
   void Pump(int member) {
     Peer& peer = peers_[member];
     const size_t limit = std::min(peer.answered + window_, ChunksIn(peer.segment.size()));
     while (member != me_ && peer.sent < limit)
-      send_(member, Body::kChunk, {ChunkOf(member, peer.sent++)});
+      send_(member, Body::kChunk, ChunkOf(member, peer.sent++).Lend());
   }
 
   void CombineWhatIsComplete() {
     const auto has_chunk = [&](const Peer& peer) {
       return &peer == &peers_[me_] || !peer.waiting.empty();
     };
-    while (!ChunkOf(me_, combined_).empty() &&
+    while (combined_ < ChunksIn(peers_[me_].segment.size()) &&
            std::all_of(peers_.begin(), peers_.end(), has_chunk)) {
       CombineNext();
     }
   }
 
   void CombineNext() {
-    const absl::string_view own = ChunkOf(me_, combined_);
+    const Scattered own = ChunkOf(me_, combined_);
     std::vector<Payload> parts(peers_.size());
-    parts[me_].Append({own});
+    parts[me_] = own.Lend();
     for (size_t i = 0; i < peers_.size(); ++i) {
       if (peers_[i].waiting.empty()) continue;
       parts[i] = std::move(peers_[i].waiting.front());
@@ -120,14 +118,17 @@ class ReduceTransfer : public Transfer {
     }
     // The root answers for each of these before the window moves, so few exist at a time.
     std::shared_ptr<char[]> temporary;
-    if (peers_[me_].result == nullptr) temporary.reset(new char[own.size()]);
-    char* result = temporary ? temporary.get() : peers_[me_].result + combined_ * kChunkBytes;
+    Scattered result = peers_[me_].result.Slice(combined_ * kChunkBytes, kChunkBytes);
+    if (result.size() == 0) {
+      temporary.reset(new char[own.size()]);
+      result.Append(temporary.get(), own.size());
+    }
     Combine(type_, op_, parts, result);
     ++combined_;
     for (int i = 0; i < static_cast<int>(peers_.size()); ++i) {
       if (i == me_) continue;
       if (peers_[i].wants_mine) {
-        send_(i, Body::kReduced, {{result, own.size()}, temporary});
+        send_(i, Body::kReduced, result.Lend(temporary));
       } else {
         send_(i, Body::kCredit, {});
       }

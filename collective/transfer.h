@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "collective/agreement.h"
-#include "common/base/payload.h"
+#include "collective/scattered.h"
 
 namespace gradwire::collective {
 
@@ -20,10 +20,11 @@ struct TransferSetup {
   const Agreement& agreement;
   const std::vector<int>& ranks;
   int me;
-  const char* input;
-  char* output;
+  // Only those of an all-reduce may have several pieces.
+  Scattered input;
+  Scattered output;
   // Sends a Chunk, Reduced or Credit. The call does not complete while the bytes are in use.
-  std::function<void(int member, Body body, Payload::Chunk bytes)> send;
+  std::function<void(int member, Body body, const Payload& bytes)> send;
 
   int size() const { return agreement.size(); }
   ByteRange Part(int from, int to) const {

@@ -40,6 +40,8 @@ struct Call {
   }
 };
 
+constexpr char kPollingVariable[] = "GRPC_POLL_STRATEGY";
+
 void ConfigureGrpc() {
   // gRPC logs nothing, since whatever matters reaches the user as a status.
   gpr_set_log_verbosity(static_cast<gpr_log_severity>(GPR_LOG_SEVERITY_ERROR + 1));
@@ -332,8 +334,13 @@ void TuneAllocatorForStreams() {
   mallopt(M_TOP_PAD, 64 << 20);
 }
 
-void TunePollingFor(size_t peers) {
-  if (peers <= 32) setenv("GRPC_POLL_STRATEGY", "poll", 0);
+PollingChoice::PollingChoice(size_t peers)
+    : sets_variable_(peers <= 32 && getenv(kPollingVariable) == nullptr) {
+  if (sets_variable_) setenv(kPollingVariable, "poll", 0);
+}
+
+PollingChoice::~PollingChoice() {
+  if (sets_variable_) unsetenv(kPollingVariable);
 }
 
 }  // namespace gradwire

@@ -85,7 +85,17 @@ void TuneAllocatorForStreams();
 
 // With epoll, one thread of a process reads every Transport's sockets and wakes the others, which
 // slows small messages by a sixth. With poll each reads its own, which pays while there are few
-// `peers`. It sets gRPC's environment variable, so it is for `main` to call first.
-void TunePollingFor(size_t peers);
+// `peers`. gRPC chooses when the process makes its first Transport, by an environment variable. A
+// PollingChoice sets that variable for as long as it lives, unless the user has.
+class PollingChoice {
+ public:
+  explicit PollingChoice(size_t peers);
+  PollingChoice(const PollingChoice&) = delete;
+  PollingChoice& operator=(const PollingChoice&) = delete;
+  ~PollingChoice();
+
+ private:
+  const bool sets_variable_;
+};
 
 }  // namespace gradwire

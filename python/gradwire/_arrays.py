@@ -36,7 +36,7 @@ def is_tensor(x: object) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
-def _code_of(dtype: Any) -> int:
+def code_of(dtype: Any) -> int:
     if dtype not in _CODES:
         name = str(dtype).removeprefix("torch.")
         if name not in DTYPES:
@@ -63,7 +63,7 @@ class Staged:
             self._is_copy = self._address != np.asarray(x).ctypes.data
         else:
             raise TypeError(f"expected a NumPy array or a PyTorch tensor, not {type(x).__name__}")
-        self.raw = (_code_of(self.host.dtype), tuple(self.host.shape), self._address)
+        self.raw = (code_of(self.host.dtype), tuple(self.host.shape), self._address)
 
     def _stage_tensor(self, x: Any, copy: bool) -> None:
         if x.layout != sys.modules["torch"].strided:

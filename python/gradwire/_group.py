@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gradwire import _native
-from gradwire._arrays import Staged
+from gradwire._arrays import Staged, code_of
 from gradwire._errors import CollectiveError
 from gradwire._sockets import let_go, new_sockets, open_sockets
 
@@ -152,6 +152,18 @@ class Group:
         )
         handle = Handle(world, work, finish or (lambda _: output.write_back() if output else None))
         world.pending[handle] = (source, output)
+        return handle
+
+    def _all_reduce_in_place(
+        self, dtype: object, pieces: Sequence[tuple[int, int]], op: str, owner: object
+    ) -> Handle:
+        """Each piece is an address and a number of bytes, in memory that `owner` keeps alive."""
+        world = self._world
+        world.check_process()
+        assert self._native is not None
+        work = self._native.all_reduce_in_place(code_of(dtype), pieces, OPS.index(op))
+        handle = Handle(world, work, lambda _: None)
+        world.pending[handle] = owner
         return handle
 
 

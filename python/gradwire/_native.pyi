@@ -43,6 +43,7 @@ class Group:
         note: str,
         /,
     ) -> Work: ...
+    def all_reduce_in_place(self, dtype: int, bytes: Sequence[_RawSpan], op: int, /) -> Work: ...
 
 class Connection:
     def __init__(

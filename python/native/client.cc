@@ -6,11 +6,13 @@
 
 #include <atomic>
 #include <future>
+#include <semaphore>
 
 #include "common/base/fingerprint.h"
 #include "common/base/outcome.h"
 #include "common/base/thread_pool.h"
 #include "common/job/job_spec.h"
+#include "common/transport/transport.h"
 #include "python/native/binding.h"
 #include "trainer/api/client_core.h"
 #include "trainer/api/client_options.h"
@@ -62,12 +64,16 @@ struct Description {
 };
 
 class PythonClient {
+  // Lets one call at a time use the core. Another may come from a thread or a signal handler.
+  using Turn = std::unique_ptr<std::binary_semaphore, void (*)(std::binary_semaphore*)>;
+
  public:
   PythonClient(Description given, const std::string& hyperparameters) {
     given.cluster.interruption = [this] {
       return interrupted_ ? absl::CancelledError("it was interrupted") : absl::OkStatus();
     };
     given.model.hyperparameters = Parse<v1::Hyperparameters>(hyperparameters);
+    const PollingChoice polling(given.cluster.endpoints.size() + given.cluster.trainers);
     Call([&] {
       GW_ASSIGN_OR_RETURN(core_, ClientCore::Connect(given.cluster, given.options,
                                                      std::move(given.model), given.details));
@@ -79,19 +85,24 @@ class PythonClient {
 
   // On another thread, so that this one can run Python's signal handlers. If one raises, the job
   // fails.
-  void Call(const std::function<absl::Status()>& call) {
-    const auto task = std::make_shared<std::packaged_task<absl::Status()>>(call);
-    std::future<absl::Status> result = task->get_future();
-    thread_.Schedule([task] { (*task)(); });
-    const auto is_done = [&] {
+  void Call(const std::function<absl::Status()>& call) { HandOver(TakeTurn(), call); }
+
+  // Like a Call of ClientCore::Wait. A round that ends soon stays on this thread, since waking
+  // another and being woken by it can take as long as the round.
+  void Wait(float weight, double loss, const RoundOptions& round) {
+    Turn turn = TakeTurn();
+    if (!core_->begins_wait_at_once())
+      return HandOver(std::move(turn), [&] { return core_->Wait(weight, loss, round); });
+    std::optional<absl::Status> result;
+    {
       py::gil_scoped_release release;
-      return result.wait_for(std::chrono::milliseconds(50)) == std::future_status::ready;
-    };
-    while (!is_done()) {
-      if (!interrupted_ && PyErr_CheckSignals()) interrupted_ = true;
+      if (const absl::Status begun = core_->BeginWait(weight, loss, round); !begun.ok()) {
+        result = begun;
+      } else if (core_->WaitEndsWithin(absl::FromChrono(kSignalInterval))) {
+        result = core_->EndWait();
+      }
     }
-    if (PyErr_Occurred()) throw py::error_already_set();
-    Check(result.get());
+    result ? Conclude(*result) : HandOver(std::move(turn), [&] { return core_->EndWait(); });
   }
 
   // The same, for a call that has a result.
@@ -117,7 +128,44 @@ class PythonClient {
   }
 
  private:
+  static constexpr std::chrono::milliseconds kSignalInterval{50};
+
+  // `is_done` waits for at most kSignalInterval.
+  void HandleSignalsUntil(absl::FunctionRef<bool()> is_done) {
+    const auto without_gil = [&] {
+      py::gil_scoped_release release;
+      return is_done();
+    };
+    while (!without_gil()) {
+      if (!interrupted_ && PyErr_CheckSignals()) interrupted_ = true;
+    }
+  }
+
+  Turn TakeTurn() {
+    if (!is_free_.try_acquire())
+      HandleSignalsUntil([&] { return is_free_.try_acquire_for(kSignalInterval); });
+    return {&is_free_, [](std::binary_semaphore* is_free) { is_free->release(); }};
+  }
+
+  void HandOver(Turn turn, const std::function<absl::Status()>& call) {
+    const auto task = std::make_shared<std::packaged_task<absl::Status()>>([&] {
+      const Turn own = std::move(turn);
+      return call();
+    });
+    std::future<absl::Status> result = task->get_future();
+    thread_.Schedule([task] { (*task)(); });
+    HandleSignalsUntil(
+        [&] { return result.wait_for(kSignalInterval) == std::future_status::ready; });
+    Conclude(result.get());
+  }
+
+  void Conclude(const absl::Status& result) const {
+    if (PyErr_Occurred()) throw py::error_already_set();
+    Check(result);
+  }
+
   std::atomic<bool> interrupted_ = false;
+  std::binary_semaphore is_free_{1};
   std::unique_ptr<ClientCore> core_;
   ThreadPool thread_{1};
 };
@@ -190,8 +238,7 @@ void BindDescription(py::module_& module) {
 
 void Wait(Self& self, float weight, double loss, const py::bytes& note, const py::bytes& agenda,
           bool meeting, bool continues, bool skips_tables, bool measure, bool keep_gradient) {
-  const RoundOptions round{note, agenda, meeting, continues, skips_tables, measure, keep_gradient};
-  self.Call([&] { return self->Wait(weight, loss, round); });
+  self.Wait(weight, loss, {note, agenda, meeting, continues, skips_tables, measure, keep_gradient});
 }
 
 bool SitOut(Self& self, bool finished, const py::bytes& note) {

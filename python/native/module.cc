@@ -8,6 +8,7 @@
 #include "common/base/clock.h"
 #include "common/base/status.h"
 #include "common/process/stop_signals.h"
+#include "common/transport/transport.h"
 #include "gradwire/collective.h"
 #include "python/native/binding.h"
 
@@ -73,6 +74,7 @@ Connection Connect(Options options, double timeout, const py::object& exchange) 
       return addresses;
     };
   }
+  const PollingChoice polling(options.world_size);
   auto communicator = [&] {
     py::gil_scoped_release release;
     return Communicator::Connect(options);
@@ -106,6 +108,13 @@ Work Start(const Group& group, const std::string& kind, const RawArray& raw_inpu
   if (kind == "all_to_all") return group.AllToAll(*input, options);
   if (kind == "send") return group.Send(*input, root, tag, options);
   throw py::value_error("there is no call " + kind);
+}
+
+Work AllReduceInPlace(const Group& group, int type, const std::vector<RawSpan>& bytes, int op) {
+  std::vector<absl::Span<char>> pieces;
+  pieces.reserve(bytes.size());
+  for (const RawSpan& piece : bytes) pieces.push_back(SpanOf<char>(piece));
+  return group.AllReduceInPlace(static_cast<DType>(type), pieces, static_cast<ReduceOp>(op));
 }
 
 // Wakes now and then for Python's signal handlers, and gives the call up if one raises.
@@ -161,7 +170,7 @@ PYBIND11_MODULE(_native, module) {
       .def("cancel", &Work::Cancel)
       .def("done", [](const Work& work) { return work.WaitFor(absl::ZeroDuration()); });
 
-  py::class_<Group>(module, "Group").def("start", Start);
+  py::class_<Group>(module, "Group").def("start", Start).def("all_reduce_in_place", AllReduceInPlace);
 
   py::class_<Connection>(module, "Connection")
       .def(py::init(&Connect))

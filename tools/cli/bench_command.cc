@@ -115,7 +115,7 @@ absl::StatusOr<Figures> RunWithPservers(const Bench& bench, const collective::Gr
 
 absl::Status RunRank(const Bench& bench) {
   TuneAllocatorForStreams();
-  TunePollingFor(bench.launch.pservers + bench.launch.trainers);
+  const PollingChoice polling(bench.launch.pservers + bench.launch.trainers);
   GW_ASSIGN_OR_RETURN(auto options, collective::Options::FromEnvironment());
   options.transport = bench.transport;
   GW_ASSIGN_OR_RETURN(const auto communicator, collective::Communicator::Connect(options));

@@ -188,6 +188,15 @@ absl::Status ClientCore::CheckRound(const RoundOptions& round) const {
 }
 
 absl::Status ClientCore::Wait(float weight, double loss, const RoundOptions& round) {
+  GW_RETURN_IF_ERROR(BeginWait(weight, loss, round));
+  return EndWait();
+}
+
+bool ClientCore::begins_wait_at_once() const {
+  return worker_->lockstep() && (takes_checkpoints_ || !worker_->checkpoint_is_due());
+}
+
+absl::Status ClientCore::BeginWait(float weight, double loss, const RoundOptions& round) {
   GW_RETURN_IF_ERROR(CheckOpen());
   GW_RETURN_IF_ERROR(CheckRound(round));
   if (!std::isfinite(weight) || weight < 0) return Invalid("a step cannot weigh ", weight);
@@ -217,13 +226,20 @@ absl::Status ClientCore::Wait(float weight, double loss, const RoundOptions& rou
     table.gradients.clear();
   }
   commit.set_rows(!rows.empty());
-  return AwaitStep([&](Worker& worker) {
+  continues_ = round.continues;
+  program_time_.reset();
+  return UseWorker([&](Worker& worker) {
     if (!rows.empty()) worker.PushRows(std::move(rows));
-    GW_RETURN_IF_ERROR(worker.Commit(std::move(commit)));
+    return worker.Commit(std::move(commit));
+  });
+}
+
+absl::Status ClientCore::EndWait() {
+  return AwaitStep([&](Worker& worker) {
     GW_RETURN_IF_ERROR(worker.EndStep());
     // Beginning the next step of a relaxed job may take a refresh, which has totals of its own.
     totals_ = worker.totals();
-    return totals_.postponed() || round.continues ? absl::OkStatus() : BeginNextStep(worker);
+    return totals_.postponed() || continues_ ? absl::OkStatus() : BeginNextStep(worker);
   });
 }
 

@@ -43,6 +43,12 @@ class ClientCore {
   absl::Status SetHyperparameters(const v1::Hyperparameters& hyperparameters);
   // Whatever becomes of the round, it uses up the pushes.
   absl::Status Wait(float weight, double loss = 0, const RoundOptions& round = {});
+  // Wait in parts, for a caller that must not block for long. If `begins_wait_at_once`, BeginWait
+  // does not wait for other processes, and neither does EndWait once WaitEndsWithin has said so.
+  bool begins_wait_at_once() const;
+  absl::Status BeginWait(float weight, double loss, const RoundOptions& round);
+  bool WaitEndsWithin(absl::Duration patience) { return worker_->StepEndsWithin(patience); }
+  absl::Status EndWait();
   // The totals of the last Wait or SitOut.
   const wire::StepTotals& totals() const { return totals_; }
 
@@ -107,6 +113,8 @@ class ClientCore {
   IdSet pulled_ids_;
   std::vector<float> pulled_rows_;
   std::vector<uint32_t> positions_;
+  // Whether the round that is being waited for continues a step.
+  bool continues_ = false;
   wire::StepTotals totals_;
   std::atomic<bool> wants_to_stop_ = false;
   bool finished_ = false;

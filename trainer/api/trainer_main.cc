@@ -147,7 +147,7 @@ int TrainerMain(int argc, char** argv, Job job) {
     options.threads =
         DefaultThreads(AllLoopback(request.cluster.endpoints) ? request.cluster.trainers : 1);
   TuneAllocatorForStreams();
-  TunePollingFor(request.cluster.endpoints.size() + request.cluster.trainers);
+  const PollingChoice polling(request.cluster.endpoints.size() + request.cluster.trainers);
   // A message that does not parse is reported as a status.
   google::protobuf::SetLogHandler(nullptr);
   std::signal(SIGPIPE, SIG_IGN);

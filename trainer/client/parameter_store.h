@@ -68,6 +68,8 @@ class ParameterStore {
   // A part of that wait, which ends once there is any new block. It returns false if there are no
   // more to wait for but through AwaitStep. A block that has come stays as it is in this step.
   virtual absl::StatusOr<bool> AwaitBlocks(const OnBlock&) { return false; }
+  // Waits at most this long, and returns whether AwaitStep now has no other process to wait for.
+  virtual bool StepEndsWithin(absl::Duration) { return true; }
   // The step after which the job is to stop, once that is agreed.
   virtual std::optional<uint64_t> stop_after() = 0;
 

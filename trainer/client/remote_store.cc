@@ -49,7 +49,7 @@ class RemoteStore : public ParameterStore {
     std::vector<const v1::Block*> arrivals;
     bool open = true;
     GW_RETURN_IF_ERROR(Await([&](Session& session) {
-      open = !session.idle() || session.exchange().step() <= version_;
+      open = StepIsOpen(session);
       if (!open) totals_ = session.exchange().totals();
       arrivals = session.exchange().TakeArrivals();
       return !open || (on_block && !arrivals.empty());
@@ -64,6 +64,15 @@ class RemoteStore : public ParameterStore {
     }
     ++version_;
     return totals_;
+  }
+
+  bool StepEndsWithin(absl::Duration patience) override {
+    bool ended = false;
+    const auto has_ended = [&](Session& session) {
+      return ended = session.result().has_value() || !StepIsOpen(session);
+    };
+    driver_->Await(has_ended, patience);
+    return ended;
   }
 
   std::optional<uint64_t> stop_after() override {
@@ -120,6 +129,10 @@ class RemoteStore : public ParameterStore {
   }
 
  private:
+  bool StepIsOpen(Session& session) const {
+    return !session.idle() || session.exchange().step() <= version_;
+  }
+
   // Waits for a condition, which has no deadline of its own: the session has those. An error says
   // why the session has ended first.
   absl::Status Await(SessionDriver::Condition condition) {

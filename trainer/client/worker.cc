@@ -95,14 +95,24 @@ absl::Status Worker::Send(wire::Commit commit) {
   return absl::OkStatus();
 }
 
+void Worker::BeginWaiting() {
+  const TimeSplit::Phase wait = Works(commit_) ? TimeSplit::kCommunication : TimeSplit::kWaiting;
+  if (!waiting_) waiting_.emplace(split_, wait, split_.NameOfWait(wait), committed_step_);
+}
+
+bool Worker::StepEndsWithin(absl::Duration patience) {
+  if (phase_ != kCommitted) return true;
+  BeginWaiting();
+  return store_->StepEndsWithin(patience);
+}
+
 absl::Status Worker::EndStep() {
   if (phase_ != kCommitted) return absl::OkStatus();
   phase_ = kBetweenSteps;
-  {
-    const TimeSplit::Phase wait = Works(commit_) ? TimeSplit::kCommunication : TimeSplit::kWaiting;
-    const TimeSplit::Scope scope(split_, wait, split_.NameOfWait(wait), committed_step_);
-    GW_ASSIGN_OR_RETURN(totals_, store_->AwaitStep(listener_.on_block));
-  }
+  BeginWaiting();
+  absl::StatusOr<wire::StepTotals> totals = store_->AwaitStep(listener_.on_block);
+  waiting_.reset();
+  GW_ASSIGN_OR_RETURN(totals_, std::move(totals));
   steps_ = policy_->StepsAfter(counts(), commit_, totals_);
   if (AddsStep(commit_) && !totals_.postponed()) split_.EndStep(totals_.busy_seconds());
   if (lockstep() && checkpointer_->enabled()) NoteAgreedStop();

@@ -80,6 +80,8 @@ class Worker {
   // checkpoint if that is due. If the totals say that the round was postponed, or the commit has
   // continued a step, the next commit needs no new part.
   absl::Status EndStep();
+  // Begins the wait of EndStep, for at most this long. Returns whether that wait is over.
+  bool StepEndsWithin(absl::Duration patience);
   // Takes the checkpoint that is due, if one is. Call it between two steps.
   absl::Status TakeCheckpoint();
 
@@ -131,6 +133,8 @@ class Worker {
   bool replayable() const { return setup_.total_steps.has_value(); }
   // Sends any commit, and takes the checkpoint that must come before it.
   absl::Status Send(wire::Commit commit);
+  // Counts the time from now to the end of the committed step as a wait, unless that has begun.
+  void BeginWaiting();
   // Notes a checkpoint of a step that is complete everywhere. A replayable program takes it at
   // once. Any other waits for its next commit or its call of TakeCheckpoint, so that the checkpoint
   // has what the program does until then.
@@ -150,6 +154,7 @@ class Worker {
   Part part_;
   wire::Commit commit_;
   uint64_t committed_step_ = 0;
+  std::optional<TimeSplit::Scope> waiting_;
   wire::StepTotals totals_;
   uint64_t steps_ = 0;
   // NextPart's thread uses it too.

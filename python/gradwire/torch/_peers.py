@@ -15,6 +15,14 @@ from gradwire._errors import CollectiveError
 from gradwire._group import World
 
 
+def reducible_in_place(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether tensors of one type lie plainly in host memory, with no element in two of them."""
+    if not all(x.is_cpu and x.is_contiguous() and not x.is_neg() for x in tensors):
+        return False
+    spans = sorted((x.data_ptr(), x.nbytes) for x in tensors)
+    return all(start + size <= after for (start, size), (after, _) in itertools.pairwise(spans))
+
+
 class Peers:
     """Every trainer makes the same calls in the same order, and each call blocks."""
 
@@ -44,6 +52,12 @@ class Peers:
     def all_reduce(self, x: torch.Tensor, op: str = "sum") -> None:
         staged = Staged(x)
         self._call("all_reduce", staged, output=staged, op=op)
+
+    def all_reduce_in_place(self, tensors: Sequence[torch.Tensor], op: str) -> None:
+        """It matches an `all_reduce` of them all joined. They must be `reducible_in_place`."""
+        group, pieces = self.connect().group, [(x.data_ptr(), x.nbytes) for x in tensors]
+        dtype = tensors[0].dtype
+        self._watched(lambda: group._all_reduce_in_place(dtype, pieces, op, tensors).wait())
 
     def all_gather(self, x: torch.Tensor) -> torch.Tensor:
         """Joins the trainers' tensors along their first axis, on the CPU."""

@@ -11,12 +11,10 @@ from gradwire import _native
 from gradwire.torch._embedding import Table
 from gradwire.torch._gradients.watch import gradient_of, unwatched
 from gradwire.torch._mirror import span
-from gradwire.torch._peers import Peers
+from gradwire.torch._peers import Peers, reducible_in_place
 
-# Smaller tensors are copied together for one all-reduce, in buckets of about this many elements.
+# Smaller tensors go together in one all-reduce, in buckets of about this many elements.
 _BUCKET = 1 << 22
-# On the CPU, a tensor of this many elements is reduced where it lies.
-_ALONE = 1 << 19
 # The layouts of a gradient.
 _NONE, _SPARSE, _DENSE = range(3)
 
@@ -30,8 +28,6 @@ def checksum_of_layouts(parameters: Sequence[torch.Tensor]) -> int:
 class GradientSums:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        # By type and device: the memory of a bucket, which would be slow to allocate each time.
-        self._buffers: dict[tuple[torch.dtype, torch.device], torch.Tensor] = {}
 
     def merge(
         self, parameters: Sequence[torch.Tensor], shares: Sequence[float], *, same_layouts: bool
@@ -106,26 +102,20 @@ class GradientSums:
 
     def _merge_bucket(self, bucket: Sequence[torch.Tensor], share: float | None) -> None:
         """With no `share` the trainers weigh the same, and the all-reduce takes their mean."""
+        op = "mean" if share is None else "sum"
         dtype = torch.promote_types(bucket[0].dtype, torch.float32)
+        if bucket[0].dtype == dtype and reducible_in_place(bucket):
+            if share is not None:
+                torch._foreach_mul_(bucket, share)
+            self._peers.all_reduce_in_place(bucket, op)
+            return
         flats = [x.reshape(-1) for x in bucket]
-        sizes = [flat.numel() for flat in flats]
-        if len(flats) == 1:
-            whole = flats[0].to(dtype)
-        else:
-            whole = torch.cat(flats, out=self._buffer(sum(sizes), dtype, flats[0].device))
+        whole = (flats[0] if len(flats) == 1 else torch.cat(flats)).to(dtype)
         if share is not None:
             whole.mul_(share)
-        self._peers.all_reduce(whole, "mean" if share is None else "sum")
-        if whole is not flats[0]:
-            torch._foreach_copy_(flats, whole.split(sizes))
-        for x, flat in zip(bucket, flats, strict=True):
-            if not x.is_contiguous():
-                x.copy_(flat.view(x.shape))
-
-    def _buffer(self, size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        if len(self._buffers.get((dtype, device), ())) < size:
-            self._buffers[dtype, device] = torch.empty(size, dtype=dtype, device=device)
-        return self._buffers[dtype, device][:size]
+        self._peers.all_reduce(whole, op)
+        pieces = whole.split([x.numel() for x in bucket])
+        torch._foreach_copy_(bucket, [y.view(x.shape) for x, y in zip(bucket, pieces, strict=True)])
 
 
 def _layout(parameter: torch.Tensor) -> int:
@@ -140,12 +130,12 @@ def _buckets(gradients: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     sizes: dict[object, int] = defaultdict(int)
     for gradient in gradients:
         x = torch.view_as_real(gradient) if gradient.is_complex() else gradient
-        if x.numel() >= (_ALONE if x.is_cpu else _BUCKET):
+        if (size := x.numel()) >= _BUCKET:
             yield [x]
             continue
         kind = x.dtype, x.device
         open_buckets[kind].append(x)
-        sizes[kind] += x.numel()
+        sizes[kind] += size
         if sizes[kind] >= _BUCKET:
             del sizes[kind]
             yield open_buckets.pop(kind)
