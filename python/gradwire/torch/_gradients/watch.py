@@ -29,16 +29,11 @@ _ALIASES = ("data", "detach")
 _RELAYS = (__name__, "torch.overrides", "torch._tensor", "torch._compile", "torch._dynamo.eval_")
 _HOUSEKEEPERS = ("torch.nn.modules.module", "torch._dynamo", "torch._subclasses", "torch._guards")
 
-
-def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
-    """Returns `parameter.grad`, which does not count as a use."""
-    return torch.Tensor.grad.__get__(parameter)
-
-
-def unwatched() -> contextlib.AbstractContextManager[None]:
-    """Within it, no operation of this thread counts as a use."""
-    context: contextlib.AbstractContextManager[None] = torch._C.DisableTorchFunctionSubclass()
-    return context
+# Returns `parameter.grad`, which does not count as a use.
+gradient_of: Callable[[torch.Tensor], torch.Tensor | None] = torch.Tensor.grad.__get__
+# Within this context, no operation of this thread counts as a use.
+unwatched: Callable[[], contextlib.AbstractContextManager[None]]
+unwatched = torch._C.DisableTorchFunctionSubclass
 
 
 def _comes_from_the_script() -> bool:
