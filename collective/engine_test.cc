@@ -3,6 +3,7 @@
 
 #include "collective/engine.h"
 
+#include <algorithm>
 #include <numeric>
 #include <random>
 
@@ -31,6 +32,7 @@ class World {
     operation->input = Array{DType::kInt32, {static_cast<int64_t>(values.size())}, values.data()};
     if (kind == Announce::ALL_REDUCE || kind == Announce::BROADCAST)
       operation->output = operation->input;
+    if (kind == Announce::ALL_REDUCE && random() % 2) operation->pieces = InPieces(values);
     operation->waiters = 1;
     engines[rank].Submit(operation);
     Flush(rank);
@@ -85,6 +87,16 @@ class World {
   std::vector<std::string> notes;
 
  private:
+  // Cuts the memory at random places, which differ between the ranks.
+  Scattered InPieces(Values& values) {
+    Scattered pieces;
+    for (size_t start = 0, count = 0; start < values.size(); start += count) {
+      count = std::min<size_t>(random() % 2 ? 3 : random() % 400'000, values.size() - start);
+      pieces.Append(&values[start], count * sizeof(int32_t));
+    }
+    return pieces;
+  }
+
   void Flush(int rank) {
     engines[rank].Settle();
     const Engine::Effects effects = engines[rank].TakeEffects();

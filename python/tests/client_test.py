@@ -274,6 +274,27 @@ def test_ctrl_c_ends_a_wait(scripts):
     pserver.expect(1, "trainer 0")
 
 
+def test_a_signal_handler_can_use_the_job_during_a_wait(scripts):
+    """Its call comes after the step, which the other trainer holds up until the handler runs."""
+    source = """
+    import gradwire, signal
+    def handle(*_):
+        open("handling", "w").close()
+        print("rows", client.pull("t", [7]))
+    tables = {"t": gradwire.Table(1, uniform=0)}
+    with gradwire.Client({"w": [0]}, gradwire.SGD(1), tables=tables) as client:
+        assert "GRPC_POLL_STRATEGY" not in os.popen("env").read()
+        signal.signal(signal.SIGALRM, handle)
+        client.push("t", [[-3]], [7])
+        if client.rank == 0:
+            signal.alarm(1)
+        while client.rank == 1 and not os.path.exists("handling"):
+            time.sleep(0.01)
+        client.wait()
+    """
+    assert "rows [[3.]]" in launch(scripts, 1, 2, source).expect(0).out
+
+
 def test_a_wrong_call_raises_and_changes_nothing(monkeypatch):
     optimizer = gradwire.SGD(1)
     tables = {"t": gradwire.Table(2, admit_after=2)}

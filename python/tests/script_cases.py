@@ -341,6 +341,32 @@ def gradients_set_by_hand(run):
 
 
 @case("trainers")
+def one_gradient_for_two_parameters(run):
+    model = run.build(lambda: nn.ModuleList(nn.Linear(5, 2) for _ in range(2)))
+    optimizer = run.wrap(torch.optim.SGD(model.parameters(), 0.1), model)
+    for step in range(3):
+        x, y = run.batch(step)
+        (gradient,) = torch.autograd.grad(functional.mse_loss(model[0](x), y), model[0].weight)
+        model[0].weight.grad = model[1].weight.grad = gradient
+        assert model[1].weight.grad.norm() > 0
+        run.step(optimizer, len(x))
+    return model.state_dict()
+
+
+@case("trainers")
+def a_transposed_parameter(run):
+    model = run.build(mlp)
+    model[0].weight.data = model[0].weight.data.t().contiguous().t()
+    optimizer = run.wrap(torch.optim.SGD(model.parameters(), 0.1), model)
+    for step in range(3):
+        optimizer.zero_grad()
+        samples = run.backward(model, step)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        run.step(optimizer, samples)
+    return model.state_dict()
+
+
+@case("trainers")
 def tokens_as_samples(run):
     model = run.build(lambda: nn.Sequential(nn.BatchNorm1d(5), mlp()))
     optimizer = run.wrap(torch.optim.SGD(model.parameters(), 0.1), model)

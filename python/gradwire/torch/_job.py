@@ -104,9 +104,8 @@ class Job:
                 f"the table {strangers.pop().name!r} is not in the model that was wrapped first; "
                 "give the first DistributedOptimizer one model that contains all tables"
             )
-        own = {*parameters_of(optimizer), *model.parameters()} - {
-            t.handle for t in self.remote.tables
-        }
+        handles = {table.handle for table in self.remote.tables}
+        own = {*parameters_of(optimizer), *model.parameters()} - handles
         is_held = len(self.remote.mirrors_among(own)) == len(own)
         obstacle = None if is_held else "the pservers hold only the model that was wrapped first"
         obstacle = f"it takes over from {owners[0].name}" if owners else obstacle
