@@ -22,7 +22,8 @@ struct Bool {
 
 // Works in tiles that stay in the first-level cache, since a part may lie in unaligned pieces.
 template <typename Stored, typename Sum, typename Fold>
-void CombineAs(absl::Span<const Payload> parts, const Scattered& out, Fold fold, bool divide = false) {
+void CombineAs(absl::Span<const Payload> parts, const Scattered& out, Fold fold,
+               bool divide = false) {
   constexpr size_t kTile = 2048;
   std::vector<PayloadReader> readers(parts.begin(), parts.end());
   Stored tile[kTile];

@@ -195,7 +195,8 @@ void Engine::Begin(Channel& channel) {
     // Copied, since the result may overwrite the input before these have been sent.
     Payload part;
     if (announce.eager() && parts[i].size > 0)
-      part = MemoryOf(operation.input, operation).Slice(parts[i].offset, parts[i].size).Lend().Copy();
+      part =
+          MemoryOf(operation.input, operation).Slice(parts[i].offset, parts[i].size).Lend().Copy();
     if (ranks[i] == rank_) {
       run.parts[i] = std::move(part);
       continue;
@@ -250,13 +251,12 @@ void Engine::OnAllAnnounced(Channel& channel) {
   const auto send = [this, &channel](int member, Body body, const Payload& bytes) {
     SendData(channel, member, body, bytes);
   };
-  const TransferSetup setup{
-      *agreement,
-      operation.members,
-      run.me,
-      MemoryOf(operation.input, operation),
-      MemoryOf(run.result->array, operation),
-      send};
+  const TransferSetup setup{*agreement,
+                            operation.members,
+                            run.me,
+                            MemoryOf(operation.input, operation),
+                            MemoryOf(run.result->array, operation),
+                            send};
   if (!agreement->eager) {
     run.transfer = IsReduction(agreement->kind) ? StartReduction(setup) : StartCopy(setup);
   } else if (const absl::Status status = FinishEagerly(setup, run.parts); !status.ok()) {

@@ -38,8 +38,9 @@ Scattered Scattered::Slice(size_t offset, size_t size) const {
 
 Payload Scattered::Lend(const std::shared_ptr<const void>& owner) const {
   Payload payload;
-  ForEachPiece(0, size(),
-               [&](const char* data, size_t count) { payload.Append({{data, count}, owner}); });
+  ForEachPiece(0, size(), [&](const char* data, size_t count) {
+    payload.Append({{data, count}, owner});
+  });
   return payload;
 }
 

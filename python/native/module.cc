@@ -170,7 +170,9 @@ PYBIND11_MODULE(_native, module) {
       .def("cancel", &Work::Cancel)
       .def("done", [](const Work& work) { return work.WaitFor(absl::ZeroDuration()); });
 
-  py::class_<Group>(module, "Group").def("start", Start).def("all_reduce_in_place", AllReduceInPlace);
+  py::class_<Group>(module, "Group")
+      .def("start", Start)
+      .def("all_reduce_in_place", AllReduceInPlace);
 
   py::class_<Connection>(module, "Connection")
       .def(py::init(&Connect))
