@@ -251,7 +251,8 @@ def test_a_partition_ends_in_recovery_or_a_clear_error(cluster, tmp_path, replic
     trainers = [cluster.start(*command, f"--trainer_id={i}") for i in range(2)]
     await_step(cluster, 20)
     cluster.start(*there, "ip", "link", "set", "v1", "down").expect(0)
-    pservers[1].expect(1, "trainer 0")
+    # It has lost both trainers, and may name either.
+    pservers[1].expect(1, "error: trainer ")
     for process in [*trainers, pservers[0]]:
         process.expect(0) if replicas == 2 else process.expect(1, "pserver 1 (10.9.0.2:7000)")
     if replicas == 2:
