@@ -334,8 +334,7 @@ std::optional<py::bytes> LoadScript(Self& self, uint32_t trainer) {
   });
   if (!state) return std::nullopt;
   // The state may take gigabytes, so it goes straight from the file into the result.
-  const auto bytes =
-      py::reinterpret_steal<py::bytes>(PyBytes_FromStringAndSize(nullptr, state->size()));
+  auto bytes = py::reinterpret_steal<py::bytes>(PyBytes_FromStringAndSize(nullptr, state->size()));
   if (!bytes) throw py::error_already_set();
   PayloadReader(*state).CopyTo(PyBytes_AsString(bytes.ptr()), state->size());
   return bytes;

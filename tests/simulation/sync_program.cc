@@ -62,8 +62,8 @@ void SyncProgram::CheckTotals(const wire::StepTotals& totals) const {
              std::abs(totals.gradient_norm() - expected.gradient_norm()) <=
                  1e-9 * expected.gradient_norm(),
          "the norm", step);
-  std::vector<std::string> notes;
-  for (uint32_t i = 0; i < scenario_.trainers; ++i) notes.push_back(scenario_.NoteOf(i, *round_));
+  std::vector<std::string> notes(scenario_.trainers);
+  for (uint32_t i = 0; i < scenario_.trainers; ++i) notes[i] = scenario_.NoteOf(i, *round_);
   if (std::ranges::all_of(notes, &std::string::empty)) notes.clear();
   Expect(std::ranges::equal(totals.notes(), notes), "the notes", step);
 }
