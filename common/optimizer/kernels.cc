@@ -8,6 +8,8 @@
 #define HWY_TARGET_INCLUDE "common/optimizer/kernels.cc"
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
+// Highway's algorithms must follow its core.
+#include <hwy/contrib/dot/dot-inl.h>
 
 HWY_BEFORE_NAMESPACE();
 namespace gradwire::HWY_NAMESPACE {
@@ -198,6 +200,17 @@ double Squares(Gradients gradients, size_t size) {
   return total;
 }
 
+double QuickSquares(absl::Span<const float> values) {
+  // A float32 sum of more would lose digits.
+  constexpr size_t kRun = 4096;
+  double total = 0;
+  for (size_t i = 0; i < values.size(); i += kRun) {
+    const absl::Span<const float> run = values.subspan(i, kRun);
+    total += hn::Dot::Compute<0>(hn::ScalableTag<float>(), run.data(), run.data(), run.size());
+  }
+  return total;
+}
+
 }  // namespace gradwire::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -207,6 +220,7 @@ namespace gradwire {
 HWY_EXPORT(Update);
 HWY_EXPORT(UpdateRows);
 HWY_EXPORT(Squares);
+HWY_EXPORT(QuickSquares);
 
 size_t UpdateRule::slots() const {
   if (const auto* sgd = std::get_if<Sgd>(&kind)) return sgd->momentum != 0;
@@ -224,6 +238,10 @@ bool ApplyToRows(const UpdateRule& rule, WeightedGradient gradient, absl::Span<f
 
 double SumOfSquares(Gradients gradients, size_t size) {
   return HWY_DYNAMIC_DISPATCH(Squares)(gradients, size);
+}
+
+double QuickSumOfSquares(absl::Span<const float> values) {
+  return HWY_DYNAMIC_DISPATCH(QuickSquares)(values);
 }
 
 void Merge(Gradients gradients, float scale, absl::Span<float> merged) {

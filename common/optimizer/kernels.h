@@ -26,6 +26,9 @@ void Merge(Gradients gradients, float scale, absl::Span<float> merged);
 // The sum of the merged gradient's squares.
 double SumOfSquares(Gradients gradients, size_t size);
 
+// Several times quicker than `SumOfSquares`, but its last digits depend on the processor.
+double QuickSumOfSquares(absl::Span<const float> values);
+
 bool AllFinite(absl::Span<const float> values);
 
 }  // namespace gradwire

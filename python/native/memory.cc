@@ -18,6 +18,12 @@ namespace py = pybind11;
 
 uint64_t Checksum(RawSpan bytes) { return Fingerprint(AsBytes(SpanOf<const char>(bytes))); }
 
+double Norm(const std::vector<RawSpan>& arrays) {
+  double sum = 0;
+  for (const RawSpan& array : arrays) sum += QuickSumOfSquares(SpanOf<const float>(array));
+  return std::sqrt(sum);
+}
+
 double NormOfRows(RawSpan ids, RawSpan gradients) {
   if (ids.second == 0) return 0;
   const size_t width = gradients.second / ids.second;
@@ -52,6 +58,7 @@ void Save(const std::string& path, const std::map<std::string, std::pair<Shape, 
 
 void BindMemory(py::module_& module) {
   module.def("checksum", Checksum);
+  module.def("norm", Norm);
   module.def("norm_of_rows", NormOfRows);
   module.def("save", Save);
 }

@@ -14,6 +14,7 @@ from gradwire.torch._agreement import (
 )
 from gradwire.torch._gradients.accumulation import Stage
 from gradwire.torch._gradients.merger import claim_of
+from gradwire.torch._gradients.norm import norm_of
 from gradwire.torch._gradients.samples import Basis
 from gradwire.torch._gradients.watch import gradient_of, unwatched
 from gradwire.torch._job import Job
@@ -142,10 +143,7 @@ class Step:
 
     def _measure(self) -> float:
         with unwatched(), torch.no_grad():
-            tensors = [
-                x.coalesce().values() if x.is_sparse else x for x in self._gradients.tensors()
-            ]
-            norm = float(torch.nn.utils.get_total_norm(tensors))
+            norm = norm_of(self._gradients.tensors())
             for parameter in self._update.parameters() if not math.isfinite(norm) else []:
                 if (x := gradient_of(parameter)) is not None and not x.to_dense().isfinite().all():
                     raise RuntimeError(

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import skip_code
 
 from gradwire.torch._gradients.parts import Part, Parts
 from gradwire.torch._gradients.samples import Samples
@@ -55,10 +56,10 @@ class Gradients:
         self._watch = Watch(self._on_use, self._on_assignment)
         self._hooks: dict[torch.Tensor, Any] = {}
         self._frozen: list[torch.Tensor] = []
+        # The backward pass that is under way, and the parts and parameters that it has reached.
+        self._pass = -1
         self._reached_parts: list[Part] = []
-        # The backward pass that is under way, whether it has reached these parameters, and whether
-        # it adds to an earlier one.
-        self._pass, self._is_reached, self._accumulates = -1, False, False
+        self._reached: dict[int, torch.Tensor] = {}
         # The gradients that are views of the script's own memory, with their versions.
         self._views: dict[torch.Tensor, int] = {}
         self.hook()
@@ -81,6 +82,7 @@ class Gradients:
         # Compiled code would be compiled anew for parameters of another class.
         self._watch.forget_missing()
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def in_backward(self, part: Part | None = None) -> None:
         """A backward pass is under way, and has come to the forward pass of `part`."""
         self._reached_parts += [part] if part else []
@@ -133,26 +135,26 @@ class Gradients:
             self._hooks |= {p: p.register_post_accumulate_grad_hook(self._on_hook) for p in thawed}
             self._frozen = [parameter for parameter in self._frozen if not parameter.requires_grad]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_hook(self, parameter: torch.Tensor) -> None:
-        self.in_backward()
-        if (gradient := gradient_of(parameter)) is None:
-            return
-        self._is_reached = True
-        with unwatched():
-            if gradient._base is not None:
-                self._views[gradient] = 0
-        self._accumulates |= self._watch.mark(gradient) or self.stage is Stage.MERGED
+        """It runs for each parameter, with the caches cold, so it leaves the work to `_end_pass`."""
+        self._reached[id(parameter)] = parameter
+        if torch._C._current_graph_task_id() != self._pass:
+            self.in_backward()
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _end_pass(self) -> None:
-        if self._is_reached:
-            self.samples.add_pass(accumulates=self._accumulates, reached=self._reached_parts)
-            self.stage = Stage.OWN
+        gradients = [x for x in map(gradient_of, self._reached.values()) if x is not None]
+        if gradients:
             with unwatched():
-                self._views = {view: view._version for view in self._views}
+                views = [*self._views, *(x for x in gradients if x._base is not None)]
+                self._views = {view: view._version for view in views}
+            were_marked = [self._watch.mark(gradient) for gradient in gradients]
+            accumulates = any(were_marked) or self.stage is Stage.MERGED
+            self.samples.add_pass(accumulates=accumulates, reached=self._reached_parts)
+            self.stage = Stage.OWN
         # After `torch.autograd.grad`, the script may assign any gradient.
-        self._watch.watch_missing(self.parameters(), stale=not self._is_reached)
-        self._is_reached, self._accumulates, self._reached_parts = False, False, []
+        self._watch.watch_missing(self.parameters(), stale=not gradients)
+        self._reached, self._reached_parts = {}, []
 
     def _on_assignment(self) -> None:
         self.samples.add_pass(accumulates=self.stage is Stage.OWN)
@@ -170,6 +172,10 @@ class Gradients:
             self._fetch_spent()
             self.unmark()
             self.stage = Stage.SETTLED
+
+
+# A compiled function may call `backward`, and its hooks then run as they are.
+skip_code(Gradients._on_hook.__code__)
 
 
 def _is_alias(x: torch.Tensor, gradient: torch.Tensor) -> bool:
