@@ -120,6 +120,15 @@ TEST_P(KernelsTest, SumOfSquaresHasOneOrder) {
   EXPECT_EQ(SumOfSquares({{a.data(), 1}, {b.data(), 0.3f}}, a.size()), expected);
 }
 
+TEST_P(KernelsTest, QuickSumOfSquaresKeepsFiveDigits) {
+  for (const size_t size : {0, 1, 7, 4096, 1000003}) {
+    const std::vector<float> values = Noise(size, 1);
+    double expected = 0;
+    for (const double x : values) expected += x * x;
+    EXPECT_NEAR(QuickSumOfSquares(values), expected, 1e-5 * expected) << size;
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Targets, KernelsTest,
                          testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
                          [](const auto& info) { return hwy::TargetName(info.param); });

@@ -4,6 +4,7 @@ As a program it is one trainer of the named case. Where a case calls `run.troubl
 dies once if the job has checkpoints.
 """
 
+import contextlib
 import copy
 import inspect
 import os
@@ -532,6 +533,40 @@ def compiled_whole_with_activation_checkpoints(run):
         run.step(optimizer, samples)
     exported = torch.export.export(model.inner, (x := torch.ones(1, 5),), strict=True)
     return model.state_dict(), exported.module()(x)
+
+
+@case("trainers")
+def backward_within_a_compiled_function(run):
+    model = run.build(mlp)
+    optimizer = run.wrap(torch.optim.SGD(model.parameters(), 0.1), model)
+
+    def train(x, y):
+        optimizer.zero_grad()
+        functional.mse_loss(model(x), 3 * y).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        run.step(optimizer, len(x))
+
+    fast = train if type(run) is Plain else torch.compile(train, backend="aot_eager")
+    for step in range(3):
+        fast(*run.batch(step, rows=12))
+    return model.state_dict()
+
+
+@case("trainers")
+def a_backward_pass_that_raises_is_cleared(run):
+    def fail(_):
+        raise MemoryError
+
+    model = run.build(mlp)
+    optimizer = run.wrap(torch.optim.SGD(model.parameters(), 0.1), model)
+    for step in range(4):
+        with model[0].weight.register_hook(fail), contextlib.suppress(MemoryError):
+            run.backward(model, step + 9, rows=4)
+        model.zero_grad(set_to_none=step < 2)
+        samples = run.backward(model, step)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        run.step(optimizer, samples)
+    return model.state_dict()
 
 
 def epochs(run, *, clips):

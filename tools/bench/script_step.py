@@ -37,16 +37,17 @@ def main() -> None:
     parser.add_argument("model", choices=MODELS)
     parser.add_argument(
         "path",
-        choices=["fast", "merged", "ddp"],
-        help="The last two call clip_grad_norm_, and the first leaves .grad alone.",
+        choices=["fast", "merged", "ddp", "tuned_ddp"],
+        help="The first leaves .grad alone, and the others call clip_grad_norm_.",
     )
     flags = parser.parse_args()
     make, shape, steps = MODELS[flags.model]
     model = make()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
-    if flags.path == "ddp":
+    if flags.path.endswith("ddp"):
         torch.distributed.init_process_group("gloo")
-        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        is_tuned = flags.path == "tuned_ddp"
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=is_tuned)
     else:
         optimizer = gw.DistributedOptimizer(optimizer, model)
 
@@ -61,7 +62,7 @@ def main() -> None:
         optimizer.step()
         seconds.append(time.monotonic() - start)
     print(json.dumps({"median_ms": round(1e3 * statistics.median(seconds[2:]), 3)}))
-    if flags.path == "ddp":
+    if flags.path.endswith("ddp"):
         torch.distributed.destroy_process_group()
 
 
