@@ -553,6 +553,22 @@ def backward_within_a_compiled_function(run):
 
 
 @case("trainers")
+def two_steps_from_one_forward_pass(run):
+    """The second step's backward pass uses no weight that the first has changed."""
+    model = run.build(lambda: nn.Linear(5, 2))
+    optimizer = run.wrap(torch.optim.SGD(model.parameters(), 0.1), model)
+    for step in range(3):
+        x, y = run.batch(step)
+        scores = model(x)
+        for lose in (functional.mse_loss, functional.l1_loss):
+            optimizer.zero_grad()
+            lose(scores, y).backward(retain_graph=True)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            run.step(optimizer, len(x))
+    return model.state_dict()
+
+
+@case("trainers")
 def a_backward_pass_that_raises_is_cleared(run):
     def fail(_):
         raise MemoryError

@@ -94,7 +94,7 @@ class Samples:
     def add_pass(self, *, accumulates: bool, reached: Collection[Part] = ()) -> None:
         """`reached` has the part of each forward pass that this backward pass has gone through."""
         self._is_mixed |= len({part.share for part in reached if part.batch}) > 1
-        if self._serial == self._parts.serial:
+        if self._held and self._serial == self._parts.serial:
             return
         self._serial, part = self._parts.serial, self._parts.current
         if not accumulates or not self._held:
