@@ -51,6 +51,11 @@ WRONG_STEPS = {
         "    backward(); model[0].bias.data -= model[0].bias.grad; model.zero_grad(); o.step()",
         "the gradient of 0.bias is only this trainer's part",
     ),
+    "compiled autograd": (
+        "o = wrap(); torch._dynamo.config.compiled_autograd = True\n"
+        "torch.compile(backward, backend='aot_eager')(); o.step()",
+        "compiled_autograd off",
+    ),
     "optimizers in another order": (
         "both = [wrap(part) for part in model]; backward(); both[rank].step()",
         "out of step",

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._dynamo import compiled_autograd
 from torch._dynamo.eval_frame import skip_code
 
 from gradwire.torch._gradients.parts import Part, Parts
@@ -85,6 +86,12 @@ class Gradients:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def in_backward(self, part: Part | None = None) -> None:
         """A backward pass is under way, and has come to the forward pass of `part`."""
+        if compiled_autograd.in_compiled_autograd_region:
+            raise RuntimeError(
+                "compiled autograd does not report the end of a backward pass, which several "
+                "trainers need; turn torch._dynamo.config.compiled_autograd off, and keep "
+                "torch.compile"
+            )
         self._reached_parts += [part] if part else []
         if (backward_pass := torch._C._current_graph_task_id()) != self._pass:
             self._pass = backward_pass
