@@ -543,7 +543,8 @@ def backward_within_a_compiled_function(run):
     def train(x, y):
         optimizer.zero_grad()
         functional.mse_loss(model(x), 3 * y).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        nn.utils.clip_grad_value_(model.parameters(), 0.3)
+        run.clip(optimizer, model, 0.5)
         run.step(optimizer, len(x))
 
     fast = train if type(run) is Plain else torch.compile(train, backend="aot_eager")

@@ -132,6 +132,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
             )
         return self._last_step.norm if self._last_step else None
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def clip_grad_norm_(self, max_norm: float) -> None:
         """Has the coming step clip the merged gradient, which keeps the update on the pservers."""
         if not max_norm > 0:
@@ -201,6 +202,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     ) -> None:
         self._job.close(self._update, error)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._update.gradients.clear()
         self._max_norm = None
