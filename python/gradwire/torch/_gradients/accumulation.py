@@ -143,7 +143,7 @@ class Gradients:
             self._frozen = [parameter for parameter in self._frozen if not parameter.requires_grad]
 
     def _on_hook(self, parameter: torch.Tensor) -> None:
-        """It runs for each parameter, with the caches cold, so it leaves the work to `_end_pass`."""
+        """It runs for each parameter with cold caches, so it leaves the work to `_end_pass`."""
         self._reached[id(parameter)] = parameter
         if torch._C._current_graph_task_id() != self._pass:
             self.in_backward()
