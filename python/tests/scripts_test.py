@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from script_cases import CASES, KILLED, PLACES, Plain, Wrapped
+from script_cases import CASES
+from script_runs import KILLED, PLACES, Plain, Wrapped
 
 from tests.processes.harness import ROOT
 
