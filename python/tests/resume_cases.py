@@ -1,6 +1,7 @@
 """Scripts whose loops and state must outlast a restart."""
 
 import copy
+import time
 
 import numpy as np
 import torch
@@ -218,3 +219,32 @@ def edits_of_the_optimizers_state(run):
         if step == 9:
             optimizer.state = type(torch.optim.SGD(model.parameters()).state)(dict)
     return model.state_dict(), optimizer.state_dict()["state"]
+
+
+@case("pservers", killed=True)
+def edits_of_the_state_beside_a_slow_trainer(run):
+    """One trainer comes late to each edit or load, and must find the state of one process."""
+    model = run.build(mlp)
+    optimizer = run.wrap(torch.optim.Adam(model.parameters(), 0.02), model)
+    bias, seen = model[0].bias, []
+
+    def delay(rank):
+        time.sleep(0.2 * (run.size > 1 and run.rank == rank))
+
+    for step in run.steps(optimizer, 5):
+        run.trouble(step == 4)
+        run.step(optimizer, run.backward(model, step))
+        optimizer.zero_grad()
+        delay(rank=1)
+        if step in (0, 2):
+            del optimizer.state[bias]
+    loaded = copy.deepcopy(optimizer.state_dict())
+    loaded["state"][1]["exp_avg"].fill_(1)
+    delay(rank=0)
+    optimizer.load_state_dict(loaded)
+    seen.append(optimizer.state[bias]["exp_avg"].clone())
+    delay(rank=1)
+    optimizer.state[bias]["exp_avg"].mul_(3)
+    run.join(optimizer)
+    seen.append(optimizer.state[bias]["exp_avg"].clone())
+    return {**model.state_dict(), "seen": torch.stack(seen)}

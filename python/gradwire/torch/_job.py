@@ -191,9 +191,9 @@ class Job:
             update.send_changes()
         if saved and "state" not in saved and not update.on_pservers:
             raise ValueError(f"the checkpoint is of another optimizer than this {update.name}")
+        # Trainer 0 has written its state before anyone reads it.
+        self.meetings.set_up(update.index)
         if placement.reason:
-            # Trainer 0 has written its state before anyone reads it.
-            self.meetings.set_up(update.index)
             update.move_to_trainers(placement.reason)
             if is_fresh:
                 self.meetings.copies.take_from(0, update, update.unmirrored())

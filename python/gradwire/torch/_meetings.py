@@ -76,6 +76,11 @@ class Meetings:
                 timer.start()
             self.meet(lambda: Note(Want.READ, update.index, claim_of(update)))
 
+    def send_state_edits(self, update: Update) -> None:
+        """Has trainer 0 write its edits of the state, once no trainer can be fetching that."""
+        if self.shared and update.has_state_edits():
+            self.meet(lambda: Note(Want.EDIT, update.index))
+
     def serve(self) -> tuple[Want, int]:
         """Follows a round that was postponed. Returns what it has done, and for which optimizer."""
         workers = self.rounds.workers
@@ -83,6 +88,9 @@ class Meetings:
             index = min(reads.values())
             self._serve_read(self._updates[index], workers, [r for r in reads if reads[r] == index])
             return Want.READ, index
+        if edited := [note.optimizer for note in workers.values() if note.want is Want.EDIT]:
+            self._updates[min(edited)].send_changes()
+            return Want.EDIT, min(edited)
         first = common_want(workers)
         if first.want is Want.SETUP:
             if len(workers) < len(self.rounds.notes):
@@ -135,6 +143,7 @@ class Meetings:
 
     def _send_edits(self) -> None:
         for update in self._updates:
+            self.send_state_edits(update)
             update.send_changes()
         self._remote.values.send_edits(buffers=False)
         self._remote.staging.finish()

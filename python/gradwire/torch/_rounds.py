@@ -29,6 +29,7 @@ class Want(str, enum.Enum):
     SETUP = "wrapping an optimizer or adding a group"
     CONNECT = "connecting to the other trainers"
     READ = "reading .grad"
+    EDIT = "sending its edits of an optimizer's state"
     MERGE = "about to run its optimizer"
     STEP = "ending a step"
     CHECKPOINT = "taking a checkpoint"

@@ -23,7 +23,11 @@ _FLOAT32 = "float32_weights"
 
 
 class RemoteState(UserDict[torch.Tensor, State]):
-    """Stands for `optimizer.state`. It is fetched on use, and edits go back at the next step."""
+    """Stands for `optimizer.state`. It is fetched on use, and edits go back at the next step.
+
+    Each trainer fetches it in its own time. So trainer 0 may write only while the others wait for
+    it in a round, or one of them could fetch what has been edited and edit that again.
+    """
 
     def __init__(self, remote: Remote, optimizer: torch.optim.Optimizer) -> None:
         self._remote, self._optimizer = remote, optimizer
@@ -61,7 +65,7 @@ class RemoteState(UserDict[torch.Tensor, State]):
         optimizer, groups = self._optimizer, state_dict["param_groups"]
         keys = (key for group in groups for key in group["params"])
         pairs = zip(parameters_of(optimizer), keys, strict=False)
-        states = {parameter: state_dict["state"].get(key, {}) for parameter, key in pairs}
+        states = {p: dict(state) for p, key in pairs if (state := state_dict["state"].get(key))}
         try:
             self._check(states, groups)
         except KeyError as error:
@@ -71,16 +75,28 @@ class RemoteState(UserDict[torch.Tensor, State]):
         optimizer.state = self
         self.replace(states)
 
+    def is_edited(self) -> bool:
+        return bool(self._edits())
+
     def send_edits(self) -> None:
         """Trainer 0's edits count. The state is fetched anew after this."""
+        for edit in self._edits():
+            self._write(*edit)
+        self._states = None
+
+    def _edits(self) -> list[tuple[int, Mirror, _specs.Optimizer, State]]:
+        if self._optimizer.state is not self:
+            self.replace(self._optimizer.state)
+            self._optimizer.state = self
         if (states := self._states) is None:
-            return
+            return []
         self._check(states, self._optimizer.param_groups)
+        edits = []
         for index, mirror, rule in self._entries(self._optimizer.param_groups):
             state, fetched = states.get(mirror.tensor, {}), self._fetched
             if fetched is None or _summary(state) != fetched.get(mirror.tensor, []):
-                self._write(index, mirror, rule, state)
-        self._states = None
+                edits.append((index, mirror, rule, state))
+        return edits
 
     def _check(self, states: Mapping[torch.Tensor, State], groups: list[State]) -> None:
         """Raises unless the states fit the parameters, under the settings of `groups`."""

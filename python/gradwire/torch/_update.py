@@ -86,6 +86,10 @@ class Update:
     def has_other_groups(self) -> bool:
         return self._sizes != [len(group["params"]) for group in self.optimizer.param_groups]
 
+    def has_state_edits(self) -> bool:
+        """Whether `send_changes` would write to the optimizer's state on the pservers."""
+        return self._state is not None and self._state.is_edited()
+
     def send_changes(self) -> None:
         """Gives the pservers the groups' settings, and what the script has done to the state."""
         groups = self.optimizer.param_groups
@@ -94,9 +98,6 @@ class Update:
             rule = rule_of(type(self.optimizer), groups[group])
             self._remote.set_rule(self._place, group, rule)
         if self._state is not None:
-            if self.optimizer.state is not self._state:
-                self._state.replace(self.optimizer.state)
-                self.optimizer.state = self._state
             self._state.send_edits()
 
     def move_to_trainers(self, reason: str | None) -> None:
@@ -161,7 +162,6 @@ class Update:
             load_keeping_groups(self.optimizer, dense)
         else:
             self._state.load(dense)
-        self.send_changes()
         if self.tables and self._remote.rank == 0:
             _state.write_tables(self._remote, tables)
 

@@ -44,4 +44,3 @@ def restore_state(update: Update, entry: Entry, *, with_settings: bool) -> None:
         if parameter.requires_grad:
             parameter.detach().copy_(values)
     set_local_state(update.optimizer, entry.pop("state"), with_settings=with_settings)
-    update.send_changes()
