@@ -1,14 +1,19 @@
 """Observes the outermost calls of a model's modules."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
 from torch._dynamo.eval_frame import skip_code
 
+from gradwire.torch._interposer import Interposer
+
 Context = contextlib.AbstractContextManager[None]
+_WHY_GRAPHS_BREAK = (
+    "Gradwire counts the samples and seeds dropout at each call of the model, so a graph must end "
+    "there; keep fullgraph=True for the model itself, and give the optimizer that compiled model"
+)
 
 
 class Listener(Protocol):
@@ -35,41 +40,40 @@ def first_shape(tensors: list[torch.Tensor]) -> list[torch.Size]:
     return []
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """The compiler of PyTorch 2.10 takes this to be true whenever it traces the question."""
+    return bool(torch.compiler.is_exporting())
+
+
 class ForwardCalls:
-    """It stands where `Module.compile` puts its function, and not among the module's hooks.
+    """A script may call any module first, so each is observed until it turns out to be inner."""
 
-    PyTorch leaves that place out of copies, pickles, TorchScript and compiled graphs. A script may
-    call any module first, so all are observed until they turn out to lie within another.
-    """
-
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
-        # What each module had in that place.
-        self._observed: dict[torch.nn.Module, Callable[..., Any] | None] = {}
+    def __init__(self, listener: Listener, *, breaks_graphs: bool) -> None:
+        """With `breaks_graphs` it also sees the calls that a compiled function makes."""
+        self._listener, self._breaks_graphs = listener, breaks_graphs
+        self._observed: dict[torch.nn.Module, Interposer] = {}
         self._outermost: set[torch.nn.Module] = set()
         self._is_within = False
 
     def observe(self, model: torch.nn.Module) -> None:
         for module in model.modules():
-            if module not in self._observed and not isinstance(module, torch.jit.ScriptModule):
-                self._observed[module] = earlier = module._compiled_call_impl
-                call = functools.partial(self._call, module, earlier or module._call_impl)
-                vars(module)["_compiled_call_impl"] = call
+            if module not in self._observed:
+                interposer = Interposer(module, self._call, in_graphs=self._breaks_graphs)
+                self._observed[module] = interposer
 
     def release(self) -> None:
         for module in list(self._observed):
             self._forget(module)
 
     def _forget(self, module: torch.nn.Module) -> None:
-        if module in self._observed:
-            earlier, now = self._observed.pop(module), module._compiled_call_impl
-            if getattr(now, "func", None) == self._call:
-                vars(module)["_compiled_call_impl"] = earlier
+        if interposer := self._observed.pop(module, None):
+            interposer.detach()
 
     def _call(
         self, module: torch.nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._is_within or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if self._is_within or torch.jit.is_tracing() or self._stays_in_graph(module):
             return call(*args, **kwargs)
         context, output = self._enter(module, (args, kwargs)), None
         try:
@@ -78,7 +82,14 @@ class ForwardCalls:
             self._leave(context, (args, kwargs), output)
         return output
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _stays_in_graph(self, module: torch.nn.Module) -> bool:
+        """Whether a graph is being captured that may have this call in it, unobserved."""
+        if not torch.compiler.is_compiling():
+            return False
+        may_train = module.training or torch.is_grad_enabled()
+        return not (self._breaks_graphs and may_train) or _is_exporting()
+
+    @torch.compiler.disable(reason=_WHY_GRAPHS_BREAK)  # type: ignore[untyped-decorator]
     def _enter(self, module: torch.nn.Module, inputs: object) -> Context:
         if module not in self._outermost and module.training and torch.is_grad_enabled():
             self._outermost.add(module)

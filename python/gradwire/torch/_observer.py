@@ -31,7 +31,7 @@ class Observer:
         self._has_peers, self._is_sync = description.world_size > 1, description.sync
         self._updates, self._script = updates, script
         self._iterations, self._dropout = iterations, dropout
-        self.parts, self.calls = Parts(), ForwardCalls(self)
+        self.parts, self.calls = Parts(), ForwardCalls(self, breaks_graphs=self._has_peers)
         _loader.consumers.add(self)
 
     def release(self) -> None:
