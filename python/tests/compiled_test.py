@@ -104,8 +104,8 @@ def test_copies_and_exports_are_plain(torch_scripts, kind):
     model = {kind}(nn.Linear(2, 2), nn.Tanh())
     normed = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
     def attributes(model):
-        # TorchScript adds that one.
-        return [set(vars(module)) - {{"__overloads__"}} for module in model.modules()]
+        of_pytorch = {{"__overloads__", "_is_torch_compile"}}
+        return [set(vars(module)) - of_pytorch for module in model.modules()]
     plain = attributes(model)
     o = wrap(nn.ModuleList([model, normed]))
     torch.save(model, file := io.BytesIO())

@@ -299,3 +299,18 @@ def a_backward_pass_that_raises_is_cleared(run):
         nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         run.step(optimizer, samples)
     return model.state_dict()
+
+
+@case("trainers")
+def a_loss_that_calls_no_module(run):
+    """It clips before `step` has its samples, so the merge must find them in the graph."""
+    model = run.build(lambda: nn.Linear(5, 2))
+    optimizer = run.wrap(torch.optim.SGD(model.parameters(), 0.1), model)
+    for step in range(3):
+        x, y = run.batch(step)
+        optimizer.zero_grad()
+        loss = functional.mse_loss(x @ model.weight.T + model.bias, y)
+        (loss + 0.1 * model.weight.square().sum()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        run.step(optimizer, len(x))
+    return model.state_dict()

@@ -21,6 +21,17 @@ WRONG_STEPS = {
         "o = wrap(); backward(2 + rank); nn.utils.clip_grad_norm_(model.parameters(), 1); o.step()",
         "step(samples=len(x))",
     ),
+    "uneven parts of a loss that calls no module": (
+        "o = wrap(); w = model[0].weight\n"
+        "((torch.randn(3 + rank, 2) @ w).square().mean() + w.square().sum()).backward(); o.step()",
+        "3 on trainer 0, 4 on trainer 1",
+    ),
+    "uneven parts of a model within a reentrant checkpoint": (
+        "from torch.utils.checkpoint import checkpoint\n"
+        "o = wrap(); x = torch.randn(3 + rank, 2, requires_grad=True)\n"
+        "checkpoint(model, x, use_reentrant=True).mean().backward(); o.step()",
+        "3 on trainer 0, 4 on trainer 1",
+    ),
     "samples that come after the merge": (
         "o = wrap(); backward(); model[0].bias.grad.norm(); o.step(samples=1 + rank)",
         "set optimizer.samples",

@@ -47,7 +47,7 @@ class Gradients:
         """
         self.parameters, self._shared = parameters, trainers > 1
         self._merge, self._fetch_spent = merge, fetch_spent
-        self.samples = Samples(parts, trainers, self.scale)
+        self._parts, self.samples = parts, Samples(parts, trainers, self.scale)
         self.stage = Stage.SETTLED
         # After a merge: this trainer's share in it, and whether all had the same.
         self.share: float | None = None
@@ -95,6 +95,7 @@ class Gradients:
         self._reached_parts += [part] if part else []
         if (backward_pass := torch._C._current_graph_task_id()) != self._pass:
             self._pass = backward_pass
+            self._parts.backward(self.parameters)
             torch.autograd.Variable._execution_engine.queue_callback(self._end_pass)
 
     def before_step(self) -> None:

@@ -1,9 +1,12 @@
 """Tells how many samples a forward pass has had, and of which loader's batch."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
+
+from gradwire.torch._gradients.graph import rows_near_loss
 from gradwire.torch._loader import Batch, Cursor
 
 
@@ -31,6 +34,7 @@ class Parts:
         # For each pass over a loader, with the latest last: the batches that no model has had.
         self._waiting: dict[Cursor, deque[Batch]] = {}
         self._latest: Batch | None = None
+        self._has_seen_forward = False
 
     def fetch(self, batch: Batch) -> None:
         waiting = self._waiting.pop(batch.cursor, None) or deque(maxlen=256)
@@ -41,7 +45,7 @@ class Parts:
 
     def forward(self, shapes: Sequence[Sequence[int]]) -> None:
         """`shapes` are those of the model's output and input. Samples are usually their rows."""
-        rows = [shape[0] for shape in shapes]
+        self._has_seen_forward, rows = True, [shape[0] for shape in shapes]
         batch = self._take_waiting(rows)
         if batch is None and self.current.batch and self.current.batch.size in rows:
             batch = self.current.batch
@@ -51,6 +55,15 @@ class Parts:
             self._set(Part(batch.size, batch))
         else:
             self._set(Part(rows[0] if rows else batch.size if batch else 1, batch))
+
+    def backward(self, parameters: Callable[[], list[torch.Tensor]]) -> None:
+        """A pass is under way. If the script calls no module, only its graph shows the samples."""
+        batch = self.current.batch
+        if self._has_seen_forward or (batch and batch.cursor.is_open):
+            return
+        rows = rows_near_loss({parameter.shape for parameter in parameters()})
+        if batch is None or batch.size != rows:
+            self._set(Part(rows))
 
     def _take_waiting(self, rows: Sequence[int]) -> Batch | None:
         for waiting in reversed(self._waiting.values()):
