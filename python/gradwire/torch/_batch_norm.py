@@ -17,12 +17,15 @@ _HEADER = 3
 
 def layers_of(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     for name, module in model.named_modules():
-        if isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in module.original_name:
-            if module.training or any(p.requires_grad for p in module.parameters()):
-                raise ValueError(
-                    f"the batch normalization {name!r} is in TorchScript, where it cannot use the "
-                    'global batch; train the plain model, or pass batch_norm="local"'
-                )
+        is_script = isinstance(module, torch.jit.ScriptModule)
+        kind = module.original_name if is_script else ""
+        if "BatchNorm" in kind and (
+            module.training or any(p.requires_grad for p in module.parameters())
+        ):
+            raise ValueError(
+                f"the batch normalization {name!r} is in TorchScript, where it cannot use the "
+                'global batch; train the plain model, or pass batch_norm="local"'
+            )
     base = torch.nn.modules.batchnorm._BatchNorm
     return {name: module for name, module in model.named_modules() if isinstance(module, base)}
 
