@@ -132,3 +132,38 @@ def test_copies_and_exports_are_plain(torch_scripts, kind):
     assert attributes(model) == plain
     """
     launch(torch_scripts, source).expect(0)
+
+
+def test_what_is_compiled_after_wrapping_stays_compiled(torch_scripts):
+    source = """
+    x = torch.ones(2, 2)
+    o = wrap(model := nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2), nn.Tanh())))
+    model[1] = torch.compile(model[1], backend=backend, fullgraph=True)
+    model(x).mean().backward()
+    assert len(graphs) == 1 and "tanh" in graphs[0]
+    fast = torch.compile(model, backend=backend, fullgraph=True)
+    fast(x)
+    o.close()
+    graphs.clear()
+    fast(x[:1])
+    assert graphs
+    """
+    launch(torch_scripts, source).expect(0)
+
+
+def test_a_forward_that_is_replaced_after_wrapping_runs(torch_scripts):
+    source = """
+    o = wrap(model := Own(nn.Linear(2, 2)))
+    Own.forward = lambda self, x: "replaced"
+    assert model(torch.ones(1, 2)) == "replaced"
+    """
+    launch(torch_scripts, source).expect(0)
+
+
+def test_a_compiled_vmap_of_the_model_runs(torch_scripts):
+    source = """
+    o = wrap(model := Own(nn.Linear(2, 2)))
+    x = torch.randn(3, 2)
+    torch.testing.assert_close(torch.compile(torch.vmap(model), backend=backend)(x), model(x))
+    """
+    launch(torch_scripts, source).expect(0)

@@ -238,3 +238,24 @@ def test_uneven_parts_without_samples_are_refused_with_batch_normalization(torch
     command = torch_scripts.write(source)
     job = torch_scripts.cluster.launch(1, 2, "--", *command, env=torch_scripts.env)
     job.expect(1, "step(samples=len(x))")
+
+
+def test_a_load_in_async_does_not_wait_for_trainer_0_to_step(torch_scripts):
+    source = """
+    import pathlib, time, torch, gradwire.torch as gw
+    model = torch.nn.Linear(1, 1, bias=False)
+    o = gw.DistributedOptimizer(torch.optim.Adam(model.parameters()), model, mode="async")
+    state = {"step": 100, "exp_avg": torch.ones(1, 1), "exp_avg_sq": torch.ones(1, 1)}
+    o.load_state_dict({**o.state_dict(), "state": {0: state}})
+    loaded, stepped = pathlib.Path("loaded"), pathlib.Path("stepped")
+    if o.rank == 0:
+        loaded.touch()
+    while not (loaded if o.rank else stepped).exists():
+        time.sleep(0.01)
+    model(torch.ones(1, 1)).sum().backward()
+    o.step()
+    assert o.state[model.weight]["step"] == 102 - o.rank
+    stepped.touch()
+    """
+    command = torch_scripts.write(source)
+    torch_scripts.cluster.launch(1, 2, "--", *command, env=torch_scripts.env).expect(0)

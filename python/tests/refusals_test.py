@@ -236,3 +236,16 @@ def test_what_cannot_be_kept_fails_the_first_checkpoint(torch_scripts, tmp_path,
     job = launch(torch_scripts, source, *SAVING, trainers=1).expect(1, message)
     assert "step 3" in job.out and "step 4" not in job.out
     assert not list(tmp_path.glob("saved/*/manifest"))
+
+
+def test_a_loss_that_calls_no_module_is_not_refused_for_its_later_shapes(torch_scripts):
+    source = """
+    o, weight = wrap(), model[0].weight
+    (next(iter(gw.DataLoader(torch.randn(7, 2), 7))) @ weight).mean(0).sum().backward()
+    o.step()
+    for _ in gw.DataLoader(torch.randn(8, 2), 2):
+        pass
+    (torch.randn(5, 2) @ weight)[: 3 + rank].sum().backward()
+    o.step()
+    """
+    launch(torch_scripts, source).expect(0)

@@ -248,3 +248,18 @@ def edits_of_the_state_beside_a_slow_trainer(run):
     run.join(optimizer)
     seen.append(optimizer.state[bias]["exp_avg"].clone())
     return {**model.state_dict(), "seen": torch.stack(seen)}
+
+
+@case("trainers")
+def a_loaded_state_of_other_types_before_clipping(run):
+    model = run.build(mlp)
+    optimizer = run.wrap(torch.optim.Adam(model.parameters(), 0.02), model)
+    moments = [torch.full_like(p, 0.3, dtype=torch.bfloat16) for p in model.parameters()]
+    state = {i: {"step": 7, "exp_avg": x, "exp_avg_sq": x} for i, x in enumerate(moments)}
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+    for step in range(3):
+        samples = run.backward(model, step)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        run.step(optimizer, samples)
+        optimizer.zero_grad()
+    return model.state_dict()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
-from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.eval_frame import OptimizedModule, _is_in_optimized_module, skip_code
 
 from gradwire.torch._interposer import Interposer
 
@@ -42,7 +42,7 @@ def first_shape(tensors: list[torch.Tensor]) -> list[torch.Size]:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_exporting() -> bool:
-    """The compiler of PyTorch 2.10 takes this to be true whenever it traces the question."""
+    """PyTorch 2.10 answers True in any graph that it traces, so this asks outside the graph."""
     return bool(torch.compiler.is_exporting())
 
 
@@ -54,6 +54,8 @@ class ForwardCalls:
         self._listener, self._breaks_graphs = listener, breaks_graphs
         self._observed: dict[torch.nn.Module, Interposer] = {}
         self._outermost: set[torch.nn.Module] = set()
+        # The modules that `torch.compile` has been seen to wrap.
+        self._compiled: set[torch.nn.Module] = set()
         self._is_within = False
 
     def observe(self, model: torch.nn.Module) -> None:
@@ -68,7 +70,7 @@ class ForwardCalls:
 
     def _forget(self, module: torch.nn.Module) -> None:
         if interposer := self._observed.pop(module, None):
-            interposer.detach()
+            interposer.detach(is_compiled=module in self._compiled)
 
     def _call(
         self, module: torch.nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -87,13 +89,19 @@ class ForwardCalls:
         if not torch.compiler.is_compiling():
             return False
         may_train = module.training or torch.is_grad_enabled()
-        return not (self._breaks_graphs and may_train) or _is_exporting()
+        # No graph can end within `vmap` or `jacrev`.
+        cannot_break = _is_exporting() or torch._C._are_functorch_transforms_active()
+        return cannot_break or not (self._breaks_graphs and may_train)
 
     @torch.compiler.disable(reason=_WHY_GRAPHS_BREAK)  # type: ignore[untyped-decorator]
     def _enter(self, module: torch.nn.Module, inputs: object) -> Context:
+        if _is_in_optimized_module():
+            self._compiled.add(module)
         if module not in self._outermost and module.training and torch.is_grad_enabled():
             self._outermost.add(module)
             for inner in module.modules():
+                if isinstance(inner, OptimizedModule):
+                    self._compiled.add(inner._orig_mod)
                 if inner not in self._outermost:
                     self._forget(inner)
         context = self._listener.before_forward(module, inputs)

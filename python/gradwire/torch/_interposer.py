@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,9 @@ if hasattr(torch.jit, "script"):
 class Interposer:
     """It stands where `Module.compile` puts its function, and not among the module's hooks.
 
-    Hooks would go into copies and exports, and would break the graph of a compiled module.
+    Hooks would go into copies and exports, and would break the graph of a compiled module. This
+    detaches itself while the module is pickled or copied, and while `Module.compile` fills that
+    place, so it shadows those methods too.
     """
 
     def __init__(
@@ -31,10 +34,11 @@ class Interposer:
         self._module, self._around, self._in_graphs = module, around, in_graphs
         self._attach()
 
-    def detach(self) -> None:
+    def detach(self, *, is_compiled: bool = False) -> None:
+        """A module that `torch.compile` has wrapped keeps the `forward` where its graph begins."""
         own = vars(self._module)
         for name, value in self._attributes.items():
-            if own.get(name) is value:
+            if own.get(name) is value and not (is_compiled and name == "forward"):
                 del own[name]
         if self._earlier:
             own.setdefault(_PLACE, self._earlier)
@@ -42,21 +46,19 @@ class Interposer:
     def _attach(self) -> None:
         module = self._module
         self._earlier: Callable[..., Any] | None = module._compiled_call_impl
-        self._attributes: dict[str, Any] = {
-            _PLACE: self._call,
-            "__reduce_ex__": functools.partial(self._run_detached, module.__reduce_ex__),
-        }
+        self._attributes: dict[str, Any] = {_PLACE: self._call}
+        shadowed = {"__reduce_ex__": functools.partial(_reduce, module)}
         # A wrapper that delegates its attributes would take any other `__deepcopy__` for its own.
         if hasattr(type(module), "__deepcopy__"):
-            self._attributes["__deepcopy__"] = functools.partial(
-                self._run_detached, copy.deepcopy, module
-            )
+            shadowed["__deepcopy__"] = functools.partial(copy.deepcopy, module)
         if getattr(module.compile, "__func__", None) is torch.nn.Module.compile:
-            self._attributes["compile"] = functools.partial(self._run_detached, module.compile)
+            shadowed["compile"] = module.compile
+        for name, method in shadowed.items():
+            self._attributes[name] = functools.partial(self._run_detached, method)
         # The compiler skips a module's `__call__`, unless the module has a `forward` of its own.
-        is_script = isinstance(module, torch.jit.ScriptModule)
-        if self._in_graphs and "forward" not in vars(module) and not is_script:
-            self._attributes["forward"] = _own_forward(module)
+        forward = inspect.getattr_static(module, "forward")
+        if self._in_graphs and "forward" not in vars(module) and inspect.isfunction(forward):
+            self._attributes["forward"] = types.MethodType(_relay_to(forward), module)
         vars(module).update(self._attributes)
 
     def _call(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,23 +73,21 @@ class Interposer:
             self._attach()
 
 
-def _own_forward(module: torch.nn.Module) -> Callable[..., Any]:
-    """The compiler begins no graph in PyTorch's own code, so such a `forward` gets a caller."""
-    forward: Callable[..., Any] = module.forward
-    is_pytorchs = str(getattr(forward, "__module__", "")).startswith("torch.")
-    if is_pytorchs or isinstance(module, torch.fx.GraphModule):
-        return types.MethodType(_caller_of(type(module).forward), module)
-    return forward
+def _reduce(module: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
+    """A class may give its very `__dict__` as its state, which is about to change again."""
+    return tuple(dict(x) if x is vars(module) else x for x in module.__reduce_ex__(protocol))
 
 
 @functools.cache
-def _caller_of(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Exporters need the signature, source and globals of `forward`, and the compiler new code."""
+def _relay_to(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a method that calls the class's `forward`, even if a script replaces that later."""
 
-    def caller(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def relay(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return type(module).forward(module, *args, **kwargs)
 
-    own = types.FunctionType(caller.__code__.replace(), forward.__globals__)
+    # The compiler keeps its graphs on the code object, so each class gets a copy. TorchScript reads
+    # the source of `forward` through the relay, and looks its names up in the relay's globals.
+    own = types.FunctionType(relay.__code__.replace(), forward.__globals__)
     return functools.wraps(forward)(own)
 
 

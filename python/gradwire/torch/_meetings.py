@@ -76,7 +76,7 @@ class Meetings:
                 timer.start()
             self.meet(lambda: Note(Want.READ, update.index, claim_of(update)))
 
-    def send_state_edits(self, update: Update) -> None:
+    def meet_for_state_edits(self, update: Update) -> None:
         """Has trainer 0 write its edits of the state, once no trainer can be fetching that."""
         if self.shared and update.has_state_edits():
             self.meet(lambda: Note(Want.EDIT, update.index))
@@ -143,7 +143,7 @@ class Meetings:
 
     def _send_edits(self) -> None:
         for update in self._updates:
-            self.send_state_edits(update)
+            self.meet_for_state_edits(update)
             update.send_changes()
         self._remote.values.send_edits(buffers=False)
         self._remote.staging.finish()

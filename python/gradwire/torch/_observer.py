@@ -94,4 +94,5 @@ def _is_in_backward() -> bool:
 
 def _checksum_of_inputs(inputs: object) -> int | None:
     plain = [x for x in tensors_in(inputs) if type(x) is torch.Tensor and not x.is_nested]
+    plain = [x for x in plain if not torch._C._functorch.is_functorch_wrapped_tensor(x)]
     return checksum_of(plain) if plain else None

@@ -221,6 +221,9 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Call it on every trainer. The state that trainer 0 gives counts."""
         self._update.load_state_dict(state_dict)
+        # Trainers that step together send it at their next round. The others never meet.
+        if not self._job.meetings.shared:
+            self._update.send_changes()
         self._job.script.own_checkpoint.has_optimizer_state = True
 
     def __getstate__(self) -> dict[str, Any]:

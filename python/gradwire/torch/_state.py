@@ -65,7 +65,7 @@ class RemoteState(UserDict[torch.Tensor, State]):
         optimizer, groups = self._optimizer, state_dict["param_groups"]
         keys = (key for group in groups for key in group["params"])
         pairs = zip(parameters_of(optimizer), keys, strict=False)
-        states = {p: dict(state) for p, key in pairs if (state := state_dict["state"].get(key))}
+        states = {p: _as_fetched(x) for p, key in pairs if (x := state_dict["state"].get(key))}
         try:
             self._check(states, groups)
         except KeyError as error:
@@ -85,9 +85,6 @@ class RemoteState(UserDict[torch.Tensor, State]):
         self._states = None
 
     def _edits(self) -> list[tuple[int, Mirror, _specs.Optimizer, State]]:
-        if self._optimizer.state is not self:
-            self.replace(self._optimizer.state)
-            self._optimizer.state = self
         if (states := self._states) is None:
             return []
         self._check(states, self._optimizer.param_groups)
@@ -140,6 +137,17 @@ class RemoteState(UserDict[torch.Tensor, State]):
             values = mirror.host[:0] if given is None else mirror.to_host(given.to_dense())
             updates = int(state.get("step", given is not None))
             self._remote.native.write_plane(index, plane, span(values), updates)
+
+
+def _as_fetched(state: State) -> State:
+    """A copy in the types that the pservers would give back, and that PyTorch's `step` takes."""
+    own = dict(state)
+    for name, x in state.items():
+        if name == "step":
+            own[name] = torch.tensor(float(x), device="cpu")
+        elif torch.is_tensor(x) and name != _FLOAT32:
+            own[name] = x.detach().to_dense().to(torch.float32, copy=True)
+    return own
 
 
 def _summary(state: State) -> object:

@@ -68,7 +68,7 @@ class Step:
         if closure and update.on_pservers:
             self._evaluate(closure)
             closure = None
-        self._meetings.send_state_edits(update)
+        self._meetings.meet_for_state_edits(update)
         # A round may end with the optimizer on the trainers, because another has read `.grad`.
         agreed, has_run = False, False
         while True:

@@ -88,7 +88,8 @@ class Update:
 
     def has_state_edits(self) -> bool:
         """Whether `send_changes` would write to the optimizer's state on the pservers."""
-        return self._state is not None and self._state.is_edited()
+        state = self._state
+        return state is not None and (self.optimizer.state is not state or state.is_edited())
 
     def send_changes(self) -> None:
         """Gives the pservers the groups' settings, and what the script has done to the state."""
@@ -98,6 +99,9 @@ class Update:
             rule = rule_of(type(self.optimizer), groups[group])
             self._remote.set_rule(self._place, group, rule)
         if self._state is not None:
+            if self.optimizer.state is not self._state:
+                self._state.replace(self.optimizer.state)
+                self.optimizer.state = self._state
             self._state.send_edits()
 
     def move_to_trainers(self, reason: str | None) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gradwire.torch._gradients.graph import rows_near_loss
+from gradwire.torch._gradients.graph import rows_in_graph
 from gradwire.torch._loader import Batch, Cursor
 
 
@@ -35,12 +35,15 @@ class Parts:
         self._waiting: dict[Cursor, deque[Batch]] = {}
         self._latest: Batch | None = None
         self._has_seen_forward = False
+        # How many batches have been fetched since the last backward pass.
+        self._fetched = 0
 
     def fetch(self, batch: Batch) -> None:
         waiting = self._waiting.pop(batch.cursor, None) or deque(maxlen=256)
         self._waiting = {cursor: each for cursor, each in self._waiting.items() if cursor.is_open}
         self._waiting[batch.cursor], self._latest = waiting, batch
         waiting.append(batch)
+        self._fetched += 1
         self._set(Part(batch.size, batch))
 
     def forward(self, shapes: Sequence[Sequence[int]]) -> None:
@@ -58,12 +61,11 @@ class Parts:
 
     def backward(self, parameters: Callable[[], list[torch.Tensor]]) -> None:
         """A pass is under way. If the script calls no module, only its graph shows the samples."""
-        batch = self.current.batch
-        if self._has_seen_forward or (batch and batch.cursor.is_open):
-            return
-        rows = rows_near_loss({parameter.shape for parameter in parameters()})
-        if batch is None or batch.size != rows:
-            self._set(Part(rows))
+        batch, fetched, self._fetched = self.current.batch, self._fetched, 0
+        # A script that has fetched many batches at once may be at any of them.
+        is_of_batch = batch and (batch.cursor.is_open or fetched <= 1)
+        if not self._has_seen_forward and not is_of_batch:
+            self._set(Part(rows_in_graph(parameters())))
 
     def _take_waiting(self, rows: Sequence[int]) -> Batch | None:
         for waiting in reversed(self._waiting.values()):
