@@ -17,17 +17,20 @@ _HEADER = 3
 
 def layers_of(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     for name, module in model.named_modules():
-        is_script = isinstance(module, torch.jit.ScriptModule)
-        kind = module.original_name if is_script else ""
-        if "BatchNorm" in kind and (
-            module.training or any(p.requires_grad for p in module.parameters())
-        ):
+        if _trains_in_torchscript(module):
             raise ValueError(
                 f"the batch normalization {name!r} is in TorchScript, where it cannot use the "
                 'global batch; train the plain model, or pass batch_norm="local"'
             )
     base = torch.nn.modules.batchnorm._BatchNorm
     return {name: module for name, module in model.named_modules() if isinstance(module, base)}
+
+
+def _trains_in_torchscript(module: torch.nn.Module) -> bool:
+    """Whether it is a scripted batch normalization that trains, or may do so after `train()`."""
+    if not isinstance(module, torch.jit.ScriptModule) or "BatchNorm" not in module.original_name:
+        return False
+    return module.training or any(p.requires_grad for p in module.parameters())
 
 
 class Statistics:

@@ -48,7 +48,8 @@ class Parts:
 
     def forward(self, shapes: Sequence[Sequence[int]]) -> None:
         """`shapes` are those of the model's output and input. Samples are usually their rows."""
-        self._has_seen_forward, rows = True, [shape[0] for shape in shapes]
+        self._has_seen_forward = True
+        rows = [shape[0] for shape in shapes]
         batch = self._take_waiting(rows)
         if batch is None and self.current.batch and self.current.batch.size in rows:
             batch = self.current.batch
@@ -61,9 +62,10 @@ class Parts:
 
     def backward(self, parameters: Callable[[], list[torch.Tensor]]) -> None:
         """A pass is under way. If the script calls no module, only its graph shows the samples."""
-        batch, fetched, self._fetched = self.current.batch, self._fetched, 0
+        batch = self.current.batch
         # A script that has fetched many batches at once may be at any of them.
-        is_of_batch = batch and (batch.cursor.is_open or fetched <= 1)
+        is_of_batch = batch and (batch.cursor.is_open or self._fetched <= 1)
+        self._fetched = 0
         if not self._has_seen_forward and not is_of_batch:
             self._set(Part(rows_in_graph(parameters())))
 
