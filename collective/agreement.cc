@@ -36,6 +36,12 @@ Shape ShapeOf(const Spec& spec) { return {spec.shape().begin(), spec.shape().end
 // A scalar counts as one row.
 int64_t Rows(const Spec& spec) { return spec.shape().empty() ? 1 : spec.shape(0); }
 
+size_t RowBytes(const Spec& spec) {
+  size_t bytes = SizeOf(static_cast<DType>(spec.type()));
+  for (int axis = 1; axis < spec.shape_size(); ++axis) bytes *= spec.shape(axis);
+  return bytes;
+}
+
 Shape WithRows(const Spec& spec, int64_t rows) {
   Shape shape = ShapeOf(spec);
   shape.resize(std::max<size_t>(shape.size(), 1));
@@ -49,10 +55,9 @@ std::string Format(Spec::Type type, const Shape& shape) {
 
 absl::Status CheckSpec(const Spec& spec) {
   constexpr int kMaxAxes = 64;
-  Shape shape = ShapeOf(spec);
-  std::erase_if(shape, [](int64_t size) { return size == 0 || size == 1; });
   double elements = 1;
-  for (const int64_t size : shape) elements *= size < 0 ? INFINITY : size;
+  for (const int64_t size : spec.shape())
+    elements *= size < 0 ? INFINITY : std::max<int64_t>(size, 1);
   if (Spec::Type_IsValid(spec.type()) && spec.shape_size() <= kMaxAxes &&
       elements <= kMaxElements) {
     return absl::OkStatus();
@@ -97,7 +102,7 @@ const char* Difference(const Announce& first, const Announce& other) {
   if (other.input().type() != first.input().type()) return "dtype";
   const bool ragged = Joins(first.kind()) && first.ragged() && other.ragged();
   const bool same = ragged ? WithRows(other.input(), 0) == WithRows(first.input(), 0)
-                           : ShapeOf(other.input()) == ShapeOf(first.input());
+                           : std::ranges::equal(other.input().shape(), first.input().shape());
   return same ? nullptr : "shape";
 }
 
@@ -128,34 +133,39 @@ absl::Status CheckAnnounce(const Announce& announce, const std::vector<int>& ran
   return Splits(kind) ? CheckSplit(announce, ranks.size()) : absl::OkStatus();
 }
 
-absl::StatusOr<Agreement> Agree(std::vector<Announce> announces, const std::vector<int>& ranks) {
-  const Announce first = announces[0];
+absl::StatusOr<Agreement> Agree(Announcements announces, const std::vector<int>& ranks) {
+  const Announce& first = *announces[0];
   Agreement agreement{first.kind(), static_cast<ReduceOp>(first.op())};
   agreement.announces = std::move(announces);
-  const std::vector<Announce>& all = agreement.announces;
+  const Announcements& all = agreement.announces;
   const auto disagreement = [&](absl::string_view what) {
     std::vector<std::string> texts(all.size());
-    std::transform(all.begin(), all.end(), texts.begin(), Describe);
+    std::ranges::transform(all, texts.begin(), [](const auto& each) { return Describe(*each); });
     return Invalid("the ranks disagree on the ", what, ": ", ListByRank(ranks, texts));
   };
-  for (const Announce& other : all) {
-    if (const char* what = Difference(first, other)) return disagreement(what);
+  // Where no root tells the members apart, what holds for one holds for the next that says the
+  // same.
+  const bool has_root = FromRoot(first.kind()) || ToRoot(first.kind());
+  const auto repeats = [&](int i) { return !has_root && i > 0 && all[i] == all[i - 1]; };
+  for (int i = 1; i < agreement.size(); ++i) {
+    if (const char* what = repeats(i) ? nullptr : Difference(first, *all[i]))
+      return disagreement(what);
   }
   for (int i = 0; i < agreement.size(); ++i) {
-    if (const absl::Status status = CheckAnnounce(all[i], ranks, i); !status.ok()) {
-      return Annotate(status, absl::StrCat("rank ", ranks[i], " called ", Describe(all[i])));
+    if (repeats(i)) continue;
+    if (const absl::Status status = CheckAnnounce(*all[i], ranks, i); !status.ok()) {
+      return Annotate(status, absl::StrCat("rank ", ranks[i], " called ", Describe(*all[i])));
     }
-    agreement.eager &= all[i].eager();
-    if ((FromRoot(first.kind()) || ToRoot(first.kind())) && ranks[i] == first.root())
-      agreement.root = i;
+    agreement.eager &= all[i]->eager();
+    if (has_root && ranks[i] == first.root()) agreement.root = i;
   }
-  const Spec::Type type = all[FromRoot(first.kind()) ? agreement.root : 0].input().type();
+  const Spec::Type type = all[FromRoot(first.kind()) ? agreement.root : 0]->input().type();
   agreement.type = static_cast<DType>(type);
   for (int i = 0; i < agreement.size(); ++i) {
+    if (!all[i]->has_output() || (repeats(i) && first.kind() != Announce::ALL_TO_ALL)) continue;
     const std::optional<Shape> shape = agreement.OutputShape(i);
-    const Spec& output = all[i].output();
-    if (!shape || !all[i].has_output() || (output.type() == type && ShapeOf(output) == *shape))
-      continue;
+    const Spec& output = all[i]->output();
+    if (!shape || (output.type() == type && std::ranges::equal(output.shape(), *shape))) continue;
     return Invalid(disagreement(output.type() == type ? "shape" : "dtype").message(), "; rank ",
                    ranks[i], " has room for ", Format(output.type(), ShapeOf(output)),
                    " but would get ", Format(type, *shape));
@@ -166,8 +176,8 @@ absl::StatusOr<Agreement> Agree(std::vector<Announce> announces, const std::vect
 std::vector<int64_t> Agreement::RowsFor(int member) const {
   std::vector<int64_t> rows;
   if (!Joins(kind) || (ToRoot(kind) && member != root)) return rows;
-  for (const Announce& from : announces) {
-    rows.push_back(Splits(kind) ? RowsTo(from, size(), member) : Rows(from.input()));
+  for (const auto& from : announces) {
+    rows.push_back(Splits(kind) ? RowsTo(*from, size(), member) : Rows(from->input()));
   }
   return rows;
 }
@@ -177,7 +187,7 @@ std::optional<Shape> Agreement::OutputShape(int member) const {
       (kind == Announce::SEND && member == root)) {
     return std::nullopt;
   }
-  const Spec& input = announces[FromRoot(kind) ? root : member].input();
+  const Spec& input = announces[FromRoot(kind) ? root : member]->input();
   if (Splits(kind) && input.shape().empty()) return Shape();
   if (Joins(kind)) {
     const std::vector<int64_t> rows = RowsFor(member);
@@ -193,11 +203,15 @@ ByteRange PartFor(const Announce& announce, const std::vector<int>& ranks, int f
     return {};
   }
   const Spec& input = announce.input();
-  const size_t row = ElementCount(WithRows(input, 1)) * SizeOf(static_cast<DType>(input.type()));
+  const size_t row = RowBytes(input);
   if (!Splits(kind)) return {0, row * Rows(input)};
   size_t first = 0;
   for (int i = 0; i < to; ++i) first += RowsTo(announce, ranks.size(), i);
   return {row * first, row * RowsTo(announce, ranks.size(), to)};
+}
+
+size_t InputBytes(const Announce& announce, int rank) {
+  return Contributes(announce, rank) ? RowBytes(announce.input()) * Rows(announce.input()) : 0;
 }
 
 std::string Describe(const Announce& announce) {

@@ -11,6 +11,9 @@
 
 namespace gradwire::collective {
 
+// One for each member. Members that have said the same may share one.
+using Announcements = std::vector<std::shared_ptr<const Announce>>;
+
 // Announcements that fit together. Members are named by their position.
 struct Agreement {
   Announce::Kind kind;
@@ -19,7 +22,7 @@ struct Agreement {
   // -1 if the kind has none.
   int root = -1;
   bool eager = true;
-  std::vector<Announce> announces;
+  Announcements announces;
 
   int size() const { return announces.size(); }
   // Nothing if the member gets nothing.
@@ -29,7 +32,7 @@ struct Agreement {
 };
 
 // `ranks` are the members' ranks in the world. An error says what each of them did.
-absl::StatusOr<Agreement> Agree(std::vector<Announce> announces, const std::vector<int>& ranks);
+absl::StatusOr<Agreement> Agree(Announcements announces, const std::vector<int>& ranks);
 
 bool IsReduction(Announce::Kind kind);
 
@@ -43,6 +46,9 @@ struct ByteRange {
 
 // The part of member `from`'s input that `to` needs. `announce` is `from`'s, and has been checked.
 ByteRange PartFor(const Announce& announce, const std::vector<int>& ranks, int from, int to);
+
+// The size of the input that a rank contributes. Its announcement has been checked.
+size_t InputBytes(const Announce& announce, int rank);
 
 // Such as "all_reduce(sum) of float32 [2, 3]".
 std::string Describe(const Announce& announce);

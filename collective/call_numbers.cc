@@ -14,4 +14,10 @@ uint64_t CallNumbers::Translate(int rank, const wire::PeerMessage& message) {
   return message.has_failure() ? first_ + peer.announced : 0;
 }
 
+uint64_t CallNumbers::OfLatest(int rank, uint64_t sequence) const {
+  const auto peer = peers_.find(rank);
+  if (peer == peers_.end() || peer->second.latest != sequence) return 0;
+  return first_ + peer->second.announced - 1;
+}
+
 }  // namespace gradwire::collective

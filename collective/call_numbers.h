@@ -20,6 +20,10 @@ class CallNumbers {
   // over. It must be given each message of the channel, in order.
   uint64_t Translate(int rank, const wire::PeerMessage& message);
 
+  // Returns this rank's number for the call that the peer has announced last, if its own number for
+  // that is `sequence`, and otherwise 0.
+  uint64_t OfLatest(int rank, uint64_t sequence) const;
+
  private:
   struct Peer {
     // The peer's own number for the call that it announced last.

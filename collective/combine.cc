@@ -20,33 +20,57 @@ struct Bool {
   uint8_t byte;
 };
 
-// Works in tiles that stay in the first-level cache, since a part may lie in unaligned pieces.
+template <typename Sum>
+void Divide(absl::Span<Sum> sums, size_t divisor) {
+  // The reciprocal of a power of two is exact, so the quicker product has the quotient's bits.
+  if (std::is_floating_point_v<Sum> && std::has_single_bit(divisor)) {
+    const Sum reciprocal = 1 / static_cast<Sum>(divisor);
+    for (Sum& sum : sums) sum *= reciprocal;
+  } else {
+    for (Sum& sum : sums) sum /= static_cast<Sum>(divisor);
+  }
+}
+
+// Works in tiles that stay in the first-level cache. A tile is copied only if it is not aligned or
+// lies in several pieces.
 template <typename Stored, typename Sum, typename Fold>
 void CombineAs(absl::Span<const Payload> parts, const Scattered& out, Fold fold,
                bool divide = false) {
   constexpr size_t kTile = 2048;
-  std::vector<PayloadReader> readers(parts.begin(), parts.end());
-  Stored tile[kTile];
+  absl::InlinedVector<PayloadReader, 4> readers(parts.begin(), parts.end());
+  Stored spare[2][kTile];
   Sum sums[kTile];
   size_t written = 0;
   while (const size_t count = std::min(kTile, readers[0].remaining() / sizeof(Stored))) {
-    readers[0].CopyTo(tile, count * sizeof(Stored));
-    for (size_t i = 0; i < count; ++i)
-      sums[i] = static_cast<Sum>(tile[i]);  // NOLINT: int8 is a number.
-    for (size_t part = 1; part < parts.size(); ++part) {
-      readers[part].CopyTo(tile, count * sizeof(Stored));
-      for (size_t i = 0; i < count; ++i) sums[i] = fold(sums[i], static_cast<Sum>(tile[i]));
+    const size_t bytes = count * sizeof(Stored);
+    const auto next_of = [&](size_t part) {
+      return static_cast<const Stored*>(
+          readers[part].View(bytes, alignof(Stored), spare[part > 0]));
+    };
+    void* const run = out.RunAt(written, bytes);
+    const bool is_usable =
+        run != nullptr && reinterpret_cast<uintptr_t>(run) % alignof(Stored) == 0;
+    Stored* const result = is_usable ? static_cast<Stored*>(run) : spare[0];
+
+    // NOLINTBEGIN(bugprone-signed-char-misuse): int8 is a number.
+    const Stored* const first = next_of(0);
+    if (parts.size() == 2 && !divide) {
+      const Stored* const second = next_of(1);
+      for (size_t i = 0; i < count; ++i)
+        result[i] = static_cast<Stored>(
+            static_cast<Sum>(fold(static_cast<Sum>(first[i]), static_cast<Sum>(second[i]))));
+    } else {
+      for (size_t i = 0; i < count; ++i) sums[i] = static_cast<Sum>(first[i]);
+      for (size_t part = 1; part < parts.size(); ++part) {
+        const Stored* const next = next_of(part);
+        for (size_t i = 0; i < count; ++i) sums[i] = fold(sums[i], static_cast<Sum>(next[i]));
+      }
+      if (divide) Divide(absl::MakeSpan(sums, count), parts.size());
+      for (size_t i = 0; i < count; ++i) result[i] = static_cast<Stored>(sums[i]);
     }
-    // The reciprocal of a power of two is exact, so the quicker product has the quotient's bits.
-    if (divide && std::is_floating_point_v<Sum> && std::has_single_bit(parts.size())) {
-      const Sum reciprocal = 1 / static_cast<Sum>(parts.size());
-      for (size_t i = 0; i < count; ++i) sums[i] *= reciprocal;
-    } else if (divide) {
-      for (size_t i = 0; i < count; ++i) sums[i] /= static_cast<Sum>(parts.size());
-    }
-    for (size_t i = 0; i < count; ++i) tile[i] = static_cast<Stored>(sums[i]);
-    out.Write(written, {reinterpret_cast<const char*>(tile), count * sizeof(Stored)});
-    written += count * sizeof(Stored);
+    // NOLINTEND(bugprone-signed-char-misuse)
+    out.Write(written, {reinterpret_cast<const char*>(result), bytes});
+    written += bytes;
   }
 }
 

@@ -36,7 +36,8 @@ struct Options {
   std::function<absl::StatusOr<std::vector<std::string>>(const std::string& address)> exchange;
   // If set, it is polled while the ranks meet, and its error ends that.
   std::function<absl::Status()> interruption;
-  // "auto" shares memory with the ranks on this host, and "tcp" does not.
+  // "auto" takes the fastest channel to each rank, "tcp" shares no memory, and "grpc" sends every
+  // byte through gRPC.
   std::string transport = "auto";
   AccessOptions access;
 };

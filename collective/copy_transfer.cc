@@ -26,6 +26,12 @@ class CopyTransfer : public Transfer {
     }
   }
 
+  Scattered Place(int member, Body body, size_t bytes) const override {
+    const Peer& peer = peers_[member];
+    if (body != Body::kChunk || bytes > peer.in_size - peer.received) return {};
+    return {peer.in + peer.received, bytes};
+  }
+
   absl::Status Receive(int member, Body body, const Payload& payload) override {
     Peer& peer = peers_[member];
     if (body == Body::kCredit) {

@@ -1,12 +1,12 @@
 #pragma once
 
 #include <memory>
-#include <thread>
 #include <vector>
 
 #include "collective/engine.h"
 #include "collective/rendezvous.h"
 #include "common/base/clock.h"
+#include "common/transport/shared_loop.h"
 
 namespace gradwire::collective {
 
@@ -23,11 +23,18 @@ class Driver {
   int rank() const { return rank_; }
   const std::vector<std::string>& addresses() const { return addresses_; }
   void Submit(std::shared_ptr<Operation> operation);
+  // Returns whether the operation is complete, after waiting at most this long.
+  bool Await(Operation& operation, absl::Duration timeout);
   // Fails the calls that are under way, and waits a little for the peers to hear of it.
   void Close();
 
  private:
-  void Serve();
+  // These run within the loop.
+  bool Turn(double seconds);
+  // Gives the engine the callers' new calls, and returns whether there were any.
+  bool TakeSubmissions(absl::Time now);
+  size_t RankOf(StreamId stream) const;
+  void Finish();
   void Dispatch(const Transport::Event& event);
   void Flush();
 
@@ -39,12 +46,15 @@ class Driver {
   AwakeClock clock_;
   Engine engine_;
   std::unique_ptr<Transport> transport_;
+  absl::Time next_tick_ = clock_.Now();
+  // Once this rank is leaving, it waits until then for its peers to end their streams.
+  std::optional<absl::Time> leave_by_;
 
   Mutex mutex_;
   std::vector<std::shared_ptr<Operation>> submitted_ ABSL_GUARDED_BY(mutex_);
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
   std::once_flag closed_;
-  std::thread thread_;
+  SharedLoop loop_;
 };
 
 }  // namespace gradwire::collective

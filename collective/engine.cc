@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
-#include "collective/combine.h"
 #include "collective/deadlock.h"
+#include "collective/eager.h"
 #include "common/base/report.h"
 #include "common/plan/limits.h"
 #include "common/tensor/host_memory.h"
@@ -12,8 +12,6 @@
 namespace gradwire::collective {
 namespace {
 
-// A call whose members each send no more than this in all takes one message between each two.
-constexpr size_t kEagerBytes = 128 << 10;
 // Of one peer's early messages. An honest one is a call ahead on each channel, or a window.
 constexpr size_t kMaxHeldBytes = 256 << 20;
 constexpr size_t kMaxChannels = 1 << 20;
@@ -31,7 +29,7 @@ Scattered MemoryOf(const std::optional<Array>& array, const Operation& operation
 
 absl::StatusOr<Result> MakeResult(const Agreement& agreement, int me, const Operation& operation) {
   Result result{.rows = agreement.RowsFor(me)};
-  if (agreement.root >= 0) result.note = agreement.announces[agreement.root].note();
+  if (agreement.root >= 0) result.note = agreement.announces[agreement.root]->note();
   const std::optional<Shape> shape = agreement.OutputShape(me);
   if (!shape) return result;
   result.array = operation.output.value_or(Array{agreement.type, *shape});
@@ -44,32 +42,6 @@ absl::StatusOr<Result> MakeResult(const Agreement& agreement, int me, const Oper
   return result;
 }
 
-absl::Status FinishEagerly(const TransferSetup& setup, const std::vector<Payload>& parts) {
-  for (int i = 0; i < setup.size(); ++i) {
-    if (parts[i].size() != setup.Part(i, setup.me).size) {
-      return Invalid("rank ", setup.ranks[i], " announced another size than it sent");
-    }
-  }
-  if (IsReduction(setup.agreement.kind)) {
-    Combine(setup.agreement.type, setup.agreement.op, parts, setup.output);
-    return absl::OkStatus();
-  }
-  size_t written = 0;
-  for (const Payload& part : parts) {
-    setup.output.Write(written, part);
-    written += part.size();
-  }
-  return absl::OkStatus();
-}
-
-wire::PeerMessage FailureOf(uint64_t channel, uint64_t sequence, const absl::Status& cause) {
-  wire::PeerMessage header;
-  header.set_channel(channel);
-  header.set_sequence(sequence);
-  header.mutable_failure()->set_reason(std::string(cause.message()));
-  return header;
-}
-
 }  // namespace
 
 Engine::Engine(int rank, const std::vector<absl::Duration>& timeouts, absl::Time now)
@@ -77,21 +49,47 @@ Engine::Engine(int rank, const std::vector<absl::Duration>& timeouts, absl::Time
   for (const absl::Duration timeout : timeouts) peers_.push_back({timeout, now});
 }
 
-Engine::Channel& Engine::ChannelOf(uint64_t id) {
+bool Engine::Run::Lacks(int member) const {
+  if (transfer) return transfer->Awaits(member);
+  return follows_hub() && !announces[kHub] ? member == kHub : !announces[member];
+}
+
+bool Engine::Run::Awaits(int member) const {
+  if (transfer || !follows_hub()) return Lacks(member);
+  return member == kHub && !has_all_from_hub;
+}
+
+bool Engine::Run::AwaitsAnyone() const {
+  for (size_t i = 0; i < announces.size(); ++i) {
+    if (Awaits(i)) return true;
+  }
+  return false;
+}
+
+Engine::Channel& Engine::ChannelOf(uint64_t id, bool has_hub) {
   if (const auto found = channels_.find(id); found != channels_.end()) return found->second;
-  return channels_.emplace(id, Channel{id, first_sequence_}).first->second;
+  return channels_.emplace(id, Channel{id, has_hub ? 1 : first_sequence_, has_hub}).first->second;
+}
+
+wire::PeerMessage Engine::HeaderOf(const Channel& channel) {
+  wire::PeerMessage header;
+  header.set_channel(channel.id);
+  header.set_sequence(channel.sequence);
+  header.set_has_hub(channel.has_hub);
+  return header;
 }
 
 // A channel that is not broken has had every member's announcement of each call that has ended.
 void Engine::ForgetIfIdle(const Channel& channel) {
-  if (channel.run || !channel.held.empty() || channel.broken_at != UINT64_MAX) return;
+  if (channel.has_hub || channel.run || !channel.held.empty() || channel.broken_at != UINT64_MAX)
+    return;
   first_sequence_ = std::max(first_sequence_, channel.sequence);
   const uint64_t id = channel.id;
   channels_.erase(id);
 }
 
 void Engine::Submit(std::shared_ptr<Operation> operation) {
-  Channel& channel = ChannelOf(operation->channel);
+  Channel& channel = ChannelOf(operation->channel, HasHub(operation->members.size()));
   channel.queue.push_back(std::move(operation));
   Advance(channel);
 }
@@ -111,8 +109,8 @@ void Engine::Received(absl::Time now, int rank, const Frame& frame) {
   if (peer.held_bytes + bytes > kMaxHeldBytes || channels_.size() > kMaxChannels) {
     return Lose(rank, "sent too much that this rank had not asked for");
   }
-  Channel& channel = ChannelOf(header.channel());
-  header.set_sequence(channel.numbers.Translate(rank, header));
+  Channel& channel = ChannelOf(header.channel(), header.has_hub());
+  if (!channel.has_hub) header.set_sequence(channel.numbers.Translate(rank, header));
   if (header.has_failure()) {
     Break(channel, header.sequence(), absl::AbortedError(Printable(header.failure().reason())));
   } else {
@@ -121,6 +119,26 @@ void Engine::Received(absl::Time now, int rank, const Frame& frame) {
   }
   Advance(channel);
   ForgetIfIdle(channel);
+}
+
+std::optional<Destination> Engine::Place(int rank, const std::string& header, size_t bytes) const {
+  wire::PeerMessage message;
+  if (!peers_[rank].fate.empty() || !message.ParseFromString(header)) return std::nullopt;
+  const auto found = active_.find(message.channel());
+  if (found == active_.end()) return std::nullopt;
+  const Channel& channel = *found->second;
+  const uint64_t sequence =
+      channel.has_hub ? message.sequence() : channel.numbers.OfLatest(rank, message.sequence());
+  if (!channel.run || !channel.run->transfer || channel.run->ended ||
+      sequence != channel.sequence) {
+    return std::nullopt;
+  }
+  const std::vector<int>& ranks = channel.run->operation->members;
+  const size_t member = std::ranges::find(ranks, rank) - ranks.begin();
+  if (member == ranks.size()) return std::nullopt;
+  const Scattered place = channel.run->transfer->Place(member, message.body_case(), bytes);
+  if (place.size() != bytes) return std::nullopt;
+  return Destination{place.Pieces(), channel.run->NewLoan()};
 }
 
 void Engine::Closed(int rank) { Lose(rank, "has died or lost its connection"); }
@@ -149,17 +167,11 @@ void Engine::Advance(Channel& channel) {
                              "rank ", rank_, left_ ? " exited during " : " gave up ",
                              Describe(*run.announces[run.me]), " (", WhoDidWhat(run), ")")));
   }
-  const auto awaits_anyone = [&] {
-    for (size_t i = 0; i < run.announces.size(); ++i) {
-      if (run.Awaits(i)) return true;
-    }
-    return false;
-  };
-  if (!run.transfer && !awaits_anyone()) {
+  if (!run.transfer && !run.AwaitsAnyone()) {
     OnAllAnnounced(channel);
     Deliver(channel);
   }
-  run.ended |= !awaits_anyone();
+  run.ended |= !run.AwaitsAnyone();
   if (run.ended) return;
   if (const absl::Status status = CheckPeersAreThere(run); !status.ok()) Fail(channel, status);
 }
@@ -174,36 +186,30 @@ void Engine::Begin(Channel& channel) {
   run.announces.resize(ranks.size());
   run.parts.resize(ranks.size());
 
-  Announce& announce = run.announces[run.me].emplace(operation.announce);
-  if (operation.input) SetSpec(*operation.input, *announce.mutable_input());
-  if (operation.output) SetSpec(*operation.output, *announce.mutable_output());
+  const auto announce = std::make_shared<Announce>(operation.announce);
+  run.announces[run.me] = announce;
+  if (operation.input) SetSpec(*operation.input, *announce->mutable_input());
+  if (operation.output) SetSpec(*operation.output, *announce->mutable_output());
   if (channel.sequence >= channel.broken_at) return;
-  // A call that makes no sense is announced all the same, so that every member hears why.
-  std::vector<ByteRange> parts(ranks.size());
-  size_t bytes = 0;
-  if (CheckAnnounce(announce, ranks, run.me).ok()) {
-    for (size_t i = 0; i < ranks.size(); ++i) {
-      parts[i] = PartFor(announce, ranks, run.me, i);
-      if (ranks[i] != rank_ || ranks.size() == 1) bytes += parts[i].size;
-    }
-  }
-  announce.set_eager(std::max(bytes, parts[run.me].size) <= kEagerBytes);
 
-  wire::PeerMessage header;
-  *header.mutable_announce() = announce;
-  for (size_t i = 0; i < ranks.size(); ++i) {
-    // Copied, since the result may overwrite the input before these have been sent.
-    Payload part;
-    if (announce.eager() && parts[i].size > 0)
-      part =
-          MemoryOf(operation.input, operation).Slice(parts[i].offset, parts[i].size).Lend().Copy();
-    if (ranks[i] == rank_) {
+  // A call that makes no sense is announced all the same, so that every member hears why.
+  const bool is_valid = CheckAnnounce(*announce, ranks, run.me).ok();
+  announce->set_eager(is_valid && FitsAnnouncement(*announce, ranks, run.me));
+  // The input is copied, since the result may overwrite it before it has been sent.
+  Payload input;
+  if (announce->eager() && InputBytes(*announce, rank_) > 0)
+    input = MemoryOf(operation.input, operation).Lend().Copy();
+  wire::PeerMessage header = HeaderOf(channel);
+  *header.mutable_announce() = *announce;
+  for (int i = 0; i < (channel.has_hub ? kHub + 1 : static_cast<int>(ranks.size())); ++i) {
+    Payload part = channel.has_hub || input.size() == 0
+                       ? input
+                       : Slice(input, PartFor(*announce, ranks, run.me, i));
+    if (i == run.me) {
       run.parts[i] = std::move(part);
-      continue;
+    } else {
+      Send(ranks[i], header, std::move(part));
     }
-    header.set_channel(channel.id);
-    header.set_sequence(channel.sequence);
-    Send(ranks[i], header, std::move(part));
   }
 }
 
@@ -213,7 +219,8 @@ void Engine::Deliver(Channel& channel) {
     Run* run = channel.run && sequence == channel.sequence ? &*channel.run : nullptr;
     const bool stale =
         sequence < channel.sequence || sequence >= channel.broken_at || (run && run->ended);
-    if (!stale && (run == nullptr || (!run->transfer && !held.header.has_announce()))) {
+    const bool announces = held.header.has_announce() || held.header.has_summary();
+    if (!stale && (run == nullptr || (!run->transfer && !announces))) {
       channel.held.push_back(std::move(held));
       continue;
     }
@@ -222,23 +229,37 @@ void Engine::Deliver(Channel& channel) {
     const std::vector<int>& ranks = run->operation->members;
     const size_t member = std::find(ranks.begin(), ranks.end(), held.rank) - ranks.begin();
     if (member == ranks.size()) continue;
-    if (!run->transfer) {
-      run->announces[member] = held.header.announce();
-      run->parts[member] = std::move(held.payload);
-    } else if (auto status = run->transfer->Receive(member, held.header.body_case(), held.payload);
-               !status.ok()) {
+    const absl::Status status =
+        run->transfer ? run->transfer->Receive(member, held.header.body_case(), held.payload)
+                      : TakeAnnouncement(*run, member, held);
+    if (!status.ok())
       Fail(channel, Annotate(status, absl::StrCat("rank ", held.rank, " broke the protocol")));
-    }
   }
+}
+
+absl::Status Engine::TakeAnnouncement(Run& run, int member, Held& held) {
+  if (run.follows_hub() != held.header.has_summary() || (run.follows_hub() && member != kHub))
+    return Invalid("it sent an announcement that was not expected");
+  run.parts[member] = std::move(held.payload);
+  if (!run.follows_hub()) {
+    run.announces[member].reset(held.header.release_announce());
+    return absl::OkStatus();
+  }
+  GW_ASSIGN_OR_RETURN(Announcements all, ReadSummary(held.header.summary(), run.announces.size()));
+  // This member's arrays have the sizes that it has announced itself, whatever the hub says.
+  const std::shared_ptr<const Announce> own = run.announces[run.me];
+  run.has_all_from_hub = std::ranges::count(all, nullptr) == 0;
+  run.announces = std::move(all);
+  run.announces[run.me] = own;
+  return absl::OkStatus();
 }
 
 void Engine::OnAllAnnounced(Channel& channel) {
   Run& run = *channel.run;
   const Operation& operation = *run.operation;
-  std::vector<Announce> announces;
-  announces.reserve(run.announces.size());
-  for (const std::optional<Announce>& announce : run.announces) announces.push_back(*announce);
-  const absl::StatusOr<Agreement> agreement = Agree(std::move(announces), operation.members);
+  const absl::StatusOr<Agreement> agreement = Agree(run.announces, operation.members);
+  if (channel.has_hub && run.me == kHub && !(agreement.ok() && agreement->eager))
+    SendSummary(channel);
   if (!agreement.ok()) {
     run.result = agreement.status();
     run.ended = true;
@@ -247,7 +268,6 @@ void Engine::OnAllAnnounced(Channel& channel) {
   run.result = MakeResult(*agreement, run.me, operation);
   if (!run.result.ok())
     return Fail(channel, Annotate(run.result.status(), absl::StrCat("rank ", rank_)));
-
   const auto send = [this, &channel](int member, Body body, const Payload& bytes) {
     SendData(channel, member, body, bytes);
   };
@@ -259,8 +279,48 @@ void Engine::OnAllAnnounced(Channel& channel) {
                             send};
   if (!agreement->eager) {
     run.transfer = IsReduction(agreement->kind) ? StartReduction(setup) : StartCopy(setup);
-  } else if (const absl::Status status = FinishEagerly(setup, run.parts); !status.ok()) {
+  } else if (const absl::Status status = FinishEagerly(channel, setup); !status.ok()) {
     Fail(channel, status);
+  }
+}
+
+absl::Status Engine::FinishEagerly(Channel& channel, const TransferSetup& setup) {
+  std::vector<Payload>& parts = channel.run->parts;
+  if (!channel.has_hub) {
+    for (int i = 0; i < setup.size(); ++i) {
+      if (parts[i].size() != setup.Part(i, setup.me).size) return WrongSize(setup.ranks[i]);
+    }
+    JoinParts(setup.agreement, parts, setup.output);
+    return absl::OkStatus();
+  }
+  if (setup.me == kHub) {
+    GW_ASSIGN_OR_RETURN(parts, ResultsAtHub(setup.agreement, setup.ranks, parts));
+    SendSummary(channel, parts);
+  }
+  if (parts[kHub].size() != setup.output.size()) return WrongSize(setup.ranks[kHub]);
+  setup.output.Write(0, parts[kHub]);
+  return absl::OkStatus();
+}
+
+void Engine::SendSummary(const Channel& channel, const std::vector<Payload>& results) {
+  wire::PeerMessage header = HeaderOf(channel);
+  *header.mutable_summary() = Summarize(channel.run->announces);
+  const std::vector<int>& ranks = channel.run->operation->members;
+  for (size_t i = 0; i < ranks.size(); ++i)
+    Send(ranks[i], header, results.empty() ? Payload() : results[i]);
+}
+
+// Only from the hub can the other members learn whom they wait for, which their notes and the
+// search for deadlocks need.
+void Engine::SummarizeLongWaits(absl::Time now) {
+  const absl::Duration patience = std::min(kNoticeableSilence, peers_[rank_].timeout) / 4;
+  for (const auto& [id, channel] : active_) {
+    Run& run = *channel->run;
+    if (!channel->has_hub || run.me != kHub || run.ended || run.transfer) continue;
+    run.first_tick = run.first_tick.value_or(now);
+    const size_t announced = run.announces.size() - std::ranges::count(run.announces, nullptr);
+    if (now - *run.first_tick >= patience && std::exchange(run.summarized, announced) != announced)
+      SendSummary(*channel);
   }
 }
 
@@ -277,10 +337,12 @@ absl::Status Engine::CheckPeersAreThere(const Run& run) const {
 }
 
 std::string Engine::WhoDidWhat(const Run& run) {
-  const std::vector<int>& ranks = run.operation->members;
-  std::vector<std::string> doing(ranks.size(), "has not made the call");
-  for (size_t i = 0; i < ranks.size(); ++i) {
-    if (run.announces[i]) doing[i] = Describe(*run.announces[i]);
+  std::vector<int> ranks;
+  std::vector<std::string> doing;
+  for (size_t i = 0; i < run.announces.size(); ++i) {
+    if (!run.announces[i] && !run.Lacks(i)) continue;
+    ranks.push_back(run.operation->members[i]);
+    doing.push_back(run.announces[i] ? Describe(*run.announces[i]) : "has not made the call");
   }
   return ListByRank(ranks, doing);
 }
@@ -297,8 +359,9 @@ void Engine::Fail(Channel& channel, const absl::Status& cause) {
   run.ended = true;
   run.result = channel.failure;
   if (channel.sequence > channel.broken_at) return;
-  for (const int rank : run.operation->members)
-    Send(rank, FailureOf(channel.id, channel.sequence, channel.failure));
+  wire::PeerMessage header = HeaderOf(channel);
+  header.mutable_failure()->set_reason(std::string(channel.failure.message()));
+  for (const int rank : run.operation->members) Send(rank, header);
 }
 
 void Engine::Settle() {
@@ -325,6 +388,7 @@ void Engine::Tick(absl::Time now) {
     }
   }
   for (const auto& [id, channel] : active_) Advance(*channel);
+  SummarizeLongWaits(now);
   UpdatePresence(now);
   NoteLongWait(now);
   BreakDeadlock();
@@ -356,7 +420,7 @@ void Engine::UpdatePresence(absl::Time now) {
     wait.set_sequence(channel->sequence);
     wait.set_call(Describe(*run.announces[run.me]));
     for (size_t i = 0; i < run.announces.size(); ++i) {
-      if (run.Awaits(i)) wait.add_missing(run.operation->members[i]);
+      if (run.Lacks(i)) wait.add_missing(run.operation->members[i]);
     }
   }
 }
@@ -370,7 +434,7 @@ void Engine::NoteLongWait(absl::Time now) {
       const int rank = run.operation->members[i];
       // A large call may take long without waiting for anyone.
       const bool sending = run.transfer && now - peers_[rank].last_heard < kNoticeableSilence;
-      if (run.Awaits(i) && !sending) ranks.push_back(rank);
+      if (run.Lacks(i) && !sending) ranks.push_back(rank);
     }
     if (ranks.empty()) continue;
     const std::string awaited =
@@ -393,8 +457,11 @@ void Engine::BreakDeadlock() {
   for (const int rank : ranks) {
     const wire::Presence presence = std::exchange(presences_[rank], {});
     for (const wire::Presence::Wait& wait : presence.waits()) {
-      if (rank == rank_) Fail(ChannelOf(wait.channel()), cause);
-      wire::PeerMessage header = FailureOf(wait.channel(), wait.sequence(), cause);
+      if (rank == rank_) Fail(channels_.at(wait.channel()), cause);
+      wire::PeerMessage header;
+      header.set_channel(wait.channel());
+      header.set_sequence(wait.sequence());
+      header.mutable_failure()->set_reason(std::string(cause.message()));
       header.mutable_failure()->set_ends_wait(true);
       Send(rank, header);
     }
@@ -414,17 +481,18 @@ void Engine::Send(int rank, const wire::PeerMessage& header, Payload payload) {
   effects_.sends.emplace_back(rank, Frame{header.SerializeAsString(), std::move(payload)});
 }
 
+std::shared_ptr<const void> Engine::Run::NewLoan(const Payload& bytes) const {
+  ++*loans;
+  return {loans.get(), [count = loans, bytes](const void*) { --*count; }};
+}
+
 void Engine::SendData(Channel& channel, int member, Body body, const Payload& bytes) {
   Run& run = *channel.run;
-  wire::PeerMessage header;
-  header.set_channel(channel.id);
-  header.set_sequence(channel.sequence);
+  wire::PeerMessage header = HeaderOf(channel);
   if (body == Body::kChunk) header.mutable_chunk();
   if (body == Body::kReduced) header.mutable_reduced();
   if (body == Body::kCredit) header.mutable_credit();
-  ++*run.loans;
-  const std::shared_ptr<const void> loan(nullptr,
-                                         [loans = run.loans, bytes](const void*) { --*loans; });
+  const std::shared_ptr<const void> loan = run.NewLoan(bytes);
   Payload payload;
   for (const Payload::Chunk& chunk : bytes.chunks()) payload.Append({chunk.bytes, loan});
   Send(run.operation->members[member], header, std::move(payload));

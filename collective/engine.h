@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "collective/call_numbers.h"
+#include "collective/hub.h"
 #include "collective/transfer.h"
 #include "common/process/wait_notice.h"
 #include "common/transport/frame.h"
@@ -29,6 +30,9 @@ class Engine {
 
   void Submit(std::shared_ptr<Operation> operation);
   void Received(absl::Time now, int rank, const Frame& frame);
+  // Returns where the payload of a frame that is arriving can be received, if it has its place in a
+  // call's output. The rank's earlier frames must have been handled.
+  std::optional<Destination> Place(int rank, const std::string& header, size_t bytes) const;
   void Closed(int rank);
   // Call it several times in each heartbeat interval.
   void Tick(absl::Time now);
@@ -63,25 +67,38 @@ class Engine {
   struct Run {
     std::shared_ptr<Operation> operation;
     int me = 0;
-    // By member, with their eager payloads.
-    std::vector<std::optional<Announce>> announces;
+    // By member, with their eager payloads. The one from a hub is this member's result.
+    Announcements announces;
     std::vector<Payload> parts;
     std::unique_ptr<Transfer> transfer;
     absl::StatusOr<Result> result = Result();
     // The chunks that streams still use.
     std::shared_ptr<std::atomic<int>> loans = std::make_shared<std::atomic<int>>(0);
     std::optional<absl::Time> awaited_since;
+    // A hub first had a tick during the call at this time, and has since told the others of this
+    // many announcements.
+    std::optional<absl::Time> first_tick;
+    size_t summarized = 0;
+    bool has_all_from_hub = false;
     bool ended = false;
 
-    bool Awaits(int member) const {
-      return transfer ? transfer->Awaits(member) : !announces[member];
-    }
+    // Returns what keeps the call from completing while a stream uses its memory or `bytes`.
+    std::shared_ptr<const void> NewLoan(const Payload& bytes = {}) const;
+    // Whether the hub announces the other members to this one.
+    bool follows_hub() const { return HasHub(announces.size()) && me != kHub; }
+    // Whether the call is known to be held up by the member.
+    bool Lacks(int member) const;
+    // Whether it needs a message from the member itself.
+    bool Awaits(int member) const;
+    bool AwaitsAnyone() const;
   };
 
   struct Channel {
     uint64_t id = 0;
     // Of `run`, or else of the next call.
     uint64_t sequence = 0;
+    // The channel of a group with a hub is never forgotten, and needs no `numbers`.
+    bool has_hub = false;
     CallNumbers numbers{sequence};
     std::optional<Run> run;
     std::deque<std::shared_ptr<Operation>> queue;
@@ -91,13 +108,19 @@ class Engine {
     absl::Status failure;
   };
 
-  Channel& ChannelOf(uint64_t id);
+  Channel& ChannelOf(uint64_t id, bool has_hub);
+  static wire::PeerMessage HeaderOf(const Channel& channel);
   void ForgetIfIdle(const Channel& channel);
   // Does all that can be done on the channel now.
   void Advance(Channel& channel);
   void Begin(Channel& channel);
   void Deliver(Channel& channel);
+  static absl::Status TakeAnnouncement(Run& run, int member, Held& held);
   void OnAllAnnounced(Channel& channel);
+  absl::Status FinishEagerly(Channel& channel, const TransferSetup& setup);
+  // `results` are by member, or empty.
+  void SendSummary(const Channel& channel, const std::vector<Payload>& results = {});
+  void SummarizeLongWaits(absl::Time now);
   absl::Status CheckPeersAreThere(const Run& run) const;
   static std::string WhoDidWhat(const Run& run);
   void Break(Channel& channel, uint64_t sequence, const absl::Status& cause);

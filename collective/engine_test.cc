@@ -48,13 +48,13 @@ class World {
       }
       if (busy.empty()) return;
       const int link = busy[random() % busy.size()], from = link / size(), to = link % size();
-      Frame frame{links_[link].front().header};
-      for (const auto& chunk : links_[link].front().payload.chunks())
-        frame.payload.AppendCopy(chunk.bytes);
+      Frame frame = Arrive(links_[link].front(), from, to, !tamper && random() % 2);
       links_[link].pop_front();
+      ++messages;
       bytes_sent[from] += frame.payload.size();
       if (tamper) tamper(frame);
       if (to != dead_ && from != dead_) engines[to].Received(now_, from, frame);
+      frame = {};
       Flush(from);
       Flush(to);
     }
@@ -84,9 +84,25 @@ class World {
   std::mt19937 random;
   std::deque<Engine> engines;
   std::map<int, size_t> bytes_sent;
+  int messages = 0;
   std::vector<std::string> notes;
 
  private:
+  // Copies the frame, with `in_place` to where its receiver wants it.
+  Frame Arrive(const Frame& sent, int from, int to, bool in_place) {
+    std::optional<Destination> place;
+    if (in_place && sent.payload.size() > 0 && to != dead_ && from != dead_)
+      place = engines[to].Place(from, sent.header, sent.payload.size());
+    if (!place) return {sent.header, sent.payload.Copy()};
+    Frame frame{sent.header};
+    PayloadReader reader(sent.payload);
+    for (const absl::Span<char> piece : place->pieces) {
+      reader.CopyTo(piece.data(), piece.size());
+      frame.payload.Append({{piece.data(), piece.size()}, place->owner});
+    }
+    return frame;
+  }
+
   // Cuts the memory at random places, which differ between the ranks.
   Scattered InPieces(Values& values) {
     Scattered pieces;
@@ -111,7 +127,7 @@ class World {
 };
 
 absl::StatusOr<Values> Outcome(const std::shared_ptr<Operation>& operation) {
-  const absl::StatusOr<Result>* result = operation->WaitFor(absl::ZeroDuration());
+  const absl::StatusOr<Result>* result = operation->result();
   if (result == nullptr) return absl::UnknownError("still under way");
   GW_RETURN_IF_ERROR(result->status());
   const auto* data = static_cast<const int32_t*>((*result)->array.data);
@@ -164,7 +180,7 @@ struct RandomCall {
 
 TEST(EngineTest, QueuedCallsOnSeveralChannelsEqualTheSequentialModel) {
   for (uint32_t seed = 0; seed < 60; ++seed) {
-    World world(1 + seed % 5, seed);
+    World world(1 + seed % 7, seed);
     std::deque<RandomCall> calls;
     for (int i = 0; i < 4; ++i) calls.emplace_back(world, world.random() % 2);
     world.Run();
@@ -175,7 +191,9 @@ TEST(EngineTest, QueuedCallsOnSeveralChannelsEqualTheSequentialModel) {
             << "seed " << seed << ", " << Announce::Kind_Name(call.kind) << " on rank " << rank;
       }
     }
-    for (const Engine& engine : world.engines) EXPECT_EQ(engine.channels(), 0) << seed;
+    // A group with a hub keeps its channel.
+    for (const Engine& engine : world.engines)
+      EXPECT_LE(engine.channels(), HasHub(world.size()) ? 2 : 0) << seed;
   }
 }
 
@@ -194,10 +212,73 @@ TEST(EngineTest, LargeCallsSendNoMoreThanTheyMust) {
   }
 }
 
+TEST(EngineTest, TheMessagesOfACallGrowWithTheGroupAndNotWithItsSquare) {
+  for (const size_t count : {100, 100'000}) {
+    std::map<int, int> messages_per_rank;
+    for (const int size : {10, 40}) {
+      World world(size, 1);
+      std::vector<Values> values(size, Values(count, 1));
+      for (int rank = 0; rank < size; ++rank)
+        world.Submit(rank, Announce::ALL_REDUCE, values[rank]);
+      world.Run();
+      EXPECT_THAT(values, testing::Each(Values(count, size)));
+      messages_per_rank[size] = world.messages / (size - 1);
+    }
+    EXPECT_EQ(messages_per_rank[40], messages_per_rank[10]);
+  }
+}
+
+TEST(EngineTest, WithAHubAMismatchIsTheSameErrorEverywhereAndTheGroupGoesOn) {
+  World world(6, 1);
+  std::vector<Values> values(6, Values{1});
+  Values longer(100'000);
+  std::vector<std::shared_ptr<Operation>> wrong;
+  for (int rank = 0; rank < 6; ++rank) {
+    wrong.push_back(world.Submit(rank, Announce::ALL_REDUCE, rank == 4 ? longer : values[rank]));
+    world.Submit(rank, Announce::ALL_REDUCE, values[rank]);
+  }
+  world.Run();
+  for (const auto& operation : wrong) {
+    EXPECT_EQ(Outcome(operation).status(),
+              Invalid("the ranks disagree on the shape: ranks 0, 1, 2, 3, 5: all_reduce(sum) of "
+                      "int32 [1]; rank 4: all_reduce(sum) of int32 [100000]"));
+  }
+  EXPECT_THAT(values, testing::Each(Values{6}));
+}
+
+TEST(EngineTest, WithAHubEachRankLearnsWhomItWaitsForAndADeadlockEnds) {
+  World world(6, 1);
+  Values values = {1};
+  std::vector<std::shared_ptr<Operation>> operations;
+  for (int rank = 0; rank < 5; ++rank)
+    operations.push_back(world.Submit(rank, Announce::ALL_GATHER, values));
+  world.Pass(10);
+  EXPECT_THAT(world.notes,
+              testing::Contains("rank 3 is waiting for rank 5 in all_gather of int32 [1]"));
+  operations.push_back(world.Submit(5, Announce::ALL_GATHER, values, 0, 7));
+  world.Pass(14);
+  for (const auto& operation : operations)
+    EXPECT_ERROR(Outcome(operation), "rank 0: all_gather of int32 [1], without rank 5; rank 5:");
+}
+
+TEST(EngineTest, WithAHubARankMayLeaveBeforeTheOthersHaveTheirResult) {
+  for (uint32_t seed = 0; seed < 50; ++seed) {
+    World world(6, seed);
+    std::vector<Values> values(6, Values{1});
+    std::vector<std::shared_ptr<Operation>> operations;
+    for (int rank = 0; rank < 6; ++rank)
+      operations.push_back(world.Submit(rank, Announce::ALL_REDUCE, values[rank]));
+    while (operations[3]->result() == nullptr) world.Run(1);
+    world.Kill(3, false);
+    world.Run();
+    for (const auto& operation : operations) EXPECT_EQ(Must(Outcome(operation)), Values{6});
+  }
+}
+
 TEST(EngineTest, ADeathAtAnyMomentLeavesNobodyWaitingOrWrong) {
   for (uint32_t seed = 0; seed < 150; ++seed) {
     SCOPED_TRACE(seed);
-    World world(2 + seed % 3, seed);
+    World world(2 + seed % 5, seed);
     const RandomCall call(world);
     world.Run(world.random() % 20);
     const int victim = world.random() % world.size();
@@ -253,12 +334,12 @@ TEST(EngineTest, ARankSaysWhomItWaitsForOnceAndThenSeldom) {
 TEST(EngineTest, ACancelledCallBreaksItsChannelForAllAndSparesEarlierCalls) {
   for (uint32_t seed = 0; seed < 100; ++seed) {
     SCOPED_TRACE(seed);
-    World world(3, seed);
+    World world(seed % 2 ? 3 : 5, seed);
     Values values = {1};
     std::vector<std::shared_ptr<Operation>> earlier;
     for (int call = 0; call < 12; ++call) {
       const uint64_t channel = world.random() % 3;
-      for (int rank = 0; rank < 3; ++rank) {
+      for (int rank = 0; rank < world.size(); ++rank) {
         earlier.push_back(world.Submit(rank, Announce::ALL_GATHER, values, 0, channel));
         world.Run(world.random() % 6);
       }
@@ -266,8 +347,9 @@ TEST(EngineTest, ACancelledCallBreaksItsChannelForAllAndSparesEarlierCalls) {
     const auto cancelled = world.Submit(0, Announce::ALL_GATHER, values);
     cancelled->cancelled = true;
     world.Pass(2);
-    for (const auto& operation : earlier) EXPECT_EQ(Must(Outcome(operation)), Values(3, 1));
-    for (int rank = 0; rank < 3; ++rank)
+    for (const auto& operation : earlier)
+      EXPECT_EQ(Must(Outcome(operation)), Values(world.size(), 1));
+    for (int rank = 0; rank < world.size(); ++rank)
       EXPECT_ERROR(Outcome(world.Submit(rank, Announce::ALL_GATHER, values)), "rank 0 gave up");
   }
 }
@@ -275,7 +357,7 @@ TEST(EngineTest, ACancelledCallBreaksItsChannelForAllAndSparesEarlierCalls) {
 TEST(EngineTest, DamagedMessagesNeverCrashIt) {
   int failures = 0;
   for (uint32_t seed = 0; seed < 200; ++seed) {
-    World world(2 + seed % 2, seed);
+    World world(seed % 3 == 2 ? 5 : 2 + seed % 3, seed);
     const RandomCall call(world);
     world.Run(INT32_MAX, [&](Frame& frame) {
       if (world.random() % 4 == 0)

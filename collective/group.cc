@@ -24,9 +24,9 @@ absl::Status Stage(std::optional<Array>& array, bool with_values) {
 
 absl::StatusOr<Result> Work::Wait() const {
   Operation& operation = *operation_;
-  const absl::StatusOr<Result>& outcome = *operation.WaitFor(absl::InfiniteDuration());
+  while (!WaitFor(absl::InfiniteDuration())) continue;
   GW_RETURN_IF_ERROR(operation.staging_status);
-  GW_ASSIGN_OR_RETURN(Result result, outcome);
+  GW_ASSIGN_OR_RETURN(Result result, *operation.result());
   if (!operation.device_output || result.array.data == nullptr) return result;
   const Array& output = *operation.device_output;
   std::call_once(operation.copied, [&] {
@@ -38,7 +38,7 @@ absl::StatusOr<Result> Work::Wait() const {
   return result;
 }
 
-bool Work::WaitFor(absl::Duration timeout) const { return operation_->WaitFor(timeout) != nullptr; }
+bool Work::WaitFor(absl::Duration timeout) const { return driver_->Await(*operation_, timeout); }
 void Work::Cancel() const { operation_->cancelled = true; }
 
 struct Group::Call {
@@ -82,7 +82,7 @@ Work Group::Start(Call call, CallOptions options) const {
     operation->staging_status = staged;
   }
   driver_->Submit(operation);
-  return Work(std::move(operation));
+  return Work(driver_, std::move(operation));
 }
 
 Work Group::StartBetween(int from, int to, int tag, std::optional<Array> input,
@@ -91,7 +91,7 @@ Work Group::StartBetween(int from, int to, int tag, std::optional<Array> input,
   if (from == to || std::count(ranks_.begin(), ranks_.end(), peer) == 0) {
     auto operation = std::make_shared<Operation>();
     operation->Complete(Invalid("rank ", peer, " is not another member of the group"));
-    return Work(std::move(operation));
+    return Work(driver_, std::move(operation));
   }
   const int name[] = {from, to, tag};
   const Group pair(driver_, Fingerprint(AsBytes(absl::MakeSpan(name)), ~id_), {from, to});

@@ -28,8 +28,10 @@ class [[nodiscard]] Work {
 
  private:
   friend class Group;
-  explicit Work(std::shared_ptr<Operation> operation) : operation_(std::move(operation)) {}
+  Work(std::shared_ptr<Driver> driver, std::shared_ptr<Operation> operation)
+      : driver_(std::move(driver)), operation_(std::move(operation)) {}
 
+  std::shared_ptr<Driver> driver_;
   std::shared_ptr<Operation> operation_;
 };
 

@@ -2,13 +2,14 @@
 
 #include <atomic>
 #include <cmath>
+#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "absl/time/time.h"
 #include "collective/array.h"
 #include "collective/scattered.h"
-#include "common/base/mutex.h"
+#include "common/base/clock.h"
 #include "common/base/status.h"
 #include "proto/internal/collective.pb.h"
 
@@ -36,22 +37,26 @@ class Operation {
   // The rest is thread-safe.
 
   std::atomic<int> waiters = 0;
+  std::atomic<double> last_wait = -INFINITY;
   std::atomic<bool> cancelled = false;
   // Of the copy to `device_output`.
   std::once_flag copied;
   absl::Status copy_status;
 
   // Somebody is waiting for it, or was a moment ago, since a caller may wait in slices.
-  bool awaited() const;
-  void Complete(absl::StatusOr<Result> result);
-  // Null if it is not complete in time. The result never changes.
-  const absl::StatusOr<Result>* WaitFor(absl::Duration timeout);
+  bool awaited() const { return waiters > 0 || MonotonicSeconds() - last_wait < 0.1; }
+
+  // It is called once.
+  void Complete(absl::StatusOr<Result> result) {
+    result_ = std::move(result);
+    complete_ = true;
+  }
+  // Null until it is complete. The result never changes.
+  const absl::StatusOr<Result>* result() const { return complete_ ? &result_ : nullptr; }
 
  private:
-  std::atomic<double> last_wait_ = -INFINITY;
-  Mutex mutex_;
-  std::condition_variable completed_;
-  std::optional<absl::StatusOr<Result>> result_ ABSL_GUARDED_BY(mutex_);
+  absl::StatusOr<Result> result_;
+  std::atomic<bool> complete_ = false;
 };
 
 }  // namespace gradwire::collective

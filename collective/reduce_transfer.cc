@@ -24,7 +24,7 @@ class ReduceTransfer : public Transfer {
         type_(setup.agreement.type),
         op_(setup.agreement.op),
         me_(setup.me),
-        window_(std::clamp<size_t>(kBufferBytes / kChunkBytes / setup.size(), 2, 4)),
+        window_(std::clamp<size_t>(kBufferBytes / kChunkBytes / setup.size(), 4, 16)),
         peers_(setup.size()) {
     const bool scatter = setup.agreement.kind == Announce::REDUCE_SCATTER;
     const auto wants_all = [&](int member) { return !scatter && setup.Part(me_, member).size > 0; };
@@ -39,6 +39,13 @@ class ReduceTransfer : public Transfer {
     if (scatter) peers_[me_].result = setup.output;
     for (int i = 0; i < setup.size(); ++i) Pump(i);
     CombineWhatIsComplete();
+  }
+
+  // The owner has this chunk of the input by the time it answers, so that is safe to overwrite.
+  Scattered Place(int member, Body body, size_t bytes) const override {
+    const Peer& peer = peers_[member];
+    if (body != Body::kReduced || peer.answered >= peer.sent) return {};
+    return peer.result.Slice(peer.answered * kChunkBytes, bytes);
   }
 
   absl::Status Receive(int member, Body body, const Payload& payload) override {
@@ -58,7 +65,6 @@ class ReduceTransfer : public Transfer {
         (has_result && payload.size() != ChunkOf(member, peer.answered).size())) {
       return Invalid("it sent an answer that was not expected");
     }
-    // The owner has this chunk of the input, so it is safe to overwrite.
     if (has_result) peer.result.Write(peer.answered * kChunkBytes, payload);
     ++peer.answered;
     Pump(member);

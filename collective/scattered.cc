@@ -30,10 +30,22 @@ void Scattered::ForEachPiece(size_t offset, size_t size, Visit visit) const {
   }
 }
 
+char* Scattered::RunAt(size_t offset, size_t size) const {
+  char* run = nullptr;
+  ForEachPiece(offset, size, [&](char* data, size_t count) { run = count == size ? data : run; });
+  return run;
+}
+
 Scattered Scattered::Slice(size_t offset, size_t size) const {
   Scattered slice;
   ForEachPiece(offset, size, [&](char* data, size_t count) { slice.Append(data, count); });
   return slice;
+}
+
+std::vector<absl::Span<char>> Scattered::Pieces() const {
+  std::vector<absl::Span<char>> pieces;
+  ForEachPiece(0, size(), [&](char* data, size_t count) { pieces.emplace_back(data, count); });
+  return pieces;
 }
 
 Payload Scattered::Lend(const std::shared_ptr<const void>& owner) const {
@@ -47,7 +59,7 @@ Payload Scattered::Lend(const std::shared_ptr<const void>& owner) const {
 void Scattered::Write(size_t offset, absl::string_view bytes) const {
   GW_CHECK(offset + bytes.size() <= size());
   ForEachPiece(offset, bytes.size(), [&](char* data, size_t count) {
-    std::memcpy(data, bytes.data(), count);
+    if (data != bytes.data()) std::memcpy(data, bytes.data(), count);
     bytes.remove_prefix(count);
   });
 }

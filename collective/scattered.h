@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "absl/types/span.h"
 #include "common/base/payload.h"
 
 namespace gradwire::collective {
@@ -18,8 +19,11 @@ class Scattered {
   size_t size() const { return ends_.empty() ? 0 : ends_.back(); }
   // The address of memory that has one piece, or null if it has none.
   char* data() const;
+  // The address of these bytes, or null unless they lie in one piece.
+  char* RunAt(size_t offset, size_t size) const;
   // The result stops where this memory does.
   Scattered Slice(size_t offset, size_t size) const;
+  std::vector<absl::Span<char>> Pieces() const;
   // The payload borrows the memory, and holds on to `owner`.
   Payload Lend(const std::shared_ptr<const void>& owner = nullptr) const;
 
@@ -32,8 +36,8 @@ class Scattered {
   void ForEachPiece(size_t offset, size_t size, Visit visit) const;
 
   // By piece: its address, and the offset at which it ends.
-  std::vector<char*> starts_;
-  std::vector<size_t> ends_;
+  absl::InlinedVector<char*, 1> starts_;
+  absl::InlinedVector<size_t, 1> ends_;
 };
 
 }  // namespace gradwire::collective

@@ -11,8 +11,8 @@
 
 namespace gradwire::collective {
 
-// Each costs a round trip; see SharedChannelArguments.
-inline constexpr size_t kChunkBytes = 1 << 20;
+// A chunk stays in the second-level cache from its arrival until it has been combined and sent on.
+inline constexpr size_t kChunkBytes = 256 << 10;
 
 using Body = wire::PeerMessage::BodyCase;
 
@@ -28,7 +28,7 @@ struct TransferSetup {
 
   int size() const { return agreement.size(); }
   ByteRange Part(int from, int to) const {
-    return PartFor(agreement.announces[from], ranks, from, to);
+    return PartFor(*agreement.announces[from], ranks, from, to);
   }
 };
 
@@ -36,6 +36,9 @@ class Transfer {
  public:
   virtual ~Transfer() = default;
 
+  // Returns the memory in which the member's next message is to be received. It is empty unless
+  // such a message has its place in the output.
+  virtual Scattered Place(int member, Body body, size_t bytes) const = 0;
   // An error means that the member broke the protocol.
   virtual absl::Status Receive(int member, Body body, const Payload& payload) = 0;
   // The transfer is done when it awaits nobody.
@@ -46,9 +49,11 @@ class Transfer {
 std::unique_ptr<Transfer> StartCopy(const TransferSetup& setup);
 std::unique_ptr<Transfer> StartReduction(const TransferSetup& setup);
 
-// The `index`th of `count` nearly equal segments of `bytes`, cut at cache lines.
+// The `index`th of `count` nearly equal segments of `bytes`, cut at cache lines. If those would be
+// small, only the first few have any bytes, so that not every two members exchange messages.
 inline ByteRange SegmentOf(size_t bytes, int index, int count) {
-  const size_t each = ((bytes + count - 1) / count + 63) / 64 * 64;
+  constexpr size_t kMinSegmentBytes = 64 << 10;
+  const size_t each = std::max(kMinSegmentBytes, ((bytes + count - 1) / count + 63) / 64 * 64);
   const size_t offset = std::min(bytes, each * index);
   return {offset, std::min(each, bytes - offset)};
 }

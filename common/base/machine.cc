@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
 #include <random>
 
 #include "common/base/cgroup.h"
@@ -28,12 +27,6 @@ uint64_t UsableMemoryBytes() {
       bytes = std::min<uint64_t>(bytes, limit.rlim_cur);
   }
   return bytes;
-}
-
-uint64_t ResidentBytes() {
-  uint64_t mapped = 0, resident = 0;
-  std::ifstream("/proc/self/statm") >> mapped >> resident;
-  return resident * sysconf(_SC_PAGESIZE);
 }
 
 uint64_t RandomId() {

@@ -12,9 +12,6 @@ int UsableCores();
 // Physical memory, or less if this process's control group or its `ulimit` allows less.
 uint64_t UsableMemoryBytes();
 
-// How much of this process is in memory now.
-uint64_t ResidentBytes();
-
 // From the system's entropy, and never 0.
 uint64_t RandomId();
 

@@ -19,8 +19,9 @@ Payload Payload::Copy() const {
 }
 
 void Payload::AppendCopy(absl::string_view bytes) {
-  auto copy = std::make_shared<const std::string>(bytes);
-  Append({*copy, copy});
+  auto copy = std::make_shared_for_overwrite<char[]>(bytes.size());
+  bytes.copy(copy.get(), bytes.size());
+  Append({{copy.get(), bytes.size()}, std::move(copy)});
 }
 
 template <typename Visit>
@@ -43,9 +44,19 @@ void PayloadReader::Consume(size_t size, Visit visit) {
 void PayloadReader::CopyTo(void* destination, size_t size) {
   char* next = static_cast<char*>(destination);
   Consume(size, [&](absl::string_view part, const auto&) {
-    std::memcpy(next, part.data(), part.size());
+    if (next != part.data()) std::memcpy(next, part.data(), part.size());
     next += part.size();
   });
+}
+
+const void* PayloadReader::View(size_t size, size_t alignment, void* spare) {
+  const absl::string_view rest = size > 0 ? payload_.chunks()[chunk_].bytes.substr(offset_) : "";
+  if (rest.size() < size || reinterpret_cast<uintptr_t>(rest.data()) % alignment != 0) {
+    CopyTo(spare, size);
+    return spare;
+  }
+  Skip(size);
+  return rest.data();
 }
 
 void PayloadReader::Skip(size_t size) {

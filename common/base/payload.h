@@ -4,7 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/strings/string_view.h"
+#include "absl/types/span.h"
 
 namespace gradwire {
 
@@ -23,10 +25,10 @@ class Payload {
   Payload Copy() const;
 
   size_t size() const { return size_; }
-  const std::vector<Chunk>& chunks() const { return chunks_; }
+  absl::Span<const Chunk> chunks() const { return chunks_; }
 
  private:
-  std::vector<Chunk> chunks_;
+  absl::InlinedVector<Chunk, 1> chunks_;
   size_t size_ = 0;
 };
 
@@ -36,7 +38,11 @@ class PayloadReader {
   explicit PayloadReader(const Payload& payload) : payload_(payload), remaining_(payload.size()) {}
 
   size_t remaining() const { return remaining_; }
+  // Bytes that lie at their destination already are left alone.
   void CopyTo(void* destination, size_t size);
+  // Returns the next bytes where they lie if they are in one piece that has this alignment, and
+  // otherwise copies them to `spare`.
+  const void* View(size_t size, size_t alignment, void* spare);
   void Skip(size_t size);
   // Shares the bytes.
   Payload Take(size_t size);

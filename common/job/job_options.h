@@ -126,8 +126,10 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
          .section = kDevice, .uses = kInference, .check = Between(1, 1024));                       \
                                                                                                    \
   OPTION(std::string, transport, "auto",                                                           \
-         "auto shares memory between the processes of one machine, and tcp does not.",             \
-         .section = kExchange, .uses = kScripts | kVariable, .check = OneOf({"auto", "tcp"}));     \
+         "auto takes the fastest channel, tcp shares no memory, and grpc sends every byte "        \
+         "through gRPC.",                                                                          \
+         .section = kExchange, .uses = kScripts | kVariable,                                       \
+         .check = OneOf({"auto", "tcp", "grpc"}));                                                 \
                                                                                                    \
   OPTION(std::string, compression, "none",                                                         \
          "none; or fp16 or bf16, which round the gradients and weights that travel to half "       \
@@ -136,7 +138,8 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
          .check = OneOf({"none", "fp16", "bf16"}));                                                \
                                                                                                    \
   OPTION(int64_t, block_bytes, 1 << 20,                                                            \
-         "Tensors are cut into blocks of at most this size.",                                      \
+         "Tensors are cut into blocks of at most this size. A small model gets smaller ones, "     \
+         "down to 256 KiB.",                                                                       \
          .section = kExchange, .uses = kScripts | kVariable, .agreement = kPeersOnly,              \
          .check = Between(sizeof(float), kMaxBlockBytes));                                         \
                                                                                                    \

@@ -83,7 +83,7 @@ void BlockCodec::Decode(PayloadReader& reader, float* values) const {
 
 uint32_t TurnWith(uint32_t turn, const v1::PserverProgram& program, const v1::Block& block) {
   if (block.tensor() >= static_cast<size_t>(program.turns_size())) return turn;
-  const uint32_t own = program.turns(block.tensor());
+  const uint32_t own = kFirstTurn + program.turns(block.tensor());
   return turn == 0 ? own : std::min(turn, own);
 }
 

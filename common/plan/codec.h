@@ -29,6 +29,9 @@ class BlockCodec {
   const size_t size_;
 };
 
+// A commit with this Frame::turn overtakes the pushes that are queued.
+inline constexpr uint32_t kFirstTurn = 1;
+
 // The Frame::turn of a message that has had `turn` so far, or 0, once it also carries this block.
 uint32_t TurnWith(uint32_t turn, const v1::PserverProgram& program, const v1::Block& block);
 

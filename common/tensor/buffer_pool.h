@@ -11,7 +11,10 @@ namespace gradwire {
 // A copy is the same pool.
 class BufferPool {
  public:
-  BufferPool();
+  // A shareable pool's buffers come from AllocateShareable.
+  enum Kind { kPrivate, kShareable };
+
+  explicit BufferPool(Kind kind = kPrivate);
 
   // `count` floats with any contents. They return to the pool with their last reference, which may
   // outlive it.

@@ -8,6 +8,7 @@ namespace gradwire {
 
 // Memory that is freed with its last reference.
 using Floats = std::shared_ptr<float[]>;
+using ConstFloats = std::shared_ptr<const float[]>;
 
 // `count` zeros, aligned to a cache line. Pages are committed when they are first touched, and a
 // large allocation asks for huge ones, which makes streaming through it up to twice as fast.

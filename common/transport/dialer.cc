@@ -28,7 +28,8 @@ class Dialer {
  public:
   explicit Dialer(const std::atomic<bool>& cancelled) : cancelled_(cancelled) {}
 
-  absl::StatusOr<Dialed> Run(const Endpoint& endpoint, const Access& access) {
+  absl::StatusOr<Dialed> Run(const Endpoint& endpoint, const Access& access,
+                             const std::string& direct_method) {
     GW_ASSIGN_OR_RETURN(const std::vector<SocketAddress> addresses, LookUp(endpoint));
     absl::Status status;
     for (const SocketAddress& address : addresses) {
@@ -39,7 +40,7 @@ class Dialer {
     GW_RETURN_IF_ERROR(status);
     const Endpoint server = RemoteEnd(socket_.get());
     GW_ASSIGN_OR_RETURN(Terms terms,
-                        GreetServer(access, socket_.get(),
+                        GreetServer(access, direct_method, socket_.get(),
                                     [this](const std::string& message) { return Ask(message); }));
     return Dialed{std::move(socket_), server, std::move(terms)};
   }
@@ -112,9 +113,9 @@ class Dialer {
 }  // namespace
 
 absl::StatusOr<Dialed> Dial(const std::string& address, const Access& access,
-                            const std::atomic<bool>& cancelled) {
+                            const std::string& direct_method, const std::atomic<bool>& cancelled) {
   GW_ASSIGN_OR_RETURN(const Endpoint endpoint, ParseEndpoint(address));
-  return Dialer(cancelled).Run(endpoint, access);
+  return Dialer(cancelled).Run(endpoint, access, direct_method);
 }
 
 }  // namespace gradwire

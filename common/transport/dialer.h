@@ -19,8 +19,9 @@ struct Dialed {
 
 // Resolves the address as other programs do, with getaddrinfo, connects to the first of its hosts
 // that accepts, and makes the handshake. It blocks until that is done, or until shortly after
-// `cancelled` is set. UNAVAILABLE means that another attempt may succeed.
+// `cancelled` is set. UNAVAILABLE means that another attempt may succeed. `direct_method` is
+// GreetServer's.
 absl::StatusOr<Dialed> Dial(const std::string& address, const Access& access,
-                            const std::atomic<bool>& cancelled);
+                            const std::string& direct_method, const std::atomic<bool>& cancelled);
 
 }  // namespace gradwire

@@ -116,16 +116,21 @@ void GrpcChannel::OnRead(bool ok) {
   } else {
     receiver().OnEnded(frame.status());
   }
-  if (KeepsReading(kind_)) StartRead(&incoming_, Expect(on_read_));
+  read_deferred_ = KeepsReading(kind_);
+  SetPaused(paused_);
 }
 
-bool GrpcChannel::TrySend(const Frame& frame, const SendOptions& options) {
+void GrpcChannel::SetPaused(bool paused) {
+  paused_ = paused;
+  if (!paused && std::exchange(read_deferred_, false)) StartRead(&incoming_, Expect(on_read_));
+}
+
+void GrpcChannel::Send(Frame frame) {
   GW_CHECK(writable());
-  if (writes_ended_) return true;
+  if (writes_ended_) return;
   writing_ = true;
-  StartWrite(Lend(Encode(kind_, frame)),
-             options.next != nullptr && frame.size() < kSmallMessageBytes, Expect(on_written_));
-  return true;
+  StartWrite(Lend(Encode(kind_, frame)), frame.followed && frame.size() < kSmallMessageBytes,
+             Expect(on_written_));
 }
 
 void GrpcChannel::OnWritten(bool ok) {
@@ -149,6 +154,7 @@ void GrpcChannel::CloseIfReady() {
 
 void GrpcChannel::Cancel() {
   if (!closing_) closing_ = absl::CancelledError();
+  StopReceiving();
   EndWrites();
   CancelCall();
 }

@@ -37,23 +37,24 @@ enum class CallKind {
 
 // A channel that is one gRPC call. This class reads and writes the messages, one at a time in each
 // direction as gRPC demands. Its two subclasses begin and end the call, for a client and a server.
-// It is internal to the Transport, which must keep it alive until it is `idle()`.
+// It is internal to the Transport, which must keep it alive until it has finished.
 class GrpcChannel : public Channel {
  public:
   GrpcChannel(const GrpcChannel&) = delete;
   GrpcChannel& operator=(const GrpcChannel&) = delete;
 
   bool writable() const final { return started_ && !writing_; }
-  bool TrySend(const Frame& frame, const SendOptions& options) final;
-  void Acknowledge() final {}
+  void Send(Frame frame) final;
+  void SetPaused(bool paused) final;
+  void StopReceiving() final { SetPaused(false); }
   void Close(const absl::Status& status) final;
   void Cancel() final;
+  // A call has an operation under way for as long as it lasts, or else is paused.
+  bool finished() const final { return pending_ == 0 && !read_deferred_; }
 
   // Ends the call without reading the rest of the message that is arriving, and tells the receiver.
   virtual void RefuseMessage(const absl::Status& status) = 0;
 
-  // Returns whether gRPC has no operation of this call left to complete.
-  bool idle() const { return pending_ == 0; }
   bool started() const { return started_; }
   // The link has no peer until a client has connected, or a server has begun to read.
   const TcpLink& link() const { return link_; }
@@ -97,6 +98,9 @@ class GrpcChannel : public Channel {
   TcpLink link_;
   grpc::ByteBuffer incoming_;
   uint64_t messages_read_ = 0;
+  bool paused_ = false;
+  // The next read is to start when the pause ends.
+  bool read_deferred_ = false;
   bool started_ = false;
   bool writing_ = false;
   bool writes_ended_ = false;

@@ -7,7 +7,6 @@
 #include "absl/strings/str_replace.h"
 #include "common/base/report.h"
 #include "common/transport/credentials.h"
-#include "common/transport/resources.h"
 
 namespace gradwire {
 namespace {
@@ -38,42 +37,21 @@ std::shared_ptr<grpc::Channel> OpenConnection(const std::string& address, const 
 
 }  // namespace
 
-GrpcClientChannel::GrpcClientChannel(StreamId id, Target target, const Access& access,
-                                     grpc::CompletionQueue& queue)
+GrpcClientChannel::GrpcClientChannel(StreamId id, const Target& target, Dialed dialed,
+                                     const Access& access, grpc::CompletionQueue& queue)
     : GrpcChannel(id),
-      target_(std::move(target)),
+      kind_(target.kind),
       access_(access),
-      queue_(queue),
-      server_link_{.client = id} {
-  const auto finish = [this, tag = Expect(on_dialed_)](absl::StatusOr<Dialed> result) {
-    dialed_ = std::move(result);
-    dial_alarm_.Set(&queue_, DeadlineAfter(0), tag);
-  };
-  absl::StatusOr<std::thread> thread =
-      StartThread([this, finish] { finish(Dial(target_.address, access_, cancelled_)); });
-  if (thread.ok()) {
-    dial_thread_ = *std::move(thread);
-  } else {
-    finish(absl::UnavailableError(thread.status().message()));
-  }
-}
-
-void GrpcClientChannel::OnDialed() {
-  if (dial_thread_.joinable()) dial_thread_.join();
-  if (cancelled_) return;
-  if (!dialed_.ok()) return receiver().OnEnded(dialed_.status());
-  server_link_.peer = dialed_->server.ToString();
-  if (!dialed_->terms.ticket.empty())
-    context_.AddMetadata(kAuthorizationKey, dialed_->terms.ticket);
-  for (const auto& [key, value] : target_.metadata) context_.AddMetadata(key, value);
-  grpc::GenericStub stub(OpenConnection(target_.address, access_, *std::move(dialed_)));
-  call_ = stub.PrepareCall(&context_, target_.method, &queue_);
+      server_link_{dialed.server.ToString(), id} {
+  if (!dialed.terms.ticket.empty()) context_.AddMetadata(kAuthorizationKey, dialed.terms.ticket);
+  grpc::GenericStub stub(OpenConnection(target.address, access, std::move(dialed)));
+  call_ = stub.PrepareCall(&context_, target.method, &queue);
   call_->StartCall(Expect(on_started_));
 }
 
 void GrpcClientChannel::OnStarted(bool ok) {
   if (!ok) return OnReadsEnded();
-  BeginReading(target_.kind, server_link_);
+  BeginReading(kind_, server_link_);
   MarkStarted();
   receiver().OnWritable();
 }
@@ -114,9 +92,6 @@ void GrpcClientChannel::StartWrite(const grpc::ByteBuffer& message, bool may_hol
 
 void GrpcClientChannel::StartClose(const absl::Status&, Completion* tag) { call_->WritesDone(tag); }
 
-void GrpcClientChannel::CancelCall() {
-  cancelled_ = true;
-  if (call_) context_.TryCancel();
-}
+void GrpcClientChannel::CancelCall() { context_.TryCancel(); }
 
 }  // namespace gradwire

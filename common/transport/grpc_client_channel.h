@@ -1,11 +1,6 @@
 #pragma once
 
-#include <grpcpp/alarm.h>
 #include <grpcpp/generic/generic_stub.h>
-
-#include <atomic>
-#include <map>
-#include <thread>
 
 #include "common/transport/dialer.h"
 #include "common/transport/grpc_channel.h"
@@ -19,16 +14,15 @@ class GrpcClientChannel final : public GrpcChannel {
     std::string address;
     std::string method;
     CallKind kind = CallKind::kWire;
-    std::map<std::string, std::string> metadata;
   };
 
-  // Makes one attempt to connect and to begin the call. The receiver hears of a failure.
-  GrpcClientChannel(StreamId id, Target target, const Access& access, grpc::CompletionQueue& queue);
+  // Begins the call with a server that has been dialed. The receiver hears of a failure.
+  GrpcClientChannel(StreamId id, const Target& target, Dialed dialed, const Access& access,
+                    grpc::CompletionQueue& queue);
 
   void RefuseMessage(const absl::Status& status) override;
 
  private:
-  void OnDialed();
   void OnStarted(bool ok);
   void OnFinished();
 
@@ -40,22 +34,13 @@ class GrpcClientChannel final : public GrpcChannel {
   bool KeepsReading(CallKind) const override { return true; }
   void OnReadsEnded() override;
 
-  const Target target_;
+  const CallKind kind_;
   const Access& access_;
-  grpc::CompletionQueue& queue_;
-
-  // Dialing blocks, so it has a thread, which stores the result and then sets the alarm.
-  std::thread dial_thread_;
-  std::atomic<bool> cancelled_ = false;
-  absl::StatusOr<Dialed> dialed_;
-  grpc::Alarm dial_alarm_;
-
-  TcpLink server_link_;
+  const TcpLink server_link_;
   grpc::ClientContext context_;
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call_;
   grpc::Status status_;
 
-  Completion on_dialed_ = MakeTag([this](bool) { OnDialed(); });
   Completion on_started_ = MakeTag([this](bool ok) { OnStarted(ok); });
   Completion on_finished_ = MakeTag([this](bool) { OnFinished(); });
 };

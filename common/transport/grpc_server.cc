@@ -9,7 +9,9 @@
 
 namespace gradwire {
 
-absl::StatusOr<Endpoint> GrpcServer::Start(const std::string& address) {
+absl::StatusOr<Endpoint> GrpcServer::Start(const std::string& address,
+                                           const std::string& direct_method,
+                                           const std::function<void(Descriptor)>& take_direct) {
   GW_CHECK(server_ == nullptr);
   GW_ASSIGN_OR_RETURN(Endpoint endpoint, ParseEndpoint(address));
   GW_RETURN_IF_ERROR(access_.CheckListen(endpoint));
@@ -30,10 +32,13 @@ absl::StatusOr<Endpoint> GrpcServer::Start(const std::string& address) {
   server_ = builder_.BuildAndStart();
   if (!server_) return Refused("cannot listen on ", address, ": gRPC's server did not start");
 
-  listener_.emplace(std::move(sockets), access_, gate_, [this](Descriptor socket, bool tls) {
+  const auto hand_over = [this, take_direct](Descriptor socket, Listener::Protocol protocol) {
+    if (protocol == Listener::kDirect) return take_direct(std::move(socket));
     Acceptor::NewConnectionParameters connection{.fd = socket.Release()};
-    (tls ? tls_acceptor_ : plain_acceptor_)->HandleNewConnection(&connection);
-  });
+    (protocol == Listener::kTls ? tls_acceptor_ : plain_acceptor_)
+        ->HandleNewConnection(&connection);
+  };
+  listener_.emplace(std::move(sockets), access_, direct_method, gate_, hand_over);
   GW_RETURN_IF_ERROR(listener_->Start());
   return endpoint;
 }

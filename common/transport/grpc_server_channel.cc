@@ -6,7 +6,7 @@ namespace gradwire {
 
 GrpcServerChannel::GrpcServerChannel(StreamId id, grpc::AsyncGenericService& service,
                                      grpc::ServerCompletionQueue& queue,
-                                     std::function<void(GrpcServerChannel&)> on_call)
+                                     std::function<void()> on_call)
     : GrpcChannel(id), on_call_(std::move(on_call)) {
   context_.AsyncNotifyWhenDone(&on_call_ended_);
   service.RequestCall(&context_, &call_, &queue, &queue, Expect(on_started_));
@@ -17,7 +17,7 @@ void GrpcServerChannel::OnCall(bool ok) {
   // gRPC reports the end only of a call that has started.
   Expect(on_call_ended_);
   MarkStarted();
-  on_call_(*this);
+  on_call_();
 }
 
 std::string GrpcServerChannel::Peer() const {

@@ -11,10 +11,9 @@ namespace gradwire {
 class GrpcServerChannel final : public GrpcChannel {
  public:
   // Waits for the service's next call. When one comes, `on_call` must set the receiver, and then
-  // either admit the call or close the channel. If the server stops first, the channel turns idle.
+  // either admit the call or close the channel. If the server stops first, the channel finishes.
   GrpcServerChannel(StreamId id, grpc::AsyncGenericService& service,
-                    grpc::ServerCompletionQueue& queue,
-                    std::function<void(GrpcServerChannel&)> on_call);
+                    grpc::ServerCompletionQueue& queue, std::function<void()> on_call);
 
   const std::string& method() const { return context_.method(); }
   // Returns the client's address, in numbers.
@@ -37,7 +36,7 @@ class GrpcServerChannel final : public GrpcChannel {
   bool KeepsReading(CallKind kind) const override;
   void OnReadsEnded() override;
 
-  const std::function<void(GrpcServerChannel&)> on_call_;
+  const std::function<void()> on_call_;
   grpc::GenericServerContext context_;
   grpc::GenericServerAsyncReaderWriter call_{&context_};
   Completion on_started_ = MakeTag([this](bool ok) { OnCall(ok); });

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "absl/strings/escaping.h"
+#include "common/base/fingerprint.h"
 #include "common/base/report.h"
 #include "common/base/version.h"
 #include "common/transport/keys.h"
@@ -26,10 +27,12 @@ struct Greeting {
   char nonce[kKeyBytes];
   // The sender sees these two addresses on the connection. The text is cut or padded with zeros.
   char ends[128];
-  // Only a server fills in the rest.
+  // Only a server fills in the next three.
   uint8_t demands_tls;
   char certificate[kKeyBytes];
-  char refusal[224];
+  char refusal[216];
+  // Both fill this in: the fingerprint of the direct method, or zeros.
+  char direct_method[8];
 };
 static_assert(sizeof(Greeting) == 464 && sizeof kVersion <= sizeof Greeting::version);
 
@@ -54,7 +57,8 @@ Greeting Decode(const std::string& message) {
   return greeting;
 }
 
-Greeting NewGreeting(const Access& access, const Endpoint& client, const Endpoint& server) {
+Greeting NewGreeting(const Access& access, const std::string& direct_method, const Endpoint& client,
+                     const Endpoint& server) {
   Greeting greeting{.has_token = access.has_token(),
                     .has_certificate = access.has_tls(),
                     .plaintext = access.options.plaintext};
@@ -62,7 +66,15 @@ Greeting NewGreeting(const Access& access, const Endpoint& client, const Endpoin
   absl::string_view(kVersion).copy(greeting.version, sizeof greeting.version);
   NewNonce().copy(greeting.nonce, sizeof greeting.nonce);
   absl::StrCat(client.ToString(), " ", server.ToString()).copy(greeting.ends, sizeof greeting.ends);
+  const uint64_t method = direct_method.empty() ? 0 : Fingerprint(direct_method);
+  std::memcpy(greeting.direct_method, &method, sizeof method);
   return greeting;
+}
+
+bool IsDirect(const Greeting& own, const Greeting& other, bool encrypted) {
+  const absl::string_view method = View(own.direct_method);
+  return !encrypted && method == View(other.direct_method) &&
+         method.find_first_not_of('\0') != absl::string_view::npos;
 }
 
 // Returns whether one user has both ends, with no proxy or tunnel between them. Such traffic never
@@ -109,9 +121,10 @@ std::string TicketOf(const Access& access, const std::string& transcript) {
 
 }  // namespace
 
-absl::StatusOr<Terms> GreetServer(const Access& access, int socket, const RoundTrip& round_trip) {
+absl::StatusOr<Terms> GreetServer(const Access& access, const std::string& direct_method,
+                                  int socket, const RoundTrip& round_trip) {
   const Endpoint near = LocalEnd(socket), far = RemoteEnd(socket);
-  const Greeting own = NewGreeting(access, near, far);
+  const Greeting own = NewGreeting(access, direct_method, near, far);
   GW_ASSIGN_OR_RETURN(const std::string reply, round_trip(Encode(own)));
   const Greeting server = Decode(reply);
   if (View(server.magic) != kMagic) return absl::UnavailableError(kNoGreeting);
@@ -121,6 +134,7 @@ absl::StatusOr<Terms> GreetServer(const Access& access, int socket, const RoundT
   const absl::StatusOr<PeerUser> user = FindPeerUser(near, far);
   GW_RETURN_IF_ERROR(access.CheckPeer(far, user));
   Terms terms{.encrypted = DemandsTls(own, server, user) || (own.has_token && server.demands_tls)};
+  terms.direct = IsDirect(own, server, terms.encrypted);
   if (access.has_tls()) terms.certificate = std::string(View(server.certificate));
   if (!access.has_token()) return terms;
 
@@ -153,8 +167,9 @@ std::string ServerHandshake::AnswerGreeting(const std::string& message) {
   const Endpoint near = LocalEnd(socket_), far = RemoteEnd(socket_);
   const absl::StatusOr<PeerUser> user = FindPeerUser(near, far);
   const Greeting client = Decode(message);
-  Greeting own = NewGreeting(access_, far, near);
+  Greeting own = NewGreeting(access_, direct_method_, far, near);
   own.demands_tls = terms_.encrypted = DemandsTls(own, client, user);
+  terms_.direct = IsDirect(own, client, terms_.encrypted);
   if (access_.has_tls())
     CertificateDigest(access_.certificate).copy(own.certificate, sizeof own.certificate);
 

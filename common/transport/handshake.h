@@ -1,12 +1,13 @@
-// What two of Gradwire's processes say on a new TCP connection, before gRPC gets it.
+// What two of Gradwire's processes say on a new TCP connection, before it carries frames.
 //
 // Each sends a greeting with its version, its settings and a nonce, the client first. The two go no
 // further unless their versions are the same, and the server's greeting may hold a refusal. If the
 // job has a token, the client and then the server sign both greetings with the job's key. A third
 // signature, which is not sent here, is the ticket for the client's one call.
 //
-// The call uses this connection if both sides allow it to stay unencrypted. Otherwise the client
-// makes a second one with TLS, since gRPC cannot start TLS on a connection that it is handed.
+// If both sides allow the connection to stay unencrypted and agree on a direct method, it becomes a
+// DirectChannel. If they agree on none, a gRPC call uses it. To encrypt, the client makes a second
+// connection with TLS, since gRPC cannot start TLS on a connection that it is handed.
 
 #pragma once
 
@@ -24,6 +25,8 @@ inline constexpr char kGreetingStart = '\x89';
 // What a handshake has settled.
 struct Terms {
   bool encrypted = false;
+  // The connection is to carry frames with no gRPC.
+  bool direct = false;
   // The ticket is an `authorization` header that admits one call. It is empty with no token.
   std::string ticket;
   // The server's certificate must have this digest. It is empty if the user has given none.
@@ -35,12 +38,15 @@ using RoundTrip = std::function<absl::StatusOr<std::string>(const std::string& m
 
 // Makes the client's side of the handshake. FAILED_PRECONDITION means that the server is of another
 // release, and UNAUTHENTICATED that one side does not admit the other.
-absl::StatusOr<Terms> GreetServer(const Access& access, int socket, const RoundTrip& round_trip);
+// `direct_method` is the method that this side can call or serve with no gRPC, or else empty.
+absl::StatusOr<Terms> GreetServer(const Access& access, const std::string& direct_method,
+                                  int socket, const RoundTrip& round_trip);
 
 // Makes the server's side of the handshake. It neither reads from the socket nor writes to it.
 class ServerHandshake {
  public:
-  ServerHandshake(const Access& access, int socket) : access_(access), socket_(socket) {}
+  ServerHandshake(const Access& access, const std::string& direct_method, int socket)
+      : access_(access), direct_method_(direct_method), socket_(socket) {}
 
   // Returns the size of the client's next message.
   size_t expected_bytes() const;
@@ -53,6 +59,7 @@ class ServerHandshake {
   std::string AnswerGreeting(const std::string& message);
 
   const Access& access_;
+  const std::string& direct_method_;
   const int socket_;
   // The transcript has both greetings, once they have been exchanged.
   std::string transcript_;

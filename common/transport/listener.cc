@@ -25,10 +25,11 @@ size_t MaxArrivals() { return std::min<uint64_t>(DescriptorLimit() / 2, 4096); }
 
 }  // namespace
 
-Listener::Listener(std::vector<Descriptor> sockets, const Access& access, Gate& gate,
-                   HandOver hand_over)
+Listener::Listener(std::vector<Descriptor> sockets, const Access& access, std::string direct_method,
+                   Gate& gate, HandOver hand_over)
     : sockets_(std::move(sockets)),
       access_(access),
+      direct_method_(std::move(direct_method)),
       gate_(gate),
       hand_over_(std::move(hand_over)) {}
 
@@ -107,7 +108,7 @@ bool Listener::Read(Arrival& arrival) {
     HandOverStockClient(std::move(arrival.socket), first == kTlsStart);
     return false;
   }
-  arrival.handshake.emplace(access_, arrival.socket.get());
+  arrival.handshake.emplace(access_, direct_method_, arrival.socket.get());
   return ContinueHandshake(arrival);
 }
 
@@ -123,9 +124,9 @@ bool Listener::ContinueHandshake(Arrival& arrival) {
   const absl::StatusOr<Terms>& terms = *handshake.outcome();
   if (!terms.ok() && !absl::IsUnavailable(terms.status()))
     gate_.Refuse(RemoteEnd(socket).ToString(), terms.status());
-  if (terms.ok() && !terms->ticket.empty()) gate_.Expect(terms->ticket);
+  if (terms.ok() && !terms->direct && !terms->ticket.empty()) gate_.Expect(terms->ticket);
   if (SendShort(socket, reply) && terms.ok() && !terms->encrypted)
-    hand_over_(std::move(arrival.socket), false);
+    hand_over_(std::move(arrival.socket), terms->direct ? kDirect : kHttp2);
   return false;
 }
 
@@ -139,7 +140,7 @@ void Listener::HandOverStockClient(Descriptor socket, bool tls) {
     status =
         absl::UnauthenticatedError("it speaks TLS, but this process has no token or certificate");
   }
-  if (status.ok()) return hand_over_(std::move(socket), tls);
+  if (status.ok()) return hand_over_(std::move(socket), tls ? kTls : kHttp2);
   if (absl::IsUnauthenticated(status)) gate_.Refuse(peer.ToString(), status);
 }
 

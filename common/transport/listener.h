@@ -15,11 +15,13 @@ namespace gradwire {
 // internal to the Transport.
 class Listener {
  public:
-  // Takes over a socket, on which the client speaks TLS or else plain HTTP/2.
-  using HandOver = std::function<void(Descriptor socket, bool tls)>;
+  // What a client speaks on a connection that is handed over.
+  enum Protocol { kDirect, kHttp2, kTls };
+  using HandOver = std::function<void(Descriptor socket, Protocol protocol)>;
 
-  // `sockets` are listening already.
-  Listener(std::vector<Descriptor> sockets, const Access& access, Gate& gate, HandOver hand_over);
+  // `sockets` are listening already. `direct_method` is ServerHandshake's.
+  Listener(std::vector<Descriptor> sockets, const Access& access, std::string direct_method,
+           Gate& gate, HandOver hand_over);
   // Closes the sockets that have not been handed over.
   ~Listener();
 
@@ -46,6 +48,7 @@ class Listener {
 
   const std::vector<Descriptor> sockets_;
   const Access& access_;
+  const std::string direct_method_;
   Gate& gate_;
   const HandOver hand_over_;
 

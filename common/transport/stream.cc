@@ -16,24 +16,25 @@ Stream::Stream(Channel& channel, Callbacks callbacks)
   channel_.SetReceiver(*this);
 }
 
-void Stream::Send(const Frame& frame, size_t queue_limit) {
+void Stream::Send(Frame frame, size_t queue_limit) {
   if (closing_) return;
   auto place = queue_.end();
   while (frame.turn != 0 && place != queue_.begin() && place[-1].turn > frame.turn) --place;
-  queue_.insert(place, frame);
   queued_bytes_ += QueuedSize(frame);
-  if (queued_bytes_ <= queue_limit) return;
+  queue_.insert(place, std::move(frame));
+  if (queued_bytes_ + channel_.lent_bytes() <= queue_limit) return;
   Discard();
   OnEnded(Exhausted("the peer left more than ", FormatBytes(queue_limit), " unread"));
 }
 
 void Stream::Flush() {
   while (!queue_.empty()) {
-    const Channel::SendOptions options{.next = queue_.size() > 1 ? &queue_[1] : nullptr,
-                                       .may_wait = !closing_};
-    if (!channel_.writable() || !channel_.TrySend(queue_.front(), options)) return;
-    queued_bytes_ -= QueuedSize(queue_.front());
+    if (!channel_.writable()) return;
+    Frame frame = std::move(queue_.front());
     queue_.pop_front();
+    queued_bytes_ -= QueuedSize(frame);
+    frame.followed = !queue_.empty();
+    channel_.Send(std::move(frame));
   }
   if (closing_) channel_.Close(*closing_);
 }
@@ -47,6 +48,7 @@ void Stream::Close(const absl::Status& status) {
   if (closing_) return;
   closing_ = status;
   closing_since_ = MonotonicSeconds();
+  channel_.StopReceiving();
   Flush();
 }
 
@@ -58,6 +60,10 @@ void Stream::Cancel() {
 
 double Stream::closing_seconds() const {
   return closing_ ? MonotonicSeconds() - closing_since_ : 0;
+}
+
+std::optional<Destination> Stream::Place(const std::string& header, size_t bytes) {
+  return !closing_ && callbacks_.place ? callbacks_.place(header, bytes) : std::nullopt;
 }
 
 void Stream::OnFrame(Frame frame) {

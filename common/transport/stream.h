@@ -14,7 +14,8 @@ class Stream final : private Channel::Receiver {
  public:
   // Each callback may be left empty.
   struct Callbacks {
-    // These two are not called once the stream has begun to close.
+    // These three are not called once the stream has begun to close.
+    std::function<std::optional<Destination>(const std::string& header, size_t bytes)> place;
     std::function<void(Frame)> on_frame;
     std::function<void(const absl::Status&)> on_closed;
     // This one is called whenever the channel may have let go of a payload.
@@ -25,15 +26,14 @@ class Stream final : private Channel::Receiver {
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
 
-  // Queues the frame according to its turn. A stream that is closing drops it, and one whose queue
-  // passes `queue_limit` bytes ends with RESOURCE_EXHAUSTED.
-  void Send(const Frame& frame, size_t queue_limit = SIZE_MAX);
+  // Queues the frame according to its turn. A stream that is closing drops it, and one whose peer
+  // has left more than `queue_limit` bytes unread ends with RESOURCE_EXHAUSTED.
+  void Send(Frame frame, size_t queue_limit = SIZE_MAX);
   // Gives the channel as many of the queued frames as it takes.
   void Flush();
   // Drops the frames that are still queued.
   void Discard();
-  // Says that the frames received so far have been handled.
-  void Acknowledge() { channel_.Acknowledge(); }
+  void SetPaused(bool paused) { channel_.SetPaused(paused); }
   // Sends what is queued, and then closes the channel with `status`.
   void Close(const absl::Status& status);
   // Drops what is queued, and ends the channel at once.
@@ -43,6 +43,7 @@ class Stream final : private Channel::Receiver {
   double closing_seconds() const;
 
  private:
+  std::optional<Destination> Place(const std::string& header, size_t bytes) override;
   void OnFrame(Frame frame) override;
   void OnWritable() override;
   void OnEnded(const absl::Status& status) override;

@@ -1,7 +1,6 @@
 #include "common/transport/transport.h"
 
 #include <grpc/support/log.h>
-#include <grpcpp/alarm.h>
 #include <malloc.h>
 
 #include <algorithm>
@@ -11,12 +10,15 @@
 
 #include "absl/synchronization/mutex.h"
 #include "common/base/clock.h"
-#include "common/base/mutex.h"
+#include "common/transport/channel_switch.h"
 #include "common/transport/grpc_client_channel.h"
 #include "common/transport/grpc_server.h"
 #include "common/transport/grpc_server_channel.h"
+#include "common/transport/pacer.h"
 #include "common/transport/public_methods.h"
-#include "common/transport/shared_memory_channel.h"
+#include "common/transport/reactor.h"
+#include "common/transport/resources.h"
+#include "common/transport/socket_pipe.h"
 #include "common/transport/stream.h"
 
 namespace gradwire {
@@ -27,112 +29,149 @@ constexpr double kLingerSeconds = 1;
 // Health probes know a pserver by this name, which stays the same when the wire changes.
 constexpr char kPserverHealthName[] = "gradwire.v1.ParameterServer";
 
-// One gRPC call, and what has been built on it.
+// A stream, and the channels under it.
 struct Call {
-  std::unique_ptr<GrpcChannel> grpc;
-  // If the two ends have a faster channel, the frames go through that.
-  std::unique_ptr<Channel> faster;
-  // A server's call has no stream until a client has made it.
-  std::optional<Stream> stream;
+  Call(bool accepted, ChannelSwitch::OpenPipe open_pipe, Stream::Callbacks callbacks)
+      : is_server(accepted),
+        channel(accepted, std::move(open_pipe)),
+        stream(channel, std::move(callbacks)) {}
 
-  Stream& OpenStream(Stream::Callbacks callbacks) {
-    return stream.emplace(faster ? *faster : *grpc, std::move(callbacks));
+  const bool is_server;
+  ChannelSwitch channel;
+  Stream stream;
+  // The channel's carrier, if that is a gRPC call.
+  GrpcChannel* grpc = nullptr;
+  // Dialing blocks, so it has a thread.
+  std::thread dial_thread;
+  std::atomic<bool> dial_cancelled = false;
+
+  void Cancel() {
+    dial_cancelled = true;
+    stream.Cancel();
   }
 };
 
 constexpr char kPollingVariable[] = "GRPC_POLL_STRATEGY";
 
-void ConfigureGrpc() {
+std::unique_ptr<grpc::ServerCompletionQueue> NewQueue(grpc::ServerBuilder& builder) {
   // gRPC logs nothing, since whatever matters reaches the user as a status.
   gpr_set_log_verbosity(static_cast<gpr_log_severity>(GPR_LOG_SEVERITY_ERROR + 1));
   // Debian's Abseil records the order of every lock that gRPC takes, unless told not to.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  return builder.AddCompletionQueue();
 }
 
 }  // namespace
 
-// Owns the calls, chooses a channel for each, and runs them all from one completion queue.
+// Owns the calls, chooses a carrier for each, and turns what they bring into events.
 class Transport::Impl {
  public:
   Impl(std::string method, Route route, Access access)
       : method_(std::move(method)), route_(route), access_(std::move(access)) {
-    ConfigureGrpc();
-    queue_ = builder_.AddCompletionQueue();
     if (method_ == kTrainMethod) public_methods.AddHealthyService(kPserverHealthName);
   }
 
   ~Impl() {
     stopping_ = true;
     // The grace lets the clients read their last statuses before the sockets close.
-    server_.Stop(kLingerSeconds / 2, [this] {
+    const double deadline = MonotonicSeconds() + kLingerSeconds / 2;
+    const auto close_accepted = [this] {
+      bool any = false;
       for (auto& [id, call] : calls_) {
-        if (call.grpc->started())
-          call.stream->Close(absl::UnavailableError("the server is stopping"));
+        if (call.is_server) call.stream.Close(absl::UnavailableError("the server is stopping"));
+        any |= call.is_server;
       }
-      Poll(0.002);
-    });
-    for (auto& [id, call] : calls_) {
-      if (call.stream) call.stream->Cancel();
-    }
-    while (!calls_.empty()) Poll(0.01);
-    queue_->Shutdown();
-    void* tag = nullptr;
-    for (bool ok = false; queue_->Next(&tag, &ok);) continue;
+      PollAndSweep(any ? 0.002 : 0.0001);
+      return any;
+    };
+    server_.Stop(kLingerSeconds / 2, close_accepted);
+    while (close_accepted() && MonotonicSeconds() < deadline) continue;
+    for (auto& [id, call] : calls_) call.Cancel();
+    for (PollAndSweep(0); !calls_.empty() || (awaited_ && !awaited_->finished());)
+      PollAndSweep(0.01);
   }
 
   absl::StatusOr<std::string> Listen(const std::string& address) {
-    GW_ASSIGN_OR_RETURN(const Endpoint endpoint, server_.Start(address));
+    const auto take_direct = [this](Descriptor socket) {
+      reactor.Post([this, own = std::make_shared<Descriptor>(std::move(socket))] {
+        OnDirectConnection(std::move(*own));
+      });
+    };
+    GW_ASSIGN_OR_RETURN(const Endpoint endpoint,
+                        server_.Start(address, DirectMethod(CallKind::kWire), take_direct));
     intake_.SetServerPort(endpoint.port);
     AwaitCall();
     return endpoint.ToString();
   }
 
   StreamId Connect(const std::string& address, CallKind kind) {
-    GrpcClientChannel::Target target{address, method_, kind};
-    std::optional<MemoryOffer> offer;
-    if (kind == CallKind::kWire && route_ == Route::kAuto) offer = MemoryOffer::Make();
-    if (offer) target.metadata[kMemoryOfferKey] = offer->text();
-
     const StreamId id = ++last_id_;
-    Call& call = calls_[id];
-    call.grpc = std::make_unique<GrpcClientChannel>(id, std::move(target), access_, *queue_);
-    if (offer) call.faster = std::make_unique<SharedMemoryChannel>(*call.grpc, *std::move(offer));
-    call.OpenStream(ReportAsEvents(id));
+    Call& call = AddCall(id, false, kind, ReportAsEvents(id));
+    const auto finish = [this, id, target = GrpcClientChannel::Target{address, method_, kind}](
+                            absl::StatusOr<Dialed> result) {
+      const auto dialed = std::make_shared<absl::StatusOr<Dialed>>(std::move(result));
+      reactor.Post([this, id, target, dialed] { OnDialed(id, target, std::move(*dialed)); });
+    };
+    absl::StatusOr<std::thread> thread = StartThread([this, &call, address, kind, finish] {
+      finish(Dial(address, access_, DirectMethod(kind), call.dial_cancelled));
+    });
+    if (thread.ok()) {
+      call.dial_thread = *std::move(thread);
+    } else {
+      finish(absl::UnavailableError(thread.status().message()));
+    }
     return id;
   }
 
   Stream* Find(StreamId id) {
     const auto found = calls_.find(id);
-    return found != calls_.end() && found->second.stream ? &*found->second.stream : nullptr;
+    return found != calls_.end() ? &found->second.stream : nullptr;
   }
 
-  void Send(StreamId id, const Frame& frame) {
-    if (Stream* stream = Find(id)) stream->Send(frame, queue_limit);
+  void Send(StreamId id, Frame frame) {
+    if (Stream* stream = Find(id)) stream->Send(std::move(frame), queue_limit);
     if (unflushed_.empty() || unflushed_.back() != id) unflushed_.push_back(id);
+  }
+
+  void Flush() {
+    if (unflushed_.empty()) return;
+    for (const StreamId id : unflushed_) {
+      if (Stream* stream = Find(id)) stream->Flush();
+    }
+    unflushed_.clear();
+    reactor.Write();
   }
 
   void Close(StreamId id, const absl::Status& status) {
     if (Stream* stream = Find(id)) stream->Close(status);
+    unflushed_.push_back(id);
     std::erase_if(events_, [id](const Event& event) { return event.stream == id; });
+    if (pacer) pacer->Forget(id);
   }
 
   void Drain() {
-    FlushStreams();
+    Flush();
     const auto closing = [](const auto& entry) {
-      return entry.second.stream && entry.second.stream->closing_seconds() > 0;
+      return entry.second.stream.closing_seconds() > 0;
     };
     const double deadline = MonotonicSeconds() + kLingerSeconds;
-    while (std::any_of(calls_.begin(), calls_.end(), closing) && MonotonicSeconds() < deadline)
-      Poll(0.01);
+    for (PollAndSweep(0); std::ranges::any_of(calls_, closing) && MonotonicSeconds() < deadline;)
+      PollAndSweep(0.01);
   }
 
-  std::optional<Event> Next(absl::Duration wait) {
-    const double deadline = MonotonicSeconds() + absl::ToDoubleSeconds(wait);
-    FlushStreams();
-    while (events_.empty() && !woken_ && Poll(deadline - MonotonicSeconds())) continue;
-    woken_ = false;
-    if (MonotonicSeconds() > next_linger_check_) CancelLingeringStreams();
-    if (backlog_ == 0 && MonotonicSeconds() > next_intake_check_) RefuseOversizedMessages();
+  std::optional<Event> Next(double seconds) {
+    Flush();
+    double now = MonotonicSeconds();
+    for (const double deadline = now + seconds; events_.empty();) {
+      if (pacer) ReviewPace(now);
+      const bool served = reactor.Poll(woken_ ? 0 : deadline - now);
+      backlog_ = served ? backlog_ - (backlog_ > 0) : 0;
+      now = MonotonicSeconds();
+      if (woken_ || now >= deadline) break;
+    }
+    if (woken_) woken_ = false;
+    if (now > next_linger_check_) CancelLingeringStreams(now);
+    if (backlog_ == 0 && now > next_intake_check_) RefuseOversizedMessages(now);
     if (events_.empty()) return std::nullopt;
     Event event = std::move(events_.front());
     events_.pop_front();
@@ -140,123 +179,153 @@ class Transport::Impl {
   }
 
   void Wake() {
-    MutexLock lock(mutex_);
-    if (std::exchange(alarm_set_, true)) return;
-    alarm_.Set(queue_.get(), DeadlineAfter(0), &on_alarm_);
+    woken_ = true;
+    reactor.Interrupt();
   }
 
   uint64_t refused_calls() const { return gate_.refusals(); }
 
-  PublicMethods public_methods;
-  size_t queue_limit = SIZE_MAX;
-  bool wake_after_writes = false;
-
  private:
-  // A server always has one call that waits for the next client.
+  std::string DirectMethod(CallKind kind) const {
+    return kind == CallKind::kWire && route_ != Route::kGrpc ? method_ : "";
+  }
+
+  Call& AddCall(StreamId id, bool is_server, CallKind kind, Stream::Callbacks callbacks) {
+    ChannelSwitch::OpenPipe open_pipe;
+    if (kind == CallKind::kWire && route_ == Route::kAuto)
+      open_pipe = std::bind_front(&Reactor::NewDirectChannel, &reactor);
+    return calls_.try_emplace(id, is_server, std::move(open_pipe), std::move(callbacks))
+        .first->second;
+  }
+
+  absl::StatusOr<std::unique_ptr<Channel>> NewTcpChannel(Descriptor socket) {
+    return reactor.NewDirectChannel(std::make_unique<SocketPipe>(std::move(socket)));
+  }
+
+  void OnDialed(StreamId id, const GrpcClientChannel::Target& target,
+                absl::StatusOr<Dialed> dialed) {
+    Call& call = calls_.at(id);
+    if (call.dial_thread.joinable()) call.dial_thread.join();
+    if (call.dial_cancelled) return call.channel.SetCarrier(absl::CancelledError());
+    if (!dialed.ok()) return call.channel.SetCarrier(dialed.status());
+    if (dialed->terms.direct)
+      return call.channel.SetCarrier(NewTcpChannel(std::move(dialed->socket)));
+    auto grpc =
+        std::make_unique<GrpcClientChannel>(id, target, *std::move(dialed), access_, *queue_);
+    call.grpc = grpc.get();
+    call.channel.SetCarrier(std::move(grpc));
+  }
+
+  void OnDirectConnection(Descriptor socket) {
+    if (stopping_) return;
+    const StreamId id = ++last_id_;
+    events_.push_back({Event::kAccepted, id, RemoteEnd(socket.get()).ToString()});
+    AddCall(id, true, CallKind::kWire, ReportAsEvents(id))
+        .channel.SetCarrier(NewTcpChannel(std::move(socket)));
+  }
+
+  // A server always has one gRPC call that waits for the next client.
   void AwaitCall() {
     if (stopping_) return;
     const StreamId id = ++last_id_;
-    calls_[id].grpc = std::make_unique<GrpcServerChannel>(
-        id, server_.service(), *queue_, [this, id](GrpcServerChannel& grpc) { OnCall(id, grpc); });
+    awaited_ = std::make_unique<GrpcServerChannel>(id, server_.service(), *queue_,
+                                                   [this, id] { OnCall(id); });
   }
 
-  void OnCall(StreamId id, GrpcServerChannel& grpc) {
+  void OnCall(StreamId id) {
+    std::unique_ptr<GrpcServerChannel> carrier = std::move(awaited_);
+    GrpcServerChannel& grpc = *carrier;
     AwaitCall();
-    Call& call = calls_.at(id);
-    const absl::Status admission = gate_.Admit({.address = grpc.Peer(),
-                                                .method = grpc.method(),
-                                                .authorization = grpc.Metadata(kAuthorizationKey),
-                                                .certified = grpc.IsCertified()});
-    if (!admission.ok()) return call.OpenStream({}).Close(admission);
-    if (public_methods.Has(grpc.method())) {
-      call.OpenStream(AnswerPublicCall(call, grpc.method()));
-      return grpc.Admit(CallKind::kPublic);
-    }
-    if (grpc.method() != method_)
-      return call.OpenStream({}).Close(absl::UnimplementedError("this server offers " + method_));
-
-    if (route_ == Route::kAuto) {
-      if (std::unique_ptr<SharedMemory> memory = GrantMemory(grpc.Metadata(kMemoryOfferKey)))
-        call.faster = std::make_unique<SharedMemoryChannel>(grpc, std::move(memory));
-    }
-    call.OpenStream(ReportAsEvents(id));
-    events_.push_back({Event::kAccepted, id, grpc.Peer()});
-    grpc.Admit(CallKind::kWire);
+    absl::Status admission = gate_.Admit({.address = grpc.Peer(),
+                                          .method = grpc.method(),
+                                          .authorization = grpc.Metadata(kAuthorizationKey),
+                                          .certified = grpc.IsCertified()});
+    const bool is_public = public_methods.Has(grpc.method());
+    if (!is_public && grpc.method() != method_)
+      admission.Update(absl::UnimplementedError("this server offers " + method_));
+    const CallKind kind = is_public ? CallKind::kPublic : CallKind::kWire;
+    Call& call = AddCall(id, true, kind,
+                         is_public ? AnswerPublicCall(id, grpc.method()) : ReportAsEvents(id));
+    call.grpc = &grpc;
+    call.channel.SetCarrier(std::move(carrier));
+    if (!admission.ok()) return call.stream.Close(admission);
+    if (!is_public) events_.push_back({Event::kAccepted, id, grpc.Peer()});
+    grpc.Admit(kind);
   }
 
   Stream::Callbacks ReportAsEvents(StreamId id) {
+    const auto find_place = [this, id](const std::string& header, size_t bytes) {
+      return place ? place(id, header, bytes) : std::nullopt;
+    };
     const auto on_frame = [this, id](Frame frame) {
+      if (pacer) pacer->Received(id, frame);
       events_.push_back({Event::kFrame, id, "", std::move(frame)});
     };
     const auto on_closed = [this, id](const absl::Status& status) {
+      if (pacer) pacer->Forget(id);
       events_.push_back({Event::kClosed, id, "", {}, status});
     };
-    return {on_frame, on_closed, [this] { woken_ |= wake_after_writes; }};
+    const auto on_written = [this] {
+      if (wake_after_writes) woken_ = true;
+    };
+    return {find_place, on_frame, on_closed, on_written};
   }
 
   // The Transport's owner hears nothing of a public call.
-  Stream::Callbacks AnswerPublicCall(Call& call, const std::string& method) const {
-    return {.on_frame = [this, &call, method](const Frame& request) {
+  Stream::Callbacks AnswerPublicCall(StreamId id, const std::string& method) {
+    return {.on_frame = [this, id, method](const Frame& request) {
+      Stream& stream = *Find(id);
       const PublicMethods::Reply reply = public_methods.Call(method, request.header);
-      if (reply.response) call.stream->Send({*reply.response});
-      if (reply.status) call.stream->Close(*reply.status);
-      call.stream->Flush();
+      if (reply.response) stream.Send({*reply.response});
+      if (reply.status) stream.Close(*reply.status);
+      stream.Flush();
     }};
   }
 
-  void FlushStreams() {
-    for (const StreamId id : unflushed_) {
-      if (Stream* stream = Find(id)) stream->Flush();
+  void ReviewPace(double now) {
+    for (const auto& [id, paused] : pacer->Review(now)) {
+      if (Stream* stream = Find(id)) stream->SetPaused(paused);
     }
-    unflushed_.clear();
   }
 
-  // Handles one completion. Returns false if none came in time.
-  bool Poll(double seconds) {
-    // The owner polls again only once it has handled what the last completion brought.
-    if (Stream* stream = Find(std::exchange(last_served_, 0))) stream->Acknowledge();
-    void* tag = nullptr;
-    bool ok = false;
-    if (queue_->AsyncNext(&tag, &ok, DeadlineAfter(seconds)) != grpc::CompletionQueue::GOT_EVENT) {
-      backlog_ = 0;
-      return false;
-    }
-    backlog_ -= backlog_ > 0;
-    const Completion& completion = *static_cast<Completion*>(tag);
-    last_served_ = completion.stream;
-    completion.handle(ok);
-    const auto served = calls_.find(last_served_);
-    if (served != calls_.end() && served->second.grpc->idle()) calls_.erase(served);
-    return true;
+  void EraseIfFinished(StreamId id) {
+    const auto found = calls_.find(id);
+    if (found != calls_.end() && found->second.channel.finished()) calls_.erase(found);
   }
 
-  void CancelLingeringStreams() {
-    next_linger_check_ = MonotonicSeconds() + kLingerSeconds / 4;
+  void Sweep() {
+    std::erase_if(calls_, [](const auto& entry) { return entry.second.channel.finished(); });
+  }
+
+  void PollAndSweep(double seconds) {
+    reactor.Poll(seconds);
+    Sweep();
+  }
+
+  void CancelLingeringStreams(double now) {
+    next_linger_check_ = now + kLingerSeconds / 4;
     for (auto& [id, call] : calls_) {
-      if (call.stream && call.stream->closing_seconds() > kLingerSeconds) call.stream->Cancel();
+      if (call.stream.closing_seconds() > kLingerSeconds) call.Cancel();
     }
+    Sweep();
   }
 
-  void RefuseOversizedMessages() {
-    next_intake_check_ = MonotonicSeconds() + absl::ToDoubleSeconds(AwakeClock::kTick) / 2;
+  void RefuseOversizedMessages(double now) {
+    next_intake_check_ = now + absl::ToDoubleSeconds(AwakeClock::kTick) / 2;
     backlog_ = 4 * calls_.size();
+    const auto reads_grpc = [](const Call& call) {
+      return call.grpc != nullptr && !call.grpc->finished() && !call.grpc->link().peer.empty();
+    };
     std::map<TcpLink, uint64_t> messages;
     for (const auto& [id, call] : calls_) {
-      if (!call.grpc->link().peer.empty())
-        messages[call.grpc->link()] += call.grpc->messages_read();
+      if (reads_grpc(call)) messages[call.grpc->link()] += call.grpc->messages_read();
     }
     const std::set<TcpLink> offenders = intake_.Offenders(messages);
     for (auto& [id, call] : calls_) {
-      if (!offenders.contains(call.grpc->link())) continue;
-      call.stream->Discard();
-      call.grpc->RefuseMessage(Exhausted("a message holds at most ", kMaxMessageBytes, " bytes"));
+      if (!reads_grpc(call) || !offenders.contains(call.grpc->link())) continue;
+      call.stream.Discard();
+      call.grpc->RefuseMessage(MessageTooLarge());
     }
-  }
-
-  void OnAlarm() {
-    MutexLock lock(mutex_);
-    alarm_set_ = false;
-    woken_ = true;
   }
 
   const std::string method_;
@@ -264,26 +333,31 @@ class Transport::Impl {
   const Access access_;
   Gate gate_{access_};
   grpc::ServerBuilder builder_;
-  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  const std::unique_ptr<grpc::ServerCompletionQueue> queue_ = NewQueue(builder_);
   GrpcServer server_{builder_, access_, gate_};
 
+ public:
+  Reactor reactor{*queue_, [this](StreamId id) { EraseIfFinished(id); }};
+  PublicMethods public_methods;
+  size_t queue_limit = SIZE_MAX;
+  bool wake_after_writes = false;
+  Place place;
+  std::optional<Pacer> pacer;
+
+ private:
   std::map<StreamId, Call> calls_;
+  std::unique_ptr<GrpcServerChannel> awaited_;
   StreamId last_id_ = 0;
-  StreamId last_served_ = 0;
   std::vector<StreamId> unflushed_;
   std::deque<Event> events_;
   double next_linger_check_ = 0;
   IntakeWatch intake_;
   double next_intake_check_ = 0;
-  // At most this many completions are left of those that were ready at the last check of intake.
+  // At most this many polls are needed for the completions that were ready at the last check of
+  // intake.
   size_t backlog_ = 0;
   bool stopping_ = false;
-  bool woken_ = false;
-
-  Mutex mutex_;
-  grpc::Alarm alarm_ ABSL_GUARDED_BY(mutex_);
-  bool alarm_set_ ABSL_GUARDED_BY(mutex_) = false;
-  Completion on_alarm_{0, [this](bool) { OnAlarm(); }};
+  std::atomic<bool> woken_ = false;
 };
 
 Transport::Transport(std::string method, Route route, Access access)
@@ -310,7 +384,9 @@ StreamId Transport::Ask(const std::string& address) {
   return stream;
 }
 
-void Transport::Send(StreamId stream, const Frame& frame) { impl_->Send(stream, frame); }
+void Transport::Send(StreamId stream, Frame frame) { impl_->Send(stream, std::move(frame)); }
+
+void Transport::Flush() { impl_->Flush(); }
 
 void Transport::SetQueueLimit(size_t bytes) { impl_->queue_limit = bytes; }
 
@@ -320,11 +396,24 @@ void Transport::Discard(StreamId stream) {
 
 void Transport::Close(StreamId stream, const absl::Status& status) { impl_->Close(stream, status); }
 
-std::optional<Transport::Event> Transport::Next(absl::Duration wait) { return impl_->Next(wait); }
+std::optional<Transport::Event> Transport::Next(absl::Duration wait) {
+  return impl_->Next(absl::ToDoubleSeconds(wait));
+}
 
 void Transport::Drain() { impl_->Drain(); }
 
 void Transport::WakeAfterWrites() { impl_->wake_after_writes = true; }
+
+void Transport::ReceiveInPlace(Place place) { impl_->place = std::move(place); }
+
+void Transport::ReceiveInto(BufferPool buffers) { impl_->reactor.ReceiveInto(std::move(buffers)); }
+
+void Transport::UseThreads(ThreadPool& pool) { impl_->reactor.UseThreads(pool); }
+
+void Transport::Pace(absl::Duration longest_pause) {
+  if (!impl_->pacer) impl_->pacer.emplace();
+  impl_->pacer->SetLongestPause(absl::ToDoubleSeconds(longest_pause));
+}
 
 void Transport::Wake() { impl_->Wake(); }
 

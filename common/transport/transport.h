@@ -6,15 +6,17 @@
 #include <string>
 
 #include "absl/time/time.h"
+#include "common/base/thread_pool.h"
+#include "common/tensor/buffer_pool.h"
 #include "common/transport/access.h"
 #include "common/transport/frame.h"
 
 namespace gradwire {
 
 // A transport carries streams of frames between this process and others. It can listen, connect, or
-// do both. Each stream begins as a gRPC call, and uses a faster Channel if its two ends have one.
+// do both. Each stream uses the fastest Channel that both ends' Routes allow.
 //
-// The one thread that calls `Next` drives it, and only `Wake` may be called from other threads.
+// It is for one thread at a time, which drives it by calling `Next`. Any thread may call `Wake`.
 // Proxy variables in the environment are ignored.
 class Transport {
  public:
@@ -52,9 +54,11 @@ class Transport {
   // header of a frame, and a failure as it does from Connect.
   StreamId Ask(const std::string& address);
 
-  // Queues the frame, without copying its payload, to leave from the next call of `Next` on. A
-  // stream that has closed drops it.
-  void Send(StreamId stream, const Frame& frame);
+  // Queues the frame, without copying its payload, to leave from the next call of `Flush` or
+  // `Next` on. A stream that has closed drops it.
+  void Send(StreamId stream, Frame frame);
+  // Sends as much of what is queued as can leave with no wait.
+  void Flush();
 
   // A stream whose peer leaves more than this unread is closed with RESOURCE_EXHAUSTED.
   void SetQueueLimit(size_t bytes);
@@ -73,6 +77,21 @@ class Transport {
   void Wake();
   // Makes `Next` also return whenever a write has ended, and so may have let go of its payload.
   void WakeAfterWrites();
+
+  // `place` says where the payload of a large frame is to be received, if anywhere in particular.
+  // It runs within `Next`, once the stream's earlier events have been returned. Nothing is written
+  // there after the stream's `Close` or kClosed event. gRPC's streams do not use it.
+  using Place =
+      std::function<std::optional<Destination>(StreamId, const std::string& header, size_t bytes)>;
+  void ReceiveInPlace(Place place);
+  // The streams that open from now on take the memory for other large payloads from this pool.
+  void ReceiveInto(BufferPool buffers);
+  // Has the pool's threads help to copy the bytes of several streams at once. The pool must outlive
+  // the transport. It does not go with ReceiveInPlace.
+  void UseThreads(ThreadPool& pool);
+  // From now on, streams that bring bursts at the same time are read at the same pace. None is left
+  // unread for much more than `longest_pause`.
+  void Pace(absl::Duration longest_pause);
 
  private:
   class Impl;

@@ -1,12 +1,14 @@
 #include "common/transport/transport.h"
 
 #include <fstream>
+#include <random>
 #include <thread>
 
+#include "absl/strings/match.h"
 #include "common/base/clock.h"
 #include "common/base/testing.h"
+#include "common/tensor/shareable_memory.h"
 #include "common/transport/endpoint.h"
-#include "common/transport/memory_offer.h"
 #include "common/transport/stream.h"
 
 namespace gradwire {
@@ -34,6 +36,8 @@ TEST(FrameTest, IsALengthAHeaderAndAPayloadThatIsNotCopied) {
   EXPECT_EQ(decoded.header, "head");
   EXPECT_EQ(Join(decoded.payload), "payload");
   EXPECT_TRUE(decoded.payload.chunks()[0].bytes.data() == frame.payload.chunks()[0].bytes.data());
+  EXPECT_FALSE(decoded.followed);
+  EXPECT_TRUE(Must(DecodeFrame(EncodeFrame({.followed = true}))).followed);
   EXPECT_EQ(Must(DecodeFrame(EncodeFrame({}))).size(), 0);
 }
 
@@ -52,22 +56,20 @@ TEST(FrameTest, ALengthThatCannotBeRightIsRefused) {
 struct FakeChannel : Channel {
   using Channel::receiver;
 
-  bool writable() const override { return true; }
-  bool TrySend(const Frame& frame, const SendOptions& options) override {
-    if (options.may_wait && sent.size() >= room) return false;
-    sent += frame.header;
-    return true;
-  }
-  void Acknowledge() override {}
+  bool writable() const override { return sent.size() < room; }
+  void Send(Frame frame) override { sent += frame.header; }
+  void SetPaused(bool) override {}
+  void StopReceiving() override {}
   void Close(const absl::Status& status) override { closed = status; }
   void Cancel() override {}
+  bool finished() const override { return false; }
 
   size_t room = 0;
   std::string sent;
   std::optional<absl::Status> closed;
 };
 
-TEST(StreamTest, WaitsForRoomInAnyChannelUntilItCloses) {
+TEST(StreamTest, WaitsForRoomInAnyChannelBeforeItCloses) {
   FakeChannel channel;
   int frames = 0;
   Stream stream(channel, {.on_frame = [&](const Frame&) { ++frames; }});
@@ -82,7 +84,9 @@ TEST(StreamTest, WaitsForRoomInAnyChannelUntilItCloses) {
 
   stream.Close(Refused("no"));
   stream.Send({"d"});
-  stream.Flush();
+  EXPECT_FALSE(channel.closed);
+  channel.room = 10;
+  channel.receiver().OnWritable();
   channel.receiver().OnFrame({});
   EXPECT_EQ(channel.sent, "abc");
   EXPECT_EQ(channel.closed, Refused("no"));
@@ -99,119 +103,293 @@ TEST(EndpointTest, ParsesHostsAndPorts) {
   EXPECT_ERROR(CheckEndpointsFlag({"a:1", "a:1"}), "a:1 twice");
 }
 
+// Two transports of one route.
 struct TransportTest : testing::Test {
+  explicit TransportTest(Route route = Route::kAuto)
+      : server(kTrainMethod, route), client(kTrainMethod, route) {}
+
   // Serves both sides until `side` has an event. The other side must have none.
   Event Await(Transport& side) {
     for (const double end = MonotonicSeconds() + 30; MonotonicSeconds() < end;) {
       if (std::optional<Event> event = side.Next(absl::Milliseconds(1))) return *event;
-      EXPECT_FALSE((&side == &server ? client : server).Next(absl::Milliseconds(1)));
+      EXPECT_FALSE((&side == &server ? client : server).Next(absl::ZeroDuration()));
     }
     throw std::runtime_error("no event");
   }
 
-  Transport server{kTrainMethod}, client{kTrainMethod};
+  // Opens a stream, and waits until it is on its last channel.
+  void Open() {
+    near = client.Connect(address);
+    far = Await(server).stream;
+    client.Send(near, {"\x10\x01"});
+    Await(server);
+  }
+
+  // Serves both sides until the condition holds, or 30 seconds have passed. Neither has an event.
+  void ServeUntil(const std::function<bool()>& condition) {
+    for (const double end = MonotonicSeconds() + 30; !condition() && MonotonicSeconds() < end;) {
+      for (Transport* side : {&server, &client}) EXPECT_FALSE(side->Next(absl::Milliseconds(1)));
+    }
+  }
+
+  Transport server, client;
   const std::string address = Must(server.Listen("127.0.0.1:0"));
+  StreamId near = 0, far = 0;
 };
 
-TEST_F(TransportTest, CarriesLargeFramesInOrderThenTheStatus) {
-  const StreamId near = client.Connect(address);
-  const StreamId far = Await(server).stream;
+struct EveryChannelTest : TransportTest, testing::WithParamInterface<Route> {
+  EveryChannelTest() : TransportTest(GetParam()) {}
+};
+INSTANTIATE_TEST_SUITE_P(, EveryChannelTest,
+                         testing::Values(Route::kAuto, Route::kTcp, Route::kGrpc));
+
+std::string BytesOf(int i) { return std::string(i * 77'777 % 1'500'000, char(i)) + "end"; }
+
+TEST_P(EveryChannelTest, CarriesFramesOfAnySizeInOrderThenTheStatus) {
+  near = client.Connect(address);
   std::string large(5 << 20, 'a');
   large.back() = 'z';
   client.Send(near, {"\x10\x01", From(large)});
-  client.Send(near, {"\x10\x02"});
+  client.Send(near, {std::string(100'000, 'h')});
+  far = Await(server).stream;
   EXPECT_TRUE(Join(Await(server).frame.payload) == large);
-  EXPECT_EQ(Await(server).frame.header, "\x10\x02");
+  EXPECT_TRUE(Await(server).frame.header == std::string(100'000, 'h'));
 
+  for (int i = 0; i < 60; ++i) server.Send(far, {"", From(BytesOf(i))});
+  server.Close(far, Refused("no"));
+  std::vector<Frame> held;
+  for (int i = 0; i < 60; ++i) held.push_back(Await(client).frame);
+  EXPECT_EQ(Await(client).status, Refused("no"));
+  for (int i = 0; i < 60; ++i) {
+    EXPECT_TRUE(Join(held[i].payload) == BytesOf(i)) << i;
+    EXPECT_EQ(held[i].followed, i < 59);
+  }
+}
+
+TEST_P(EveryChannelTest, AServerMayCloseBeforeTheClientHasSaidAnything) {
+  client.Connect(address);
+  far = Await(server).stream;
   server.Send(far, {"\x10\x03"});
   server.Close(far, Refused("no"));
   EXPECT_EQ(Await(client).frame.header, "\x10\x03");
   EXPECT_EQ(Await(client).status, Refused("no"));
 }
 
-int SharedMappings() {
-  int count = 0;
-  std::ifstream maps("/proc/self/maps");
-  for (std::string line; std::getline(maps, line);)
-    count += line.find("memfd:gradwire") != std::string::npos;
-  return count;
+TEST_P(EveryChannelTest, AClientsLastFramesArriveThoughItClosesAtOnce) {
+  near = client.Connect(address);
+  client.Send(near, {"\x10\x01", From(BytesOf(7))});
+  client.Close(near);
+  Await(server);
+  EXPECT_TRUE(Join(Await(server).frame.payload) == BytesOf(7));
+  EXPECT_EQ(Await(server).kind, Event::kClosed);
 }
 
-// It sends more than the shared memory holds, to a reader that lets go of each frame and to one
-// that does not.
-TEST_F(TransportTest, SharedMemoryCarriesFramesInOrderAndEndsWithItsStream) {
-  const StreamId near = client.Connect(address);
-  const StreamId far = Await(server).stream;
-  server.Send(far, {"\x10\x01"});
-  Await(client);
-  EXPECT_EQ(SharedMappings(), 2);
-  const auto bytes = [](int i) { return std::string(i * 77'777 % 1'500'000, char(i)) + "end"; };
-  for (const bool holds : {false, true}) {
-    for (int i = 0; i < 60; ++i) client.Send(near, {"\x10\x02", From(bytes(i))});
-    std::vector<Frame> held;
-    for (int i = 0; i < 60; ++i) {
-      held.push_back(Await(server).frame);
-      EXPECT_TRUE(Join(held.back().payload) == bytes(i)) << i;
-      if (!holds) held.clear();
-    }
-    for (size_t i = 0; i < held.size(); ++i) EXPECT_TRUE(Join(held[i].payload) == bytes(i)) << i;
+TEST_P(EveryChannelTest, APeerThatIsGoneEndsTheStream) {
+  auto other = std::make_unique<Transport>(kTrainMethod, GetParam());
+  other->Send(other->Connect(address), {"\x10\x01"});
+  for (std::optional<Event> event; !event || event->kind != Event::kFrame;) {
+    other->Next(absl::Milliseconds(1));
+    event = server.Next(absl::Milliseconds(1));
   }
-  for (int i = 0; i < 60; ++i) server.Send(far, {"", From(bytes(i))});
-  server.Close(far);
-  for (int i = 0; i < 60; ++i) EXPECT_TRUE(Join(Await(client).frame.payload) == bytes(i)) << i;
-  EXPECT_EQ(Await(client).kind, Event::kClosed);
-  for (int i = 0; i < 3000 && SharedMappings() > 0; ++i) {
-    server.Next(absl::Milliseconds(5));
-    client.Next(absl::Milliseconds(5));
-  }
-  EXPECT_EQ(SharedMappings(), 0);
+  other.reset();
+  EXPECT_EQ(Await(server).kind, Event::kClosed);
 }
 
-TEST_F(TransportTest, EitherEndCanInsistOnTcp) {
-  Transport plain(kTrainMethod, Route::kTcp);
-  plain.Connect(address);
-  client.Connect(Must(plain.Listen("127.0.0.1:0")));
-  for (int accepted = 0; accepted < 2;) {
-    for (Transport* side : {&plain, &server, &client})
-      accepted += side->Next(absl::Milliseconds(1)).has_value();
-  }
-  EXPECT_EQ(SharedMappings(), 0);
-}
-
-TEST_F(TransportTest, EarlierTurnsOvertakeButNeverPassAFrameWithNone) {
-  const StreamId near = client.Connect(address);
+TEST_P(EveryChannelTest, EarlierTurnsOvertakeButNeverPassAFrameWithNone) {
+  near = client.Connect(address);
   const uint32_t turns[] = {3, 2, 3, 1, 0, 2, 1};
   for (char i = 0; i < 7; ++i) client.Send(near, {std::string{0x10, i}, {}, turns[int{i}]});
   Await(server);
   for (const char i : {3, 1, 0, 2, 4, 6, 5}) EXPECT_EQ(Await(server).frame.header[1], i);
 }
 
-TEST(SharedMemoryTest, NeedsTheSecretAndRefusesSlotsThatWereNotFilled) {
-  const MemoryOffer offer = MemoryOffer::Make().value();
-  const std::string name = offer.text().substr(0, 32);
-  EXPECT_EQ(GrantMemory(name), nullptr);
-  EXPECT_EQ(GrantMemory(std::string(64, '0')), nullptr);
-  const auto stranger = GrantMemory(name + std::string(32, '0'));
-  EXPECT_EQ(offer.Collect(), nullptr);
+TEST_P(EveryChannelTest, PacedStreamsOnSeveralThreadsStayLevelAndWhole) {
+  ThreadPool pool(2);
+  Transport paced(kTrainMethod, GetParam());
+  paced.UseThreads(pool);
+  paced.Pace(absl::Hours(1));
+  const std::string bound = Must(paced.Listen("127.0.0.1:0")), block(400'000, 'x');
+  Transport slow(kTrainMethod, GetParam());
+  for (Transport* side : {&slow, &client}) {
+    const StreamId stream = side->Connect(bound);
+    for (int i = 0; i < 50; ++i) side->Send(stream, {side == &slow ? "slow" : "fast", From(block)});
+  }
+  // The fast one starts once the slow one has, and is served twenty times as often.
+  std::map<std::string, int> counts;
+  const double end = MonotonicSeconds() + 60;
+  for (int turn = 0; counts["slow"] < 50 || counts["fast"] < 50; ++turn) {
+    ASSERT_LT(MonotonicSeconds(), end);
+    if (turn % 20 == 0) slow.Next(absl::ZeroDuration());
+    if (counts["slow"] > 0) client.Next(absl::ZeroDuration());
+    const std::optional<Event> event = paced.Next(absl::ZeroDuration());
+    if (!event || event->kind != Event::kFrame) continue;
+    ASSERT_TRUE(Join(event->frame.payload) == block);
+    ++counts[event->frame.header];
+    ASSERT_LE(counts["fast"], counts["slow"] + 4);
+  }
+}
 
-  const Frame large{"\x10\x01", From(std::string(100'000, 'x'))};
-  const auto server = GrantMemory(offer.text());
-  EXPECT_EQ(server->Pack(large, true).value().size(), large.size());
-  const auto client = offer.Collect();
-  const Frame packed = server->Pack(large, true).value();
-  EXPECT_LT(packed.size(), 20);
-  for (size_t i = 3; i < 9; ++i) {
-    Frame damaged = packed;
-    damaged.header[i] ^= 0x40;
-    EXPECT_ERROR(client->Unpack(damaged), "shared memory that was not filled") << i;
+// The payload repeats one chunk, and so takes next to no memory.
+Payload Mebibytes(int count) {
+  const Payload one = From(std::string(1 << 20, 'x'));
+  Payload payload;
+  for (int i = 0; i < count; ++i) payload.Append(one.chunks()[0]);
+  return payload;
+}
+
+// gRPC, which would first take in all of it, words its refusal otherwise.
+TEST_P(EveryChannelTest, AClientRefusesAMessagePastTheLimitBeforeItHasAllCome) {
+  Open();
+  server.Send(far, {"", Mebibytes(2000)});
+  EXPECT_EQ(Await(client).status, Exhausted("a message holds at most 104857600 bytes"));
+}
+
+TEST_P(EveryChannelTest, WakeEndsAWait) {
+  Open();
+  std::thread waker([&] { client.Wake(); });
+  EXPECT_FALSE(client.Next(absl::Hours(1)));
+  waker.join();
+}
+
+// Returns this process's mappings of the memory files that have this name.
+std::vector<absl::Span<char>> Mappings(const std::string& name = "rings") {
+  std::vector<absl::Span<char>> mappings;
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    char *begin = nullptr, *end = nullptr;
+    if (absl::StrContains(line, "memfd:gradwire-" + name) &&
+        sscanf(line.c_str(), "%p-%p", &begin, &end) == 2) {
+      mappings.emplace_back(begin, end - begin);
+    }
   }
-  EXPECT_ERROR(client->Unpack({packed.header.substr(0, 5)}), "shared memory");
-  {
-    const Frame unpacked = Must(client->Unpack(packed));
-    EXPECT_EQ(unpacked.header, large.header);
-    EXPECT_EQ(Join(unpacked.payload), Join(large.payload));
+  return mappings;
+}
+
+TEST_F(TransportTest, SharedMemoryEndsWithItsStreamEvenIfBothEndsCloseAtOnce) {
+  Open();
+  EXPECT_EQ(Mappings().size(), 2);
+  server.Close(far);
+  client.Close(near);
+  for (int i = 0; i < 3; ++i) {
+    for (Transport* side : {&server, &client}) side->Next(absl::Milliseconds(1));
   }
-  EXPECT_ERROR(client->Unpack(packed), "shared memory that was not filled");
+  EXPECT_EQ(Mappings().size(), 0);
+}
+
+TEST_F(TransportTest, EitherEndCanRefuseAFasterChannel) {
+  for (const Route route : {Route::kTcp, Route::kGrpc}) {
+    Transport plain(kTrainMethod, route);
+    plain.Send(plain.Connect(address), {"\x10\x01"});
+    client.Send(client.Connect(Must(plain.Listen("127.0.0.1:0"))), {"\x10\x01"});
+    for (int frames = 0; frames < 2;) {
+      for (Transport* side : {&plain, &server, &client}) {
+        const std::optional<Event> event = side->Next(absl::Milliseconds(1));
+        frames += event && event->kind == Event::kFrame;
+      }
+    }
+    EXPECT_EQ(Mappings().size(), 0);
+  }
+}
+
+TEST_F(TransportTest, APayloadIsReceivedInPlaceUntilItsStreamIsClosed) {
+  Open();
+  std::string first(100'003, ' '), second(4 << 20, ' ');
+  client.ReceiveInPlace([&](StreamId, const std::string&, size_t) {
+    return Destination{{absl::MakeSpan(first), absl::MakeSpan(second)}, nullptr, true};
+  });
+  server.Send(far, {"", From(std::string(first.size(), 'a') + std::string(second.size(), 'b'))});
+  EXPECT_EQ(Await(client).frame.payload.chunks()[1].bytes.data(), second.data());
+  EXPECT_TRUE(first + second == std::string(first.size(), 'a') + std::string(second.size(), 'b'));
+
+  server.Send(far, {"", From(std::string(first.size() + second.size(), 'c'))});
+  ServeUntil([&] { return first[0] == 'c'; });
+  client.Close(near);
+  const std::string at_close = second;
+  EXPECT_EQ(Await(server).kind, Event::kClosed);
+  EXPECT_TRUE(second == at_close && second.back() == 'b');
+}
+
+struct LendingTest : TransportTest {
+  // The first frame is copied, and has the file mapped.
+  LendingTest() {
+    Open();
+    server.Send(far, {"", Shareable(memory)});
+    Await(client);
+    ServeUntil([] { return Mappings("tensors").size() == 2; });
+  }
+
+  Payload Shareable(std::shared_ptr<const void> owner) const {
+    Payload payload;
+    payload.Append({{bytes, 1 << 20}, std::move(owner)});
+    return payload;
+  }
+
+  const Floats memory = Must(AllocateShareable(1 << 18));
+  char* const bytes = reinterpret_cast<char*>(memory.get());
+};
+
+TEST_F(LendingTest, AChunkWithNoOwnerIsReadWhereItLiesEvenAfterTheStream) {
+  server.Send(far, {"", Shareable(nullptr)});
+  server.Close(far);
+  const Frame frame = Await(client).frame;
+  EXPECT_EQ(Await(client).kind, Event::kClosed);
+  bytes[0] = 'z';
+  EXPECT_EQ(Join(frame.payload)[0], 'z');
+}
+
+TEST_F(LendingTest, AChunkWithAnOwnerIsKeptUntilThePeerHasCopiedIt) {
+  server.Send(far, {"", Shareable(memory)});
+  server.Flush();
+  EXPECT_GT(memory.use_count(), 1);
+  bytes[0] = 'y';
+  const Frame frame = Await(client).frame;
+  client.Send(near, {"\x10\x01"});
+  Await(server);
+  EXPECT_EQ(memory.use_count(), 1);
+  bytes[0] = 'z';
+  EXPECT_EQ(Join(frame.payload)[0], 'y');
+}
+
+TEST_F(LendingTest, APeerThatStallsLosesItsStreamAndNeverGetsMemoryThatWasReused) {
+  server.SetQueueLimit(5 << 20);
+  for (int i = 0; i < 6; ++i) {
+    server.Send(far, {"", Shareable(memory)});
+    server.Flush();
+  }
+  EXPECT_TRUE(absl::IsResourceExhausted(server.Next(absl::Seconds(30)).value().status));
+  for (const double end = MonotonicSeconds() + 30; memory.use_count() > 1;) {
+    ASSERT_LT(MonotonicSeconds(), end);
+    server.Next(absl::Milliseconds(10));
+  }
+  EXPECT_TRUE(absl::IsUnavailable(Await(client).status));
+}
+
+TEST_F(TransportTest, ScribblingOnTheRingsHarmsOnlyTheirStream) {
+  std::mt19937 random(1);
+  const auto serve = [&] {
+    int ended = 0;
+    for (Transport* side : {&server, &client}) {
+      const std::optional<Event> event = side->Next(absl::ZeroDuration());
+      ended += event && event->kind == Event::kClosed;
+    }
+    return ended;
+  };
+  int ended = 0;
+  for (int stream = 0; stream < 20; ++stream) {
+    Open();
+    const absl::Span<char> rings = Mappings().at(0);
+    for (int i = 0; i < 50 && Mappings().size() == 2; ++i) {
+      rings[random() % 1500] = random();
+      client.Send(near, {"\x10\x01", From(BytesOf(i % 3))});
+      server.Send(far, {"\x10\x02"});
+      ended += serve();
+    }
+    client.Close(near);
+    server.Close(far);
+    for (const double end = MonotonicSeconds() + 30; !Mappings().empty(); serve())
+      ASSERT_LT(MonotonicSeconds(), end);
+  }
+  EXPECT_GT(ended, 0);
 }
 
 // Two pservers do this. The token makes each side redeem a ticket of the other's.
@@ -270,31 +448,15 @@ TEST_F(TransportTest, AClosedPortIsUnavailable) {
   EXPECT_TRUE(absl::IsUnavailable(Await(client).status));
 }
 
-TEST_F(TransportTest, AQueueIsBounded) {
-  client.Connect(address);
-  const StreamId far = Await(server).stream;
+TEST_P(EveryChannelTest, AQueueIsBounded) {
+  Open();
   server.SetQueueLimit(1 << 20);
   for (int i = 0; i < 20; ++i) server.Send(far, {"", From(std::string(100'000, 'x'))});
   EXPECT_TRUE(absl::IsResourceExhausted(Await(server).status));
 }
 
-// The payload repeats one chunk, and so takes next to no memory.
-Payload Mebibytes(int count) {
-  const Payload one = From(std::string(1 << 20, 'x'));
-  Payload payload;
-  for (int i = 0; i < count; ++i) payload.Append(one.chunks()[0]);
-  return payload;
-}
-
-// gRPC, which would first take in all of it, words its refusal otherwise.
-TEST_F(TransportTest, AClientRefusesAMessagePastTheLimitBeforeItHasAllCome) {
-  client.Connect(address);
-  server.Send(Await(server).stream, {"", Mebibytes(2000)});
-  EXPECT_EQ(Await(client).status, Exhausted("a message holds at most 104857600 bytes"));
-}
-
-TEST_F(TransportTest, AnIdleClientIsNotBlamedForWhatAnotherOfItsProcessReads) {
-  Transport before(kTrainMethod), after(kTrainMethod);
+TEST_P(EveryChannelTest, AnIdleClientIsNotBlamedForWhatAnotherOfItsProcessReads) {
+  Transport before(kTrainMethod, GetParam()), after(kTrainMethod, GetParam());
   const auto connect = [&](Transport& side) {
     side.Connect(address);
     std::optional<Event> event;
@@ -302,19 +464,13 @@ TEST_F(TransportTest, AnIdleClientIsNotBlamedForWhatAnotherOfItsProcessReads) {
     return event->stream;
   };
   connect(before);
-  const StreamId far = connect(client);
+  far = connect(client);
   connect(after);
   for (int i = 0; i < 40; ++i) {
     server.Send(far, {"", Mebibytes(10)});
     EXPECT_EQ(Await(client).frame.payload.size(), 10 << 20);
     for (Transport* idle : {&before, &after}) EXPECT_FALSE(idle->Next(absl::Milliseconds(10)));
   }
-}
-
-TEST_F(TransportTest, WakeEndsAWait) {
-  std::thread waker([&] { client.Wake(); });
-  EXPECT_FALSE(client.Next(absl::Hours(1)));
-  waker.join();
 }
 
 }  // namespace

@@ -6,8 +6,10 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "common/base/thread_pool.h"
 #include "common/checkpoint/folder.h"
 #include "common/plan/limits.h"
+#include "common/tensor/buffer_pool.h"
 #include "common/trace/tracer.h"
 #include "proto/internal/control.pb.h"
 
@@ -32,6 +34,10 @@ struct ServerOptions {
   std::optional<uint32_t> replicas;
   // The process's tracer, which starts when a trainer asks. It may be null.
   std::shared_ptr<Tracer> tracer;
+  // The blocks and their gradients lie in these buffers.
+  BufferPool buffers;
+  // If set, its threads share the work on tables with the caller.
+  ThreadPool* helpers = nullptr;
   // A job that is stopped before its end gives CANCELLED, and not OK.
   bool fail_if_stopped = false;
 };

@@ -49,6 +49,9 @@ struct Effects {
   // The most that a stream's peer may leave unread, from now on. It never shrinks, and 0 is no
   // news.
   size_t queue_limit = 0;
+  // If set, the trainers' pushes are to be read at one pace from now on, since they step together.
+  // No stream may wait for longer than this.
+  std::optional<absl::Duration> longest_pause;
   std::vector<Send> sends;
   std::vector<Close> closes;
   std::vector<Fetch> fetches;

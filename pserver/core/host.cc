@@ -55,7 +55,7 @@ absl::Status Host::Route(StreamId id, Stream& stream, const Frame& frame) {
 
 Effects Host::Closed(absl::Time now, StreamId id, const absl::Status& status) {
   context_.now = now;
-  if (streams_.contains(id)) Forget(id, status, !status.ok());
+  if (streams_.contains(id)) Forget(id, status, !status.ok() && !absl::IsUnavailable(status));
   return Flush();
 }
 

@@ -17,7 +17,8 @@ class Host {
 
   Effects Accepted(absl::Time now, StreamId id, const std::string& peer);
   Effects Received(absl::Time now, StreamId id, const Frame& frame);
-  // `status` is an error if the transport itself refused the peer.
+  // `status` is UNAVAILABLE if the stream broke, and any other error if the transport itself
+  // refused the peer.
   Effects Closed(absl::Time now, StreamId id, const absl::Status& status);
   // An event of the stream that a Fetch has opened: a frame, or why the stream has ended.
   Effects Fetched(absl::Time now, uint32_t slot, const absl::StatusOr<Frame>& frame);

@@ -9,9 +9,9 @@
 
 namespace gradwire::pserver {
 
-Replica::Replica(const v1::PserverProgram& program, uint64_t table_memory,
+Replica::Replica(const v1::PserverProgram& program, uint64_t table_memory, BufferPool buffers,
                  const wire::ClusterView& view, bool hands_out_parts, Outbox& outbox)
-    : partition_(program, table_memory, NewCopyOnWriteMemory()),
+    : partition_(program, table_memory, NewCopyOnWriteMemory(std::move(buffers))),
       outbox_(outbox),
       all_blocks_(partition_.block_count()),
       update_queues_(all_blocks_.size()),

@@ -21,8 +21,8 @@ namespace gradwire::pserver {
 class Replica {
  public:
   // An empty one, at the version of `view`. `outbox` must outlive it.
-  Replica(const v1::PserverProgram& program, uint64_t table_memory, const wire::ClusterView& view,
-          bool hands_out_parts, Outbox& outbox);
+  Replica(const v1::PserverProgram& program, uint64_t table_memory, BufferPool buffers,
+          const wire::ClusterView& view, bool hands_out_parts, Outbox& outbox);
 
   Partition& partition() { return partition_; }
   const Partition& partition() const { return partition_; }

@@ -155,6 +155,8 @@ absl::Status Server::HandleJoin(StreamId stream, const std::string& peer, const 
   if (join.traces() && options_.tracer)
     options_.tracer->Start(options_.trainers + options_.endpoints.size());
   effects_.queue_limit = QueueLimit(join.program()) + (Traces() ? kMaxTraceBytes : 0);
+  if (!join.program().relaxed())
+    effects_.longest_pause = members_.timeout() / kHeartbeatsPerTimeout;
 
   PserverMessage message;
   wire::Welcome& welcome = *message.mutable_welcome();
@@ -226,8 +228,9 @@ absl::Status Server::OpenView(const wire::OpenView& request) {
     replica_.reset();
     generation_ = 0;
     ++replica_number_;
-    replica_ = std::make_unique<Replica>(job_.program(), TableMemory(job_, options_), view,
-                                         PartitionOf(job_) == 0, outbox_);
+    replica_ = std::make_unique<Replica>(job_.program(), TableMemory(job_, options_),
+                                         options_.buffers, view, PartitionOf(job_) == 0, outbox_);
+    replica_->partition().tables().UseThreads({options_.helpers});
     loader_ = std::make_unique<PartitionLoader>(replica_->partition(), request, job_, options_,
                                                 now_, outbox_);
   } else if (view.generation() != generation_ || view.generation() != report_.generation() ||

@@ -121,11 +121,27 @@ absl::StatusOr<std::vector<size_t>> StepAggregator::AddPush(uint32_t number, con
       reader.Skip(codec.bytes());
       continue;
     }
-    GW_ASSIGN_OR_RETURN(gradient.values, partition_->memory()->Allocate(block.size()));
-    codec.Decode(reader, gradient.values.get());
+    GW_ASSIGN_OR_RETURN(gradient.values, TakeGradient(block, reader, payload.size()));
     gradient.revision = push.revisions(i);
   }
   return blocks;
+}
+
+absl::StatusOr<ConstFloats> StepAggregator::TakeGradient(const v1::Block& block,
+                                                         PayloadReader& reader,
+                                                         size_t payload_bytes) const {
+  const BlockCodec codec(partition_->program(), block);
+  const Payload own = reader.Take(codec.bytes());
+  // Keeping a part of a payload may keep all of its memory, so a small part is copied.
+  if (codec.is_exact() && own.chunks().size() == 1 && own.size() >= payload_bytes / 4) {
+    const auto& [bytes, owner] = own.chunks()[0];
+    if (owner && reinterpret_cast<uintptr_t>(bytes.data()) % alignof(float) == 0)
+      return ConstFloats(owner, reinterpret_cast<const float*>(bytes.data()));
+  }
+  GW_ASSIGN_OR_RETURN(Floats values, partition_->memory()->Allocate(block.size()));
+  PayloadReader own_reader(own);
+  codec.Decode(own_reader, values.get());
+  return values;
 }
 
 absl::Status StepAggregator::AddRows(uint32_t number, const wire::PushRows& push,
@@ -247,7 +263,7 @@ std::vector<size_t> StepAggregator::SealReady(const std::vector<size_t>& blocks)
 std::vector<BlockUpdate::Gradient> StepAggregator::GradientsOf(size_t block, bool release) {
   std::vector<BlockUpdate::Gradient> gradients;
   for (size_t i = 0; i < slices_.size(); ++i) {
-    Floats& values = slices_[i].gradients[block].values;
+    ConstFloats& values = slices_[i].gradients[block].values;
     if (applies_ && Promises(slices_[i].commit, block))
       gradients.push_back({owners_[i], values, WeightOf(slices_[i])});
     if (release) values = nullptr;

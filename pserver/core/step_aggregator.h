@@ -65,7 +65,7 @@ class StepAggregator {
 
  private:
   struct Gradient {
-    Floats values;
+    ConstFloats values;
     uint32_t revision = 0;
   };
 
@@ -78,6 +78,9 @@ class StepAggregator {
     std::optional<std::vector<OwnedRows>> rows;
   };
 
+  // Takes a block's gradient from a payload of `payload_bytes`, with no copy if that can be done.
+  absl::StatusOr<ConstFloats> TakeGradient(const v1::Block& block, PayloadReader& reader,
+                                           size_t payload_bytes) const;
   bool IsPostponed() const;
   absl::Status CheckCommit(const Slice& slice, const wire::Commit& commit) const;
   // Whether a commit promises a gradient for the block.

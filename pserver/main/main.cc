@@ -64,7 +64,8 @@ void AddFlags(FlagSet& set, Flags& flags) {
   set.Add("checkpoint_every", &flags.for_trainers,
           "Ignored, so that all processes can have the same cluster flags.");
   set.Add("threads", &flags.threads,
-          "Threads for updates. By default the cores, up to 8, shared among the job's processes if "
+          "Threads for updates, tables and streams. By default the cores, up to 8, shared among "
+          "the job's processes if "
           "all endpoints are loopback.");
   AddAccessFlags(set, flags.access.options);
 }

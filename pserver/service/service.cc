@@ -1,21 +1,33 @@
 #include "pserver/service/service.h"
 
-#include "common/base/machine.h"
+#include "common/tensor/shareable_memory.h"
 
 namespace gradwire::pserver {
+namespace {
+
+ServerOptions With(ServerOptions options, BufferPool buffers, ThreadPool& helpers) {
+  options.buffers = std::move(buffers);
+  options.helpers = &helpers;
+  return options;
+}
+
+}  // namespace
 
 Service::Service(ServerOptions options, int threads, std::function<void(const std::string&)> log,
                  Access access)
     : log_(std::move(log)),
       tracer_(options.tracer),
-      host_(std::move(options), clock_.Now()),
+      helpers_(threads - 1),
+      host_(With(std::move(options), buffers_, helpers_), clock_.Now()),
       transport_(kTrainMethod, Route::kAuto, std::move(access)) {
   transport_.Answer(kStatusMethod, [this] {
     v1::PserverStatus status = host_.Status(clock_.Now());
-    status.set_resident_bytes(ResidentBytes());
+    status.set_resident_bytes(OwnResidentBytes());
     status.set_refused_calls(transport_.refused_calls());
     return status.SerializeAsString();
   });
+  transport_.ReceiveInto(buffers_);
+  transport_.UseThreads(helpers_);
   if (threads > 1) pool_.emplace(threads);
 }
 
@@ -99,7 +111,8 @@ void Service::SendFetch(const Fetch& fetch) {
 void Service::Apply(Effects effects) {
   if (effects.queue_limit > queue_limit_)
     transport_.SetQueueLimit(queue_limit_ = effects.queue_limit);
-  for (const auto& [stream, frame] : effects.sends) transport_.Send(stream, frame);
+  if (effects.longest_pause) transport_.Pace(*effects.longest_pause);
+  for (auto& [stream, frame] : effects.sends) transport_.Send(stream, std::move(frame));
   for (const auto& [stream, status] : effects.closes) {
     if (!status.ok()) transport_.Discard(stream);
     if (const std::optional<Frame> farewell = FarewellOf(status))

@@ -43,6 +43,12 @@ class Service {
   const std::shared_ptr<Tracer> tracer_;
   AwakeClock clock_;
   LauncherHeartbeat launcher_;
+  // Gradients arrive in these buffers, which then hold new weights. Trainers on the host can read
+  // those where they lie.
+  const BufferPool buffers_{BufferPool::kShareable};
+  // These threads help the one that serves the streams, with its copies and its work on tables. It
+  // waits for them, so they take no task.
+  ThreadPool helpers_;
   Host host_;
   Transport transport_;
   size_t queue_limit_ = 0;

@@ -5,7 +5,6 @@
 
 #include "common/base/fingerprint.h"
 #include "common/optimizer/kernels.h"
-#include "common/tensor/buffer_pool.h"
 
 namespace gradwire {
 namespace {
@@ -21,6 +20,8 @@ void CopyPage(const v1::TensorPage& page, const Payload& payload, float* values)
 
 class CopyOnWriteMemory : public BlockMemory {
  public:
+  explicit CopyOnWriteMemory(BufferPool pool) : pool_(std::move(pool)) {}
+
   Floats FirstWeights(const v1::Block&) override { return nullptr; }
 
   absl::StatusOr<Payload> Read(const v1::Block& block, const Floats& plane) override {
@@ -35,8 +36,9 @@ class CopyOnWriteMemory : public BlockMemory {
     if (page.zeros() && !plane) return absl::OkStatus();
     // A block that is loaded from many small pages has no other reader, and is not copied for each.
     if (plane.use_count() != 1) {
-      GW_ASSIGN_OR_RETURN(plane, page.size() == block.size() ? pool_.Take(block.size())
-                                                             : CopyOrZeros(plane, block.size()));
+      GW_ASSIGN_OR_RETURN(plane, page.size() == block.size()
+                                     ? pool_.Take(block.size())
+                                     : CopyOrZeros(plane.get(), block.size()));
     }
     CopyPage(page, payload, plane.get() + (page.offset() - block.offset()));
     return absl::OkStatus();
@@ -56,7 +58,8 @@ class CopyOnWriteMemory : public BlockMemory {
       if (HasGradientsToMerge(update)) {
         GW_RETURN_IF_ERROR(Compute(update));
       } else if (!update.gradients.empty()) {
-        update.new_weights = update.gradients.front().values;
+        GW_ASSIGN_OR_RETURN(update.new_weights, CopyOrZeros(update.gradients.front().values.get(),
+                                                            update.block.size()));
       }
       // The gradients' buffers go back to the pool while they are still in the cache.
       update.gradients.clear();
@@ -82,9 +85,9 @@ class CopyOnWriteMemory : public BlockMemory {
     }
   }
 
-  absl::StatusOr<Floats> CopyOrZeros(const Floats& old, size_t size) {
+  absl::StatusOr<Floats> CopyOrZeros(const float* old, size_t size) {
     GW_ASSIGN_OR_RETURN(Floats values, pool_.Take(size));
-    old ? std::copy_n(old.get(), size, values.get()) : std::fill_n(values.get(), size, 0.0f);
+    old != nullptr ? std::copy_n(old, size, values.get()) : std::fill_n(values.get(), size, 0.0f);
     return values;
   }
 
@@ -94,13 +97,13 @@ class CopyOnWriteMemory : public BlockMemory {
     UpdateBuffers buffers{update.weights.get(), update.new_weights.get(), {}, size};
     for (size_t i = 0; i < update.rule.slots(); ++i) {
       if (!update.slots[i] || update.slots_are_shared) {
-        GW_ASSIGN_OR_RETURN(update.slots[i], CopyOrZeros(update.slots[i], size));
+        GW_ASSIGN_OR_RETURN(update.slots[i], CopyOrZeros(update.slots[i].get(), size));
       }
       buffers.slots[i] = update.slots[i].get();
     }
     NoteIfFinite(update, ApplyUpdate(update.rule, GradientsOf(update), buffers));
     if (update.keeps_gradient) {
-      update.kept_gradient = update.gradients.front().values;
+      GW_ASSIGN_OR_RETURN(update.kept_gradient, pool_.Take(size));
       Merge(GradientsOf(update), update.rule.scale, {update.kept_gradient.get(), size});
     }
     return absl::OkStatus();
@@ -213,8 +216,8 @@ class InPlaceMemory : public BlockMemory {
 
 }  // namespace
 
-std::shared_ptr<BlockMemory> NewCopyOnWriteMemory() {
-  return std::make_shared<CopyOnWriteMemory>();
+std::shared_ptr<BlockMemory> NewCopyOnWriteMemory(BufferPool pool) {
+  return std::make_shared<CopyOnWriteMemory>(std::move(pool));
 }
 
 std::shared_ptr<BlockMemory> NewInPlaceMemory(const v1::PserverProgram& program,

@@ -6,6 +6,7 @@
 
 #include "common/base/payload.h"
 #include "common/optimizer/updater.h"
+#include "common/tensor/buffer_pool.h"
 #include "proto/plan.pb.h"
 #include "proto/state.pb.h"
 
@@ -15,7 +16,7 @@ namespace gradwire {
 struct BlockUpdate {
   struct Gradient {
     uint32_t trainer;
-    Floats values;
+    ConstFloats values;
     float weight;
   };
 
@@ -34,8 +35,7 @@ struct BlockUpdate {
   std::array<Floats, kMaxSlots> slots;
   // Somebody may still read the states as they are, so the update must not change them in place.
   bool slots_are_shared = false;
-  // On a pserver, the merged gradient is left in `kept_gradient`, which takes the first one's
-  // memory.
+  // On a pserver, the merged gradient is left in `kept_gradient`.
   bool keeps_gradient = false;
 
   // The results. If one is not finite, `culprit` is the trainer whose gradient was not, if any.
@@ -70,8 +70,9 @@ class BlockMemory {
 };
 
 // A pserver's memory. New weights go into a fresh buffer, since a stream may still be sending the
-// old ones. Several threads may measure and apply at once.
-std::shared_ptr<BlockMemory> NewCopyOnWriteMemory();
+// old ones, and a trainer on the host copies them from there. Several threads may measure and apply
+// at once.
+std::shared_ptr<BlockMemory> NewCopyOnWriteMemory(BufferPool pool);
 
 // A local run's memory. The weights are the trainer's own `tensors`, which `updater` changes in
 // place on the host or a GPU. Each update has one gradient at most, in the updater's memory.

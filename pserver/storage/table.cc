@@ -1,6 +1,7 @@
 #include "pserver/storage/table.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 
@@ -76,7 +77,9 @@ Table::Found& Table::Find(absl::Span<const uint64_t> ids, bool may_be_old, Found
   found.ids.assign(ids.begin(), ids.end());
   found.rows.resize(ids.size());
   found.erasures = rows_.map.erasures();
-  rows_.map.Find(ids, found.rows.data());
+  threads_.ForRanges(ids.size(), [&](size_t first, size_t count) {
+    rows_.map.Find(ids.subspan(first, count), found.rows.data() + first);
+  });
   return found;
 }
 
@@ -84,16 +87,19 @@ void Table::Read(absl::Span<const uint64_t> ids, bool training, float* values) c
   const bool initial = training && !CountsSightings(spec_);
   Found spare;
   const RawVector<float*>& rows = Find(ids, false, spare).rows;
-  for (size_t i = 0; i < ids.size(); ++i, values += width_) {
-    PrefetchAhead(rows, i, stamped_ ? rows_.stamp : width_ - 1);
-    if (Alive(rows_, rows[i])) {
-      CopyRow(rows[i], width_, values);
-    } else if (initial) {
-      FillInitial(ids[i], values);
-    } else {
-      std::fill_n(values, width_, 0.0f);
+  threads_.ForRanges(ids.size(), [&](size_t first, size_t count) {
+    for (size_t i = first; i < first + count; ++i) {
+      PrefetchAhead(rows, i, stamped_ ? rows_.stamp : width_ - 1);
+      float* const row = values + i * width_;
+      if (Alive(rows_, rows[i])) {
+        CopyRow(rows[i], width_, row);
+      } else if (initial) {
+        FillInitial(ids[i], row);
+      } else {
+        std::fill_n(row, width_, 0.0f);
+      }
     }
-  }
+  });
 }
 
 void Table::Freeze() {
@@ -252,7 +258,7 @@ absl::StatusOr<bool> Table::Update(const UpdateRule& rule, const Rows& gradients
     Preserve(rows_, gradients.ids[i]);
     if (CountsSightings(spec_)) Preserve(candidates_, gradients.ids[i]);
   }
-  bool finite = true;
+  std::atomic<bool> finite = true;
   Found spare;
   RawVector<float*>& rows = Find(gradients.ids, true, spare).rows;
   for (size_t i = 0; i < rows.size(); ++i) {
@@ -264,11 +270,15 @@ absl::StatusOr<bool> Table::Update(const UpdateRule& rule, const Rows& gradients
     }
     if (rows[i] != nullptr) {
       Stamp(rows_, rows[i], steps_ + 1);
-    } else {
-      finite &= AllFinite(gradients.values.subspan(i * width_, width_));
+    } else if (!AllFinite(gradients.values.subspan(i * width_, width_))) {
+      finite = false;
     }
   }
-  return ApplyToRows(rule, {gradients.values.data(), weight}, rows, width_) && finite;
+  threads_.ForRanges(rows.size(), [&](size_t first, size_t count) {
+    const WeightedGradient gradient{gradients.values.data() + first * width_, weight};
+    if (!ApplyToRows(rule, gradient, {rows.data() + first, count}, width_)) finite = false;
+  });
+  return finite.load();
 }
 
 void Table::Trim(Records& records, uint32_t bucket, bool sweep) {

@@ -7,6 +7,7 @@
 #include "common/rows/rows.h"
 #include "common/rows/table_spec.h"
 #include "pserver/storage/record_map.h"
+#include "pserver/storage/row_threads.h"
 
 namespace gradwire {
 
@@ -17,6 +18,8 @@ class Table {
  public:
   // `spec` is valid. It remembers where the rows of its last few reads lie, of up to this many ids.
   Table(v1::TableSpec spec, const BufferPool& pool, size_t remembered_ids = 1 << 20);
+
+  void UseThreads(RowThreads threads) { threads_ = threads; }
 
   void Read(absl::Span<const uint64_t> ids, bool training, float* values) const;
   v1::TableCount Count() const;
@@ -88,6 +91,7 @@ class Table {
   const int64_t expire_after_;
   const bool stamped_;
   const size_t remembered_ids_;
+  RowThreads threads_;
   Records rows_;
   // The ids that are on their way to admission. Each record holds how often its id has occurred.
   Records candidates_;

@@ -17,6 +17,11 @@ TableSet::TableSet(const v1::PserverProgram& program, uint64_t memory)
     tables_.emplace_back(spec, pool, (1 << 20) / program.tables_size());
 }
 
+void TableSet::UseThreads(RowThreads threads) {
+  threads_ = threads;
+  for (Entry& table : tables_) table.rows.UseThreads(threads);
+}
+
 std::vector<v1::TableCount> TableSet::Count() const {
   std::vector<v1::TableCount> counts;
   counts.reserve(tables_.size());
@@ -196,8 +201,11 @@ std::vector<MergedRows> TableSet::Merge(absl::Span<const RowContribution> contri
     const uint32_t* position = positions_.data();
     for (size_t part = 0; part < merged.parts.size(); ++part) {
       const Rows& rows = merged.parts[part].second;
-      AddRows(rows.values.data(), weights[table][part], {position, rows.ids.size()}, width,
-              sum.values.data());
+      // A part's ids are distinct, so its ranges add to different rows.
+      threads_.ForRanges(rows.ids.size(), [&](size_t first, size_t count) {
+        AddRows(rows.values.data() + first * width, weights[table][part], {position + first, count},
+                width, sum.values.data());
+      });
       for (size_t i = 0; counted && i < rows.ids.size(); ++i) {
         uint32_t& count = sum.sightings[position[i]];
         count += std::min(rows.sightings[i], UINT32_MAX - count);

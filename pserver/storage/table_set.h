@@ -41,6 +41,8 @@ class TableSet {
   // an error.
   TableSet(const v1::PserverProgram& program, uint64_t memory);
 
+  void UseThreads(RowThreads threads);
+
   size_t size() const { return tables_.size(); }
   const Table& operator[](size_t table) const { return tables_[table].rows; }
   std::vector<v1::TableCount> Count() const;
@@ -98,6 +100,7 @@ class TableSet {
   const v1::PserverProgram& program_;
   const uint64_t memory_;
   std::deque<Entry> tables_;
+  RowThreads threads_;
   // Merge's working memory.
   IdSet ids_;
   std::vector<uint32_t> positions_;

@@ -7,6 +7,7 @@
 
 #include "common/base/file.h"
 #include "tests/conformance/random_program.h"
+#include "tests/fuzz/channel_targets.h"
 #include "tests/fuzz/wire_targets.h"
 #include "trainer/backend/reference/reference_backend.h"
 #include "trainer/data/dataset.h"
@@ -196,9 +197,10 @@ Seeds RecordSeeds(const std::string& folder) {
 }
 
 constexpr FuzzTarget kTargets[] = {
-    {"arrays", RunArrays, ArraySeeds},    {"text", RunText, TextSeeds},
-    {"records", RunRecords, RecordSeeds}, {"onnx", RunOnnx, OnnxSeeds},
-    {"saved", RunSaved, SavedSeeds},      {"wire", RunWire, WireSeeds}};
+    {"arrays", RunArrays, ArraySeeds},     {"text", RunText, TextSeeds},
+    {"records", RunRecords, RecordSeeds},  {"onnx", RunOnnx, OnnxSeeds},
+    {"saved", RunSaved, SavedSeeds},       {"wire", RunWire, WireSeeds},
+    {"channel", RunChannel, ChannelSeeds}, {"scribbles", RunScribbles, ScribbleSeeds}};
 
 }  // namespace
 

@@ -1,11 +1,11 @@
 #include "tests/fuzz/wire_targets.h"
 
 #include <deque>
+#include <numeric>
 
 #include "collective/engine.h"
 #include "common/job/cluster_view.h"
 #include "common/plan/transpiler.h"
-#include "common/transport/shared_memory.h"
 #include "pserver/core/host.h"
 #include "trainer/client/session.h"
 
@@ -13,7 +13,7 @@ namespace gradwire {
 namespace {
 
 // The first byte is one of these, times kVariants, plus the variant of the job.
-enum Receiver { kPserver, kTrainer, kRank, kReceivers };
+enum Receiver { kPserver, kTrainer, kFirstRank, kSecondRank, kReceivers };
 constexpr int kVariants = 8;
 constexpr absl::Time kNow;
 
@@ -126,33 +126,39 @@ class Trainer : public Side {
   Session session_;
 };
 
-// One of two, in a call of the variant's kind.
+// One side of a call of the variant's kind, in a group of two or of five. The first rank hears each
+// message from all the others, and only what it sends to the second counts.
 class Rank : public Side {
  public:
   Rank(int rank, int variant)
-      : peer_(1 - rank), engine_(rank, {absl::Seconds(9), absl::Seconds(9)}, kNow) {
-    operation_->members = {0, 1};
+      : rank_(rank), engine_(rank, std::vector(variant % 3 == 0 ? 2 : 5, absl::Seconds(9)), kNow) {
+    operation_->members.resize(variant % 3 == 0 ? 2 : 5);
+    std::iota(operation_->members.begin(), operation_->members.end(), 0);
     operation_->announce.set_kind(collective::Announce::Kind(1 + variant));
-    operation_->input = collective::Array{collective::DType::kInt32, {4}, values_};
+    operation_->input = collective::Array{collective::DType::kInt32, {10}, values_};
     operation_->waiters = 1;
     engine_.Submit(operation_);
     Flush();
   }
 
   void Receive(const Frame& frame) override {
-    engine_.Received(kNow, peer_, frame);
+    for (const int peer : operation_->members) {
+      if ((peer == 0) != (rank_ == 0)) engine_.Received(kNow, peer, frame);
+    }
     Flush();
   }
 
  private:
   void Flush() {
-    for (const auto& [rank, frame] : engine_.TakeEffects().sends) Send(frame);
+    for (const auto& [rank, frame] : engine_.TakeEffects().sends) {
+      if (rank == 1 - rank_) Send(frame);
+    }
     engine_.Settle();
-    if (const auto* result = operation_->WaitFor(absl::ZeroDuration())) outcome = result->status();
+    if (const auto* result = operation_->result()) outcome = result->status();
   }
 
-  const int peer_;
-  int32_t values_[4] = {1, 2, 3, 4};
+  const int rank_;
+  int32_t values_[10] = {1, 2, 3, 4};
   const std::shared_ptr<collective::Operation> operation_ =
       std::make_shared<collective::Operation>();
   collective::Engine engine_;
@@ -161,7 +167,7 @@ class Rank : public Side {
 std::unique_ptr<Side> NewSide(int receiver, int variant) {
   if (receiver == kPserver) return std::make_unique<Pserver>();
   if (receiver == kTrainer) return std::make_unique<Trainer>(variant);
-  return std::make_unique<Rank>(0, variant);
+  return std::make_unique<Rank>(receiver - kFirstRank, variant);
 }
 
 // Returns whether there was any.
@@ -174,14 +180,6 @@ bool Deliver(Side& from, Side& to, std::string& record) {
     to.Receive(*DecodeFrame(message));
   }
   return !messages.empty();
-}
-
-// Reads frames that name shared memory as well as plain ones.
-absl::StatusOr<Frame> Decode(const Payload& message) {
-  static SharedMemory* const memory = SharedMemory::Map(SharedMemory::NewFile(), true).release();
-  GW_CHECK(memory != nullptr);
-  GW_ASSIGN_OR_RETURN(Frame frame, DecodeFrame(message));
-  return memory->Unpack(std::move(frame));
 }
 
 }  // namespace
@@ -197,7 +195,7 @@ absl::Status RunWire(absl::string_view bytes, const std::string&) {
     Payload message;
     message.AppendCopy(text.substr(0, text.size() / 2));
     message.AppendCopy(text.substr(text.size() / 2));
-    GW_ASSIGN_OR_RETURN(const Frame frame, Decode(message));
+    GW_ASSIGN_OR_RETURN(const Frame frame, DecodeFrame(message));
     side->Receive(frame);
     side->sent.clear();
   }
@@ -208,15 +206,15 @@ std::vector<std::string> WireSeeds(const std::string&) {
   std::vector<std::string> seeds;
   for (int variant = 0; variant < kVariants; ++variant) {
     const auto begin = [&](int receiver) { return std::string(1, receiver * kVariants + variant); };
-    std::string to_pserver = begin(kPserver), to_trainer = begin(kTrainer), to_rank = begin(kRank),
-                ignored;
+    std::string to_pserver = begin(kPserver), to_trainer = begin(kTrainer),
+                to_zero = begin(kFirstRank), to_one = begin(kSecondRank);
     Pserver pserver;
     Trainer trainer(variant);
     while (Deliver(trainer, pserver, to_pserver)) Deliver(pserver, trainer, to_trainer);
     Rank zero(0, variant), one(1, variant);
-    Deliver(zero, one, ignored);
-    while (Deliver(one, zero, to_rank)) Deliver(zero, one, ignored);
-    seeds.insert(seeds.end(), {to_pserver, to_trainer, to_rank});
+    Deliver(zero, one, to_one);
+    while (Deliver(one, zero, to_zero)) Deliver(zero, one, to_one);
+    seeds.insert(seeds.end(), {to_pserver, to_trainer, to_zero, to_one});
   }
   return seeds;
 }

@@ -9,8 +9,12 @@ import pytest
 from tests.processes.harness import MLP
 
 JOB = [*MLP, "--steps=20", "--momentum=0.9", "--clip_norm=0.5", "--timeout=4s"]
+
+
 # Shared memory would go around the proxy.
-JOB += ["--transport=tcp"]
+@pytest.fixture(params=["tcp", "grpc"])
+def transport(request):
+    return f"--transport={request.param}"
 
 
 class Proxy:
@@ -47,22 +51,24 @@ class Proxy:
                     end.shutdown(socket.SHUT_RDWR)
 
 
-def train_through_proxy(cluster, **faults):
+def train_through_proxy(cluster, transport, **faults):
     cluster.plan(pservers=1, trainers=1)
     pserver = cluster.pserver(0)
     proxy = Proxy(cluster.endpoints[0], **faults)
     return (
         pserver,
         proxy,
-        cluster.trainer(0, f"--endpoints={proxy.address}", *JOB, "--save=cut.safetensors"),
+        cluster.trainer(
+            0, f"--endpoints={proxy.address}", *JOB, transport, "--save=cut.safetensors"
+        ),
     )
 
 
 @pytest.mark.parametrize(("victims", "silently"), [(5, False), (1, True)])
-def test_broken_connections_change_no_bit(cluster, tmp_path, victims, silently):
+def test_broken_connections_change_no_bit(cluster, tmp_path, transport, victims, silently):
     cluster.start("gradwire-trainer", *JOB, "--save=whole.safetensors").expect(0)
     pserver, proxy, trainer = train_through_proxy(
-        cluster, budget=1e6, victims=victims, silently=silently
+        cluster, transport, budget=1e6, victims=victims, silently=silently
     )
     trainer.expect(0)
     assert "trainer 0 has reconnected" in pserver.expect(0).out
@@ -72,6 +78,8 @@ def test_broken_connections_change_no_bit(cluster, tmp_path, victims, silently):
     ).read_bytes()
 
 
-def test_a_link_that_never_carries_a_whole_block_is_an_error(cluster):
-    _, proxy, trainer = train_through_proxy(cluster, budget=2e5, victims=1e9, silently=False)
+def test_a_link_that_never_carries_a_whole_block_is_an_error(cluster, transport):
+    _, proxy, trainer = train_through_proxy(
+        cluster, transport, budget=2e5, victims=1e9, silently=False
+    )
     trainer.expect(1, f"the stream to pserver 0 ({proxy.address}) broke", "times with no progress")

@@ -13,6 +13,7 @@ from tests.processes.harness import MLP, read_events, wait_until, write_token
 from tests.processes.mixed_job import JOB, write_days
 
 TRAINERS, PSERVERS = ["trainer-0", "trainer-1"], ["pserver-0", "pserver-1"]
+TRANSPORTS = ["auto", "tcp", "grpc"]
 OUTPUT = ["--metrics=m.jsonl", "--save=m.safetensors"]
 CHECKPOINTS = ["--checkpoint_dir=saved", "--checkpoint_every=10"]
 CNN = """
@@ -85,6 +86,23 @@ def test_kills_change_no_byte(cluster, tmp_path, seed, model, recovery, victims)
     # Only a kill after another process has exited costs more than the open step.
     if not recovery and "restarting the job" not in job.err:
         assert len(read_events(tmp_path / "m.jsonl")) <= 150 + 6
+    assert_undisturbed(cluster, *flags)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize(
+    ("recovery", "victims"),
+    [([], TRAINERS), (CHECKPOINTS, TRAINERS + PSERVERS)],
+    ids=["trainers", "checkpoints"],
+)
+def test_on_every_channel_freezes_and_kills_change_no_byte(
+    cluster, seed, transport, recovery, victims
+):
+    """The model's blocks are large enough to be lent, and to be received in place."""
+    flags = [*MLP, "--steps=300", "--momentum=0.9"]
+    job = cluster.launch(2, 2, *flags, *SUPERVISED, *OUTPUT, *recovery, f"--transport={transport}")
+    kill_at_random(cluster, job, seed, 300, victims, kills=4, freezes=True)
     assert_undisturbed(cluster, *flags)
 
 
@@ -173,6 +191,8 @@ def test_anything_may_restart_the_processes_and_a_frozen_one_does_no_harm(cluste
         ("trainer-1", CHECKPOINTS, "restarting the job"),
         ("pserver-1", CHECKPOINTS, "restarting the job"),
         ("pserver-1", ["--replicas=2"], "going on without pserver 1"),
+        ("pserver-1", ["--replicas=2", "--transport=tcp"], "going on without pserver 1"),
+        ("pserver-1", ["--replicas=2", "--transport=grpc"], "going on without pserver 1"),
     ],
 )
 def test_the_launcher_gets_past_a_frozen_process(cluster, tmp_path, victim, recovery, message):
@@ -215,7 +235,9 @@ def test_a_lost_trainers_batches_go_to_the_others_once(cluster, tmp_path, mode, 
         processes.append(cluster.trainer(1, *flags))
     for process in processes:
         process.expect(0)
-    assert ("trainer 1 has joined anew" if returns else "is lost") in processes[0].out
+    # If the victim had no part, the first pserver to give up on it ends the job.
+    said = processes[0].out + processes[1].out
+    assert ("trainer 1 has joined anew" if returns else "is lost") in said
     (rows,) = (x for name, x in load_file(tmp_path / "m.safetensors").items() if ".rows" in name)
     # The last batch has parts of one row, and the others of three.
     shares = sorted((rows[:, 0] / rows[:, 0].min()).round(2))

@@ -1,7 +1,10 @@
 """Shared memory, compression, overlapping steps and the trace."""
 
 import json
+import os
 import re
+import signal
+import time
 from pathlib import Path
 
 import ml_dtypes
@@ -18,19 +21,57 @@ def saved(cluster, pservers, *flags):
     return (cluster.folder / "m.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize(("transport", "mappings"), [("auto", 2), ("tcp", 0)])
+@pytest.mark.parametrize(("transport", "mappings"), [("auto", 2), ("tcp", 0), ("grpc", 0)])
 def test_each_stream_on_a_host_shares_memory(cluster, transport, mappings):
     cluster.plan(pservers=1, trainers=2)
     pserver = cluster.pserver(0)
     trainers = [cluster.trainer(i, *ENDLESS, f"--transport={transport}") for i in range(2)]
     trainers[0].await_output("step 1/")
-    assert Path(f"/proc/{pserver.pid}/maps").read_text().count("memfd:gradwire") == mappings
+    assert Path(f"/proc/{pserver.pid}/maps").read_text().count("gradwire-rings") == mappings
 
 
 @pytest.mark.parametrize("compression", ["none", "fp16", "bf16"])
 def test_the_transport_and_the_pservers_change_no_bit(cluster, compression):
     job = [*MLP, "--steps=20", "--momentum=0.9", "--clip_norm=0.5", f"--compression={compression}"]
-    assert saved(cluster, 1, *job, "--transport=tcp") == saved(cluster, 3, *job)
+    expected = saved(cluster, 1, *job, "--transport=grpc")
+    assert saved(cluster, 2, *job, "--transport=tcp") == expected
+    assert saved(cluster, 3, *job) == expected
+
+
+def test_a_pservers_threads_change_no_bit(cluster, tmp_path):
+    """Each step has enough distinct ids, and large enough messages, for the threads to share."""
+    rows = np.random.default_rng(0).integers(1, 30_000, (2048, 24))
+    lines = (f"{i % 2} " + " ".join(f"{k}:1" for k in sorted(set(x))) for i, x in enumerate(rows))
+    (tmp_path / "wide.libsvm").write_text("\n".join(lines))
+    job = ["--model=deepfm", "--data=wide.libsvm", "--batch_size=1024", "--steps=6"]
+    job += ["--optimizer=adam", "--clip_norm=0.1", "--threads=1", "--save=m.safetensors"]
+    results = set()
+    for threads in (1, 4):
+        cluster.plan(pservers=1, trainers=2)
+        pserver = cluster.pserver(0, f"--threads={threads}")
+        trainers = [cluster.trainer(i, *job) for i in range(2)]
+        for process in (*trainers, pserver):
+            process.expect(0)
+        results.add((tmp_path / "m.safetensors").read_bytes())
+    assert len(results) == 1
+
+
+def processor_seconds(process):
+    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp", "grpc"])
+def test_a_process_that_waits_does_not_spin(cluster, transport):
+    cluster.plan(pservers=1, trainers=2)
+    pserver = cluster.pserver(0)
+    trainers = [cluster.trainer(i, *ENDLESS, f"--transport={transport}") for i in range(2)]
+    trainers[0].await_output("step 1/")
+    trainers[1].popen.send_signal(signal.SIGSTOP)
+    time.sleep(0.5)
+    before = processor_seconds(pserver) + processor_seconds(trainers[0])
+    time.sleep(2)
+    assert processor_seconds(pserver) + processor_seconds(trainers[0]) - before < 0.2
 
 
 def rounded(values, compression):

@@ -83,7 +83,7 @@ def test_malformed_messages_are_refused_and_it_goes_on_serving(cluster, channel,
     code = grpc.StatusCode
     for method, message, expected, text in [
         (TRAIN, b"", code.INVALID_ARGUMENT, "too short"),
-        (TRAIN, b"\xff" * 20, code.INVALID_ARGUMENT, "claims 4294967295 bytes, but only 16"),
+        (TRAIN, b"\xff" * 20, code.INVALID_ARGUMENT, "claims 2147483647 bytes, but only 16"),
         (TRAIN, encode_frame(bytes(33 << 20)), code.RESOURCE_EXHAUSTED, "beside its payload"),
         (
             TRAIN,

@@ -6,8 +6,19 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 DATA = "--data=/usr/share/datasets/fashion-mnist"
-LARGE = 256 << 20
 GRADWIRE = "dist/bin/gradwire"
+# Each size's bytes, and how many steps are timed.
+SIZES = {
+    "4 KB": (4 << 10, 10_000),
+    "1 MB": (1 << 20, 1000),
+    "16 MB": (16 << 20, 60),
+    "256 MB": (256 << 20, 10),
+}
+# Every program that allocates with malloc gets huge pages, and keeps what it has freed.
+TUNED_MALLOC = (
+    "GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0"
+    ":glibc.malloc.trim_threshold=17179869184"
+)
 
 
 @dataclass(frozen=True)
@@ -16,99 +27,127 @@ class Case:
 
     title: str
     own: str
-    # With the ratio that Gradwire is meant to reach, if there is one.
-    peers: dict[str, float | None]
-    limits: list[str] = field(default_factory=list)
+    # Other systems that do the same work.
+    peers: list[str] = field(default_factory=list)
+    # Runs that do less, such as a floor. Gradwire's time is given in multiples of theirs.
+    baselines: list[str] = field(default_factory=list)
     # A rate goes by the whole run's time, and any other figure by the median step.
     items: int = 0
 
 
+def script(name: str, *flags: str) -> list[str]:
+    return [sys.executable, str(HERE / name), *flags]
+
+
+def job(*flags: str, pservers: int = 2) -> list[str]:
+    shape = ["--pservers=2", "--trainers=2", "--batch_size=128"]
+    alone = ["--pservers=0", "--trainers=1", "--batch_size=64", "--copies=2"]
+    return script("measure.py", *(shape if pservers else alone), "--threads=1", *flags)
+
+
+def bench(*flags: str) -> list[str]:
+    return [GRADWIRE, "bench", *flags]
+
+
+def torch(*flags: str) -> list[str]:
+    return ["env", TUNED_MALLOC, *script("peers/pytorch.py", *flags)]
+
+
+def link(*flags: str) -> list[str]:
+    return script("links.py", "--size=128MB", "--steps=3", "--warmup=1", *flags)
+
+
 def commands(peers: Path) -> dict[str, list[str]]:
-    """`peers` has a virtual environment for TensorFlow."""
-
-    def script(name: str, *flags: str) -> list[str]:
-        return [sys.executable, str(HERE / name), *flags]
-
-    def job(*flags: str, pservers: int = 2) -> list[str]:
-        shape = ["--pservers=2", "--trainers=2", "--batch_size=128"]
-        alone = ["--pservers=0", "--trainers=1", "--batch_size=64", "--copies=2"]
-        return script("measure.py", *(shape if pservers else alone), "--threads=1", *flags)
-
-    def bench(*flags: str) -> list[str]:
-        return [GRADWIRE, "bench", *flags]
-
-    def torch(*flags: str) -> list[str]:
-        return script("peers/pytorch.py", *flags)
+    """`peers` has a virtual environment for TensorFlow, and the compiled peers."""
 
     def tensorflow(*flags: str) -> list[str]:
-        return [str(peers / "tensorflow/bin/python"), str(HERE / "peers/tensorflow_ps.py"), *flags]
-
-    def link(*flags: str) -> list[str]:
-        return script("links.py", "--size=128MB", "--steps=3", "--warmup=1", *flags)
+        python = str(peers / "tensorflow/bin/python")
+        return ["env", TUNED_MALLOC, python, str(HERE / "peers/tensorflow_ps.py"), *flags]
 
     lenet = ["--model=lenet", DATA, "--lr=0.01", "--momentum=0.9", "--steps=404"]
     wide = ["--model=wide_mlp", "--data=synthetic", "--lr=0.02", "--steps=16"]
-    in_python = ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1", "OMP_NUM_THREADS=1", GRADWIRE]
+    in_python = ["env", TUNED_MALLOC, "OMP_NUM_THREADS=1", GRADWIRE]
     in_python += ["launch", "--pservers=2", "--trainers=2", "--"]
-    large, small = [f"--size={LARGE}", "--steps=10"], ["--size=4096", "--steps=2000"]
-    return {
+    mpirun = ["env", TUNED_MALLOC, "mpirun", "--allow-run-as-root", "--mca", "btl", "self,vader"]
+    runs = {
         "lenet": job(*lenet),
         "lenet, DDP": torch("lenet", DATA, "--steps=400"),
-        "lenet, no communication": job(*lenet, pservers=0),
+        "lenet, two local runs": job(*lenet, pservers=0),
         "wide_mlp": job(*wide),
-        "wide_mlp, TCP": job(*wide, "--transport=tcp"),
         "wide_mlp, Python": [*in_python, *script("wide_mlp.py", "--steps=16")],
         "wide_mlp, DDP": torch("wide_mlp", "--steps=12"),
+        "wide_mlp, two local runs": job(*wide, pservers=0),
+        "wide_mlp, TCP": job(*wide, "--transport=tcp"),
         "wide_mlp, TensorFlow": tensorflow("wide_mlp", "--steps=12"),
-        "wide_mlp, no communication": job(*wide, pservers=0),
-        "dense 256 MB": bench("dense", *large),
-        "dense 256 MB, TensorFlow": tensorflow("dense", *large),
-        "256 MB, plain TCP there and back": script("limits.py", "tcp", *large),
-        "dense 4 KB": bench("dense", *small),
-        "dense 4 KB, TensorFlow": tensorflow("dense", *small),
-        "4 KB, plain TCP there and back": script("limits.py", "tcp", *small),
-        "all_reduce 256 MB": bench("all_reduce", *large, "--transport=auto"),
-        "all_reduce 256 MB, gloo": torch("all_reduce", *large),
-        "256 MB, memcpy": script("limits.py", "memcpy", *large),
-        "all_reduce 4 KB": bench("all_reduce", *small, "--transport=auto"),
-        "all_reduce 4 KB, gloo": torch("all_reduce", *small),
+    }
+    for name, (size, steps) in SIZES.items():
+        flags, arguments = [f"--size={size}", f"--steps={steps}"], [str(size), str(steps)]
+        fewer = [f"--size={size}", f"--steps={max(10, steps // 5)}"]
+        runs |= {
+            f"dense {name}, one host": bench("dense", *flags, "--transport=auto"),
+            f"dense {name}, shm floor": [str(peers / "floor"), "shm", *arguments],
+            f"dense {name}, TCP": bench("dense", *flags, "--transport=tcp"),
+            f"dense {name}, tcp floor": [str(peers / "floor"), "tcp", *arguments],
+            f"dense {name}, gRPC": bench("dense", *fewer, "--transport=grpc"),
+            f"dense {name}, TLS": script("encrypted.py", *bench("dense", *fewer)),
+            f"dense {name}, TensorFlow": tensorflow("dense", *fewer),
+            f"all_reduce {name}": bench("all_reduce", *flags, "--transport=auto"),
+            f"all_reduce {name}, Open MPI": [
+                *mpirun,
+                "-n",
+                "2",
+                str(peers / "open_mpi"),
+                *arguments,
+            ],
+            f"all_reduce {name}, gloo": torch("all_reduce", *fewer),
+        }
+    return runs | {
         "sparse": bench("sparse", "--steps=200"),
         "sparse, TensorFlow": tensorflow("sparse", "--steps=200"),
+        "batch norm, 40 trainers": script("batch_norm.py", "--trainers=40", "--steps=200"),
+        "batch norm, 4 trainers": script("batch_norm.py", "--trainers=4", "--steps=2000"),
         "1 Gbit/s": link(),
         "1 Gbit/s, one pserver": link("--pservers=1"),
         "1 Gbit/s, bf16": link("--compression=bf16"),
     }
 
 
-_ALONE = ["wide_mlp, no communication"]
+def dense_over_tcp(size: str) -> Case:
+    dense = f"dense {size}"
+    peers, floors = [f"{dense}, TensorFlow"], [f"{dense}, tcp floor"]
+    return Case(f"Dense round of {size}, TCP", f"{dense}, TCP", peers, floors)
+
+
+def dense_on_one_host(size: str) -> Case:
+    dense = f"dense {size}"
+    return Case(
+        f"Dense round of {size}, one host", f"{dense}, one host", [], [f"{dense}, shm floor"]
+    )
+
+
+def encrypted(size: str) -> Case:
+    dense = f"dense {size}"
+    return Case(
+        f"Encrypted round of {size}", f"{dense}, TLS", [], [f"{dense}, gRPC", f"{dense}, TCP"]
+    )
+
+
+def all_reduce(size: str) -> Case:
+    own = f"all_reduce {size}"
+    return Case(f"All-reduce of {size}, one host", own, [f"{own}, Open MPI", f"{own}, gloo"])
+
+
 CASES = [
-    Case("lenet", "lenet", {"lenet, DDP": 2}, ["lenet, no communication"], items=128),
-    Case("wide_mlp, one host", "wide_mlp", {"wide_mlp, DDP": 1.4}, _ALONE),
-    Case("wide_mlp, TCP", "wide_mlp, TCP", {"wide_mlp, TensorFlow": 1.3}, _ALONE),
-    Case("wide_mlp in PyTorch", "wide_mlp, Python", {"wide_mlp, DDP": 1.1}),
-    Case(
-        "Dense round of 256 MB, TCP",
-        "dense 256 MB",
-        {"dense 256 MB, TensorFlow": 1.5},
-        ["256 MB, plain TCP there and back"],
-    ),
-    Case(
-        "Dense round of 4 KB, TCP",
-        "dense 4 KB",
-        {"dense 4 KB, TensorFlow": 12},
-        ["4 KB, plain TCP there and back"],
-    ),
-    Case(
-        "All-reduce of 256 MB, one host",
-        "all_reduce 256 MB",
-        {"all_reduce 256 MB, gloo": 2},
-        ["256 MB, memcpy"],
-    ),
-    Case("All-reduce of 4 KB", "all_reduce 4 KB", {"all_reduce 4 KB, gloo": None}),
-    Case("Sparse ids, TCP", "sparse", {"sparse, TensorFlow": 3}, items=2 * 26 * 4096),
-]
-# These compare Gradwire with itself.
-LINK_CASES = [
-    Case("Two pservers at 1 Gbit/s", "1 Gbit/s", {"1 Gbit/s, one pserver": 1.8}),
-    Case("bf16 at 1 Gbit/s", "1 Gbit/s, bf16", {"1 Gbit/s": 1.8}),
+    Case("lenet", "lenet", ["lenet, DDP"], ["lenet, two local runs"], items=128),
+    Case("wide_mlp, one host", "wide_mlp", ["wide_mlp, DDP"], ["wide_mlp, two local runs"]),
+    Case("wide_mlp in PyTorch", "wide_mlp, Python", ["wide_mlp, DDP"]),
+    Case("wide_mlp, TCP", "wide_mlp, TCP", ["wide_mlp, TensorFlow", "wide_mlp, DDP"]),
+    *map(dense_over_tcp, SIZES),
+    *map(dense_on_one_host, SIZES),
+    *map(encrypted, SIZES),
+    *map(all_reduce, ["4 KB", "1 MB", "256 MB"]),
+    Case("Sparse ids, TCP", "sparse", ["sparse, TensorFlow"], items=2 * 26 * 4096),
+    Case("Batch normalization", "batch norm, 40 trainers", [], ["batch norm, 4 trainers"]),
+    Case("One pserver at 1 Gbit/s", "1 Gbit/s, one pserver", [], ["1 Gbit/s"]),
+    Case("No compression at 1 Gbit/s", "1 Gbit/s", [], ["1 Gbit/s, bf16"]),
 ]

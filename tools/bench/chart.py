@@ -31,7 +31,7 @@ def draw(bars: list[Bar]) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {bottom + 28}" '
         f'width="{WIDTH}" font-family="sans-serif" font-size="13" fill="#222">',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        text(WIDTH / 2, 24, "Gradwire's speed, in multiples of a tuned peer's", "middle"),
+        text(WIDTH / 2, 24, "Gradwire's speed, in multiples of the fastest peer's", "middle"),
     ]
     for tick in (2.0**power for power in range(low, high + 1)):
         color = "#222" if tick == 1 else "#ddd"

@@ -4,7 +4,7 @@
 
 #include "common/plan/codec.h"
 #include "common/plan/transpiler.h"
-#include "common/tensor/host_memory.h"
+#include "common/tensor/buffer_pool.h"
 #include "tools/bench/bench_worker.h"
 
 namespace gradwire {
@@ -21,7 +21,9 @@ absl::StatusOr<Figures> RunDenseBench(int64_t bytes, const JobOptions& job, cons
   GW_ASSIGN_OR_RETURN(transpile.compression, ParseCompression(job.compression));
   GW_ASSIGN_OR_RETURN(v1::Plan plan, Transpile(program, transpile));
   GW_ASSIGN_OR_RETURN(const Floats weights, AllocateHost(count));
-  GW_ASSIGN_OR_RETURN(const Floats gradient, AllocateHost(count));
+  // The gradient lies where the native trainer's do.
+  BufferPool pool(job.transport == "auto" ? BufferPool::kShareable : BufferPool::kPrivate);
+  GW_ASSIGN_OR_RETURN(const Floats gradient, pool.Take(count));
   std::fill_n(gradient.get(), count, 1.0f);
   wire::Commit commit;
   commit.set_weight(1);

@@ -14,13 +14,16 @@ WARM_UP_STEPS = 4
 
 
 def note_peak_memory(run_dir: Path, peaks: dict[str, float]) -> None:
-    """Records each running process's peak resident memory so far, in MiB."""
+    """Records each running process's peak memory so far, in MiB.
+
+    That is its proportional set size, which divides shared memory among those that map it.
+    """
     for pid_file in run_dir.glob("*.pid"):
         with contextlib.suppress(OSError):
-            for line in Path(f"/proc/{int(pid_file.read_text())}/status").read_text().splitlines():
-                if line.startswith("VmHWM"):
-                    name = pid_file.stem.replace("trainer-", "worker").replace("pserver-", "server")
-                    peaks[name] = int(line.split()[1]) // 1024
+            sizes = Path(f"/proc/{int(pid_file.read_text())}/smaps_rollup").read_text().split()
+            name = pid_file.stem.replace("trainer-", "worker").replace("pserver-", "server")
+            if "Pss:" in sizes:
+                peaks[name] = max(peaks.get(name, 0), int(sizes[sizes.index("Pss:") + 1]) // 1024)
 
 
 def measure(gradwire: str, flags: list[str], run_dir: Path) -> dict[str, object]:
@@ -35,7 +38,7 @@ def measure(gradwire: str, flags: list[str], run_dir: Path) -> dict[str, object]
                 first_step = round(time.monotonic() - start, 2)
             if first_step is not None:
                 note_peak_memory(run_dir, peaks)
-            time.sleep(0.01 if first_step is None else 0.1)
+            time.sleep(0.01 if first_step is None else 0.5)
     if job.returncode:
         raise SystemExit(job.returncode)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import chart
-from cases import CASES, LINK_CASES, Case, commands
+from cases import CASES, Case, commands
 
 Figures = dict[str, Any]
 Runs = dict[str, list[Figures]]
@@ -30,8 +31,8 @@ def times(case: Case, runs: list[Figures]) -> list[float]:
     return [figures["mean_ms" if case.items else "median_ms"] for figures in runs]
 
 
-def ratios(case: Case, runs: Runs, peer: str) -> list[float]:
-    """One for each round."""
+def speeds(case: Case, runs: Runs, peer: str) -> list[float]:
+    """Gradwire's speed in multiples of the peer's, for each round."""
     pairs = zip(times(case, runs[peer]), times(case, runs[case.own]), strict=True)
     return [theirs / ours for theirs, ours in pairs]
 
@@ -45,7 +46,7 @@ def describe(case: Case, runs: list[Figures]) -> str:
     if case.items:
         text = spread([1e3 * case.items / each for each in ms], ",.0f") + " a second"
     else:
-        text = spread(ms, ".0f" if ms[0] > 20 else ".3f") + " ms"
+        text = spread(ms, ".0f" if ms[0] > 20 else ".3g") + " ms"
     if "link_share" in runs[0]:
         text += f", {statistics.median(f['link_share'] for f in runs):.0%} of the link"
     for role in ("worker", "server"):
@@ -57,26 +58,32 @@ def describe(case: Case, runs: list[Figures]) -> str:
 
 def report(case: Case, runs: Runs) -> None:
     print(f"\n{case.title}\n  {'Gradwire':34}{describe(case, runs[case.own])}")
-    for name in [*case.peers, *case.limits]:
+    for name in [*case.peers, *case.baselines]:
         print(f"  {name:34}{describe(case, runs[name])}")
-    for peer, goal in case.peers.items():
-        each = ratios(case, runs, peer)
-        verdict = "reached" if goal and statistics.median(each) >= goal else "MISSED"
-        against = f"  {spread(each, '.2f')} times as fast as {peer}"
-        print(against + (f"; the goal of {goal} is {verdict}" if goal else ""))
+    for peer in case.peers:
+        print(f"  {spread(speeds(case, runs, peer), '.2f')} times as fast as {peer}")
+    for baseline in case.baselines:
+        durations = [1 / speed for speed in speeds(case, runs, baseline)]
+        print(f"  {spread(durations, '.2f')} times as long as {baseline}")
+
+
+def bar_of(case: Case, runs: Runs) -> chart.Bar:
+    """It is against the fastest of the case's peers."""
+    peer = min(case.peers, key=lambda name: statistics.median(speeds(case, runs, name)))
+    return chart.Bar(case.title, peer.rpartition(", ")[2], speeds(case, runs, peer))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", type=Path, required=True, help="their virtual environments")
+    parser.add_argument("--peers", type=Path, required=True, help="the folder that has them")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", default="", help="the cases that have this in their titles")
+    parser.add_argument("--only", default="", help="the cases whose titles match this pattern")
     parser.add_argument("--chart", type=Path, default="dist/speed.svg")
     flags = parser.parse_args()
-    cases = [case for case in CASES + LINK_CASES if flags.only in case.title]
+    cases = [case for case in CASES if re.search(flags.only, case.title)]
     if not cases or flags.rounds < 1:
         parser.error("there is nothing to run")
-    needed = {name for case in cases for name in (case.own, *case.peers, *case.limits)}
+    needed = {name for case in cases for name in (case.own, *case.peers, *case.baselines)}
     runs: Runs = defaultdict(list)
     for number in range(flags.rounds):
         print(f"round {number + 1} of {flags.rounds}", file=sys.stderr)
@@ -86,12 +93,7 @@ def main() -> None:
     for case in cases:
         report(case, runs)
     Path("dist/bench.json").write_text(json.dumps(runs))
-    bars = [
-        chart.Bar(case.title, peer.rpartition(", ")[2], ratios(case, runs, peer))
-        for case in cases
-        for peer in list(case.peers)[:1]
-        if case in CASES
-    ]
+    bars = [bar_of(case, runs) for case in cases if case.peers]
     if bars:
         flags.chart.write_text(chart.draw(bars))
         print(f"\nThe chart is in {flags.chart}, and every run's figures in dist/bench.json.")

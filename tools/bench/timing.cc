@@ -23,9 +23,10 @@ int64_t NumberAfter(const std::string& word, const std::string& path) {
 
 int64_t LoopbackBytes() { return NumberAfter("lo:", "/proc/net/dev"); }
 
-// Of a process, or of "self".
+// Returns the proportional set size of a process, or of "self", which divides shared memory among
+// those that map it. Buffers are pooled, so after the steps it is at its peak.
 int64_t PeakMemoryMib(const std::string& pid) {
-  return NumberAfter("VmHWM:", "/proc/" + pid + "/status") / 1024;
+  return NumberAfter("Pss:", "/proc/" + pid + "/smaps_rollup") / 1024;
 }
 
 // Of all their threads.

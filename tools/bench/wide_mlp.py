@@ -2,9 +2,10 @@
 
 import argparse
 import json
-import resource
+import re
 import statistics
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -12,6 +13,12 @@ from torch import nn
 import gradwire.torch as gw
 
 INPUTS, HIDDEN, CLASSES, SAMPLES = 3 * 224 * 224, 500, 10, 64
+
+
+def own_peak_mib() -> int:
+    """The peak resident memory, without the pservers' weights, which the trainer only maps."""
+    kib = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
+    return (int(kib["VmHWM"]) - int(kib["RssShmem"])) // 1024
 
 
 def main() -> None:
@@ -48,7 +55,7 @@ def main() -> None:
         losses.append(loss.item())
     figures = {
         "median_ms": round(1e3 * statistics.median(seconds), 1),
-        "peak_rss_mib": {"worker": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024},
+        "peak_rss_mib": {"worker": own_peak_mib()},
         "losses": losses,
     }
     print(json.dumps(figures))

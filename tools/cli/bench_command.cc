@@ -35,7 +35,7 @@ struct Bench {
     flags.Add("trainers", &launch.trainers, "The same as --workers.");
     flags.Add("steps", &timing.steps, "Timed steps.");
     flags.Add("warmup", &timing.warmup, "Untimed steps after the first.");
-    flags.Add("transport", &transport, "tcp, or auto to share memory.");
+    flags.Add("transport", &transport, "tcp, grpc, or auto to share memory.");
     flags.BeginSection("Flags of dense and all_reduce");
     flags.Add("size", &size,
               "Of the array, in bytes or with KB, MB or GB, which are powers of 1024.");

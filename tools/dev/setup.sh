@@ -23,6 +23,7 @@ declare -rA PACKAGES=(
   [data]="dataset-fashion-mnist"
   [testdata]="libonnx-testdata libblas-dev iproute2 openssl"
   [clusters]="slurm-wlm munge openmpi-bin iproute2 openssl"
+  [bench]="libopenmpi-dev openmpi-bin"
   [fresh]="debootstrap git"
   [fuzz]="clang libclang-rt-dev libomp-dev"
   [python]="python3-venv"

@@ -22,7 +22,7 @@ struct SessionOptions {
   Access access;
   // If set, it has started, and trainer 0's gets the other processes' timelines at the job's end.
   std::shared_ptr<Tracer> tracer;
-  // It is polled from another thread. An error fails the job.
+  // It is polled from any thread. An error fails the job.
   std::function<absl::Status()> interruption;
   Route route = Route::kAuto;
 

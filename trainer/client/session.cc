@@ -102,6 +102,18 @@ void Session::Report(uint64_t resident_bytes) {
   effects_.waiting = wait_notice_.Update(links_.now(), awaited);
 }
 
+// With replicas, a block could land from one link while another is still writing it.
+std::optional<Destination> Session::Place(uint32_t index, const std::string& header,
+                                          size_t bytes) const {
+  PserverMessage message;
+  if (result_ || !steps_have_begun() || links_.replicated() ||
+      links_[index].state != Link::kInView || !message.ParseFromString(header) ||
+      !message.has_values() || message.generation() != view_.generation()) {
+    return std::nullopt;
+  }
+  return exchange_.PlaceValues(links_[index].partition, message.step(), message.values(), bytes);
+}
+
 void Session::Received(uint32_t index, const Frame& frame) {
   Link& link = links_[index];
   link.last_heard = links_.now();

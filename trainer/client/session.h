@@ -45,6 +45,11 @@ class Session {
   void Finish();
   void Abort(const absl::Status& cause);
 
+  // Returns where the payload of a frame that is arriving on the link can be received, if it has
+  // weights that can go straight into the tensors. The link's earlier frames must have been
+  // handled.
+  std::optional<Destination> Place(uint32_t link, const std::string& header, size_t bytes) const;
+
   // Whether the view has begun, and the tensors hold version `exchange().step()`.
   bool idle() const;
   const SessionOptions& options() const { return options_; }

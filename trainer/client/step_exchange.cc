@@ -11,6 +11,8 @@ namespace {
 
 // Less than this waits for further gradients, unless no more are to come.
 constexpr size_t kFlushBytes = 64 << 10;
+// The weights of a larger model do not stay in the cache from one step to the next.
+constexpr size_t kCachedModelBytes = 8 << 20;
 
 }  // namespace
 
@@ -25,6 +27,7 @@ StepExchange::StepExchange(const v1::Plan& plan, const std::vector<float*>& tens
     Tensor& tensor = tensors_[block.tensor()];
     if (block.offset() == 0) tensor = {tensors[block.tensor()], block.id()};
     tensor.end_block = block.id() + 1;
+    model_bytes_ += block.size() * sizeof(float);
   }
 }
 
@@ -122,6 +125,12 @@ StepExchange::Messages StepExchange::Commit(wire::Commit commit) {
   commit_ = std::move(commit);
   Messages messages;
   for (size_t i = 0; i < partitions_.size(); ++i) AddCommit(i, messages);
+  // A pserver updates nothing until it has the commit, so that goes first. But a push that does not
+  // count must have left before the step can end, since its memory may be freed then.
+  const bool all_pushes_count = std::ranges::none_of(tensors_, [](const Tensor& tensor) {
+    return tensor.revision != 0 || (tensor.absent && tensor.gradient != nullptr);
+  });
+  for (Message& message : messages) message.turn = all_pushes_count ? kFirstTurn : 0;
   FlushPushes(messages);
   return messages;
 }
@@ -168,9 +177,8 @@ absl::Status StepExchange::CheckExpected(uint32_t partition, uint32_t id) const 
   return Invalid("block ", id, " came before its gradient was sent");
 }
 
-absl::Status StepExchange::ReceiveValues(uint32_t partition, uint64_t step,
-                                         const wire::Values& values, const Payload& payload) {
-  if (step < step_) return absl::OkStatus();
+absl::Status StepExchange::CheckValues(uint32_t partition, uint64_t step,
+                                       const wire::Values& values, size_t payload_bytes) const {
   if (step > step_ || (step > first_step_ && !commit_))
     return Invalid("values of step ", step, " came early");
   size_t bytes = 0;
@@ -179,10 +187,30 @@ absl::Status StepExchange::ReceiveValues(uint32_t partition, uint64_t step,
     GW_RETURN_IF_ERROR(CheckExpected(partition, id));
     bytes += CodecOf(id).bytes();
   }
-  if (bytes != payload.size()) {
-    return Invalid("its blocks take ", bytes, " bytes, but its payload has ", payload.size());
-  }
+  if (bytes != payload_bytes)
+    return Invalid("its blocks take ", bytes, " bytes, but its payload has ", payload_bytes);
   for (const std::string& note : values.totals().notes()) GW_RETURN_IF_ERROR(CheckNote(note));
+  return absl::OkStatus();
+}
+
+std::optional<Destination> StepExchange::PlaceValues(uint32_t partition, uint64_t step,
+                                                     const wire::Values& values,
+                                                     size_t bytes) const {
+  if (step != step_ || !CheckValues(partition, step, values, bytes).ok()) return std::nullopt;
+  Destination destination{.bypass_cache = model_bytes_ > kCachedModelBytes};
+  for (const uint32_t id : values.blocks()) {
+    if (landed_[id] || !CodecOf(id).is_exact()) return std::nullopt;
+    const v1::Block& block = BlockOf(id);
+    float* const place = tensors_[block.tensor()].values + block.offset();
+    destination.pieces.emplace_back(reinterpret_cast<char*>(place), CodecOf(id).bytes());
+  }
+  return destination;
+}
+
+absl::Status StepExchange::ReceiveValues(uint32_t partition, uint64_t step,
+                                         const wire::Values& values, const Payload& payload) {
+  if (step < step_) return absl::OkStatus();
+  GW_RETURN_IF_ERROR(CheckValues(partition, step, values, payload.size()));
 
   PayloadReader reader(payload);
   for (const uint32_t id : values.blocks()) {

@@ -6,6 +6,7 @@
 #include "common/base/payload.h"
 #include "common/plan/codec.h"
 #include "common/rows/buckets.h"
+#include "common/transport/frame.h"
 #include "trainer/client/parameter_store.h"
 
 namespace gradwire {
@@ -35,6 +36,10 @@ class StepExchange {
   Messages PushRows(std::vector<Rows> gradients);
   Messages Commit(wire::Commit commit);
 
+  // Returns where in the tensors a Values message's payload belongs. Returns nothing unless the
+  // payload can be put there as it is, and all of it is awaited. ReceiveValues must still follow.
+  std::optional<Destination> PlaceValues(uint32_t partition, uint64_t step,
+                                         const wire::Values& values, size_t bytes) const;
   // An error means that the pserver broke the protocol.
   absl::Status ReceiveValues(uint32_t partition, uint64_t step, const wire::Values& values,
                              const Payload& payload);
@@ -91,12 +96,15 @@ class StepExchange {
   void AddGlobalNorm(uint32_t partition, Messages& messages) const;
   void FlushPushes(Messages& messages);
   void TakeTotals(uint32_t partition, const wire::StepTotals& totals);
+  absl::Status CheckValues(uint32_t partition, uint64_t step, const wire::Values& values,
+                           size_t payload_bytes) const;
   absl::Status CheckExpected(uint32_t partition, uint32_t id) const;
 
   const v1::Plan& plan_;
   std::vector<Tensor> tensors_;
 
   std::vector<PartitionState> partitions_;
+  size_t model_bytes_ = 0;
   uint32_t slice_ = 0;
   uint64_t first_step_ = 0;
   uint64_t step_ = 0;

@@ -9,6 +9,8 @@
 #include "common/base/mutex.h"
 #include "common/base/report.h"
 #include "common/process/launcher_heartbeat.h"
+#include "common/tensor/shareable_memory.h"
+#include "common/transport/shared_loop.h"
 #include "common/transport/transport.h"
 
 namespace gradwire {
@@ -20,58 +22,82 @@ class ThreadDriver : public SessionDriver {
       : options_(std::move(options)),
         transport_(kTrainMethod, options_.route, options_.access),
         streams_(options_.placement.replicas_size()),
-        session_(options_, std::move(contents), clock_.Now()),
-        thread_([this] { Serve(); }) {}
+        session_(options_, std::move(contents), clock_.Now()) {
+    transport_.ReceiveInPlace([this](StreamId stream, const std::string& header, size_t bytes) {
+      MutexLock lock(session_mutex_);
+      return session_.Place(LinkOf(stream), header, bytes);
+    });
+    if (const absl::Status started = loop_.Start(); !started.ok())
+      Run([&](Session& session) { session.Abort(started); });
+  }
 
   void Post(Command command, bool lazy) override {
     {
       MutexLock lock(commands_mutex_);
       commands_.push_back(std::move(command));
     }
-    if (!lazy) transport_.Wake();
+    if (!lazy) loop_.Notify();
   }
 
   void Await(Condition condition, absl::Duration patience) override {
-    if (MutexLock lock(commands_mutex_); !commands_.empty()) transport_.Wake();
-    const double deadline = MonotonicSeconds() + absl::ToDoubleSeconds(patience);
+    if (HasCommands()) loop_.Notify();
+    Waiter waiter{condition};
+    {
+      MutexLock lock(session_mutex_);
+      if (condition(session_) || session_.result()) return;
+      waiters_.push_back(&waiter);
+    }
+    loop_.Await([&] { return waiter.done.load(); },
+                MonotonicSeconds() + absl::ToDoubleSeconds(patience));
     MutexLock lock(session_mutex_);
-    Waiter waiter{condition, condition(session_) || session_.result().has_value()};
-    waiters_.push_back(&waiter);
-    while (!waiter.done && MonotonicSeconds() < deadline)
-      lock.WaitFor(changed_, std::min(3600.0, deadline - MonotonicSeconds()));
     std::erase(waiters_, &waiter);
   }
 
  private:
-  // The driver's thread tests the condition after each event, and wakes the caller only once.
+  // The loop tests the condition after each event.
   struct Waiter {
     Condition condition;
-    bool done = false;
+    std::atomic<bool> done = false;
   };
 
-  // The rest runs on the driver's thread.
+  bool HasCommands() {
+    MutexLock lock(commands_mutex_);
+    return !commands_.empty();
+  }
 
-  void Serve() {
-    for (absl::Time next_tick = clock_.Now(), next_report = next_tick; !over_;) {
-      if (const absl::Time now = clock_.Now(); now >= next_tick) {
-        next_tick = now + AwakeClock::kTick;
-        const absl::Status cause =
-            options_.interruption ? options_.interruption() : absl::OkStatus();
-        Run([&](Session& s) { cause.ok() ? s.Tick() : s.Abort(cause); });
-      } else if (now >= next_report) {
-        next_report = now + kLongestHeartbeatInterval;
-        Run([bytes = ResidentBytes()](Session& s) { s.Report(bytes); });
-      } else if (const auto event = transport_.Next(next_tick - now)) {
-        const size_t link = std::ranges::find(streams_, event->stream) - streams_.begin();
-        GW_CHECK(link < streams_.size());
-        Run([&](Session& s) {
-          event->kind == Transport::Event::kFrame ? s.Received(link, event->frame)
-                                                  : s.Closed(link, event->status);
-        });
-      }
-      for (const Command& command : TakeCommands()) Run(command);
+  // The rest runs within the loop.
+
+  bool Turn(double seconds) {
+    const std::vector<Command> commands = TakeCommands();
+    for (const Command& command : commands) Run(command);
+    if (const absl::Time now = clock_.Now(); now >= next_tick_) {
+      next_tick_ = now + AwakeClock::kTick;
+      const absl::Status cause = options_.interruption ? options_.interruption() : absl::OkStatus();
+      Run([&](Session& s) { cause.ok() ? s.Tick() : s.Abort(cause); });
+    } else if (now >= next_report_) {
+      next_report_ = now + kLongestHeartbeatInterval;
+      Run([bytes = OwnResidentBytes()](Session& s) { s.Report(bytes); });
+    } else if (commands.empty()) {
+      HandleNextEvent(std::min(absl::Seconds(seconds), next_tick_ - now));
     }
-    transport_.Drain();
+    transport_.Flush();
+    return !over_;
+  }
+
+  void HandleNextEvent(absl::Duration wait) {
+    const std::optional<Transport::Event> event = transport_.Next(wait);
+    if (!event) return;
+    const uint32_t link = LinkOf(event->stream);
+    Run([&](Session& s) {
+      event->kind == Transport::Event::kFrame ? s.Received(link, event->frame)
+                                              : s.Closed(link, event->status);
+    });
+  }
+
+  uint32_t LinkOf(StreamId stream) const {
+    const size_t link = std::ranges::find(streams_, stream) - streams_.begin();
+    GW_CHECK(link < streams_.size());
+    return link;
   }
 
   std::vector<Command> TakeCommands() {
@@ -81,7 +107,6 @@ class ThreadDriver : public SessionDriver {
 
   void Run(absl::FunctionRef<void(Session&)> event) {
     Session::Effects effects;
-    bool wakes = false;
     {
       MutexLock lock(session_mutex_);
       effects = session_.Handle(clock_.Now(), event);
@@ -89,10 +114,9 @@ class ThreadDriver : public SessionDriver {
       Apply(effects);
       over_ = session_.result().has_value();
       for (Waiter* waiter : waiters_) {
-        if (!waiter->done && (waiter->condition(session_) || over_)) wakes = waiter->done = true;
+        if (!waiter->done && (waiter->condition(session_) || over_)) waiter->done = true;
       }
     }
-    if (wakes) changed_.notify_all();
     // Trainer 0 speaks for all, except about a wait where no launcher gathers their output.
     for (const std::string& note : effects.notes) {
       if (options_.trainer == 0) Log(note);
@@ -100,7 +124,7 @@ class ThreadDriver : public SessionDriver {
     if (effects.waiting && (options_.trainer == 0 || !has_launcher_)) Log(*effects.waiting);
   }
 
-  void Apply(const StreamEffects& effects) {
+  void Apply(StreamEffects& effects) {
     for (const uint32_t i : effects.cuts) {
       transport_.Discard(streams_[i]);
       transport_.Close(streams_[i]);
@@ -109,7 +133,7 @@ class ThreadDriver : public SessionDriver {
       streams_[i] =
           transport_.Connect(options_.endpoints[options_.placement.replicas(i).pserver()]);
     for (const uint32_t i : effects.discards) transport_.Discard(streams_[i]);
-    for (const auto& [i, frame] : effects.sends) transport_.Send(streams_[i], frame);
+    for (auto& [i, frame] : effects.sends) transport_.Send(streams_[i], std::move(frame));
     for (const uint32_t i : effects.closes) transport_.Close(streams_[i]);
   }
 
@@ -119,6 +143,8 @@ class ThreadDriver : public SessionDriver {
   Transport transport_;
   // By link.
   std::vector<StreamId> streams_;
+  absl::Time next_tick_ = clock_.Now();
+  absl::Time next_report_ = next_tick_;
   bool over_ = false;
 
   Mutex commands_mutex_;
@@ -126,9 +152,10 @@ class ThreadDriver : public SessionDriver {
   Mutex session_mutex_;
   Session session_ ABSL_GUARDED_BY(session_mutex_);
   std::vector<Waiter*> waiters_ ABSL_GUARDED_BY(session_mutex_);
-  std::condition_variable changed_;
   // It is last, so that it has ended before the rest is gone.
-  std::jthread thread_;
+  SharedLoop loop_{{.turn = std::bind_front(&ThreadDriver::Turn, this),
+                    .interrupt = [this] { transport_.Wake(); },
+                    .finish = [this] { transport_.Drain(); }}};
 };
 
 class ThreadJob : public BackgroundJob {

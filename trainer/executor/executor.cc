@@ -37,6 +37,16 @@ absl::StatusOr<Executor::Mirror> Executor::AllocateMirror(size_t size, absl::str
   return Mirror{*host, *device, size};
 }
 
+// A GPU's gradients come down into pinned memory, which is not shareable.
+absl::StatusOr<Executor::Mirror> Executor::AllocateContribution(size_t size,
+                                                                absl::string_view what) {
+  if (!options_.shares_gradients || !backend_.shares_host_memory())
+    return AllocateMirror(size, what, !options_.updates_on_device);
+  const absl::StatusOr<Floats> values = shareable_.Take(size);
+  if (!values.ok()) return Annotate(values.status(), what);
+  return Mirror{*values, *values, size};
+}
+
 absl::Status Executor::AllocateTensors() {
   GW_ASSIGN_OR_RETURN(const Graph graph, Compile(program_, {options_.max_rows}));
   for (const Buffer& buffer : graph.buffers) {
@@ -113,9 +123,9 @@ absl::StatusOr<Executor::Prepared> Executor::Prepare(Pass pass, int64_t rows) {
     if (buffer.kind == Buffer::kConstant || buffer.kind == Buffer::kFromHost) {
       GW_ASSIGN_OR_RETURN(prepared.mirrors[i], AllocateMirror(buffer.floats(), what));
     } else if (buffer.kind == Buffer::kContribution && !contributions_[buffer.index].device) {
-      GW_ASSIGN_OR_RETURN(contributions_[buffer.index],
-                          AllocateMirror(buffer.floats(), program_.parameters(buffer.index).name(),
-                                         !options_.updates_on_device));
+      GW_ASSIGN_OR_RETURN(
+          contributions_[buffer.index],
+          AllocateContribution(buffer.floats(), program_.parameters(buffer.index).name()));
     }
   }
   if (prepared.schedule.arena_size > arena_size_) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/types/span.h"
+#include "common/tensor/buffer_pool.h"
 #include "proto/program.pb.h"
 #include "trainer/executor/embeddings.h"
 #include "trainer/executor/schedule.h"
@@ -24,6 +25,8 @@ struct ExecutorOptions {
   DType precision = DType::kFloat32;
   // The weights are updated where the device has them, so no gradient comes down to the host.
   bool updates_on_device = false;
+  // Pservers on this host are to read the gradients where the passes leave them.
+  bool shares_gradients = false;
   // Waits for each kernel of a training pass, and times it.
   bool profile = false;
 };
@@ -115,6 +118,7 @@ class Executor {
         embeddings_(program_) {}
   absl::Status AllocateTensors();
   absl::StatusOr<Mirror> AllocateMirror(size_t size, absl::string_view what, bool on_host = true);
+  absl::StatusOr<Mirror> AllocateContribution(size_t size, absl::string_view what);
   void Upload(const Mirror& mirror, size_t offset, size_t count);
   absl::StatusOr<Prepared> Prepare(Pass pass, int64_t rows);
   const Graph& graph() const { return prepared_->schedule.graph; }
@@ -133,6 +137,7 @@ class Executor {
   Backend& backend_;
   const ExecutorOptions options_;
   std::vector<Mirror> parameters_, contributions_;
+  BufferPool shareable_{BufferPool::kShareable};
   // The floats of one sample, in each input and then in the labels.
   std::vector<size_t> sample_floats_;
   Mirror output_, sums_, lookup_gradient_;

@@ -139,8 +139,10 @@ class Trainer {
     for (const std::string& folder : Outputs(options_.tensorboard, "")) {
       GW_RETURN_IF_ERROR(Annotate(CheckWritable(folder + "/events"), "--tensorboard"));
     }
-    ExecutorOptions executor{.max_rows = max_rows_,
-                             .profile = !Outputs(options_.profile, "").empty()};
+    ExecutorOptions executor{
+        .max_rows = max_rows_,
+        .shares_gradients = !cluster_.endpoints.empty() && options_.transport == "auto",
+        .profile = !Outputs(options_.profile, "").empty()};
     executor.read_rows = [this](absl::Span<const RowQuery> queries, bool training) {
       // Evaluation is no part of a step.
       const TimeSplit::Phase phase = training ? TimeSplit::kCommunication : TimeSplit::kOutside;

@@ -30,7 +30,6 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NO_GCE_CHECK": "true",
     "TF_CPP_MIN_LOG_LEVEL": "2",
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 
 Figures = dict[str, Any]

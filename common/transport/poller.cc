@@ -1,0 +1,140 @@
+#include "common/transport/poller.h"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cmath>
+
+#include "common/base/clock.h"
+#include "common/base/machine.h"
+#include "common/transport/resources.h"
+
+namespace gradwire {
+namespace {
+
+// A spin lasts a little longer than it takes to wake a process.
+constexpr double kSpinSeconds = 100e-6;
+constexpr int kMaxSpinPenalty = 256;
+// While the channels in shared memory keep a process busy, it still looks at its sockets this
+// often.
+constexpr double kEventIntervalSeconds = 100e-6;
+// A smaller copy takes less time than handing it to another thread.
+constexpr size_t kParallelBytes = 128 << 10;
+
+absl::Status CannotWatch() {
+  return absl::UnavailableError("cannot watch a connection: " + DescribeError(errno));
+}
+
+// Calls `move` for each channel, on the pool's threads too if two or more have many `bytes`.
+template <typename Bytes>
+void MoveBytes(const std::vector<DirectChannel*>& channels, ThreadPool* pool, Bytes bytes,
+               void (DirectChannel::*move)()) {
+  const auto is_busy = [&](const DirectChannel* channel) {
+    return bytes(*channel) >= kParallelBytes;
+  };
+  if (pool != nullptr && std::ranges::count_if(channels, is_busy) > 1)
+    return pool->ParallelFor(channels.size(), [&](size_t i) { (channels[i]->*move)(); });
+  for (DirectChannel* channel : channels) (channel->*move)();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Poller>> Poller::Create() {
+  std::unique_ptr<Poller> poller(new Poller);
+  poller->epoll_ = Descriptor(epoll_create1(EPOLL_CLOEXEC));
+  poller->wake_up_ = Descriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  // Each write to the eventfd is an edge, so it need never be read.
+  epoll_event event{EPOLLIN | EPOLLET};
+  if (!poller->epoll_.valid() || !poller->wake_up_.valid() ||
+      epoll_ctl(poller->epoll_.get(), EPOLL_CTL_ADD, poller->wake_up_.get(), &event) != 0) {
+    return CannotWatch();
+  }
+  return poller;
+}
+
+absl::Status Poller::Add(DirectChannel& channel) {
+  Pipe& pipe = channel.pipe();
+  epoll_event event{pipe.watched_events() | EPOLLET, {.ptr = &pipe}};
+  if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, pipe.socket(), &event) != 0) return CannotWatch();
+  channels_.push_back(&channel);
+  neighbours_ += pipe.loans() != nullptr;
+  return absl::OkStatus();
+}
+
+void Poller::Remove(DirectChannel& channel) {
+  if (std::erase(channels_, &channel) == 0) return;
+  epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, channel.pipe().socket(), nullptr);
+  neighbours_ -= channel.pipe().loans() != nullptr;
+}
+
+void Poller::Write(ThreadPool* pool) {
+  ready_.clear();
+  std::ranges::copy_if(channels_, std::back_inserter(ready_), &DirectChannel::can_write);
+  MoveBytes(ready_, pool, std::mem_fn(&DirectChannel::unwritten_bytes), &DirectChannel::Write);
+}
+
+bool Poller::Serve(double seconds, ThreadPool* pool) {
+  const double now = MonotonicSeconds();
+  if (now > next_events_ && (seconds <= 0 || FindReady())) TakeEvents(0);
+  if (!FindReady() && seconds > 0 && !Spin(now)) Sleep(seconds);
+  woken_ = false;
+
+  const auto bytes = [](const DirectChannel& channel) {
+    return channel.unwritten_bytes() + channel.unread_bytes();
+  };
+  MoveBytes(ready_, pool, bytes, &DirectChannel::Transfer);
+  for (DirectChannel* channel : ready_) channel->Deliver();
+  return !ready_.empty();
+}
+
+void Poller::Wake() {
+  if (!woken_.exchange(true) && asleep_) eventfd_write(wake_up_.get(), 1);
+}
+
+bool Poller::FindReady() {
+  ready_.clear();
+  std::ranges::copy_if(channels_, std::back_inserter(ready_), &DirectChannel::ready);
+  return !ready_.empty() || woken_;
+}
+
+// Spinning pays only while each process has a core. The neighbours may have neighbours that this
+// process cannot count, and then its spins fail, and become rare.
+bool Poller::Spin(double now) {
+  static const int cores = UsableCores();
+  if (neighbours_ == 0 || neighbours_ >= cores) return false;
+  if (waits_without_spin_ > 0) {
+    --waits_without_spin_;
+    return false;
+  }
+  for (double time = now; time < now + kSpinSeconds; time = MonotonicSeconds()) {
+    if (time > next_events_) TakeEvents(0);
+    if (!FindReady()) continue;
+    spin_penalty_ /= 2;
+    return true;
+  }
+  waits_without_spin_ = spin_penalty_;
+  spin_penalty_ = std::min(2 * spin_penalty_ + 1, kMaxSpinPenalty);
+  return false;
+}
+
+void Poller::Sleep(double seconds) {
+  // Whatever comes after the second look at the channels finds these flags set.
+  asleep_ = true;
+  for (DirectChannel* channel : channels_) channel->PrepareToSleep();
+  if (!FindReady()) TakeEvents(std::ceil(1e3 * std::min(seconds, 3600.0)));
+  asleep_ = false;
+  FindReady();
+}
+
+void Poller::TakeEvents(int milliseconds) {
+  epoll_event events[64];
+  const int count = epoll_wait(epoll_.get(), events, std::size(events), milliseconds);
+  for (int i = 0; i < count; ++i) {
+    if (auto* pipe = static_cast<Pipe*>(events[i].data.ptr)) pipe->OnEvents(events[i].events);
+  }
+  next_events_ = MonotonicSeconds() + kEventIntervalSeconds;
+}
+
+}  // namespace gradwire

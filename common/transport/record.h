@@ -1,0 +1,36 @@
+// How a DirectChannel lays its frames out as bytes. Each record is a RecordPrefix, a header and a
+// body, in the byte order of the machine. This is internal to the Transport.
+
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace gradwire {
+
+// A smaller payload is always copied, and never has a Destination.
+inline constexpr size_t kLargePayloadBytes = 32 << 10;
+// A payload in more chunks is copied.
+inline constexpr size_t kMaxLoans = 1 << 14;
+
+struct RecordPrefix {
+  enum Kind : uint16_t {
+    // The body is the frame's payload.
+    kCopied,
+    // The body is an array of Loans. The receiver must copy the payload, and then return it.
+    kLent,
+    // The same, but the sender's own protocol keeps the bytes as they are for as long as the
+    // receiver has a use for them. So the receiver may read them in place.
+    kLentToKeep,
+    // The channel ends here. The header is the status's message, and there is no body.
+    kEnd,
+  };
+
+  Kind kind;
+  // This is Frame::followed, or in kEnd the status's code.
+  uint16_t detail;
+  uint32_t header_bytes;
+  uint64_t body_bytes;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,102 @@
+#include "common/transport/shared_loop.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/base/clock.h"
+#include "common/transport/resources.h"
+
+namespace gradwire {
+namespace {
+
+// A shorter time would wake the thread so often that it slowed a caller's small steps.
+constexpr double kStandbySeconds = 500e-6;
+
+}  // namespace
+
+absl::Status SharedLoop::Start() {
+  GW_ASSIGN_OR_RETURN(thread_, StartThread([this] { Serve(); }));
+  return absl::OkStatus();
+}
+
+void SharedLoop::Join() {
+  if (thread_.joinable()) thread_.join();
+}
+
+void SharedLoop::Notify() {
+  MutexLock lock(mutex_);
+  if (runner_ != kNobody) body_.interrupt();
+}
+
+void SharedLoop::Await(absl::FunctionRef<bool()> done, double deadline) {
+  double now = MonotonicSeconds();
+  {
+    MutexLock lock(mutex_);
+    if (finished_ || now >= deadline || done()) return;
+    if (runner_ != kNobody || over_) {
+      Waiter waiter{done};
+      waiters_.push_back(&waiter);
+      for (; !waiter.released && now < deadline; now = MonotonicSeconds())
+        lock.WaitFor(released_, std::min(3600.0, deadline - now));
+      std::erase(waiters_, &waiter);
+      return;
+    }
+    runner_ = kCaller;
+    standby_until_ = now + kStandbySeconds;
+  }
+  const auto wants_more = [&] { return !done() && (now = MonotonicSeconds()) < deadline; };
+  while (Turn(deadline - now, wants_more)) continue;
+}
+
+void SharedLoop::Serve() {
+  while (StandBy()) {
+    while (Turn(INFINITY, [] { return true; })) continue;
+  }
+  body_.finish();
+  MutexLock lock(mutex_);
+  finished_ = true;
+  for (Waiter* waiter : waiters_) waiter->released = true;
+  released_.notify_all();
+}
+
+bool SharedLoop::StandBy() {
+  MutexLock lock(mutex_);
+  while (!over_) {
+    if (const double left = standby_until_ - MonotonicSeconds(); left > 0) {
+      lock.WaitFor(needed_, left);
+    } else if (runner_ == kCaller) {
+      parked_ = true;
+      lock.Wait(needed_);
+    } else {
+      runner_ = kThread;
+      return true;
+    }
+  }
+  return false;
+}
+
+bool SharedLoop::Turn(double seconds, absl::FunctionRef<bool()> wants_more) {
+  const bool over = !body_.turn(seconds);
+  bool releases = false, wakes_thread = false, goes_on = false;
+  {
+    MutexLock lock(mutex_);
+    over_ = over;
+    std::erase_if(waiters_, [&](Waiter* waiter) {
+      waiter->released = waiter->done();
+      releases |= waiter->released;
+      return waiter->released;
+    });
+    const bool stands_by = runner_ == kThread && releases && waiters_.empty();
+    goes_on = !over && !stands_by && wants_more();
+    if (!goes_on) {
+      runner_ = kNobody;
+      standby_until_ = waiters_.empty() ? MonotonicSeconds() + kStandbySeconds : 0;
+      wakes_thread = std::exchange(parked_, false) || over || !waiters_.empty();
+    }
+  }
+  if (releases) released_.notify_all();
+  if (wakes_thread) needed_.notify_one();
+  return goes_on;
+}
+
+}  // namespace gradwire

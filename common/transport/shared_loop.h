@@ -1,0 +1,76 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <thread>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "common/base/mutex.h"
+#include "common/base/status.h"
+
+namespace gradwire {
+
+// Runs an event loop on a thread of its own, or on a caller that is waiting for the loop anyway.
+// Handing a request to another thread and getting the answer back takes longer than a small step.
+//
+// So once the loop has served a caller, its thread stands by for a moment. A caller that comes
+// meanwhile takes the turns itself. Otherwise the thread goes on. The class is thread-safe, and the
+// turns never overlap.
+class SharedLoop {
+ public:
+  struct Body {
+    // Does what there is to do, after waiting at most this many seconds for anything. Returns false
+    // once the loop is over.
+    std::function<bool(double seconds)> turn;
+    // Ends the wait of the present turn, or else of the next. Any thread may call it.
+    std::function<void()> interrupt;
+    // Runs on the loop's thread after the last turn. No call of `interrupt` follows.
+    std::function<void()> finish;
+  };
+
+  explicit SharedLoop(Body body) : body_(std::move(body)) {}
+  ~SharedLoop() { Join(); }
+
+  absl::Status Start();
+  // Waits until the loop is over, and has finished.
+  void Join();
+
+  // Says that the next turn has new work to do. That turn comes within a millisecond.
+  void Notify();
+  // Waits until `done` holds, the loop is over, or MonotonicSeconds has passed `deadline`. Only the
+  // body may make `done` true. It is called on any thread, and must not block.
+  void Await(absl::FunctionRef<bool()> done, double deadline);
+
+ private:
+  enum Runner { kNobody, kThread, kCaller };
+
+  struct Waiter {
+    absl::FunctionRef<bool()> done;
+    bool released = false;
+  };
+
+  void Serve();
+  // Waits until the thread is to run the loop. Returns false if the loop is over.
+  bool StandBy();
+  // Takes one turn, and releases the waiters that it has served. Returns whether the runner is to
+  // go on; if not, it has been relieved.
+  bool Turn(double seconds, absl::FunctionRef<bool()> wants_more);
+
+  const Body body_;
+  Mutex mutex_;
+  Runner runner_ ABSL_GUARDED_BY(mutex_) = kNobody;
+  bool over_ ABSL_GUARDED_BY(mutex_) = false;
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
+  std::vector<Waiter*> waiters_ ABSL_GUARDED_BY(mutex_);
+  std::condition_variable released_;
+
+  // The thread stands by until this time.
+  double standby_until_ ABSL_GUARDED_BY(mutex_) = 0;
+  // A caller has had the loop for long, so the thread sleeps until that caller wakes it.
+  bool parked_ ABSL_GUARDED_BY(mutex_) = false;
+  std::condition_variable needed_;
+  std::thread thread_;
+};
+
+}  // namespace gradwire
