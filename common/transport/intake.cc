@@ -71,4 +71,9 @@ std::set<TcpLink> IntakeWatch::Offenders(const std::map<TcpLink, uint64_t>& mess
   return offenders;
 }
 
+int IntakeWatch::SocketOf(const TcpLink& link) const {
+  const auto found = connections_.find(link);
+  return found == connections_.end() ? -1 : found->second.socket.value_or(-1);
+}
+
 }  // namespace gradwire

@@ -37,6 +37,8 @@ class IntakeWatch {
   // have taken all that gRPC had ready at the first. Returns the links that are in the middle of a
   // message which is too large.
   std::set<TcpLink> Offenders(const std::map<TcpLink, uint64_t>& messages);
+  // Returns gRPC's socket for the link, or -1 if Offenders has had no reason or no way to find it.
+  int SocketOf(const TcpLink& link) const;
 
  private:
   struct Connection {

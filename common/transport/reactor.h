@@ -26,7 +26,7 @@ class Reactor {
   ~Reactor();
 
   // The channel is served from now on, and must not outlive the reactor.
-  absl::StatusOr<std::unique_ptr<Channel>> NewDirectChannel(std::unique_ptr<Pipe> pipe);
+  absl::StatusOr<std::unique_ptr<DirectChannel>> NewDirectChannel(std::unique_ptr<Pipe> pipe);
   void ReceiveInto(BufferPool buffers) { buffers_ = std::move(buffers); }
   // The pool's threads help to copy the direct channels' bytes.
   void UseThreads(ThreadPool& pool) { pool_ = &pool; }

@@ -18,6 +18,7 @@
 #include "common/transport/public_methods.h"
 #include "common/transport/reactor.h"
 #include "common/transport/resources.h"
+#include "common/transport/send_window.h"
 #include "common/transport/socket_pipe.h"
 #include "common/transport/stream.h"
 
@@ -39,8 +40,10 @@ struct Call {
   const bool is_server;
   ChannelSwitch channel;
   Stream stream;
-  // The channel's carrier, if that is a gRPC call.
+  // The channel's carrier is one of these, once it has one.
   GrpcChannel* grpc = nullptr;
+  DirectChannel* tcp = nullptr;
+  SendWindow send_window;
   // Dialing blocks, so it has a thread.
   std::thread dial_thread;
   std::atomic<bool> dial_cancelled = false;
@@ -172,6 +175,7 @@ class Transport::Impl {
     if (woken_) woken_ = false;
     if (now > next_linger_check_) CancelLingeringStreams(now);
     if (backlog_ == 0 && now > next_intake_check_) RefuseOversizedMessages(now);
+    if (now > next_window_review_) ReviewSendWindows(now);
     if (events_.empty()) return std::nullopt;
     Event event = std::move(events_.front());
     events_.pop_front();
@@ -198,8 +202,11 @@ class Transport::Impl {
         .first->second;
   }
 
-  absl::StatusOr<std::unique_ptr<Channel>> NewTcpChannel(Descriptor socket) {
-    return reactor.NewDirectChannel(std::make_unique<SocketPipe>(std::move(socket)));
+  void CarryOverTcp(Call& call, Descriptor socket) {
+    absl::StatusOr<std::unique_ptr<DirectChannel>> channel =
+        reactor.NewDirectChannel(std::make_unique<SocketPipe>(std::move(socket)));
+    if (channel.ok()) call.tcp = channel->get();
+    call.channel.SetCarrier(std::move(channel));
   }
 
   void OnDialed(StreamId id, const GrpcClientChannel::Target& target,
@@ -209,7 +216,7 @@ class Transport::Impl {
     if (call.dial_cancelled) return call.channel.SetCarrier(absl::CancelledError());
     if (!dialed.ok()) return call.channel.SetCarrier(dialed.status());
     if (dialed->terms.direct)
-      return call.channel.SetCarrier(NewTcpChannel(std::move(dialed->socket)));
+      return CarryOverTcp(call, std::move(dialed->socket));
     auto grpc =
         std::make_unique<GrpcClientChannel>(id, target, *std::move(dialed), access_, *queue_);
     call.grpc = grpc.get();
@@ -220,8 +227,7 @@ class Transport::Impl {
     if (stopping_) return;
     const StreamId id = ++last_id_;
     events_.push_back({Event::kAccepted, id, RemoteEnd(socket.get()).ToString()});
-    AddCall(id, true, CallKind::kWire, ReportAsEvents(id))
-        .channel.SetCarrier(NewTcpChannel(std::move(socket)));
+    CarryOverTcp(AddCall(id, true, CallKind::kWire, ReportAsEvents(id)), std::move(socket));
   }
 
   // A server always has one gRPC call that waits for the next client.
@@ -310,6 +316,16 @@ class Transport::Impl {
     Sweep();
   }
 
+  void ReviewSendWindows(double now) {
+    next_window_review_ = now + 2 * absl::ToDoubleSeconds(AwakeClock::kTick);
+    for (auto& [id, call] : calls_) {
+      if (call.tcp != nullptr && !call.tcp->finished())
+        call.send_window.Review(call.tcp->pipe().socket());
+      if (call.grpc != nullptr && !call.grpc->finished())
+        call.send_window.Review(intake_.SocketOf(call.grpc->link()));
+    }
+  }
+
   void RefuseOversizedMessages(double now) {
     next_intake_check_ = now + absl::ToDoubleSeconds(AwakeClock::kTick) / 2;
     backlog_ = 4 * calls_.size();
@@ -351,6 +367,7 @@ class Transport::Impl {
   std::vector<StreamId> unflushed_;
   std::deque<Event> events_;
   double next_linger_check_ = 0;
+  double next_window_review_ = 0;
   IntakeWatch intake_;
   double next_intake_check_ = 0;
   // At most this many polls are needed for the completions that were ready at the last check of

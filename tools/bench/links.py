@@ -58,7 +58,7 @@ def measure(flags: argparse.Namespace, further: list[str]) -> dict[str, object]:
             start([*host, f"{flags.gradwire}-pserver", *cluster, f"--current_endpoint={own}"])
         ranks = [
             start(
-                [*hosts[rank], flags.gradwire, "bench", workload, "--transport=auto", *further],
+                [*hosts[rank], flags.gradwire, "bench", workload, *further],
                 GRADWIRE_BENCH_LAUNCHED=str(time.monotonic()),
                 GRADWIRE_ENDPOINTS=",".join(endpoints),
                 RANK=str(rank),
