@@ -137,9 +137,8 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
          .section = kExchange, .uses = kScripts | kVariable, .agreement = kSameWeights,            \
          .check = OneOf({"none", "fp16", "bf16"}));                                                \
                                                                                                    \
-  OPTION(int64_t, block_bytes, 1 << 20,                                                            \
-         "Tensors are cut into blocks of at most this size. A small model gets smaller ones, "     \
-         "down to 256 KiB.",                                                                       \
+  OPTION(int64_t, block_bytes, 512 << 10,                                                          \
+         "Tensors are cut into blocks of at most this size.",                                      \
          .section = kExchange, .uses = kScripts | kVariable, .agreement = kPeersOnly,              \
          .check = Between(sizeof(float), kMaxBlockBytes));                                         \
                                                                                                    \

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 #include <set>
 
 #include "common/base/fingerprint.h"
@@ -11,21 +10,6 @@
 
 namespace gradwire {
 namespace {
-
-// A step cannot end until its first block has gone up and its last has come back. That idle time is
-// small only if there are many blocks, so a model below 256 MiB gets smaller ones.
-int64_t BlockBytes(const v1::Program& program, int64_t largest) {
-  constexpr double kWantedBlocks = 256;
-  double model_bytes = 0;
-  for (const v1::Parameter& parameter : program.parameters()) {
-    if (parameter.role() == v1::Parameter::FROZEN) continue;
-    model_bytes += std::accumulate(parameter.shape().begin(), parameter.shape().end(),
-                                   double{sizeof(float)}, std::multiplies<>());
-  }
-  int64_t bytes = kMessageTargetBytes;
-  while (bytes < largest && 2 * bytes * kWantedBlocks <= model_bytes) bytes *= 2;
-  return std::min(bytes, largest);
-}
 
 absl::Status Cut(const v1::Program& program, int64_t block_size, v1::TrainerProgram& trainer) {
   std::set<std::string> names;
@@ -141,7 +125,7 @@ absl::StatusOr<v1::Plan> Transpile(const v1::Program& program, const TranspileOp
   v1::Plan plan;
   v1::TrainerProgram& trainer = *plan.mutable_trainer();
   *trainer.mutable_program() = program;
-  GW_RETURN_IF_ERROR(Cut(program, BlockBytes(program, options.block_bytes) / 4, trainer));
+  GW_RETURN_IF_ERROR(Cut(program, options.block_bytes / 4, trainer));
   for (int i = 0; i < std::min<int>(trainer.tensors_size(), options.parameter_groups.size()); ++i) {
     trainer.mutable_tensors(i)->set_group(options.parameter_groups[i]);
   }

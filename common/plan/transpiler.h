@@ -20,7 +20,9 @@ enum class Placement {
 struct TranspileOptions {
   int pservers = 1;
   // Rounded down to whole floats; from 4 bytes to 64 MiB.
-  int64_t block_bytes = 1 << 20;
+  // Smaller blocks cost more messages. With larger ones a step idles for longer, while its first
+  // block goes up and its last comes back.
+  int64_t block_bytes = 512 << 10;
   Placement placement = Placement::kBalanced;
   // The job's, from which tables draw their new rows.
   uint64_t seed = 0;

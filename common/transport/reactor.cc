@@ -26,7 +26,8 @@ absl::Status Reactor::SwitchToEpoll() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<DirectChannel>> Reactor::NewDirectChannel(std::unique_ptr<Pipe> pipe) {
+absl::StatusOr<std::unique_ptr<DirectChannel>> Reactor::NewDirectChannel(
+    std::unique_ptr<Pipe> pipe) {
   if (!uses_epoll_) GW_RETURN_IF_ERROR(SwitchToEpoll());
   auto channel = std::make_unique<DirectChannel>(
       std::move(pipe), buffers_, [this](DirectChannel& ending) { poller_->Remove(ending); });

@@ -82,8 +82,11 @@ absl::StatusOr<bool> RecordReader::Fill(Pipe& pipe, bool may_read) {
     size_t used = std::min(kMaxPieces, wanted_.size() - next_);
     std::copy_n(&wanted_[next_], used, pieces);
     // Reading ahead spares a socket system calls. In shared memory it would only add a copy.
-    if (next_ + used == wanted_.size() && pipe.loans() == nullptr)
-      pieces[used++] = {staging_.data(), staging_.size()};
+    // After a large payload it is short, since what follows is likely to be another.
+    if (next_ + used == wanted_.size() && pipe.loans() == nullptr) {
+      const bool is_large = frame_.payload.size() >= kLargePayloadBytes;
+      pieces[used++] = {staging_.data(), is_large ? 256 : staging_.size()};
+    }
     GW_ASSIGN_OR_RETURN(const size_t count, pipe.Read({pieces, used}, bypass_cache_));
     if (count == 0) return false;
     read_ahead_ = {staging_.data(), count - std::min(count, missing_bytes_)};

@@ -9,8 +9,9 @@
 namespace gradwire {
 namespace {
 
-// A shorter time would wake the thread so often that it slowed a caller's small steps.
 constexpr double kStandbySeconds = 500e-6;
+// While callers keep coming, the thread looks ever more seldom, since each look slows them.
+constexpr double kLongestNapSeconds = 4e-3;
 
 }  // namespace
 
@@ -25,7 +26,11 @@ void SharedLoop::Join() {
 
 void SharedLoop::Notify() {
   MutexLock lock(mutex_);
-  if (runner_ != kNobody) body_.interrupt();
+  if (runner_ != kNobody) {
+    body_.interrupt();
+  } else if (MonotonicSeconds() > standby_until_) {
+    needed_.notify_one();
+  }
 }
 
 void SharedLoop::Await(absl::FunctionRef<bool()> done, double deadline) {
@@ -42,7 +47,7 @@ void SharedLoop::Await(absl::FunctionRef<bool()> done, double deadline) {
       return;
     }
     runner_ = kCaller;
-    standby_until_ = now + kStandbySeconds;
+    ++callers_;
   }
   const auto wants_more = [&] { return !done() && (now = MonotonicSeconds()) < deadline; };
   while (Turn(deadline - now, wants_more)) continue;
@@ -61,9 +66,12 @@ void SharedLoop::Serve() {
 
 bool SharedLoop::StandBy() {
   MutexLock lock(mutex_);
-  while (!over_) {
-    if (const double left = standby_until_ - MonotonicSeconds(); left > 0) {
-      lock.WaitFor(needed_, left);
+  double nap = kStandbySeconds;
+  for (uint64_t seen = callers_; !over_;) {
+    const bool more_have_come = std::exchange(seen, callers_) != callers_;
+    if (more_have_come) nap = std::min(2 * nap, kLongestNapSeconds);
+    if (runner_ == kCaller ? more_have_come : standby_until_ > MonotonicSeconds()) {
+      lock.WaitFor(needed_, nap);
     } else if (runner_ == kCaller) {
       parked_ = true;
       lock.Wait(needed_);

@@ -36,7 +36,8 @@ class SharedLoop {
   // Waits until the loop is over, and has finished.
   void Join();
 
-  // Says that the next turn has new work to do. That turn comes within a millisecond.
+  // Says that the next turn has new work to do. That turn comes at once, or within a few
+  // milliseconds if a caller has only just left.
   void Notify();
   // Waits until `done` holds, the loop is over, or MonotonicSeconds has passed `deadline`. Only the
   // body may make `done` true. It is called on any thread, and must not block.
@@ -65,6 +66,8 @@ class SharedLoop {
   std::vector<Waiter*> waiters_ ABSL_GUARDED_BY(mutex_);
   std::condition_variable released_;
 
+  // Counts the callers that have run the loop.
+  uint64_t callers_ ABSL_GUARDED_BY(mutex_) = 0;
   // The thread stands by until this time.
   double standby_until_ ABSL_GUARDED_BY(mutex_) = 0;
   // A caller has had the loop for long, so the thread sleeps until that caller wakes it.

@@ -215,8 +215,7 @@ class Transport::Impl {
     if (call.dial_thread.joinable()) call.dial_thread.join();
     if (call.dial_cancelled) return call.channel.SetCarrier(absl::CancelledError());
     if (!dialed.ok()) return call.channel.SetCarrier(dialed.status());
-    if (dialed->terms.direct)
-      return CarryOverTcp(call, std::move(dialed->socket));
+    if (dialed->terms.direct) return CarryOverTcp(call, std::move(dialed->socket));
     auto grpc =
         std::make_unique<GrpcClientChannel>(id, target, *std::move(dialed), access_, *queue_);
     call.grpc = grpc.get();

@@ -17,6 +17,7 @@ absl::StatusOr<Figures> RunDenseBench(int64_t bytes, const JobOptions& job, cons
   program.add_parameters()->set_name("weights");
   program.mutable_parameters(0)->add_shape(count);
   TranspileOptions transpile{.pservers = int(cluster.endpoints.size()),
+                             .block_bytes = job.block_bytes,
                              .relaxed = job.mode != "sync"};
   GW_ASSIGN_OR_RETURN(transpile.compression, ParseCompression(job.compression));
   GW_ASSIGN_OR_RETURN(v1::Plan plan, Transpile(program, transpile));

@@ -35,7 +35,7 @@ struct ClientOptions {
   Mode mode = kSync;
   uint64_t staleness = 1;
   uint64_t seed = 0;
-  int64_t block_bytes = 1 << 20;
+  int64_t block_bytes = 512 << 10;
 
   // Polled from another thread while there are pservers. An error fails the job.
   std::function<absl::Status()> interruption;
