@@ -31,12 +31,12 @@ void Divide(absl::Span<Sum> sums, size_t divisor) {
   }
 }
 
-// Works in tiles that stay in the first-level cache. A tile is copied only if it is not aligned or
+// Works in tiles that stay in the cache. A tile is copied only if it is not aligned or
 // lies in several pieces.
 template <typename Stored, typename Sum, typename Fold>
 void CombineAs(absl::Span<const Payload> parts, const Scattered& out, Fold fold,
                bool divide = false) {
-  constexpr size_t kTile = 2048;
+  constexpr size_t kTile = (32 << 10) / std::max(sizeof(Sum), sizeof(Stored));
   absl::InlinedVector<PayloadReader, 4> readers(parts.begin(), parts.end());
   Stored spare[2][kTile];
   Sum sums[kTile];

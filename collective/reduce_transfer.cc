@@ -24,7 +24,7 @@ class ReduceTransfer : public Transfer {
         type_(setup.agreement.type),
         op_(setup.agreement.op),
         me_(setup.me),
-        window_(std::clamp<size_t>(kBufferBytes / kChunkBytes / setup.size(), 4, 16)),
+        window_(std::clamp<size_t>(kBufferBytes / kChunkBytes / setup.size(), 4, 8)),
         peers_(setup.size()) {
     const bool scatter = setup.agreement.kind == Announce::REDUCE_SCATTER;
     const auto wants_all = [&](int member) { return !scatter && setup.Part(me_, member).size > 0; };

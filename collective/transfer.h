@@ -11,8 +11,8 @@
 
 namespace gradwire::collective {
 
-// A chunk stays in the second-level cache from its arrival until it has been combined and sent on.
-inline constexpr size_t kChunkBytes = 256 << 10;
+// A chunk stays in the cache from its arrival until it has been combined and sent on.
+inline constexpr size_t kChunkBytes = 512 << 10;
 
 using Body = wire::PeerMessage::BodyCase;
 

@@ -11,7 +11,7 @@ namespace {
 
 using Buffer = Graph::Buffer;
 
-// A gradient comes down from a device in pieces of a default block, each of which can then leave.
+// A gradient comes down from a device in pieces of this size, whose blocks can then leave.
 constexpr size_t kPieceFloats = (1 << 20) / sizeof(float);
 
 absl::Span<double> AsDoubles(float* data, size_t floats) {
