@@ -49,23 +49,6 @@ Engine::Engine(int rank, const std::vector<absl::Duration>& timeouts, absl::Time
   for (const absl::Duration timeout : timeouts) peers_.push_back({timeout, now});
 }
 
-bool Engine::Run::Lacks(int member) const {
-  if (transfer) return transfer->Awaits(member);
-  return follows_hub() && !announces[kHub] ? member == kHub : !announces[member];
-}
-
-bool Engine::Run::Awaits(int member) const {
-  if (transfer || !follows_hub()) return Lacks(member);
-  return member == kHub && !has_all_from_hub;
-}
-
-bool Engine::Run::AwaitsAnyone() const {
-  for (size_t i = 0; i < announces.size(); ++i) {
-    if (Awaits(i)) return true;
-  }
-  return false;
-}
-
 Engine::Channel& Engine::ChannelOf(uint64_t id, bool has_hub) {
   if (const auto found = channels_.find(id); found != channels_.end()) return found->second;
   return channels_.emplace(id, Channel{id, has_hub ? 1 : first_sequence_, has_hub}).first->second;
@@ -112,7 +95,7 @@ void Engine::Received(absl::Time now, int rank, const Frame& frame) {
   Channel& channel = ChannelOf(header.channel(), header.has_hub());
   if (!channel.has_hub) header.set_sequence(channel.numbers.Translate(rank, header));
   if (header.has_failure()) {
-    Break(channel, header.sequence(), absl::AbortedError(Printable(header.failure().reason())));
+    OnFailure(channel, rank, std::move(header));
   } else {
     peer.held_bytes += bytes;
     channel.held.push_back({rank, std::move(header), frame.payload, bytes});
@@ -141,6 +124,15 @@ std::optional<Destination> Engine::Place(int rank, const std::string& header, si
   return Destination{place.Pieces(), channel.run->NewLoan()};
 }
 
+void Engine::OnFailure(Channel& channel, int rank, wire::PeerMessage header) {
+  if (header.failure().unless_begun()) {
+    if (header.sequence() < channel.sequence + channel.run.has_value()) return;
+    header.mutable_failure()->clear_unless_begun();
+    Send(rank, header);
+  }
+  Break(channel, header.sequence(), absl::AbortedError(Printable(header.failure().reason())));
+}
+
 void Engine::Closed(int rank) { Lose(rank, "has died or lost its connection"); }
 
 void Engine::Lose(int rank, std::string fate) {
@@ -165,7 +157,7 @@ void Engine::Advance(Channel& channel) {
   if (run.operation->cancelled || left_) {
     return Fail(channel, absl::CancelledError(absl::StrCat(
                              "rank ", rank_, left_ ? " exited during " : " gave up ",
-                             Describe(*run.announces[run.me]), " (", WhoDidWhat(run), ")")));
+                             Describe(*run.announces[run.me]), " (", run.WhoDidWhat(), ")")));
   }
   if (!run.transfer && !run.AwaitsAnyone()) {
     OnAllAnnounced(channel);
@@ -173,7 +165,20 @@ void Engine::Advance(Channel& channel) {
   }
   run.ended |= !run.AwaitsAnyone();
   if (run.ended) return;
-  if (const absl::Status status = CheckPeersAreThere(run); !status.ok()) Fail(channel, status);
+  if (const absl::Status status = CheckPeersAreThere(run, false); !status.ok())
+    return Fail(channel, status);
+  if (run.follows_hub() && !run.transfer && !run.has_alerted_hub) AlertHub(channel);
+}
+
+// A hub that is busy elsewhere does not know the group, and so cannot miss a member.
+void Engine::AlertHub(Channel& channel) {
+  const absl::Status status = CheckPeersAreThere(*channel.run, true);
+  if (status.ok()) return;
+  channel.run->has_alerted_hub = true;
+  wire::PeerMessage header = HeaderOf(channel);
+  header.mutable_failure()->set_reason(std::string(status.message()));
+  header.mutable_failure()->set_unless_begun(true);
+  Send(channel.run->operation->members[kHub], header);
 }
 
 void Engine::Begin(Channel& channel) {
@@ -231,27 +236,10 @@ void Engine::Deliver(Channel& channel) {
     if (member == ranks.size()) continue;
     const absl::Status status =
         run->transfer ? run->transfer->Receive(member, held.header.body_case(), held.payload)
-                      : TakeAnnouncement(*run, member, held);
+                      : run->TakeAnnouncement(member, held.header, std::move(held.payload));
     if (!status.ok())
       Fail(channel, Annotate(status, absl::StrCat("rank ", held.rank, " broke the protocol")));
   }
-}
-
-absl::Status Engine::TakeAnnouncement(Run& run, int member, Held& held) {
-  if (run.follows_hub() != held.header.has_summary() || (run.follows_hub() && member != kHub))
-    return Invalid("it sent an announcement that was not expected");
-  run.parts[member] = std::move(held.payload);
-  if (!run.follows_hub()) {
-    run.announces[member].reset(held.header.release_announce());
-    return absl::OkStatus();
-  }
-  GW_ASSIGN_OR_RETURN(Announcements all, ReadSummary(held.header.summary(), run.announces.size()));
-  // This member's arrays have the sizes that it has announced itself, whatever the hub says.
-  const std::shared_ptr<const Announce> own = run.announces[run.me];
-  run.has_all_from_hub = std::ranges::count(all, nullptr) == 0;
-  run.announces = std::move(all);
-  run.announces[run.me] = own;
-  return absl::OkStatus();
 }
 
 void Engine::OnAllAnnounced(Channel& channel) {
@@ -324,27 +312,17 @@ void Engine::SummarizeLongWaits(absl::Time now) {
   }
 }
 
-absl::Status Engine::CheckPeersAreThere(const Run& run) const {
+absl::Status Engine::CheckPeersAreThere(const Run& run, bool all) const {
   const std::vector<int>& ranks = run.operation->members;
   std::vector<std::string> gone;
   for (size_t i = 0; i < ranks.size(); ++i) {
     const std::string& fate = peers_[ranks[i]].fate;
-    if (!fate.empty() && run.Awaits(i)) gone.push_back(absl::StrCat("rank ", ranks[i], " ", fate));
+    if (!fate.empty() && (all || run.Awaits(i)))
+      gone.push_back(absl::StrCat("rank ", ranks[i], " ", fate));
   }
   if (gone.empty()) return absl::OkStatus();
   return absl::UnavailableError(
-      absl::StrCat(absl::StrJoin(gone, "; "), " (", WhoDidWhat(run), ")"));
-}
-
-std::string Engine::WhoDidWhat(const Run& run) {
-  std::vector<int> ranks;
-  std::vector<std::string> doing;
-  for (size_t i = 0; i < run.announces.size(); ++i) {
-    if (!run.announces[i] && !run.Lacks(i)) continue;
-    ranks.push_back(run.operation->members[i]);
-    doing.push_back(run.announces[i] ? Describe(*run.announces[i]) : "has not made the call");
-  }
-  return ListByRank(ranks, doing);
+      absl::StrCat(absl::StrJoin(gone, "; "), " (", run.WhoDidWhat(), ")"));
 }
 
 void Engine::Break(Channel& channel, uint64_t sequence, const absl::Status& cause) {
@@ -479,11 +457,6 @@ void Engine::Leave() {
 void Engine::Send(int rank, const wire::PeerMessage& header, Payload payload) {
   if (rank == rank_ || !peers_[rank].fate.empty()) return;
   effects_.sends.emplace_back(rank, Frame{header.SerializeAsString(), std::move(payload)});
-}
-
-std::shared_ptr<const void> Engine::Run::NewLoan(const Payload& bytes) const {
-  ++*loans;
-  return {loans.get(), [count = loans, bytes](const void*) { --*count; }};
 }
 
 void Engine::SendData(Channel& channel, int member, Body body, const Payload& bytes) {

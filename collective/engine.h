@@ -6,8 +6,7 @@
 #include <vector>
 
 #include "collective/call_numbers.h"
-#include "collective/hub.h"
-#include "collective/transfer.h"
+#include "collective/run.h"
 #include "common/process/wait_notice.h"
 #include "common/transport/frame.h"
 
@@ -63,36 +62,6 @@ class Engine {
     size_t bytes;
   };
 
-  // The call at the head of a channel.
-  struct Run {
-    std::shared_ptr<Operation> operation;
-    int me = 0;
-    // By member, with their eager payloads. The one from a hub is this member's result.
-    Announcements announces;
-    std::vector<Payload> parts;
-    std::unique_ptr<Transfer> transfer;
-    absl::StatusOr<Result> result = Result();
-    // The chunks that streams still use.
-    std::shared_ptr<std::atomic<int>> loans = std::make_shared<std::atomic<int>>(0);
-    std::optional<absl::Time> awaited_since;
-    // A hub first had a tick during the call at this time, and has since told the others of this
-    // many announcements.
-    std::optional<absl::Time> first_tick;
-    size_t summarized = 0;
-    bool has_all_from_hub = false;
-    bool ended = false;
-
-    // Returns what keeps the call from completing while a stream uses its memory or `bytes`.
-    std::shared_ptr<const void> NewLoan(const Payload& bytes = {}) const;
-    // Whether the hub announces the other members to this one.
-    bool follows_hub() const { return HasHub(announces.size()) && me != kHub; }
-    // Whether the call is known to be held up by the member.
-    bool Lacks(int member) const;
-    // Whether it needs a message from the member itself.
-    bool Awaits(int member) const;
-    bool AwaitsAnyone() const;
-  };
-
   struct Channel {
     uint64_t id = 0;
     // Of `run`, or else of the next call.
@@ -115,14 +84,15 @@ class Engine {
   void Advance(Channel& channel);
   void Begin(Channel& channel);
   void Deliver(Channel& channel);
-  static absl::Status TakeAnnouncement(Run& run, int member, Held& held);
   void OnAllAnnounced(Channel& channel);
   absl::Status FinishEagerly(Channel& channel, const TransferSetup& setup);
   // `results` are by member, or empty.
   void SendSummary(const Channel& channel, const std::vector<Payload>& results = {});
   void SummarizeLongWaits(absl::Time now);
-  absl::Status CheckPeersAreThere(const Run& run) const;
-  static std::string WhoDidWhat(const Run& run);
+  // The error names the members that are gone, of those that the call awaits or else of `all`.
+  absl::Status CheckPeersAreThere(const Run& run, bool all) const;
+  void AlertHub(Channel& channel);
+  void OnFailure(Channel& channel, int rank, wire::PeerMessage header);
   void Break(Channel& channel, uint64_t sequence, const absl::Status& cause);
   // Ends the run in a way that the other members cannot know of, and tells them.
   void Fail(Channel& channel, const absl::Status& cause);

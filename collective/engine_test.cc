@@ -249,9 +249,9 @@ TEST(EngineTest, WithAHubAMismatchIsTheSameErrorEverywhereAndTheGroupGoesOn) {
 TEST(EngineTest, WithAHubEachRankLearnsWhomItWaitsForAndADeadlockEnds) {
   World world(6, 1);
   Values values = {1};
-  std::vector<std::shared_ptr<Operation>> operations;
+  std::vector<std::shared_ptr<Operation>> operations(5);
   for (int rank = 0; rank < 5; ++rank)
-    operations.push_back(world.Submit(rank, Announce::ALL_GATHER, values));
+    operations[rank] = world.Submit(rank, Announce::ALL_GATHER, values);
   world.Pass(10);
   EXPECT_THAT(world.notes,
               testing::Contains("rank 3 is waiting for rank 5 in all_gather of int32 [1]"));
@@ -265,14 +265,24 @@ TEST(EngineTest, WithAHubARankMayLeaveBeforeTheOthersHaveTheirResult) {
   for (uint32_t seed = 0; seed < 50; ++seed) {
     World world(6, seed);
     std::vector<Values> values(6, Values{1});
-    std::vector<std::shared_ptr<Operation>> operations;
+    std::vector<std::shared_ptr<Operation>> operations(6);
     for (int rank = 0; rank < 6; ++rank)
-      operations.push_back(world.Submit(rank, Announce::ALL_REDUCE, values[rank]));
+      operations[rank] = world.Submit(rank, Announce::ALL_REDUCE, values[rank]);
     while (operations[3]->result() == nullptr) world.Run(1);
     world.Kill(3, false);
     world.Run();
     for (const auto& operation : operations) EXPECT_EQ(Must(Outcome(operation)), Values{6});
   }
+}
+
+TEST(EngineTest, ADeathIsReportedAtOnceThoughTheHubIsBusy) {
+  World world(5, 1);
+  Values values = {1};
+  const auto waiting = world.Submit(2, Announce::ALL_GATHER, values);
+  world.Kill(3, false);
+  world.Run();
+  EXPECT_ERROR(Outcome(waiting), "rank 3 has died");
+  EXPECT_ERROR(Outcome(world.Submit(0, Announce::ALL_GATHER, values)), "rank 3 has died");
 }
 
 TEST(EngineTest, ADeathAtAnyMomentLeavesNobodyWaitingOrWrong) {

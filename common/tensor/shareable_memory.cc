@@ -21,9 +21,9 @@ constexpr int kSizeSeals = F_SEAL_SHRINK | F_SEAL_GROW;
 // This is MADV_COLLAPSE, which the C library's headers lack before version 2.37.
 constexpr int kCollapse = 25;
 
-// Maps the file at a multiple of the huge page size, as its huge pages need. Returns null on
-// failure.
-char* MapAligned(int file, size_t bytes, int protection) {
+// Maps the file at a multiple of the huge page size, as its huge pages need. Only tensors get
+// those: a job has many rings, and touches little of each. Returns null on failure.
+char* MapAligned(int file, size_t bytes, int protection, MemoryFile::Peers peers) {
   const size_t page = sysconf(_SC_PAGESIZE), rounded = (bytes + page - 1) / page * page;
   size_t room = rounded + kHugePage;
   void* const reserved = mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -37,7 +37,7 @@ char* MapAligned(int file, size_t bytes, int protection) {
   }
   munmap(reserved, start - static_cast<char*>(reserved));
   munmap(start + rounded, room - rounded);
-  madvise(start, rounded, MADV_HUGEPAGE);
+  madvise(start, rounded, peers == MemoryFile::Peers::kOnlyRead ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
   return start;
 }
 
@@ -71,7 +71,7 @@ std::shared_ptr<MemoryFile> MemoryFile::Create(size_t bytes, Peers peers) {
   Descriptor file(memfd_create(read_only ? "gradwire-tensors" : "gradwire-rings",
                                MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (ftruncate(file.get(), bytes) != 0) return nullptr;
-  char* const start = MapAligned(file.get(), bytes, PROT_READ | PROT_WRITE);
+  char* const start = MapAligned(file.get(), bytes, PROT_READ | PROT_WRITE, peers);
   if (start == nullptr) return nullptr;
   std::shared_ptr<MemoryFile> memory(new MemoryFile({start, bytes}));
   const int seals = kSizeSeals | F_SEAL_SEAL | (read_only ? F_SEAL_FUTURE_WRITE : 0);
@@ -86,8 +86,8 @@ std::shared_ptr<MemoryFile> MemoryFile::Map(const Descriptor& file, Peers peers)
   if (seals < 0 || (seals & kSizeSeals) != kSizeSeals || fstat(file.get(), &facts) != 0)
     return nullptr;
   const size_t bytes = facts.st_size;
-  char* const start =
-      MapAligned(file.get(), bytes, PROT_READ | (peers == Peers::kMayWrite ? PROT_WRITE : 0));
+  char* const start = MapAligned(file.get(), bytes,
+                                 PROT_READ | (peers == Peers::kMayWrite ? PROT_WRITE : 0), peers);
   return std::shared_ptr<MemoryFile>(start ? new MemoryFile({start, bytes}) : nullptr);
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "common/transport/frame.h"
 
 namespace gradwire {

@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <cfenv>
 #include <cmath>
 #include <random>
 #include <semaphore>
@@ -15,6 +16,7 @@
 #include "common/base/testing.h"
 #include "common/transport/memory_offer.h"
 #include "common/transport/pacer.h"
+#include "common/transport/send_window.h"
 #include "common/transport/shared_loop.h"
 #include "common/transport/socket_pipe.h"
 
@@ -91,7 +93,7 @@ TEST(LoansTest, LendsOnlyWhatThePeerHasMappedAndKeepsItUntilItIsReturned) {
   EXPECT_EQ(borrowed.chunks()[0].bytes, std::string(999, 0) + "z");
   lender->Collect();
   EXPECT_EQ(lender->lent_bytes(), 1000);
-  EXPECT_OK(borrower.Return());
+  EXPECT_TRUE(borrower.Return());
   lender->Collect();
   EXPECT_EQ(lender->lent_bytes(), 0);
 
@@ -99,7 +101,7 @@ TEST(LoansTest, LendsOnlyWhatThePeerHasMappedAndKeepsItUntilItIsReturned) {
     EXPECT_ERROR(borrower.Borrow({wrong}), "memory that was not shared");
   ASSERT_EQ(lender->Lend(shareable).size(), 1);
   lender.reset();
-  EXPECT_TRUE(absl::IsUnavailable(borrower.Return()));
+  EXPECT_FALSE(borrower.Return());
 }
 
 TEST(MemoryOfferTest, NeedsTheSecret) {
@@ -126,6 +128,13 @@ TEST(PipeTest, AForkedChildDoesNotKeepItOpen) {
   EXPECT_EQ(poll(&hung_up, 1, 30'000), 1);
   close(hold[1]);
   waitpid(child, nullptr, 0);
+}
+
+TEST(SendWindowTest, LimitsOnlyASlowConnectionWithSmallSegments) {
+  EXPECT_EQ(WindowFor({3e6, 1e-4, 1500}), 64 << 10);
+  EXPECT_NEAR(WindowFor({3e6, 0.025, 1500}).value(), 165'000, 1);
+  EXPECT_EQ(WindowFor({1e9, 1e-4, 1500}), std::nullopt);
+  EXPECT_EQ(WindowFor({1e6, 1e-5, 65'535}), std::nullopt);
 }
 
 struct PacerTest : testing::Test {
@@ -181,6 +190,7 @@ struct SharedLoopTest : testing::Test {
 
   bool Turn(double seconds) {
     EXPECT_EQ(++turning, 1);
+    EXPECT_EQ(fegetround(), FE_TONEAREST);
     if (served == asked && !stopping)
       std::ignore = woken.try_acquire_for(std::chrono::duration<double>(std::min(seconds, 3600.0)));
     ++turns[std::this_thread::get_id()];
@@ -204,8 +214,11 @@ struct SharedLoopTest : testing::Test {
                    [this] { finished = true; }}};
 };
 
-TEST_F(SharedLoopTest, ACallerThatComesAgainAtOnceTakesTheTurns) {
+TEST_F(SharedLoopTest, ACallerThatComesAgainAtOnceTakesTheTurnsInTheDefaultFloatMode) {
+  fesetround(FE_UPWARD);
   for (int i = 0; i < 2000; ++i) Call();
+  EXPECT_EQ(fegetround(), FE_UPWARD);
+  fesetround(FE_TONEAREST);
   stopping = true;
   loop.Notify();
   loop.Join();

@@ -64,11 +64,10 @@ absl::StatusOr<Payload> Loans::Borrow(absl::Span<const Loan> loans) const {
   return payload;
 }
 
-absl::Status Loans::Return() {
+bool Loans::Return() {
   // This store also keeps the payload's reads from passing the load below.
   borrowing_.returned = ++returned_;
-  return borrowing_.recalled == 0 ? absl::OkStatus()
-                                  : absl::UnavailableError("the connection was closed");
+  return borrowing_.recalled == 0;
 }
 
 }  // namespace gradwire

@@ -50,9 +50,9 @@ class Loans {
   void MapFile(const Descriptor& file);
   // Returns the bytes that the loans name, or an error if there are no such bytes.
   absl::StatusOr<Payload> Borrow(absl::Span<const Loan> loans) const;
-  // Returns the oldest borrowed payload to the peer. An error means that the peer has recalled it,
-  // so what has been read from it may be anything.
-  absl::Status Return();
+  // Returns the oldest borrowed payload to the peer. False means that the peer has recalled it, so
+  // what has been read from it may be anything.
+  bool Return();
 
  private:
   Ledger& lending_;

@@ -108,7 +108,9 @@ bool Poller::Spin(double now) {
     --waits_without_spin_;
     return false;
   }
-  for (double time = now; time < now + kSpinSeconds; time = MonotonicSeconds()) {
+  while (true) {
+    const double time = MonotonicSeconds();
+    if (time >= now + kSpinSeconds) break;
     if (time > next_events_) TakeEvents(0);
     if (!FindReady()) continue;
     spin_penalty_ /= 2;

@@ -106,6 +106,7 @@ absl::Status RecordReader::Advance(Pipe& pipe, Place place, std::vector<Frame>& 
       if (prefix_.kind == RecordPrefix::kEnd) {
         end_ =
             absl::Status(static_cast<absl::StatusCode>(prefix_.detail), Printable(frame_.header));
+        if (has_gap_) end_->Update(absl::UnavailableError("the connection was closed"));
       } else if (prefix_.kind != RecordPrefix::kCopied) {
         loans_.resize(prefix_.body_bytes / sizeof(Loan));
         Want(kLoans, loans_.data(), prefix_.body_bytes);
@@ -125,7 +126,7 @@ absl::Status RecordReader::Advance(Pipe& pipe, Place place, std::vector<Frame>& 
       return PlacePayload(prefix_.kind == RecordPrefix::kCopied ? nullptr : pipe.loans(), place);
     case kPayload:
       frame_.followed = prefix_.detail != 0;
-      frames.push_back(std::move(frame_));
+      if (!has_gap_ || frame_.payload.size() == 0) frames.push_back(std::move(frame_));
       BeginRecord();
   }
   return absl::OkStatus();
@@ -150,7 +151,7 @@ absl::Status RecordReader::PlacePayload(Loans* loans, Place place) {
   if (bytes >= kLargePayloadBytes) destination = place(frame_.header, bytes);
   if (!destination && prefix_.kind == RecordPrefix::kLentToKeep) {
     frame_.payload = std::move(borrowed_);
-    loans->Return().IgnoreError();
+    loans->Return();
     return absl::OkStatus();
   }
   if (!destination) {
@@ -161,7 +162,8 @@ absl::Status RecordReader::PlacePayload(Loans* loans, Place place) {
   GW_CHECK(frame_.payload.size() == bytes);
   if (loans != nullptr) {
     CopyTo(*destination, borrowed_);
-    return loans->Return();
+    has_gap_ |= !loans->Return();
+    return absl::OkStatus();
   }
   for (const absl::Span<char> piece : destination->pieces) {
     if (!piece.empty()) wanted_.push_back({piece.data(), piece.size()});

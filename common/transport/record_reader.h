@@ -58,6 +58,9 @@ class RecordReader {
   Frame frame_;
   std::vector<Loan> loans_;
   Payload borrowed_;
+  // The peer has hung up and recalled a payload, so that frame is lost. Only the frames that have
+  // no payload still count, since the peer's last words are among those.
+  bool has_gap_ = false;
   std::optional<absl::Status> end_;
 
   // These bytes of `staging_` have left the pipe, and belong to the phases that follow.

@@ -1,8 +1,19 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 namespace gradwire {
+
+struct PathFacts {
+  double bytes_per_second;
+  double round_trip_seconds;
+  double segment_bytes;
+};
+
+// Returns how many bytes a connection should have in flight, or nothing to leave that to the
+// kernel.
+std::optional<int> WindowFor(const PathFacts& path);
 
 // Limits how much a TCP connection on a slow link has in flight, by the size of its send buffer.
 //

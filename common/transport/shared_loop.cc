@@ -1,6 +1,7 @@
 #include "common/transport/shared_loop.h"
 
 #include <algorithm>
+#include <cfenv>
 #include <cmath>
 
 #include "common/base/clock.h"
@@ -12,6 +13,20 @@ namespace {
 constexpr double kStandbySeconds = 500e-6;
 // While callers keep coming, the thread looks ever more seldom, since each look slows them.
 constexpr double kLongestNapSeconds = 4e-3;
+
+// A script may flush denormal numbers to zero, and the loop's arithmetic must have the same bits on
+// any thread.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    fegetmode(&callers_);
+    fesetmode(FE_DFL_MODE);
+  }
+  ~DefaultFloatMode() { fesetmode(&callers_); }
+
+ private:
+  femode_t callers_{};
+};
 
 }  // namespace
 
@@ -41,7 +56,7 @@ void SharedLoop::Await(absl::FunctionRef<bool()> done, double deadline) {
     if (runner_ != kNobody || over_) {
       Waiter waiter{done};
       waiters_.push_back(&waiter);
-      for (; !waiter.released && now < deadline; now = MonotonicSeconds())
+      while (!waiter.released && (now = MonotonicSeconds()) < deadline)
         lock.WaitFor(released_, std::min(3600.0, deadline - now));
       std::erase(waiters_, &waiter);
       return;
@@ -49,11 +64,13 @@ void SharedLoop::Await(absl::FunctionRef<bool()> done, double deadline) {
     runner_ = kCaller;
     ++callers_;
   }
+  const DefaultFloatMode float_mode;
   const auto wants_more = [&] { return !done() && (now = MonotonicSeconds()) < deadline; };
   while (Turn(deadline - now, wants_more)) continue;
 }
 
 void SharedLoop::Serve() {
+  const DefaultFloatMode float_mode;
   while (StandBy()) {
     while (Turn(INFINITY, [] { return true; })) continue;
   }

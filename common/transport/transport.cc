@@ -194,12 +194,11 @@ class Transport::Impl {
     return kind == CallKind::kWire && route_ != Route::kGrpc ? method_ : "";
   }
 
-  Call& AddCall(StreamId id, bool is_server, CallKind kind, Stream::Callbacks callbacks) {
+  Call& AddCall(StreamId id, bool is_server, CallKind kind, const Stream::Callbacks& callbacks) {
     ChannelSwitch::OpenPipe open_pipe;
     if (kind == CallKind::kWire && route_ == Route::kAuto)
       open_pipe = std::bind_front(&Reactor::NewDirectChannel, &reactor);
-    return calls_.try_emplace(id, is_server, std::move(open_pipe), std::move(callbacks))
-        .first->second;
+    return calls_.try_emplace(id, is_server, std::move(open_pipe), callbacks).first->second;
   }
 
   void CarryOverTcp(Call& call, Descriptor socket) {

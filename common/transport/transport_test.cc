@@ -157,8 +157,8 @@ TEST_P(EveryChannelTest, CarriesFramesOfAnySizeInOrderThenTheStatus) {
 
   for (int i = 0; i < 60; ++i) server.Send(far, {"", From(BytesOf(i))});
   server.Close(far, Refused("no"));
-  std::vector<Frame> held;
-  for (int i = 0; i < 60; ++i) held.push_back(Await(client).frame);
+  std::vector<Frame> held(60);
+  for (Frame& frame : held) frame = Await(client).frame;
   EXPECT_EQ(Await(client).status, Refused("no"));
   for (int i = 0; i < 60; ++i) {
     EXPECT_TRUE(Join(held[i].payload) == BytesOf(i)) << i;
@@ -361,6 +361,18 @@ TEST_F(LendingTest, APeerThatStallsLosesItsStreamAndNeverGetsMemoryThatWasReused
     ASSERT_LT(MonotonicSeconds(), end);
     server.Next(absl::Milliseconds(10));
   }
+  EXPECT_TRUE(absl::IsResourceExhausted(Await(client).status));
+}
+
+TEST_F(LendingTest, APeerThatWakesLateStillHearsTheLastWords) {
+  server.Send(far, {"weights", Shareable(memory)});
+  server.Send(far, {"farewell"});
+  server.Close(far);
+  for (const double end = MonotonicSeconds() + 30; memory.use_count() > 1;) {
+    ASSERT_LT(MonotonicSeconds(), end);
+    server.Next(absl::Milliseconds(10));
+  }
+  EXPECT_EQ(Await(client).frame.header, "farewell");
   EXPECT_TRUE(absl::IsUnavailable(Await(client).status));
 }
 

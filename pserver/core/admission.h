@@ -35,7 +35,7 @@ struct ServerOptions {
   // The process's tracer, which starts when a trainer asks. It may be null.
   std::shared_ptr<Tracer> tracer;
   // The blocks and their gradients lie in these buffers.
-  BufferPool buffers;
+  BufferPool buffers{BufferPool::kPrivate};
   // If set, its threads share the work on tables with the caller.
   ThreadPool* helpers = nullptr;
   // A job that is stopped before its end gives CANCELLED, and not OK.
