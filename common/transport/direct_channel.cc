@@ -10,16 +10,14 @@ constexpr size_t kMaxUnwrittenBytes = 128 << 10;
 
 }  // namespace
 
-DirectChannel::DirectChannel(std::unique_ptr<Pipe> pipe, BufferPool buffers,
-                             std::function<void(DirectChannel&)> on_hang_up)
-    : pipe_(std::move(pipe)),
-      on_hang_up_(std::move(on_hang_up)),
-      reader_(std::in_place, std::move(buffers)) {}
+DirectChannel::DirectChannel(std::unique_ptr<Pipe> pipe, BufferPool buffers, Watcher& watcher)
+    : pipe_(std::move(pipe)), watcher_(watcher), reader_(std::in_place, std::move(buffers)) {}
 
 bool DirectChannel::writable() const { return writer_.unwritten_bytes() < kMaxUnwrittenBytes; }
 
 void DirectChannel::Send(Frame frame) {
   if (!writes_ended_) writer_.Add(std::move(frame), pipe_->loans());
+  Activate();
 }
 
 size_t DirectChannel::lent_bytes() const {
@@ -28,7 +26,21 @@ size_t DirectChannel::lent_bytes() const {
 
 void DirectChannel::Close(const absl::Status& status) {
   if (!std::exchange(writes_ended_, true)) writer_.AddEnd(status);
+  StopReceiving();
+}
+
+void DirectChannel::SetPaused(bool paused) {
+  paused_ = paused;
+  Activate();
+}
+
+void DirectChannel::StopReceiving() {
   reader_.reset();
+  Activate();
+}
+
+void DirectChannel::Activate() {
+  if (pipe_) watcher_.Activate(*this);
 }
 
 bool DirectChannel::ready() const {
@@ -84,7 +96,7 @@ void DirectChannel::Deliver() {
 }
 
 void DirectChannel::HangUp() {
-  if (pipe_) on_hang_up_(*this);
+  if (pipe_) watcher_.Remove(*this);
   pipe_.reset();
   reader_.reset();
   writer_ = {};

@@ -16,16 +16,24 @@ namespace gradwire {
 // first could lose that record, since TCP resets a connection that has unread bytes.
 class DirectChannel final : public Channel {
  public:
-  // `buffers` are for the payloads that arrive. `on_hang_up` is called before the pipe is closed.
-  DirectChannel(std::unique_ptr<Pipe> pipe, BufferPool buffers,
-                std::function<void(DirectChannel&)> on_hang_up);
+  class Watcher {
+   public:
+    virtual ~Watcher() = default;
+    // Says that the channel may have become ready through a call of its user's.
+    virtual void Activate(DirectChannel& channel) = 0;
+    // Says that the channel's pipe is about to be closed.
+    virtual void Remove(DirectChannel& channel) = 0;
+  };
+
+  // `buffers` are for the payloads that arrive. `watcher` must outlive the channel.
+  DirectChannel(std::unique_ptr<Pipe> pipe, BufferPool buffers, Watcher& watcher);
   ~DirectChannel() override { HangUp(); }
 
   bool writable() const override;
   void Send(Frame frame) override;
   size_t lent_bytes() const override;
-  void SetPaused(bool paused) override { paused_ = paused; }
-  void StopReceiving() override { reader_.reset(); }
+  void SetPaused(bool paused) override;
+  void StopReceiving() override;
   void Close(const absl::Status& status) override;
   void Cancel() override { HangUp(); }
   bool finished() const override { return pipe_ == nullptr; }
@@ -51,10 +59,11 @@ class DirectChannel final : public Channel {
  private:
   bool reads() const { return !paused_ || !reader_; }
   void DiscardInput();
+  void Activate();
   void HangUp();
 
   std::unique_ptr<Pipe> pipe_;
-  const std::function<void(DirectChannel&)> on_hang_up_;
+  Watcher& watcher_;
   RecordWriter writer_;
   // The channel has no reader once it has stopped receiving.
   std::optional<RecordReader> reader_;

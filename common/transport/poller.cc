@@ -56,14 +56,20 @@ absl::StatusOr<std::unique_ptr<Poller>> Poller::Create() {
 
 absl::Status Poller::Add(DirectChannel& channel) {
   Pipe& pipe = channel.pipe();
-  epoll_event event{pipe.watched_events() | EPOLLET, {.ptr = &pipe}};
+  epoll_event event{pipe.watched_events() | EPOLLET, {.ptr = &channel}};
   if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, pipe.socket(), &event) != 0) return CannotWatch();
   channels_.push_back(&channel);
+  Activate(channel);
   neighbours_ += pipe.loans() != nullptr;
   return absl::OkStatus();
 }
 
+void Poller::Activate(DirectChannel& channel) {
+  if (std::ranges::find(active_, &channel) == active_.end()) active_.push_back(&channel);
+}
+
 void Poller::Remove(DirectChannel& channel) {
+  std::erase(active_, &channel);
   if (std::erase(channels_, &channel) == 0) return;
   epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, channel.pipe().socket(), nullptr);
   neighbours_ -= channel.pipe().loans() != nullptr;
@@ -71,7 +77,7 @@ void Poller::Remove(DirectChannel& channel) {
 
 void Poller::Write(ThreadPool* pool) {
   ready_.clear();
-  std::ranges::copy_if(channels_, std::back_inserter(ready_), &DirectChannel::can_write);
+  std::ranges::copy_if(active_, std::back_inserter(ready_), &DirectChannel::can_write);
   MoveBytes(ready_, pool, std::mem_fn(&DirectChannel::unwritten_bytes), &DirectChannel::Write);
 }
 
@@ -95,7 +101,7 @@ void Poller::Wake() {
 
 bool Poller::FindReady() {
   ready_.clear();
-  std::ranges::copy_if(channels_, std::back_inserter(ready_), &DirectChannel::ready);
+  std::ranges::copy_if(active_, std::back_inserter(ready_), &DirectChannel::ready);
   return !ready_.empty() || woken_;
 }
 
@@ -108,6 +114,7 @@ bool Poller::Spin(double now) {
     --waits_without_spin_;
     return false;
   }
+  active_ = channels_;
   while (true) {
     const double time = MonotonicSeconds();
     if (time >= now + kSpinSeconds) break;
@@ -124,8 +131,11 @@ bool Poller::Spin(double now) {
 void Poller::Sleep(double seconds) {
   // Whatever comes after the second look at the channels finds these flags set.
   asleep_ = true;
-  for (DirectChannel* channel : channels_) channel->PrepareToSleep();
-  if (!FindReady()) TakeEvents(std::ceil(1e3 * std::min(seconds, 3600.0)));
+  for (DirectChannel* channel : active_) channel->PrepareToSleep();
+  if (!FindReady()) {
+    active_.clear();
+    TakeEvents(std::ceil(1e3 * std::min(seconds, 3600.0)));
+  }
   asleep_ = false;
   FindReady();
 }
@@ -134,7 +144,10 @@ void Poller::TakeEvents(int milliseconds) {
   epoll_event events[64];
   const int count = epoll_wait(epoll_.get(), events, std::size(events), milliseconds);
   for (int i = 0; i < count; ++i) {
-    if (auto* pipe = static_cast<Pipe*>(events[i].data.ptr)) pipe->OnEvents(events[i].events);
+    auto* const channel = static_cast<DirectChannel*>(events[i].data.ptr);
+    if (channel == nullptr) continue;
+    channel->pipe().OnEvents(events[i].events);
+    Activate(*channel);
   }
   next_events_ = MonotonicSeconds() + kEventIntervalSeconds;
 }

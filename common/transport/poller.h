@@ -10,14 +10,17 @@ namespace gradwire {
 
 // Waits for a Transport's direct channels, and has them move their bytes. Only Wake may be called
 // from other threads. It is internal to the Transport.
-class Poller {
+//
+// It looks only at the active channels, so that a wait costs no more with many idle peers. A
+// channel turns inactive when the process sleeps, since from then on its socket tells of any news.
+class Poller final : public DirectChannel::Watcher {
  public:
   // Fails if the process has no descriptors left.
   static absl::StatusOr<std::unique_ptr<Poller>> Create();
 
-  // A channel must be removed before its pipe is closed.
   absl::Status Add(DirectChannel& channel);
-  void Remove(DirectChannel& channel);
+  void Activate(DirectChannel& channel) override;
+  void Remove(DirectChannel& channel) override;
 
   // Has the channels write what they can. With a `pool`, those with much to copy do so side by
   // side.
@@ -42,6 +45,7 @@ class Poller {
   std::atomic<bool> asleep_ = false;
 
   std::vector<DirectChannel*> channels_;
+  std::vector<DirectChannel*> active_;
   std::vector<DirectChannel*> ready_;
   double next_events_ = 0;
 

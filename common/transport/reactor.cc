@@ -29,8 +29,7 @@ absl::Status Reactor::SwitchToEpoll() {
 absl::StatusOr<std::unique_ptr<DirectChannel>> Reactor::NewDirectChannel(
     std::unique_ptr<Pipe> pipe) {
   if (!uses_epoll_) GW_RETURN_IF_ERROR(SwitchToEpoll());
-  auto channel = std::make_unique<DirectChannel>(
-      std::move(pipe), buffers_, [this](DirectChannel& ending) { poller_->Remove(ending); });
+  auto channel = std::make_unique<DirectChannel>(std::move(pipe), buffers_, *poller_);
   GW_RETURN_IF_ERROR(poller_->Add(*channel));
   return channel;
 }
