@@ -1,9 +1,14 @@
 #include "common/transport/shared_loop.h"
 
+#include <sys/timerfd.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <cfenv>
 #include <cmath>
 
+#include "absl/time/time.h"
 #include "common/base/clock.h"
 #include "common/transport/resources.h"
 
@@ -13,6 +18,8 @@ namespace {
 constexpr double kStandbySeconds = 500e-6;
 // While callers keep coming, the thread looks ever more seldom, since each look slows them.
 constexpr double kLongestNapSeconds = 4e-3;
+// Beside a wait this long, two system calls for the alarm cost next to nothing.
+constexpr double kLongWaitSeconds = 200e-6;
 
 // A script may flush denormal numbers to zero, and the loop's arithmetic must have the same bits on
 // any thread.
@@ -31,6 +38,8 @@ class DefaultFloatMode {
 }  // namespace
 
 absl::Status SharedLoop::Start() {
+  alarm_ = Descriptor(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC));
+  if (!alarm_.valid()) return Exhausted("cannot make a timer: ", DescribeError(errno));
   GW_ASSIGN_OR_RETURN(thread_, StartThread([this] { Serve(); }));
   return absl::OkStatus();
 }
@@ -44,7 +53,7 @@ void SharedLoop::Notify() {
   if (runner_ != kNobody) {
     body_.interrupt();
   } else if (MonotonicSeconds() > standby_until_) {
-    needed_.notify_one();
+    SetAlarm(0);
   }
 }
 
@@ -63,6 +72,8 @@ void SharedLoop::Await(absl::FunctionRef<bool()> done, double deadline) {
     }
     runner_ = kCaller;
     ++callers_;
+    caller_came_at_ = now;
+    if (parked_) SetAlarm(std::nullopt);
   }
   const DefaultFloatMode float_mode;
   const auto wants_more = [&] { return !done() && (now = MonotonicSeconds()) < deadline; };
@@ -82,27 +93,47 @@ void SharedLoop::Serve() {
 }
 
 bool SharedLoop::StandBy() {
-  MutexLock lock(mutex_);
   double nap = kStandbySeconds;
-  for (uint64_t seen = callers_; !over_;) {
-    const bool more_have_come = std::exchange(seen, callers_) != callers_;
-    if (more_have_come) nap = std::min(2 * nap, kLongestNapSeconds);
-    if (runner_ == kCaller ? more_have_come : standby_until_ > MonotonicSeconds()) {
-      lock.WaitFor(needed_, nap);
-    } else if (runner_ == kCaller) {
-      parked_ = true;
-      lock.Wait(needed_);
-    } else {
-      runner_ = kThread;
-      return true;
+  std::optional<uint64_t> seen;
+  while (true) {
+    {
+      MutexLock lock(mutex_);
+      if (over_) return false;
+      const bool more_have_come = seen.value_or(callers_) != callers_;
+      seen = callers_;
+      if (more_have_come) nap = std::min(2 * nap, kLongestNapSeconds);
+      const double now = MonotonicSeconds();
+      parked_ = runner_ == kCaller && now - caller_came_at_ > kLongWaitSeconds;
+      if (runner_ == kNobody && now >= standby_until_) {
+        runner_ = kThread;
+        return true;
+      }
+      if (!parked_) SetAlarm(nap);
     }
+    uint64_t rings = 0;
+    std::ignore = read(alarm_.get(), &rings, sizeof rings);
   }
-  return false;
+}
+
+void SharedLoop::SetAlarm(std::optional<double> seconds) const {
+  // A time of zero stops the timer.
+  itimerspec timer{};
+  if (seconds) timer.it_value = absl::ToTimespec(absl::Seconds(*seconds) + absl::Nanoseconds(1));
+  timerfd_settime(alarm_.get(), 0, &timer, nullptr);
+}
+
+void SharedLoop::Relieve() {
+  const bool was_caller = std::exchange(runner_, kNobody) == kCaller;
+  const bool is_needed = over_ || !waiters_.empty();
+  const double now = MonotonicSeconds();
+  standby_until_ = is_needed ? 0 : now + kStandbySeconds;
+  if (was_caller && (is_needed || parked_)) SetAlarm(is_needed ? 0 : kStandbySeconds);
+  parked_ &= now - caller_came_at_ > kLongWaitSeconds;
 }
 
 bool SharedLoop::Turn(double seconds, absl::FunctionRef<bool()> wants_more) {
   const bool over = !body_.turn(seconds);
-  bool releases = false, wakes_thread = false, goes_on = false;
+  bool releases = false, goes_on = false;
   {
     MutexLock lock(mutex_);
     over_ = over;
@@ -113,14 +144,9 @@ bool SharedLoop::Turn(double seconds, absl::FunctionRef<bool()> wants_more) {
     });
     const bool stands_by = runner_ == kThread && releases && waiters_.empty();
     goes_on = !over && !stands_by && wants_more();
-    if (!goes_on) {
-      runner_ = kNobody;
-      standby_until_ = waiters_.empty() ? MonotonicSeconds() + kStandbySeconds : 0;
-      wakes_thread = std::exchange(parked_, false) || over || !waiters_.empty();
-    }
+    if (!goes_on) Relieve();
   }
   if (releases) released_.notify_all();
-  if (wakes_thread) needed_.notify_one();
   return goes_on;
 }
 

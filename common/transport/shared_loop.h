@@ -2,10 +2,12 @@
 
 #include <condition_variable>
 #include <functional>
+#include <optional>
 #include <thread>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "common/base/file.h"
 #include "common/base/mutex.h"
 #include "common/base/status.h"
 
@@ -54,6 +56,10 @@ class SharedLoop {
   void Serve();
   // Waits until the thread is to run the loop. Returns false if the loop is over.
   bool StandBy();
+  // The alarm rings after this many seconds, or with none never.
+  void SetAlarm(std::optional<double> seconds) const;
+  // Makes the loop free for whoever comes next.
+  void Relieve() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Takes one turn, and releases the waiters that it has served. Returns whether the runner is to
   // go on; if not, it has been relieved.
   bool Turn(double seconds, absl::FunctionRef<bool()> wants_more);
@@ -70,9 +76,12 @@ class SharedLoop {
   uint64_t callers_ ABSL_GUARDED_BY(mutex_) = 0;
   // The thread stands by until this time.
   double standby_until_ ABSL_GUARDED_BY(mutex_) = 0;
-  // A caller has had the loop for long, so the thread sleeps until that caller wakes it.
+  // The callers' waits are long, so the thread does not look in on them. Each caller stops the
+  // alarm, and sets it again when it leaves.
   bool parked_ ABSL_GUARDED_BY(mutex_) = false;
-  std::condition_variable needed_;
+  double caller_came_at_ ABSL_GUARDED_BY(mutex_) = 0;
+  // The thread sleeps on this timerfd, which a caller can set without waking it.
+  Descriptor alarm_;
   std::thread thread_;
 };
 
