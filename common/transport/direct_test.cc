@@ -234,9 +234,9 @@ TEST_F(SharedLoopTest, WorkIsDoneWithNobodyWaiting) {
 }
 
 TEST_F(SharedLoopTest, ServesSeveralCallersAndReleasesThemAtItsEnd) {
-  std::vector<std::jthread> callers;
-  for (int i = 0; i < 4; ++i) {
-    callers.emplace_back([this] {
+  std::vector<std::jthread> callers(4);
+  for (std::jthread& caller : callers) {
+    caller = std::jthread([this] {
       for (int call = 0; call < 500; ++call) Call();
     });
   }
