@@ -2,6 +2,14 @@
 
 #include "common/transport/resources.h"
 
+#ifdef __SANITIZE_THREAD__
+// One thread starts a gRPC operation, and the completion thread finishes it. TSan sees both, since
+// they are inlined from gRPC's headers, but not the hand-over inside the system's library.
+extern "C" const char* __tsan_default_suppressions() {  // NOLINT(bugprone-reserved-identifier)
+  return "race:grpc::internal::CallOpSet*::FinalizeResult";
+}
+#endif
+
 namespace gradwire {
 
 Reactor::~Reactor() {
