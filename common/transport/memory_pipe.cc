@@ -4,7 +4,6 @@
 
 #include <cstring>
 
-#include "common/tensor/streaming_copy.h"
 #include "common/transport/unix_sockets.h"
 
 namespace gradwire {
@@ -14,8 +13,6 @@ constexpr char kWakeUp[] = "w", kFile[] = "f";
 // Each side publishes its count after this many bytes, so that the two can copy at the same time.
 constexpr size_t kStrideBytes = 128 << 10;
 
-absl::Status HungUp() { return absl::UnavailableError("the connection was closed"); }
-
 }  // namespace
 
 MemoryPipe::MemoryPipe(Descriptor socket, std::shared_ptr<MemoryFile> memory, bool is_server)
@@ -23,6 +20,7 @@ MemoryPipe::MemoryPipe(Descriptor socket, std::shared_ptr<MemoryFile> memory, bo
       memory_(std::move(memory)),
       writer_(layout().rings[is_server]),
       reader_(layout().rings[!is_server]),
+      buffers_({memory_, &layout().buffers}),
       loans_(layout().ledgers[is_server], layout().ledgers[!is_server],
              [this](const Descriptor& file) { return SendPacket(this->socket(), kFile, &file); }) {}
 
@@ -36,8 +34,7 @@ absl::StatusOr<size_t> MemoryPipe::Read(absl::Span<const iovec> pieces, bool byp
       GW_ASSIGN_OR_RETURN(const absl::string_view run,
                           reader_.Read(std::min(kStrideBytes, piece.iov_len - filled)));
       if (run.empty()) break;
-      char* const to = static_cast<char*>(piece.iov_base) + filled;
-      bypass_cache ? StreamingCopy(to, run.data(), run.size()) : void(run.copy(to, run.size()));
+      CopyBytes(static_cast<char*>(piece.iov_base) + filled, run, bypass_cache);
       filled += run.size();
       moved += run.size();
       if (moved - published < kStrideBytes) continue;
@@ -48,12 +45,12 @@ absl::StatusOr<size_t> MemoryPipe::Read(absl::Span<const iovec> pieces, bool byp
   }
   if (moved > published) wakes_peer |= reader_.Publish();
   if (wakes_peer) WakePeer();
-  if (moved == 0 && hung_up_) return HungUp();
+  if (moved == 0 && hung_up_) return ConnectionClosed();
   return moved;
 }
 
 absl::StatusOr<size_t> MemoryPipe::Write(absl::Span<const iovec> pieces) {
-  if (hung_up_) return HungUp();
+  if (hung_up_) return ConnectionClosed();
   size_t moved = 0, published = 0;
   bool wakes_peer = false;
   for (const iovec& piece : pieces) {

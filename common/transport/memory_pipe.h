@@ -3,6 +3,7 @@
 #include "common/transport/loans.h"
 #include "common/transport/pipe.h"
 #include "common/transport/ring.h"
+#include "common/transport/shared_buffers.h"
 
 namespace gradwire {
 
@@ -16,6 +17,7 @@ class MemoryPipe final : public Pipe {
     // The client writes and lends through the first of each, and the server through the second.
     Loans::Ledger ledgers[2];
     Ring rings[2];
+    SharedBuffers::Memory buffers;
   };
 
   // `memory` has the size of a Layout.
@@ -31,6 +33,7 @@ class MemoryPipe final : public Pipe {
   void PrepareToSleep(Wants wants) override;
 
   Loans* loans() override { return &loans_; }
+  SharedBuffers* buffers() override { return &buffers_; }
 
  private:
   Layout& layout() const { return *reinterpret_cast<Layout*>(memory_->bytes().data()); }
@@ -40,6 +43,7 @@ class MemoryPipe final : public Pipe {
   const std::shared_ptr<MemoryFile> memory_;
   RingWriter writer_;
   RingReader reader_;
+  SharedBuffers buffers_;
   Loans loans_;
   // The socket may have messages that have not been received.
   bool has_messages_ = false;

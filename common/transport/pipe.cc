@@ -7,6 +7,8 @@
 #include <mutex>
 #include <set>
 
+#include "common/tensor/streaming_copy.h"
+
 namespace gradwire {
 namespace {
 
@@ -53,5 +55,11 @@ Pipe::Pipe(Descriptor socket) : socket_(std::move(socket)) {
 }
 
 Pipe::~Pipe() { OpenSockets::Get().Close(socket_); }
+
+void CopyBytes(char* to, absl::string_view from, bool bypass_cache) {
+  bypass_cache ? StreamingCopy(to, from.data(), from.size()) : void(from.copy(to, from.size()));
+}
+
+absl::Status ConnectionClosed() { return absl::UnavailableError("the connection was closed"); }
 
 }  // namespace gradwire

@@ -8,11 +8,15 @@
 namespace gradwire {
 
 class Loans;
+class SharedBuffers;
 
 // A pipe carries bytes between two processes, in order and in both directions, and never blocks.
 // It has a socket, which tells of the peer's death. It is internal to the Transport.
 class Pipe {
  public:
+  // Read and Write take at most this many pieces.
+  static constexpr size_t kMaxPieces = 64;
+
   // What a process waits for.
   struct Wants {
     bool bytes = false;
@@ -39,11 +43,18 @@ class Pipe {
   // Sees to it that the socket has an event once the process can have what it wants.
   virtual void PrepareToSleep(Wants) {}
 
-  // Returns null unless the two processes share memory.
+  // These return null unless the two processes share memory.
   virtual Loans* loans() { return nullptr; }
+  virtual SharedBuffers* buffers() { return nullptr; }
 
  private:
   Descriptor socket_;
 };
+
+// Copies bytes that have arrived. `bypass_cache` is Destination's.
+void CopyBytes(char* to, absl::string_view from, bool bypass_cache);
+
+// Returns the error that says that the peer has hung up.
+absl::Status ConnectionClosed();
 
 }  // namespace gradwire

@@ -3,12 +3,10 @@
 #include <algorithm>
 
 #include "common/base/report.h"
-#include "common/tensor/streaming_copy.h"
+#include "common/transport/shared_buffers.h"
 
 namespace gradwire {
 namespace {
-
-constexpr size_t kMaxPieces = 64;
 
 // Copies a payload to a destination of the same size.
 void CopyTo(const Destination& destination, const Payload& payload) {
@@ -17,10 +15,8 @@ void CopyTo(const Destination& destination, const Payload& payload) {
     char* to = piece.data();
     for (const Payload part = reader.Take(piece.size());
          const Payload::Chunk& chunk : part.chunks()) {
-      const absl::string_view from = chunk.bytes;
-      destination.bypass_cache ? StreamingCopy(to, from.data(), from.size())
-                               : void(from.copy(to, from.size()));
-      to += from.size();
+      CopyBytes(to, chunk.bytes, destination.bypass_cache);
+      to += chunk.bytes.size();
     }
   }
 }
@@ -78,8 +74,8 @@ absl::StatusOr<bool> RecordReader::Fill(Pipe& pipe, bool may_read) {
       continue;
     }
     if (!may_read || !pipe.readable()) return false;
-    iovec pieces[kMaxPieces + 1];
-    size_t used = std::min(kMaxPieces, wanted_.size() - next_);
+    iovec pieces[Pipe::kMaxPieces];
+    size_t used = std::min(Pipe::kMaxPieces - 1, wanted_.size() - next_);
     std::copy_n(&wanted_[next_], used, pieces);
     // Reading ahead spares a socket system calls. In shared memory it would only add a copy.
     // After a large payload it is short, since what follows is likely to be another.
@@ -106,14 +102,17 @@ absl::Status RecordReader::Advance(Pipe& pipe, Place place, std::vector<Frame>& 
       if (prefix_.kind == RecordPrefix::kEnd) {
         end_ =
             absl::Status(static_cast<absl::StatusCode>(prefix_.detail), Printable(frame_.header));
-        if (has_gap_) end_->Update(absl::UnavailableError("the connection was closed"));
-      } else if (prefix_.kind != RecordPrefix::kCopied) {
+        if (has_gap_) end_->Update(ConnectionClosed());
+      } else if (prefix_.kind == RecordPrefix::kBuffered) {
+        GW_ASSIGN_OR_RETURN(borrowed_, pipe.buffers()->Receive(prefix_.buffer, prefix_.body_bytes));
+        Want(kPlacing, nullptr, 0);
+      } else if (prefix_.is_lent()) {
         loans_.resize(prefix_.body_bytes / sizeof(Loan));
         Want(kLoans, loans_.data(), prefix_.body_bytes);
       } else if (prefix_.body_bytes >= kLargePayloadBytes) {
         Want(kPlacing, nullptr, 0);
       } else {
-        return PlacePayload(nullptr, place);
+        return PlacePayload(pipe, place);
       }
       break;
     case kLoans: {
@@ -123,7 +122,7 @@ absl::Status RecordReader::Advance(Pipe& pipe, Place place, std::vector<Frame>& 
       break;
     }
     case kPlacing:
-      return PlacePayload(prefix_.kind == RecordPrefix::kCopied ? nullptr : pipe.loans(), place);
+      return PlacePayload(pipe, place);
     case kPayload:
       frame_.followed = prefix_.detail != 0;
       if (!has_gap_ || frame_.payload.size() == 0) frames.push_back(std::move(frame_));
@@ -132,26 +131,25 @@ absl::Status RecordReader::Advance(Pipe& pipe, Place place, std::vector<Frame>& 
   return absl::OkStatus();
 }
 
-absl::Status RecordReader::CheckPrefix(bool may_borrow) const {
+absl::Status RecordReader::CheckPrefix(bool shares_memory) const {
   if (prefix_.header_bytes > kMaxHeaderBytes) return HeaderTooLarge();
   if (prefix_.body_bytes > kMaxMessageBytes - prefix_.header_bytes) return MessageTooLarge();
-  const bool is_lent =
-      prefix_.kind == RecordPrefix::kLent || prefix_.kind == RecordPrefix::kLentToKeep;
-  const bool valid = is_lent ? may_borrow && prefix_.body_bytes % sizeof(Loan) == 0 &&
-                                   prefix_.body_bytes / sizeof(Loan) <= kMaxLoans
-                             : prefix_.kind <= RecordPrefix::kEnd;
+  bool valid = prefix_.kind == RecordPrefix::kCopied || prefix_.kind == RecordPrefix::kEnd ||
+               (shares_memory && prefix_.kind == RecordPrefix::kBuffered);
+  if (shares_memory && prefix_.is_lent())
+    valid = prefix_.body_bytes % sizeof(Loan) == 0 && prefix_.body_bytes / sizeof(Loan) <= kMaxLoans;
   return valid ? absl::OkStatus() : Invalid("malformed message: it is no record of this channel");
 }
 
-// `loans` is null unless the payload is `borrowed_`.
-absl::Status RecordReader::PlacePayload(Loans* loans, Place place) {
-  const size_t bytes = loans != nullptr ? borrowed_.size() : prefix_.body_bytes;
+absl::Status RecordReader::PlacePayload(Pipe& pipe, Place place) {
+  const bool is_borrowed = prefix_.kind != RecordPrefix::kCopied;
+  const size_t bytes = is_borrowed ? borrowed_.size() : prefix_.body_bytes;
   Want(kPayload, nullptr, 0);
   std::optional<Destination> destination;
   if (bytes >= kLargePayloadBytes) destination = place(frame_.header, bytes);
-  if (!destination && prefix_.kind == RecordPrefix::kLentToKeep) {
+  if (!destination && is_borrowed && prefix_.kind != RecordPrefix::kLent) {
     frame_.payload = std::move(borrowed_);
-    loans->Return();
+    if (prefix_.is_lent()) pipe.loans()->Return();
     return absl::OkStatus();
   }
   if (!destination) {
@@ -160,9 +158,9 @@ absl::Status RecordReader::PlacePayload(Loans* loans, Place place) {
   for (const absl::Span<char> piece : destination->pieces)
     frame_.payload.Append({{piece.data(), piece.size()}, destination->owner});
   GW_CHECK(frame_.payload.size() == bytes);
-  if (loans != nullptr) {
+  if (is_borrowed) {
     CopyTo(*destination, borrowed_);
-    has_gap_ |= !loans->Return();
+    has_gap_ |= prefix_.is_lent() && !pipe.loans()->Return();
     return absl::OkStatus();
   }
   for (const absl::Span<char> piece : destination->pieces) {

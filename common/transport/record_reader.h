@@ -13,8 +13,8 @@
 namespace gradwire {
 
 // Reads records from a pipe, and turns them into frames. Small records are read several at a time.
-// A large payload is read straight to its Destination, or else to a buffer that the frame owns. It
-// is internal to the Transport.
+// A large payload is read straight to its Destination. With none, it stays in shared memory if it
+// may, or goes to a buffer that the frame owns. The class is internal to the Transport.
 class RecordReader {
  public:
   using Place = absl::FunctionRef<std::optional<Destination>(const std::string&, size_t)>;
@@ -42,8 +42,8 @@ class RecordReader {
   absl::StatusOr<bool> Fill(Pipe& pipe, bool may_read);
   // Goes on from a phase that is complete.
   absl::Status Advance(Pipe& pipe, Place place, std::vector<Frame>& frames);
-  absl::Status CheckPrefix(bool may_borrow) const;
-  absl::Status PlacePayload(Loans* loans, Place place);
+  absl::Status CheckPrefix(bool shares_memory) const;
+  absl::Status PlacePayload(Pipe& pipe, Place place);
   absl::StatusOr<Destination> NewBuffer(size_t bytes);
 
   BufferPool buffers_;

@@ -4,16 +4,12 @@
 
 #include "common/base/fingerprint.h"
 #include "common/transport/loans.h"
+#include "common/transport/shared_buffers.h"
 
 namespace gradwire {
-namespace {
-
-constexpr size_t kMaxPieces = 64;
-
-}  // namespace
 
 void RecordWriter::Add(Frame frame, Loans* loans) {
-  RecordPrefix prefix{RecordPrefix::kCopied, frame.followed,
+  RecordPrefix prefix{RecordPrefix::kCopied, frame.followed, 0,
                       static_cast<uint32_t>(frame.header.size()), frame.payload.size()};
   const auto chunks = frame.payload.chunks();
   std::vector<Loan> lent;
@@ -29,28 +25,40 @@ void RecordWriter::Add(Frame frame, Loans* loans) {
 }
 
 void RecordWriter::AddEnd(const absl::Status& status) {
-  Add({RecordPrefix::kEnd, static_cast<uint16_t>(status.code()),
+  Add({RecordPrefix::kEnd, static_cast<uint8_t>(status.code()), 0,
        static_cast<uint32_t>(status.message().size()), 0},
       status.message(), "", {});
 }
 
 void RecordWriter::Add(const RecordPrefix& prefix, absl::string_view header,
                        absl::string_view loans, Payload payload) {
-  records_.push_back(
-      {absl::StrCat(AsBytes(absl::MakeSpan(&prefix, 1)), header, loans), std::move(payload)});
+  records_.push_back({prefix, absl::StrCat(header, loans), std::move(payload)});
   unwritten_bytes_ += records_.back().size();
 }
 
+void RecordWriter::MoveToBuffers(SharedBuffers& buffers) {
+  for (auto record = records_.begin() + (written_ > 0); record != records_.end(); ++record) {
+    if (record->payload.size() < kLargePayloadBytes) continue;
+    const std::optional<uint16_t> buffer = buffers.Fill(record->payload);
+    if (!buffer) continue;
+    record->prefix.kind = RecordPrefix::kBuffered;
+    record->prefix.buffer = *buffer;
+    unwritten_bytes_ -= std::exchange(record->payload, {}).size();
+  }
+}
+
 absl::Status RecordWriter::WriteTo(Pipe& pipe) {
-  iovec pieces[kMaxPieces];
+  if (SharedBuffers* buffers = pipe.buffers()) MoveToBuffers(*buffers);
+  iovec pieces[Pipe::kMaxPieces];
   size_t used = 0, skipped = written_;
   const auto gather = [&](absl::string_view bytes) {
     const size_t skip = std::min(skipped, bytes.size());
     skipped -= skip;
-    if (skip < bytes.size() && used < kMaxPieces)
+    if (skip < bytes.size() && used < Pipe::kMaxPieces)
       pieces[used++] = {const_cast<char*>(bytes.data() + skip), bytes.size() - skip};
   };
-  for (auto record = records_.begin(); record != records_.end() && used < kMaxPieces; ++record) {
+  for (auto record = records_.begin(); record != records_.end() && used < Pipe::kMaxPieces; ++record) {
+    gather(AsBytes(absl::MakeSpan(&record->prefix, 1)));
     gather(record->head);
     for (const Payload::Chunk& chunk : record->payload.chunks()) gather(chunk.bytes);
   }

@@ -21,15 +21,18 @@ class RecordWriter {
 
  private:
   struct Record {
-    // The head is all of the record but a payload that is copied.
+    RecordPrefix prefix;
+    // The head is the header, and the loans if there are any.
     std::string head;
     Payload payload;
 
-    size_t size() const { return head.size() + payload.size(); }
+    size_t size() const { return sizeof prefix + head.size() + payload.size(); }
   };
 
   void Add(const RecordPrefix& prefix, absl::string_view header, absl::string_view loans,
            Payload payload);
+  // Takes the large payloads out of the records that have not been begun, as far as there is room.
+  void MoveToBuffers(SharedBuffers& buffers);
 
   std::deque<Record> records_;
   // This much of the first record has been written.

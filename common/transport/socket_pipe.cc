@@ -30,7 +30,7 @@ absl::StatusOr<size_t> Moved(ssize_t count, absl::Span<const iovec> pieces, bool
 absl::StatusOr<size_t> SocketPipe::Read(absl::Span<const iovec> pieces, bool) {
   msghdr message = MessageOf(pieces);
   const ssize_t count = recvmsg(socket(), &message, MSG_DONTWAIT);
-  if (count == 0) return absl::UnavailableError("the connection was closed");
+  if (count == 0) return ConnectionClosed();
   return Moved(count, pieces, readable_);
 }
 

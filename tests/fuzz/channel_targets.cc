@@ -71,7 +71,7 @@ uint64_t Digest(const Frame& frame) {
 }
 
 std::string RecordOf(RecordPrefix::Kind kind, const std::string& header, absl::string_view body) {
-  const RecordPrefix prefix{kind, 0, static_cast<uint32_t>(header.size()), body.size()};
+  const RecordPrefix prefix{kind, 0, 0, static_cast<uint32_t>(header.size()), body.size()};
   return absl::StrCat(AsBytes(absl::MakeSpan(&prefix, 1)), header, body);
 }
 
