@@ -9,7 +9,7 @@ uint64_t CallNumbers::Translate(int rank, const wire::PeerMessage& message) {
     peer.latest = message.sequence();
     ++peer.announced;
   }
-  if (peer.latest == message.sequence()) return first_ + peer.announced - 1;
+  if (const uint64_t number = OfLatest(rank, message.sequence())) return number;
   // The calls that the peer has announced can still be completed.
   return message.has_failure() ? first_ + peer.announced : 0;
 }

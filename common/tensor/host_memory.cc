@@ -11,7 +11,6 @@
 namespace gradwire {
 
 absl::StatusOr<Floats> AllocateHost(size_t count) {
-  constexpr size_t kHugePage = 2 << 20;
   const size_t bytes = AlignedCount(std::max<size_t>(count, 1)) * sizeof(float);
   if (bytes < kHugePage) {
     void* memory = std::aligned_alloc(64, bytes);

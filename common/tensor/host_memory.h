@@ -6,6 +6,8 @@
 
 namespace gradwire {
 
+inline constexpr size_t kHugePage = 2 << 20;
+
 // Memory that is freed with its last reference.
 using Floats = std::shared_ptr<float[]>;
 using ConstFloats = std::shared_ptr<const float[]>;

@@ -16,7 +16,6 @@
 namespace gradwire {
 namespace {
 
-constexpr size_t kHugePage = 2 << 20;
 constexpr int kSizeSeals = F_SEAL_SHRINK | F_SEAL_GROW;
 // This is MADV_COLLAPSE, which the C library's headers lack before version 2.37.
 constexpr int kCollapse = 25;

@@ -17,6 +17,7 @@
 #include "common/transport/memory_offer.h"
 #include "common/transport/pacer.h"
 #include "common/transport/send_window.h"
+#include "common/transport/shared_buffers.h"
 #include "common/transport/shared_loop.h"
 #include "common/transport/socket_pipe.h"
 
@@ -102,6 +103,52 @@ TEST(LoansTest, LendsOnlyWhatThePeerHasMappedAndKeepsItUntilItIsReturned) {
   ASSERT_EQ(lender->Lend(shareable).size(), 1);
   lender.reset();
   EXPECT_FALSE(borrower.Return());
+}
+
+struct SharedBuffersTest : testing::Test {
+  static Payload Letters(size_t count, char letter) {
+    Payload payload;
+    payload.AppendCopy(std::string(count / 2, letter));
+    payload.AppendCopy(std::string(count - count / 2, letter));
+    return payload;
+  }
+
+  const std::shared_ptr<SharedBuffers::Memory> memory = std::make_shared<SharedBuffers::Memory>();
+  SharedBuffers near{memory}, far{memory};
+};
+
+TEST_F(SharedBuffersTest, APayloadStaysAsItWasSentUntilItIsDropped) {
+  std::mt19937 random(1);
+  std::vector<std::pair<Payload, std::string>> held;
+  for (int i = 0; i < 2000; ++i) {
+    if (random() % 5 < 2 && !held.empty()) {
+      const auto dropped = held.begin() + random() % held.size();
+      ASSERT_EQ(dropped->first.chunks()[0].bytes, dropped->second);
+      held.erase(dropped);
+      continue;
+    }
+    const std::string sent(1 + random() % 3000, 'a' + i % 26);
+    const bool outward = random() % 2;
+    const std::optional<uint16_t> buffer =
+        (outward ? near : far).Fill(Letters(sent.size(), sent[0]));
+    ASSERT_EQ(buffer.has_value(), held.size() < SharedBuffers::kCount);
+    if (buffer) held.emplace_back(Must((outward ? far : near).Receive(*buffer, sent.size())), sent);
+  }
+}
+
+TEST_F(SharedBuffersTest, AnAnswerGoesInTheBufferThatWasReadLast) {
+  const uint16_t sent = near.Fill(Letters(10, 'a')).value();
+  const uint16_t received = far.Fill(Letters(10, 'b')).value();
+  Must(far.Receive(sent, 10));
+  Must(near.Receive(received, 10));
+  EXPECT_EQ(near.Fill(Letters(10, 'c')), received);
+}
+
+TEST_F(SharedBuffersTest, NothingLiesBeyondTheBuffers) {
+  EXPECT_EQ(near.Fill(Letters(SharedBuffers::kBytes + 1, 'a')), std::nullopt);
+  EXPECT_EQ(near.Fill(Letters(SharedBuffers::kBytes, 'a')), 0);
+  EXPECT_ERROR(far.Receive(0, SharedBuffers::kBytes + 1), "memory that was not shared");
+  EXPECT_ERROR(far.Receive(SharedBuffers::kCount, 1), "memory that was not shared");
 }
 
 TEST(MemoryOfferTest, NeedsTheSecret) {

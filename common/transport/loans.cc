@@ -2,6 +2,8 @@
 
 #include <sys/resource.h>
 
+#include "common/transport/pipe.h"
+
 namespace gradwire {
 namespace {
 
@@ -58,7 +60,7 @@ absl::StatusOr<Payload> Loans::Borrow(absl::Span<const Loan> loans) const {
     const absl::Span<char> file =
         loan.file < mapped_.size() ? mapped_[loan.file]->bytes() : absl::Span<char>();
     if (loan.offset >= file.size() || loan.size > file.size() - loan.offset)
-      return Invalid("malformed message: it names memory that was not shared");
+      return MemoryNotShared();
     payload.Append({{file.data() + loan.offset, loan.size}, mapped_[loan.file]});
   }
   return payload;

@@ -62,4 +62,8 @@ void CopyBytes(char* to, absl::string_view from, bool bypass_cache) {
 
 absl::Status ConnectionClosed() { return absl::UnavailableError("the connection was closed"); }
 
+absl::Status MemoryNotShared() {
+  return Invalid("malformed message: it names memory that was not shared");
+}
+
 }  // namespace gradwire

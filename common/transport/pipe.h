@@ -56,5 +56,7 @@ void CopyBytes(char* to, absl::string_view from, bool bypass_cache);
 
 // Returns the error that says that the peer has hung up.
 absl::Status ConnectionClosed();
+// Returns the error for a record whose payload would lie outside the shared memory.
+absl::Status MemoryNotShared();
 
 }  // namespace gradwire

@@ -137,7 +137,8 @@ absl::Status RecordReader::CheckPrefix(bool shares_memory) const {
   bool valid = prefix_.kind == RecordPrefix::kCopied || prefix_.kind == RecordPrefix::kEnd ||
                (shares_memory && prefix_.kind == RecordPrefix::kBuffered);
   if (shares_memory && prefix_.is_lent())
-    valid = prefix_.body_bytes % sizeof(Loan) == 0 && prefix_.body_bytes / sizeof(Loan) <= kMaxLoans;
+    valid =
+        prefix_.body_bytes % sizeof(Loan) == 0 && prefix_.body_bytes / sizeof(Loan) <= kMaxLoans;
   return valid ? absl::OkStatus() : Invalid("malformed message: it is no record of this channel");
 }
 

@@ -57,7 +57,8 @@ absl::Status RecordWriter::WriteTo(Pipe& pipe) {
     if (skip < bytes.size() && used < Pipe::kMaxPieces)
       pieces[used++] = {const_cast<char*>(bytes.data() + skip), bytes.size() - skip};
   };
-  for (auto record = records_.begin(); record != records_.end() && used < Pipe::kMaxPieces; ++record) {
+  for (auto record = records_.begin(); record != records_.end() && used < Pipe::kMaxPieces;
+       ++record) {
     gather(AsBytes(absl::MakeSpan(&record->prefix, 1)));
     gather(record->head);
     for (const Payload::Chunk& chunk : record->payload.chunks()) gather(chunk.bytes);

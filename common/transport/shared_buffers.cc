@@ -3,6 +3,8 @@
 #include <bit>
 #include <cstring>
 
+#include "common/transport/pipe.h"
+
 namespace gradwire {
 
 std::optional<uint16_t> SharedBuffers::Fill(const Payload& payload) {
@@ -23,8 +25,7 @@ std::optional<uint16_t> SharedBuffers::Fill(const Payload& payload) {
 }
 
 absl::StatusOr<Payload> SharedBuffers::Receive(uint16_t buffer, size_t bytes) {
-  if (buffer >= kCount || bytes > kBytes)
-    return Invalid("malformed message: it names memory that was not shared");
+  if (buffer >= kCount || bytes > kBytes) return MemoryNotShared();
   const uint32_t bit = 1U << buffer;
   read_here_ |= bit;
   const char* const data = memory_->buffers[buffer];

@@ -75,16 +75,24 @@ std::string RecordOf(RecordPrefix::Kind kind, const std::string& header, absl::s
   return absl::StrCat(AsBytes(absl::MakeSpan(&prefix, 1)), header, body);
 }
 
+std::string BufferedRecord(const std::string& header, uint16_t buffer, size_t bytes) {
+  const RecordPrefix prefix{RecordPrefix::kBuffered, 0, buffer,
+                            static_cast<uint32_t>(header.size()), bytes};
+  return absl::StrCat(AsBytes(absl::MakeSpan(&prefix, 1)), header);
+}
+
 // Returns one of the bytes that matter: those of the first ledger, of the first ring's counters and
-// flags, and at that ring's start.
+// flags, of the buffers' mask, and at that ring's start.
 char& Target(MemoryFile& memory, uint8_t choice) {
   auto& layout = *reinterpret_cast<MemoryPipe::Layout*>(memory.bytes().data());
   Loans::Ledger& ledger = layout.ledgers[0];
   Ring& ring = layout.rings[0];
-  void* const words[] = {&ledger.mapped,      &ledger.returned,   &ledger.recalled,
-                         &ring.written,       &ring.origin,       &ring.read,
-                         &ring.reader_sleeps, &ring.writer_sleeps};
-  return choice < 64 ? static_cast<char*>(words[choice / 8])[choice % 8] : ring.bytes[choice - 64];
+  void* const words[] = {&ledger.mapped,      &ledger.returned,    &ledger.recalled,
+                         &ring.written,       &ring.origin,        &ring.read,
+                         &ring.reader_sleeps, &ring.writer_sleeps, &layout.buffers.in_use};
+  constexpr size_t kWordBytes = 8 * std::size(words);
+  return choice < kWordBytes ? static_cast<char*>(words[choice / 8])[choice % 8]
+                             : ring.bytes[choice - kWordBytes];
 }
 
 }  // namespace
@@ -114,6 +122,8 @@ std::vector<std::string> ChannelSeeds(const std::string&) {
   for (const char* header : {"place", "other"}) {
     for (const auto kind : {RecordPrefix::kLent, RecordPrefix::kLentToKeep})
       lent += RecordOf(kind, header, AsBytes(absl::MakeSpan(loans)));
+    lent += BufferedRecord(header, 0, 5) +
+            BufferedRecord(header, SharedBuffers::kCount - 1, kLargePayloadBytes);
   }
   const std::string large =
       RecordOf(RecordPrefix::kCopied, "place", std::string(kLargePayloadBytes, 'x'));
