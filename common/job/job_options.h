@@ -126,8 +126,8 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
          .section = kDevice, .uses = kInference, .check = Between(1, 1024));                       \
                                                                                                    \
   OPTION(std::string, transport, "auto",                                                           \
-         "auto takes the fastest channel, tcp shares no memory, and grpc sends every byte "        \
-         "through gRPC.",                                                                          \
+         "auto takes the fastest channel, tcp shares no memory, and grpc sends all the "           \
+         "trainers' traffic through gRPC.",                                                                          \
          .section = kExchange, .uses = kScripts | kVariable,                                       \
          .check = OneOf({"auto", "tcp", "grpc"}));                                                 \
                                                                                                    \

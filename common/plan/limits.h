@@ -28,7 +28,7 @@ inline constexpr size_t kMaxNoteBytes = 4 << 10;
 // The Commit.refresh with which a relaxed job's trainer waits until all have finished.
 inline constexpr uint64_t kRefreshAtTheEnd = UINT64_MAX;
 
-// Blocks share a message until it holds this much.
+// Smaller blocks share a message until it holds this much.
 inline constexpr size_t kMessageTargetBytes = 256 << 10;
 
 inline constexpr absl::Duration kDefaultTimeout = absl::Seconds(60);

@@ -87,7 +87,10 @@ std::shared_ptr<MemoryFile> MemoryFile::Map(const Descriptor& file, Peers peers)
   const size_t bytes = facts.st_size;
   char* const start = MapAligned(file.get(), bytes,
                                  PROT_READ | (peers == Peers::kMayWrite ? PROT_WRITE : 0), peers);
-  return std::shared_ptr<MemoryFile>(start ? new MemoryFile({start, bytes}) : nullptr);
+  if (start == nullptr) return nullptr;
+  // A forked child, such as a DataLoader's worker, would keep a dead peer's tensors in memory.
+  if (peers == Peers::kOnlyRead) madvise(start, bytes, MADV_DONTFORK);
+  return std::shared_ptr<MemoryFile>(new MemoryFile({start, bytes}));
 }
 
 absl::StatusOr<Floats> AllocateShareable(size_t count) {

@@ -8,9 +8,9 @@
 
 namespace gradwire {
 
-// A smaller payload is always copied, and never has a Destination.
+// A smaller payload always goes in the record's body, and never has a Destination.
 inline constexpr size_t kLargePayloadBytes = 32 << 10;
-// A payload in more chunks is copied.
+// A payload in more chunks is not lent.
 inline constexpr size_t kMaxLoans = 1 << 14;
 
 struct RecordPrefix {
@@ -29,6 +29,7 @@ struct RecordPrefix {
   };
 
   bool is_lent() const { return kind == kLent || kind == kLentToKeep; }
+  bool may_stay_in_place() const { return kind == kLentToKeep || kind == kBuffered; }
 
   Kind kind;
   // This is Frame::followed, or in kEnd the status's code.

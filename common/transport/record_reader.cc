@@ -36,12 +36,14 @@ std::optional<absl::Status> RecordReader::Read(Pipe& pipe, Place place,
       return status;
     }
   }
+  // A lender writes nothing after a recall, so the records end even if it has not hung up.
+  if (has_gap_ && !end_ && !has_work() && !pipe.readable()) return ConnectionClosed();
   return end_;
 }
 
 void RecordReader::BeginRecord() {
   frame_ = {};
-  borrowed_ = {};
+  shared_ = {};
   Want(kPrefix, &prefix_, sizeof prefix_);
 }
 
@@ -104,7 +106,7 @@ absl::Status RecordReader::Advance(Pipe& pipe, Place place, std::vector<Frame>& 
             absl::Status(static_cast<absl::StatusCode>(prefix_.detail), Printable(frame_.header));
         if (has_gap_) end_->Update(ConnectionClosed());
       } else if (prefix_.kind == RecordPrefix::kBuffered) {
-        GW_ASSIGN_OR_RETURN(borrowed_, pipe.buffers()->Receive(prefix_.buffer, prefix_.body_bytes));
+        GW_ASSIGN_OR_RETURN(shared_, pipe.buffers()->Receive(prefix_.buffer, prefix_.body_bytes));
         Want(kPlacing, nullptr, 0);
       } else if (prefix_.is_lent()) {
         loans_.resize(prefix_.body_bytes / sizeof(Loan));
@@ -116,8 +118,8 @@ absl::Status RecordReader::Advance(Pipe& pipe, Place place, std::vector<Frame>& 
       }
       break;
     case kLoans: {
-      GW_ASSIGN_OR_RETURN(borrowed_, pipe.loans()->Borrow(loans_));
-      if (borrowed_.size() > kMaxMessageBytes) return MessageTooLarge();
+      GW_ASSIGN_OR_RETURN(shared_, pipe.loans()->Borrow(loans_));
+      if (shared_.size() > kMaxMessageBytes) return MessageTooLarge();
       Want(kPlacing, nullptr, 0);
       break;
     }
@@ -143,13 +145,13 @@ absl::Status RecordReader::CheckPrefix(bool shares_memory) const {
 }
 
 absl::Status RecordReader::PlacePayload(Pipe& pipe, Place place) {
-  const bool is_borrowed = prefix_.kind != RecordPrefix::kCopied;
-  const size_t bytes = is_borrowed ? borrowed_.size() : prefix_.body_bytes;
+  const bool is_shared = prefix_.kind != RecordPrefix::kCopied;
+  const size_t bytes = is_shared ? shared_.size() : prefix_.body_bytes;
   Want(kPayload, nullptr, 0);
   std::optional<Destination> destination;
   if (bytes >= kLargePayloadBytes) destination = place(frame_.header, bytes);
-  if (!destination && is_borrowed && prefix_.kind != RecordPrefix::kLent) {
-    frame_.payload = std::move(borrowed_);
+  if (!destination && prefix_.may_stay_in_place()) {
+    frame_.payload = std::move(shared_);
     if (prefix_.is_lent()) pipe.loans()->Return();
     return absl::OkStatus();
   }
@@ -159,8 +161,8 @@ absl::Status RecordReader::PlacePayload(Pipe& pipe, Place place) {
   for (const absl::Span<char> piece : destination->pieces)
     frame_.payload.Append({{piece.data(), piece.size()}, destination->owner});
   GW_CHECK(frame_.payload.size() == bytes);
-  if (is_borrowed) {
-    CopyTo(*destination, borrowed_);
+  if (is_shared) {
+    CopyTo(*destination, shared_);
     has_gap_ |= prefix_.is_lent() && !pipe.loans()->Return();
     return absl::OkStatus();
   }

@@ -57,7 +57,8 @@ class RecordReader {
   RecordPrefix prefix_{};
   Frame frame_;
   std::vector<Loan> loans_;
-  Payload borrowed_;
+  // The payload, if it lies in shared memory.
+  Payload shared_;
   // The peer has hung up and recalled a payload, so that frame is lost. Only the frames that have
   // no payload still count, since the peer's last words are among those.
   bool has_gap_ = false;

@@ -13,8 +13,9 @@ namespace gradwire {
 // payload into a free buffer. The receiver reads it there, and frees the buffer by dropping the
 // payload. That is one copy, where a Ring takes two. It is internal to the Transport.
 //
-// Both directions use the same buffers, and a process prefers one that it has read last. Between
-// cores that share no cache, writing there takes half the time of writing where the peer has read.
+// Both directions use the same buffers, and a process prefers one that it was the last to read.
+// Between cores that share no cache, writing there takes half the time of writing where the peer
+// has read.
 class SharedBuffers {
  public:
   static constexpr size_t kCount = 16;

@@ -131,7 +131,7 @@ void SharedLoop::Relieve() {
   parked_ &= now - caller_came_at_ > kLongWaitSeconds;
 }
 
-bool SharedLoop::Turn(double seconds, absl::FunctionRef<bool()> wants_more) {
+bool SharedLoop::Turn(double seconds, absl::FunctionRef<bool()> wants_more) noexcept {
   const bool over = !body_.turn(seconds);
   bool releases = false, goes_on = false;
   {

@@ -62,7 +62,8 @@ class SharedLoop {
   void Relieve() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Takes one turn, and releases the waiters that it has served. Returns whether the runner is to
   // go on; if not, it has been relieved.
-  bool Turn(double seconds, absl::FunctionRef<bool()> wants_more);
+  // An exception ends the process, since a caller that caught it would leave the loop with nobody.
+  bool Turn(double seconds, absl::FunctionRef<bool()> wants_more) noexcept;
 
   const Body body_;
   Mutex mutex_;

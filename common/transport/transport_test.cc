@@ -1,5 +1,9 @@
 #include "common/transport/transport.h"
 
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <fstream>
 #include <random>
 #include <thread>
@@ -9,6 +13,7 @@
 #include "common/base/testing.h"
 #include "common/tensor/shareable_memory.h"
 #include "common/transport/endpoint.h"
+#include "common/transport/memory_pipe.h"
 #include "common/transport/stream.h"
 
 namespace gradwire {
@@ -374,6 +379,23 @@ TEST_F(LendingTest, APeerThatWakesLateStillHearsTheLastWords) {
   }
   EXPECT_EQ(Await(client).frame.header, "farewell");
   EXPECT_TRUE(absl::IsUnavailable(Await(client).status));
+}
+
+TEST_F(LendingTest, ARecallThatWasOnlyScribbledEndsTheStream) {
+  reinterpret_cast<MemoryPipe::Layout*>(Mappings().at(0).data())->ledgers[1].recalled = 1;
+  server.Send(far, {"weights", Shareable(memory)});
+  server.Flush();
+  EXPECT_TRUE(absl::IsUnavailable(Await(client).status));
+}
+
+TEST_F(LendingTest, AForkedChildDoesNotKeepThePeersTensors) {
+  const absl::Span<char> first = Mappings("tensors")[0], second = Mappings("tensors")[1];
+  char* const peers = first.data() == bytes ? second.data() : first.data();
+  const pid_t child = fork();
+  if (child == 0) _exit(msync(peers, 1, MS_ASYNC) == 0);
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
 }
 
 TEST_F(TransportTest, ScribblingOnTheRingsHarmsOnlyTheirStream) {

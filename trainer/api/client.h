@@ -37,7 +37,8 @@ struct ClientOptions {
   uint64_t seed = 0;
   int64_t block_bytes = 512 << 10;
 
-  // Polled from another thread while there are pservers. An error fails the job.
+  // Polled while there are pservers, from another thread or within the Client's calls. An error
+  // fails the job.
   std::function<absl::Status()> interruption;
   // For the updates, if there are no pservers.
   int threads = 1;

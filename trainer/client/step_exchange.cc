@@ -157,12 +157,14 @@ void StepExchange::AddPushes(uint32_t partition, const std::vector<uint32_t>& id
   for (const uint32_t id : ids) {
     const Tensor& tensor = tensors_[BlockOf(id).tensor()];
     if (!tensor.HasPushed(id) || tensor.absent) continue;
-    if (message == nullptr || message->payload.size() >= kMessageTargetBytes) {
+    Payload::Chunk values = CodecOf(id).Encode(tensor.gradient + BlockOf(id).offset());
+    if (message == nullptr ||
+        std::max(message->payload.size(), values.bytes.size()) >= kMessageTargetBytes) {
       message = &Add(partition, messages);
     }
     message->header.mutable_push()->add_blocks(id);
     message->header.mutable_push()->add_revisions(tensor.revision);
-    message->payload.Append(CodecOf(id).Encode(tensor.gradient + BlockOf(id).offset()));
+    message->payload.Append(std::move(values));
     message->turn = TurnWith(message->turn, plan_.pservers(partition), BlockOf(id));
   }
 }
