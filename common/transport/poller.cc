@@ -1,5 +1,6 @@
 #include "common/transport/poller.h"
 
+#include <sched.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
@@ -16,6 +17,9 @@ namespace {
 
 // A spin lasts a little longer than it takes to wake a process.
 constexpr double kSpinSeconds = 100e-6;
+// A thread that keeps the core this long is computing. It would have made way at once for a
+// sleeper.
+constexpr double kLongYieldSeconds = 1e-3;
 constexpr int kMaxSpinPenalty = 256;
 // While the channels in shared memory keep a process busy, it still looks at its sockets this
 // often.
@@ -105,27 +109,35 @@ bool Poller::FindReady() {
   return !ready_.empty() || woken_;
 }
 
-// Spinning pays only while each process has a core. The neighbours may have neighbours that this
-// process cannot count, and then its spins fail, and become rare.
+// A core that goes idle takes long to wake, so even on a crowded host a short wait is better spent
+// awake. There the process offers its core to the others between two looks. Spins become rare
+// if they are in vain, or if one of the others keeps the core for long.
 bool Poller::Spin(double now) {
   static const int cores = UsableCores();
-  if (neighbours_ == 0 || neighbours_ >= cores) return false;
   if (waits_without_spin_ > 0) {
     --waits_without_spin_;
     return false;
   }
-  active_ = channels_;
-  while (true) {
-    const double time = MonotonicSeconds();
-    if (time >= now + kSpinSeconds) break;
-    if (time > next_events_) TakeEvents(0);
-    if (!FindReady()) continue;
-    spin_penalty_ /= 2;
-    return true;
+  // Without neighbours, nothing tells how crowded the host is.
+  const bool has_own_core = neighbours_ > 0 && neighbours_ < cores;
+  if (has_own_core) active_ = channels_;
+  bool is_ready = false;
+  double time = now;
+  while (!is_ready && time < now + kSpinSeconds) {
+    if (!has_own_core) sched_yield();
+    time = MonotonicSeconds();
+    if (!has_own_core || time > next_events_) TakeEvents(0);
+    is_ready = FindReady();
   }
-  waits_without_spin_ = spin_penalty_;
-  spin_penalty_ = std::min(2 * spin_penalty_ + 1, kMaxSpinPenalty);
-  return false;
+  if (!has_own_core && time > now + kLongYieldSeconds) {
+    waits_without_spin_ = kMaxSpinPenalty;
+  } else if (is_ready) {
+    spin_penalty_ /= 2;
+  } else {
+    waits_without_spin_ = spin_penalty_;
+    spin_penalty_ = std::min(2 * spin_penalty_ + 1, kMaxSpinPenalty);
+  }
+  return is_ready;
 }
 
 void Poller::Sleep(double seconds) {
