@@ -28,7 +28,8 @@ std::string DescribeWaits(const std::vector<wire::Presence>& presences,
   std::vector<std::string> texts;
   for (const int rank : ranks) {
     const auto describe = [](std::string* out, const wire::Presence::Wait& wait) {
-      absl::StrAppend(out, wait.call(), ", without rank ", absl::StrJoin(wait.missing(), ", "));
+      absl::StrAppend(out, wait.call(), wait.missing().empty() ? "" : ", without rank ",
+                      absl::StrJoin(wait.missing(), ", "));
     };
     const auto& waits = presences[rank].waits();
     texts.push_back(waits.empty() ? "busy" : Printable(absl::StrJoin(waits, " and ", describe)));

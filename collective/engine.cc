@@ -391,12 +391,13 @@ void Engine::UpdatePresence(absl::Time now) {
     } else if (!run.awaited_since) {
       run.awaited_since = now;
     }
-    if (run.ended || run.transfer || now - run.awaited_since.value_or(now) <= peers_[rank_].timeout)
-      continue;
+    const absl::Duration waited = now - run.awaited_since.value_or(now);
+    if (run.ended || run.transfer || waited == absl::ZeroDuration()) continue;
     wire::Presence::Wait& wait = *presences_[rank_].add_waits();
     wait.set_channel(id);
     wait.set_sequence(channel->sequence);
     wait.set_call(Describe(*run.announces[run.me]));
+    if (waited <= peers_[rank_].timeout) continue;
     for (size_t i = 0; i < run.announces.size(); ++i) {
       if (run.Lacks(i)) wait.add_missing(run.operation->members[i]);
     }
@@ -435,6 +436,7 @@ void Engine::BreakDeadlock() {
   for (const int rank : ranks) {
     const wire::Presence presence = std::exchange(presences_[rank], {});
     for (const wire::Presence::Wait& wait : presence.waits()) {
+      if (wait.missing().empty()) continue;
       if (rank == rank_) Fail(channels_.at(wait.channel()), cause);
       wire::PeerMessage header;
       header.set_channel(wait.channel());

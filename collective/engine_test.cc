@@ -322,6 +322,17 @@ TEST(EngineTest, ABusyRankIsWaitedForButADeadlockIsNot) {
   }
 }
 
+TEST(EngineTest, ADeadlockTellsARankThatCameLaterFromOneThatIsBusy) {
+  World world(4, 1);
+  Values values = {1};
+  const auto first = world.Submit(0, Announce::ALL_GATHER, values, 0, 7);
+  world.Submit(1, Announce::ALL_GATHER, values);
+  world.Pass(5);
+  world.Submit(2, Announce::ALL_GATHER, values);
+  world.Pass(9);
+  EXPECT_ERROR(Outcome(first), "; rank 2: all_gather of int32 [1]; rank 3: busy");
+}
+
 TEST(EngineTest, ARankSaysWhomItWaitsForOnceAndThenSeldom) {
   World world(3, 1);
   Values values = {1};
