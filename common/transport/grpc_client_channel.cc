@@ -7,6 +7,7 @@
 #include "absl/strings/str_replace.h"
 #include "common/base/report.h"
 #include "common/transport/credentials.h"
+#include "common/transport/resources.h"
 
 namespace gradwire {
 namespace {
@@ -44,8 +45,10 @@ GrpcClientChannel::GrpcClientChannel(StreamId id, const Target& target, Dialed d
       access_(access),
       server_link_{dialed.server.ToString(), id} {
   if (!dialed.terms.ticket.empty()) context_.AddMetadata(kAuthorizationKey, dialed.terms.ticket);
-  grpc::GenericStub stub(OpenConnection(target.address, access, std::move(dialed)));
-  call_ = stub.PrepareCall(&context_, target.method, &queue);
+  const std::shared_ptr<grpc::Channel> connection =
+      OpenConnection(target.address, access, std::move(dialed));
+  KeepIfOutOfThreads(connection);
+  call_ = grpc::GenericStub(connection).PrepareCall(&context_, target.method, &queue);
   call_->StartCall(Expect(on_started_));
 }
 

@@ -5,6 +5,7 @@
 
 #include "common/transport/credentials.h"
 #include "common/transport/grpc_channel.h"
+#include "common/transport/resources.h"
 #include "common/transport/sockets.h"
 
 namespace gradwire {
@@ -31,6 +32,7 @@ absl::StatusOr<Endpoint> GrpcServer::Start(const std::string& address,
   builder_.RegisterAsyncGenericService(&service_);
   server_ = builder_.BuildAndStart();
   if (!server_) return Refused("cannot listen on ", address, ": gRPC's server did not start");
+  KeepIfOutOfThreads(server_);
 
   const auto hand_over = [this, take_direct](Descriptor socket, Listener::Protocol protocol) {
     if (protocol == Listener::kDirect) return take_direct(std::move(socket));

@@ -40,7 +40,7 @@ class GrpcServer {
   const Access& access_;
   Gate& gate_;
   grpc::AsyncGenericService service_;
-  std::unique_ptr<grpc::Server> server_;
+  std::shared_ptr<grpc::Server> server_;
   std::unique_ptr<Acceptor> plain_acceptor_, tls_acceptor_;
   std::optional<Listener> listener_;
 };

@@ -8,6 +8,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <fstream>
 #include <optional>
 
@@ -15,6 +16,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "common/transport/resources.h"
 
 namespace gradwire {
 namespace {
@@ -27,7 +29,7 @@ bool ReadHost(int family, const std::string& host, uint32_t* words) {
 int FamilyOf(const Endpoint& end) { return absl::StrContains(end.host, ':') ? AF_INET6 : AF_INET; }
 
 // Looks the peer's socket up by its addresses, with sock_diag(7).
-std::optional<uid_t> AskNetlink(const Endpoint& own, const Endpoint& peer) {
+std::optional<uid_t> AskNetlink(Descriptor kernel, const Endpoint& own, const Endpoint& peer) {
   struct {
     nlmsghdr header;
     inet_diag_req_v2 body;
@@ -41,7 +43,6 @@ std::optional<uid_t> AskNetlink(const Endpoint& own, const Endpoint& peer) {
     nlmsghdr header;
     inet_diag_msg body;
   } reply{};
-  const Descriptor kernel(socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG));
   const bool found = ReadHost(FamilyOf(peer), peer.host, request.body.id.idiag_src) &&
                      ReadHost(FamilyOf(peer), own.host, request.body.id.idiag_dst) &&
                      send(kernel.get(), &request, sizeof request, 0) == sizeof request &&
@@ -83,7 +84,12 @@ std::optional<uid_t> SearchTable(int family, const Endpoint& own, const Endpoint
 }  // namespace
 
 absl::StatusOr<PeerUser> FindPeerUser(const Endpoint& own, const Endpoint& peer) {
-  std::optional<uid_t> uid = AskNetlink(own, peer);
+  Descriptor kernel(socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG));
+  if (const int error = errno; !kernel.valid() && (error == EMFILE || error == ENFILE)) {
+    return absl::UnavailableError(
+        absl::StrCat("cannot ask which user is at ", peer.ToString(), ": ", DescribeError(error)));
+  }
+  std::optional<uid_t> uid = AskNetlink(std::move(kernel), own, peer);
   if (!uid && !AllLoopback({peer.ToString()})) return PeerUser::kRemote;
   if (!uid) uid = SearchTable(FamilyOf(peer), own, peer);
   if (!uid && FamilyOf(peer) == AF_INET) uid = SearchTable(AF_INET6, own, peer);

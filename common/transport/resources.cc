@@ -3,7 +3,9 @@
 #include <sys/resource.h>
 
 #include <cerrno>
+#include <mutex>
 #include <system_error>
+#include <vector>
 
 namespace gradwire {
 
@@ -27,6 +29,14 @@ absl::StatusOr<std::thread> StartThread(std::function<void()> body) {
                      "; see the limits on threads (ulimit -u, pids.max) and on address space "
                      "(ulimit -v)");
   }
+}
+
+void KeepIfOutOfThreads(std::shared_ptr<void> object) {
+  if (absl::StatusOr<std::thread> probe = StartThread([] {}); probe.ok()) return probe->join();
+  static std::mutex mutex;
+  static auto* const kept = new std::vector<std::shared_ptr<void>>;
+  const std::lock_guard lock(mutex);
+  kept->push_back(std::move(object));
 }
 
 }  // namespace gradwire

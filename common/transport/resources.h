@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 #include <thread>
 
@@ -17,5 +18,10 @@ uint64_t DescriptorLimit();
 std::string DescribeError(int error);
 
 absl::StatusOr<std::thread> StartThread(std::function<void()> body);
+
+// gRPC says nothing when it is refused a thread, and later waits for ever for that thread to end.
+// So if no thread can be started just after gRPC has made `object`, this never lets it be
+// destroyed.
+void KeepIfOutOfThreads(std::shared_ptr<void> object);
 
 }  // namespace gradwire

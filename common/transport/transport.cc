@@ -56,12 +56,14 @@ struct Call {
 
 constexpr char kPollingVariable[] = "GRPC_POLL_STRATEGY";
 
-std::unique_ptr<grpc::ServerCompletionQueue> NewQueue(grpc::ServerBuilder& builder) {
+std::shared_ptr<grpc::ServerCompletionQueue> NewQueue(grpc::ServerBuilder& builder) {
   // gRPC logs nothing, since whatever matters reaches the user as a status.
   gpr_set_log_verbosity(static_cast<gpr_log_severity>(GPR_LOG_SEVERITY_ERROR + 1));
   // Debian's Abseil records the order of every lock that gRPC takes, unless told not to.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  return builder.AddCompletionQueue();
+  std::shared_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();
+  KeepIfOutOfThreads(queue);
+  return queue;
 }
 
 }  // namespace
@@ -347,7 +349,7 @@ class Transport::Impl {
   const Access access_;
   Gate gate_{access_};
   grpc::ServerBuilder builder_;
-  const std::unique_ptr<grpc::ServerCompletionQueue> queue_ = NewQueue(builder_);
+  const std::shared_ptr<grpc::ServerCompletionQueue> queue_ = NewQueue(builder_);
   GrpcServer server_{builder_, access_, gate_};
 
  public:

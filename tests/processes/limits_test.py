@@ -33,6 +33,25 @@ def test_too_few_descriptors_are_named(cluster, descriptors):
     limited(cluster, f"-n {descriptors}", f"{pserver} --timeout=1s").expect(1, "open files")
 
 
+def test_a_pserver_that_is_refused_threads_exits(cluster):
+    sizes = range(50, 130, 8)
+    cluster.plan(pservers=len(sizes), trainers=1)
+    pservers = []
+    for megabytes, endpoint in zip(sizes, cluster.endpoints, strict=True):
+        flags = f"--endpoints={endpoint} --current_endpoint={endpoint} --trainers=1 --timeout=1s"
+        pservers.append(limited(cluster, f"-v {megabytes * 1024}", f"gradwire-pserver {flags}"))
+    errors = [pserver.expect(1).err for pserver in pservers]
+    assert any("cannot start a thread" in error for error in errors)
+
+
+def test_a_trainer_without_descriptors_does_not_ask_for_a_token(cluster):
+    cluster.plan(pservers=1, trainers=1)
+    cluster.pserver(0)
+    trainer = f"gradwire-trainer {JOB} --endpoints={cluster.endpoints[0]} --trainers=1"
+    failed = limited(cluster, "-n 6", f"{trainer} --trainer_id=0 --timeout=2s")
+    assert "token" not in failed.expect(1, "ulimit -n").err
+
+
 def test_the_launcher_raises_its_own_soft_limit_and_not_its_childrens(cluster):
     if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 256:
         pytest.skip("the hard limit on descriptors is low")
