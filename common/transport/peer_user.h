@@ -16,7 +16,7 @@ enum class PeerUser {
 
 // `own` and `peer` are the connection's ends, in numbers. A socket has an owner only while a
 // process holds it, so the peer must have accepted it and not yet closed it. Otherwise the result
-// is kRemote, or on loopback an UNAVAILABLE error. So is a lack of descriptors.
+// is kRemote, or on loopback an UNAVAILABLE error. A lack of descriptors is always UNAVAILABLE.
 absl::StatusOr<PeerUser> FindPeerUser(const Endpoint& own, const Endpoint& peer);
 
 }  // namespace gradwire

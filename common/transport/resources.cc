@@ -3,9 +3,10 @@
 #include <sys/resource.h>
 
 #include <cerrno>
-#include <mutex>
 #include <system_error>
 #include <vector>
+
+#include "common/base/mutex.h"
 
 namespace gradwire {
 
@@ -33,9 +34,9 @@ absl::StatusOr<std::thread> StartThread(std::function<void()> body) {
 
 void KeepIfOutOfThreads(std::shared_ptr<void> object) {
   if (absl::StatusOr<std::thread> probe = StartThread([] {}); probe.ok()) return probe->join();
-  static std::mutex mutex;
+  static Mutex mutex;
   static auto* const kept = new std::vector<std::shared_ptr<void>>;
-  const std::lock_guard lock(mutex);
+  MutexLock lock(mutex);
   kept->push_back(std::move(object));
 }
 
