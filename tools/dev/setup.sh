@@ -26,6 +26,7 @@ declare -rA PACKAGES=(
   [bench]="libopenmpi-dev openmpi-bin"
   [fresh]="debootstrap git"
   [fuzz]="clang libclang-rt-dev libomp-dev"
+  [model]="spin gcc libc6-dev"
   [python]="python3-venv"
   [lint]="clang-format shellcheck git"
 )
