@@ -22,6 +22,8 @@ enum class Outcome : uint8_t {
   kJobAlreadyFinished,
   // A process that this launcher has started has failed, and its log says why.
   kChildFailed,
+  // The job goes on without this trainer, which has asked to leave or has been told to.
+  kLeft,
 };
 
 // An error that carries `outcome`, which is not kNone.

@@ -2,7 +2,6 @@
 
 #include <sys/utsname.h>
 
-#include "absl/strings/str_join.h"
 #include "common/base/fingerprint.h"
 #include "common/base/machine.h"
 #include "common/checkpoint/folder.h"
@@ -13,12 +12,13 @@ namespace {
 
 constexpr char kFlag[] = "--checkpoint_dir";
 
-// No two running jobs have the same pservers, though two hosts have the same loopback addresses.
+// No two running jobs have the same first pserver, though two hosts have the same loopback
+// addresses. The other pservers do not count, since a resize changes them.
 uint64_t OwnerOf(const std::vector<std::string>& endpoints) {
   if (endpoints.empty()) return RandomId();
   utsname system{};
   if (AllLoopback(endpoints)) uname(&system);
-  return Fingerprint(absl::StrJoin(endpoints, ","), Fingerprint(system.nodename));
+  return Fingerprint(endpoints[0], Fingerprint(system.nodename));
 }
 
 }  // namespace

@@ -31,8 +31,10 @@ bool MayHavePages(const v1::PserverProgram& partition, const v1::Extent& extent)
   if (extent.first().kind() != v1::StatePage::kRows) return true;
   for (uint32_t table = first.first;
        table <= last.first && table < uint32_t(partition.tables_size()); ++table) {
-    const Range buckets = BucketsOf(partition, table);
-    if (Position(table, buckets.begin) <= last && first < Position(table, buckets.end)) return true;
+    for (const v1::BucketRange& buckets : partition.buckets(table).ranges()) {
+      if (Position(table, buckets.begin()) <= last && first < Position(table, buckets.end()))
+        return true;
+    }
   }
   return false;
 }
@@ -41,7 +43,7 @@ bool MayHavePages(const v1::PserverProgram& partition, const v1::Extent& extent)
 void AddOwnParts(const v1::PserverProgram& partition, Page page, std::deque<Page>& parts) {
   if (!page.header.has_tensor()) {
     const v1::RowPage& rows = page.header.rows();
-    if (!page.header.has_rows() || BucketsOf(partition, rows.table()).contains(rows.bucket()))
+    if (!page.header.has_rows() || HoldsBucket(partition, rows.table(), rows.bucket()))
       parts.push_back(std::move(page));
     return;
   }

@@ -122,7 +122,7 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
                                                                                                    \
   OPTION(std::optional<int>, threads, {},                                                          \
          "Compute threads of each trainer. By default OMP_NUM_THREADS, or else the cores, "        \
-         "shared among the trainers if all endpoints are loopback.",                               \
+         "shared among the trainers if all endpoints are loopback. With --slices in sync mode, 1.", \
          .section = kDevice, .uses = kInference, .check = Between(1, 1024));                       \
                                                                                                    \
   OPTION(std::string, transport, "auto",                                                           \
@@ -339,7 +339,12 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
                                                                                                    \
   OPTION(int64_t, keep_checkpoints, 3,                                                             \
          "How many of the newest checkpoints stay. With 1, none is left if that one is damaged.",  \
-         .section = kRecovery, .uses = kScripts | kVariable, .check = Between(1, kMaxCount));
+         .section = kRecovery, .uses = kScripts | kVariable, .check = Between(1, kMaxCount));    \
+                                                                                                   \
+  OPTION(std::optional<int>, slices, {},                                                           \
+         "Cut each batch into this many fixed parts. The result then does not depend on the "      \
+         "number of trainers, and they may join and leave.",                                       \
+         .section = kSteps, .agreement = kSameWeights, .check = Between(1, kMaxSlices));
 // clang-format on
 
 // Has one field for each option above, under the option's name.

@@ -212,6 +212,12 @@ absl::Status CheckJobOptions(const JobOptions& options, int pservers) {
   return CheckRecovery(options, pservers);
 }
 
+absl::Status CheckTrainersFit(const JobOptions& options, int trainers) {
+  if (trainers <= options.slices.value_or(trainers)) return absl::OkStatus();
+  return Invalid("--trainers=", trainers, " needs at least as many --slices, and not ",
+                 options.slices.value_or(0));
+}
+
 JobAgreement JobAgreement::Of(const JobOptions& options, option::Use use,
                               const OptionTexts& settled) {
   JobAgreement agreement;

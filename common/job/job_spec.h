@@ -121,6 +121,9 @@ void DropRecoveryUnderCompare(JobOptions& options);
 // run has 0 pservers. An error names the flag.
 absl::Status CheckJobOptions(const JobOptions& options, int pservers);
 
+// An error if a job has more trainers than slices.
+absl::Status CheckTrainersFit(const JobOptions& options, int trainers);
+
 // What the trainers of a job must agree on, and what its checkpoints must agree with.
 struct JobAgreement {
   // Has the options that apply to `use`. `settled` replaces the values of those that only the open

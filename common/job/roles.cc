@@ -64,7 +64,7 @@ absl::Status JobPosition::ReadRanks() {
   return ReadPaddle(env::kPaddleTrainers, trainers);
 }
 
-absl::Status JobPosition::ResolveTrainer() {
+absl::Status JobPosition::ResolveTrainer(bool elastic) {
   const bool id_flag = trainer_id.has_value();
   GW_ASSIGN_OR_RETURN(const Role role, id_flag ? Role::kTrainer : ReadRole());
   if (role == Role::kPserver) {
@@ -86,6 +86,7 @@ absl::Status JobPosition::ResolveTrainer() {
   }
   if (count > 1 && !trainer_id)
     return Invalid("--trainer_id is required, or RANK or ", env::kPaddleTrainerId);
+  if (elastic) return CheckRange("trainer_id", id, 0, kMaxId - 1);
   if (id >= 0 && id < count) return absl::OkStatus();
   return Invalid("--trainer_id=", id, " must be from 0 to below --trainers=", count);
 }

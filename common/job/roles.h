@@ -25,8 +25,9 @@ struct JobPosition {
   absl::Status ReadEndpoints();
   // The id and the number of trainers.
   absl::Status ReadRanks();
-  // All of it, for a trainer. With no endpoints afterwards, it trains alone.
-  absl::Status ResolveTrainer();
+  // All of it, for a trainer. With no endpoints afterwards, it trains alone. In an `elastic` job a
+  // trainer's id may be beyond the number with which the job began.
+  absl::Status ResolveTrainer(bool elastic = false);
   // The endpoints and the number of trainers, and which of the endpoints the pserver is.
   absl::Status ReadPserver(std::string& current_endpoint);
 

@@ -17,10 +17,21 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 template <typename D>
 HWY_INLINE hn::Vec<D> Merge(D d, Gradients gradients, size_t i) {
+  // The sums that stand before the brackets that are open.
+  float outer[kMaxOpenBrackets][hn::MaxLanes(D())];
+  int depth = 0;
   const WeightedGradient* part = gradients.begin();
   auto sum = hn::Mul(hn::LoadU(d, part->values + i), hn::Set(d, part->weight));
   while (++part != gradients.end()) {
-    sum = hn::Add(sum, hn::Mul(hn::LoadU(d, part->values + i), hn::Set(d, part->weight)));
+    const auto term = hn::Mul(hn::LoadU(d, part->values + i), hn::Set(d, part->weight));
+    if (part->brackets.opens) {
+      hn::StoreU(sum, d, outer[depth++]);
+      sum = term;
+      continue;
+    }
+    sum = hn::Add(sum, term);
+    for (int closed = 0; closed < part->brackets.closes; ++closed)
+      sum = hn::Add(hn::LoadU(d, outer[--depth]), sum);
   }
   return sum;
 }
@@ -178,6 +189,15 @@ bool UpdateRows(const UpdateRule& rule, WeightedGradient gradient, absl::Span<fl
   return std::visit(RowUpdater{rule, rule.slots(), gradient, rows, width}, rule.kind);
 }
 
+void WriteMerged(Gradients gradients, float scale, absl::Span<float> merged) {
+  const hn::ScalableTag<float> d;
+  size_t i = 0;
+  for (; i + hn::Lanes(d) <= merged.size(); i += hn::Lanes(d))
+    hn::StoreU(hn::Mul(hn::Set(d, scale), Merge(d, gradients, i)), d, merged.data() + i);
+  for (; i < merged.size(); ++i)
+    merged[i] = scale * hn::GetLane(Merge(hn::CappedTag<float, 1>(), gradients, i));
+}
+
 // Element i goes to sum i % 16 at every width.
 double Squares(Gradients gradients, size_t size) {
   constexpr size_t kSums = 16;
@@ -219,6 +239,7 @@ namespace gradwire {
 
 HWY_EXPORT(Update);
 HWY_EXPORT(UpdateRows);
+HWY_EXPORT(WriteMerged);
 HWY_EXPORT(Squares);
 HWY_EXPORT(QuickSquares);
 
@@ -245,11 +266,7 @@ double QuickSumOfSquares(absl::Span<const float> values) {
 }
 
 void Merge(Gradients gradients, float scale, absl::Span<float> merged) {
-  const WeightedGradient& first = gradients[0];
-  for (size_t i = 0; i < merged.size(); ++i) merged[i] = scale * first.weight * first.values[i];
-  for (const WeightedGradient& next : gradients.subspan(1)) {
-    for (size_t i = 0; i < merged.size(); ++i) merged[i] += scale * next.weight * next.values[i];
-  }
+  HWY_DYNAMIC_DISPATCH(WriteMerged)(gradients, scale, merged);
 }
 
 bool AllFinite(absl::Span<const float> values) {

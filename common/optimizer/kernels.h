@@ -9,7 +9,8 @@
 
 namespace gradwire {
 
-// The merged gradient of `size` elements is the sum of weight * values, in this order. Not empty.
+// The merged gradient of `size` elements is the sum of weight * values, in this order and within
+// their brackets. Not empty.
 using Gradients = absl::Span<const WeightedGradient>;
 
 // Merges and updates in one pass. Returns false if a new weight or state is NaN or infinite.

@@ -4,13 +4,25 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <variant>
 
 namespace gradwire {
 
+// Where one term of a sum stands among its brackets. A sum with no brackets goes from left to
+// right. In a + (b + (c + d)), b and c each open one, and d closes two.
+struct Brackets {
+  bool opens = false;
+  uint8_t closes = 0;
+};
+
+// No sum of up to kMaxSlices terms has more brackets open at once.
+inline constexpr int kMaxOpenBrackets = 10;
+
 struct WeightedGradient {
   const float* values;
   float weight;
+  Brackets brackets = {};
 };
 
 struct Sgd {

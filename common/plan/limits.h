@@ -14,6 +14,9 @@ inline constexpr int kMaxBlocks = 1 << 20;
 inline constexpr int kMaxPservers = 1024;
 inline constexpr int kMaxTrainers = 1024;
 inline constexpr int kMaxSlices = 1024;
+// The ids of trainers and pservers are below this. A trainer with kNoTrainerId asks for one.
+inline constexpr uint32_t kMaxId = 1 << 20;
+inline constexpr uint32_t kNoTrainerId = UINT32_MAX;
 inline constexpr int kMaxTables = 4096;
 inline constexpr int kMaxRowWidth = 1 << 16;
 inline constexpr size_t kMaxRowBytes = 96 << 20;

@@ -91,12 +91,14 @@ void PlaceBlocks(const TranspileOptions& options, v1::TrainerProgram& trainer) {
 
 // Bucket b of table t goes to partition (b * partitions / kBuckets + t) % partitions. The tables
 // take turns, so that no partition always gets the larger share.
-v1::BucketRange ShareOfBuckets(uint32_t table, uint32_t partition, uint32_t partitions) {
+v1::BucketSet ShareOfBuckets(uint32_t table, uint32_t partition, uint32_t partitions) {
   const uint32_t share = (partition + partitions - table % partitions) % partitions;
   const auto first = [&](uint32_t i) { return (i * kBuckets + partitions - 1) / partitions; };
-  v1::BucketRange buckets;
-  buckets.set_begin(first(share));
-  buckets.set_end(first(share + 1));
+  v1::BucketSet buckets;
+  if (first(share) == first(share + 1)) return buckets;
+  v1::BucketRange& range = *buckets.add_ranges();
+  range.set_begin(first(share));
+  range.set_end(first(share + 1));
   return buckets;
 }
 

@@ -18,6 +18,7 @@ constexpr int kSignals[] = {SIGTERM, SIGINT, SIGHUP};
 std::atomic<int> noted_signal = 0;
 // When the first signal came that was not from AskToStop, or 0.
 std::atomic<double> signalled_at = 0;
+std::atomic<bool> whole_job_is_meant = false;
 std::atomic<pid_t> obeyed_sender = 0;
 
 void End(int signal, siginfo_t*, void*) {
@@ -27,6 +28,7 @@ void End(int signal, siginfo_t*, void*) {
 }
 
 void NoteOrEnd(int signal, siginfo_t* info, void* context) {
+  if (signal != SIGTERM || info->si_code == SI_QUEUE) whole_job_is_meant = true;
   noted_signal = signal;
   if (info->si_code == SI_QUEUE) return;
   const double now = MonotonicSeconds();
@@ -68,6 +70,8 @@ void CatchStopSignals() {
 }
 
 int StopSignal() { return noted_signal; }
+
+bool IsBeingTakenAway() { return noted_signal != 0 && !whole_job_is_meant; }
 
 void EndOnStopSignals() { Handle(End, false); }
 

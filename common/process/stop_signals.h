@@ -17,6 +17,9 @@ inline constexpr double kSignalCopySeconds = 1;
 void CatchStopSignals();
 // The signal that has been noted, or 0.
 int StopSignal();
+// Whether all that has been noted is a SIGTERM that is not from AskToStop. That is how a scheduler
+// takes one process away, where the other signals are meant for the whole job.
+bool IsBeingTakenAway();
 
 // From now on the first such signal ends the process, even if that is process 1 of a container,
 // which the kernel would spare.

@@ -4,19 +4,42 @@
 
 namespace gradwire {
 
+std::vector<uint32_t> BucketsOf(const v1::PserverProgram& partition, uint32_t table) {
+  std::vector<uint32_t> buckets;
+  for (const v1::BucketRange& range : partition.buckets(table).ranges()) {
+    for (uint32_t bucket = range.begin(); bucket < range.end(); ++bucket) buckets.push_back(bucket);
+  }
+  return buckets;
+}
+
+Range RangeFrom(const v1::PserverProgram& partition, uint32_t table, uint32_t bucket) {
+  for (const v1::BucketRange& range : partition.buckets(table).ranges()) {
+    if (bucket < range.end()) return {range.begin(), range.end()};
+  }
+  return {kBuckets, kBuckets};
+}
+
 uint32_t PartitionOfBucket(const v1::Plan& plan, uint32_t table, uint32_t bucket) {
-  const auto holds = [&](const auto& each) { return BucketsOf(each, table).contains(bucket); };
+  const auto holds = [&](const auto& each) { return HoldsBucket(each, table, bucket); };
   return std::ranges::find_if(plan.pservers(), holds) - plan.pservers().begin();
 }
 
-Range RunOf(const v1::PserverProgram& partition, uint32_t table, absl::Span<const uint64_t> ids) {
+size_t Runs::ids() const {
+  size_t count = 0;
+  for (const Range& run : *this) count += run.size();
+  return count;
+}
+
+Runs RunsOf(const v1::PserverProgram& partition, uint32_t table, absl::Span<const uint64_t> ids) {
   const auto first = [&](size_t bucket) -> size_t {
     return std::partition_point(ids.begin(), ids.end(),
                                 [=](uint64_t id) { return BucketOf(id) < bucket; }) -
            ids.begin();
   };
-  const Range buckets = BucketsOf(partition, table);
-  return {first(buckets.begin), first(buckets.end)};
+  Runs runs;
+  for (const v1::BucketRange& range : partition.buckets(table).ranges())
+    runs.push_back({first(range.begin()), first(range.end())});
+  return runs;
 }
 
 }  // namespace gradwire

@@ -4,7 +4,9 @@
 
 #include <cstdint>
 #include <utility>
+#include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/types/span.h"
 #include "common/base/random.h"
 #include "common/plan/limits.h"
@@ -30,16 +32,27 @@ struct Range {
   bool contains(size_t index) const { return index >= begin && index < end; }
 };
 
-// The buckets of one table that a partition holds.
-inline Range BucketsOf(const v1::PserverProgram& partition, uint32_t table) {
-  return {partition.buckets(table).begin(), partition.buckets(table).end()};
+// The buckets of one table that a partition holds, in order.
+std::vector<uint32_t> BucketsOf(const v1::PserverProgram& partition, uint32_t table);
+
+// The first of the partition's ranges that has this bucket or a later one. It is empty, and begins
+// at kBuckets, if there is none.
+Range RangeFrom(const v1::PserverProgram& partition, uint32_t table, uint32_t bucket);
+
+inline bool HoldsBucket(const v1::PserverProgram& partition, uint32_t table, uint32_t bucket) {
+  return RangeFrom(partition, table, bucket).contains(bucket);
 }
 
 // The partition that holds a bucket.
 uint32_t PartitionOfBucket(const v1::Plan& plan, uint32_t table, uint32_t bucket);
 
-// The positions of a partition's ids in a list that is in order of bucket. They are one run, since
-// its buckets are neighbours.
-Range RunOf(const v1::PserverProgram& partition, uint32_t table, absl::Span<const uint64_t> ids);
+// The positions of some ids in a list.
+struct Runs : absl::InlinedVector<Range, 1> {
+  size_t ids() const;
+};
+
+// Finds a partition's ids in a list that is in order of bucket, with one run for each of its
+// ranges.
+Runs RunsOf(const v1::PserverProgram& partition, uint32_t table, absl::Span<const uint64_t> ids);
 
 }  // namespace gradwire

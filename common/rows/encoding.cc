@@ -18,17 +18,18 @@ bool HasSightings(const v1::TableSpec& spec, RowContents contents) {
 
 }  // namespace
 
-void AppendRows(const Rows& rows, Range run, const v1::TableSpec& spec, RowContents contents,
+void AppendRows(const Rows& rows, const Runs& own, const v1::TableSpec& spec, RowContents contents,
                 RowRuns& runs, Payload& payload) {
   wire::RowRun& added = *runs.Add();
   added.set_table(rows.table);
-  added.set_count(run.size());
-  const size_t width = FloatsPerId(spec, contents);
-  payload.Append({AsBytes(rows.ids.subspan(run.begin, run.size()))});
-  payload.Append({AsBytes(rows.values.subspan(run.begin * width, run.size() * width))});
-  if (HasSightings(spec, contents)) {
-    payload.Append({AsBytes(rows.sightings.subspan(run.begin, run.size()))});
-  }
+  added.set_count(own.ids());
+  const auto append = [&](auto values, size_t width) {
+    for (const Range& run : own)
+      payload.Append({AsBytes(values.subspan(run.begin * width, run.size() * width))});
+  };
+  append(rows.ids, 1);
+  append(rows.values, FloatsPerId(spec, contents));
+  append(rows.sightings, HasSightings(spec, contents));
 }
 
 absl::StatusOr<std::vector<OwnedRows>> ParseRows(const RowRuns& runs, const Payload& payload,
@@ -53,10 +54,12 @@ absl::StatusOr<std::vector<OwnedRows>> ParseRows(const RowRuns& runs, const Payl
     FillFrom(reader, count, rows.ids);
     FillFrom(reader, floats, rows.values);
     FillFrom(reader, sightings, rows.sightings);
-    const Range buckets = BucketsOf(partition, run.table());
-    const auto foreign = std::find_if(rows.ids.begin(), rows.ids.end(),
-                                      [&](uint64_t id) { return !buckets.contains(BucketOf(id)); });
-    if (foreign != rows.ids.end()) return Invalid("id ", *foreign, " is not on this pserver");
+    Range buckets;
+    for (const uint64_t id : rows.ids) {
+      if (buckets.contains(BucketOf(id))) continue;
+      buckets = RangeFrom(partition, run.table(), BucketOf(id));
+      if (!buckets.contains(BucketOf(id))) return Invalid("id ", id, " is not on this pserver");
+    }
   }
   if (reader.remaining() > 0) return Invalid("its payload is too long for its rows");
   return all;
@@ -65,9 +68,9 @@ absl::StatusOr<std::vector<OwnedRows>> ParseRows(const RowRuns& runs, const Payl
 void AppendQueries(absl::Span<const RowQuery> queries, const v1::PserverProgram& partition,
                    RowRuns& runs, Payload& payload) {
   for (const RowQuery& query : queries) {
-    const Range run = RunOf(partition, query.table, query.ids);
-    if (run.size() == 0) continue;
-    AppendRows({query.table, query.ids}, run, partition.tables(query.table), RowContents::kIds,
+    const Runs own = RunsOf(partition, query.table, query.ids);
+    if (own.ids() == 0) continue;
+    AppendRows({query.table, query.ids}, own, partition.tables(query.table), RowContents::kIds,
                runs, payload);
   }
   payload = payload.Copy();
@@ -77,11 +80,12 @@ absl::Status CopyRows(const Payload& response, const v1::PserverProgram& partiti
                       absl::Span<const RowQuery> queries) {
   PayloadReader reader(response);
   for (const RowQuery& query : queries) {
-    const Range run = RunOf(partition, query.table, query.ids);
     const size_t width = partition.tables(query.table).width();
-    const size_t bytes = run.size() * width * sizeof(float);
-    if (bytes > reader.remaining()) return Invalid("it has sent too few rows");
-    reader.CopyTo(query.values + run.begin * width, bytes);
+    for (const Range& run : RunsOf(partition, query.table, query.ids)) {
+      const size_t bytes = run.size() * width * sizeof(float);
+      if (bytes > reader.remaining()) return Invalid("it has sent too few rows");
+      reader.CopyTo(query.values + run.begin * width, bytes);
+    }
   }
   return reader.remaining() == 0 ? absl::OkStatus() : Invalid("it has sent too many rows");
 }
@@ -90,7 +94,7 @@ absl::Status CheckRowsFit(const v1::Plan& plan, absl::Span<const Rows> tables) {
   for (int i = 0; i < plan.pservers_size(); ++i) {
     size_t bytes = 0;
     for (const Rows& rows : tables) {
-      bytes += RunOf(plan.pservers(i), rows.table, rows.ids).size() *
+      bytes += RunsOf(plan.pservers(i), rows.table, rows.ids).ids() *
                (12 + 4 * size_t{plan.trainer().tables(rows.table).width()});
     }
     if (bytes <= kMaxRowBytes) continue;

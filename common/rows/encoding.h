@@ -16,8 +16,9 @@ using RowRuns = google::protobuf::RepeatedPtrField<wire::RowRun>;
 // What a payload has for each id.
 enum class RowContents { kIds, kGradients };
 
-// Adds a run of `rows` to a message. The payload borrows their memory.
-void AppendRows(const Rows& rows, Range run, const v1::TableSpec& spec, RowContents contents,
+// Adds those of `rows` that are at the positions `own` to a message. The payload borrows their
+// memory.
+void AppendRows(const Rows& rows, const Runs& own, const v1::TableSpec& spec, RowContents contents,
                 RowRuns& runs, Payload& payload);
 
 // Reads a message's rows for one partition. An error says how the message is malformed.

@@ -102,26 +102,25 @@ std::vector<Page> CutIntoPages(const TableContents& table, const v1::PserverProg
   v1::RowPage header = table.header;
   const v1::TableSpec& spec = partition.tables(header.table());
   const size_t size = RowPage::RecordSize(header, spec);
-  const Range buckets = BucketsOf(partition, header.table());
-  header.set_bucket(buckets.begin);
-  header.set_first(0);
   std::vector<Page> pages;
-  size_t begin = RunOf(partition, header.table(), table.ids).begin;
-  while (header.bucket() < buckets.end) {
-    const absl::Span<const uint64_t> rest = table.ids.subspan(begin);
-    const auto in_bucket = [&](uint64_t id) { return BucketOf(id) == header.bucket(); };
-    const size_t left = std::ranges::partition_point(rest, in_bucket) - rest.begin();
-    const size_t count = std::min<size_t>(left, RowPage::Capacity(header, spec));
-    header.set_count(count);
-    header.set_last(count < left ? rest[count - 1] : UINT64_MAX);
-    Page& page = pages.emplace_back();
-    *page.header.mutable_rows() = header;
-    page.payload.Append({AsBytes(rest.first(count))});
-    if (header.training()) page.payload.Append({AsBytes(table.ages.subspan(begin, count))});
-    page.payload.Append({AsBytes(table.records.subspan(begin * size, count * size))});
-    begin += count;
-    header.set_first(header.last() + 1);
-    if (count == left) header.set_bucket(header.bucket() + 1);
+  for (const uint32_t bucket : BucketsOf(partition, header.table())) {
+    const auto in_bucket = std::ranges::equal_range(table.ids, bucket, {}, BucketOf);
+    header.set_bucket(bucket);
+    header.set_first(0);
+    size_t begin = in_bucket.begin() - table.ids.begin(), left = in_bucket.size();
+    do {
+      const size_t count = std::min<size_t>(left, RowPage::Capacity(header, spec));
+      header.set_count(count);
+      header.set_last(count < left ? table.ids[begin + count - 1] : UINT64_MAX);
+      Page& page = pages.emplace_back();
+      *page.header.mutable_rows() = header;
+      page.payload.Append({AsBytes(table.ids.subspan(begin, count))});
+      if (header.training()) page.payload.Append({AsBytes(table.ages.subspan(begin, count))});
+      page.payload.Append({AsBytes(table.records.subspan(begin * size, count * size))});
+      begin += count;
+      left -= count;
+      header.set_first(header.last() + 1);
+    } while (left > 0);
   }
   return pages;
 }

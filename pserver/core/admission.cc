@@ -2,7 +2,8 @@
 
 #include "absl/strings/str_join.h"
 #include "common/base/report.h"
-#include "common/job/cluster_view.h"
+#include "common/job/roster.h"
+#include "common/job/shares.h"
 #include "common/plan/settings.h"
 #include "pserver/storage/partition.h"
 
@@ -10,40 +11,49 @@ namespace gradwire::pserver {
 namespace {
 
 absl::Status CheckCluster(const wire::Join& join, const ServerOptions& options) {
-  if (join.trainers() != options.trainers) {
-    return Refused("the trainer has --trainers=", join.trainers(),
-                   " but the pserver has --trainers=", options.trainers);
-  }
-  if (join.trainer() >= options.trainers) {
-    return Invalid("there is no trainer ", join.trainer(), " among ", options.trainers);
-  }
-  const auto& replicas = join.placement().replicas();
-  if (join.replica() >= uint32_t(replicas.size()))
-    return Invalid("there is no replica ", join.replica());
-  const uint32_t pserver = replicas[join.replica()].pserver();
-  if (pserver != options.index || size_t(join.endpoints_size()) != options.endpoints.size()) {
+  const wire::Layout& layout = join.roster().layout();
+  const uint32_t pserver = PserverOf(layout, join.replica()).id();
+  const bool follows_flags = join.roster().epoch() == 0;
+  if (pserver != options.index ||
+      (follows_flags && size_t(layout.pservers_size()) != options.endpoints.size())) {
     return Refused("the trainer expects pserver ", pserver,
-                   " of --endpoints=", Printable(absl::StrJoin(join.endpoints(), ",")),
+                   " of --endpoints=", Printable(absl::StrJoin(EndpointsOf(layout), ",")),
                    " but reached pserver ", options.index,
                    " of --endpoints=", absl::StrJoin(options.endpoints, ","));
   }
-  const uint32_t copies = ReplicasOf(join.placement(), PartitionOf(join)).size();
-  if (options.replicas.value_or(copies) != copies) {
-    return Refused("the trainer has --replicas=", copies,
+  if (options.replicas.value_or(layout.copies()) != layout.copies()) {
+    return Refused("the trainer has --replicas=", layout.copies(),
                    " but the pserver has --replicas=", *options.replicas);
   }
-  const auto is_outside = [&](const auto& r) { return r.pserver() >= options.endpoints.size(); };
-  if (std::ranges::any_of(replicas, is_outside) || SlotsOf(join, options) > kMaxPservers ||
-      (copies > 1 && join.program().relaxed())) {
-    return Invalid("this job cannot have its placement");
-  }
+  if (layout.copies() > 1 && join.program().relaxed()) return Invalid("this job has no replicas");
   return absl::OkStatus();
 }
 
+// How many replicas the pserver holds, which share its memory.
+uint32_t SlotsOf(const wire::Join& join) { return join.roster().layout().copies(); }
+
+// How many gradients a step brings for each block.
+uint32_t SharesPerStep(const wire::Join& join) {
+  wire::ClusterView view;
+  *view.mutable_trainers() = join.roster().trainers();
+  if (!join.program().relaxed())
+    view.set_slices(std::max<uint32_t>(join.slices(), view.trainers_size()));
+  return SharesOf(view).size();
+}
+
+bool IsValid(const v1::BucketSet& buckets) {
+  uint32_t end = 0;
+  return std::ranges::all_of(buckets.ranges(), [&end](const v1::BucketRange& range) {
+    return std::exchange(end, range.end()) <= range.begin() && range.begin() < end &&
+           end <= kBuckets;
+  });
+}
+
 // The most that the blocks take: two versions of the weights, two optimizer states and each
-// slice's gradients, with their bookkeeping.
-uint64_t DenseMemory(const v1::PserverProgram& program, uint32_t slices) {
-  return (slices + 4) * (DenseBytes(program) + uint64_t{192} * program.blocks_size());
+// share's gradients, with their bookkeeping.
+uint64_t DenseMemory(const wire::Join& join) {
+  const v1::PserverProgram& program = join.program();
+  return (SharesPerStep(join) + 4) * (DenseBytes(program) + uint64_t{192} * program.blocks_size());
 }
 
 absl::Status CheckProgram(const wire::Join& join, const ServerOptions& options) {
@@ -71,15 +81,14 @@ absl::Status CheckProgram(const wire::Join& join, const ServerOptions& options) 
   }
   if (program.tables_size() > kMaxTables)
     return Exhausted("a model has at most ", kMaxTables, " tables");
-  const auto is_range = [](const auto& r) { return r.begin() <= r.end() && r.end() <= kBuckets; };
   if (program.buckets_size() != program.tables_size() ||
-      !std::ranges::all_of(program.buckets(), is_range)) {
-    return Invalid("it needs a range of buckets for each table");
+      !std::ranges::all_of(program.buckets(), IsValid)) {
+    return Invalid("it needs ranges of buckets for each table");
   }
   for (const v1::TableSpec& table : program.tables()) {
     GW_RETURN_IF_ERROR(Annotate(ValidateTableSpec(table), "table " + Printable(table.name())));
   }
-  const uint64_t needed = SlotsOf(join, options) * DenseMemory(program, options.trainers);
+  const uint64_t needed = SlotsOf(join) * DenseMemory(join);
   if (needed > options.memory_bytes) {
     return Exhausted("a shard of ", FormatBytes(DenseBytes(program)), " needs up to ",
                      FormatBytes(needed), ", and the pserver has ",
@@ -88,68 +97,90 @@ absl::Status CheckProgram(const wire::Join& join, const ServerOptions& options) 
   return absl::OkStatus();
 }
 
+// What an error calls the trainers of two Joins.
+std::pair<std::string, std::string> NamesOf(const wire::Join& join, const wire::Join& first) {
+  return {
+      join.trainer() == kNoTrainerId ? "this trainer" : absl::StrCat("trainer ", join.trainer()),
+      absl::StrCat(first.trainer() == join.trainer() ? "the earlier " : "", "trainer ",
+                   first.trainer())};
+}
+
 }  // namespace
 
 uint32_t PartitionOf(const wire::Join& join) {
-  return join.placement().replicas(join.replica()).partition();
-}
-
-uint32_t SlotsOf(const wire::Join& join, const ServerOptions& options) {
-  return ReplicasOn(join.placement(), options.index).size();
+  return gradwire::PartitionOf(join.roster().layout(), join.replica());
 }
 
 uint64_t TableMemory(const wire::Join& join, const ServerOptions& options) {
   const v1::PserverProgram& program = join.program();
-  const uint64_t left =
-      options.memory_bytes / SlotsOf(join, options) - DenseMemory(program, options.trainers);
+  const uint64_t left = options.memory_bytes / SlotsOf(join) - DenseMemory(join);
   return program.table_memory() != 0 ? std::min(program.table_memory(), left)
                                      : DefaultTableMemory(left / options.memory_sharers);
 }
 
-absl::Status CheckJoin(const wire::Join& join, const ServerOptions& options) {
-  GW_RETURN_IF_ERROR(CheckCluster(join, options));
+absl::Status ValidateJoin(const wire::Join& join) {
+  GW_RETURN_IF_ERROR(ValidateRoster(join.roster()));
+  if (join.replica() >= ReplicaCount(join.roster().layout()))
+    return Invalid("there is no replica ", join.replica());
+  if (join.trainer() >= kMaxId && !(join.trainer() == kNoTrainerId && IsElastic(join)))
+    return Invalid("a trainer's id must be below ", kMaxId);
+  if (join.slices() > kMaxSlices) return Invalid("a job has at most ", kMaxSlices, " slices");
   if (join.instance() == 0) return Invalid("Join has no instance");
   if (join.address().size() > 512) return Invalid("Join's address is too long");
   const absl::Duration timeout = absl::Milliseconds(static_cast<double>(join.timeout_ms()));
   if (timeout < kMinTimeout || timeout > kMaxTimeout) {
     return Invalid("Join's timeout of ", join.timeout_ms(), " ms is out of range");
   }
+  return absl::OkStatus();
+}
+
+absl::Status CheckJoin(const wire::Join& join, const ServerOptions& options) {
+  GW_RETURN_IF_ERROR(CheckCluster(join, options));
   return CheckProgram(join, options);
 }
 
-absl::Status CheckSameJob(const wire::Join& join, const wire::Join& first) {
-  const std::string own = absl::StrCat("trainer ", join.trainer()),
-                    other = absl::StrCat(first.trainer() == join.trainer() ? "the earlier " : "",
-                                         "trainer ", first.trainer());
-  std::vector<std::string> differences =
+absl::Status OtherTrainerCount(const wire::Join& join, uint32_t trainers) {
+  return Refused("the trainer has --trainers=", join.roster().trainers_size(),
+                 " but the pserver has --trainers=", trainers);
+}
+
+absl::Status CheckSameSettings(const wire::Join& join, const wire::Join& first) {
+  const auto [own, other] = NamesOf(join, first);
+  const std::vector<std::string> differences =
       Differences(join.settings(), "on " + own, first.settings(), "on " + other);
-  const v1::PserverProgram &a = join.program(), &b = first.program();
-  if (differences.empty() &&
-      (a.SerializeAsString() != b.SerializeAsString() ||
-       join.placement().SerializeAsString() != first.placement().SerializeAsString())) {
-    differences.push_back(
-        FirstDifference("tensor", a.tensors(), own, b.tensors(), other)
-            .value_or(FirstDifference("table", a.tables(), own, b.tables(), other)
-                          .value_or(absl::StrCat(own, " and ", other,
-                                                 " have different blocks, modes or replicas"))));
-  }
   if (differences.empty()) return absl::OkStatus();
   return Refused("the trainers differ: ", absl::StrJoin(differences, "; "));
 }
 
-absl::Status CheckOpenView(const wire::OpenView& request, const wire::Join& job,
-                           const ServerOptions& options) {
-  const wire::ClusterView& view = request.view();
-  GW_RETURN_IF_ERROR(ValidateView(view, job.placement(), options.trainers));
-  if (request.source() >= uint32_t(job.placement().replicas_size()))
-    return Invalid("there is no replica ", request.source());
-  if (job.program().relaxed() && (uint32_t(view.slice_owners_size()) != options.trainers ||
-                                  !std::ranges::is_sorted(view.slice_owners()))) {
-    return Invalid("each trainer of a relaxed job has the slice of its own number");
+absl::Status CheckSameJob(const wire::Join& join, const wire::Join& first) {
+  GW_RETURN_IF_ERROR(CheckSameSettings(join, first));
+  const v1::PserverProgram &a = join.program(), &b = first.program();
+  if (a.SerializeAsString() == b.SerializeAsString() && SlotsOf(join) == SlotsOf(first) &&
+      join.slices() == first.slices()) {
+    return absl::OkStatus();
   }
-  if (SlotsOf(job, options) * DenseMemory(job.program(), view.slice_owners_size()) >
-      options.memory_bytes)
-    return Exhausted("the pserver has no memory for ", view.slice_owners_size(), " slices");
+  const auto [own, other] = NamesOf(join, first);
+  return Refused(
+      "the trainers differ: ",
+      FirstDifference("tensor", a.tensors(), own, b.tensors(), other)
+          .value_or(FirstDifference("table", a.tables(), own, b.tables(), other)
+                        .value_or(absl::StrCat(own, " and ", other,
+                                               " have different blocks, modes or replicas"))));
+}
+
+absl::Status CheckOpenView(const wire::OpenView& request, const wire::Join& job,
+                           const wire::Roster& roster, const ServerOptions& options) {
+  const wire::ClusterView& view = request.view();
+  GW_RETURN_IF_ERROR(ValidateView(view, job.roster(), job.slices()));
+  if (request.source() >= ReplicaCount(job.roster().layout()))
+    return Invalid("there is no replica ", request.source());
+  if (const wire::Layout& source = roster.handover().source(); roster.has_handover()) {
+    const auto& blocks = job.program().blocks();
+    if ((!blocks.empty() && blocks.rbegin()->id() >= uint32_t(source.block_owners_size())) ||
+        size_t(source.bucket_owners_size()) != size_t{kBuckets} * job.program().tables_size()) {
+      return Invalid("the handover is of another model");
+    }
+  }
   if (options.continue_from && view.origin() == wire::ClusterView::ORIGIN_INITIAL)
     return Refused("--continue_from is set on the pserver but not on the trainer");
   const std::optional<CheckpointFolder>& folder = options.checkpoints;

@@ -16,7 +16,7 @@
 namespace gradwire::pserver {
 
 struct ServerOptions {
-  // Every pserver of the job, and this one's position.
+  // The job as it begins: every pserver, this one's id, and the number of trainers.
   std::vector<std::string> endpoints;
   uint32_t index = 0;
   uint32_t trainers = 1;
@@ -40,23 +40,32 @@ struct ServerOptions {
   ThreadPool* helpers = nullptr;
   // A job that is stopped before its end gives CANCELLED, and not OK.
   bool fail_if_stopped = false;
+  // The file of common/job/roster_file.h, or empty.
+  std::string roster_file;
 };
 
-// Checks the cluster, and that the program is well-formed and fits in memory. Addresses are not
-// compared, since one pserver can have several names.
+// Checks that a Join is well-formed.
+absl::Status ValidateJoin(const wire::Join& join);
+
+// Checks that a valid Join has reached the right pserver, and that its program fits in memory.
+// Addresses are not compared, since one pserver can have several names.
 absl::Status CheckJoin(const wire::Join& join, const ServerOptions& options);
+
+// The error for a trainer that expects another number of trainers than the job has.
+absl::Status OtherTrainerCount(const wire::Join& join, uint32_t trainers);
+
+// Checks that `join` has the settings of `first`. The error names each difference.
+absl::Status CheckSameSettings(const wire::Join& join, const wire::Join& first);
 
 // Checks that `join` describes the same job as `first`. The error names each difference.
 absl::Status CheckSameJob(const wire::Join& join, const wire::Join& first);
 
 // Checks that a view fits the job, and that this pserver shares trainer 0's checkpoint folder.
 absl::Status CheckOpenView(const wire::OpenView& request, const wire::Join& job,
-                           const ServerOptions& options);
+                           const wire::Roster& roster, const ServerOptions& options);
 
-// These three take a Join that has passed CheckJoin.
+// These two take a Join that has passed CheckJoin.
 uint32_t PartitionOf(const wire::Join& join);
-// How many replicas the pserver holds, which share its memory.
-uint32_t SlotsOf(const wire::Join& join, const ServerOptions& options);
 // The memory that the partition's tables may take.
 uint64_t TableMemory(const wire::Join& join, const ServerOptions& options);
 

@@ -8,12 +8,14 @@
 
 namespace gradwire::pserver {
 
-// Writes a partition's file of each checkpoint, one at a time and a few megabytes to a task, and
-// answers the requests about them.
+// Hashes each snapshot of a partition, and writes it as that partition's file of a checkpoint if it
+// is asked to. It takes one snapshot at a time and a few megabytes to a task, and answers the
+// requests about them.
 class CheckpointWriter {
  public:
   struct Destination {
-    CheckpointFolder folder;
+    std::optional<CheckpointFolder> folder;
+    uint32_t replica = 0;
     uint32_t partition = 0;
     uint64_t generation = 0;
     // Tells this process from any other that may write the same file.
@@ -32,17 +34,23 @@ class CheckpointWriter {
  private:
   // Answers the requests that can be answered now, which may begin a snapshot.
   void Serve();
-  void Begin(uint64_t steps);
-  void WriteNextBatch(const std::shared_ptr<PageWriter>& file);
-  void End(const absl::StatusOr<v1::CheckpointFile>& file);
+  bool IsToWrite(const wire::Snapshot& snapshot) const {
+    return snapshot.has_writer() && snapshot.writer() == destination_.replica;
+  }
+  void Begin(const wire::Snapshot& snapshot);
+  // `file` may be null. The tasks fill in `result`.
+  void WriteNextBatch(const std::shared_ptr<PageWriter>& file,
+                      const std::shared_ptr<wire::Response>& result);
+  void End(const absl::Status& status, wire::Response result = {});
 
   Partition& partition_;
   const Destination destination_;
   Outbox& outbox_;
   // The open requests, by trainer and id.
   std::map<std::pair<uint32_t, uint64_t>, wire::Request> waiting_;
-  // The steps of the last snapshot, and its pages for as long as it is being written.
+  // The steps of the last snapshot, whether it has a file, and its pages until they are all read.
   std::optional<uint64_t> steps_;
+  bool writes_ = false;
   PageSource pages_;
   // How the last few snapshots have ended, by their steps.
   std::map<uint64_t, wire::Response> results_;

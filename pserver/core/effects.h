@@ -26,12 +26,20 @@ struct Task {
   uint64_t replica_number = 0;
 };
 
-// A request for pages to another pserver. Each slot has one stream for these at most.
+// Names a stream that this pserver has opened to another.
+struct FetchKey {
+  auto operator<=>(const FetchKey&) const = default;
+
+  uint32_t source = 0;
+  uint32_t slot = 0;
+};
+
+// A request for pages to another pserver. Each slot has one stream for each of its sources.
 struct Fetch {
-  // If set, the slot's old stream is dropped, and a new one is opened to this address.
+  // If set, the source's old stream is dropped, and a new one is opened to this address.
   std::optional<std::string> connect_to;
   Frame frame;
-  uint32_t slot = 0;
+  FetchKey key;
 };
 
 // The result of one event, to be done in the order of the fields.
@@ -46,6 +54,8 @@ struct Effects {
     absl::Status status;
   };
 
+  // The pserver's roster, if that has changed.
+  std::optional<wire::Roster> roster;
   // The most that a stream's peer may leave unread, from now on. It never shrinks, and 0 is no
   // news.
   size_t queue_limit = 0;
@@ -62,6 +72,10 @@ struct Effects {
   std::optional<absl::Status> exit;
 };
 
+inline absl::Status JobHasFinished() {
+  return StatusWith(Outcome::kJobAlreadyFinished, "the job has finished already");
+}
+
 // gRPC carries only a status's code and message, so an outcome needs a message of its own.
 inline std::optional<Frame> FarewellOf(const absl::Status& status) {
   if (OutcomeOf(status) == Outcome::kNone) return std::nullopt;
@@ -71,7 +85,7 @@ inline std::optional<Frame> FarewellOf(const absl::Status& status) {
   return Frame{message.SerializeAsString()};
 }
 
-// What the parts of a Server leave for it to send or to do. They know trainers by id, and nothing
+// What the parts of a Server leave for it to send or to do. They know trainers by rank, and nothing
 // of streams.
 struct Outbox {
   struct Message {

@@ -28,7 +28,13 @@ struct Member {
   bool has_work() const { return state != kFinished && state != kDeparted && state != kExpelled; }
   bool is_gone() const { return state == kDeparted || state == kExpelled; }
 
+  uint32_t id = 0;
   State state = kWaiting;
+  // It has sent Pause in this view.
+  bool paused = false;
+  // It is to go at the next pause; or it is dead for good, as somebody who knows has said.
+  bool leaving = false;
+  bool lost = false;
   // It has contributed to the view, so its failure is the job's.
   bool has_contributed = false;
   // Its present stream, or 0, and the address from which it last came.
@@ -37,6 +43,7 @@ struct Member {
   // From its Join.
   uint64_t instance = 0;
   uint64_t attachment = 0;
+  bool continues = false;
   std::string address;
   absl::Duration timeout = absl::InfiniteDuration();
   // Counts the instances that have held the id, and the streams that they have mended.
@@ -55,15 +62,19 @@ struct Member {
   uint64_t received_bytes = 0;
 };
 
-// One replica's table of who holds each trainer id, and who is overdue.
+// One replica's table of who holds each of the roster's trainer ids, and who is overdue. It goes by
+// rank.
 class Membership {
  public:
-  Membership(uint32_t trainers, absl::Duration timeout, absl::Time now);
+  Membership(const wire::Roster& roster, absl::Duration timeout, absl::Time now);
+
+  // Changes to another roster. No member may have a stream.
+  void Reform(const wire::Roster& roster, absl::Time now);
 
   // Gives the trainer's id to a stream, unless another process holds it rightly. Returns whether
   // that is another instance or attachment than the member had, which is then kWaiting.
-  absl::StatusOr<bool> Claim(absl::Time now, StreamId stream, const std::string& peer,
-                             const wire::Join& join);
+  absl::StatusOr<bool> Claim(absl::Time now, uint32_t trainer, StreamId stream,
+                             const std::string& peer, const wire::Join& join);
   void Disconnect(absl::Time now, uint32_t trainer);
   // The ReplicaReport.members of those that are waiting for a view. Unless they must be
   // `connected`, a trainer whose stream has broken counts too.
@@ -87,7 +98,7 @@ class Membership {
 
  private:
   // An error unless a newcomer may have an id whose holder has a stream.
-  absl::Status Challenge(absl::Time now, const wire::Join& join);
+  absl::Status Challenge(absl::Time now, Member& member, const wire::Join& join);
 
   const absl::Duration own_timeout_;
   std::vector<Member> members_;

@@ -2,35 +2,88 @@
 
 #include "common/base/report.h"
 #include "common/checkpoint/partition_pages.h"
-#include "common/job/cluster_view.h"
+#include "common/job/roster.h"
 
 namespace gradwire::pserver {
+namespace {
 
 using wire::ClusterView;
 using wire::Response;
 
+Response ResponseWith(Response::Result result, absl::string_view error = "") {
+  Response response;
+  response.set_result(result);
+  response.set_error(std::string(error));
+  return response;
+}
+
+// Lists what a partition needs, by its owner among the `sources` partitions. What `kept` has is
+// left out.
+std::vector<PageFetcher::Order> OrdersFor(const v1::PserverProgram& program,
+                                          const wire::Layout* sources, const Partition* kept) {
+  std::vector<PageFetcher::Order> orders(sources ? sources->pservers_size() : 1);
+  for (const v1::Block& block : program.blocks()) {
+    if (kept && LocatePage(kept->program().blocks(), PageOf(block, 0).tensor(), nullptr).ok())
+      continue;
+    orders[sources ? sources->block_owners(block.id()) : 0].blocks.push_back(&block);
+  }
+  for (int table = 0; table < program.tables_size(); ++table) {
+    for (const uint32_t bucket : BucketsOf(program, table)) {
+      if (kept && HoldsBucket(kept->program(), table, bucket)) continue;
+      const uint32_t owner = sources ? sources->bucket_owners(table * kBuckets + bucket) : 0;
+      orders[owner].buckets.emplace_back(table, bucket);
+    }
+  }
+  return orders;
+}
+
+}  // namespace
+
 PartitionLoader::PartitionLoader(Partition& partition, const wire::OpenView& request,
-                                 const wire::Join& job, const ServerOptions& options,
-                                 absl::Time now, Outbox& outbox)
-    : partition_(partition), outbox_(outbox), asked_at_(now) {
+                                 const wire::Join& job, const Context& context, Outbox& outbox)
+    : partition_(partition), outbox_(outbox) {
+  const ServerOptions& options = context.options;
   const ClusterView& view = request.view();
   const CheckpointName name = NameOf(view.checkpoint());
+  PageFetcher::Setup setup{partition, outbox, context.roster, view.generation(), view.version()};
   if (view.origin() == ClusterView::ORIGIN_CHECKPOINT && options.checkpoints) {
     ReadCheckpoint(*options.checkpoints, name);
   } else if (view.origin() == ClusterView::ORIGIN_EARLIER_JOB && options.continue_from &&
              options.continue_from->IsPublished(name).value_or(false)) {
     ReadCheckpoint(*options.continue_from, name);
   } else if (view.origin() == ClusterView::ORIGIN_PEER) {
-    const uint32_t pserver = view.placement().replicas(request.source()).pserver();
-    peer_ = absl::StrCat("pserver ", pserver, " (", Printable(job.endpoints(pserver)), ")");
-    fetch_.set_generation(view.generation());
-    fetch_.set_step(view.version());
-    fetch_.mutable_fetch_pages()->set_slot(SlotOf(view.placement(), request.source()));
-    fetch_.mutable_fetch_pages()->set_boot_id(request.source_boot_id());
-    outbox_.fetches.push_back({job.endpoints(pserver), {fetch_.SerializeAsString()}});
+    std::vector<PageFetcher::Order> orders = OrdersFor(partition.program(), nullptr, nullptr);
+    orders[0].holders = {PserverOf(job.roster().layout(), request.source())};
+    fetcher_ = std::make_unique<PageFetcher>(setup, orders, context.now);
+  } else if (view.origin() == ClusterView::ORIGIN_HANDOVER && context.roster.has_handover()) {
+    const wire::Handover& handover = context.roster.handover();
+    const wire::Layout& source = handover.source();
+    const auto own = context.handed_over.find(SlotOf(job.roster().layout(), job.replica()));
+    const Partition* kept = own == context.handed_over.end() ? nullptr : own->second.get();
+    if (kept) partition.Inherit(*kept);
+    std::vector<PageFetcher::Order> orders = OrdersFor(partition.program(), &source, kept);
+    for (uint32_t replica = 0; replica < ReplicaCount(source); ++replica) {
+      if (std::ranges::count(handover.out_of_sync(), replica) == 0)
+        orders[gradwire::PartitionOf(source, replica)].holders.push_back(
+            PserverOf(source, replica));
+    }
+    setup.retries = true;
+    fetcher_ = std::make_unique<PageFetcher>(setup, orders, context.now);
   } else {
-    End(Response::RESULT_NEEDS_PAGES);
+    const bool lost = view.origin() == ClusterView::ORIGIN_HANDOVER;
+    result_ = lost ? ResponseWith(Response::RESULT_LOST, "its handover is over")
+                   : ResponseWith(Response::RESULT_NEEDS_PAGES);
   }
+}
+
+std::optional<Response> PartitionLoader::result() const {
+  if (!fetcher_) return result_;
+  const std::optional<absl::Status>& status = fetcher_->result();
+  if (!status) return std::nullopt;
+  return ResponseWith(status->ok()                ? Response::RESULT_DONE
+                      : absl::IsNotFound(*status) ? Response::RESULT_LOST
+                                                  : Response::RESULT_FAILED,
+                      status->message());
 }
 
 void PartitionLoader::ReadCheckpoint(const CheckpointFolder& folder, CheckpointName name) {
@@ -56,30 +109,6 @@ void PartitionLoader::ReadNextBatch(const std::shared_ptr<PageSource>& pages) {
   outbox_.tasks.push_back({"load", true, read, done});
 }
 
-void PartitionLoader::Fetched(absl::Time now, const Frame& frame) {
-  if (result_ || peer_.empty()) return;
-  wire::FetchPages& cursor = *fetch_.mutable_fetch_pages();
-  wire::PserverMessage message;
-  if (!message.ParseFromString(frame.header)) return FetchEnded(Invalid("a malformed message"));
-  if (!message.has_pages() || message.pages().first() != cursor.received()) return;
-  const absl::StatusOr<PageBatch> batch = PageBatch::Unpack(message.pages(), frame.payload);
-  if (!Store(batch)) return;
-  if (batch->pages.empty()) return FetchEnded(Invalid("a batch with no pages"));
-  cursor.set_received(cursor.received() + batch->pages.size());
-  *cursor.mutable_last_page() = batch->pages.back().header;
-  asked_at_ = now;
-  outbox_.fetches.push_back({std::nullopt, {fetch_.SerializeAsString()}});
-}
-
-void PartitionLoader::FetchEnded(const absl::Status& status) {
-  if (result_ || peer_.empty()) return;
-  End(Response::RESULT_FAILED, absl::StrCat("cannot copy from ", peer_, ": ", status.message()));
-}
-
-void PartitionLoader::Tick(absl::Time now, absl::Duration patience) {
-  if (now - asked_at_ > patience) FetchEnded(TimedOut("it has fallen silent"));
-}
-
 bool PartitionLoader::Store(const absl::StatusOr<PageBatch>& batch) {
   absl::Status status = batch.status();
   for (size_t i = 0; status.ok() && i < batch->pages.size(); ++i)
@@ -87,18 +116,12 @@ bool PartitionLoader::Store(const absl::StatusOr<PageBatch>& batch) {
   if (status.ok() && !batch->last) return true;
   if (status.ok() && !partition_.HasAllWeights())
     status = absl::DataLossError("it lacks some weights");
-  const bool damaged =
-      peer_.empty() && (absl::IsDataLoss(status) || absl::IsInvalidArgument(status));
-  End(status.ok() ? Response::RESULT_DONE
-      : damaged   ? Response::RESULT_DAMAGED
-                  : Response::RESULT_FAILED,
-      status.message());
+  const bool damaged = absl::IsDataLoss(status) || absl::IsInvalidArgument(status);
+  result_ = ResponseWith(status.ok() ? Response::RESULT_DONE
+                         : damaged   ? Response::RESULT_DAMAGED
+                                     : Response::RESULT_FAILED,
+                         status.message());
   return false;
-}
-
-void PartitionLoader::End(Response::Result result, absl::string_view error) {
-  result_.emplace().set_result(result);
-  result_->set_error(std::string(error));
 }
 
 }  // namespace gradwire::pserver

@@ -9,14 +9,13 @@
 
 namespace gradwire::pserver {
 
-Replica::Replica(const v1::PserverProgram& program, uint64_t table_memory, BufferPool buffers,
-                 const wire::ClusterView& view, bool hands_out_parts, Outbox& outbox)
-    : partition_(program, table_memory, NewCopyOnWriteMemory(std::move(buffers))),
+Replica::Replica(std::shared_ptr<Partition> partition, const wire::ClusterView& view,
+                 bool hands_out_parts, Outbox& outbox)
+    : shared_partition_(std::move(partition)),
       outbox_(outbox),
       all_blocks_(partition_.block_count()),
       update_queues_(all_blocks_.size()),
-      requests_(view.addresses_size()),
-      work_queue_(view.addresses_size(), view.steps()),
+      work_queue_(view.trainers_size(), SliceCount(view), view.steps()),
       hands_out_parts_(hands_out_parts && relaxed()),
       sync_steps_(view.steps()),
       oldest_(view.version()),
@@ -26,9 +25,12 @@ Replica::Replica(const v1::PserverProgram& program, uint64_t table_memory, Buffe
   BeginView(view);
 }
 
-Replica::Cohort Replica::NewCohort(uint32_t first_slice, std::vector<uint32_t> owners,
-                                   uint64_t version) const {
-  Cohort cohort{StepAggregator(partition_, first_slice, std::move(owners), version + 1)};
+Replica::Cohort Replica::NewCohort(const wire::ClusterView& view, uint32_t first_trainer) const {
+  const uint64_t version = view.version();
+  const Share alone{first_trainer, view.trainers(first_trainer)};
+  Cohort cohort{StepAggregator(partition_, first_trainer,
+                               relaxed() ? std::vector{alone} : SharesOf(view), {0, view.slices()},
+                               version + 1)};
   // A block that is a step ahead of the view must be sent when that step is done again.
   for (const size_t i : all_blocks_)
     cohort.blocks.push_back({version, partition_.changes(i) - (history_[i].step > version)});
@@ -36,23 +38,29 @@ Replica::Cohort Replica::NewCohort(uint32_t first_slice, std::vector<uint32_t> o
 }
 
 void Replica::BeginView(const wire::ClusterView& view) {
-  const std::vector<uint32_t> owners(view.slice_owners().begin(), view.slice_owners().end());
+  const uint32_t trainers = view.trainers_size();
   cohorts_.clear();
-  for (uint32_t slice = 0; slice < (relaxed() ? owners.size() : 1); ++slice)
-    cohorts_.push_back(NewCohort(slice, relaxed() ? std::vector{slice} : owners, view.version()));
-  for (uint32_t trainer = 0; trainer < requests_.size(); ++trainer) {
-    requests_[trainer] = {.rows = std::move(requests_[trainer].rows)};
-    work_queue_.Return(trainer);
-  }
+  for (uint32_t first = 0; first < (relaxed() ? trainers : 1); ++first)
+    cohorts_.push_back(NewCohort(view, first));
+  last_writes_.assign(trainers, std::nullopt);
+  row_history_.BeginView();
+  work_queue_ = WorkQueue(trainers, SliceCount(view), view.steps());
   sync_steps_ = view.steps();
-  stop_requested_ = false;
+  stop_requested_ = pause_requested_ = pauses_ = false;
   stop_after_.reset();
 }
 
 void Replica::Admit(uint32_t trainer, const wire::ClusterView& view) {
-  cohorts_[trainer] = NewCohort(trainer, {trainer}, view.version());
-  requests_[trainer] = {};
+  cohorts_[trainer] = NewCohort(view, trainer);
+  last_writes_[trainer].reset();
   work_queue_.Return(trainer);
+}
+
+std::shared_ptr<Partition> Replica::PartitionAt(uint64_t version) const {
+  const bool holds = relaxed()
+                         ? steps_done() == version
+                         : cohorts_[0].aggregator.step() == version + 1 && touched_ <= version;
+  return holds && !IsBusy() ? shared_partition_ : nullptr;
 }
 
 void Replica::Describe(wire::ReplicaReport& report) const {
@@ -71,14 +79,14 @@ absl::StatusOr<bool> Replica::HandleStep(uint32_t trainer, const wire::TrainerMe
   if (message.has_pull()) GW_RETURN_IF_ERROR(HandlePull(trainer, message.step(), message.pull()));
   if (message.has_pull() || message.step() < aggregator.step()) return false;
   if (!message.has_global_norm())
-    GW_RETURN_IF_ERROR(aggregator.CheckOwner(message.slice(), trainer));
-  if (message.has_commit()) return HandleCommit(cohort, message.slice(), message.commit());
+    GW_RETURN_IF_ERROR(aggregator.CheckOwner(message.share(), trainer));
+  if (message.has_commit()) return HandleCommit(cohort, message.share(), message.commit());
 
   std::vector<size_t> blocks;
   if (message.has_push()) {
-    GW_ASSIGN_OR_RETURN(blocks, aggregator.AddPush(message.slice(), message.push(), payload));
+    GW_ASSIGN_OR_RETURN(blocks, aggregator.AddPush(message.share(), message.push(), payload));
   } else if (message.has_push_rows()) {
-    GW_RETURN_IF_ERROR(aggregator.AddRows(message.slice(), message.push_rows(), payload));
+    GW_RETURN_IF_ERROR(aggregator.AddRows(message.share(), message.push_rows(), payload));
   } else if (const double sum = message.global_norm().sum(); !std::isfinite(sum) || sum < 0) {
     return Invalid("its sum is ", sum);
   } else if (!cohort.open.global_norm) {
@@ -90,7 +98,7 @@ absl::StatusOr<bool> Replica::HandleStep(uint32_t trainer, const wire::TrainerMe
   return false;
 }
 
-absl::StatusOr<bool> Replica::HandleCommit(Cohort& cohort, uint32_t slice,
+absl::StatusOr<bool> Replica::HandleCommit(Cohort& cohort, uint32_t share,
                                            const wire::Commit& commit) {
   if (!relaxed() && (commit.has_part() || commit.has_refresh()))
     return Invalid("only a relaxed job has parts and refreshes");
@@ -101,12 +109,12 @@ absl::StatusOr<bool> Replica::HandleCommit(Cohort& cohort, uint32_t slice,
     return Invalid("this job has no activity ", commit.activity());
   }
   if (Works(commit) && commit.has_part()) GW_RETURN_IF_ERROR(work_queue_.CheckPart(commit.part()));
-  GW_ASSIGN_OR_RETURN(const bool is_new, cohort.aggregator.AddCommit(slice, commit));
+  GW_ASSIGN_OR_RETURN(const bool is_new, cohort.aggregator.AddCommit(share, commit));
   if (!is_new) return false;
 
   stop_requested_ |= commit.stop_requested();
-  if (stop_requested_ && hands_out_parts_ && !stop_after_ && !commit.continues())
-    stop_after_ = work_queue_.StepsBegun();
+  pause_requested_ |= commit.pause_requested() || commit.leaving();
+  if (hands_out_parts_ && !commit.continues()) AgreeOnLastStep(work_queue_.StepsBegun(), true);
   if (commit.refresh() == kRefreshAtTheEnd) work_queue_.Leave(cohort.first_trainer());
   if (commit.has_refresh()) {
     cohort.open.phase = kHeld;
@@ -134,19 +142,18 @@ absl::Status Replica::HandlePull(uint32_t trainer, uint64_t step, const wire::Pu
 
 absl::Status Replica::HandleRequest(uint32_t trainer, const wire::Request& request,
                                     const Payload& payload) {
-  RequestHistory& history = requests_[trainer];
   wire::Response response;
   Payload data;
   if (request.has_read_rows()) {
-    GW_ASSIGN_OR_RETURN(data, ReadRows(history, request, payload));
+    GW_ASSIGN_OR_RETURN(data, ReadRows(trainer, request, payload));
   } else if (request.has_read_state()) {
     GW_ASSIGN_OR_RETURN(data, partition_.Read(*response.mutable_page() = request.read_state()));
   } else if (request.has_read_gradient()) {
     GW_ASSIGN_OR_RETURN(data, ReadGradient(request.read_gradient()));
   } else if (request.has_write_state()) {
-    if (history.last_write < request.id())
+    if (last_writes_[trainer] < request.id())
       GW_RETURN_IF_ERROR(WriteState(trainer, request.write_state(), payload));
-    history.last_write = std::max(history.last_write, {request.id()});
+    last_writes_[trainer] = std::max(last_writes_[trainer], {request.id()});
   } else if (request.has_count_rows()) {
     for (const v1::TableCount& count : partition_.tables().Count()) *response.add_counts() = count;
   } else if (request.has_claim() && hands_out_parts_) {
@@ -160,19 +167,19 @@ absl::Status Replica::HandleRequest(uint32_t trainer, const wire::Request& reque
   return absl::OkStatus();
 }
 
-absl::StatusOr<Payload> Replica::ReadRows(RequestHistory& history, const wire::Request& request,
+absl::StatusOr<Payload> Replica::ReadRows(uint32_t trainer, const wire::Request& request,
                                           const Payload& payload) {
+  GW_ASSIGN_OR_RETURN(RowsRead rows, partition_.tables().Read(request.read_rows(), payload));
+  Payload response = rows.AsPayload();
+  if (!request.read_rows().training() || relaxed()) return response;
   const uint64_t step = cohorts_[0].aggregator.step();
-  const bool for_sync_step = request.read_rows().training() && !relaxed();
-  // The step is being done again, and the tables have had it already.
-  if (for_sync_step && rows_step_ >= step) return history.rows;
-  GW_ASSIGN_OR_RETURN(Payload rows, partition_.tables().Read(request.read_rows(), payload));
-  if (for_sync_step && history.last_read < request.id()) {
-    history.last_read = request.id();
-    history.rows = rows;
+  if (rows_step_ >= step) {
+    // The step is being done again, and the tables have had it already.
+    row_history_.Restore(step, program_, rows);
+  } else if (row_history_.Keep(trainer, request.id(), step, std::move(rows))) {
     oldest_ = step - 1;
   }
-  return rows;
+  return response;
 }
 
 absl::StatusOr<Payload> Replica::ReadGradient(uint32_t block_id) const {
@@ -219,8 +226,8 @@ void Replica::ReleaseRefreshes(bool all) {
     }
   }
   if (waiting == nullptr || anyone_works || work_queue_.has_lost()) return;
-  outbox_.failure.Update(Refused("trainer ", waiting->first_trainer(), " waits for step ",
-                                 waiting->aggregator.lead().refresh(),
+  outbox_.failure.Update(Refused("trainer ", waiting->aggregator.shares()[0].trainer,
+                                 " waits for step ", waiting->aggregator.lead().refresh(),
                                  ", which no trainer is left to complete"));
 }
 
@@ -228,7 +235,14 @@ uint64_t Replica::NamedStep(const Cohort& cohort) const {
   return relaxed() ? cohort.aggregator.step() : cohort.open.result.totals.complete_steps();
 }
 
+void Replica::AgreeOnLastStep(uint64_t step, bool may_pause) {
+  if (stop_after_ || !(stop_requested_ || (pause_requested_ && may_pause))) return;
+  stop_after_ = step;
+  pauses_ = !stop_requested_;
+}
+
 void Replica::BeginStep(Cohort& cohort) {
+  if (!std::exchange(has_begun_a_step_, true)) partition_.tables().DropForeignBuckets();
   absl::StatusOr<wire::StepTotals> totals = cohort.aggregator.Tally(sync_steps_ + 1);
   if (!totals.ok()) return outbox_.failure.Update(totals.status());
   const wire::Commit& lead = cohort.aggregator.lead();
@@ -239,8 +253,9 @@ void Replica::BeginStep(Cohort& cohort) {
   totals->set_complete_steps(relaxed() ? work_queue_.CompleteStepsWith(cohort.first_trainer(), lead)
                                        : sync_steps_ + (applies && AddsStep(lead)));
   if (const uint64_t step = cohort.aggregator.step(); !relaxed()) {
-    const bool may_be_last = !totals->postponed() && !lead.continues();
-    if (stop_requested_ && !stop_after_ && may_be_last) stop_after_ = totals->complete_steps();
+    // A gradient that is kept for a script would not outlast a handover.
+    if (!totals->postponed() && !lead.continues())
+      AgreeOnLastStep(totals->complete_steps(), applies && !cohort.aggregator.keeps_gradient());
     // Each trainer has seen the step before end on every pserver, so nobody will ask for less.
     oldest_ = step - 1;
     touched_ = std::max(touched_, step);
@@ -269,7 +284,7 @@ void Replica::Advance(Cohort& cohort, const std::vector<size_t>& blocks) {
   const bool awaits_rows = !program_.tables().empty() && !open.merged_rows;
   if (const auto rows = awaits_rows ? cohort.aggregator.RowContributions() : std::nullopt) {
     TableSet& tables = partition_.tables();
-    open.merged_rows = tables.Merge(*rows);
+    open.merged_rows = tables.Merge(*rows, cohort.aggregator.root());
     if (open.phase == kUpdating) {
       UpdateRows(cohort);
     } else if (const auto sums = tables.SumsOfSquares(*open.merged_rows, NamedStep(cohort));
@@ -392,7 +407,7 @@ void Replica::UpdateRows(Cohort& cohort) {
     return;
   outbox_.failure.Update(partition_.tables().Apply(
       *cohort.open.merged_rows, {lead.hyperparameters(), cohort.open.global_norm.value_or(0),
-                                 NamedStep(cohort), uint32_t(cohorts_.size())}));
+                                 NamedStep(cohort), relaxed() ? work_queue_.parts_per_step() : 1}));
 }
 
 std::optional<uint32_t> Replica::AudienceOf(const Cohort& cohort) const {
@@ -431,7 +446,7 @@ void Replica::SendNorms(std::optional<uint32_t> to, uint64_t step, const wire::B
 }
 
 std::vector<bool> Replica::Awaited() const {
-  std::vector<bool> working(requests_.size());
+  std::vector<bool> working(last_writes_.size());
   bool anyone_waits = false;
   for (uint32_t trainer = 0; trainer < working.size(); ++trainer) {
     const Cohort& cohort = CohortOf(trainer);

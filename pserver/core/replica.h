@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "pserver/core/effects.h"
+#include "pserver/core/row_history.h"
 #include "pserver/core/step_aggregator.h"
 #include "pserver/core/work_queue.h"
 
@@ -14,15 +15,15 @@ namespace gradwire::pserver {
 
 // One copy of a partition, and the steps that are open on it. It takes the contributions that a
 // StepAggregator has collected through the norm and the update, and sends the new values. It knows
-// trainers by id, and nothing of streams or time.
+// trainers by rank, and nothing of streams or time.
 //
 // A call that returns an error was given a malformed message, and has changed nothing. Whatever has
 // been seen before, or belongs to an earlier step, is ignored.
 class Replica {
  public:
-  // An empty one, at the version of `view`. `outbox` must outlive it.
-  Replica(const v1::PserverProgram& program, uint64_t table_memory, BufferPool buffers,
-          const wire::ClusterView& view, bool hands_out_parts, Outbox& outbox);
+  // `partition` is to be filled with the version of `view`. `outbox` must outlive it.
+  Replica(std::shared_ptr<Partition> partition, const wire::ClusterView& view, bool hands_out_parts,
+          Outbox& outbox);
 
   Partition& partition() { return partition_; }
   const Partition& partition() const { return partition_; }
@@ -33,6 +34,9 @@ class Replica {
   void Admit(uint32_t trainer, const wire::ClusterView& view);
   // Fills in the versions that a sync job can go on with.
   void Describe(wire::ReplicaReport& report) const;
+  // Returns the partition if it holds exactly this version of a sync job, or these steps of a
+  // relaxed one. Otherwise it returns null.
+  std::shared_ptr<Partition> PartitionAt(uint64_t version) const;
 
   // Takes a Push, PushRows, Commit, GlobalNorm or Pull. Returns whether it was a new commit.
   absl::StatusOr<bool> HandleStep(uint32_t trainer, const wire::TrainerMessage& message,
@@ -55,9 +59,12 @@ class Replica {
   std::vector<bool> Awaited() const;
   // How many of the job's steps are done here.
   uint64_t steps_done() const { return relaxed() ? work_queue_.steps_done() : sync_steps_; }
-  // Whether a commit of this view has asked the job to stop, and the step that is then the last.
+  bool has_begun_a_step() const { return has_begun_a_step_; }
+  // Whether a commit of this view has asked the job to stop.
   bool stop_requested() const { return stop_requested_; }
+  // The view's last step, once that is agreed, and whether the job only pauses there.
   std::optional<uint64_t> stop_after() const { return stop_after_; }
+  bool pauses() const { return pauses_; }
 
   absl::Status CheckInvariants() const;
 
@@ -96,7 +103,7 @@ class Replica {
       StepResult result;
     };
 
-    uint32_t first_trainer() const { return aggregator.owners()[0]; }
+    uint32_t first_trainer() const { return aggregator.shares()[0].rank; }
 
     StepAggregator aggregator;
     std::vector<Block> blocks;
@@ -113,32 +120,26 @@ class Replica {
     Floats weights_before;
   };
 
-  // The requests of one trainer whose repeats need care.
-  struct RequestHistory {
-    std::optional<uint64_t> last_write;
-    std::optional<uint64_t> last_read;
-    // In a sync job, the rows of that read. If its step is done again, the tables no longer have
-    // them.
-    Payload rows;
-  };
-
   bool relaxed() const { return program_.relaxed(); }
   // The number of blocks, with all the tables as one more.
   size_t units() const { return partition_.block_count() + !program_.tables().empty(); }
   Cohort& CohortOf(uint32_t trainer) { return cohorts_[relaxed() ? trainer : 0]; }
   const Cohort& CohortOf(uint32_t trainer) const { return cohorts_[relaxed() ? trainer : 0]; }
-  Cohort NewCohort(uint32_t first_slice, std::vector<uint32_t> owners, uint64_t version) const;
+  Cohort NewCohort(const wire::ClusterView& view, uint32_t first_trainer) const;
 
-  absl::StatusOr<bool> HandleCommit(Cohort& cohort, uint32_t slice, const wire::Commit& commit);
+  absl::StatusOr<bool> HandleCommit(Cohort& cohort, uint32_t share, const wire::Commit& commit);
   absl::Status HandlePull(uint32_t trainer, uint64_t step, const wire::Pull& pull);
-  absl::StatusOr<Payload> ReadRows(RequestHistory& history, const wire::Request& request,
+  absl::StatusOr<Payload> ReadRows(uint32_t trainer, const wire::Request& request,
                                    const Payload& payload);
   absl::StatusOr<Payload> ReadGradient(uint32_t block_id) const;
   absl::Status WriteState(uint32_t trainer, const v1::StatePage& page, const Payload& payload);
 
   // The step that errors name: the job's in a sync job, where not every round is a step.
   uint64_t NamedStep(const Cohort& cohort) const;
-  // Starts on a step that every slice has committed.
+  // Makes `step` the view's last, if a commit has asked for a stop, or for a pause that
+  // `may_pause`.
+  void AgreeOnLastStep(uint64_t step, bool may_pause);
+  // Starts on a step that every share has committed.
   void BeginStep(Cohort& cohort);
   // Begins the held steps that have what they wait for, or with `all` every one.
   void ReleaseRefreshes(bool all = false);
@@ -164,7 +165,8 @@ class Replica {
   void SendBlock(std::optional<uint32_t> to, const Cohort& cohort, size_t block);
   void SendNorms(std::optional<uint32_t> to, uint64_t step, const wire::BlockNorms& norms);
 
-  Partition partition_;
+  const std::shared_ptr<Partition> shared_partition_;
+  Partition& partition_ = *shared_partition_;
   const v1::PserverProgram& program_ = partition_.program();
   Outbox& outbox_;
   // The position of each block.
@@ -172,10 +174,13 @@ class Replica {
   std::deque<Cohort> cohorts_;
   // By block: the cohorts that have an update for it. The first one's is under way.
   std::vector<std::vector<Cohort*>> update_queues_;
-  // By trainer.
-  std::vector<RequestHistory> requests_;
+  // By trainer: the id of its last request that has written state.
+  std::vector<std::optional<uint64_t>> last_writes_;
+  bool has_begun_a_step_ = false;
   bool stop_requested_ = false;
+  bool pause_requested_ = false;
   std::optional<uint64_t> stop_after_;
+  bool pauses_ = false;
 
   // A relaxed job's parts. Only the replica of partition 0 hands them out.
   WorkQueue work_queue_;
@@ -189,6 +194,7 @@ class Replica {
   uint64_t touched_;
   uint64_t rows_step_ = 0;
   std::vector<BlockHistory> history_;
+  RowHistory row_history_;
   // By position: the blocks' merged gradients in the job's last step, where a commit has asked.
   std::map<size_t, Floats> kept_gradients_;
 };

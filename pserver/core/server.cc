@@ -7,6 +7,7 @@
 #include "common/base/fingerprint.h"
 #include "common/base/invariant.h"
 #include "common/base/report.h"
+#include "common/job/roster.h"
 #include "common/process/stop_signals.h"
 
 namespace gradwire::pserver {
@@ -22,6 +23,12 @@ size_t QueueLimit(const v1::PserverProgram& program) {
          (program.tables().empty() ? 0 : 2 * kMaxRowBytes);
 }
 
+// A process has Servers only while it is in its roster.
+const wire::Layout::Pserver& OwnEntry(const Context& context) {
+  const wire::Layout& layout = context.roster.layout();
+  return layout.pservers(PositionOf(layout, context.options.index).value_or(0));
+}
+
 bool IsFromCoordinator(const wire::Request& request) {
   return request.has_open_view() || request.has_load_pages() || request.has_activate_view();
 }
@@ -29,15 +36,21 @@ bool IsFromCoordinator(const wire::Request& request) {
 }  // namespace
 
 Server::Server(Context& context, uint32_t slot)
-    : options_(context.options),
+    : context_(context),
+      options_(context.options),
       now_(context.now),
       effects_(context.effects),
       slot_(slot),
-      members_(options_.trainers, options_.timeout, now_),
-      stragglers_(options_.trainers, now_) {}
+      members_(context.roster, options_.timeout, now_),
+      signal_(context.signal),
+      stragglers_(members_.size(), now_) {}
 
-void Server::Fetched(const absl::StatusOr<Frame>& frame) {
-  if (loader_) frame.ok() ? loader_->Fetched(now_, *frame) : loader_->FetchEnded(frame.status());
+void Server::Fetched(uint32_t source, const absl::StatusOr<Frame>& frame) {
+  PageFetcher* fetcher = loader_ ? loader_->fetcher() : nullptr;
+  if (fetcher == nullptr) return;
+  const uint64_t before = fetcher->bytes();
+  fetcher->Fetched(now_, source, frame);
+  context_.moved_bytes += fetcher->bytes() - before;
 }
 
 void Server::TaskDone(const Task& task) {
@@ -50,9 +63,10 @@ void Server::Tick() {
   const absl::Duration interval =
       std::min(kLongestHeartbeatInterval, timeout / (2 * kHeartbeatsPerTimeout));
   for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) {
-    if (now_ - members_[trainer].last_sent >= interval) SendHeartbeat(trainer);
+    if (now_ - members_[trainer].last_sent >= interval) Send(trainer, Heartbeat());
   }
-  if (loader_) loader_->Tick(now_, timeout / 2);
+  TendCandidates(interval);
+  if (loader_ && loader_->fetcher()) loader_->fetcher()->Tick(now_, timeout / 2);
   if (TakesNewcomers()) ExpelOverdue();
   if (now_ - last_housekeeping_ >= std::min(absl::Milliseconds(250), timeout)) {
     last_housekeeping_ = now_;
@@ -78,15 +92,16 @@ void Server::Tick() {
 
 void Server::Stop(const std::string& signal) {
   if (signal_ && now_ - signal_->at < absl::Seconds(kSignalCopySeconds)) return;
-  const bool asks = !signal_ && writer_ && phase_ == kTraining;
-  if (phase_ != kEnding) signal_ = {signal, now_};
+  const bool asks = !signal_ && options_.checkpoints && phase_ != kEnding &&
+                    (phase_ == kTraining || context_.resizing);
+  if (phase_ != kEnding) context_.signal = signal_ = {signal, now_};
   if (slot_ == 0)
     Note(absl::StrCat("stopping on ", signal, asks ? ", once there is a checkpoint" : ""));
-  for (uint32_t trainer = 0; asks && trainer < members_.size(); ++trainer) SendHeartbeat(trainer);
+  for (uint32_t trainer = 0; asks && trainer < members_.size(); ++trainer)
+    Send(trainer, Heartbeat());
   if (!asks) {
     Withdraw(absl::OkStatus(),
-             absl::StrCat("pserver ", options_.index, " (", options_.endpoints[options_.index],
-                          ") was stopped by ", signal));
+             absl::StrCat(gradwire::NameOf(OwnEntry(context_)), " was stopped by ", signal));
   }
 }
 
@@ -103,7 +118,7 @@ absl::Status Server::Handle(uint32_t trainer, const TrainerMessage& message, con
   absl::Status status;
   if (message.body_case() == TrainerMessage::BODY_NOT_SET) {
     return Invalid("malformed message: it has no body");
-  } else if (message.has_join() || message.has_fetch_pages()) {
+  } else if (message.has_fetch_pages() || message.has_resize()) {
     return Invalid("malformed message: this stream has joined already");
   } else if (message.has_heartbeat()) {
     member.resident_bytes = message.heartbeat().resident_bytes();
@@ -121,10 +136,10 @@ absl::Status Server::Handle(uint32_t trainer, const TrainerMessage& message, con
   return Annotate(status, absl::StrCat("malformed ", body->message_type()->name()));
 }
 
-absl::Status Server::HandleJoin(StreamId stream, const std::string& peer, const wire::Join& join) {
+absl::Status Server::HandleJoin(uint32_t trainer, StreamId stream, const std::string& peer,
+                                const wire::Join& join) {
   if (join.boot_id() != 0 && join.boot_id() != options_.boot_id)
     return StatusWith(Outcome::kViewEnded, "it was restarted, and has lost its shard");
-  const uint32_t trainer = join.trainer();
   Member& member = members_[trainer];
   // Until the job has begun, trainers that have all left bind nobody.
   const bool new_job = generation_ == 0 && std::ranges::none_of(members_, &Member::stream) &&
@@ -135,7 +150,7 @@ absl::Status Server::HandleJoin(StreamId stream, const std::string& peer, const 
   }
   const absl::Duration old_timeout = members_.timeout();
   const StreamId old_stream = member.stream;
-  GW_ASSIGN_OR_RETURN(const bool attached_anew, members_.Claim(now_, stream, peer, join));
+  GW_ASSIGN_OR_RETURN(const bool attached_anew, members_.Claim(now_, trainer, stream, peer, join));
   if (old_stream != 0)
     effects_.closes.push_back(
         {old_stream, absl::UnavailableError("a newer stream replaced this one")});
@@ -144,53 +159,34 @@ absl::Status Server::HandleJoin(StreamId stream, const std::string& peer, const 
     if (TakesNewcomers() && !join.ends_view()) {
       replica_->Lose(trainer);
     } else if (phase_ == kLoading || phase_ == kTraining) {
-      EndView(absl::StrCat("trainer ", trainer, " has joined anew"));
+      EndView(absl::StrCat(NameOf(trainer), " has joined anew"));
     }
   } else if (phase_ == kTraining && std::has_single_bit(++member.reconnections)) {
-    Note(absl::StrCat("trainer ", trainer, " has reconnected ",
-                      Count(member.reconnections, "time")));
+    Note(absl::StrCat(NameOf(trainer), " has reconnected ", Count(member.reconnections, "time")));
   }
   if (new_job) job_ = join;
-  if (trainer == 0) *job_.mutable_endpoints() = join.endpoints();
+  if (trainer == 0) *job_.mutable_roster() = join.roster();
   if (join.traces() && options_.tracer)
-    options_.tracer->Start(options_.trainers + options_.endpoints.size());
+    options_.tracer->Start(members_.size() + join.roster().layout().pservers_size());
   effects_.queue_limit = QueueLimit(join.program()) + (Traces() ? kMaxTraceBytes : 0);
   if (!join.program().relaxed())
     effects_.longest_pause = members_.timeout() / kHeartbeatsPerTimeout;
 
-  PserverMessage message;
-  wire::Welcome& welcome = *message.mutable_welcome();
-  welcome.set_boot_id(options_.boot_id);
-  welcome.set_incarnation(member.incarnation);
-  welcome.set_timeout_ms(absl::ToInt64Milliseconds(members_.timeout()));
-  Send(trainer, FrameOf(message));
+  Send(trainer, WelcomeFor(member.incarnation));
   for (uint32_t each = 0; members_.timeout() < old_timeout && each < members_.size(); ++each)
-    SendHeartbeat(each);
+    Send(each, Heartbeat());
   // A trainer that has attached anew will be in the next report.
   if (!attached_anew || phase_ == kEnding) SendState(trainer);
+  SendChanges();
   return absl::OkStatus();
 }
 
-absl::Status Server::HandleFetch(StreamId stream, const TrainerMessage& message) {
-  const wire::FetchPages& fetch = message.fetch_pages();
-  wire::ReplicaReport state;
-  if (replica_) replica_->Describe(state);
-  if (phase_ != kTraining || fetch.boot_id() != options_.boot_id ||
-      message.generation() != generation_ || state.newest() != message.step() ||
-      state.touched() > message.step() || job_.program().relaxed()) {
-    return absl::UnavailableError("it does not have that version");
-  }
-  const PageSource pages = [this, count = fetch.received(), last = fetch.last_page()]() mutable {
-    absl::StatusOr<std::optional<Page>> page = replica_->partition().PageAfter(count++, last);
-    if (page.ok()) last = page->value_or(Page()).header;
-    return page;
-  };
-  GW_ASSIGN_OR_RETURN(const PageBatch batch, PageBatch::Read(pages));
-  PserverMessage response;
-  response.mutable_pages()->set_first(fetch.received());
-  Payload payload = batch.Pack(*response.mutable_pages());
-  effects_.sends.push_back({stream, FrameOf(std::move(response), std::move(payload))});
-  return absl::OkStatus();
+absl::Status Server::CheckSettings(const wire::Join& join) const {
+  return generation_ != 0 ? CheckSameSettings(join, job_) : absl::OkStatus();
+}
+
+std::shared_ptr<Partition> Server::PartitionAt(uint64_t generation, uint64_t version) const {
+  return generation_ != 0 && generation == generation_ ? replica_->PartitionAt(version) : nullptr;
 }
 
 absl::Status Server::HandleCoordinator(uint32_t trainer, const wire::Request& request,
@@ -218,7 +214,7 @@ absl::Status Server::OpenView(const wire::OpenView& request) {
   wire::ClusterView view = request.view();
   if (view.members() == 0 || view.members() != members_.Digest(false))
     return StatusWith(Outcome::kViewEnded, "the trainers have changed since its report");
-  GW_RETURN_IF_ERROR(CheckOpenView(request, job_, options_));
+  GW_RETURN_IF_ERROR(CheckOpenView(request, job_, context_.roster, options_));
   if (replica_ && replica_->IsBusy()) return Invalid("it came before the report");
   view.clear_addresses();
   for (const Member& member : members_) view.add_addresses(member.address);
@@ -227,12 +223,13 @@ absl::Status Server::OpenView(const wire::OpenView& request) {
     loader_.reset();
     replica_.reset();
     generation_ = 0;
-    ++replica_number_;
-    replica_ = std::make_unique<Replica>(job_.program(), TableMemory(job_, options_),
-                                         options_.buffers, view, PartitionOf(job_) == 0, outbox_);
-    replica_->partition().tables().UseThreads({options_.helpers});
-    loader_ = std::make_unique<PartitionLoader>(replica_->partition(), request, job_, options_,
-                                                now_, outbox_);
+    replica_number_ = ++context_.replicas_made;
+    context_.handover_is_over |= view.origin() != wire::ClusterView::ORIGIN_HANDOVER;
+    const auto partition = std::make_shared<Partition>(job_.program(), TableMemory(job_, options_),
+                                                       NewCopyOnWriteMemory(options_.buffers));
+    replica_ = std::make_unique<Replica>(partition, view, PartitionOf(job_) == 0, outbox_);
+    loader_ = std::make_unique<PartitionLoader>(*partition, request, job_, context_, outbox_);
+    partition->tables().UseThreads({options_.helpers});
   } else if (view.generation() != generation_ || view.generation() != report_.generation() ||
              view.version() < report_.oldest() || view.version() > report_.newest()) {
     return Invalid("the replica has no version ", view.version(), " of that generation");
@@ -244,6 +241,18 @@ absl::Status Server::OpenView(const wire::OpenView& request) {
   return absl::OkStatus();
 }
 
+void Server::AnswerOpenView() {
+  std::optional<wire::Response> result = loader_ ? loader_->result() : wire::Response();
+  if (!open_request_ || !result) return;
+  // A change of pservers that fails is undone. If that fails too, only a checkpoint is left.
+  if (view_.origin() == wire::ClusterView::ORIGIN_HANDOVER && !CanUndoMove(context_.roster) &&
+      result->result() == wire::Response::RESULT_FAILED) {
+    result->set_result(wire::Response::RESULT_LOST);
+  }
+  context_.handover_is_over |= result->result() == wire::Response::RESULT_LOST;
+  outbox_.Respond(0, *std::exchange(open_request_, std::nullopt), *std::move(result));
+}
+
 absl::Status Server::ActivateView() {
   if (open_request_ || !replica_->partition().HasAllWeights() || (loader_ && !loader_->result()))
     return Invalid("the replica is not whole");
@@ -251,15 +260,19 @@ absl::Status Server::ActivateView() {
   generation_ = view_.generation();
   loader_.reset();
   replica_->BeginView(view_);
-  if (!writer_ && options_.checkpoints) {
-    const CheckpointWriter::Destination destination{*options_.checkpoints, PartitionOf(job_),
-                                                    generation_, options_.boot_id};
+  context_.resizing = false;
+  // A launcher learns from this that the job may be able to do without a trainer.
+  if (IsElastic(job_) && context_.roster.epoch() == 0) effects_.roster = context_.roster;
+  if (!writer_) {
+    const CheckpointWriter::Destination destination{
+        options_.checkpoints, job_.replica(), PartitionOf(job_), generation_, options_.boot_id};
     writer_ = std::make_unique<CheckpointWriter>(replica_->partition(), destination, outbox_);
   }
+  const uint32_t first_holder = job_.roster().layout().pservers(PartitionOf(job_)).id();
   Note(absl::StrCat("holding ", Count(job_.program().blocks_size(), "block"), " (",
                     FormatBytes(DenseBytes(job_.program())), ") for ",
-                    Count(options_.trainers, "trainer"),
-                    slot_ > 0 ? absl::StrCat(", as a replica of pserver ", PartitionOf(job_)) : "",
+                    Count(members_.size(), "trainer"),
+                    slot_ > 0 ? absl::StrCat(", as a replica of pserver ", first_holder) : "",
                     view_.steps() > 0 ? absl::StrCat(", from step ", view_.steps()) : ""));
   for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) SendState(trainer);
   return absl::OkStatus();
@@ -278,7 +291,7 @@ void Server::EndView(const std::string& why) {
 void Server::Dismiss(uint32_t trainer, Member::State state, const std::string& why) {
   Member& member = members_[trainer];
   member.state = state;
-  member.has_contributed = false;
+  member.has_contributed = member.paused = false;
   if (writer_) writer_->Forget(trainer);
   Close(trainer, StatusWith(Outcome::kViewEnded, why));
 }
@@ -289,8 +302,7 @@ void Server::AdmitNewcomers() {
     replica_->Admit(trainer, view_);
     members_[trainer].state = Member::kWorking;
     view_.set_origin(wire::ClusterView::ORIGIN_LIVE);
-    Note(
-        absl::StrCat("trainer ", trainer, " has joined anew, after step ", replica_->steps_done()));
+    Note(absl::StrCat(NameOf(trainer), " has joined anew, after step ", replica_->steps_done()));
     SendState(trainer);
   }
 }
@@ -298,18 +310,24 @@ void Server::AdmitNewcomers() {
 void Server::ExpelOverdue() {
   // Trainer 0 cannot be done without, since it has the job's results to write.
   for (uint32_t trainer = 1; phase_ == kTraining && trainer < members_.size(); ++trainer) {
-    if (!members_.IsOverdue(now_, members_[trainer])) continue;
-    Note(absl::StrCat("trainer ", trainer, " (", members_[trainer].peer,
+    const Member& member = members_[trainer];
+    if (!members_.IsOverdue(now_, member) && !(member.lost && member.has_work())) continue;
+    Note(absl::StrCat(NameOf(trainer), " (", members_[trainer].peer,
                       ") is lost; the others take its batches"));
     Dismiss(trainer, Member::kExpelled, "it was silent for too long");
     replica_->Lose(trainer);
+    SendChanges();
     if (std::ranges::none_of(members_, &Member::has_work)) EndJob();
   }
 }
 
 void Server::Report() {
   const uint64_t members = replica_ && replica_->IsBusy() ? 0 : members_.Digest(true);
+  const bool awaits_handover =
+      context_.roster.has_handover() &&
+      (job_.rejoins() || std::ranges::all_of(members_, &Member::continues));
   if (members == report_.members()) return;
+  report_.set_awaits_handover(awaits_handover);
   report_.set_number(report_.number() + 1);
   report_.set_members(members);
   report_.set_generation(job_.program().relaxed() ? 0 : generation_);
@@ -336,22 +354,33 @@ absl::Status Server::HandleStep(uint32_t trainer, const TrainerMessage& message,
                                                  !request.has_write_state());
   members_[trainer].has_contributed |= !only_reads;
   if (request.has_snapshot() || request.has_await_written())
-    return writer_ ? writer_->HandleRequest(trainer, request)
-                   : Invalid("the job has no checkpoints");
+    return writer_->HandleRequest(trainer, request);
   if (message.has_request()) return replica_->HandleRequest(trainer, request, payload);
-  if (message.has_finish()) return HandleFinish(trainer, message.step());
+  if (message.has_finish() || message.has_pause()) return HandleLastStep(trainer, message);
   GW_ASSIGN_OR_RETURN(const bool committed, replica_->HandleStep(trainer, message, payload));
   if (!committed) return absl::OkStatus();
-  if (Works(message.commit())) stragglers_.Record(trainer, message.commit().busy_seconds());
+  if (message.commit().leaving() && !std::exchange(members_[trainer].leaving, true)) SendChanges();
+  // A trainer with several shares gives its time in the first.
+  const std::vector<Share>& shares = replica_->open_step(trainer).shares();
+  const bool is_first =
+      shares.size() == 1 || message.share() == 0 || shares[message.share() - 1].rank != trainer;
+  if (Works(message.commit()) && is_first)
+    stragglers_.Record(trainer, message.commit().busy_seconds());
   CheckNobodyGoesOn();
   return absl::OkStatus();
 }
 
-absl::Status Server::HandleFinish(uint32_t trainer, uint64_t step) {
+absl::Status Server::HandleLastStep(uint32_t trainer, const TrainerMessage& message) {
+  const uint64_t step = message.step();
   const StepAggregator& open = replica_->open_step(trainer);
   if (step + 1 != open.step() || open.HasCommitted(trainer))
     return Invalid("it ends at step ", step, " while step ", open.step(), " is open");
   replica_->Leave(trainer);
+  if (message.has_pause()) {
+    members_[trainer].paused = true;
+    if (lobby_.Describe(members_, false).all_paused()) SendChanges();
+    return absl::OkStatus();
+  }
   members_[trainer].state = Member::kFinished;
   std::ranges::none_of(members_, &Member::has_work) ? EndJob() : CheckNobodyGoesOn();
   return absl::OkStatus();
@@ -362,8 +391,8 @@ void Server::CheckNobodyGoesOn() {
   if (job_.program().relaxed() || finished == members_.end()) return;
   for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) {
     if (const StepAggregator& open = replica_->open_step(trainer); open.HasCommitted(trainer)) {
-      return Fail(Refused("trainer ", finished - members_.begin(), " has finished, but trainer ",
-                          trainer, " began step ", open.step()));
+      return Fail(Refused("trainer ", finished->id, " has finished, but ", NameOf(trainer),
+                          " began step ", open.step()));
     }
   }
 }
@@ -373,10 +402,10 @@ void Server::HandleAbort(uint32_t trainer, const wire::Abort& abort) {
   Member& member = members_[trainer];
   if (phase_ != kEnding && (member.has_contributed || (phase_ == kTraining && abort.started()))) {
     return Fail(abort.relayed() ? StatusWith(Outcome::kPeerFailed, reason)
-                                : PeerFailed(absl::StrCat("trainer ", trainer, ": ", reason)));
+                                : PeerFailed(absl::StrCat(NameOf(trainer), ": ", reason)));
   }
   member.remark = reason;
-  Note(absl::StrCat("trainer ", trainer, " left before it had a part in the job"));
+  Note(absl::StrCat(NameOf(trainer), " left before it had a part in the job"));
   Close(trainer, absl::OkStatus());
 }
 
@@ -393,6 +422,8 @@ void Server::EndJob() {
   if (phase_ == kTraining && slot_ == 0) Note(DescribeEnd(*replica_, stopped()));
   phase_ = kEnding;
   ended_at_ = now_;
+  for (const auto& [id, candidate] : std::exchange(lobby_.candidates, {}))
+    effects_.closes.push_back({candidate.stream, JobHasFinished()});
   for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) SendState(trainer);
 }
 
@@ -414,26 +445,31 @@ void Server::Fail(const absl::Status& cause) {
 }
 
 std::optional<uint32_t> Server::slots() const {
-  return generation_ != 0 ? std::optional(SlotsOf(job_, options_)) : std::nullopt;
+  return generation_ != 0 ? std::optional(job_.roster().layout().copies()) : std::nullopt;
 }
 
 JobState Server::StateAt(absl::Time now) const {
+  const PageFetcher* fetcher = loader_ && phase_ == kLoading ? loader_->fetcher() : nullptr;
   const auto state = phase_ == kEnding     ? v1::PserverStatus::FINISHED
                      : phase_ == kTraining ? v1::PserverStatus::TRAINING
+                     : fetcher != nullptr  ? v1::PserverStatus::MOVING
                                            : v1::PserverStatus::WAITING;
-  return {now, state, members_, stragglers_, generation_ != 0 ? replica_.get() : nullptr};
+  return {now,           state,
+          members_,      lobby_,
+          job_.slices(), fetcher ? fetcher->pieces_left() : 0,
+          stragglers_,   generation_ != 0 ? replica_.get() : nullptr};
 }
 
 void Server::TellOperators() {
   if (slot_ != 0) return;
-  // Pserver 0 speaks for all about stragglers, and to the trainers.
-  const bool speaks = options_.index == 0;
+  // The first pserver speaks for all about stragglers, and to the trainers.
+  const bool speaks = options_.index == context_.roster.layout().pservers(0).id();
   for (const auto& [trainer, seconds, usual] : stragglers_.Review(now_)) {
     if (!speaks) continue;
     Note(
         absl::StrFormat("warning: trainer %d (%s) is a straggler: it works for %.1f ms on a step, "
                         "and the others for %.1f ms",
-                        trainer, members_[trainer].peer, 1e3 * seconds, 1e3 * usual));
+                        members_[trainer].id, members_[trainer].peer, 1e3 * seconds, 1e3 * usual));
   }
   const Holdup holdup = FindHoldup(StateAt(now_));
   const uint64_t steps = generation_ != 0 ? replica_->steps_done() : 0;
@@ -441,15 +477,18 @@ void Server::TellOperators() {
   if (!line) return;
   Note(*line);
   for (const uint32_t trainer : holdup.waiting) {
-    if (speaks) SendHeartbeat(trainer, *line);
+    if (speaks) Send(trainer, Heartbeat(*line));
   }
 }
 
 Frame Server::FrameOf(PserverMessage message, Payload payload) const {
   message.set_generation(generation_);
+  message.set_roster_author(context_.roster.author());
   message.set_stop_requested(signal_.has_value());
-  if (const auto step = phase_ == kTraining ? replica_->stop_after() : std::nullopt)
+  if (const auto step = phase_ == kTraining ? replica_->stop_after() : std::nullopt) {
     message.set_stop_after(*step);
+    message.set_pauses(replica_->pauses());
+  }
   return {message.SerializeAsString(), std::move(payload)};
 }
 
@@ -461,11 +500,20 @@ void Server::Send(uint32_t trainer, const Frame& frame) {
   effects_.sends.push_back({member.stream, frame});
 }
 
-void Server::SendHeartbeat(uint32_t trainer, const std::string& waiting) {
+Frame Server::WelcomeFor(uint64_t incarnation) const {
+  PserverMessage message;
+  wire::Welcome& welcome = *message.mutable_welcome();
+  welcome.set_boot_id(options_.boot_id);
+  welcome.set_incarnation(incarnation);
+  welcome.set_timeout_ms(absl::ToInt64Milliseconds(members_.timeout()));
+  return FrameOf(message);
+}
+
+Frame Server::Heartbeat(const std::string& waiting) const {
   PserverMessage message;
   message.mutable_heartbeat()->set_waiting(waiting);
   message.mutable_heartbeat()->set_timeout_ms(absl::ToInt64Milliseconds(members_.timeout()));
-  Send(trainer, FrameOf(message));
+  return FrameOf(message);
 }
 
 void Server::SendState(uint32_t trainer) {
@@ -485,11 +533,8 @@ void Server::Close(uint32_t trainer, const absl::Status& status) {
 }
 
 std::optional<Server::Exit> Server::Flush() {
-  if (open_request_ && (!loader_ || loader_->result())) {
-    outbox_.Respond(0, *open_request_,
-                    loader_ ? loader_->result().value_or(wire::Response()) : wire::Response());
-    open_request_.reset();
-  }
+  if (open_request_) AnswerOpenView();
+  context_.handover_is_over |= replica_ && replica_->has_begun_a_step();
   Outbox outbox = std::exchange(outbox_, {});
   if (!outbox.failure.ok()) Fail(outbox.failure);
   if (exit_) return exit_;
@@ -503,7 +548,8 @@ std::optional<Server::Exit> Server::Flush() {
       if (members_[i].in_view()) Send(i, frame);
     }
   }
-  for (Fetch& fetch : outbox.fetches) effects_.fetches.emplace_back(std::move(fetch)).slot = slot_;
+  for (Fetch& fetch : outbox.fetches)
+    effects_.fetches.emplace_back(std::move(fetch)).key.slot = slot_;
   for (Task& task : outbox.tasks) {
     task.slot = slot_;
     task.replica_number = replica_number_;

@@ -28,6 +28,8 @@ v1::TrainerStatus::State StateOf(const Member& member) {
 v1::PserverStatus StatusOf(const JobState& job) {
   v1::PserverStatus status;
   status.set_state(job.state);
+  status.set_pieces_left(job.pieces_left);
+  status.mutable_view()->set_slices(job.slices);
   const Partition* partition = job.replica ? &job.replica->partition() : nullptr;
   if (partition != nullptr) {
     status.set_step(job.replica->steps_done());
@@ -43,6 +45,8 @@ v1::PserverStatus StatusOf(const JobState& job) {
   for (uint32_t id = 0; id < job.members.size(); ++id) {
     const Member& member = job.members[id];
     v1::TrainerStatus& trainer = *status.add_trainers();
+    trainer.set_id(member.id);
+    trainer.set_leaving(member.leaving || member.lost);
     trainer.set_state(StateOf(member));
     trainer.set_address(member.peer);
     const bool relaxed = partition != nullptr && partition->program().relaxed();
@@ -57,6 +61,21 @@ v1::PserverStatus StatusOf(const JobState& job) {
     trainer.set_awaited(member.has_work() && job.state != v1::PserverStatus::FINISHED &&
                         (awaited[id] || member.stream == 0));
   }
+  if (job.state == v1::PserverStatus::TRAINING && job.slices != 0 &&
+      !partition->program().relaxed()) {
+    for (const Share& share : job.replica->open_step(0).shares()) {
+      v1::TrainerStatus& trainer = *status.mutable_trainers(share.rank);
+      if (trainer.slices() == 0) trainer.set_first_slice(share.slices.first);
+      trainer.set_slices(trainer.slices() + share.slices.count);
+    }
+  }
+  for (const auto& [id, candidate] : job.lobby.candidates) {
+    v1::TrainerStatus& trainer = *status.add_trainers();
+    trainer.set_id(id);
+    trainer.set_state(v1::TrainerStatus::CONNECTED);
+    trainer.set_address(candidate.peer);
+    trainer.set_joining(true);
+  }
   return status;
 }
 
@@ -68,11 +87,11 @@ Holdup FindHoldup(const JobState& job) {
     const Member& member = job.members[id];
     if (member.is_gone()) continue;
     if (member.stream == 0) {
-      absent.push_back(absl::StrCat(id));
+      absent.push_back(absl::StrCat(member.id));
     } else if (job.now - member.last_heard > kNoticeableSilence) {
-      silent.push_back(absl::StrCat(id));
+      silent.push_back(absl::StrCat(member.id));
     } else if (member.has_work() && awaited[id]) {
-      slow.push_back(absl::StrCat(id));
+      slow.push_back(absl::StrCat(member.id));
     } else {
       holdup.waiting.push_back(id);
     }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "proto/status.pb.h"
-#include "pserver/core/membership.h"
+#include "pserver/core/lobby.h"
 #include "pserver/core/replica.h"
 #include "pserver/core/straggler_detector.h"
 
@@ -14,6 +14,10 @@ struct JobState {
   absl::Time now;
   v1::PserverStatus::State state;
   const Membership& members;
+  const Lobby& lobby;
+  // The value of --slices, or 0, and what the replica has yet to fetch.
+  uint32_t slices;
+  uint64_t pieces_left;
   const StragglerDetector& stragglers;
   // It is null until a view has begun, and while a new one is loading.
   const Replica* replica;

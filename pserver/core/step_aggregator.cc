@@ -64,25 +64,27 @@ absl::StatusOr<std::vector<size_t>> LocateBlocks(
   return positions;
 }
 
-StepAggregator::StepAggregator(const Partition& partition, uint32_t first_slice,
-                               std::vector<uint32_t> owners, uint64_t step)
+StepAggregator::StepAggregator(const Partition& partition, uint32_t first_share,
+                               std::vector<Share> shares, SliceRun root, uint64_t step)
     : partition_(&partition),
-      first_slice_(first_slice),
-      owners_(std::move(owners)),
+      first_share_(first_share),
+      shares_(std::move(shares)),
+      root_(root),
       step_(step - 1) {
   OpenNextStep();
 }
 
 void StepAggregator::OpenNextStep() {
   ++step_;
-  slices_.assign(owners_.size(), {.gradients = std::vector<Gradient>(partition_->block_count())});
+  contributions_.assign(shares_.size(),
+                        {.gradients = std::vector<Gradient>(partition_->block_count())});
   sealed_.assign(partition_->block_count(), false);
 }
 
-absl::Status StepAggregator::CheckOwner(uint32_t slice, uint32_t trainer) const {
-  if (slice - first_slice_ < owners_.size() && owners_[slice - first_slice_] == trainer)
+absl::Status StepAggregator::CheckOwner(uint32_t share, uint32_t trainer) const {
+  if (share - first_share_ < shares_.size() && shares_[share - first_share_].rank == trainer)
     return absl::OkStatus();
-  return Invalid("slice ", slice, " is not trainer ", trainer, "'s");
+  return Invalid("share ", share, " is not this trainer's");
 }
 
 bool StepAggregator::Promises(const wire::Commit& commit, size_t block) const {
@@ -98,7 +100,7 @@ uint32_t StepAggregator::RevisionOf(const wire::Commit& commit, size_t block) co
 absl::StatusOr<std::vector<size_t>> StepAggregator::AddPush(uint32_t number, const wire::Push& push,
                                                             const Payload& payload) {
   const v1::PserverProgram& program = partition_->program();
-  Slice& slice = slices_[number - first_slice_];
+  Contribution& given = contributions_[number - first_share_];
   GW_ASSIGN_OR_RETURN(std::vector<size_t> blocks, LocateBlocks(program, push.blocks()));
   size_t bytes = 0;
   for (const size_t block : blocks) bytes += BlockCodec(program, program.blocks(block)).bytes();
@@ -106,9 +108,9 @@ absl::StatusOr<std::vector<size_t>> StepAggregator::AddPush(uint32_t number, con
     return Invalid("its blocks take ", bytes, " bytes, but its payload has ", payload.size());
   if (push.revisions_size() != push.blocks_size())
     return Invalid("it needs one revision for each block");
-  for (size_t i = 0; slice.committed && i < blocks.size(); ++i) {
-    if (Promises(slice.commit, blocks[i]) &&
-        push.revisions(i) > RevisionOf(slice.commit, blocks[i]))
+  for (size_t i = 0; given.committed && i < blocks.size(); ++i) {
+    if (Promises(given.commit, blocks[i]) &&
+        push.revisions(i) > RevisionOf(given.commit, blocks[i]))
       return Invalid("block ", push.blocks(i), " has a later revision than its commit");
   }
 
@@ -116,7 +118,7 @@ absl::StatusOr<std::vector<size_t>> StepAggregator::AddPush(uint32_t number, con
   for (size_t i = 0; i < blocks.size(); ++i) {
     const v1::Block& block = program.blocks(blocks[i]);
     const BlockCodec codec(program, block);
-    Gradient& gradient = slice.gradients[blocks[i]];
+    Gradient& gradient = given.gradients[blocks[i]];
     if (sealed_[blocks[i]] || (gradient.values && gradient.revision >= push.revisions(i))) {
       reader.Skip(codec.bytes());
       continue;
@@ -146,14 +148,15 @@ absl::StatusOr<ConstFloats> StepAggregator::TakeGradient(const v1::Block& block,
 
 absl::Status StepAggregator::AddRows(uint32_t number, const wire::PushRows& push,
                                      const Payload& payload) {
-  Slice& slice = slices_[number - first_slice_];
-  if (slice.rows) return absl::OkStatus();
+  Contribution& given = contributions_[number - first_share_];
+  if (given.rows) return absl::OkStatus();
   GW_ASSIGN_OR_RETURN(
-      slice.rows, ParseRows(push.rows(), payload, partition_->program(), RowContents::kGradients));
+      given.rows, ParseRows(push.rows(), payload, partition_->program(), RowContents::kGradients));
   return absl::OkStatus();
 }
 
-absl::Status StepAggregator::CheckCommit(const Slice& slice, const wire::Commit& commit) const {
+absl::Status StepAggregator::CheckCommit(const Contribution& given,
+                                         const wire::Commit& commit) const {
   GW_RETURN_IF_ERROR(partition_->CheckHyperparameters(commit.hyperparameters()));
   if (!std::isfinite(commit.weight()) || commit.weight() < 0)
     return Invalid("its weight is ", commit.weight());
@@ -162,7 +165,7 @@ absl::Status StepAggregator::CheckCommit(const Slice& slice, const wire::Commit&
     return Invalid("there is no tensor ", *commit.absent().rbegin());
   }
   for (size_t block = 0; block < sealed_.size(); ++block) {
-    if (Promises(commit, block) && slice.gradients[block].revision > RevisionOf(commit, block)) {
+    if (Promises(commit, block) && given.gradients[block].revision > RevisionOf(commit, block)) {
       return Invalid("it names a revision of ", Printable(partition_->TensorOf(block).name()),
                      " that has been replaced");
     }
@@ -171,80 +174,84 @@ absl::Status StepAggregator::CheckCommit(const Slice& slice, const wire::Commit&
 }
 
 absl::StatusOr<bool> StepAggregator::AddCommit(uint32_t number, const wire::Commit& commit) {
-  Slice& slice = slices_[number - first_slice_];
-  if (slice.committed) return false;
+  Contribution& given = contributions_[number - first_share_];
+  if (given.committed) return false;
   GW_RETURN_IF_ERROR(CheckNote(commit.note()));
   wire::Commit kept = Essentials(commit);
-  if (Works(kept)) GW_RETURN_IF_ERROR(CheckCommit(slice, kept));
-  slice.commit = std::move(kept);
-  return slice.committed = true;
+  if (Works(kept)) GW_RETURN_IF_ERROR(CheckCommit(given, kept));
+  given.commit = std::move(kept);
+  return given.committed = true;
 }
 
 bool StepAggregator::all_committed() const {
-  return std::ranges::all_of(slices_, &Slice::committed);
+  return std::ranges::all_of(contributions_, &Contribution::committed);
 }
 
 bool StepAggregator::HasCommitted(uint32_t trainer) const {
-  for (size_t i = 0; i < slices_.size(); ++i) {
-    if (owners_[i] == trainer && slices_[i].committed) return true;
+  for (size_t i = 0; i < contributions_.size(); ++i) {
+    if (shares_[i].rank == trainer && contributions_[i].committed) return true;
   }
   return false;
 }
 
-bool StepAggregator::IsReady(const Slice& slice, size_t block) const {
-  const Gradient& gradient = slice.gradients[block];
-  return slice.committed &&
-         (!Promises(slice.commit, block) ||
-          (gradient.values && gradient.revision == RevisionOf(slice.commit, block)));
+bool StepAggregator::IsReady(const Contribution& given, size_t block) const {
+  const Gradient& gradient = given.gradients[block];
+  return given.committed &&
+         (!Promises(given.commit, block) ||
+          (gradient.values && gradient.revision == RevisionOf(given.commit, block)));
 }
 
 bool StepAggregator::HasAllOf(uint32_t trainer) const {
-  for (size_t i = 0; i < slices_.size(); ++i) {
-    const Slice& slice = slices_[i];
-    if (owners_[i] != trainer) continue;
-    if (!slice.committed || (slice.commit.rows() && !slice.rows)) return false;
+  for (size_t i = 0; i < contributions_.size(); ++i) {
+    const Contribution& given = contributions_[i];
+    if (shares_[i].rank != trainer) continue;
+    if (!given.committed || (given.commit.rows() && !given.rows)) return false;
     for (size_t block = 0; block < sealed_.size(); ++block) {
-      if (!sealed_[block] && !IsReady(slice, block)) return false;
+      if (!sealed_[block] && !IsReady(given, block)) return false;
     }
   }
   return true;
 }
 
 bool StepAggregator::IsPostponed() const {
-  return std::ranges::any_of(slices_, [this](const Slice& slice) {
-    const wire::Commit& commit = slice.commit;
+  return std::ranges::any_of(contributions_, [this](const Contribution& given) {
+    const wire::Commit& commit = given.commit;
     return commit.meeting() || (Works(commit) && commit.agenda() != lead().agenda());
   });
 }
 
 absl::StatusOr<wire::StepTotals> StepAggregator::Tally(uint64_t job_step) {
-  const auto activity = [](const Slice& slice) { return slice.commit.activity(); };
-  lead_ = std::ranges::min_element(slices_, {}, activity) - slices_.begin();
+  const auto activity = [](const Contribution& given) { return given.commit.activity(); };
+  lead_ = std::ranges::min_element(contributions_, {}, activity) - contributions_.begin();
   const std::string agreed = UpdateKey(lead());
-  const bool has_notes =
-      std::ranges::any_of(slices_, [](const Slice& slice) { return !slice.commit.note().empty(); });
+  const bool has_notes = std::ranges::any_of(
+      contributions_, [](const Contribution& given) { return !given.commit.note().empty(); });
   wire::StepTotals totals;
   totals.set_activity(lead().activity());
   totals.set_postponed(IsPostponed());
   applies_ = Works(lead()) && !totals.postponed();
   measures_ = keeps_gradient_ = false;
-  for (size_t i = 0; i < slices_.size(); ++i) {
-    const wire::Commit& commit = slices_[i].commit;
-    if (owners_[i] == 0) totals.mutable_resyncs()->MergeFrom(commit.resyncs());
+  std::vector<double> losses;
+  std::vector<uint32_t> first_slices;
+  for (size_t i = 0; i < contributions_.size(); ++i) {
+    const wire::Commit& commit = contributions_[i].commit;
+    if (shares_[i].rank == 0) totals.mutable_resyncs()->MergeFrom(commit.resyncs());
     if (has_notes) totals.add_notes(commit.note());
     if (!applies_ || !Works(commit)) continue;
     if (i != lead_ && UpdateKey(commit) != agreed) {
-      return Refused("the trainers disagree at step ", job_step, ": trainer ", owners_[lead_],
-                     " has ", HowItUpdates(lead()), " but trainer ", owners_[i], " has ",
-                     HowItUpdates(commit));
+      return Refused("the trainers disagree at step ", job_step, ": trainer ",
+                     shares_[lead_].trainer, " has ", HowItUpdates(lead()), " but trainer ",
+                     shares_[i].trainer, " has ", HowItUpdates(commit));
     }
     measures_ |= Measures(commit);
     keeps_gradient_ |= commit.keep_gradient();
     totals.set_weight(totals.weight() + commit.weight());
-    totals.set_loss_sum(totals.loss_sum() + commit.loss_sum());
+    losses.push_back(commit.loss_sum());
+    first_slices.push_back(shares_[i].slices.first);
     totals.set_samples(totals.samples() + commit.samples());
     totals.set_busy_seconds(std::max(totals.busy_seconds(), commit.busy_seconds()));
   }
+  totals.set_loss_sum(SumInBrackets(losses, BracketsOf(root_, first_slices)));
   weight_divisor_ = lead().hyperparameters().average() && totals.weight() > 0 ? totals.weight() : 1;
   return totals;
 }
@@ -252,8 +259,8 @@ absl::StatusOr<wire::StepTotals> StepAggregator::Tally(uint64_t job_step) {
 std::vector<size_t> StepAggregator::SealReady(const std::vector<size_t>& blocks) {
   std::vector<size_t> complete;
   for (const size_t block : blocks) {
-    const auto is_ready = [&](const Slice& slice) { return IsReady(slice, block); };
-    if (sealed_[block] || !std::ranges::all_of(slices_, is_ready)) continue;
+    const auto is_ready = [&](const Contribution& given) { return IsReady(given, block); };
+    if (sealed_[block] || !std::ranges::all_of(contributions_, is_ready)) continue;
     sealed_[block] = true;
     complete.push_back(block);
   }
@@ -262,34 +269,39 @@ std::vector<size_t> StepAggregator::SealReady(const std::vector<size_t>& blocks)
 
 std::vector<BlockUpdate::Gradient> StepAggregator::GradientsOf(size_t block, bool release) {
   std::vector<BlockUpdate::Gradient> gradients;
-  for (size_t i = 0; i < slices_.size(); ++i) {
-    ConstFloats& values = slices_[i].gradients[block].values;
-    if (applies_ && Promises(slices_[i].commit, block))
-      gradients.push_back({owners_[i], values, WeightOf(slices_[i])});
+  std::vector<uint32_t> first_slices;
+  for (size_t i = 0; i < contributions_.size(); ++i) {
+    ConstFloats& values = contributions_[i].gradients[block].values;
+    if (applies_ && Promises(contributions_[i].commit, block)) {
+      gradients.push_back({shares_[i].trainer, values, WeightOf(contributions_[i])});
+      if (root_.count > 0) first_slices.push_back(shares_[i].slices.first);
+    }
     if (release) values = nullptr;
   }
+  for (size_t i = 0; const Brackets& brackets : BracketsOf(root_, first_slices))
+    gradients[i++].brackets = brackets;
   return gradients;
 }
 
 std::optional<std::vector<RowContribution>> StepAggregator::RowContributions() const {
   std::vector<RowContribution> contributions;
-  for (size_t i = 0; i < slices_.size(); ++i) {
-    const Slice& slice = slices_[i];
-    if (!slice.commit.rows()) continue;
-    if (!slice.rows) return std::nullopt;
+  for (size_t i = 0; i < contributions_.size(); ++i) {
+    const Contribution& given = contributions_[i];
+    if (!given.commit.rows()) continue;
+    if (!given.rows) return std::nullopt;
     if (!applies_ || lead().skips_tables()) continue;
-    contributions.push_back({owners_[i], WeightOf(slice)});
-    for (const OwnedRows& rows : *slice.rows) contributions.back().tables.push_back(rows.view());
+    contributions.push_back({shares_[i].trainer, WeightOf(given), {}, shares_[i].slices.first});
+    for (const OwnedRows& rows : *given.rows) contributions.back().tables.push_back(rows.view());
   }
   return contributions;
 }
 
 absl::Status StepAggregator::CheckInvariants() const {
   GW_INVARIANT(all_committed() || std::ranges::count(sealed_, true) == 0);
-  for (const Slice& slice : slices_) {
-    for (size_t block = 0; slice.committed && block < sealed_.size(); ++block) {
-      GW_INVARIANT(!Promises(slice.commit, block) ||
-                   slice.gradients[block].revision <= RevisionOf(slice.commit, block));
+  for (const Contribution& given : contributions_) {
+    for (size_t block = 0; given.committed && block < sealed_.size(); ++block) {
+      GW_INVARIANT(!Promises(given.commit, block) ||
+                   given.gradients[block].revision <= RevisionOf(given.commit, block));
     }
   }
   return absl::OkStatus();

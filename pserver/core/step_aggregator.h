@@ -4,39 +4,43 @@
 #include <vector>
 
 #include "common/job/commit.h"
+#include "common/job/shares.h"
 #include "pserver/storage/partition.h"
 
 namespace gradwire::pserver {
 
-// Collects the contributions to one open step of a partition. It records which slice has given
+// Collects the contributions to one open step of a partition. It records which share has given
 // what, and never a count, so repeats and the order of arrival change nothing. A sync job has one
-// aggregator for all slices, and a relaxed job has one for each.
+// aggregator for all shares, and a relaxed job has one for each.
 //
-// A call that returns an error was given a malformed message, and has changed nothing.
+// Calls know a trainer by its rank, and errors name it by its id. A call that returns an error was
+// given a malformed message, and has changed nothing.
 class StepAggregator {
  public:
-  // `owners` has the trainer of each slice from `first_slice` on. `partition` must outlive it.
-  StepAggregator(const Partition& partition, uint32_t first_slice, std::vector<uint32_t> owners,
-                 uint64_t step);
+  // `shares` are numbered from `first_share` on, and are added as the tree below `root` says.
+  // `partition` must outlive it.
+  StepAggregator(const Partition& partition, uint32_t first_share, std::vector<Share> shares,
+                 SliceRun root, uint64_t step);
 
   uint64_t step() const { return step_; }
-  const std::vector<uint32_t>& owners() const { return owners_; }
+  const std::vector<Share>& shares() const { return shares_; }
+  SliceRun root() const { return root_; }
   // Forgets the open step's contributions, and opens the next.
   void OpenNextStep();
 
-  // An error unless the slice is the trainer's. The calls below take only such slices.
-  absl::Status CheckOwner(uint32_t slice, uint32_t trainer) const;
+  // An error unless the share is the trainer's. The calls below take only such shares.
+  absl::Status CheckOwner(uint32_t share, uint32_t trainer) const;
   // Returns the positions of the push's blocks.
-  absl::StatusOr<std::vector<size_t>> AddPush(uint32_t slice, const wire::Push& push,
+  absl::StatusOr<std::vector<size_t>> AddPush(uint32_t share, const wire::Push& push,
                                               const Payload& payload);
-  absl::Status AddRows(uint32_t slice, const wire::PushRows& push, const Payload& payload);
+  absl::Status AddRows(uint32_t share, const wire::PushRows& push, const Payload& payload);
   // Returns false for a repeat.
-  absl::StatusOr<bool> AddCommit(uint32_t slice, const wire::Commit& commit);
+  absl::StatusOr<bool> AddCommit(uint32_t share, const wire::Commit& commit);
 
   bool all_committed() const;
-  // Whether the trainer has committed any slice.
+  // Whether the trainer has committed any share.
   bool HasCommitted(uint32_t trainer) const;
-  // Whether the trainer has committed all its slices, and sent all that it has committed to.
+  // Whether the trainer has committed all its shares, and sent all that it has committed to.
   bool HasAllOf(uint32_t trainer) const;
 
   // The rest is for a step that all have committed, and Tally comes first.
@@ -51,7 +55,7 @@ class StepAggregator {
   // Whether the merged gradient is to be kept after the update.
   bool keeps_gradient() const { return keeps_gradient_; }
   // The commit that says how to update: the first that works, or else the first.
-  const wire::Commit& lead() const { return slices_[lead_].commit; }
+  const wire::Commit& lead() const { return contributions_[lead_].commit; }
   // Returns those of the blocks that have just become complete. They take no further push.
   std::vector<size_t> SealReady(const std::vector<size_t>& blocks);
   // A sealed block's gradients that are to be applied, in order of slice. With `release`, the
@@ -69,7 +73,7 @@ class StepAggregator {
     uint32_t revision = 0;
   };
 
-  struct Slice {
+  struct Contribution {
     bool committed = false;
     // Its `absent` is sorted.
     wire::Commit commit;
@@ -82,19 +86,22 @@ class StepAggregator {
   absl::StatusOr<ConstFloats> TakeGradient(const v1::Block& block, PayloadReader& reader,
                                            size_t payload_bytes) const;
   bool IsPostponed() const;
-  absl::Status CheckCommit(const Slice& slice, const wire::Commit& commit) const;
+  absl::Status CheckCommit(const Contribution& given, const wire::Commit& commit) const;
   // Whether a commit promises a gradient for the block.
   bool Promises(const wire::Commit& commit, size_t block) const;
   uint32_t RevisionOf(const wire::Commit& commit, size_t block) const;
-  // Whether a slice has committed, and has the gradient that it has promised for the block.
-  bool IsReady(const Slice& slice, size_t block) const;
-  float WeightOf(const Slice& slice) const { return slice.commit.weight() / weight_divisor_; }
+  // Whether a share has committed, and has the gradient that it has promised for the block.
+  bool IsReady(const Contribution& given, size_t block) const;
+  float WeightOf(const Contribution& given) const {
+    return given.commit.weight() / weight_divisor_;
+  }
 
   const Partition* partition_;
-  uint32_t first_slice_;
-  std::vector<uint32_t> owners_;
+  uint32_t first_share_;
+  std::vector<Share> shares_;
+  SliceRun root_;
   uint64_t step_;
-  std::vector<Slice> slices_;
+  std::vector<Contribution> contributions_;
   std::vector<bool> sealed_;
   size_t lead_ = 0;
   bool applies_ = false;

@@ -20,9 +20,10 @@ void AddTo(wire::StepReport& sum, const wire::StepReport& more) {
 
 }  // namespace
 
-WorkQueue::WorkQueue(uint32_t trainers, uint64_t steps)
-    : trainers_(trainers, Trainer{.own_steps = steps, .updates_seen = steps * trainers}),
-      next_part_(steps * trainers),
+WorkQueue::WorkQueue(uint32_t trainers, uint32_t parts_per_step, uint64_t steps)
+    : trainers_(trainers, Trainer{.own_steps = steps, .updates_seen = steps * parts_per_step}),
+      parts_per_step_(parts_per_step),
+      next_part_(steps * parts_per_step),
       applied_{{0, next_part_}},
       updates_(next_part_) {}
 
@@ -44,7 +45,7 @@ absl::StatusOr<std::optional<uint64_t>> WorkQueue::Claim(uint32_t index, const w
 }
 
 uint64_t WorkQueue::StepsBegun() const {
-  uint64_t steps = (next_part_ + trainers_.size() - 1) / trainers_.size();
+  uint64_t steps = (next_part_ + parts_per_step_ - 1) / parts_per_step_;
   for (const Trainer& trainer : trainers_)
     steps = std::max(steps, trainer.own_steps + !trainer.left);
   return steps;
@@ -109,14 +110,14 @@ void WorkQueue::Record(uint32_t index, const wire::Commit& commit) {
 
 void WorkQueue::Report(const wire::Commit& commit, uint64_t missed_updates) {
   wire::StepReport update;
-  update.set_step(updates_ / trainers_.size());
+  update.set_step(updates_ / parts_per_step_);
   update.set_loss_sum(commit.loss_sum());
   update.set_samples(commit.samples());
   update.set_staleness(commit.staleness());
   update.set_updates(1);
   update.set_missed_updates(missed_updates);
   AddTo(open_report_, update);
-  if (updates_ % trainers_.size() != 0) return;
+  if (updates_ % parts_per_step_ != 0) return;
   if (reports_.size() < kMaxReports) reports_.emplace_back();
   AddTo(reports_.back(), std::exchange(open_report_, {}));
 }
@@ -134,7 +135,7 @@ uint64_t WorkQueue::CompleteStepsWith(uint32_t index, const wire::Commit& commit
   for (size_t i = 0; i < trainers_.size(); ++i) {
     if (i != index && !trainers_[i].left) slowest = std::min(slowest, trainers_[i].own_steps);
   }
-  return std::max(parts / trainers_.size(), slowest);
+  return std::max(parts / parts_per_step_, slowest);
 }
 
 void WorkQueue::MoveReportsTo(wire::StepTotals& totals) {

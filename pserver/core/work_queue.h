@@ -12,18 +12,20 @@
 namespace gradwire::pserver {
 
 // How far a relaxed job has come on one replica: the parts that are handed out and applied, and the
-// reports that trainer 0 has not had yet. A part is one trainer's share of one of the job's steps.
+// reports that trainer 0 has not had yet. A part is one slice of one of the job's steps.
 class WorkQueue {
  public:
   // `steps` are complete already.
-  WorkQueue(uint32_t trainers, uint64_t steps);
+  WorkQueue(uint32_t trainers, uint32_t parts_per_step, uint64_t steps);
+
+  uint32_t parts_per_step() const { return parts_per_step_; }
 
   // Returns the trainer's part, or nothing for a claim that a later one has overtaken.
   absl::StatusOr<std::optional<uint64_t>> Claim(uint32_t trainer, const wire::Claim& claim);
   // The job's steps of which any part has been handed out, or that a trainer that counts its own
   // may have begun.
   uint64_t StepsBegun() const;
-  uint64_t steps_done() const { return updates_ / trainers_.size(); }
+  uint64_t steps_done() const { return updates_ / parts_per_step_; }
 
   // An error if no honest trainer could be committing this part now.
   absl::Status CheckPart(uint64_t part) const;
@@ -70,6 +72,7 @@ class WorkQueue {
   void Report(const wire::Commit& commit, uint64_t missed_updates);
 
   std::vector<Trainer> trainers_;
+  uint32_t parts_per_step_;
   uint64_t next_part_;
   // The parts that have been given back or lost, and are handed out first.
   std::set<uint64_t> free_parts_;

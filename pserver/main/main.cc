@@ -10,6 +10,7 @@
 #include "common/base/machine.h"
 #include "common/base/report.h"
 #include "common/job/roles.h"
+#include "common/job/roster_file.h"
 #include "common/process/startup.h"
 #include "common/process/stop_signals.h"
 #include "common/transport/endpoint.h"
@@ -23,7 +24,8 @@ constexpr char kUsage[] =
     R"(Usage: gradwire-pserver --endpoints=A,B --current_endpoint=A --trainers=2
 
 Holds one shard of a model and applies its updates. The trainers tell it what the model is. It exits
-with status 0 when they have all finished or on SIGTERM, and with 1 if the job fails.)";
+with status 0 when they have all finished, when a resize has drained it or on SIGTERM, and with 1
+if the job fails.)";
 
 struct Flags {
   ServerOptions server;
@@ -32,6 +34,7 @@ struct Flags {
   Access access;
   std::string listen;
   std::string ready_file;
+  std::optional<int> id;
   std::optional<int> threads;
   std::string checkpoint_dir;
   std::string continue_from;
@@ -45,7 +48,11 @@ void AddFlags(FlagSet& set, Flags& flags) {
           "or $PADDLE_PSERVERS_IP_PORT_LIST]");
   set.Add("current_endpoint", &flags.current_endpoint,
           "Which of --endpoints this pserver is. [$POD_IP:$PADDLE_PORT]");
-  set.Add("trainers", &flags.job.trainers, "The number of trainers. [$PADDLE_TRAINERS_NUM]");
+  set.Add("pserver_id", &flags.id,
+          "The id of a pserver that is not among --endpoints, and waits for `gradwire resize` to "
+          "add it. Any other has its position there.");
+  set.Add("trainers", &flags.job.trainers,
+          "The number of trainers with which the job begins. [$PADDLE_TRAINERS_NUM]");
   set.Add("listen", &flags.listen,
           "The host:port to bind, if it is not --current_endpoint. With port 0 the kernel picks.");
   set.Add("ready_file", &flags.ready_file, "Holds the bound address for as long as it serves.");
@@ -80,11 +87,16 @@ absl::Status Resolve(Flags& flags) {
   server.index =
       std::find(server.endpoints.begin(), server.endpoints.end(), flags.current_endpoint) -
       server.endpoints.begin();
-  if (server.index == server.endpoints.size()) {
+  const int count = server.endpoints.size();
+  const bool listed = int(server.index) < count;
+  if (!listed && !flags.id) {
     return Invalid("--current_endpoint=", flags.current_endpoint,
                    " is not among --endpoints=", absl::StrJoin(server.endpoints, ","),
                    "; to bind another address than the trainers use, set --listen");
   }
+  GW_RETURN_IF_ERROR(CheckRange("pserver_id", flags.id.value_or(server.index),
+                                listed ? server.index : count, listed ? server.index : kMaxId - 1));
+  server.index = flags.id.value_or(server.index);
   if (!flags.job.trainers) return Invalid("--trainers is required");
   GW_RETURN_IF_ERROR(CheckRange("trainers", *flags.job.trainers, 1, kMaxTrainers));
   server.trainers = *flags.job.trainers;
@@ -107,6 +119,7 @@ absl::Status Resolve(Flags& flags) {
   if (flags.continue_from.empty() && std::getenv(env::kCompareDir) == nullptr)
     ReadText("GRADWIRE_CONTINUE_FROM", flags.continue_from);
   if (!flags.continue_from.empty()) server.continue_from.emplace(RealDisk(), flags.continue_from);
+  ReadText(kRosterFileVariable, server.roster_file);
   server.boot_id = RandomId();
   server.tracer = std::make_shared<Tracer>(absl::StrCat("pserver ", server.index));
   server.memory_bytes = UsableMemoryBytes();

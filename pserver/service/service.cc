@@ -1,5 +1,6 @@
 #include "pserver/service/service.h"
 
+#include "common/job/roster_file.h"
 #include "common/tensor/shareable_memory.h"
 
 namespace gradwire::pserver {
@@ -17,8 +18,10 @@ Service::Service(ServerOptions options, int threads, std::function<void(const st
                  Access access)
     : log_(std::move(log)),
       tracer_(options.tracer),
+      roster_file_(options.roster_file),
       helpers_(threads - 1),
-      host_(With(std::move(options), buffers_, helpers_), clock_.Now()),
+      host_(With(std::move(options), buffers_, helpers_), clock_.Now(),
+            ReadRosterFile(roster_file_)),
       transport_(kTrainMethod, Route::kAuto, std::move(access)) {
   transport_.Answer(kStatusMethod, [this] {
     v1::PserverStatus status = host_.Status(clock_.Now());
@@ -58,11 +61,11 @@ absl::Status Service::Run() {
 void Service::Dispatch(const Transport::Event& event) {
   const absl::Time now = clock_.Now();
   if (const auto fetch = fetches_.find(event.stream); fetch != fetches_.end()) {
-    const uint32_t slot = fetch->second;
-    if (event.kind == Transport::Event::kFrame) return Apply(host_.Fetched(now, slot, event.frame));
+    const FetchKey key = fetch->second;
+    if (event.kind == Transport::Event::kFrame) return Apply(host_.Fetched(now, key, event.frame));
     fetches_.erase(fetch);
     return Apply(host_.Fetched(
-        now, slot, event.status.ok() ? absl::UnavailableError("the stream ended") : event.status));
+        now, key, event.status.ok() ? absl::UnavailableError("the stream ended") : event.status));
   }
   switch (event.kind) {
     case Transport::Event::kAccepted:
@@ -100,15 +103,20 @@ void Service::CollectTasks() {
 
 void Service::SendFetch(const Fetch& fetch) {
   auto stream =
-      std::ranges::find_if(fetches_, [&](auto& each) { return each.second == fetch.slot; });
+      std::ranges::find_if(fetches_, [&](auto& each) { return each.second == fetch.key; });
   if (fetch.connect_to) {
     if (stream != fetches_.end()) transport_.Close(fetches_.extract(stream).key());
-    stream = fetches_.emplace(transport_.Connect(*fetch.connect_to), fetch.slot).first;
+    stream = fetches_.emplace(transport_.Connect(*fetch.connect_to), fetch.key).first;
   }
   if (stream != fetches_.end()) transport_.Send(stream->first, fetch.frame);
 }
 
 void Service::Apply(Effects effects) {
+  // The launcher must know of a new roster before any process exits because of it.
+  if (effects.roster && !roster_file_.empty()) {
+    if (const absl::Status written = WriteRosterFile(roster_file_, *effects.roster); !written.ok())
+      log_(absl::StrCat("warning: ", written.message()));
+  }
   if (effects.queue_limit > queue_limit_)
     transport_.SetQueueLimit(queue_limit_ = effects.queue_limit);
   if (effects.longest_pause) transport_.Pace(*effects.longest_pause);

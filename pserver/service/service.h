@@ -41,6 +41,7 @@ class Service {
 
   const std::function<void(const std::string&)> log_;
   const std::shared_ptr<Tracer> tracer_;
+  const std::string roster_file_;
   AwakeClock clock_;
   LauncherHeartbeat launcher_;
   // Gradients arrive in these buffers, which then hold new weights. Trainers on the host can read
@@ -55,8 +56,8 @@ class Service {
   std::atomic<const char*> stop_signal_ = nullptr;
   std::optional<absl::Status> outcome_;
 
-  // The slot of each stream that this pserver has opened to another, to fetch pages.
-  std::map<StreamId, uint32_t> fetches_;
+  // The streams that this pserver has opened to others.
+  std::map<StreamId, FetchKey> fetches_;
   // With one thread, the tasks that are yet to run.
   std::deque<Task> waiting_;
   Mutex mutex_;

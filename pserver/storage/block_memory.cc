@@ -73,7 +73,8 @@ class CopyOnWriteMemory : public BlockMemory {
   static std::vector<WeightedGradient> GradientsOf(const BlockUpdate& update) {
     std::vector<WeightedGradient> gradients;
     gradients.reserve(update.gradients.size());
-    for (const auto& each : update.gradients) gradients.push_back({each.values.get(), each.weight});
+    for (const auto& each : update.gradients)
+      gradients.push_back({each.values.get(), each.weight, each.brackets});
     return gradients;
   }
 

@@ -18,6 +18,7 @@ struct BlockUpdate {
     uint32_t trainer;
     ConstFloats values;
     float weight;
+    Brackets brackets = {};
   };
 
   // The block, and its position in its partition.

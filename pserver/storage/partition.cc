@@ -20,6 +20,17 @@ const v1::TensorSpec& Partition::TensorOf(size_t block) const {
   return program_.tensors(program_.blocks(block).tensor());
 }
 
+void Partition::Inherit(const Partition& old) {
+  tables_.Inherit(old.tables_);
+  for (size_t i = 0; i < blocks_.size(); ++i) {
+    const v1::TensorPage whole = PageOf(program_.blocks(i), 0).tensor();
+    if (const absl::StatusOr<size_t> there = LocatePage(old.program_.blocks(), whole, nullptr);
+        there.ok()) {
+      blocks_[i] = old.blocks_[*there];
+    }
+  }
+}
+
 bool Partition::HasAllWeights() const {
   return std::ranges::all_of(blocks_, [](const Block& block) { return block.weights != nullptr; });
 }
@@ -103,22 +114,19 @@ absl::Status Partition::Write(const v1::StatePage& page, const Payload& payload)
   return memory_->Write(program_.blocks(index), header, payload, block.plane(header.plane()));
 }
 
-absl::StatusOr<std::optional<Page>> Partition::PageAfter(uint64_t count,
-                                                         const v1::StatePage& last) {
-  if (count >= FixedPages()) return tables_.PageAfter(last);
-  if (count < tables_.size()) return tables_.TablePage(count);
-  count -= tables_.size();
-  Page page{PageOf(program_.blocks(count / kPlanes), count % kPlanes)};
-  GW_ASSIGN_OR_RETURN(page.payload, Read(page.header));
-  return page;
+absl::Status Partition::ReadBlock(size_t block, std::vector<Page>& pages) {
+  for (uint32_t plane = 0; plane < kPlanes; ++plane) {
+    Page& page = pages.emplace_back(Page{PageOf(program_.blocks(block), plane)});
+    GW_ASSIGN_OR_RETURN(page.payload, Read(page.header));
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<PageSource> Partition::Snapshot() {
-  std::vector<Page> pages;
-  while (pages.size() < FixedPages()) {
-    GW_ASSIGN_OR_RETURN(std::optional<Page> page, PageAfter(pages.size(), {}));
-    pages.push_back(std::move(page).value_or(Page()));
-  }
+  std::vector<Page> pages(tables_.size());
+  for (size_t table = 0; table < tables_.size(); ++table) pages[table] = tables_.TablePage(table);
+  for (size_t block = 0; block < blocks_.size(); ++block)
+    GW_RETURN_IF_ERROR(ReadBlock(block, pages));
   return Chain(PagesOf(std::move(pages)), tables_.Snapshot());
 }
 

@@ -23,6 +23,11 @@ class Partition {
   TableSet& tables() { return tables_; }
   const TableSet& tables() const { return tables_; }
 
+  // Takes over what it has in common with `old`, a partition of the same model in another layout.
+  // Nothing is copied, and `old` stays whole until this one is updated or drops its foreign
+  // buckets.
+  void Inherit(const Partition& old);
+
   bool HasAllWeights() const;
   const Floats& weights(size_t block) const { return blocks_[block].weights; }
   // Counts the updates and the writes of a block's weights, so that a reader can tell whether they
@@ -47,15 +52,14 @@ class Partition {
 
   // Reads a whole plane of a block, or rows as TableSet::ReadRows does, and completes the header.
   absl::StatusOr<Payload> Read(v1::StatePage& page);
+  // Adds a page for each plane of a block.
+  absl::Status ReadBlock(size_t block, std::vector<Page>& pages);
   // An update of the same block that has begun is lost.
   absl::Status Write(const v1::StatePage& page, const Payload& payload);
 
   // All its pages as they are now, whatever steps follow. There may be one such source at a time,
   // which must not outlive the partition.
   absl::StatusOr<PageSource> Snapshot();
-  // The same pages, one by one, of a partition that does not change meanwhile. `count` of them have
-  // been read, and `last` is the header of the last of those.
-  absl::StatusOr<std::optional<Page>> PageAfter(uint64_t count, const v1::StatePage& last);
 
  private:
   struct Block {
@@ -69,9 +73,6 @@ class Partition {
     bool slots_are_shared = false;
     bool written_during_update = false;
   };
-
-  // The pages that come before the rows: one for each table, and one for each plane of each block.
-  size_t FixedPages() const { return tables_.size() + kPlanes * blocks_.size(); }
 
   const v1::PserverProgram program_;
   const std::shared_ptr<BlockMemory> memory_;

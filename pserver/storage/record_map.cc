@@ -55,11 +55,12 @@ void RecordMap::Find(absl::Span<const uint64_t> ids, float** records) const {
   }
 }
 
-absl::Status RecordMap::Grow(uint32_t bucket) {
+absl::Status RecordMap::Reserve(uint32_t bucket, size_t records) {
   Index& index = indexes_[bucket];
+  if (records <= index.capacity * kFullest) return absl::OkStatus();
   Index grown{.size = index.size};
   double capacity = 8 * std::pow(kGrowth, 1.0 * bucket / kBuckets);
-  while (std::floor(capacity) * kFullest < index.size + 1) capacity *= kGrowth;
+  while (std::floor(capacity) * kFullest < records) capacity *= kGrowth;
   grown.capacity = capacity;
   if (grown.capacity > UINT32_MAX) return Exhausted("a bucket has 2^32 rows at most");
   const size_t entries = std::min(grown.capacity, Index::kPageEntries);
@@ -74,8 +75,7 @@ absl::Status RecordMap::Grow(uint32_t bucket) {
     const Entry entry = index[slot];
     if (entry.record != 0) grown[grown.Probe(entry.id, HashOfId(entry.id))] = entry;
   }
-  bytes_ += sizeof(Entry) * grown.pages.size() * entries;
-  bytes_ -= sizeof(Entry) * index.pages.size() * std::min(index.capacity, Index::kPageEntries);
+  bytes_ += grown.bytes() - index.bytes();
   index = std::move(grown);
   return absl::OkStatus();
 }
@@ -83,6 +83,11 @@ absl::Status RecordMap::Grow(uint32_t bucket) {
 absl::StatusOr<uint32_t> RecordMap::NewRecord() {
   if (const uint32_t number = spare_) {
     std::memcpy(&spare_, Record(number), sizeof spare_);
+    return number;
+  }
+  if (!orphans_.empty()) {
+    const uint32_t number = orphans_.back();
+    orphans_.pop_back();
     return number;
   }
   if (records_ == UINT32_MAX) return Exhausted("a pserver has 2^32 rows of a table at most");
@@ -97,7 +102,8 @@ absl::StatusOr<uint32_t> RecordMap::NewRecord() {
 absl::StatusOr<float*> RecordMap::Insert(uint64_t id) {
   const uint64_t hash = HashOfId(id);
   Index& index = indexes_[BucketOfHash(hash)];
-  if (index.size + 1 > index.capacity * kFullest) GW_RETURN_IF_ERROR(Grow(BucketOfHash(hash)));
+  if (index.size + 1 > index.capacity * kFullest)
+    GW_RETURN_IF_ERROR(Reserve(BucketOfHash(hash), index.size + 1));
   GW_ASSIGN_OR_RETURN(const uint32_t number, NewRecord());
   index[index.Probe(id, hash)] = {id, number};
   ++index.size;
@@ -122,6 +128,15 @@ void RecordMap::Erase(uint64_t id) {
   }
   index[hole] = {};
   --index.size;
+}
+
+void RecordMap::EraseBucket(uint32_t bucket) {
+  const Index index = std::exchange(indexes_[bucket], {});
+  for (size_t slot = 0; slot < index.capacity; ++slot) {
+    if (index[slot].record != 0) orphans_.push_back(index[slot].record);
+  }
+  bytes_ -= index.bytes();
+  erasures_ += index.size;
 }
 
 void RecordMap::ForEach(uint32_t bucket, Visit visit) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <vector>
@@ -27,6 +28,10 @@ class RecordMap {
   // Of an id that has none. Its contents are undefined.
   absl::StatusOr<float*> Insert(uint64_t id);
   void Erase(uint64_t id);
+  // Erases all of a bucket's records, without touching their memory.
+  void EraseBucket(uint32_t bucket);
+  // Makes room in a bucket's index for this many records in all.
+  absl::Status Reserve(uint32_t bucket, size_t records);
 
   // In no particular order.
   using Visit = absl::FunctionRef<void(uint64_t id, const float* record)>;
@@ -52,6 +57,7 @@ class RecordMap {
     }
     size_t Home(uint64_t hash) const { return (hash & UINT32_MAX) * capacity >> 32; }
     size_t After(size_t slot) const { return slot + 1 == capacity ? 0 : slot + 1; }
+    size_t bytes() const { return sizeof(Entry) * pages.size() * std::min(capacity, kPageEntries); }
     // The id's slot, or the free one that it would take. The capacity is not 0.
     size_t Probe(uint64_t id, uint64_t hash) const;
 
@@ -61,7 +67,6 @@ class RecordMap {
   };
 
   float* Record(uint32_t number) const;
-  absl::Status Grow(uint32_t bucket);
   absl::StatusOr<uint32_t> NewRecord();
 
   const size_t record_size_;
@@ -73,6 +78,8 @@ class RecordMap {
   uint32_t records_ = 0;
   // The last record to be erased, which holds the number of the one before.
   uint32_t spare_ = 0;
+  // The records of erased buckets that have not been used again.
+  std::vector<uint32_t> orphans_;
   uint64_t bytes_ = 0;
   uint64_t erasures_ = 0;
 };

@@ -189,6 +189,7 @@ absl::Status Table::WritePage(const RowPage& page) {
   });
   for (const uint64_t id : page.ids) Preserve(records, id);
   Erase(records, gone);
+  GW_RETURN_IF_ERROR(records.map.Reserve(header.bucket(), page.ids.size()));
   const size_t size = RowPage::RecordSize(header, spec_);
   for (size_t i = 0; i < page.ids.size(); ++i) {
     float* record = records.map.Find(page.ids[i]);
@@ -203,10 +204,15 @@ absl::Status Table::WritePage(const RowPage& page) {
   return absl::OkStatus();
 }
 
-v1::TableCount Table::Count() const {
-  const auto count = [this](const Records& records) {
+void Table::DropBucket(uint32_t bucket) {
+  rows_.map.EraseBucket(bucket);
+  candidates_.map.EraseBucket(bucket);
+}
+
+v1::TableCount Table::Count(absl::Span<const uint32_t> buckets) const {
+  const auto count = [&](const Records& records) {
     uint64_t alive = 0;
-    for (uint32_t bucket = 0; bucket < kBuckets; ++bucket) {
+    for (const uint32_t bucket : buckets) {
       if (expire_after_ == 0) {
         alive += records.map.size(bucket);
         continue;

@@ -4,10 +4,10 @@
 
 #include "common/optimizer/kernels.h"
 #include "common/rows/row_page.h"
+#include "common/rows/row_threads.h"
 #include "common/rows/rows.h"
 #include "common/rows/table_spec.h"
 #include "pserver/storage/record_map.h"
-#include "pserver/storage/row_threads.h"
 
 namespace gradwire {
 
@@ -22,11 +22,13 @@ class Table {
   void UseThreads(RowThreads threads) { threads_ = threads; }
 
   void Read(absl::Span<const uint64_t> ids, bool training, float* values) const;
-  v1::TableCount Count() const;
+  v1::TableCount Count(absl::Span<const uint32_t> buckets) const;
   // These two deal with one bucket, and leave out the page's `updates`. `wanted` has passed
   // CheckRowPage. With `frozen`, the page is as it was at the last Freeze.
   RowPage ReadPage(const v1::RowPage& wanted, bool frozen = false) const;
   absl::Status WritePage(const RowPage& page);
+  // Forgets a bucket that has moved elsewhere. Later rows take its memory.
+  void DropBucket(uint32_t bucket);
 
   // From now on a record is copied before it first changes, so that pages can be read as they are
   // now. ThawBelow ends that for the buckets before this one, and says whether memory has sufficed.

@@ -30,7 +30,7 @@ TEST(BucketsTest, FollowTheDocumentedFormulas) {
     for (const uint32_t table : {0, 1, 8}) {
       for (uint32_t bucket = 0; bucket < kBuckets; ++bucket) {
         for (int pserver = 0; pserver < pservers; ++pserver) {
-          ASSERT_EQ(BucketsOf(plan.pservers(pserver), table).contains(bucket),
+          ASSERT_EQ(HoldsBucket(plan.pservers(pserver), table, bucket),
                     int(bucket * pservers / 256 + table) % pservers == pserver);
         }
       }

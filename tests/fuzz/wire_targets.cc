@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "collective/engine.h"
-#include "common/job/cluster_view.h"
+#include "common/job/roster.h"
 #include "common/plan/transpiler.h"
 #include "pserver/core/host.h"
 #include "trainer/client/session.h"

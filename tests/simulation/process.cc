@@ -13,6 +13,19 @@ void World::Trace(absl::string_view role, uint32_t index, absl::string_view even
     Print(absl::StrCat(absl::ToUnixMillis(timeline.now()), " ms: ", role, " ", index, ": ", event));
 }
 
+wire::Roster World::NewestRoster() const {
+  wire::Roster newest = FirstRoster(endpoints, trainers, 1);
+  for (const auto& [id, roster] : rosters) {
+    if (IsNewer(roster, newest)) newest = roster;
+    if (!IsNewer(newest, roster) && !roster.has_handover()) newest.clear_handover();
+  }
+  return newest;
+}
+
+uint32_t Process::PserverAt(const std::string& address) {
+  return std::stoi(address.substr(address.find(':') + 1));
+}
+
 void Process::Boot() {
   if (killed_) return;
   booted_ = true;
@@ -65,7 +78,7 @@ void Process::Call(uint64_t key, uint32_t pserver, const absl::Time* cut_until,
       kCallerEnd,
       {[=](const Frame& frame) { deliver([=] { handlers.on_frame(frame); }); },
        [=](const absl::Status& status) { deliver([=] { handlers.on_closed(status); }); }});
-  world_.pservers[pserver]->Accept(connection);
+  world_.pservers.at(pserver)->Accept(connection);
 }
 
 }  // namespace gradwire::simulation

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/job/job_options.h"
-#include "proto/internal/control.pb.h"
+#include "common/job/roster.h"
 #include "tests/simulation/fake_disk.h"
 
 namespace gradwire::simulation {
@@ -15,6 +15,8 @@ inline constexpr char kFolder[] = "checkpoints";
 
 class Pserver;
 
+inline std::string AddressOf(uint32_t pserver) { return absl::StrCat("host:", pserver); }
+
 struct World {
   // Keeps the first deviation.
   void Expect(bool condition, const std::string& otherwise) {
@@ -23,6 +25,8 @@ struct World {
   void ExpectOk(const absl::Status& invariants) {
     if (!invariants.ok()) Expect(false, std::string(invariants.message()));
   }
+  // The newest roster that a pserver has, as a launcher would find it.
+  wire::Roster NewestRoster() const;
   // Prints the event if TRACE is set.
   void Trace(absl::string_view role, uint32_t index, absl::string_view event) const;
 
@@ -30,12 +34,14 @@ struct World {
   Faults faults;
   uint32_t trainers = 0;
   JobOptions options;
-  // If it is empty, the trainers use the default.
-  wire::Placement placement;
 
+  // The pservers with which the job begins.
   std::vector<std::string> endpoints;
-  // Whoever holds each endpoint.
-  std::vector<Pserver*> pservers;
+  // By id: whoever holds each address, if anyone has, and the roster that it keeps in its file.
+  std::map<uint32_t, Pserver*> pservers;
+  std::map<uint32_t, wire::Roster> rosters;
+  // A lead has come to the job's end.
+  bool has_finished = false;
   // By trainer and pserver: until when they cannot reach each other.
   std::map<std::pair<uint32_t, uint32_t>, absl::Time> cuts;
   // Until when the pservers cannot reach each other.
@@ -83,6 +89,7 @@ class Process {
   // is that stream, since what waits for a frozen process may be of one that it has ended since.
   void Call(uint64_t key, uint32_t pserver, const absl::Time* cut_until,
             const Connection::Listener& handlers);
+  static uint32_t PserverAt(const std::string& address);
 
   World& world_;
   const uint64_t id_;

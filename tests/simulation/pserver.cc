@@ -7,7 +7,9 @@ namespace gradwire::simulation {
 void Pserver::OnBoot() {
   pserver::ServerOptions options{world_.endpoints, index_, world_.trainers, id_, kTimeout};
   if (!world_.options.checkpoint_dir.empty()) options.checkpoints.emplace(disk, kFolder);
-  host_ = std::make_unique<pserver::Host>(options, now());
+  std::optional<wire::Roster> roster;
+  if (world_.rosters.contains(index_)) roster = world_.rosters[index_];
+  host_ = std::make_unique<pserver::Host>(options, now(), roster);
 }
 
 void Pserver::Accept(const std::shared_ptr<Connection>& connection) {
@@ -27,18 +29,17 @@ void Pserver::Accept(const std::shared_ptr<Connection>& connection) {
 }
 
 void Pserver::SendFetch(const pserver::Fetch& fetch) {
-  const uint32_t slot = fetch.slot;
-  const uint64_t key = UINT64_MAX - slot;
+  const pserver::FetchKey source = fetch.key;
+  const uint64_t key = ~(uint64_t{source.slot} << 32 | source.source);
   if (fetch.connect_to) {
     if (connections_.contains(key)) connections_[key]->Close(kCallerEnd, absl::OkStatus());
     const auto on_frame = [=, this](const Frame& frame) {
-      Apply(host_->Fetched(now(), slot, frame));
+      dies_while_moving ? Kill() : Apply(host_->Fetched(now(), source, frame));
     };
     const auto on_closed = [=, this](const absl::Status&) {
-      Apply(host_->Fetched(now(), slot, absl::UnavailableError("the stream ended")));
+      Apply(host_->Fetched(now(), source, absl::UnavailableError("the stream ended")));
     };
-    Call(key, std::ranges::find(world_.endpoints, *fetch.connect_to) - world_.endpoints.begin(),
-         &world_.pservers_cut, {on_frame, on_closed});
+    Call(key, PserverAt(*fetch.connect_to), &world_.pservers_cut, {on_frame, on_closed});
   }
   connections_[key]->Send(kCallerEnd, fetch.frame);
 }
@@ -46,6 +47,7 @@ void Pserver::SendFetch(const pserver::Fetch& fetch) {
 void Pserver::Apply(pserver::Effects effects) {
   if (!running()) return;
   world_.ExpectOk(host_->CheckInvariants());
+  if (effects.roster) world_.rosters[index_] = *effects.roster;
   for (const auto& [id, frame] : effects.sends) connections_[id]->Send(kPserverEnd, frame);
   for (const auto& [id, status] : effects.closes) {
     world_.Expect(!absl::IsInvalidArgument(status), std::string(status.message()));

@@ -15,6 +15,8 @@ class Pserver : public Process {
     Run([this] { Apply(host_->Stop(now(), "SIGTERM")); });
   }
 
+  bool dies_while_moving = false;
+
  private:
   void OnBoot() override;
   void Tick() override { Apply(host_->Tick(now())); }

@@ -3,41 +3,12 @@
 namespace gradwire::simulation {
 namespace {
 
-// Another stream of choices than the run's own.
-Timeline DiceOf(uint64_t seed) { return Timeline(~seed); }
-
-// With kBadNetwork as well, a job would too often run out of time between its troubles.
-Faults NetworkOf(Timeline& dice) {
-  return dice.Chance(0.5) ? Faults{.loss = 0.004, .duplication = 0.1, .reordering = true}
-                          : Faults();
-}
-
-// Within `span` of the time by which all have booted.
-Trouble Draw(Timeline& dice, const Scenario& scenario, std::vector<Trouble::Kind> kinds,
-             bool pserver, int span_ms) {
-  Trouble trouble{kinds[dice.Below(kinds.size())]};
-  trouble.pserver = pserver && trouble.kind != Trouble::kPartition;
-  trouble.index = dice.Below(trouble.pserver ? scenario.plan.pservers_size() : scenario.trainers);
-  trouble.other = dice.Below(scenario.plan.pservers_size());
-  trouble.at = absl::Milliseconds(200 + dice.Below(span_ms));
-  trouble.length = absl::Milliseconds(dice.Below(dice.Chance(0.5) ? 500 : 8000));
-  return trouble;
-}
-
-void ExpectRecovery(const SyncResult& result) {
-  EXPECT_EQ(result.deviation, "");
-  EXPECT_TRUE(result.reached_the_end);
-  EXPECT_FALSE(result.hangs);
-}
-
 SyncResult SimulateAnyTrouble(const Scenario& scenario, uint64_t seed) {
   Timeline dice = DiceOf(seed);
   SyncJob job{NetworkOf(dice), {.restarts = true}};
   job.replicas = 1 + dice.Below(std::min(3, scenario.plan.pservers_size()));
   job.checkpoints = dice.Chance(0.7);
   job.scripts = dice.Chance(0.25);
-  if (dice.Chance(0.3))
-    job.pservers = job.replicas + dice.Below(scenario.plan.pservers_size() - job.replicas + 1);
   for (int i = 0, count = 1 + dice.Below(5); i < count; ++i) {
     job.troubles.list.push_back(
         Draw(dice, scenario,
@@ -140,7 +111,7 @@ TEST(RecoveryTest, RelaxedScriptsStopAfterWholeSteps) {
     ExpectSuccess(result);
     ASSERT_THAT(result.concluded, testing::Optional(testing::Lt(500)));
     for (uint32_t trainer = 0; trainer < job.trainers; ++trainer)
-      EXPECT_EQ(result.parts[trainer], job.StepsOf(trainer, result.concluded.value_or(0)));
+      EXPECT_EQ(result.parts.at(trainer), job.StepsOf(trainer, result.concluded.value_or(0)));
   });
 }
 

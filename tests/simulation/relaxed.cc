@@ -51,7 +51,8 @@ class RelaxedTrainer : public Trainer {
       Expect(HoldsSteps(state, job_.StepsOf(index_, worker.view().steps())),
              "the saved state is wrong");
     }
-    for (bool goes_on = true; goes_on;) {
+    for (bool goes_on = true; goes_on || worker.has_paused();) {
+      if (!std::exchange(goes_on, true)) GW_RETURN_IF_ERROR(worker.Resume());
       GW_ASSIGN_OR_RETURN(const std::optional<Part> part, worker.NextPart());
       Expect(job_.claims || worker.has_ended() == !part, "a script is not told of the stop");
       if (part && part->step <= job_.StepsOf(index_, job_.steps)) {
@@ -64,7 +65,7 @@ class RelaxedTrainer : public Trainer {
       GW_ASSIGN_OR_RETURN(goes_on, worker.SitOut(wire::ACTIVITY_FINISHED));
     }
     GW_RETURN_IF_ERROR(worker.Conclude());
-    if (index_ == 0) GW_RETURN_IF_ERROR(CheckCounters(worker));
+    if (worker.leads()) GW_RETURN_IF_ERROR(CheckCounters(worker));
     return worker.Finish();
   }
 
@@ -88,7 +89,7 @@ class RelaxedTrainer : public Trainer {
       first_missing = std::min<uint64_t>(
           first_missing, uint64_t(std::min(counters_[i], RowOf(i))) * kCounters + i);
     }
-    return first_missing / job_.trainers;
+    return first_missing / job_.parts();
   }
 
   absl::Status Compute(Worker& worker, const Part& part) {
@@ -127,10 +128,10 @@ class RelaxedTrainer : public Trainer {
     GW_RETURN_IF_ERROR(worker.store().ReadRows(QueriesInto(read_), true));
     const uint64_t steps =
         job_.claims ? std::min(job_.steps, worker.counts().last_step) : worker.counts().steps;
-    const uint64_t parts = steps * job_.trainers;
+    const uint64_t parts = steps * job_.parts();
     std::vector<float> expected(kCounters + 1);
     for (uint64_t part = 0; part < parts; ++part) {
-      if (part / job_.trainers >= job_.StepsOf(part % job_.trainers, steps)) continue;
+      if (part / job_.parts() >= job_.StepsOf(part % job_.parts(), steps)) continue;
       expected[part % kCounters] += 1;
       expected[kCounters] += ShareOf(part);
     }
@@ -172,7 +173,9 @@ absl::Status CheckLastScriptStates(const RelaxedJob& job, const CheckpointFolder
 
 RelaxedResult SimulateRelaxed(const RelaxedJob& job, uint64_t seed, const Faults& faults) {
   World world{Timeline(seed), faults, job.trainers};
-  RelaxedResult result{.parts = std::vector<uint64_t>(job.trainers)};
+  RelaxedResult result;
+  for (uint32_t id = 0; id < job.trainers; ++id) result.parts[id] = 0;
+  world.options.slices = job.slices;
   world.options.mode = job.staleness == UINT64_MAX ? "async" : "ssp";
   world.options.staleness = job.staleness;
   world.options.checkpoint_dir = job.checkpoints ? kFolder : "";

@@ -20,7 +20,10 @@ struct RelaxedJob {
   // A trainer that counts its own steps, and finishes after `early_steps` of them.
   std::optional<uint32_t> early_trainer;
   uint64_t early_steps = 0;
+  // If set, a step has this many parts, however many trainers there are.
+  std::optional<int> slices;
 
+  uint32_t parts() const { return slices.value_or(trainers); }
   // How many steps the trainer makes if the job ends after `last_step`.
   uint64_t StepsOf(uint32_t trainer, uint64_t last_step) const {
     return std::min(last_step, trainer == early_trainer ? early_steps : steps);
@@ -33,7 +36,7 @@ struct RelaxedResult : Result {
   // The largest staleness that the reports had.
   uint64_t reported_staleness = 0;
   // How many parts each trainer has trained. The last trainer is much the slowest.
-  std::vector<uint64_t> parts;
+  std::map<uint32_t, uint64_t> parts;
   // The step after which trainer 0 has checked the final weights, if it has.
   std::optional<uint64_t> concluded;
 };

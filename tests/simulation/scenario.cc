@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "common/base/random.h"
 #include "common/rows/buckets.h"
@@ -47,9 +48,10 @@ float RoundTo(float value, int bits, int lowest) {
 
 }  // namespace
 
-Scenario::Scenario(uint64_t seed, bool local) : seed_(seed) {
-  trainers = local ? 1 : 1 + Draw({kShape, 0}, 4);
-  steps = Draw({kShape, 1}, 7);
+Scenario::Scenario(uint64_t seed, Kind kind) : sliced(kind == kSliced), seed_(seed) {
+  const bool local = kind == kLocal;
+  trainers = local ? 1 : 1 + Draw({kShape, 0}, sliced ? 8 : 4);
+  steps = Draw({kShape, 1}, 7) + (kind >= kLong ? 4 : 0);
   // Now and then the model needs several messages.
   const bool large = Draw({kShape, 2}, 40) == 0;
   for (uint64_t i = 0, count = 1 + Draw({kShape, 3}, 5); i < count; ++i) {
@@ -57,7 +59,7 @@ Scenario::Scenario(uint64_t seed, bool local) : seed_(seed) {
     program_.mutable_parameters(i)->add_shape(1 + Draw({kSize, i}, large ? 120'000 : 40));
   }
   AddTables(program_);
-  const uint64_t compression = local ? 0 : Draw({kShape, 8}, 6);
+  const uint64_t compression = local || sliced ? 0 : Draw({kShape, 8}, 6);
   plan = Cut({.pservers = local ? 1 : static_cast<int>(1 + Draw({kShape, 4}, 4)),
               .block_bytes = static_cast<int64_t>(4 + Draw({kShape, 5}, 100)) * (large ? 2000 : 1),
               .placement = static_cast<Placement>(Draw({kShape, 6}, 3)),
@@ -166,13 +168,19 @@ void Scenario::StartTables() {
   }
 }
 
-TableRows Scenario::RowsRead(uint32_t trainer, uint64_t step) const {
+TableRows Scenario::RowsRead(uint32_t trainer, uint64_t step, uint32_t count) const {
   TableRows all;
   for (uint32_t table = 0; table < tables[0].size(); ++table) {
-    if (step <= steps && Draw({kAbsent, trainer, step, table, kTable}, 5) == 0) continue;
+    std::vector<uint32_t> readers;
+    for (uint32_t each = trainer; each < trainer + count; ++each) {
+      if (step > steps || Draw({kAbsent, each, step, table, kTable}, 5) != 0)
+        readers.push_back(each);
+    }
+    if (readers.empty()) continue;
     OwnedRows& rows = all.emplace_back(OwnedRows{table});
     for (const uint64_t id : ids_) {
-      if (step <= steps && Draw({kId, trainer, step, table, id}, 4) != 0) continue;
+      const auto reads = [&](uint32_t each) { return Draw({kId, each, step, table, id}, 4) == 0; };
+      if (step <= steps && std::ranges::none_of(readers, reads)) continue;
       const std::vector<float> values = tables[step - 1][table].Read(id, step <= steps);
       rows.ids.push_back(id);
       rows.values.insert(rows.values.end(), values.begin(), values.end());
@@ -192,8 +200,54 @@ TableRows Scenario::RowGradients(uint32_t trainer, uint64_t step) const {
   return all;
 }
 
-void Scenario::MergeRows(uint32_t trainer, uint64_t step, float weight, MergedRows& merged) const {
-  for (const OwnedRows& rows : RowGradients(trainer, step)) {
+Scenario::Sum Scenario::SumOf(uint32_t first_slice, uint32_t slices, uint64_t step,
+                              const Tensors& weights) const {
+  if (slices == 1) {
+    Sum leaf{CommitOf(first_slice, step), Gradients(first_slice, step, weights)};
+    for (const uint32_t tensor : leaf.commit.absent()) leaf.gradients[tensor].clear();
+    if (leaf.commit.rows()) leaf.rows = RowGradients(first_slice, step);
+    return leaf;
+  }
+  const uint32_t half = slices - slices / 2;
+  Sum sum = SumOf(first_slice, half, step, weights);
+  const Sum other = SumOf(first_slice + half, slices - half, step, weights);
+  wire::Commit& commit = sum.commit;
+  commit.set_samples(commit.samples() + other.commit.samples());
+  commit.set_loss_sum(commit.loss_sum() + other.commit.loss_sum());
+  commit.set_measure(commit.measure() || other.commit.measure());
+  commit.set_rows(commit.rows() || other.commit.rows());
+  commit.clear_absent();
+  for (size_t t = 0; t < weights.size(); ++t) {
+    std::vector<float>& values = sum.gradients[t];
+    const bool adds = plan.trainer().tensors(t).rule() == v1::TensorSpec::RULE_OPTIMIZE ||
+                      commit.hyperparameters().adopted().contains(t);
+    for (size_t i = 0; adds && i < std::min(values.size(), other.gradients[t].size()); ++i)
+      values[i] += other.gradients[t][i];
+    if (values.empty()) values = other.gradients[t];
+    if (values.empty()) commit.add_absent(t);
+  }
+
+  MergedRows merged(tables[0].size());
+  std::set<uint32_t> used;
+  for (const TableRows& half_rows : {std::exchange(sum.rows, {}), other.rows}) {
+    MergeRows(half_rows, 1, merged);
+    for (const OwnedRows& rows : half_rows) used.insert(rows.table);
+  }
+  for (const uint32_t table : used) {
+    OwnedRows& rows = sum.rows.emplace_back(OwnedRows{table});
+    for (const uint64_t id : ids_) {
+      if (!merged[table].contains(id)) continue;
+      const auto& [gradient, sightings] = merged[table][id];
+      rows.ids.push_back(id);
+      rows.values.insert(rows.values.end(), gradient.begin(), gradient.end());
+      rows.sightings.push_back(sightings);
+    }
+  }
+  return sum;
+}
+
+void Scenario::MergeRows(const TableRows& gradients, float weight, MergedRows& merged) const {
+  for (const OwnedRows& rows : gradients) {
     const size_t width = plan.trainer().tables(rows.table).width();
     for (size_t i = 0; i < rows.ids.size(); ++i) {
       auto& [gradient, sightings] = merged[rows.table][rows.ids[i]];
@@ -262,7 +316,7 @@ bool Scenario::IsAbsent(uint32_t trainer, uint64_t step, size_t tensor) const {
 
 v1::Hyperparameters Scenario::HyperparametersOf(uint64_t step) const {
   v1::Hyperparameters hyperparameters;
-  hyperparameters.set_average(Draw({kOptimizer, 0}, 2));
+  hyperparameters.set_average(!sliced && Draw({kOptimizer, 0}, 2));
   hyperparameters.set_clip_norm(Draw({kOptimizer, 1, step}, 3) == 0 ? 0.5f : 0);
   for (uint64_t i = 0; i < uint64_t(plan.trainer().tensors_size()); ++i) {
     // An adopted tensor's group is not the one in the plan.
@@ -298,6 +352,7 @@ wire::Commit Scenario::CommitOf(uint32_t trainer, uint64_t step) const {
     commit.set_rows(!plan.trainer().tables().empty() && Draw({kAbsent, trainer, step}, 8) != 0);
     commit.set_measure(Draw({kRound, 6, trainer, step}, 10) == 0);
   }
+  if (sliced) commit.set_weight(1);
   *commit.mutable_hyperparameters() = HyperparametersOf(step);
   commit.set_skips_tables(SkipsTables(step));
   for (int i = plan.trainer().tensors_size(); i-- > 0;) {
@@ -348,12 +403,18 @@ void Scenario::RunSequentially() {
     }
     Tensors weights = versions.back(), merged(weights.size());
     MergedRows rows(table_updates.size());
-    for (uint32_t trainer = 0; trainer < trainers; ++trainer) {
+    if (sliced) {
+      const Sum root = SumOf(0, trainers, step, weights);
+      totals[step].set_loss_sum(root.commit.loss_sum());
+      merged = root.gradients;
+      if (!SkipsTables(step)) MergeRows(root.rows, 1, rows);
+    }
+    for (uint32_t trainer = 0; trainer < trainers && !sliced; ++trainer) {
       const Tensors gradients = Rounded(Gradients(trainer, step, Rounded(weights)));
       const float weight = CommitOf(trainer, step).weight() /
                            (hyperparameters.average() ? double(totals[step].samples()) : 1);
       if (CommitOf(trainer, step).rows() && !SkipsTables(step))
-        MergeRows(trainer, step, weight, rows);
+        MergeRows(RowGradients(trainer, step), weight, rows);
       for (size_t t = 0; t < weights.size(); ++t) {
         if (IsAbsent(trainer, step, t)) continue;
         if (assigned(t) && merged[t].empty()) merged[t] = gradients[t];

@@ -39,8 +39,18 @@ struct Round {
 // with all their limits, which some steps skip.
 class Scenario {
  public:
-  // A `local` one has one trainer, one partition and no compression.
-  explicit Scenario(uint64_t seed, bool local = false);
+  // A local one has one trainer, one partition and no compression. The last two have more steps, so
+  // that there is time for resizes, and in the last one each of the `trainers` stands for a slice.
+  enum Kind { kAny, kLocal, kLong, kSliced };
+  explicit Scenario(uint64_t seed, Kind kind = kAny);
+
+  // The gradients of a node of the tree of slices. A tensor that has none is empty.
+  struct Sum {
+    wire::Commit commit;
+    Tensors gradients;
+    TableRows rows;
+  };
+  Sum SumOf(uint32_t first_slice, uint32_t slices, uint64_t step, const Tensors& weights) const;
 
   // The same model on another cluster, with another block size and no compression.
   v1::Plan PlanFor(int partitions, int64_t block_bytes) const;
@@ -60,9 +70,11 @@ class Scenario {
   // What a trainer's memory holds before the job. Only trainer 0's counts.
   Tensors StartingValues(uint32_t trainer) const;
   // What a trainer reads before `step`. After the last one, that is every id, as in evaluation.
-  TableRows RowsRead(uint32_t trainer, uint64_t step) const;
+  // With slices it reads for `count` of them at once.
+  TableRows RowsRead(uint32_t trainer, uint64_t step, uint32_t count = 1) const;
   TableRows RowGradients(uint32_t trainer, uint64_t step) const;
 
+  const bool sliced;
   uint32_t trainers;
   uint64_t steps;
   v1::Plan plan;
@@ -83,7 +95,7 @@ class Scenario {
   void StartTables();
   // By table and id: the gradient and the sightings.
   using MergedRows = std::vector<std::map<uint64_t, std::pair<std::vector<float>, uint64_t>>>;
-  void MergeRows(uint32_t trainer, uint64_t step, float weight, MergedRows& merged) const;
+  void MergeRows(const TableRows& gradients, float weight, MergedRows& merged) const;
   void UpdateTables(uint64_t step, const MergedRows& merged, float scale,
                     std::vector<int>& updates);
 

@@ -15,7 +15,8 @@ namespace gradwire::simulation {
 
 inline constexpr Faults kBadNetwork{.loss = 0.02, .duplication = 0.1, .reordering = true};
 
-inline void ForEachSeed(const std::function<void(const Scenario&, uint64_t)>& check) {
+inline void ForEachSeed(const std::function<void(const Scenario&, uint64_t)>& check,
+                        Scenario::Kind kind = Scenario::kAny) {
   const auto setting = [](const char* name, uint64_t fallback) {
     const char* text = std::getenv(name);
     return text ? std::strtoull(text, nullptr, 10) : fallback;
@@ -23,8 +24,35 @@ inline void ForEachSeed(const std::function<void(const Scenario&, uint64_t)>& ch
   const uint64_t first = setting("FIRST_SEED", 0), count = setting("SEEDS", 1000);
   for (uint64_t seed = first; seed < first + count && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(absl::StrCat("FIRST_SEED=", seed));
-    check(Scenario(seed), seed);
+    check(Scenario(seed, kind), seed);
   }
+}
+
+// Another stream of choices than the run's own.
+inline Timeline DiceOf(uint64_t seed) { return Timeline(~seed); }
+
+// With kBadNetwork as well, a job would too often run out of time between its troubles.
+inline Faults NetworkOf(Timeline& dice) {
+  return dice.Chance(0.5) ? Faults{.loss = 0.004, .duplication = 0.1, .reordering = true}
+                          : Faults();
+}
+
+// Within `span` of the time by which all have booted.
+inline Trouble Draw(Timeline& dice, const Scenario& scenario, std::vector<Trouble::Kind> kinds,
+                    bool pserver, int span_ms) {
+  Trouble trouble{kinds[dice.Below(kinds.size())]};
+  trouble.pserver = pserver && trouble.kind != Trouble::kPartition;
+  trouble.index = dice.Below(trouble.pserver ? scenario.plan.pservers_size() : scenario.trainers);
+  trouble.other = dice.Below(scenario.plan.pservers_size());
+  trouble.at = absl::Milliseconds(200 + dice.Below(span_ms));
+  trouble.length = absl::Milliseconds(dice.Below(dice.Chance(0.5) ? 500 : 8000));
+  return trouble;
+}
+
+inline void ExpectRecovery(const SyncResult& result) {
+  EXPECT_EQ(result.deviation, "");
+  EXPECT_TRUE(result.reached_the_end);
+  EXPECT_FALSE(result.hangs);
 }
 
 inline void ExpectSuccess(const Result& result) {

@@ -92,7 +92,7 @@ TEST(SimulationTest, AsyncRunsAheadAndItsTotalsAreExact) {
   const RelaxedResult result = SimulateRelaxed({2, 2, 10'000}, 1, kBadNetwork);
   ExpectSuccess(result);
   EXPECT_GT(result.furthest_ahead, 3);
-  EXPECT_GT(result.parts[0], 2 * result.parts[1]);
+  EXPECT_GT(result.parts.at(0), 2 * result.parts.at(1));
 }
 
 TEST(SimulationTest, NoticesAWrongResult) {

@@ -1,7 +1,6 @@
 #include "tests/simulation/simulator.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "absl/strings/match.h"
 #include "tests/simulation/sync_program.h"
@@ -13,7 +12,7 @@ namespace {
 struct Record {
   SyncResult result;
   std::set<uint32_t> begun;
-  // The last step that trainer 0 has seen, and the last that it has known to be in a checkpoint.
+  // The last step that the lead has seen, and the last that it has known to be in a checkpoint.
   uint64_t seen = 0;
   uint64_t published = 0;
 };
@@ -31,13 +30,15 @@ class SyncTrainer : public Trainer {
         published_at_boot_(record.published) {}
 
  private:
-  Worker::Setup Describe() override { return program_.Describe(); }
+  Worker::Setup Describe() override { return program_.Describe(cluster.rank() == 0); }
 
   absl::Status Train(Worker& worker) override {
     own_worker_ = &worker;
     GW_RETURN_IF_ERROR(program_.Train(worker));
     if (running()) {
-      record_.result.reached_the_end |= index_ == 0;
+      record_.result.reached_the_end |= worker.leads();
+      for (const auto [steps, hash] : worker.checkpointer().TakeHashes())
+        record_.result.hashes[steps].insert(hash);
       record_.result.last_steps.insert(worker.counts().steps);
       NotePublished();
     }
@@ -72,7 +73,7 @@ class SyncTrainer : public Trainer {
     SyncResult& result = record_.result;
     if (first && record_.begun.insert(index_).second)
       result.began = world_.timeline.now() - absl::Time();
-    if (index_ != 0) return;
+    if (!own_worker_->leads()) return;
     if (const auto origin = own_worker_->view().origin(); first) {
       result.rollbacks += step < record_.seen && !result.reached_the_end;
       result.restores += origin == wire::ClusterView::ORIGIN_CHECKPOINT;
@@ -90,42 +91,21 @@ class SyncTrainer : public Trainer {
   Worker* own_worker_ = nullptr;
 };
 
-// Every pserver gets a replica, and a partition's replicas lie on different ones.
-wire::Placement RandomPlacement(Timeline& dice, uint32_t partitions, uint32_t pservers,
-                                uint32_t copies) {
-  const auto shuffle = [&](auto& list) {
-    for (size_t i = list.size(); i > 1; --i) std::swap(list[i - 1], list[dice.Below(i)]);
-  };
-  std::vector<uint32_t> homes(partitions);
-  std::iota(homes.begin(), homes.end(), 0);
-  shuffle(homes);
-  wire::Placement placement;
-  for (uint32_t i = 0; i < partitions * copies; ++i) {
-    wire::Placement::Replica& replica = *placement.add_replicas();
-    replica.set_partition(i / copies);
-    replica.set_pserver((homes[i / copies] + i % copies) % pservers);
-  }
-  shuffle(*placement.mutable_replicas());
-  return placement;
-}
-
 }  // namespace
 
 SyncResult Simulate(const Scenario& scenario, uint64_t seed, const SyncJob& job) {
-  World world{Timeline(seed), job.faults, scenario.trainers};
+  World world{Timeline(seed), job.faults, scenario.sliced ? job.trainers : scenario.trainers};
+  if (scenario.sliced) world.options.slices = scenario.trainers;
   world.options.replicas = job.replicas;
   world.options.checkpoint_dir = job.checkpoints ? kFolder : "";
   world.options.checkpoint_every = 2;
-  const uint32_t partitions = scenario.plan.pservers_size();
-  if (job.pservers != 0)
-    world.placement = RandomPlacement(world.timeline, partitions, job.pservers, job.replicas);
   Record record;
   const auto new_trainer = [&](uint32_t index) {
     return std::make_unique<SyncTrainer>(world, index, scenario, job.scripts, record);
   };
   SyncResult& result = record.result;
-  static_cast<Result&>(result) = RunJob(world, job.pservers != 0 ? job.pservers : partitions,
-                                        new_trainer, 40 * kTimeout, job.troubles);
+  static_cast<Result&>(result) =
+      RunJob(world, scenario.plan.pservers_size(), new_trainer, 40 * kTimeout, job.troubles);
   if (FakeDisk disk(world.volume);
       job.checkpoints && result.reached_the_end && result.deviation.empty()) {
     const absl::StatusOr<uint64_t> step = CheckNewestCheckpoint(scenario, {disk, kFolder});

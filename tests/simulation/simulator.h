@@ -13,16 +13,16 @@ struct SyncJob {
   bool checkpoints = false;
   // The trainers are scripts, which resume only from checkpoints.
   bool scripts = false;
-  // The partitions lie at random on this many pservers. With 0 they lie as they do by default.
-  uint32_t pservers = 0;
+  // In a scenario with slices, the job begins with this many trainers.
+  uint32_t trainers = 1;
 };
 
 struct SyncResult : Result {
-  // Trainer 0 has seen the last weights and rows.
+  // The lead has seen the last weights and rows.
   bool reached_the_end = false;
   // When the last trainer first had weights.
   absl::Duration began;
-  // How often trainer 0 has begun behind what it had seen, before it had seen the end, and how
+  // How often the lead has begun behind what it had seen, before it had seen the end, and how
   // often from a checkpoint.
   int rollbacks = 0;
   int restores = 0;
@@ -32,6 +32,8 @@ struct SyncResult : Result {
   // The steps with which trainers have ended, and that of the newest checkpoint.
   std::set<uint64_t> last_steps;
   std::optional<uint64_t> last_checkpoint;
+  // The state hashes that the leads have got, by step.
+  std::map<uint64_t, std::set<uint64_t>> hashes;
 };
 
 // Each trainer must see the sequential model's weights, rows and totals, and no checkpoint that has

@@ -28,7 +28,7 @@ void Train(const Scenario& scenario, uint64_t seed, const JobOptions& options,
     EXPECT_TRUE(condition) << what;
   };
   SyncProgram program(scenario, cluster.trainer, seed % 5 == 0, {dice, expect});
-  Worker::Setup setup = program.Describe();
+  Worker::Setup setup = program.Describe(cluster.trainer == 0);
   setup.options = options;
   setup.cluster = cluster;
   setup.updater = NewHostUpdater(1 + seed % 3);
@@ -48,7 +48,7 @@ void ExpectLastCheckpoint(const Scenario& scenario, const JobOptions& options) {
 TEST(StoresTest, TheLocalStoreEqualsTheSequentialModel) {
   for (uint64_t seed = 0; seed < 200; ++seed) {
     SCOPED_TRACE(seed);
-    const Scenario scenario(seed, true);
+    const Scenario scenario(seed, Scenario::kLocal);
     const JobOptions options = OptionsOf("local", seed);
     Train(scenario, seed, options, {});
     ExpectLastCheckpoint(scenario, options);

@@ -4,6 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "common/base/outcome.h"
+#include "tests/simulation/operator.h"
 #include "tests/simulation/pserver.h"
 
 namespace gradwire::simulation {
@@ -12,16 +13,12 @@ namespace {
 class Supervisor {
  public:
   Supervisor(World& world, const NewTrainer& new_trainer, bool restarts)
-      : world_(world),
-        timeline_(world.timeline),
-        new_trainer_(new_trainer),
-        restarts_(restarts),
-        trainers_(world.trainers) {}
+      : world_(world), timeline_(world.timeline), new_trainer_(new_trainer), restarts_(restarts) {}
 
   Result Run(int pservers, absl::Duration patience, const std::vector<Trouble>& troubles) {
     const absl::Time start = timeline_.now();
-    for (int i = 0; i < pservers; ++i) world_.endpoints.push_back(absl::StrCat("host:", i));
-    world_.pservers.resize(pservers);
+    for (int i = 0; i < pservers; ++i) world_.endpoints.push_back(AddressOf(i));
+    roster_ = world_.NewestRoster();
     for (int i = 0; i < pservers; ++i) StartPserver(i);
     for (uint32_t i = 0; i < world_.trainers; ++i) StartTrainer(i);
     for (const Trouble& trouble : troubles)
@@ -32,8 +29,8 @@ class Supervisor {
     result_.deviation = world_.deviation;
     result_.hangs =
         std::any_of(all_.begin(), all_.end(), [](auto& p) { return p->alive() && !p->frozen(); });
-    for (const Pserver* pserver : world_.pservers) result_.pservers.push_back(pserver->outcome);
-    for (const auto& role : trainers_) result_.trainers.push_back(role.back()->outcome);
+    for (const auto& [id, pserver] : world_.pservers) result_.pservers.push_back(pserver->outcome);
+    for (const auto& [id, role] : trainers_) result_.trainers.push_back(role.back()->outcome);
     for (const auto& process : all_) process->Unwind();
     // What is left to do refers to the processes.
     timeline_.Clear();
@@ -52,29 +49,84 @@ class Supervisor {
   void StartPserver(uint32_t index) {
     world_.pservers[index] = Start(std::make_unique<Pserver>(world_, index));
   }
-  void StartTrainer(uint32_t index) { trainers_[index].push_back(Start(new_trainer_(index))); }
+  // A new process is told of a pserver that the job has now, which is all that it needs.
+  Trainer* StartTrainer(uint32_t index) {
+    Trainer* trainer = trainers_[index].emplace_back(Start(new_trainer_(index)));
+    if (const wire::Layout& layout = roster_.layout(); PositionOf(layout, 0) != 0)
+      trainer->cluster.endpoints = EndpointsOf(layout);
+    return trainer;
+  }
+
+  void Move(uint32_t ids) {
+    if (mover_ != nullptr) mover_->Kill();
+    wire::Resize request;
+    for (uint32_t id = 0; ids >> id != 0; ++id) {
+      if ((ids >> id & 1) == 0) continue;
+      wire::Layout::Pserver& pserver = *request.add_pservers();
+      pserver.set_id(id);
+      pserver.set_endpoint(AddressOf(id));
+      if (!IsNeeded(id) && !(world_.pservers.contains(id) && world_.pservers[id]->alive())) {
+        world_.rosters.erase(id);
+        StartPserver(id);
+      }
+    }
+    mover_ = Start(std::make_unique<Operator>(world_, request));
+  }
+
+  void Resize(const Trouble& trouble, Process* victim) {
+    wire::Resize request;
+    if (trouble.kind == Trouble::kJoin) {
+      StartTrainer(trainers_.rbegin()->first + 1);
+    } else if (trouble.kind == Trouble::kMove) {
+      Move(trouble.other);
+    } else if (trouble.kind == Trouble::kShrink) {
+      request.set_trainers(trouble.other + 1);
+    } else if (trouble.kind == Trouble::kLose) {
+      victim->Kill();
+      request.add_lost(*lost_.insert(TrainerAt(trouble.index)).first);
+    }
+    if (request.ByteSizeLong() > 0) Start(std::make_unique<Operator>(world_, request));
+  }
+
+  // A trouble's index counts those that the job has at the time.
+  uint32_t TrainerAt(uint32_t index) const {
+    return roster_.trainers(index % roster_.trainers_size());
+  }
+  uint32_t PserverAt(uint32_t index) const {
+    return std::next(world_.pservers.begin(), index % world_.pservers.size())->first;
+  }
+
+  bool IsNeeded(uint32_t pserver) const {
+    return PositionOf(roster_.layout(), pserver) ||
+           PositionOf(roster_.handover().source(), pserver);
+  }
 
   void Inflict(const Trouble& trouble) {
+    ReadRoster();
+    const uint32_t index = trouble.pserver ? PserverAt(trouble.index) : TrainerAt(trouble.index);
     Process* victim =
-        trouble.pserver
-            ? static_cast<Process*>(world_.pservers[trouble.index % world_.pservers.size()])
-            : trainers_[trouble.index].back();
+        trouble.pserver ? static_cast<Process*>(world_.pservers[index]) : trainers_[index].back();
     const absl::Time end = timeline_.now() + trouble.length;
-    world_.Trace(trouble.pserver ? "pserver" : "trainer", trouble.index,
+    world_.Trace(trouble.pserver ? "pserver" : "trainer", index,
                  absl::StrCat("trouble ", trouble.kind, " with ", trouble.other, " for ",
                               absl::FormatDuration(trouble.length)));
+    if (trouble.kind >= Trouble::kJoin)
+      return world_.has_finished ? void() : Resize(trouble, victim);
     switch (trouble.kind) {
       case Trouble::kKill:
         return victim->Kill();
       case Trouble::kKillWhileWriting:
         return victim->disk.DieAfter(timeline_.Below(12), [victim] { victim->Kill(); });
+      case Trouble::kKillWhileMoving:
+        world_.pservers[index]->dies_while_moving = true;
+        return;
       case Trouble::kFreeze:
         victim->Freeze();
         if (restarts_ && !trouble.pserver && victim->frozen() && timeline_.Chance(0.7))
-          StartTrainer(trouble.index);
+          StartTrainer(index);
         return timeline_.At(end, [victim] { victim->Wake(); });
       case Trouble::kPartition:
-        world_.cuts[{trouble.index, trouble.other}] = end;
+        world_.cuts[{index, PserverAt(trouble.other)}] = end;
         return;
       case Trouble::kPowerCut:
         for (const auto& process : all_) process->Kill();
@@ -84,7 +136,7 @@ class Supervisor {
         return;
       case Trouble::kDamage:
         return DamageNewestCheckpoint();
-      case Trouble::kTerminate:
+      default:
         return victim->Terminate();
     }
   }
@@ -104,9 +156,17 @@ class Supervisor {
     bytes[bytes.size() - 1 - timeline_.Below((bytes.size() + 1) / 2)] ^= 1 << timeline_.Below(8);
   }
 
-  static bool HasSucceeded(const Process* process) {
-    return process->outcome &&
-           (process->outcome->ok() || OutcomeOf(*process->outcome) == Outcome::kJobAlreadyFinished);
+  static bool HasSucceeded(const absl::Status& status) {
+    return status.ok() || OutcomeOf(status) == Outcome::kJobAlreadyFinished ||
+           OutcomeOf(status) == Outcome::kLeft;
+  }
+
+  void ReadRoster() {
+    const wire::Roster old = std::exchange(roster_, world_.NewestRoster());
+    if (!IsNewer(roster_, old)) return;
+    result_.trainer_changes += !std::ranges::equal(old.trainers(), roster_.trainers());
+    result_.moves += !SamePservers(old.layout().pservers(), roster_.layout().pservers());
+    result_.setbacks += !roster_.setback().empty();
   }
 
   void WatchTrainer(uint32_t index, bool restarts) {
@@ -115,24 +175,34 @@ class Supervisor {
       older->superseded |=
           older->frozen() && older->started() && role.back() != older && role.back()->started();
     for (Trainer* trainer : std::vector(role)) {
-      if (!trainer->outcome || !seen_.insert(trainer).second || HasSucceeded(trainer)) continue;
+      if (!trainer->outcome || !seen_.insert(trainer).second || HasSucceeded(*trainer->outcome))
+        continue;
       const bool rejoins = OutcomeOf(*trainer->outcome) == Outcome::kViewEnded;
       ++(rejoins ? result_.rejoins : result_.failures);
-      if (rejoins) StartTrainer(index);
+      if (rejoins) StartTrainer(index)->cluster = trainer->cluster;
     }
-    if (restarts && std::none_of(role.begin(), role.end(), [](Trainer* t) { return t->alive(); }))
+    const std::optional<uint32_t> rank = RankOf(roster_, index);
+    const bool is_needed = rank && (*rank == 0 || !lost_.contains(index));
+    if (restarts && is_needed &&
+        std::none_of(role.begin(), role.end(), [](Trainer* t) { return t->alive(); }))
       StartTrainer(index);
   }
 
   void Watch() {
-    const bool restarts =
-        restarts_ && std::none_of(trainers_[0].begin(), trainers_[0].end(), HasSucceeded);
-    for (uint32_t i = 0; i < world_.trainers; ++i) WatchTrainer(i, restarts);
-    for (size_t i = 0; i < world_.pservers.size(); ++i) {
-      const Pserver* pserver = world_.pservers[i];
+    ReadRoster();
+    const bool restarts = restarts_ && !world_.has_finished;
+    for (const auto& [id, role] : trainers_) WatchTrainer(id, restarts);
+    for (const auto& [id, pserver] : world_.pservers) {
       result_.failures +=
           pserver->outcome && !pserver->outcome->ok() && seen_.insert(pserver).second;
-      if (restarts && !pserver->alive()) StartPserver(i);
+      if (!restarts || pserver->alive() || !IsNeeded(id)) continue;
+      // One that is started by hand has no file, and hears of the roster from the trainers.
+      if (PositionOf(roster_.layout(), id) > 0 && !roster_.has_handover() &&
+          world_.rosters.contains(0) && !IsNewer(roster_, world_.rosters[0]) &&
+          PositionOf(roster_.layout(), 0) == 0 && timeline_.Chance(0.5)) {
+        world_.rosters.erase(id);
+      }
+      StartPserver(id);
     }
     if (std::any_of(all_.begin(), all_.end(), [](auto& p) { return p->alive(); })) {
       timeline_.At(timeline_.now() + absl::Milliseconds(timeline_.Below(200)), [this] { Watch(); });
@@ -145,7 +215,10 @@ class Supervisor {
   const bool restarts_;
   std::vector<std::unique_ptr<Process>> all_;
   // By id, every process that has had it.
-  std::vector<std::vector<Trainer*>> trainers_;
+  std::map<uint32_t, std::vector<Trainer*>> trainers_;
+  wire::Roster roster_;
+  std::set<uint32_t> lost_;
+  Operator* mover_ = nullptr;
   std::set<const Process*> seen_;
   Result result_;
 };

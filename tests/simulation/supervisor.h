@@ -11,6 +11,8 @@ struct Trouble {
     kKill,
     // The process dies at one of its next changes to the disk.
     kKillWhileWriting,
+    // The pserver dies when it has next fetched some pages from another.
+    kKillWhileMoving,
     // The process stands still for `length`. A trainer may get a successor meanwhile.
     kFreeze,
     // For `length`, trainer `index` and pserver `other` cannot reach each other.
@@ -21,7 +23,16 @@ struct Trouble {
     kPserversApart,
     // A bit of the newest checkpoint flips, if there is one before it.
     kDamage,
+    // In a job with slices, a trainer then leaves.
     kTerminate,
+    // A trainer with an id of its own is started.
+    kJoin,
+    // The trainer is killed and never restarted, and the job is told so.
+    kLose,
+    // The job is told to keep `other` + 1 trainers at most.
+    kShrink,
+    // The job is told to use the pservers whose ids are the bits of `other`, which are started.
+    kMove,
   };
 
   Kind kind = kKill;
@@ -34,7 +45,8 @@ struct Trouble {
 
 struct Troubles {
   std::vector<Trouble> list;
-  // A process that dies or fails is started again, until trainer 0 has come to the end.
+  // A process that dies or fails is started again, if the job needs it, until the lead has come to
+  // the end.
   bool restarts = false;
 };
 
@@ -47,6 +59,10 @@ struct Result {
   // How many have ended by an error of their own, and how often a trainer has rejoined.
   int failures = 0;
   int rejoins = 0;
+  // How often the trainers and the pservers have changed, and how often a move was undone.
+  int trainer_changes = 0;
+  int moves = 0;
+  int setbacks = 0;
   // The first time that a trainer saw something other than it should.
   std::string deviation;
 };

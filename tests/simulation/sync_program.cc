@@ -10,24 +10,22 @@
 namespace gradwire::simulation {
 namespace {
 
-// Whether a store has the model's rows after `step`, for the ids that this trainer would read.
-absl::StatusOr<bool> HasRows(ParameterStore& store, const Scenario& scenario, uint32_t trainer,
+// Whether a store has the model's rows after `step`, for the ids that these slices would read.
+absl::StatusOr<bool> HasRows(ParameterStore& store, const Scenario& scenario, SliceRun slices,
                              uint64_t step) {
-  TableRows read = scenario.RowsRead(trainer, step + 1);
+  const TableRows expected = scenario.RowsRead(slices.first, step + 1, slices.count);
+  TableRows read = expected;
   GW_RETURN_IF_ERROR(store.ReadRows(QueriesInto(read), step < scenario.steps));
-  return SameValues(read, scenario.RowsRead(trainer, step + 1));
+  return SameValues(read, expected);
 }
 
 }  // namespace
 
 SyncProgram::SyncProgram(const Scenario& scenario, uint32_t trainer, bool is_script, Hooks hooks)
-    : scenario_(scenario),
-      trainer_(trainer),
-      is_script_(is_script),
-      hooks_(std::move(hooks)),
-      weights_(scenario.StartingValues(trainer)) {}
+    : scenario_(scenario), trainer_(trainer), is_script_(is_script), hooks_(std::move(hooks)) {}
 
-Worker::Setup SyncProgram::Describe() {
+Worker::Setup SyncProgram::Describe(bool leads) {
+  weights_ = scenario_.StartingValues(leads ? 0 : trainer_ + 1);
   return {.contents = {scenario_.plan, Pointers(weights_), Views(scenario_.starting_rows)},
           .total_steps = is_script_ ? std::nullopt : std::optional(scenario_.steps),
           .takes_checkpoints = is_script_ && scenario_.ScriptsTakeCheckpoints()};
@@ -62,6 +60,7 @@ void SyncProgram::CheckTotals(const wire::StepTotals& totals) const {
              std::abs(totals.gradient_norm() - expected.gradient_norm()) <=
                  1e-9 * expected.gradient_norm(),
          "the norm", step);
+  if (scenario_.sliced) return;
   std::vector<std::string> notes(scenario_.trainers);
   for (uint32_t i = 0; i < scenario_.trainers; ++i) notes[i] = scenario_.NoteOf(i, *round_);
   if (std::ranges::all_of(notes, &std::string::empty)) notes.clear();
@@ -86,7 +85,8 @@ void SyncProgram::CheckVersion(const Worker& worker, bool first) {
 }
 
 absl::Status SyncProgram::CheckRows(Worker& worker, uint64_t step) {
-  GW_ASSIGN_OR_RETURN(const bool same, HasRows(worker.store(), scenario_, trainer_, step));
+  GW_ASSIGN_OR_RETURN(const bool same,
+                      HasRows(worker.store(), scenario_, worker.PartAt(step).slices, step));
   Expect(same, "the rows", step);
   return absl::OkStatus();
 }
@@ -119,7 +119,8 @@ absl::Status SyncProgram::PlayRound(Worker& worker, const Tensors& weights) {
     Expect(again, "the sitting out", round_->step);
     return absl::OkStatus();
   }
-  for (const auto& call : PlanCalls(worker, commit, weights)) {
+  for (const auto& call :
+       scenario_.sliced ? PlanShares(worker, weights) : PlanCalls(worker, commit, weights)) {
     GW_RETURN_IF_ERROR(call());
     hooks_.pause();
   }
@@ -160,7 +161,8 @@ absl::Status SyncProgram::Train(Worker& worker) {
     Expect(HoldsSteps(state, worker.view().steps()), "the saved state", worker.view().steps());
   }
 
-  while (!worker.has_ended()) {
+  while (!worker.has_ended() || worker.has_paused()) {
+    if (worker.has_paused()) GW_RETURN_IF_ERROR(worker.Resume());
     GW_ASSIGN_OR_RETURN(const std::optional<Part> part, worker.NextPart());
     if (!part || part->step > scenario_.steps) break;
     GW_RETURN_IF_ERROR(TrainStep(worker, *part));
@@ -174,6 +176,7 @@ absl::Status SyncProgram::Train(Worker& worker) {
   GW_RETURN_IF_ERROR(worker.Conclude());
   const uint64_t last = worker.counts().steps;
   GW_RETURN_IF_ERROR(CheckRows(worker, last));
+  if (worker.leads()) GW_RETURN_IF_ERROR(worker.checkpointer().HashLastState(last));
   GW_RETURN_IF_ERROR(worker.FetchExactWeights());
   Expect(weights_ == scenario_.versions[last], "the exact weights", last);
   return absl::OkStatus();
@@ -219,6 +222,35 @@ std::vector<std::function<absl::Status()>> SyncProgram::PlanCalls(Worker& worker
   return calls;
 }
 
+std::vector<std::function<absl::Status()>> SyncProgram::PlanShares(Worker& worker,
+                                                                   const Tensors& weights) {
+  std::vector<std::function<absl::Status()>> calls;
+  const auto add = [&](std::function<absl::Status()> call) {
+    calls.insert(calls.begin() + hooks_.dice.Below(calls.size() + 1), std::move(call));
+  };
+  std::vector<wire::Commit> commits;
+  for (const SliceRun& slices : worker.SharesOf(worker.PartAt(round_->step - 1))) {
+    Scenario::Sum sum = scenario_.SumOf(slices.first, slices.count, round_->step, weights);
+    const uint32_t share = commits.size();
+    commits.push_back(sum.commit);
+    const Tensors& gradients = lent_.emplace_back(std::move(sum.gradients));
+    for (size_t t = 0; t < gradients.size(); ++t) {
+      if (gradients[t].empty()) continue;
+      add([=, &worker, values = gradients[t].data()] {
+        worker.Push(t, values, SIZE_MAX, share);
+        return absl::OkStatus();
+      });
+    }
+    if (!sum.commit.rows()) continue;
+    add([&worker, share, rows = Views(lent_rows_.emplace_back(std::move(sum.rows)))] {
+      worker.PushRows(rows, share);
+      return absl::OkStatus();
+    });
+  }
+  add([&worker, commits] { return worker.CommitShares(commits); });
+  return calls;
+}
+
 absl::StatusOr<uint64_t> CheckNewestCheckpoint(const Scenario& scenario,
                                                const CheckpointFolder& folder) {
   Tensors weights = scenario.StartingValues(1);
@@ -228,7 +260,7 @@ absl::StatusOr<uint64_t> CheckNewestCheckpoint(const Scenario& scenario,
   const auto store = NewLocalStore(
       {scenario.PlanFor(1, block_bytes), Pointers(weights), {}, checkpoints}, NewHostUpdater(1), 1);
   GW_ASSIGN_OR_RETURN(const wire::ClusterView view, store->Start());
-  GW_ASSIGN_OR_RETURN(const bool same_rows, HasRows(*store, scenario, 0, view.steps()));
+  GW_ASSIGN_OR_RETURN(const bool same_rows, HasRows(*store, scenario, {0, 1}, view.steps()));
   if (view.has_checkpoint() && same_rows && weights == scenario.versions[view.steps()])
     return view.steps();
   return absl::InternalError(absl::StrCat("the checkpoint of step ", view.steps(), " is wrong"));

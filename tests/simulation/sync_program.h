@@ -26,8 +26,8 @@ class SyncProgram {
 
   SyncProgram(const Scenario& scenario, uint32_t trainer, bool is_script, Hooks hooks);
 
-  // The Worker's contents and its total_steps.
-  Worker::Setup Describe();
+  // The Worker's contents and its total_steps. Only a lead has the initial values.
+  Worker::Setup Describe(bool leads);
   // Takes a Worker that has started up to its Conclude, and checks the final weights and rows.
   absl::Status Train(Worker& worker);
 
@@ -44,6 +44,8 @@ class SyncProgram {
   // Some come in two parts, as from a GPU.
   std::vector<std::function<absl::Status()>> PlanCalls(Worker& worker, const wire::Commit& commit,
                                                        const Tensors& weights);
+  // The same for a trainer that has a run of slices, and so may have several shares.
+  std::vector<std::function<absl::Status()>> PlanShares(Worker& worker, const Tensors& weights);
   absl::Status CheckRows(Worker& worker, uint64_t step);
   void Announce(const v1::Block& block);
   void CheckTotals(const wire::StepTotals& totals) const;

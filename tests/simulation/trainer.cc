@@ -1,5 +1,7 @@
 #include "tests/simulation/trainer.h"
 
+#include "common/base/outcome.h"
+
 namespace gradwire::simulation {
 
 class Trainer::Driver : public SessionDriver {
@@ -7,6 +9,15 @@ class Trainer::Driver : public SessionDriver {
   explicit Driver(Trainer& trainer) : trainer_(trainer) {}
   ~Driver() override {
     Driver::Await([](Session&) { return false; }, absl::InfiniteDuration());
+    for (const auto& [address, stream] : std::exchange(trainer_.parked_, {})) {
+      if (trainer_.running()) trainer_.Close(stream);
+    }
+  }
+
+  bool Restart(const SessionOptions& options, const StoreContents& contents) override {
+    if (trainer_.parked_.empty()) return false;
+    trainer_.Begin(options, contents);
+    return true;
   }
 
   void Post(Command command, bool) override {
@@ -46,9 +57,42 @@ class Trainer::Job : public BackgroundJob {
 };
 
 std::unique_ptr<SessionDriver> Trainer::Drive(SessionOptions options, StoreContents contents) {
-  session_ = std::make_unique<Session>(std::move(options), std::move(contents), now());
-  Soon([this] { Tick(); });
+  Begin(options, contents);
   return std::make_unique<Driver>(*this);
+}
+
+void Trainer::Begin(const SessionOptions& options, const StoreContents& contents) {
+  session_ = &sessions_.emplace_back(options, contents, now());
+  streams_.clear();
+  // It asks for its id anew, and may win.
+  superseded = false;
+  if (unwinding_)
+    session_->Handle(now(), [](Session& s) { s.Abort(absl::CancelledError("it is over")); });
+  Soon([this] { Tick(); });
+}
+
+void Trainer::Connect(uint32_t link) {
+  const std::string& address = PserverOf(session_->options().roster.layout(), link).endpoint();
+  if (const auto parked = parked_.extract(address)) {
+    streams_[link] = parked.mapped();
+    return;
+  }
+  const uint64_t stream = streams_[link] = ++last_stream_;
+  const auto deliver = [=, this](absl::FunctionRef<void(Session&, uint32_t link)> event) {
+    const auto found =
+        std::ranges::find(streams_, stream, [](const auto& each) { return each.second; });
+    if (found != streams_.end())
+      Handle([&, link = found->first](Session& session) { event(session, link); });
+  };
+  const auto on_frame = [=](const Frame& frame) {
+    deliver([&](Session& session, uint32_t own) { session.Received(own, frame); });
+  };
+  const auto on_closed = [=, this](const absl::Status& status) {
+    std::erase_if(parked_, [=](const auto& each) { return each.second == stream; });
+    deliver([&](Session& session, uint32_t own) { session.Closed(own, status); });
+  };
+  const uint32_t pserver = PserverAt(address);
+  Call(stream, pserver, &world_.cuts[{index_, pserver}], {on_frame, on_closed});
 }
 
 std::unique_ptr<BackgroundJob> Trainer::InBackground(std::function<void()> work) {
@@ -67,19 +111,24 @@ void Trainer::OnBoot() {
 void Trainer::Main() {
   Worker::Setup setup = Describe();
   setup.options = world_.options;
-  setup.cluster = {world_.endpoints, index_, world_.trainers, kTimeout};
-  setup.cluster.placement = world_.placement;
-  setup.wants_to_stop = [this] { return wants_to_stop_; };
+  setup.cluster = cluster;
+  setup.wants_to_leave = [this] {
+    return signalled_ && world_.options.slices && worker_->roster().trainers_size() > 1;
+  };
+  setup.wants_to_stop = [this, leaves = setup.wants_to_leave] { return signalled_ && !leaves(); };
   worker_ = std::make_unique<Worker>(std::move(setup), split_, *this);
   absl::Status status = worker_->Start();
   started_ = status.ok();
   if (status.ok()) status = Train(*worker_);
   if (!status.ok()) worker_->Abort(status);
+  if (OutcomeOf(status) == Outcome::kViewEnded) cluster = worker_->NextCluster();
+  const bool led_to_the_end = status.ok() && worker_->leads();
   // The invariants are checked while the destructor waits, so the pointer goes first.
   std::exchange(worker_, nullptr).reset();
   if (!running()) return;
   world_.Trace("trainer", index_, status.ToString());
   world_.Expect(!absl::IsInvalidArgument(status), std::string(status.message()));
+  world_.has_finished |= led_to_the_end || OutcomeOf(status) == Outcome::kJobAlreadyFinished;
   outcome = status;
 }
 
@@ -91,22 +140,18 @@ void Trainer::Handle(absl::FunctionRef<void(Session&)> event) {
   const Session::Effects effects = session_->Handle(now(), event);
   // It may have died at the disk.
   if (!running()) return;
-  const auto close = [this](uint32_t link) {
-    connections_.extract(link).mapped()->Close(kCallerEnd, absl::OkStatus());
-  };
-  for (const uint32_t link : effects.cuts) close(link);
-  for (const uint32_t link : effects.connects) {
-    const uint32_t pserver = session_->options().placement.replicas(link).pserver();
-    const auto on_frame = [=, this](const Frame& frame) {
-      Handle([&](Session& session) { session.Received(link, frame); });
-    };
-    const auto on_closed = [=, this](const absl::Status& status) {
-      Handle([&](Session& session) { session.Closed(link, status); });
-    };
-    Call(link, pserver, &world_.cuts[{index_, pserver}], {on_frame, on_closed});
+  for (const uint32_t link : effects.cuts) Close(streams_[link]);
+  for (const uint32_t link : effects.parks) {
+    const std::string& address = PserverOf(session_->options().roster.layout(), link).endpoint();
+    parked_.emplace(address, streams_.extract(link).mapped());
   }
-  for (const auto& [link, frame] : effects.sends) connections_[link]->Send(kCallerEnd, frame);
-  for (const uint32_t link : effects.closes) close(link);
+  for (const uint32_t link : effects.connects) Connect(link);
+  if (!effects.connects.empty()) {
+    for (const auto& [address, stream] : std::exchange(parked_, {})) Close(stream);
+  }
+  for (const auto& [link, frame] : effects.sends)
+    connections_[streams_[link]]->Send(kCallerEnd, frame);
+  for (const uint32_t link : effects.closes) Close(streams_[link]);
   for (const std::string& note : effects.notes) Log(note);
   world_.ExpectOk(session_->CheckInvariants());
   AfterEvent();

@@ -12,12 +12,15 @@ namespace gradwire::simulation {
 // simulated network, clock and disk. Its subclass is the program that drives the Worker.
 class Trainer : public Process, public Runtime {
  public:
-  Trainer(World& world, uint32_t index) : Process(world), index_(index) {}
+  Trainer(World& world, uint32_t index)
+      : Process(world), cluster{world.endpoints, index, world.trainers, kTimeout}, index_(index) {}
 
-  void Terminate() override { wants_to_stop_ = true; }
+  void Terminate() override { signalled_ = true; }
   void Unwind() override;
   bool started() const { return started_; }
 
+  // What it starts with, and once its view has ended what it should start with again.
+  SessionOptions cluster;
   // Another process has its id, so nothing that it sends may count.
   bool superseded = false;
 
@@ -46,6 +49,11 @@ class Trainer : public Process, public Runtime {
   void OnBoot() override;
   void Tick() override;
   void Main();
+  void Begin(const SessionOptions& options, const StoreContents& contents);
+  void Connect(uint32_t link);
+  void Close(uint64_t stream) {
+    connections_.extract(stream).mapped()->Close(kCallerEnd, absl::OkStatus());
+  }
   // Gives the session an event, and does what it asks.
   void Handle(absl::FunctionRef<void(Session&)> event);
 
@@ -57,13 +65,18 @@ class Trainer : public Process, public Runtime {
 
   TimeSplit split_{nullptr, false};
   std::unique_ptr<Worker> worker_;
-  // It stays when its driver is gone, since frames that are in flight may borrow its memory.
-  std::unique_ptr<Session> session_;
+  // Each stays when its driver is gone, since frames that are in flight may borrow its memory.
+  std::deque<Session> sessions_;
+  Session* session_ = nullptr;
   std::deque<SessionDriver::Command> commands_;
+  // The keys in `connections_` of the links' streams, and by address of those that are parked.
+  std::map<uint32_t, uint64_t> streams_;
+  std::multimap<std::string, uint64_t> parked_;
+  uint64_t last_stream_ = 0;
   std::deque<Fiber> fibers_;
   std::vector<std::pair<Fiber*, std::function<bool()>>> waiting_;
   bool started_ = false;
-  bool wants_to_stop_ = false;
+  bool signalled_ = false;
   // The simulation is over, and the fibers run to their ends with no further effect.
   bool unwinding_ = false;
 };

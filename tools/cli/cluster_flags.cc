@@ -87,6 +87,7 @@ absl::Status ClusterFlags::Resolve(const FlagSet& flags, absl::string_view allow
   GW_RETURN_IF_ERROR(PassOptions(*this, GivenOptions(flags), own_command, allowed_job_flag));
   GW_RETURN_IF_ERROR(ValidateJobOptions(
       job, {.model = !own_command, .data = !own_command, .pservers = launch.pservers}));
+  GW_RETURN_IF_ERROR(CheckTrainersFit(job, launch.trainers));
   if (!own_command && launch.pservers == 0 && launch.trainers > 1) {
     return Invalid("--trainers=", launch.trainers, " needs --pservers of at least 1");
   }

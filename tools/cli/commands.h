@@ -16,6 +16,7 @@ int LaunchCommand(const std::vector<std::string>& arguments);
 int ManifestCommand(const std::vector<std::string>& arguments);
 int PlanCommand(const std::vector<std::string>& arguments);
 int PredictCommand(const std::vector<std::string>& arguments);
+int ResizeCommand(const std::vector<std::string>& arguments);
 int RunCommand(const std::vector<std::string>& arguments);
 int StatusCommand(const std::vector<std::string>& arguments);
 

@@ -19,8 +19,8 @@ constexpr char kUsage[] = R"(Usage: gradwire compare --pservers=2 --trainers=2 J
        gradwire compare --pservers=2 --trainers=2 [--steps=7] -- COMMAND...
 
 Runs a job in one process and then distributed, for 7 steps unless told otherwise. It exits with
-status 1 if any loss or any final weight differs by more than --delta. COMMAND is a trainer program
-built on Gradwire.)";
+status 1 if any loss or any final weight differs by more than --delta, or with --slices in any
+bit. COMMAND is a trainer program built on Gradwire.)";
 constexpr int64_t kDefaultSteps = 7;
 
 struct CompareFlags {

@@ -12,6 +12,7 @@ constexpr char kUsage[] = R"(Usage: gradwire COMMAND [FLAGS]
   run        Be one task of a job that srun, mpirun or Paddle's launcher starts
   manifest   Write a job's objects for Kubernetes
   status     Show how a running job is doing, or serve that to Prometheus
+  resize     Change a running job's trainers and pservers
   compare    Run a job locally and distributed, and compare the losses and weights
   eval       Measure a saved model's loss and accuracy
   predict    Write a saved model's outputs
@@ -26,6 +27,7 @@ int Main(const std::string& command, const std::vector<std::string>& arguments) 
   if (command == "run") return RunCommand(arguments);
   if (command == "manifest") return ManifestCommand(arguments);
   if (command == "status") return StatusCommand(arguments);
+  if (command == "resize") return ResizeCommand(arguments);
   if (command == "compare") return CompareCommand(arguments);
   if (command == "eval") return EvalCommand(arguments);
   if (command == "predict") return PredictCommand(arguments);

@@ -43,7 +43,7 @@ std::string TableLines(const v1::Plan& plan) {
     absl::StrAppend(&text, "table ", program.tables(table).name(), " [any, ",
                     program.tables(table).width(), "], buckets by pserver:");
     for (const v1::PserverProgram& partition : plan.pservers()) {
-      const Range buckets = BucketsOf(partition, table);
+      const Range buckets = RangeFrom(partition, table, 0);
       absl::StrAppend(
           &text, " ",
           buckets.size() == 0 ? "none" : absl::StrCat(buckets.begin, "-", buckets.end - 1));

@@ -44,14 +44,9 @@ struct StatusFlags {
     GW_RETURN_IF_ERROR(CheckTimeoutFlag(timeout));
     if (json + alive + !prometheus.empty() + !write_tls.empty() > 1)
       return Invalid("give only one of --json, --prometheus, --alive and --write_tls");
-    if (!run_dir.empty()) {
-      if (job.endpoints) return Invalid("give --endpoints or --run_dir, not both");
-      const auto endpoints = JobFiles(run_dir).Read(access.options);
-      GW_RETURN_IF_ERROR(Annotate(endpoints.status(), "--run_dir"));
-      job.endpoints = *endpoints;
-    }
-    GW_RETURN_IF_ERROR(job.ReadEndpoints());
-    if (!job.endpoints && write_tls.empty()) return Invalid("--endpoints or --run_dir is required");
+    GW_ASSIGN_OR_RETURN(endpoints, FindJob(run_dir, job, access.options));
+    if (endpoints.empty() && write_tls.empty())
+      return Invalid("--endpoints or --run_dir is required");
     const absl::StatusOr<Access> loaded = Access::Resolve(access.options);
     // A probe must not fail while its files are being replaced.
     if (!loaded.ok() && !alive) return loaded.status();
@@ -63,11 +58,13 @@ struct StatusFlags {
     return Annotate(address.ok() ? access.CheckListen(*address) : address.status(), "--prometheus");
   }
 
-  std::vector<std::string> endpoints() const {
-    return job.endpoints.value_or(std::vector<std::string>());
+  // An exporter outlasts resizes, so it asks the launcher again who the pservers are.
+  JobStatus Ask() const {
+    AccessOptions unused;
+    return Survey(FindJob(run_dir, job, unused).value_or(endpoints), access, timeout);
   }
-  JobStatus Ask() const { return Survey(endpoints(), access, timeout); }
 
+  std::vector<std::string> endpoints;
   JobPosition job;
   std::string run_dir;
   absl::Duration timeout = absl::Seconds(3);
@@ -91,7 +88,7 @@ int Show(const StatusFlags& own) {
 }
 
 int Probe(const StatusFlags& own) {
-  const std::vector<std::string> endpoints = own.endpoints();
+  const std::vector<std::string>& endpoints = own.endpoints;
   int exit = 0;
   for (size_t i = 0;
        const absl::Status& verdict : ProbeLiveness(endpoints, own.access, own.timeout))

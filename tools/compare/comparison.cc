@@ -12,25 +12,26 @@
 namespace gradwire {
 namespace {
 
-absl::StatusOr<decltype(RunResult::losses)> ReadLosses(const std::string& path) {
+absl::Status ReadMetrics(const std::string& path, RunResult& result) {
   GW_ASSIGN_OR_RETURN(const std::string text, ReadFile(path));
-  decltype(RunResult::losses) losses;
   int number = 0;
   for (const absl::string_view line : absl::StrSplit(text, '\n')) {
     ++number;
     if (absl::StripAsciiWhitespace(line).empty()) continue;
     try {
       const auto record = nlohmann::json::parse(line.begin(), line.end());
+      if (record.at("event") == "state" && record.contains("slices"))
+        result.sliced_state = record.at("hash").get<std::string>();
       if (record.at("event") != "step") continue;
       // A step that is replayed appears again, and its last line stands.
-      std::optional<double>& last = losses[record.at("step").get<int64_t>()];
+      std::optional<double>& last = result.losses[record.at("step").get<int64_t>()];
       const auto loss = record.find("loss");
       if (loss != record.end()) last = loss->is_null() ? NAN : loss->get<double>();
     } catch (const nlohmann::json::exception& error) {
       return Invalid(path, ":", number, ": ", Printable(error.what()));
     }
   }
-  return losses;
+  return absl::OkStatus();
 }
 
 double Difference(double a, double b) {
@@ -64,7 +65,7 @@ absl::Status CheckSameKeys(absl::string_view noun, const Map& local, const Map& 
 
 absl::StatusOr<RunResult> ReadRunResult(const std::string& folder) {
   RunResult result;
-  GW_ASSIGN_OR_RETURN(result.losses, ReadLosses(folder + "/" + env::kCompareMetricsFile));
+  GW_RETURN_IF_ERROR(ReadMetrics(folder + "/" + env::kCompareMetricsFile, result));
   GW_ASSIGN_OR_RETURN(Safetensors model, ReadSafetensors(folder + "/" + env::kCompareModelFile));
   result.weights = std::move(model.tensors);
   result.tables = std::move(model.tables);
@@ -82,7 +83,10 @@ absl::StatusOr<Comparison> Compare(const RunResult& local, const RunResult& dist
   if (local.losses.empty()) return Refused("the runs have no step to compare");
   if (local.weights.empty() && local.tables.empty())
     return Refused("the runs have no tensor to compare");
-  Comparison comparison{.delta = delta};
+  const bool exact = local.sliced_state.has_value();
+  Comparison comparison{.delta = exact ? 0 : delta,
+                        .exact = exact,
+                        .same_state = local.sliced_state == distributed.sliced_state};
   for (const auto& [step, loss] : local.losses) {
     const std::optional<double> other = distributed.losses.at(step);
     if (loss && other) comparison.steps.push_back({step, *loss, *other, Difference(*loss, *other)});

@@ -20,6 +20,11 @@ std::string LossTable(const Comparison& comparison) {
 }  // namespace
 
 std::string Verdict(const Comparison& comparison) {
+  if (comparison.exact) {
+    return comparison.passed()
+               ? "PASS: the runs have the same bits"
+               : "FAIL: with --slices the runs must have the same bits, and they do not";
+  }
   return comparison.passed()
              ? absl::StrCat("PASS: every ", comparison.steps.empty() ? "" : "loss and every ",
                             "weight is within ", comparison.delta)

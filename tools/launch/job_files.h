@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "common/job/roles.h"
 #include "common/transport/access.h"
 
 namespace gradwire {
@@ -13,16 +14,26 @@ namespace gradwire {
 // before they join the job, as in `torch.distributed`, so that none can be restarted alone.
 inline constexpr char kTogetherFileVariable[] = "GRADWIRE_TOGETHER_FILE";
 
+// What `gradwire resize` asks of a launcher. A count of 0 stays as it is.
+struct SizeRequest {
+  int trainers = 0;
+  int pservers = 0;
+  // The job cannot take that size as it runs, so it is to stop with a checkpoint and start anew.
+  bool restarts = false;
+};
+
 class JobFiles {
  public:
   explicit JobFiles(const std::string& folder)
       : endpoints_(folder + "/job.endpoints"),
         token_(folder + "/job.token"),
         heartbeat_(folder + "/job.heartbeat"),
-        together_(folder + "/job.together") {}
+        together_(folder + "/job.together"),
+        request_(folder + "/job.resize") {}
 
   // Gives `access` a fresh token, which only this user can read, unless it has one or is insecure.
-  absl::Status Write(const std::vector<std::string>& endpoints, AccessOptions& access);
+  absl::Status Write(AccessOptions& access);
+  absl::Status WriteEndpoints(const std::vector<std::string>& endpoints) const;
   // Removes what was written.
   void Remove();
   // The file of common/process/launcher_heartbeat.h.
@@ -32,12 +43,25 @@ class JobFiles {
   // Returns the endpoints, and gives `access` the token if the folder has one.
   absl::StatusOr<std::vector<std::string>> Read(AccessOptions& access) const;
 
+  // A request is a file, which the launcher removes once it has started the processes. It takes
+  // only one that its own user has written.
+  absl::Status AskForSize(const SizeRequest& request) const;
+  bool HasSizeRequest() const;
+  std::optional<SizeRequest> ReadSizeRequest() const;
+  void RemoveSizeRequest() const;
+
  private:
   const std::string endpoints_;
   const std::string token_;
   const std::string heartbeat_;
   const std::string together_;
+  const std::string request_;
   std::vector<std::string> written_;
 };
+
+// Returns the endpoints that a command's --run_dir, its --endpoints or the variables give, if any.
+// With a folder, it gives `access` the token.
+absl::StatusOr<std::vector<std::string>> FindJob(const std::string& run_dir, JobPosition job,
+                                                 AccessOptions& access);
 
 }  // namespace gradwire

@@ -16,19 +16,17 @@
 #include "common/base/report.h"
 #include "common/checkpoint/ownership.h"
 #include "common/plan/limits.h"
-#include "common/process/launcher_heartbeat.h"
 #include "common/process/stop_signals.h"
 #include "common/process/wait_notice.h"
-#include "common/transport/endpoint.h"
-#include "tools/launch/job_files.h"
+#include "tools/launch/cluster.h"
 #include "tools/launch/last_checkpoint.h"
-#include "tools/launch/line_splitter.h"
 #include "tools/launch/watchdog.h"
 
 namespace gradwire {
 namespace {
 
-constexpr char kLoopback[] = "127.0.0.1";
+// How often the launcher looks for a request of `gradwire resize`.
+constexpr double kRequestSeconds = 0.1;
 // Between SIGTERM and SIGKILL.
 constexpr double kGraceSeconds = 3;
 // How long the process that caused a failure may take to exit after one that only echoed it.
@@ -44,37 +42,6 @@ bool ExitedWith(int wait_status, int status) {
   return WIFEXITED(wait_status) && WEXITSTATUS(wait_status) == status;
 }
 
-struct Process {
-  struct Output {
-    Descriptor pipe;
-    int destination;
-    LineSplitter splitter;
-  };
-
-  std::string name;
-  bool is_trainer = false;
-  std::vector<std::string> command;
-  Environment environment;
-  pid_t pid = 0;
-  std::vector<Output> outputs;
-  std::string log_path;
-  Descriptor log;
-  std::deque<std::string> tail;
-  // It makes this file, and so has `echoed`, if it stops only because of another process.
-  std::string echo_file;
-  bool echoed = false;
-  // The launcher has killed it for being frozen.
-  bool frozen = false;
-  std::optional<int> wait_status;
-
-  // "trainer-1 exited with status 3".
-  std::string DescribeEnd() const {
-    return absl::StrCat(name, " ",
-                        frozen ? "was frozen for longer than the --timeout"
-                               : DescribeExit(wait_status.value_or(0)));
-  }
-};
-
 class Launcher {
  public:
   Launcher(Keeper& keeper, const LaunchOptions& options)
@@ -82,18 +49,25 @@ class Launcher {
         options_(options),
         timeout_(options.timeout.value_or(kDefaultTimeout)),
         files_(options.folder),
+        cluster_(options, files_),
         watchdog_(files_.heartbeat(), timeout_) {}
   ~Launcher() { files_.Remove(); }
 
   absl::Status Run() {
-    absl::Status started = StartAll();
+    absl::Status started = StartAll(options_.pservers, options_.trainers);
     while (started.ok()) {
       Supervise();
+      if (const std::optional<SizeRequest> size = std::exchange(restart_at_size_, std::nullopt)) {
+        started = RestartAtSize(*size);
+        continue;
+      }
       if (culprit_ == nullptr || !MayRestartAll()) break;
       StopAll();
       stopping_ = false;
       culprit_ = nullptr;
-      for (Process& process : processes_) started.Update(Start(process));
+      for (Process& process : processes_) {
+        if (process.is_member) started.Update(Start(process));
+      }
     }
     const bool pservers_remain = AnyRunning(false);
     StopAll();
@@ -115,36 +89,80 @@ class Launcher {
   }
 
  private:
-  absl::Status StartAll() {
-    std::vector<std::string> endpoints;
-    for (int i = 0; i < options_.pservers; ++i) {
-      GW_ASSIGN_OR_RETURN(ports_.emplace_back(), ReservePort({kLoopback, 0}));
-      endpoints.push_back(Endpoint{kLoopback, ports_.back().port}.ToString());
+  absl::Status StartAll(int pservers, int trainers) {
+    const bool is_first = processes_.empty();
+    GW_RETURN_IF_ERROR(cluster_.Begin(pservers, trainers));
+    if (is_first) GW_RETURN_IF_ERROR(HoldCheckpointFolder(cluster_.endpoints()));
+    processes_.clear();
+    for (const Process::Role role : {Process::kPserver, Process::kTrainer}) {
+      for (int id = 0; id < (role == Process::kPserver ? pservers : trainers); ++id) {
+        GW_ASSIGN_OR_RETURN(processes_.emplace_back(), cluster_.NewProcess(role, id));
+      }
     }
-    GW_RETURN_IF_ERROR(HoldCheckpointFolder(endpoints));
-    AccessOptions access = options_.access;
-    GW_RETURN_IF_ERROR(ReadAccessVariables(access));
-    if (!options_.alone) GW_RETURN_IF_ERROR(files_.Write(endpoints, access));
-    Environment common = AccessVariables(access);
-    common[kHeartbeatFileVariable] = files_.heartbeat();
-    const JobPosition job{
-        .endpoints = endpoints, .trainers = options_.trainers, .timeout = options_.timeout};
-    Environment for_pservers = common;
-    for_pservers.merge(Environment(options_.environment));
-    for (int i = 0; i < options_.pservers; ++i) {
-      std::vector<std::string> command =
-          PserverArguments(job, endpoints[i], options_.checkpoint_dir);
-      command.insert(command.begin(), SiblingProgram("gradwire-pserver"));
-      GW_RETURN_IF_ERROR(Start(processes_.emplace_back(
-          Process{absl::StrCat("pserver-", i), false, command, for_pservers})));
+    GW_RETURN_IF_ERROR(cluster_.Review(processes_));
+    for (Process& process : processes_) GW_RETURN_IF_ERROR(Start(process));
+    return absl::OkStatus();
+  }
+
+  // Starts a process in place of any that has had its name.
+  absl::Status StartNew(Process::Role role, uint32_t id) {
+    GW_ASSIGN_OR_RETURN(Process fresh, cluster_.NewProcess(role, id));
+    Process* const old = Find(role, id);
+    return Start(old ? *old = std::move(fresh) : processes_.emplace_back(std::move(fresh)));
+  }
+
+  Process* Find(Process::Role role, uint32_t id) {
+    const auto found = std::ranges::find_if(
+        processes_, [&](const Process& p) { return p.role == role && p.id == id; });
+    return found == processes_.end() ? nullptr : &*found;
+  }
+
+  // Starts processes with the lowest free ids, until `count` are members or wait to become such.
+  absl::Status Grow(Process::Role role, int count) {
+    count -= std::ranges::count_if(processes_, [role](const Process& process) {
+      return process.role == role && process.running() &&
+             (process.is_member || !process.was_member);
+    });
+    for (uint32_t id = 0; count > 0; ++id) {
+      if (const Process* old = Find(role, id); old && (old->running() || old->is_member)) continue;
+      GW_RETURN_IF_ERROR(StartNew(role, id));
+      --count;
     }
-    GW_ASSIGN_OR_RETURN(Environment environment, TrainerEnvironment(job));
-    environment.merge(common);
-    for (int i = 0; i < options_.trainers; ++i) {
-      if (!options_.alone) environment[env::kRank] = environment[env::kLocalRank] = absl::StrCat(i);
-      GW_RETURN_IF_ERROR(Start(processes_.emplace_back(
-          Process{absl::StrCat("trainer-", i), true, options_.command, environment})));
+    return absl::OkStatus();
+  }
+
+  // The job takes the new processes in, and sends those that are too many away, by itself.
+  void TakeSizeRequest() {
+    const std::optional<SizeRequest> size =
+        options_.pservers > 0 ? files_.ReadSizeRequest() : std::nullopt;
+    if (!size || IsEnding()) return;
+    NoteFolderError(cluster_.Review(processes_));
+    if (size->restarts) {
+      restart_at_size_ = size;
+      return;
     }
+    absl::Status started = Grow(Process::kPserver, size->pservers);
+    started.Update(Grow(Process::kTrainer, size->trainers));
+    if (!started.ok())
+      keeper_.Write(STDERR_FILENO, absl::StrCat("cannot resize: ", started.message(), "\n"));
+    NoteFolderError(cluster_.Review(processes_));
+    files_.RemoveSizeRequest();
+  }
+
+  absl::Status RestartAtSize(const SizeRequest& size) {
+    const int pservers =
+        size.pservers > 0 ? size.pservers : cluster_.roster().layout().pservers_size();
+    const int trainers = size.trainers > 0 ? size.trainers : cluster_.roster().trainers_size();
+    keeper_.Write(STDERR_FILENO,
+                  absl::StrCat("restarting the job with ", Count(pservers, "pserver"), " and ",
+                               Count(trainers, "trainer"), "\n"));
+    stopping_ = true;
+    AwaitCheckpoint();
+    StopAll();
+    stopping_ = false;
+    if (keeper_.stop_signal() != 0) return absl::CancelledError();
+    GW_RETURN_IF_ERROR(StartAll(pservers, trainers));
+    files_.RemoveSizeRequest();
     return absl::OkStatus();
   }
 
@@ -159,26 +177,14 @@ class Launcher {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Environment> TrainerEnvironment(const JobPosition& job) const {
-    Environment environment = TrainerVariables(options_.alone ? JobPosition() : job);
-    environment.merge(Environment(options_.environment));
-    if (options_.alone) return environment;
-    if (options_.pservers > 0) environment[kTogetherFileVariable] = files_.together();
-    // Not held, since the program that binds it may not allow for that.
-    GW_ASSIGN_OR_RETURN(const PortReservation master, ReservePort({kLoopback, 0}));
-    environment[env::kMasterAddr] = kLoopback;
-    environment[env::kMasterPort] = absl::StrCat(master.port);
-    return environment;
-  }
-
   absl::Status Start(Process& process) {
     // Until it runs, it counts as having ended.
     process.wait_status = 0;
     if (!process.log.valid()) {
-      process.log_path = PathOf(process.name, ".log");
+      process.log_path = PathOf(process.name(), ".log");
       GW_ASSIGN_OR_RETURN(process.log, CreateFile(process.log_path, /*append=*/true));
     }
-    process.environment[kEchoFileVariable] = process.echo_file = PathOf(process.name, ".echo");
+    process.environment[kEchoFileVariable] = process.echo_file = PathOf(process.name(), ".echo");
     unlink(process.echo_file.c_str());
     GW_ASSIGN_OR_RETURN(Child child, Spawn(process.command, process.environment));
     process.pid = child.pid;
@@ -189,7 +195,7 @@ class Launcher {
     process.outputs.push_back({std::move(child.out), STDOUT_FILENO});
     process.outputs.push_back({std::move(child.err), STDERR_FILENO});
     NoteFolderError(
-        WriteFileAtomically(PathOf(process.name, ".pid"), {absl::StrCat(child.pid, "\n")}));
+        WriteFileAtomically(PathOf(process.name(), ".pid"), {absl::StrCat(child.pid, "\n")}));
     return absl::OkStatus();
   }
 
@@ -200,20 +206,22 @@ class Launcher {
                                               "in its run folder are incomplete\n"));
   }
 
-  // Whether a process has exited in good order, so that the job is at its end.
+  // Whether one of the job's processes has exited in good order, so that the job is at its end.
   bool IsEnding() const {
-    return std::ranges::any_of(processes_, [](const Process& p) { return p.wait_status == 0; });
+    return std::ranges::any_of(processes_,
+                               [](const Process& p) { return p.is_member && p.wait_status == 0; });
   }
 
   // The others wait for one that has been killed, and a script that follows it costs no restart.
   bool RestartAlone(Process& process) {
     const int status = process.wait_status.value_or(0);
-    const bool follows = process.is_trainer && ExitedWith(status, kExitRestart);
+    const bool follows = process.role == Process::kTrainer && ExitedWith(status, kExitRestart);
     if (options_.pservers == 0 || IsEnding() || keeper_.stop_signal() != 0) return false;
-    if (process.is_trainer && access(files_.together().c_str(), F_OK) == 0) return false;
-    if (follows
-            ? options_.max_restarts == 0 || followers_++ >= 4 * options_.trainers * (restarts_ + 1)
-            : !WIFSIGNALED(status) || restarts_ == options_.max_restarts) {
+    if (process.role == Process::kTrainer && access(files_.together().c_str(), F_OK) == 0)
+      return false;
+    if (follows ? options_.max_restarts == 0 ||
+                      followers_++ >= 4 * cluster_.roster().trainers_size() * (restarts_ + 1)
+                : !WIFSIGNALED(status) || restarts_ == options_.max_restarts) {
       return false;
     }
     if (!follows) {
@@ -249,19 +257,24 @@ class Launcher {
     return absl::StrCat(options_.folder, "/", name, extension);
   }
 
+  // With `trainers_only`, it leaves out those that the job has not taken in.
   bool AnyRunning(bool trainers_only) const {
-    return std::any_of(processes_.begin(), processes_.end(), [&](const Process& process) {
-      return !process.wait_status && (process.is_trainer || !trainers_only);
+    return std::ranges::any_of(processes_, [&](const Process& process) {
+      return process.running() &&
+             (!trainers_only || (process.role == Process::kTrainer && process.is_member));
     });
   }
 
   // Its peers notice a frozen trainer, unless the job is ending or they are frozen too.
   void WatchTrainers() {
     std::vector<pid_t> running;
+    bool all = true;
     for (const Process& process : processes_) {
-      if (process.is_trainer && !process.wait_status) running.push_back(process.pid);
+      if (process.role != Process::kTrainer) continue;
+      if (process.running()) running.push_back(process.pid);
+      all &= process.running() || !process.is_member;
     }
-    watchdog_.Look(running, std::ssize(running) == options_.trainers);
+    watchdog_.Look(running, all);
     const bool unnoticed = IsEnding() || std::ranges::all_of(running, [&](pid_t pid) {
                              return watchdog_.FrozenFor(pid) > absl::ZeroDuration();
                            });
@@ -269,7 +282,7 @@ class Launcher {
     for (Process& process : processes_) {
       const absl::Duration time = watchdog_.FrozenFor(process.pid);
       if (process.wait_status || time == absl::ZeroDuration()) continue;
-      frozen.push_back(process.name + ", which is frozen");
+      frozen.push_back(process.name() + ", which is frozen");
       process.frozen = time > timeout_ && unnoticed;
       if (process.frozen) kill(-process.pid, SIGKILL);
     }
@@ -280,7 +293,9 @@ class Launcher {
   void Supervise() {
     while (AnyRunning(true) && culprit_ == nullptr && keeper_.stop_signal() == 0) {
       WatchTrainers();
-      Poll(absl::ToDoubleSeconds(watchdog_.interval()));
+      TakeSizeRequest();
+      if (restart_at_size_) return;
+      Poll(std::min(kRequestSeconds, absl::ToDoubleSeconds(watchdog_.interval())));
     }
     if (culprit_ == nullptr && options_.pservers_must_serve) {
       PollWhile(kFarewellSeconds, [&] { return keeper_.stop_signal() == 0; });
@@ -289,7 +304,9 @@ class Launcher {
     PollWhile(kCauseSeconds, [&] { return only_echoes() && keeper_.stop_signal() == 0; });
     // A pserver that is told to stop fails the job, but itself exits with 0.
     for (const Process& process : processes_) {
-      if (only_echoes() && !process.is_trainer && process.wait_status == 0) culprit_ = &process;
+      if (only_echoes() && process.role == Process::kPserver && process.is_member &&
+          process.wait_status == 0)
+        culprit_ = &process;
     }
   }
 
@@ -302,7 +319,7 @@ class Launcher {
   void AwaitCheckpoint() {
     StoppingJob job{{}, options_.checkpoint_dir, timeout_, [this] { Poll(0.05); }};
     for (const Process& process : processes_) {
-      if (process.is_trainer) job.trainers.insert(process.pid);
+      if (process.role == Process::kTrainer) job.trainers.insert(process.pid);
     }
     AwaitLastCheckpoint(keeper_, job);
   }
@@ -321,7 +338,7 @@ class Launcher {
     keeper_.KillDescendants();
     for (Process& process : processes_) {
       Drain(process);
-      unlink(PathOf(process.name, ".pid").c_str());
+      unlink(PathOf(process.name(), ".pid").c_str());
     }
     if (bar_shown_) keeper_.Write(STDOUT_FILENO, "\033[K");
   }
@@ -343,27 +360,47 @@ class Launcher {
     keeper_.AcknowledgeChildren();
     int status = 0;
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
-      const auto process =
-          std::find_if(processes_.begin(), processes_.end(),
-                       [pid](const Process& p) { return p.pid == pid && !p.wait_status; });
+      const auto process = std::ranges::find_if(
+          processes_, [pid](const Process& p) { return p.pid == pid && p.running(); });
       if (process == processes_.end()) continue;
       process->wait_status = status;
       Drain(*process);
-      unlink(PathOf(process->name, ".pid").c_str());
+      unlink(PathOf(process->name(), ".pid").c_str());
       // A signal to every process may reach a trainer's shell just before it reaches the launcher.
       if (WIFSIGNALED(status) && WTERMSIG(status) == SIGTERM && !stopping_ && culprit_ == nullptr)
         keeper_.AwaitStopSignal(kSignalCopySeconds);
-      if (status == 0 || stopping_ || (culprit_ == nullptr && RestartAlone(*process))) continue;
-      if (options_.replicated && !process->is_trainer && WIFSIGNALED(status)) {
-        keeper_.Write(STDERR_FILENO,
-                      absl::StrCat(process->DescribeEnd(),
-                                   "; no restart is left, so its replicas must do\n"));
-        continue;
-      }
-      if (culprit_ == nullptr || (culprit_->echoed && !process->echoed)) {
-        culprit_ = &*process;
-      }
+      if (stopping_) continue;
+      NoteFolderError(cluster_.Review(processes_));
+      if (status != 0) HandleFailure(*process);
     }
+  }
+
+  void HandleFailure(Process& process) {
+    if (process.role == Process::kMessenger) {
+      const Process* lost = Find(Process::kTrainer, process.id);
+      if (culprit_ == nullptr && lost->is_member && !lost->running() && !IsEnding())
+        culprit_ = lost;
+      return;
+    }
+    const bool has_left = process.was_member && !process.is_member;
+    if (has_left || (culprit_ == nullptr && RestartAlone(process))) return;
+    if (const char* outlook = OutlookWithout(process)) {
+      keeper_.Write(STDERR_FILENO, absl::StrCat(process.DescribeEnd(), "; ", outlook, "\n"));
+    } else if (culprit_ == nullptr || (culprit_->echoed && !process.echoed)) {
+      culprit_ = &process;
+    }
+  }
+
+  // Says how the job goes on without a process that is not restarted, or returns null if it cannot.
+  const char* OutlookWithout(const Process& process) {
+    if (!process.is_member || cluster_.IsBeingAdded(process)) return "the job goes on without it";
+    if (!WIFSIGNALED(process.wait_status.value_or(0))) return nullptr;
+    if (options_.replicated && process.role == Process::kPserver)
+      return "no restart is left, so its replicas must do";
+    const bool is_told = culprit_ == nullptr && keeper_.stop_signal() == 0 &&
+                         cluster_.MayLose(process) &&
+                         StartNew(Process::kMessenger, process.id).ok();
+    return is_told ? "no restart is left, so the others must do" : nullptr;
   }
 
   // Reads about as much as a pipe can hold, so that one chatty process cannot starve the others.
@@ -389,12 +426,14 @@ class Launcher {
       process.tail.push_back(line.text);
       if (process.tail.size() > kTailLines) process.tail.pop_front();
     }
-    const bool aftermath =
-        culprit_ != nullptr || keeper_.stop_signal() != 0 || (stopping_ && !process.is_trainer);
-    if (options_.quiet || aftermath || echo || (line.transient && !isatty(destination))) return;
+    const bool aftermath = culprit_ != nullptr || keeper_.stop_signal() != 0 ||
+                           (stopping_ && process.role != Process::kTrainer);
+    if (options_.quiet || process.role == Process::kMessenger || aftermath || echo ||
+        (line.transient && !isatty(destination)))
+      return;
     const char* clear =
         std::exchange(bar_shown_, line.transient) && isatty(destination) ? "\033[K" : "";
-    keeper_.Write(destination, absl::StrCat(clear, "[", process.name, "] ", line.text,
+    keeper_.Write(destination, absl::StrCat(clear, "[", process.name(), "] ", line.text,
                                             line.transient ? "\r" : "\n"));
   }
 
@@ -402,12 +441,12 @@ class Launcher {
   const LaunchOptions& options_;
   const absl::Duration timeout_;
   JobFiles files_;
+  Cluster cluster_;
   Watchdog watchdog_;
   WaitNotice wait_notice_;
-  // Held to the end, so that no other program is given a pserver's port.
-  std::vector<PortReservation> ports_;
   std::deque<Process> processes_;
   const Process* culprit_ = nullptr;
+  std::optional<SizeRequest> restart_at_size_;
   int restarts_ = 0;
   int followers_ = 0;
   double last_kill_ = -kAftermathSeconds;

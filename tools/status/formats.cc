@@ -20,6 +20,8 @@ std::string StateOf(const JobStatus::Pserver& pserver) {
 
 std::string StateOf(const v1::TrainerStatus& trainer) {
   if (IsSilent(trainer)) return "silent";
+  if (trainer.joining()) return "joining";
+  if (trainer.leaving() && trainer.state() == v1::TrainerStatus::CONNECTED) return "leaving";
   return absl::AsciiStrToLower(v1::TrainerStatus::State_Name(trainer.state()));
 }
 
@@ -42,10 +44,9 @@ std::string Columns(const Rows& rows) {
 
 std::string Verdict(const JobStatus& job) {
   std::string text;
-  for (size_t id = 0; id < job.trainers.size(); ++id) {
-    const v1::TrainerStatus& trainer = job.trainers[id];
+  for (const v1::TrainerStatus& trainer : job.trainers) {
     if (!trainer.awaited()) continue;
-    absl::StrAppend(&text, "waiting for trainer ", id, ", which ",
+    absl::StrAppend(&text, "waiting for trainer ", trainer.id(), ", which ",
                     IsSilent(trainer)
                         ? absl::StrFormat("has been silent for %.0f s", trainer.silent_seconds())
                     : trainer.state() == v1::TrainerStatus::ABSENT       ? "has not joined"
@@ -56,11 +57,52 @@ std::string Verdict(const JobStatus& job) {
   return text.empty() && !job.trainers.empty() ? "no trainer is being waited for\n" : text;
 }
 
+// Says nothing of a job that has no slices and has never been resized.
+std::string ViewLines(const JobStatus& job) {
+  const v1::ViewStatus& view = job.view;
+  if (view.epoch() == 0 && view.slices() == 0) return "";
+  std::vector<std::string> pservers, trainers;
+  for (const v1::ViewStatus::Pserver& pserver : view.pservers())
+    pservers.push_back(absl::StrCat(pserver.id(), " (", Printable(pserver.endpoint()), ")"));
+  for (const v1::TrainerStatus& trainer : job.trainers) {
+    const uint32_t first = trainer.first_slice(), count = trainer.slices();
+    if (trainer.joining()) continue;
+    trainers.push_back(absl::StrCat(trainer.id()));
+    if (count == 1) absl::StrAppend(&trainers.back(), " (slice ", first, ")");
+    if (count > 1)
+      absl::StrAppend(&trainers.back(), " (slices ", first, "-", first + count - 1, ")");
+  }
+  std::string text =
+      absl::StrCat("view ", view.epoch(), "\n  pservers ", absl::StrJoin(pservers, ", "),
+                   "\n  trainers ", absl::StrJoin(trainers, ", "), "\n");
+  if (!view.setback().empty())
+    absl::StrAppend(&text, "  the last change of pservers was undone; ", Printable(view.setback()),
+                    "\n");
+  for (const JobStatus::Pserver& pserver : job.pservers) {
+    const v1::PserverStatus& own = pserver.own;
+    if (own.moved_bytes() == 0 && own.pieces_left() == 0) continue;
+    absl::StrAppend(
+        &text, "  ", FormatBytes(own.moved_bytes()), " moved to pserver ", pserver.id,
+        own.pieces_left() > 0 ? ", and " + Count(own.pieces_left(), "piece") + " to come" : "",
+        "\n");
+  }
+  return text + "\n";
+}
+
+Json DescribeView(const v1::ViewStatus& view) {
+  Json all = {{"epoch", view.epoch()}, {"slices", view.slices()}, {"pservers", Json::array()}};
+  for (const v1::ViewStatus::Pserver& pserver : view.pservers())
+    all["pservers"].push_back({{"pserver", pserver.id()}, {"endpoint", pserver.endpoint()}});
+  if (!view.setback().empty()) all["setback"] = view.setback();
+  return all;
+}
+
 Json Describe(const JobStatus& job) {
   Json all = {{"pservers", Json::array()},
               {"trainers", Json::array()},
               {"tables", Json::array()},
-              {"waiting_for", Json::array()}};
+              {"waiting_for", Json::array()},
+              {"view", DescribeView(job.view)}};
   for (const JobStatus::Pserver& pserver : job.pservers) {
     const v1::PserverStatus& own = pserver.own;
     const uint32_t id = pserver.id;
@@ -77,7 +119,9 @@ Json Describe(const JobStatus& job) {
                   {"weight_bytes", own.shard_bytes()},
                   {"received_bytes", pserver.received_bytes},
                   {"sent_bytes", pserver.sent_bytes},
-                  {"refused_calls", own.refused_calls()}});
+                  {"refused_calls", own.refused_calls()},
+                  {"moved_bytes", own.moved_bytes()},
+                  {"pieces_left", own.pieces_left()}});
     for (const v1::TableStatus& table : own.tables())
       all["tables"].push_back({{"table", table.name()},
                                {"pserver", id},
@@ -85,7 +129,7 @@ Json Describe(const JobStatus& job) {
                                {"bytes", table.bytes()}});
   }
   for (const v1::TrainerStatus& trainer : job.trainers) {
-    const size_t id = all["trainers"].size();
+    const uint32_t id = trainer.id();
     if (trainer.awaited()) all["waiting_for"].push_back(id);
     all["trainers"].push_back(
         {{"trainer", id},
@@ -99,7 +143,9 @@ Json Describe(const JobStatus& job) {
          {"silent_seconds", trainer.silent_seconds()},
          {"busy_seconds", trainer.busy_seconds()},
          {"awaited", trainer.awaited()},
-         {"straggler", trainer.straggler()}});
+         {"straggler", trainer.straggler()},
+         {"first_slice", trainer.first_slice()},
+         {"slices", trainer.slices()}});
   }
   return all;
 }
@@ -119,6 +165,7 @@ constexpr Metric kMetrics[] = {
     {"received_bytes", true, "In messages to it."},
     {"sent_bytes", true, "In messages from it."},
     {"refused_calls", true, "Calls that lacked the right token."},
+    {"moved_bytes", true, "State that it has fetched from other pservers."},
     {"silent_seconds", false, "Since it was last heard."},
     {"busy_seconds", true, "Spent on loading and computing."},
     {"awaited", false, "Whether others wait for it."},
@@ -160,13 +207,14 @@ std::string AsText(const JobStatus& job) {
           {Printable(table.name()), id, absl::StrCat(table.rows()), FormatBytes(table.bytes())});
   }
   for (const v1::TrainerStatus& trainer : job.trainers) {
-    trainers.push_back({absl::StrCat(trainers.size() - 1), Printable(trainer.address()),
+    trainers.push_back({absl::StrCat(trainer.id()), Printable(trainer.address()),
                         StateOf(trainer) + (trainer.straggler() ? ", a straggler" : ""),
                         absl::StrCat(trainer.step()), FormatBytes(trainer.resident_bytes()),
                         absl::StrFormat("%.1f s", trainer.busy_seconds()),
                         FormatBytes(trainer.received_bytes()), FormatBytes(trainer.sent_bytes())});
   }
-  return absl::StrCat(Columns(pservers), Columns(trainers), Columns(tables), Verdict(job));
+  return absl::StrCat(Columns(pservers), Columns(trainers), Columns(tables), ViewLines(job),
+                      Verdict(job));
 }
 
 std::string AsJson(const JobStatus& job) {

@@ -21,20 +21,36 @@ void Merge(const Trainer& view, Trainer& all) {
   all.set_silent_seconds(std::min(all.silent_seconds(), view.silent_seconds()));
   all.set_busy_seconds(std::max(all.busy_seconds(), view.busy_seconds()));
   all.set_awaited(all.awaited() || view.awaited());
+  all.set_leaving(all.leaving() || view.leaving());
+  all.set_first_slice(std::max(all.first_slice(), view.first_slice()));
+  all.set_slices(std::max(all.slices(), view.slices()));
   all.set_straggler(all.straggler() || view.straggler());
+}
+
+// Takes the newest view, and from it the ids of the pservers that have not answered.
+void MergeViews(JobStatus& job) {
+  const auto standing = [](const v1::ViewStatus& view) {
+    return std::tuple(view.epoch(), view.slices(), !view.pservers().empty());
+  };
+  for (const JobStatus::Pserver& pserver : job.pservers) {
+    if (standing(pserver.own.view()) > standing(job.view)) job.view = pserver.own.view();
+  }
+  for (JobStatus::Pserver& pserver : job.pservers) {
+    for (const v1::ViewStatus::Pserver& listed : job.view.pservers()) {
+      if (!pserver.error.ok() && listed.endpoint() == pserver.endpoint) pserver.id = listed.id();
+    }
+  }
 }
 
 void MergeTrainers(JobStatus& job) {
   for (JobStatus::Pserver& pserver : job.pservers) {
-    for (size_t id = 0; const Trainer& view : pserver.own.trainers()) {
+    for (const Trainer& view : pserver.own.trainers()) {
       pserver.received_bytes += view.sent_bytes();
       pserver.sent_bytes += view.received_bytes();
-      if (id < job.trainers.size()) {
-        Merge(view, job.trainers[id]);
-      } else {
-        job.trainers.push_back(view);
-      }
-      ++id;
+      // A pserver that waits to be added still has the trainers of its flags.
+      if (pserver.own.view().epoch() != job.view.epoch()) continue;
+      const auto known = std::ranges::find(job.trainers, view.id(), &Trainer::id);
+      known == job.trainers.end() ? job.trainers.push_back(view) : Merge(view, *known);
     }
   }
   const auto stopped = [](const Trainer& trainer) {
@@ -75,6 +91,7 @@ JobStatus Survey(const std::vector<std::string>& endpoints, const Access& access
       pserver.error = event->status.ok() ? Invalid("it is not a pserver") : event->status;
     }
   }
+  MergeViews(job);
   MergeTrainers(job);
   return job;
 }

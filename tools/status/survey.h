@@ -21,6 +21,7 @@ struct JobStatus {
     uint64_t sent_bytes = 0;
   };
 
+  v1::ViewStatus view;
   std::vector<Pserver> pservers;
   // The traffic is with all pservers. Of those that others wait for, only the ones that have
   // stopped are `awaited`, if there are any, since the rest may be waiting for them in turn.

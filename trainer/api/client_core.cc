@@ -46,7 +46,8 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(SessionOptions c
   GW_ASSIGN_OR_RETURN(const TraceFile trace,
                       TraceFile::Open(options.trace, cluster.trainer, cluster.trainers + pservers));
   std::unique_ptr<ClientCore> self(new ClientCore(cluster, std::move(model), details, trace));
-  GW_ASSIGN_OR_RETURN(self->folder_lock_, ClaimFolder(options, cluster.trainer, cluster.endpoints));
+  GW_ASSIGN_OR_RETURN(self->folder_lock_,
+                      ClaimFolder(options, cluster.trainer == 0, cluster.endpoints));
   for (const ClientModel::Tensor& tensor : self->model_.tensors)
     setup.contents.tensors.push_back(tensor.values.data());
   for (const Rows& rows : details.rows) {

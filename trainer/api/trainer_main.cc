@@ -36,9 +36,11 @@ void AddClusterFlags(FlagSet& flags, PlaceFlags& cluster) {
             "Every pserver's host:port, in the same order for all processes. [$GRADWIRE_ENDPOINTS, "
             "or $PADDLE_PSERVERS_IP_PORT_LIST]");
   flags.Add("trainer_id", &cluster.trainer_id,
-            "This trainer's number, from 0. [$RANK, or $PADDLE_TRAINER_ID]");
-  flags.Add("trainers", &cluster.trainers,
-            "The number of trainers. [$WORLD_SIZE, or $PADDLE_TRAINERS_NUM]");
+            "This trainer's id, from 0. With --slices, one that has none or a new one joins the "
+            "running job. [$RANK, or $PADDLE_TRAINER_ID]");
+  flags.Add(
+      "trainers", &cluster.trainers,
+      "The number of trainers with which the job begins. [$WORLD_SIZE, or $PADDLE_TRAINERS_NUM]");
   flags.Add("timeout", &cluster.timeout,
             "How long to wait for a peer that is absent or silent. [$GRADWIRE_TIMEOUT, or 60s]");
   flags.Add("listen", &cluster.listen,
@@ -54,16 +56,19 @@ absl::Status ResolveCluster(PlaceFlags flags, TrainRequest& request) {
   request.listen = flags.listen.value_or("");
   request.advertise = flags.advertise.value_or("");
   SessionOptions& cluster = request.cluster;
-  GW_RETURN_IF_ERROR(flags.ResolveTrainer());
+  const JobOptions& options = request.options;
+  GW_RETURN_IF_ERROR(flags.ResolveTrainer(options.slices || options.mode != "sync"));
   cluster.timeout = flags.timeout.value_or(kDefaultTimeout);
   if (!flags.endpoints) return absl::OkStatus();
   cluster.endpoints = *flags.endpoints;
-  cluster.trainer = flags.trainer_id.value_or(0);
+  const bool asks_for_id = options.slices && !flags.trainer_id;
+  cluster.trainer = asks_for_id ? kNoTrainerId : flags.trainer_id.value_or(0);
   cluster.trainers = flags.trainers.value_or(1);
+  GW_RETURN_IF_ERROR(CheckTrainersFit(options, cluster.trainers));
   GW_ASSIGN_OR_RETURN(cluster.access, Access::Resolve(flags.access));
   std::optional<int> local_rank;
   GW_RETURN_IF_ERROR(ReadVariable(env::kLocalRank, local_rank));
-  request.local_rank = std::max(0, local_rank.value_or(cluster.trainer));
+  request.local_rank = std::max(0, local_rank.value_or(flags.trainer_id.value_or(0)));
   return absl::OkStatus();
 }
 
@@ -143,6 +148,7 @@ int TrainerMain(int argc, char** argv, Job job) {
 
   request.program = *std::move(job.program);
   request.progress = ProgressStyle();
+  if (!options.threads && HasFixedBits(options)) options.threads = 1;
   if (!options.threads)
     options.threads =
         DefaultThreads(AllLoopback(request.cluster.endpoints) ? request.cluster.trainers : 1);
@@ -155,6 +161,7 @@ int TrainerMain(int argc, char** argv, Job job) {
   if (!request.cluster.endpoints.empty() || !options.checkpoint_dir.empty()) {
     CatchStopSignals();
     request.interruption = Interruption;
+    if (options.slices) request.wants_to_leave = IsBeingTakenAway;
   } else {
     EndOnStopSignals();
   }

@@ -43,9 +43,9 @@ uint64_t BytesWithState(const v1::TrainerProgram& trainer,
 
 }  // namespace
 
-absl::StatusOr<std::optional<FolderLock>> ClaimFolder(const JobOptions& options, uint32_t trainer,
+absl::StatusOr<std::optional<FolderLock>> ClaimFolder(const JobOptions& options, bool leads,
                                                       const std::vector<std::string>& endpoints) {
-  if (options.checkpoint_dir.empty() || trainer != 0) return std::nullopt;
+  if (options.checkpoint_dir.empty() || !leads) return std::nullopt;
   return ClaimCheckpointFolder(options.checkpoint_dir, endpoints);
 }
 
@@ -71,7 +71,7 @@ Checkpointer::Checkpointer(const Setup& setup)
 
 absl::StatusOr<Descriptor> Checkpointer::ReserveRoom(const v1::Hyperparameters& hyperparameters,
                                                      uint64_t last_step) const {
-  if (!enabled() || setup_.trainer != 0 || last_step <= taken_) return Descriptor();
+  if (!enabled() || !leads() || last_step <= taken_) return Descriptor();
   const uint64_t every = setup_.options.checkpoint_every.value_or(kDefaultCheckpointEvery);
   const uint64_t coming = (last_step - 1) / every - taken_ / every + 1;
   GW_ASSIGN_OR_RETURN(const std::vector<CheckpointName> present, folder_->Published());
@@ -94,21 +94,63 @@ std::optional<uint64_t> Checkpointer::DueAt(uint64_t steps) const {
 
 absl::Status Checkpointer::Take(uint64_t steps) {
   taken_ = steps;
-  if (!enabled() || (setup_.trainer != 0 && !setup_.contents.plan.pservers(0).relaxed()))
+  if (!enabled() || (!leads() && !setup_.contents.plan.pservers(0).relaxed()))
     return absl::OkStatus();
   GW_RETURN_IF_ERROR(CollectResult(true));
-  unpublished_ = setup_.trainer == 0;
+  unpublished_ = leads();
+  return Snapshot(steps, true);
+}
+
+absl::Status Checkpointer::Snapshot(uint64_t steps, bool writes) const {
   wire::Request request;
-  request.set_snapshot(steps);
+  request.mutable_snapshot()->set_steps(steps);
+  // The store chooses the replica.
+  if (writes) request.mutable_snapshot()->set_writer(0);
   return state_.AskAll(request).status();
+}
+
+absl::StatusOr<std::vector<wire::Response>> Checkpointer::AwaitSnapshot(uint64_t steps) const {
+  wire::Request request;
+  request.set_await_written(steps);
+  GW_ASSIGN_OR_RETURN(const std::vector<Response> responses, state_.AskAll(request));
+  std::vector<wire::Response> shards;
+  for (const Response& response : responses) {
+    if (response.body.result() != wire::Response::RESULT_DONE)
+      return Refused("shard ", shards.size(), ": ", Printable(response.body.error()));
+    shards.push_back(response.body);
+  }
+  return shards;
+}
+
+absl::Status Checkpointer::HashLastState(uint64_t steps) {
+  if (last_hashed_ == steps) return absl::OkStatus();
+  GW_RETURN_IF_ERROR(Snapshot(steps, false));
+  GW_ASSIGN_OR_RETURN(const std::vector<wire::Response> shards, AwaitSnapshot(steps));
+  uint64_t hash = 0;
+  for (const wire::Response& shard : shards) {
+    if (!shard.has_state_hash()) return Refused("the pservers have no snapshot of step ", steps);
+    hash += shard.state_hash();
+  }
+  hashes_.push_back({steps, hash});
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::Settle(uint64_t steps) {
+  // The next view's trainers take no checkpoint of its first version, or of any before.
+  if (setup_.contents.plan.pservers(0).relaxed()) {
+    if (leads() && DueAt(steps)) GW_RETURN_IF_ERROR(Take(steps));
+    taken_ = steps;
+  }
+  GW_RETURN_IF_ERROR(Publish());
+  return CollectResult(true);
 }
 
 absl::Status Checkpointer::SaveScript(uint64_t steps, absl::string_view state) {
   // The state is never written twice, since a manifest may hold its checksum already.
   if (!enabled() || published_ == steps || std::exchange(script_saved_, steps) == steps)
     return absl::OkStatus();
-  return WriteScriptState(*folder_, {steps, setup_.view.generation()}, setup_.trainer, writer_id_,
-                          state);
+  return WriteScriptState(*folder_, {steps, setup_.view.generation()}, setup_.cluster.trainer,
+                          writer_id_, state);
 }
 
 absl::StatusOr<std::optional<Payload>> Checkpointer::LoadScript(uint32_t trainer) const {
@@ -118,7 +160,7 @@ absl::StatusOr<std::optional<Payload>> Checkpointer::LoadScript(uint32_t trainer
       resumed ? folder_ : setup_.contents.checkpoints->earlier_folder();
   if (folder == nullptr) {
     return Refused(resumed ? "--checkpoint_dir" : "--continue_from",
-                   " is set on trainer 0 but not on trainer ", setup_.trainer);
+                   " is set on trainer 0 but not on trainer ", setup_.cluster.trainer);
   }
   GW_ASSIGN_OR_RETURN(const v1::Manifest manifest,
                       folder->ReadManifest(NameOf(setup_.view.checkpoint())));
@@ -129,7 +171,7 @@ absl::Status Checkpointer::AddScripts(v1::Manifest& manifest) const {
   const wire::ClusterView& view = setup_.view;
   std::optional<CheckpointName> origin;
   if (view.origin() == wire::ClusterView::ORIGIN_CHECKPOINT) origin = NameOf(view.checkpoint());
-  for (const uint32_t trainer : view.slice_owners()) {
+  for (const uint32_t trainer : view.trainers()) {
     // A relaxed job's trainer that has finished early has saved its last state under fewer steps.
     if (setup_.contents.plan.pservers(0).relaxed())
       GW_RETURN_IF_ERROR(CarryScriptState(*folder_, NameOf(manifest), origin, trainer, writer_id_));
@@ -138,21 +180,18 @@ absl::Status Checkpointer::AddScripts(v1::Manifest& manifest) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Checkpointer::Write(uint64_t steps) const {
+absl::StatusOr<std::optional<uint64_t>> Checkpointer::Write(uint64_t steps) const {
   const CheckpointSource& checkpoints = *setup_.contents.checkpoints;
   v1::Manifest manifest =
       checkpoints.ManifestOf(setup_.contents.plan, {steps, setup_.view.generation()});
   const std::string path = folder_->PathOf(NameOf(manifest));
-  wire::Request request;
-  request.set_await_written(steps);
-  GW_ASSIGN_OR_RETURN(const std::vector<Response> responses, state_.AskAll(request));
-  for (size_t i = 0; i < responses.size(); ++i) {
-    const wire::Response& shard = responses[i].body;
-    if (shard.result() != wire::Response::RESULT_DONE)
-      return Refused("shard ", i, ": ", Printable(shard.error()));
-    if (shard.has_file()) *manifest.add_shards() = shard.file();
+  GW_ASSIGN_OR_RETURN(const std::vector<wire::Response> shards, AwaitSnapshot(steps));
+  uint64_t hash = 0;
+  for (const wire::Response& shard : shards) {
+    if (!shard.has_file()) return std::nullopt;
+    *manifest.add_shards() = shard.file();
+    hash += shard.state_hash();
   }
-  if (size_t(manifest.shards_size()) < responses.size()) return false;
   if (std::vector<Page> frozen = FrozenPages(setup_.contents); !frozen.empty()) {
     GW_ASSIGN_OR_RETURN(*manifest.mutable_frozen(),
                         PageWriter(folder_->disk(), path, "frozen", writer_id_)
@@ -161,7 +200,7 @@ absl::StatusOr<bool> Checkpointer::Write(uint64_t steps) const {
   GW_RETURN_IF_ERROR(AddScripts(manifest));
   GW_RETURN_IF_ERROR(CheckMappedFiles());
   GW_RETURN_IF_ERROR(checkpoints.Publish(manifest, writer_id_, setup_.options.keep_checkpoints));
-  return true;
+  return hash;
 }
 
 absl::Status Checkpointer::Publish() {
@@ -175,14 +214,17 @@ absl::Status Checkpointer::Publish() {
 absl::Status Checkpointer::CollectResult(bool wait) {
   if (!publishing_ || !publishing_->HasEnded(wait)) return absl::OkStatus();
   publishing_.reset();
-  if (written_.value_or(false)) published_ = publishing_steps_;
+  if (const std::optional<uint64_t> hash = written_.value_or(std::nullopt)) {
+    last_hashed_ = published_ = publishing_steps_;
+    hashes_.push_back({publishing_steps_, *hash});
+  }
   // What has ended the store is not the checkpoint's fault.
   if (!written_.ok()) GW_RETURN_IF_ERROR(setup_.store.AwaitTrouble(absl::ZeroDuration()));
   return Annotate(written_.status(), absl::StrCat("the checkpoint of step ", publishing_steps_));
 }
 
 absl::Status Checkpointer::Conclude(uint64_t steps) {
-  if (!enabled() || setup_.trainer != 0) return absl::OkStatus();
+  if (!enabled() || !leads()) return absl::OkStatus();
   GW_RETURN_IF_ERROR(Publish());
   GW_RETURN_IF_ERROR(CollectResult(true));
   // It takes another turn if the pserver that was writing has died.

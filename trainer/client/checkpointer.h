@@ -7,15 +7,21 @@
 
 namespace gradwire {
 
-// Keeps other jobs out of the checkpoint folder for as long as the result lives. Only trainer 0 of
+// Keeps other jobs out of the checkpoint folder for as long as the result lives. Only the lead of
 // a job that saves gets one.
-absl::StatusOr<std::optional<FolderLock>> ClaimFolder(const JobOptions& options, uint32_t trainer,
+absl::StatusOr<std::optional<FolderLock>> ClaimFolder(const JobOptions& options, bool leads,
                                                       const std::vector<std::string>& endpoints);
 // Returns the program in the checkpoint that the job will go on from. It is empty if there is none,
 // or only one that the CheckpointSource will refuse.
 absl::StatusOr<v1::Program> CheckpointedProgram(const JobOptions& options);
 
-// A trainer's part in making checkpoints. The partitions write their own files; trainer 0 asks them
+// The hash of common/checkpoint/state_hash.h, after a number of steps.
+struct StateHash {
+  uint64_t steps = 0;
+  uint64_t hash = 0;
+};
+
+// A trainer's part in making checkpoints. The partitions write their own files; the lead asks them
 // to, adds what no partition has, and publishes the manifest. With no folder it does nothing.
 class Checkpointer {
  public:
@@ -24,9 +30,10 @@ class Checkpointer {
     Runtime& runtime;
     ParameterStore& store;
     const StoreContents& contents;
+    // The view with which the trainer has started.
     const wire::ClusterView& view;
     const JobOptions& options;
-    uint32_t trainer = 0;
+    const SessionOptions& cluster;
   };
   explicit Checkpointer(const Setup& setup);
 
@@ -45,13 +52,21 @@ class Checkpointer {
   // taken.
   std::optional<uint64_t> DueAt(uint64_t steps) const;
   // Has the partitions take a snapshot. Call it between two steps, when `steps` are complete and no
-  // later one has been applied. In a sync job only trainer 0's call does anything.
+  // later one has been applied. In a sync job only the lead's call does anything.
   absl::Status Take(uint64_t steps);
-  // Has trainer 0 publish what was taken last, in the background, once the partitions have written
+  // Has the lead publish what was taken last, in the background, once the partitions have written
   // it. An error is that of an earlier checkpoint.
   absl::Status Publish();
   // Takes and publishes the job's last checkpoint, and waits until that is durable.
   absl::Status Conclude(uint64_t steps);
+
+  // Leaves no checkpoint under way, before a pause at which `steps` are complete.
+  absl::Status Settle(uint64_t steps);
+
+  // The lead's hashes of the checkpoints that have become durable since the last call.
+  std::vector<StateHash> TakeHashes() { return std::exchange(hashes_, {}); }
+  // Adds the hash of the job's last state to those, unless a checkpoint has given it.
+  absl::Status HashLastState(uint64_t steps);
 
   // Keeps what a script needs in order to go on after `steps`.
   absl::Status SaveScript(uint64_t steps, absl::string_view state);
@@ -60,8 +75,13 @@ class Checkpointer {
   absl::StatusOr<std::optional<Payload>> LoadScript(uint32_t trainer) const;
 
  private:
-  // Returns false if a partition had no such snapshot, since its replica has been replaced.
-  absl::StatusOr<bool> Write(uint64_t steps) const;
+  bool leads() const { return setup_.cluster.rank() == 0; }
+  absl::Status Snapshot(uint64_t steps, bool writes) const;
+  // Waits for each partition's result.
+  absl::StatusOr<std::vector<wire::Response>> AwaitSnapshot(uint64_t steps) const;
+  // Returns the state's hash, or nothing if a partition has no such file, since the replica that
+  // was to write it has been replaced.
+  absl::StatusOr<std::optional<uint64_t>> Write(uint64_t steps) const;
   absl::Status AddScripts(v1::Manifest& manifest) const;
   // Returns the error of the last Publish, if that has ended or `wait` is set.
   absl::Status CollectResult(bool wait);
@@ -71,14 +91,16 @@ class Checkpointer {
   const CheckpointFolder* const folder_;
   const uint64_t writer_id_;
   uint64_t taken_;
-  // Trainer 0 has yet to begin publishing the checkpoint that was taken last.
+  // The lead has yet to begin publishing the checkpoint that was taken last.
   bool unpublished_ = false;
   std::optional<uint64_t> published_;
   // The steps for which the script has saved its state last.
   std::optional<uint64_t> script_saved_;
   // The checkpoint that is being published, and the result of its Write.
   uint64_t publishing_steps_ = 0;
-  absl::StatusOr<bool> written_;
+  absl::StatusOr<std::optional<uint64_t>> written_;
+  std::vector<StateHash> hashes_;
+  std::optional<uint64_t> last_hashed_;
   std::unique_ptr<BackgroundJob> publishing_;
 };
 

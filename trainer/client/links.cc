@@ -10,19 +10,19 @@ namespace gradwire {
 
 Links::Links(const SessionOptions& options, const v1::Plan& plan, absl::Time now)
     : options_(options), plan_(plan), now_(now), by_partition_(plan.pservers_size()) {
-  for (const wire::Placement::Replica& replica : options.placement.replicas()) {
-    by_partition_[replica.partition()].push_back(links_.size());
-    links_.push_back({.partition = replica.partition(),
-                      .pserver = replica.pserver(),
-                      .last_heard = now,
-                      .retry_at = now});
+  for (uint32_t i = 0; i < ReplicaCount(options.roster.layout()); ++i) {
+    const uint32_t partition = PartitionOf(options.roster.layout(), i);
+    by_partition_[partition].push_back(i);
+    links_.push_back({.partition = partition, .last_heard = now, .retry_at = now});
   }
 }
 
 // Replica 0 settles rival claims to this trainer's id before any other hears of them. A job with
-// replicas cannot rely on that, since it must start with any one pserver missing.
+// replicas cannot rely on that, since it must start with any one pserver missing. One that a
+// pserver has redirected has been heard by that pserver already.
 bool Links::MayConnect(uint32_t index) const {
-  return index == 0 || links_[0].ever_welcomed || replicated();
+  return index == 0 || links_[0].ever_welcomed ||
+         ((replicated() || options_.redirected) && options_.trainer != kNoTrainerId);
 }
 
 void Links::ConnectWhereDue(bool ends_view) {
@@ -37,9 +37,10 @@ void Links::ConnectWhereDue(bool ends_view) {
     wire::TrainerMessage message;
     wire::Join& join = *message.mutable_join();
     join.set_trainer(options_.trainer);
-    join.set_trainers(options_.trainers);
-    join.mutable_endpoints()->Add(options_.endpoints.begin(), options_.endpoints.end());
-    *join.mutable_placement() = options_.placement;
+    *join.mutable_roster() = options_.roster;
+    join.set_redirected(options_.redirected);
+    join.set_slices(options_.slices);
+    join.set_continues(options_.paused.has_value());
     join.set_replica(i);
     *join.mutable_program() = plan_.pservers(link.partition);
     join.mutable_settings()->Add(options_.settings.begin(), options_.settings.end());
@@ -52,7 +53,7 @@ void Links::ConnectWhereDue(bool ends_view) {
     join.set_rejoins(options_.rejoins);
     join.set_ends_view(ends_view);
     join.set_traces(options_.tracer != nullptr);
-    Send(i, message);
+    Send(i, std::move(message));
   }
 }
 
@@ -88,15 +89,21 @@ void Links::Cut(uint32_t index) {
   if (std::erase(effects_.connects, index) == 0) effects_.cuts.push_back(index);
 }
 
+void Links::Park(uint32_t index) {
+  if (std::ranges::count(effects_.connects, index) > 0) return Cut(index);
+  std::erase_if(effects_.sends, [index](const auto& send) { return send.link == index; });
+  effects_.parks.push_back(index);
+}
+
 void Links::Reattach(uint32_t index, uint64_t number) {
   Cut(index);
   links_[index].state = Link::kDisconnected;
   links_[index].attachment = {number};
 }
 
-void Links::Send(uint32_t index, const wire::TrainerMessage& message, Payload payload,
-                 uint32_t turn) {
+void Links::Send(uint32_t index, wire::TrainerMessage message, Payload payload, uint32_t turn) {
   links_[index].last_sent = now_;
+  message.set_roster_author(options_.roster.author());
   effects_.sends.push_back({index, {message.SerializeAsString(), std::move(payload), turn}});
 }
 
@@ -143,8 +150,7 @@ std::string Links::AwaitedPservers() const {
 }
 
 std::string Links::Name(uint32_t index) const {
-  const uint32_t pserver = links_[index].pserver;
-  return absl::StrCat("pserver ", pserver, " (", options_.endpoints[pserver], ")");
+  return NameOf(PserverOf(options_.roster.layout(), index));
 }
 
 std::optional<uint32_t> Links::SiblingOf(uint32_t index) const {

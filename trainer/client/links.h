@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "common/job/roster.h"
 #include "common/plan/limits.h"
 #include "common/trace/tracer.h"
 #include "common/transport/access.h"
@@ -14,13 +15,26 @@ namespace gradwire {
 
 // A trainer's place in its cluster. The Worker fills in what follows from the job's options.
 struct SessionOptions {
-  // With none, the job is local.
+  // The state that a trainer has paused at, as in ClusterView.
+  struct Paused {
+    uint64_t generation = 0;
+    uint64_t version = 0;
+    uint64_t steps = 0;
+  };
+
+  // This trainer's position in the roster, or by its flags while it has none. The lead has rank 0.
+  std::optional<uint32_t> rank() const {
+    if (!roster.trainers().empty()) return RankOf(roster, trainer);
+    return trainer < trainers ? std::optional(trainer) : std::nullopt;
+  }
+
+  // These three are what the flags say. With no endpoints, the job is local.
   std::vector<std::string> endpoints;
   uint32_t trainer = 0;
   uint32_t trainers = 1;
   absl::Duration timeout = kDefaultTimeout;
   Access access;
-  // If set, it has started, and trainer 0's gets the other processes' timelines at the job's end.
+  // If set, it has started, and the lead's gets the other processes' timelines at the job's end.
   std::shared_ptr<Tracer> tracer;
   // It is polled from any thread. An error fails the job.
   std::function<absl::Status()> interruption;
@@ -29,9 +43,16 @@ struct SessionOptions {
   // These become the fields of the same names in each wire::Join.
   std::vector<v1::Setting> settings;
   std::string address;
-  wire::Placement placement;
+  wire::Roster roster;
+  bool redirected = false;
+  uint32_t slices = 0;
   uint64_t instance = 0;
   bool rejoins = false;
+
+  // The process has taken part in a view, so a roster that leaves it out tells it to go.
+  bool has_been_member = false;
+  // If set, the tensors no longer hold the initial values, and only a view of this state will do.
+  std::optional<Paused> paused;
 };
 
 // A trainer's tie to one replica, over one stream after another.
@@ -46,6 +67,7 @@ struct Link {
     uint64_t boot_id = 0;
     uint64_t incarnation = 0;
     wire::ReplicaReport report;
+    wire::Changes changes;
     bool has_sent_view = false;
     // The last step whose totals it has sent.
     uint64_t completed = 0;
@@ -63,7 +85,6 @@ struct Link {
   }
 
   uint32_t partition = 0;
-  uint32_t pserver = 0;
   State state = kDisconnected;
   Attachment attachment;
   // Otherwise the replica has no part in the steps.
@@ -96,7 +117,9 @@ struct StreamEffects {
 
   // Drop what these streams have not sent yet, and end them. No event of theirs is expected.
   std::vector<uint32_t> cuts;
-  // Open a stream for these links.
+  // Keep these streams for the next session, as this one is over. No event of theirs is expected.
+  std::vector<uint32_t> parks;
+  // Open a stream for these links, or take one to the same address that has been parked.
   std::vector<uint32_t> connects;
   // Drop what these streams have not sent yet.
   std::vector<uint32_t> discards;
@@ -105,8 +128,8 @@ struct StreamEffects {
   std::vector<uint32_t> closes;
 };
 
-// A trainer's links, one for each replica of the placement. It opens and mends their streams, and
-// knows when a pserver is overdue. The Session decides what a broken link means for the job.
+// A trainer's links, one for each replica of the roster's layout. It opens and mends their streams,
+// and knows when a pserver is overdue. The Session decides what a broken link means for the job.
 class Links {
  public:
   // `options` and `plan` must outlive it.
@@ -123,10 +146,11 @@ class Links {
   void Retry(uint32_t index);
   // Drops the link's stream, if it has one.
   void Cut(uint32_t index);
+  // Leaves the link's stream to the next session. Nothing that it has yet to send may be borrowed.
+  void Park(uint32_t index);
   // Drops the stream and all that the replica has said, and asks it for a new view.
   void Reattach(uint32_t index, uint64_t number);
-  void Send(uint32_t index, const wire::TrainerMessage& message, Payload payload = {},
-            uint32_t turn = 0);
+  void Send(uint32_t index, wire::TrainerMessage message, Payload payload = {}, uint32_t turn = 0);
   // Sends a last message in place of all that is queued, and ends the stream.
   void SendAndClose(uint32_t index, const wire::TrainerMessage& message);
   StreamEffects TakeEffects() { return std::exchange(effects_, {}); }

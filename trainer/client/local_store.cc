@@ -6,6 +6,7 @@
 
 #include "common/base/machine.h"
 #include "common/base/mutex.h"
+#include "common/checkpoint/state_hash.h"
 #include "common/job/commit.h"
 #include "pserver/storage/partition.h"
 #include "trainer/client/initial_pages.h"
@@ -26,7 +27,7 @@ class LocalStore : public ParameterStore {
     while (true) {
       wire::ClusterView view;
       view.set_generation(generation_);
-      view.add_slice_owners(0);
+      view.add_trainers(0);
       view.set_origin(wire::ClusterView::ORIGIN_INITIAL);
       GW_RETURN_IF_ERROR(contents_.checkpoints->Choose(contents_.plan, view));
       step_ = view.steps();
@@ -43,12 +44,12 @@ class LocalStore : public ParameterStore {
     MutexLock lock(mutex_);
     return status_;
   }
-  void Push(uint32_t tensor, const float* gradient, size_t) override {
+  void Push(uint32_t, uint32_t tensor, const float* gradient, size_t) override {
     gradients_[tensor] = gradient;
   }
-  void PushRows(std::vector<Rows> gradients) override { rows_ = std::move(gradients); }
-  void Commit(wire::Commit commit) override { commit_ = std::move(commit); }
-  std::optional<uint64_t> stop_after() override { return stop_after_; }
+  void PushRows(uint32_t, std::vector<Rows> gradients) override { rows_ = std::move(gradients); }
+  void Commit(std::vector<wire::Commit> commits) override { commit_ = std::move(commits.at(0)); }
+  std::optional<LastStep> last_step() override { return last_step_; }
   absl::Status Finish() override { return AwaitTrouble({}); }
   void Abort(const absl::Status& cause) override {
     MutexLock lock(mutex_);
@@ -68,7 +69,7 @@ class LocalStore : public ParameterStore {
     std::ranges::fill(gradients_, nullptr);
     rows_.clear();
     for (size_t i = 0; on_block && i < changed.size(); ++i) on_block(*changed[i]);
-    if (commit_.stop_requested() && AddsStep(commit_)) stop_after_ = step_;
+    if (commit_.stop_requested() && AddsStep(commit_)) last_step_ = {step_};
     totals.set_complete_steps(step_);
     totals.set_postponed(commit_.meeting());
     if (!commit_.note().empty()) totals.add_notes(commit_.note());
@@ -88,7 +89,7 @@ class LocalStore : public ParameterStore {
     std::vector<Response> responses(1);
     auto& [body, payload] = responses[0];
     if (request.has_await_written()) {
-      GW_ASSIGN_OR_RETURN(*body.mutable_file(), WriteSnapshot(request.await_written()));
+      GW_ASSIGN_OR_RETURN(body, WriteSnapshot(request.await_written()));
       return responses;
     }
     MutexLock lock(mutex_);
@@ -99,6 +100,7 @@ class LocalStore : public ParameterStore {
       GW_RETURN_IF_ERROR(partition_->Write(request.write_state(), requests[0].payload));
     } else if (request.has_snapshot()) {
       snapshot_ = nullptr;
+      writes_snapshot_ = request.snapshot().has_writer();
       GW_ASSIGN_OR_RETURN(snapshot_, partition_->Snapshot());
     } else if (!request.has_read_gradient()) {
       GW_CHECK(request.has_count_rows());
@@ -137,19 +139,30 @@ class LocalStore : public ParameterStore {
   }
 
   // It runs on the checkpoint's thread, while the steps go on.
-  absl::StatusOr<v1::CheckpointFile> WriteSnapshot(uint64_t steps) {
-    const auto next_page = [this] {
+  absl::StatusOr<wire::Response> WriteSnapshot(uint64_t steps) {
+    wire::Response response;
+    response.set_state_hash(0);
+    const auto take_page = [this] {
       MutexLock lock(mutex_);
-      return snapshot_();
+      absl::StatusOr<std::optional<Page>> page = snapshot_();
+      if (!page.value_or(std::nullopt)) snapshot_ = nullptr;
+      return page;
     };
-    const CheckpointFolder& folder = *contents_.checkpoints->folder();
-    auto file = folder.NewShardFile({steps, generation_}, 0, generation_)->WriteAll(next_page);
-    MutexLock lock(mutex_);
-    snapshot_ = nullptr;
-    return file;
+    std::shared_ptr<PageWriter> file;
+    if (writes_snapshot_)
+      file = contents_.checkpoints->folder()->NewShardFile({steps, generation_}, 0, generation_);
+    while (true) {
+      GW_ASSIGN_OR_RETURN(const std::optional<Page> page, take_page());
+      if (!page) break;
+      response.set_state_hash(response.state_hash() + HashOfPage(*page));
+      if (file) GW_RETURN_IF_ERROR(file->Append(*page));
+    }
+    if (!file) return response;
+    GW_ASSIGN_OR_RETURN(*response.mutable_file(), file->Close());
+    return response;
   }
 
-  // Does for one slice what a pserver's Replica does for many.
+  // Does for one share what a pserver's Replica does for many.
   absl::Status Update(wire::StepTotals& totals) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const v1::Hyperparameters& hyperparameters = commit_.hyperparameters();
     GW_RETURN_IF_ERROR(partition_->CheckHyperparameters(hyperparameters));
@@ -197,11 +210,13 @@ class LocalStore : public ParameterStore {
   const uint64_t generation_;
   const std::shared_ptr<BlockMemory> memory_;
   uint64_t step_ = 0;
-  std::optional<uint64_t> stop_after_;
+  std::optional<LastStep> last_step_;
   // The open step's contributions. The gradients are by tensor.
   std::vector<const float*> gradients_;
   std::vector<Rows> rows_;
   wire::Commit commit_;
+  // Whether the last snapshot is for a checkpoint, and not only for its hash.
+  bool writes_snapshot_ = false;
   // By block: Partition::changes when the last step ended.
   std::vector<uint64_t> changes_seen_;
 

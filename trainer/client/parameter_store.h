@@ -16,7 +16,7 @@ struct StoreContents {
   v1::Plan plan;
   // One array for each tensor of the plan, which the store keeps up to date.
   std::vector<float*> tensors;
-  // What the tables start with, in their saved order. Only trainer 0's count, and they must stay
+  // What the tables start with, in their saved order. Only the lead's count, and they must stay
   // until Start returns.
   std::vector<Rows> rows;
   // A checkpoint of these comes before the values above.
@@ -36,12 +36,19 @@ struct Response {
   Payload payload;
 };
 
+// The step after which the trainers have agreed to stop, or only to pause for a new roster.
+struct LastStep {
+  uint64_t step = 0;
+  bool pauses = false;
+};
+
 // A model's partitions as one trainer sees them, in this process or on pservers. The Worker decides
 // what each step is, and the store carries it out.
 //
-// A step is one Commit, a Push for each tensor that is not absent, and a PushRows if the commit
-// says so, in any order, and then AwaitStep. A commit that does no work needs no push. Once a block
-// has both its Push and the Commit, it may be overwritten at any moment until AwaitStep returns.
+// A step is one Commit, and for each of the trainer's shares a Push for each tensor that is not
+// absent and a PushRows if its commit says so. They come in any order, and AwaitStep follows. A
+// commit that does no work needs no push. Once a block has its pushes and the Commit, it may be
+// overwritten at any moment until AwaitStep returns. A `share` counts the trainer's own from 0.
 // After an error every call that returns a status fails.
 class ParameterStore {
  public:
@@ -57,11 +64,11 @@ class ParameterStore {
   // Any thread may push. `gradient` is not copied, and must stay as it is until AwaitStep returns.
   // Only its first `ready` elements need be there yet, as when it is coming from a GPU; the tensor
   // has its Push once a call has them all. Before the Commit, a further Push replaces that one.
-  virtual void Push(uint32_t tensor, const float* gradient, size_t ready) = 0;
+  virtual void Push(uint32_t share, uint32_t tensor, const float* gradient, size_t ready) = 0;
   // The gradients are in order of table, and must stay as they are until AwaitStep returns.
-  virtual void PushRows(std::vector<Rows> gradients) = 0;
-  // The store fills in the revisions and the resyncs.
-  virtual void Commit(wire::Commit commit) = 0;
+  virtual void PushRows(uint32_t share, std::vector<Rows> gradients) = 0;
+  // There is one for each share. The store fills in the revisions and what the lead announces.
+  virtual void Commit(std::vector<wire::Commit> commits) = 0;
   // Meanwhile it calls `on_block`, if that is set, with each block that has got new values. It may
   // leave out those that stay as they were.
   virtual absl::StatusOr<wire::StepTotals> AwaitStep(const OnBlock& on_block) = 0;
@@ -70,8 +77,7 @@ class ParameterStore {
   virtual absl::StatusOr<bool> AwaitBlocks(const OnBlock&) { return false; }
   // Waits at most this long, and returns whether AwaitStep now has no other process to wait for.
   virtual bool StepEndsWithin(absl::Duration) { return true; }
-  // The step after which the job is to stop, once that is agreed.
-  virtual std::optional<uint64_t> stop_after() = 0;
+  virtual std::optional<LastStep> last_step() = 0;
 
   // These are for the time between two steps. The exceptions are await_written, and in a relaxed
   // job claims and reads of rows, which another thread may make at any time.
@@ -80,6 +86,14 @@ class ParameterStore {
   virtual absl::Status ReadRows(absl::Span<const RowQuery> queries, bool training) = 0;
   // Waits for the responses, which are in the order of the requests.
   virtual absl::StatusOr<std::vector<Response>> Send(std::vector<Request> requests) = 0;
+
+  // Follows a last step that pauses, at which the job has made `steps`. It waits for the next
+  // roster's view, which goes on from the same state. kLeft means that this trainer is not in it.
+  virtual absl::StatusOr<wire::ClusterView> Resume(uint64_t /*steps*/) {
+    return absl::UnimplementedError("this job never pauses");
+  }
+  // After the view has ended, updates the store's SessionOptions with what the next should know.
+  virtual void FollowRedirect() {}
 
   // Waits until every trainer has finished.
   virtual absl::Status Finish() = 0;

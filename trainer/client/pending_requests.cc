@@ -34,7 +34,21 @@ absl::Status PendingRequests::Answered(uint32_t link, const wire::Response& resp
   Entry& entry = found->second;
   if (entry.request.partition != links_[link].partition)
     return Invalid("it answers another's request");
-  if (entry.links.erase(link) > 0) entry.response = {response, payload};
+  if (entry.links.erase(link) == 0) return absl::OkStatus();
+  const wire::Response earlier = entry.response ? entry.response->body : wire::Response();
+  if (earlier.has_state_hash() && response.has_state_hash() &&
+      earlier.state_hash() != response.state_hash()) {
+    wire::Response failure;
+    failure.set_result(wire::Response::RESULT_FAILED);
+    failure.set_error(absl::StrCat("its replica on ", links_.Name(link),
+                                   " has another state than the others; a pserver's memory or "
+                                   "processor may be faulty"));
+    entry.response = {failure};
+  } else if (earlier.result() == wire::Response::RESULT_DONE && !earlier.has_file() &&
+             (response.has_state_hash() || response.result() != wire::Response::RESULT_DONE ||
+              !earlier.has_state_hash())) {
+    entry.response = {response, payload};
+  }
   return absl::OkStatus();
 }
 

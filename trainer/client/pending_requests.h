@@ -10,6 +10,7 @@ namespace gradwire {
 
 // A trainer's requests, from when they are made until their responses are taken. A request is sent
 // again on each new stream, and has its response once all its links have answered or been dropped.
+// Where replicas answer differently, a failure counts first, then a file, and then a hash.
 class PendingRequests {
  public:
   // `links` and `view` must outlive it.

@@ -1,5 +1,7 @@
 #include "trainer/client/remote_store.h"
 
+#include "common/base/outcome.h"
+#include "common/job/layout.h"
 #include "common/rows/encoding.h"
 
 namespace gradwire {
@@ -7,18 +9,47 @@ namespace {
 
 class RemoteStore : public ParameterStore {
  public:
-  RemoteStore(SessionOptions options, StoreContents contents, Runtime& runtime)
-      : plan_(contents.plan), driver_(runtime.Drive(std::move(options), std::move(contents))) {}
+  RemoteStore(SessionOptions& options, StoreContents& contents, Runtime& runtime)
+      : options_(options), contents_(contents), runtime_(runtime) {}
 
   absl::StatusOr<wire::ClusterView> Start() override {
-    wire::ClusterView view;
-    GW_RETURN_IF_ERROR(Await([&](Session& session) {
-      session.exchange().TakeArrivals();
-      if (session.idle()) view = session.view();
-      return session.idle();
-    }));
-    version_ = view.version();
-    return view;
+    const bool led = options_.rank() == 0;
+    while (true) {
+      GW_RETURN_IF_ERROR(Connect());
+      wire::ClusterView view;
+      absl::Status status = Await([&](Session& session) {
+        session.exchange().TakeArrivals();
+        if (session.idle()) view = session.view();
+        return session.idle();
+      });
+      if (status.ok()) {
+        options_.has_been_member = true;
+        generation_ = view.generation();
+        version_ = view.version();
+        return view;
+      }
+      const Redirection redirection = TakeRedirect();
+      if (redirection == kNone) return status;
+      // A program prepares for its rank before it starts, and only a lead has the initial values.
+      if (!options_.paused && (redirection == kAfterPull || led != (options_.rank() == 0)))
+        return status;
+    }
+  }
+
+  absl::StatusOr<wire::ClusterView> Resume(uint64_t steps) override {
+    // The trainers of a relaxed job count different versions.
+    const SessionOptions::Paused state{generation_, plan_.pservers(0).relaxed() ? steps : version_,
+                                       steps};
+    driver_->Post([state](Session& session) { session.Pause(state); });
+    const absl::Status ended = AwaitTrouble(absl::InfiniteDuration());
+    if (TakeRedirect() == kNone) return ended.ok() ? Refused("the job has finished") : ended;
+    options_.paused = state;
+    return Start();
+  }
+
+  void FollowRedirect() override {
+    if (driver_) TakeRedirect();
+    options_.paused.reset();
   }
 
   absl::Status AwaitTrouble(absl::Duration patience) override {
@@ -31,18 +62,19 @@ class RemoteStore : public ParameterStore {
     return trouble;
   }
 
-  void Push(uint32_t tensor, const float* gradient, size_t ready) override {
-    driver_->Post([=](Session& s) { s.Push(tensor, gradient, ready); });
+  void Push(uint32_t share, uint32_t tensor, const float* gradient, size_t ready) override {
+    driver_->Post([=](Session& s) { s.Push(share, tensor, gradient, ready); });
   }
 
-  void PushRows(std::vector<Rows> gradients) override {
+  void PushRows(uint32_t share, std::vector<Rows> gradients) override {
     if (const absl::Status size = CheckRowsFit(plan_, gradients); !size.ok()) return Abort(size);
-    driver_->Post([rows = std::move(gradients)](Session& s) { s.PushRows(rows); });
+    driver_->Post([share, rows = std::move(gradients)](Session& s) { s.PushRows(share, rows); });
   }
 
-  void Commit(wire::Commit commit) override {
+  void Commit(std::vector<wire::Commit> commits) override {
+    options_.roster.clear_handover();
     // It can be lazy, since a push or a wait follows.
-    driver_->Post([own = std::move(commit)](Session& s) { s.Commit(own); }, true);
+    driver_->Post([own = std::move(commits)](Session& s) { s.Commit(own); }, true);
   }
 
   absl::StatusOr<bool> AwaitBlocks(const OnBlock& on_block) override {
@@ -75,9 +107,9 @@ class RemoteStore : public ParameterStore {
     return ended;
   }
 
-  std::optional<uint64_t> stop_after() override {
-    std::optional<uint64_t> step;
-    driver_->Await([&](Session& session) { return step = session.stop_after(), true; });
+  std::optional<LastStep> last_step() override {
+    std::optional<LastStep> step;
+    driver_->Await([&](Session& session) { return step = session.last_step(), true; });
     return step;
   }
 
@@ -125,10 +157,40 @@ class RemoteStore : public ParameterStore {
   }
 
   void Abort(const absl::Status& cause) override {
-    driver_->Post([cause](Session& session) { session.Abort(cause); });
+    if (driver_) driver_->Post([cause](Session& session) { session.Abort(cause); });
   }
 
  private:
+  // Whether a session has ended with a redirect, and whether it had touched the tensors by then.
+  enum Redirection { kNone, kBeforePull, kAfterPull };
+
+  // Begins a session with the present roster.
+  absl::Status Connect() {
+    if (options_.has_been_member && !options_.rank())
+      return StatusWith(Outcome::kLeft, "the job goes on without this trainer");
+    if (options_.roster.epoch() > 0)
+      GW_RETURN_IF_ERROR(ApplyLayout(options_.roster.layout(), contents_.plan));
+    options_.instance = runtime_.NewId();
+    if (driver_ && driver_->Restart(options_, contents_)) return absl::OkStatus();
+    driver_.reset();
+    driver_ = runtime_.Drive(options_, contents_);
+    return absl::OkStatus();
+  }
+
+  Redirection TakeRedirect() {
+    Redirection redirection = kNone;
+    driver_->Await([&](Session& session) {
+      const std::optional<wire::Redirect>& redirect = session.redirect();
+      if (!redirect) return true;
+      redirection = session.steps_have_begun() ? kAfterPull : kBeforePull;
+      options_.roster = redirect->roster();
+      UseOwnAddresses(options_.endpoints, options_.roster);
+      if (redirect->has_trainer()) options_.trainer = redirect->trainer();
+      return options_.redirected = true;
+    });
+    return redirection;
+  }
+
   bool StepIsOpen(Session& session) const {
     return !session.idle() || session.exchange().step() <= version_;
   }
@@ -145,18 +207,22 @@ class RemoteStore : public ParameterStore {
     return status;
   }
 
-  const v1::Plan plan_;
+  SessionOptions& options_;
+  StoreContents& contents_;
+  const v1::Plan& plan_ = contents_.plan;
+  Runtime& runtime_;
+  uint64_t generation_ = 0;
   // The version of the weights after the last AwaitStep, and the totals of that step.
   uint64_t version_ = 0;
   wire::StepTotals totals_;
-  const std::unique_ptr<SessionDriver> driver_;
+  std::unique_ptr<SessionDriver> driver_;
 };
 
 }  // namespace
 
-std::unique_ptr<ParameterStore> NewRemoteStore(SessionOptions options, StoreContents contents,
+std::unique_ptr<ParameterStore> NewRemoteStore(SessionOptions& options, StoreContents& contents,
                                                Runtime& runtime) {
-  return std::make_unique<RemoteStore>(std::move(options), std::move(contents), runtime);
+  return std::make_unique<RemoteStore>(options, contents, runtime);
 }
 
 }  // namespace gradwire

@@ -20,6 +20,9 @@ class SessionDriver {
   // Waits until the condition holds, the session is over, or `patience` has passed. The condition
   // has the session to itself while it runs, and is not called again once it holds.
   virtual void Await(Condition condition, absl::Duration patience = absl::InfiniteDuration()) = 0;
+  // Replaces a session that is over by a new one, which takes up the streams that it has parked.
+  // With none of those it returns false, and does nothing. No other call may be under way.
+  virtual bool Restart(const SessionOptions& options, const StoreContents& contents) = 0;
 };
 
 // Work that goes on while its owner does. The destructor waits for it.

@@ -5,7 +5,7 @@
 #include "common/base/invariant.h"
 #include "common/base/outcome.h"
 #include "common/base/report.h"
-#include "common/job/cluster_view.h"
+#include "common/job/roster.h"
 #include "trainer/client/initial_pages.h"
 
 namespace gradwire {
@@ -20,9 +20,11 @@ bool MayHaveBroken(const absl::Status& status) {
          absl::IsInternal(status) || absl::IsUnknown(status);
 }
 
-// Whether a request changes a replica, or what the replica keeps for a step that is done again.
+// Whether a request changes a replica or what it keeps for a step that is done again, or compares
+// the replicas.
 bool NeedsEveryReplica(const wire::Request& request) {
-  return request.has_write_state() || request.read_rows().training();
+  return request.has_write_state() || request.read_rows().training() || request.has_snapshot() ||
+         request.has_await_written();
 }
 
 }  // namespace
@@ -30,13 +32,14 @@ bool NeedsEveryReplica(const wire::Request& request) {
 Session::Session(SessionOptions options, StoreContents contents, absl::Time now)
     : options_(std::move(options)),
       contents_(std::move(contents)),
+      started_at_(now),
       links_(options_, contents_.plan, now),
       exchange_(contents_.plan, contents_.tensors),
       requests_(links_, view_) {
-  if (options_.trainer != 0) return;
+  if (rank_ != 0) return;
   const auto initial_pages = std::bind_front(InitialPages, std::cref(contents_), true);
   coordinator_ = std::make_unique<Coordinator>(
-      Coordinator::Job{contents_.plan, options_.placement, options_.trainers, options_.rejoins,
+      Coordinator::Job{contents_.plan, options_.roster, options_.slices, options_.rejoins,
                        *contents_.checkpoints, initial_pages});
 }
 
@@ -46,6 +49,7 @@ Session::Effects Session::Handle(absl::Time now, absl::FunctionRef<void(Session&
   if (!result_ && phase_ == kStarting) ReviewStart();
   if (!result_ && steps_have_begun() && links_.replicated()) ReviewResyncs();
   if (!result_ && coordinator_ && !job_is_done()) Coordinate();
+  if (!result_ && has_heard_of_changes_ && !job_is_done()) ReviewChanges();
   static_cast<StreamEffects&>(effects_) = links_.TakeEffects();
   return std::exchange(effects_, {});
 }
@@ -64,6 +68,8 @@ bool Session::idle() const {
 
 void Session::Tick() {
   const absl::Time now = links_.now();
+  if (coordinator_ && IsMoving()) ReviewMove();
+  if (result_) return;
   if (const absl::Status late = job_is_done() ? absl::OkStatus() : links_.CheckDeadlines();
       !late.ok()) {
     const uint64_t step = exchange_.job_step();
@@ -99,6 +105,7 @@ void Session::Report(uint64_t resident_bytes) {
   }
   std::string awaited = links_.AwaitedPservers();
   if (awaited.empty() && coordinator_) awaited = coordinator_->waiting_for();
+  if (awaited.empty() && !rank_) awaited = "the job to take this trainer in";
   effects_.waiting = wait_notice_.Update(links_.now(), awaited);
 }
 
@@ -141,18 +148,28 @@ absl::Status Session::HandleMessage(uint32_t index, const PserverMessage& messag
                                Printable(message.farewell().message()));
     return absl::OkStatus();
   }
+  if (message.has_redirect()) return HandleRedirect(message.redirect());
+  if (message.roster_author() != options_.roster.author()) return absl::OkStatus();
   if (link.state == Link::kJoining) {
+    if (!message.has_welcome() && options_.redirected) {
+      // On a stream that an earlier session has used, the Welcome may be overtaken.
+      links_.Cut(index);
+      links_.Retry(index);
+      return absl::OkStatus();
+    }
     if (message.welcome().boot_id() == 0) return Invalid("a stream must begin with Welcome");
     links_.Welcomed(index, message.welcome());
     links_.ConnectWhereDue(has_regrouped_);
     job_is_done() ? SendGoodbye(index) : requests_.SendAgain(index);
+    if (next_roster_) SendNextRoster(index);
   }
   if (message.has_done() && options_.tracer) options_.tracer->Import(payload);
   if (message.has_done()) HandleDone(index);
   if (job_is_done() || message.has_welcome()) return absl::OkStatus();
 
   stop_requested_by_pserver_ |= message.stop_requested();
-  if (message.has_stop_after() && link.state == Link::kInView) stop_after_ = message.stop_after();
+  if (message.has_stop_after() && link.state == Link::kInView)
+    last_step_ = {message.stop_after(), message.pauses()};
   if (message.has_view()) return HandleView(index, message.view());
   if (message.has_heartbeat()) {
     const wire::Heartbeat& heartbeat = message.heartbeat();
@@ -161,6 +178,12 @@ absl::Status Session::HandleMessage(uint32_t index, const PserverMessage& messag
   } else if (message.has_report()) {
     if (message.report().number() >= link.attachment.report.number())
       link.attachment.report = message.report();
+  } else if (message.has_changes()) {
+    if (!message.changes().pservers().empty())
+      GW_RETURN_IF_ERROR(ValidatePservers(message.changes().pservers()));
+    if (message.changes().number() >= link.attachment.changes.number())
+      link.attachment.changes = message.changes();
+    has_heard_of_changes_ = coordinator_ != nullptr;
   } else if (message.response().id() >= Coordinator::kFirstRequestId ||
              (link.state == Link::kInView && steps_have_begun())) {
     return HandleStep(index, message, payload);
@@ -195,7 +218,8 @@ absl::Status Session::HandleStep(uint32_t index, const PserverMessage& message,
 absl::Status Session::HandleView(uint32_t index, const wire::ClusterView& view) {
   Link& link = links_[index];
   if (link.state == Link::kInView) return absl::OkStatus();
-  GW_RETURN_IF_ERROR(ValidateView(view, options_.placement, options_.trainers));
+  GW_RETURN_IF_ERROR(ValidateView(view, options_.roster, options_.slices));
+  if (!rank_) return Invalid("its view lacks this trainer");
   if (!link.in_sync) {
     link.attachment.offered_view = view;
     return absl::OkStatus();
@@ -208,6 +232,7 @@ absl::Status Session::HandleView(uint32_t index, const wire::ClusterView& view) 
     return absl::OkStatus();
   }
   if (phase_ == kAwaitingView) {
+    if (!CanGoOnIn(view)) return absl::OkStatus();
     phase_ = kStarting;
     for (const uint32_t replica : view.out_of_sync()) links_[replica].in_sync = false;
   } else if (view.generation() != view_.generation()) {
@@ -238,22 +263,25 @@ void Session::CatchUp(uint32_t index) {
   if (!exchange_.complete() || link.attachment.completed < exchange_.step()) {
     for (StepExchange::Message& message : exchange_.CatchUp(link.partition, links_.replicated())) {
       message.header.set_generation(view_.generation());
-      links_.Send(index, message.header, std::move(message.payload));
+      links_.Send(index, std::move(message.header), std::move(message.payload));
     }
   }
   requests_.SendAgain(index);
-  if (phase_ == kFinishing) SendFinish(index);
+  SendLastStep(index);
 }
 
-void Session::Push(uint32_t tensor, const float* gradient, size_t ready) {
-  SendStep(exchange_.Push(tensor, gradient, ready));
+void Session::Push(uint32_t share, uint32_t tensor, const float* gradient, size_t ready) {
+  SendStep(exchange_.Push(share, tensor, gradient, ready));
 }
 
-void Session::PushRows(std::vector<Rows> gradients) {
-  SendStep(exchange_.PushRows(std::move(gradients)));
+void Session::PushRows(uint32_t share, std::vector<Rows> gradients) {
+  SendStep(exchange_.PushRows(share, std::move(gradients)));
 }
 
-void Session::Commit(wire::Commit commit) {
+void Session::Commit(std::vector<wire::Commit> commits) {
+  options_.roster.clear_handover();
+  wire::Commit& commit = commits[0];
+  commit.set_pause_requested(has_heard_of_changes_ && NeedsPause(WishedChanges()));
   commit.set_stop_requested(commit.stop_requested() || stop_requested_by_pserver_);
   for (uint32_t i = 0; coordinator_ && coordinator_->MayResync(links_.now()) && i < links_.size();
        ++i) {
@@ -263,11 +291,13 @@ void Session::Commit(wire::Commit commit) {
     resync.set_replica(i);
     resync.set_members(members);
   }
-  SendStep(exchange_.Commit(std::move(commit)));
+  SendStep(exchange_.Commit(std::move(commits)));
 }
 
 uint64_t Session::Send(Request request) {
   request.body.set_id(next_request_id_);
+  if (request.body.snapshot().has_writer())
+    request.body.mutable_snapshot()->set_writer(primaries_[request.partition]);
   std::set<uint32_t> links = {primaries_[request.partition]};
   for (const uint32_t i : links_.ReplicasOf(request.partition)) {
     if (links_[i].in_sync && NeedsEveryReplica(request.body)) links.insert(i);
@@ -281,7 +311,7 @@ void Session::Finish() {
   GW_CHECK(idle() || phase_ == kLate);
   phase_ = phase_ == kLate ? kLeaving : kFinishing;
   for (uint32_t i = 0; i < links_.size() && phase_ == kFinishing; ++i) {
-    if (links_[i].state == Link::kInView) SendFinish(i);
+    if (links_[i].state == Link::kInView) SendLastStep(i);
   }
 }
 
@@ -300,8 +330,13 @@ void Session::ReviewStart() {
   phase_ = kTraining;
   AbandonCoordination();
   resyncs_reviewed_ = view_.version();
-  exchange_.Begin(view_.version(), SliceOf(view_, options_.trainer),
-                  coordinator_ && view_.origin() == wire::ClusterView::ORIGIN_INITIAL);
+  const v1::PserverProgram& program = contents_.plan.pservers(0);
+  // With a compression the others get rounded values, so the lead must fetch the same.
+  const bool has_initial_values = coordinator_ &&
+                                  view_.origin() == wire::ClusterView::ORIGIN_INITIAL &&
+                                  program.compression() == v1::COMPRESSION_NONE;
+  exchange_.Begin(view_.version(), OwnSharesOf(view_, rank_.value_or(0), program.relaxed()),
+                  has_initial_values || (options_.paused && !program.relaxed()));
   primaries_.resize(contents_.plan.pservers_size());
   for (uint32_t i = links_.size(); i-- > 0;) {
     links_[i].attachment.completed = view_.version();
@@ -320,9 +355,7 @@ void Session::ReviewResyncs() {
       Link& link = links_[resync.replica()];
       if (link.in_sync || link.attachment.report.members() != resync.members()) continue;
       link.attachment.awaited_members = resync.members();
-      const uint32_t source = primaries_[link.partition];
-      targets.push_back(
-          {resync.replica(), resync.members(), source, links_[source].attachment.boot_id});
+      targets.push_back({resync.replica(), resync.members(), primaries_[link.partition]});
     }
     if (coordinator_ && !targets.empty()) {
       wire::ClusterView view = view_;
@@ -341,7 +374,8 @@ void Session::ReviewResyncs() {
       link.in_sync = true;
       link.state = Link::kInView;
       link.breaks = 0;
-      link.attachment = {heard.number, heard.boot_id, heard.incarnation, {}, true, step};
+      link.attachment = {heard.number, heard.boot_id, heard.incarnation, {}, heard.changes,
+                         true,         step};
       effects_.notes.push_back(absl::StrCat(links_.Name(i), " has caught up on shard ",
                                             link.partition, " at step ", steps));
     } else if (offer ? complete || offer->version() != step
@@ -358,6 +392,7 @@ void Session::Coordinate() {
     std::vector<ReplicaStatus> replicas;
     for (const Link& link : links_) replicas.push_back({link.attachment.report, link.unreachable});
     if (const std::optional<wire::ClusterView> view = coordinator_->Propose(replicas)) {
+      if (!CanGoOnIn(*view)) return;
       phase_ = kStarting;
       view_ = *view;
       for (const uint32_t replica : view->out_of_sync()) links_[replica].in_sync = false;
@@ -366,6 +401,7 @@ void Session::Coordinate() {
   Coordinator::Actions actions = coordinator_->TakeActions();
   if (!actions.note.empty()) effects_.notes.push_back(actions.note);
   if (!actions.failure.ok()) return Abort(actions.failure);
+  if (!actions.setback.empty()) return UndoMove(actions.setback);
   if (actions.starts_over && phase_ == kStarting) return Regroup();
   if (actions.starts_over) AbandonCoordination();
   for (auto& [replica, body, payload] : actions.requests)
@@ -398,6 +434,11 @@ void Session::Closed(uint32_t index, const absl::Status& transport_status) {
   } else if (outcome == Outcome::kViewEnded || (left && links_.SiblingOf(index))) {
     link.state = Link::kDisconnected;
     DropReplica(index, link.last_error);
+  } else if (IsMoving() && options_.paused && outcome == Outcome::kNone) {
+    // A pserver that refuses its new shard must not fail the job.
+    HandleBreak(index, false);
+    if (coordinator_ && !result_)
+      UndoMove(absl::StrCat(links_.Name(index), ": ", status.message()));
   } else {
     link.state = Link::kClosed;
     Abort(left ? PeerFailed(status.message())
@@ -456,7 +497,7 @@ void Session::Regroup() {
   }
   phase_ = kAwaitingView;
   view_.Clear();
-  stop_after_.reset();
+  last_step_.reset();
   has_regrouped_ = true;
 }
 
@@ -501,12 +542,14 @@ void Session::SendHeartbeat(uint32_t index) {
   links_.Send(index, message);
 }
 
-void Session::SendFinish(uint32_t index) {
+void Session::SendLastStep(uint32_t index) {
+  if (phase_ != kPausing && phase_ != kFinishing) return;
   TrainerMessage message;
   message.set_generation(view_.generation());
   message.set_step(exchange_.step());
-  message.mutable_finish();
-  const bool reports = options_.tracer && options_.trainer != 0 && links_[index].partition == 0;
+  phase_ == kPausing ? void(message.mutable_pause()) : void(message.mutable_finish());
+  const bool reports =
+      options_.tracer && message.has_finish() && !coordinator_ && links_[index].partition == 0;
   links_.Send(index, message, reports ? options_.tracer->Export() : Payload());
 }
 

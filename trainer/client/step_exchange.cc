@@ -31,11 +31,11 @@ StepExchange::StepExchange(const v1::Plan& plan, const std::vector<float*>& tens
   }
 }
 
-void StepExchange::Begin(uint64_t version, uint32_t slice, bool present) {
-  slice_ = slice;
+void StepExchange::Begin(uint64_t version, const OwnShares& shares, bool present) {
+  for (uint32_t i = 0; i < shares.slices.size(); ++i)
+    contributions_.push_back({shares.first + i, std::vector<Gradient>(tensors_.size())});
   first_step_ = step_ = version;
-  // With a compression the others get rounded values, so this trainer must fetch the same.
-  if (!present || plan_.pservers(0).compression() != v1::COMPRESSION_NONE) return;
+  if (!present) return;
   std::fill(partitions_.begin(), partitions_.end(), PartitionState{.has_totals = true});
   landed_.assign(landed_.size(), true);
   missing_ = 0;
@@ -46,124 +46,137 @@ void StepExchange::OpenStepIfComplete() {
   if (step_ > first_step_ && !plan_.pservers(0).relaxed())
     uncounted_ = step_ - std::min(step_, totals_.complete_steps());
   ++step_;
-  for (Tensor& tensor : tensors_) tensor = {tensor.values, tensor.first_block, tensor.end_block};
+  for (Contribution& given : contributions_) {
+    given.gradients.assign(tensors_.size(), {});
+    given.unsent.assign(partitions_.size(), {});
+    given.unsettled = tensors_.size();
+    given.commit.reset();
+    given.rows.reset();
+  }
   std::fill(partitions_.begin(), partitions_.end(), PartitionState());
   std::fill(landed_.begin(), landed_.end(), false);
   arrivals_.clear();
-  commit_.reset();
-  row_gradients_.reset();
   totals_.Clear();
   totals_.set_complete_steps(UINT64_MAX);
   global_norm_.reset();
-  unsettled_ = tensors_.size();
   missing_ = landed_.size() + partitions_.size();
 }
 
-StepExchange::Message& StepExchange::Add(uint32_t partition, Messages& messages) const {
+StepExchange::Message& StepExchange::Add(uint32_t partition, Messages& messages,
+                                         uint32_t share) const {
   messages.push_back({partition});
   messages.back().header.set_step(step_);
-  messages.back().header.set_slice(slice_);
+  messages.back().header.set_share(share);
   return messages.back();
 }
 
-StepExchange::Messages StepExchange::Push(uint32_t index, const float* gradient, size_t ready) {
+StepExchange::Messages StepExchange::Push(uint32_t share, uint32_t index, const float* values,
+                                          size_t ready) {
   OpenStepIfComplete();
-  Tensor& tensor = tensors_[index];
-  GW_CHECK(step_ > first_step_ && !(commit_ && (tensor.absent || tensor.whole())));
-  if (tensor.whole()) {
-    ++unsettled_;
-    ++tensor.revision;
-    tensor.pushed = 0;
-    for (PartitionState& state : partitions_) {
-      std::erase_if(state.unsent, [&](uint32_t id) { return BlockOf(id).tensor() == index; });
-    }
+  Contribution& given = contributions_[share];
+  const Tensor& tensor = tensors_[index];
+  Gradient& gradient = given.gradients[index];
+  GW_CHECK(step_ > first_step_ && !(given.commit && (gradient.absent || gradient.whole)));
+  if (gradient.whole) {
+    ++given.unsettled;
+    gradient = {.revision = gradient.revision + 1};
+    for (Unsent& unsent : given.unsent)
+      std::erase_if(unsent.blocks, [&](uint32_t id) { return BlockOf(id).tensor() == index; });
   }
-  tensor.gradient = gradient;
-  for (uint32_t id = tensor.first_block + tensor.pushed; id < tensor.end_block;
-       ++id, ++tensor.pushed) {
-    if (BlockOf(id).offset() + BlockOf(id).size() > ready) break;
-    PartitionState& state = partitions_[BlockOf(id).pserver()];
-    state.unsent.push_back(id);
-    state.unsent_bytes += BlockOf(id).size() * sizeof(float);
+  gradient.values = values;
+  uint32_t& id = gradient.pushed_end = std::max(gradient.pushed_end, tensor.first_block);
+  for (; id < tensor.end_block && BlockOf(id).offset() + BlockOf(id).size() <= ready; ++id) {
+    Unsent& unsent = given.unsent[BlockOf(id).pserver()];
+    unsent.blocks.push_back(id);
+    unsent.bytes += BlockOf(id).size() * sizeof(float);
   }
-  unsettled_ -= tensor.whole();
+  gradient.whole = values != nullptr && id == tensor.end_block;
+  given.unsettled -= gradient.whole;
   Messages messages;
-  FlushPushes(messages);
+  FlushPushes(given, messages);
   return messages;
 }
 
-StepExchange::Messages StepExchange::PushRows(std::vector<Rows> gradients) {
+StepExchange::Messages StepExchange::PushRows(uint32_t share, std::vector<Rows> gradients) {
   OpenStepIfComplete();
-  GW_CHECK(!row_gradients_);
-  row_gradients_ = std::move(gradients);
+  Contribution& given = contributions_[share];
+  GW_CHECK(!given.rows);
+  given.rows = std::move(gradients);
   Messages messages;
-  for (size_t i = 0; i < partitions_.size(); ++i) AddRowPush(i, messages);
+  for (size_t i = 0; i < partitions_.size(); ++i) AddRowPush(given, i, messages);
   return messages;
 }
 
-void StepExchange::AddRowPush(uint32_t partition, Messages& messages) const {
-  if (!row_gradients_) return;
-  Message& message = Add(partition, messages);
+void StepExchange::AddRowPush(const Contribution& given, uint32_t partition,
+                              Messages& messages) const {
+  if (!given.rows) return;
+  Message& message = Add(partition, messages, given.number);
   RowRuns& runs = *message.header.mutable_push_rows()->mutable_rows();
-  for (const Rows& rows : *row_gradients_) {
-    AppendRows(rows, RunOf(plan_.pservers(partition), rows.table, rows.ids),
+  for (const Rows& rows : *given.rows) {
+    AppendRows(rows, RunsOf(plan_.pservers(partition), rows.table, rows.ids),
                plan_.trainer().tables(rows.table), RowContents::kGradients, runs, message.payload);
   }
 }
 
-StepExchange::Messages StepExchange::Commit(wire::Commit commit) {
+StepExchange::Messages StepExchange::Commit(std::vector<wire::Commit> commits) {
   OpenStepIfComplete();
-  GW_CHECK(step_ > first_step_ && !commit_);
-  const auto leave_out = [this](Tensor& tensor) {
-    if (!std::exchange(tensor.absent, true) && !tensor.whole()) --unsettled_;
-  };
-  for (const uint32_t index : commit.absent()) leave_out(tensors_[index]);
-  for (size_t i = 0; i < tensors_.size(); ++i) {
-    if (!Works(commit)) leave_out(tensors_[i]);
-    if (tensors_[i].revision != 0) (*commit.mutable_revisions())[i] = tensors_[i].revision;
-  }
-  commit_ = std::move(commit);
+  GW_CHECK(step_ > first_step_ && !has_committed() && commits.size() == contributions_.size());
   Messages messages;
-  for (size_t i = 0; i < partitions_.size(); ++i) AddCommit(i, messages);
+  bool all_pushes_count = true;
+  for (size_t share = 0; share < commits.size(); ++share) {
+    Contribution& given = contributions_[share];
+    wire::Commit& commit = given.commit.emplace(std::move(commits[share]));
+    const auto leave_out = [&given](Gradient& gradient) {
+      if (!std::exchange(gradient.absent, true) && !gradient.whole) --given.unsettled;
+    };
+    for (const uint32_t index : commit.absent()) leave_out(given.gradients[index]);
+    for (size_t i = 0; i < tensors_.size(); ++i) {
+      Gradient& gradient = given.gradients[i];
+      if (!Works(commit)) leave_out(gradient);
+      if (gradient.revision != 0) (*commit.mutable_revisions())[i] = gradient.revision;
+      all_pushes_count &=
+          gradient.revision == 0 && !(gradient.absent && gradient.values != nullptr);
+    }
+    for (size_t i = 0; i < partitions_.size(); ++i) AddCommit(given, i, messages);
+  }
   // A pserver updates nothing until it has the commit, so that goes first. But a push that does not
   // count must have left before the step can end, since its memory may be freed then.
-  const bool all_pushes_count = std::ranges::none_of(tensors_, [](const Tensor& tensor) {
-    return tensor.revision != 0 || (tensor.absent && tensor.gradient != nullptr);
-  });
   for (Message& message : messages) message.turn = all_pushes_count ? kFirstTurn : 0;
-  FlushPushes(messages);
+  for (Contribution& given : contributions_) FlushPushes(given, messages);
   return messages;
 }
 
-void StepExchange::AddCommit(uint32_t partition, Messages& messages) const {
-  if (!commit_) return;
-  wire::Commit& commit = *Add(partition, messages).header.mutable_commit() = *commit_;
+void StepExchange::AddCommit(const Contribution& given, uint32_t partition,
+                             Messages& messages) const {
+  if (!given.commit) return;
+  wire::Commit& commit = *Add(partition, messages, given.number).header.mutable_commit() =
+      *given.commit;
   if (partition != 0) commit.clear_note();
 }
 
-void StepExchange::FlushPushes(Messages& messages) {
+void StepExchange::FlushPushes(Contribution& given, Messages& messages) {
   for (size_t i = 0; i < partitions_.size(); ++i) {
-    PartitionState& state = partitions_[i];
-    if (state.unsent_bytes < kFlushBytes && unsettled_ > 0) continue;
-    AddPushes(i, state.unsent, messages);
-    state.unsent.clear();
-    state.unsent_bytes = 0;
+    Unsent& unsent = given.unsent[i];
+    if (unsent.bytes < kFlushBytes && given.unsettled > 0) continue;
+    AddPushes(given, i, unsent.blocks, messages);
+    unsent.blocks.clear();
+    unsent.bytes = 0;
   }
 }
 
-void StepExchange::AddPushes(uint32_t partition, const std::vector<uint32_t>& ids,
-                             Messages& messages) const {
+void StepExchange::AddPushes(const Contribution& given, uint32_t partition,
+                             const std::vector<uint32_t>& ids, Messages& messages) const {
   Message* message = nullptr;
   for (const uint32_t id : ids) {
-    const Tensor& tensor = tensors_[BlockOf(id).tensor()];
-    if (!tensor.HasPushed(id) || tensor.absent) continue;
-    Payload::Chunk values = CodecOf(id).Encode(tensor.gradient + BlockOf(id).offset());
+    const Gradient& gradient = given.gradients[BlockOf(id).tensor()];
+    if (id >= gradient.pushed_end || gradient.absent) continue;
+    Payload::Chunk values = CodecOf(id).Encode(gradient.values + BlockOf(id).offset());
     if (message == nullptr ||
         std::max(message->payload.size(), values.bytes.size()) >= kMessageTargetBytes) {
-      message = &Add(partition, messages);
+      message = &Add(partition, messages, given.number);
     }
     message->header.mutable_push()->add_blocks(id);
-    message->header.mutable_push()->add_revisions(tensor.revision);
+    message->header.mutable_push()->add_revisions(gradient.revision);
     message->payload.Append(std::move(values));
     message->turn = TurnWith(message->turn, plan_.pservers(partition), BlockOf(id));
   }
@@ -173,15 +186,18 @@ absl::Status StepExchange::CheckExpected(uint32_t partition, uint32_t id) const 
   if (id >= landed_.size() || BlockOf(id).pserver() != partition) {
     return Invalid("block ", id, " is not its own");
   }
-  const Tensor& tensor = tensors_[BlockOf(id).tensor()];
-  if (step_ == first_step_ || (commit_ && (tensor.absent || tensor.HasPushed(id))))
+  const auto has_given = [&](const Contribution& given) {
+    const Gradient& gradient = given.gradients[BlockOf(id).tensor()];
+    return given.commit && (gradient.absent || id < gradient.pushed_end);
+  };
+  if (step_ == first_step_ || std::ranges::all_of(contributions_, has_given))
     return absl::OkStatus();
   return Invalid("block ", id, " came before its gradient was sent");
 }
 
 absl::Status StepExchange::CheckValues(uint32_t partition, uint64_t step,
                                        const wire::Values& values, size_t payload_bytes) const {
-  if (step > step_ || (step > first_step_ && !commit_))
+  if (step > step_ || (step > first_step_ && !has_committed()))
     return Invalid("values of step ", step, " came early");
   size_t bytes = 0;
   for (const uint32_t id : values.unchanged()) GW_RETURN_IF_ERROR(CheckExpected(partition, id));
@@ -253,8 +269,7 @@ absl::StatusOr<StepExchange::Messages> StepExchange::ReceiveNorms(uint32_t parti
   for (const v1::Block& block : blocks) places.push_back(block.id());
   const int tables = plan_.trainer().tables_size();
   for (int table = 0; table < tables; ++table) {
-    const Range buckets = BucketsOf(plan_.pservers(partition), table);
-    for (size_t bucket = buckets.begin; bucket < buckets.end; ++bucket) {
+    for (const uint32_t bucket : BucketsOf(plan_.pservers(partition), table)) {
       places.push_back(landed_.size() + size_t{kBuckets} * table + bucket);
     }
   }
@@ -285,12 +300,13 @@ StepExchange::Messages StepExchange::CatchUp(uint32_t partition, bool everything
     if (!landed_[block.id()]) pull.add_blocks(block.id());
     if (!landed_[block.id()] || everything) pushes.push_back(block.id());
   }
-  AddCommit(partition, messages);
-  AddPushes(partition, pushes, messages);
-  if (everything || !partitions_[partition].has_totals) {
-    AddRowPush(partition, messages);
-    AddGlobalNorm(partition, messages);
+  const bool unfinished = everything || !partitions_[partition].has_totals;
+  for (const Contribution& given : contributions_) {
+    AddCommit(given, partition, messages);
+    AddPushes(given, partition, pushes, messages);
+    if (unfinished) AddRowPush(given, partition, messages);
   }
+  if (unfinished) AddGlobalNorm(partition, messages);
   // The pserver may have these gradients already, and then the step can end, and the trainer
   // overwrite them, while they are still being sent.
   for (Message& message : messages) message.payload = message.payload.Copy();

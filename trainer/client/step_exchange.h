@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/base/payload.h"
+#include "common/job/shares.h"
 #include "common/plan/codec.h"
 #include "common/rows/buckets.h"
 #include "common/transport/frame.h"
@@ -28,13 +29,13 @@ class StepExchange {
 
   // `plan` must outlive it.
   StepExchange(const v1::Plan& plan, const std::vector<float*>& tensors);
-  // Call this first. If `present`, the tensors hold the view's version already.
-  void Begin(uint64_t version, uint32_t slice, bool present);
+  // Call this first. If `present`, the tensors hold the view's version as any trainer gets it.
+  void Begin(uint64_t version, const OwnShares& shares, bool present);
 
-  // The first of these after a complete step opens the next.
-  Messages Push(uint32_t tensor, const float* gradient, size_t ready);
-  Messages PushRows(std::vector<Rows> gradients);
-  Messages Commit(wire::Commit commit);
+  // The first of these after a complete step opens the next. A `share` counts this trainer's own.
+  Messages Push(uint32_t share, uint32_t tensor, const float* gradient, size_t ready);
+  Messages PushRows(uint32_t share, std::vector<Rows> gradients);
+  Messages Commit(std::vector<wire::Commit> commits);
 
   // Returns where in the tensors a Values message's payload belongs. Returns nothing unless the
   // payload can be put there as it is, and all of it is awaited. ReceiveValues must still follow.
@@ -67,21 +68,38 @@ class StepExchange {
     // Its blocks' ids are [first_block, end_block).
     uint32_t first_block = 0;
     uint32_t end_block = 0;
-    // Its gradient in the open step, or null.
-    const float* gradient = nullptr;
-    // How many of its blocks, from the first on, have their gradient.
-    uint32_t pushed = 0;
+  };
+
+  // A tensor's gradient in one share of the open step.
+  struct Gradient {
+    const float* values = nullptr;
+    // The tensor's blocks before this id have their gradient.
+    uint32_t pushed_end = 0;
+    bool whole = false;
     uint32_t revision = 0;
     bool absent = false;
+  };
 
-    bool HasPushed(uint32_t id) const { return id < first_block + pushed; }
-    bool whole() const { return gradient != nullptr && first_block + pushed == end_block; }
+  // The blocks that have been pushed and wait for more, so that small tensors share a message.
+  struct Unsent {
+    std::vector<uint32_t> blocks;
+    size_t bytes = 0;
+  };
+
+  // One share's part in the open step.
+  struct Contribution {
+    // Among all the step's shares.
+    uint32_t number = 0;
+    // By tensor, and by partition.
+    std::vector<Gradient> gradients;
+    std::vector<Unsent> unsent;
+    // The tensors that have neither been pushed whole nor declared absent.
+    size_t unsettled = 0;
+    std::optional<wire::Commit> commit;
+    std::optional<std::vector<Rows>> rows;
   };
 
   struct PartitionState {
-    // The blocks that have been pushed and wait for more, so that small tensors share a message.
-    std::vector<uint32_t> unsent;
-    size_t unsent_bytes = 0;
     bool has_totals = false;
     bool has_norms = false;
   };
@@ -89,12 +107,14 @@ class StepExchange {
   const v1::Block& BlockOf(uint32_t id) const { return plan_.trainer().blocks(id); }
   BlockCodec CodecOf(uint32_t id) const { return {plan_.pservers(0), BlockOf(id)}; }
   void OpenStepIfComplete();
-  Message& Add(uint32_t partition, Messages& messages) const;
-  void AddPushes(uint32_t partition, const std::vector<uint32_t>& ids, Messages& messages) const;
-  void AddCommit(uint32_t partition, Messages& messages) const;
-  void AddRowPush(uint32_t partition, Messages& messages) const;
+  bool has_committed() const { return contributions_[0].commit.has_value(); }
+  Message& Add(uint32_t partition, Messages& messages, uint32_t share = 0) const;
+  void AddPushes(const Contribution& given, uint32_t partition, const std::vector<uint32_t>& ids,
+                 Messages& messages) const;
+  void AddCommit(const Contribution& given, uint32_t partition, Messages& messages) const;
+  void AddRowPush(const Contribution& given, uint32_t partition, Messages& messages) const;
   void AddGlobalNorm(uint32_t partition, Messages& messages) const;
-  void FlushPushes(Messages& messages);
+  void FlushPushes(Contribution& given, Messages& messages);
   void TakeTotals(uint32_t partition, const wire::StepTotals& totals);
   absl::Status CheckValues(uint32_t partition, uint64_t step, const wire::Values& values,
                            size_t payload_bytes) const;
@@ -105,14 +125,10 @@ class StepExchange {
 
   std::vector<PartitionState> partitions_;
   size_t model_bytes_ = 0;
-  uint32_t slice_ = 0;
   uint64_t first_step_ = 0;
   uint64_t step_ = 0;
   uint64_t uncounted_ = 0;
-  std::optional<wire::Commit> commit_;
-  // The tensors that have neither been pushed whole nor declared absent.
-  size_t unsettled_ = 0;
-  std::optional<std::vector<Rows>> row_gradients_;
+  std::vector<Contribution> contributions_;
   std::vector<const v1::Block*> arrivals_;
   // By block id: whether its new values have come.
   std::vector<bool> landed_;

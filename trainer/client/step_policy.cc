@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "common/job/cluster_view.h"
 #include "common/job/commit.h"
 #include "common/plan/limits.h"
 
@@ -15,17 +14,20 @@ wire::Commit RefreshUntil(uint64_t steps) {
   return commit;
 }
 
-// Mode sync: each trainer has the same slice of every step, and the step waits for all.
+// Mode sync: each trainer has the same slices of every step, and the step waits for all.
 class SyncPolicy : public StepPolicy {
  public:
   explicit SyncPolicy(const Job& job)
       : next_(job.view.steps()),
-        slice_(SliceOf(job.view, job.trainer)),
+        shares_(OwnSharesOf(job.view, job.rank, false).slices),
         lengths_may_differ_(!job.local && !job.replayable) {}
 
   bool lockstep() const override { return true; }
   absl::StatusOr<uint64_t> TakePart(ParameterStore&) override { return next_++; }
-  Part PartAt(uint64_t index) const override { return {index, index + 1, slice_}; }
+  Part PartAt(uint64_t index) const override {
+    return {index, index + 1, {shares_[0].first, shares_.back().end() - shares_[0].first}};
+  }
+  std::vector<SliceRun> SharesOf(const Part&) const override { return shares_; }
 
   // A trainer whose data has run out commits empty steps, which keeps it up to date.
   std::optional<wire::Commit> IdleCommit(wire::Activity activity,
@@ -41,7 +43,7 @@ class SyncPolicy : public StepPolicy {
 
  private:
   uint64_t next_;
-  const uint32_t slice_;
+  const std::vector<SliceRun> shares_;
   const bool lengths_may_differ_;
 };
 
@@ -50,14 +52,14 @@ class SyncPolicy : public StepPolicy {
 class RelaxedPolicy : public StepPolicy {
  public:
   explicit RelaxedPolicy(const Job& job)
-      : trainer_(job.trainer),
-        trainers_(job.view.slice_owners_size()),
+      : rank_(job.rank),
+        parts_(SliceCount(job.view)),
         staleness_(job.options.mode == "ssp" ? job.options.staleness.value_or(kDefaultStaleness)
                                              : UINT64_MAX) {}
 
   bool lockstep() const override { return false; }
   Part PartAt(uint64_t index) const override {
-    return {index, index / trainers_ + 1, uint32_t(index % trainers_)};
+    return {index, index / parts_ + 1, {uint32_t(index % parts_), 1}};
   }
   uint64_t StepsNeededFor(uint64_t step) const override {
     return step - 1 - std::min(step - 1, staleness_);
@@ -67,8 +69,8 @@ class RelaxedPolicy : public StepPolicy {
   }
 
  protected:
-  const uint32_t trainer_;
-  const uint32_t trainers_;
+  const uint32_t rank_;
+  const uint32_t parts_;
 
  private:
   const uint64_t staleness_;
@@ -94,9 +96,9 @@ class WorkQueuePolicy : public RelaxedPolicy {
     commit.set_part(part.index);
   }
 
-  // Trainer 0 saves the job's results, so it waits for the last part, and takes it if that is lost.
+  // The lead saves the job's results, so it waits for the last part, and takes it if that is lost.
   std::optional<wire::Commit> IdleCommit(wire::Activity, const StepCounts& counts) const override {
-    return trainer_ == 0 ? std::optional(RefreshUntil(counts.last_step)) : std::nullopt;
+    return rank_ == 0 ? std::optional(RefreshUntil(counts.last_step)) : std::nullopt;
   }
   bool GoesOn(wire::Activity, const StepCounts& counts, const wire::StepTotals&) const override {
     return counts.complete_steps < counts.last_step;
@@ -115,7 +117,7 @@ class OwnPacePolicy : public RelaxedPolicy {
   explicit OwnPacePolicy(const Job& job) : RelaxedPolicy(job), next_step_(job.view.steps()) {}
 
   absl::StatusOr<uint64_t> TakePart(ParameterStore&) override {
-    return next_step_++ * trainers_ + trainer_;
+    return next_step_++ * parts_ + rank_;
   }
   uint64_t StepsAfter(const StepCounts& counts, const wire::Commit& commit,
                       const wire::StepTotals& totals) const override {
@@ -123,10 +125,10 @@ class OwnPacePolicy : public RelaxedPolicy {
     return counts.steps + AddsStep(commit);
   }
 
-  // Trainer 0 saves the job's results, so at the end it waits for all of them.
+  // The lead saves the job's results, so at the end it waits for all of them.
   std::optional<wire::Commit> IdleCommit(wire::Activity activity,
                                          const StepCounts& counts) const override {
-    const bool awaits_all = activity == wire::ACTIVITY_FINISHED && trainer_ == 0;
+    const bool awaits_all = activity == wire::ACTIVITY_FINISHED && rank_ == 0;
     return RefreshUntil(awaits_all ? kRefreshAtTheEnd : counts.steps);
   }
   bool GoesOn(wire::Activity, const StepCounts&, const wire::StepTotals&) const override {

@@ -4,17 +4,18 @@
 #include <optional>
 
 #include "common/job/job_options.h"
+#include "common/job/shares.h"
 #include "trainer/client/parameter_store.h"
 
 namespace gradwire {
 
-// One trainer's share of one of the job's steps.
+// One trainer's work for one of the job's steps.
 struct Part {
   // Counts the job's parts from 0. In sync mode the parts of a step have the same index.
   uint64_t index = 0;
-  // The step, from 1, and the part's position in that step's batch.
+  // The step, from 1, and the part's slices of that step's batch.
   uint64_t step = 0;
-  uint32_t slice = 0;
+  SliceRun slices;
 };
 
 // How far a trainer has come.
@@ -34,7 +35,7 @@ class StepPolicy {
   struct Job {
     const JobOptions& options;
     const wire::ClusterView& view;
-    uint32_t trainer = 0;
+    uint32_t rank = 0;
     // The job has no pservers.
     bool local = false;
     // Any trainer can train any part, since a part's data follows from its index.
@@ -45,6 +46,8 @@ class StepPolicy {
 
   // Whether all trainers take each step together.
   virtual bool lockstep() const = 0;
+  // The slices of each of this trainer's shares of a part, counted as in Part::slices.
+  virtual std::vector<SliceRun> SharesOf(const Part& part) const { return {part.slices}; }
   // The index of the part that this trainer takes next. It may be beyond the job's end.
   virtual absl::StatusOr<uint64_t> TakePart(ParameterStore& store) = 0;
   // The part that was taken last will not be trained, so another trainer may have it.

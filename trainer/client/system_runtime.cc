@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <future>
+#include <map>
 #include <thread>
 
 #include "common/base/clock.h"
@@ -19,16 +20,33 @@ namespace {
 class ThreadDriver : public SessionDriver {
  public:
   ThreadDriver(SessionOptions options, StoreContents contents)
-      : options_(std::move(options)),
-        transport_(kTrainMethod, options_.route, options_.access),
-        streams_(options_.placement.replicas_size()),
-        session_(options_, std::move(contents), clock_.Now()) {
+      : interruption_(options.interruption),
+        transport_(kTrainMethod, options.route, options.access),
+        session_(std::make_unique<Session>(std::move(options), std::move(contents), clock_.Now())) {
     transport_.ReceiveInPlace([this](StreamId stream, const std::string& header, size_t bytes) {
       MutexLock lock(session_mutex_);
-      return session_.Place(LinkOf(stream), header, bytes);
+      const std::optional<uint32_t> link = LinkOf(stream);
+      return link ? session_->Place(*link, header, bytes) : std::nullopt;
     });
     if (const absl::Status started = loop_.Start(); !started.ok())
       Run([&](Session& session) { session.Abort(started); });
+  }
+
+  ~ThreadDriver() override {
+    is_ending_ = true;
+    Post([](Session&) {}, false);
+  }
+
+  bool Restart(const SessionOptions& options, const StoreContents& contents) override {
+    {
+      MutexLock lock(session_mutex_);
+      if (!awaits_restart_) return false;
+      awaits_restart_ = false;
+      streams_.clear();
+      session_ = std::make_unique<Session>(options, contents, last_event_);
+    }
+    Post(&Session::Tick, true);
+    return true;
   }
 
   void Post(Command command, bool lazy) override {
@@ -44,7 +62,7 @@ class ThreadDriver : public SessionDriver {
     Waiter waiter{condition};
     {
       MutexLock lock(session_mutex_);
-      if (condition(session_) || session_.result()) return;
+      if (condition(*session_) || session_->result()) return;
       waiters_.push_back(&waiter);
     }
     loop_.Await([&] { return waiter.done.load(); },
@@ -72,7 +90,7 @@ class ThreadDriver : public SessionDriver {
     for (const Command& command : commands) Run(command);
     if (const absl::Time now = clock_.Now(); now >= next_tick_) {
       next_tick_ = now + AwakeClock::kTick;
-      const absl::Status cause = options_.interruption ? options_.interruption() : absl::OkStatus();
+      const absl::Status cause = interruption_ ? interruption_() : absl::OkStatus();
       Run([&](Session& s) { cause.ok() ? s.Tick() : s.Abort(cause); });
     } else if (now >= next_report_) {
       next_report_ = now + kLongestHeartbeatInterval;
@@ -87,17 +105,26 @@ class ThreadDriver : public SessionDriver {
   void HandleNextEvent(absl::Duration wait) {
     const std::optional<Transport::Event> event = transport_.Next(wait);
     if (!event) return;
-    const uint32_t link = LinkOf(event->stream);
+    std::optional<uint32_t> link;
+    {
+      MutexLock lock(session_mutex_);
+      if (event->kind == Transport::Event::kClosed)
+        std::erase_if(parked_, [&](const auto& each) { return each.second == event->stream; });
+      link = LinkOf(event->stream);
+    }
+    if (!link) return;
     Run([&](Session& s) {
-      event->kind == Transport::Event::kFrame ? s.Received(link, event->frame)
-                                              : s.Closed(link, event->status);
+      event->kind == Transport::Event::kFrame ? s.Received(*link, event->frame)
+                                              : s.Closed(*link, event->status);
     });
   }
 
-  uint32_t LinkOf(StreamId stream) const {
-    const size_t link = std::ranges::find(streams_, stream) - streams_.begin();
-    GW_CHECK(link < streams_.size());
-    return link;
+  // A stream that is parked has no link.
+  std::optional<uint32_t> LinkOf(StreamId stream) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(session_mutex_) {
+    const auto found = std::ranges::find(streams_, stream);
+    return found == streams_.end() ? std::nullopt
+                                   : std::optional<uint32_t>(found - streams_.begin());
   }
 
   std::vector<Command> TakeCommands() {
@@ -107,50 +134,69 @@ class ThreadDriver : public SessionDriver {
 
   void Run(absl::FunctionRef<void(Session&)> event) {
     Session::Effects effects;
+    bool leads = false;
     {
       MutexLock lock(session_mutex_);
-      effects = session_.Handle(clock_.Now(), event);
+      effects = session_->Handle(last_event_ = clock_.Now(), event);
       // This comes before any caller goes on, since that may free what the streams have borrowed.
       Apply(effects);
-      over_ = session_.result().has_value();
+      const bool has_ended = session_->result().has_value();
+      over_ = has_ended && !awaits_restart_;
       for (Waiter* waiter : waiters_) {
-        if (!waiter->done && (waiter->condition(session_) || over_)) waiter->done = true;
+        if (!waiter->done && (waiter->condition(*session_) || has_ended)) waiter->done = true;
       }
+      leads = (!effects.notes.empty() || effects.waiting) && session_->options().rank() == 0;
     }
-    // Trainer 0 speaks for all, except about a wait where no launcher gathers their output.
+    // The lead speaks for all, except about a wait where no launcher gathers their output.
     for (const std::string& note : effects.notes) {
-      if (options_.trainer == 0) Log(note);
+      if (leads) Log(note);
     }
-    if (effects.waiting && (options_.trainer == 0 || !has_launcher_)) Log(*effects.waiting);
+    if (effects.waiting && (leads || !has_launcher_)) Log(*effects.waiting);
   }
 
-  void Apply(StreamEffects& effects) {
+  void Apply(StreamEffects& effects) ABSL_EXCLUSIVE_LOCKS_REQUIRED(session_mutex_) {
+    const wire::Layout& layout = session_->options().roster.layout();
+    streams_.resize(ReplicaCount(layout));
     for (const uint32_t i : effects.cuts) {
       transport_.Discard(streams_[i]);
       transport_.Close(streams_[i]);
     }
-    for (const uint32_t i : effects.connects)
-      streams_[i] =
-          transport_.Connect(options_.endpoints[options_.placement.replicas(i).pserver()]);
+    for (const uint32_t i : effects.parks)
+      parked_.emplace(PserverOf(layout, i).endpoint(), std::exchange(streams_[i], 0));
+    awaits_restart_ = (awaits_restart_ || !effects.parks.empty()) && !is_ending_;
+    for (const uint32_t i : effects.connects) {
+      const std::string& endpoint = PserverOf(layout, i).endpoint();
+      const auto parked = parked_.extract(endpoint);
+      streams_[i] = parked ? parked.mapped() : transport_.Connect(endpoint);
+    }
+    // A session opens all its streams at once, so those that are left lead to pservers that have
+    // gone.
+    if (!parked_.empty() && (!effects.connects.empty() || is_ending_)) {
+      for (const auto& [endpoint, stream] : std::exchange(parked_, {})) transport_.Close(stream);
+    }
     for (const uint32_t i : effects.discards) transport_.Discard(streams_[i]);
     for (auto& [i, frame] : effects.sends) transport_.Send(streams_[i], std::move(frame));
     for (const uint32_t i : effects.closes) transport_.Close(streams_[i]);
   }
 
-  const SessionOptions options_;
+  const std::function<absl::Status()> interruption_;
   const bool has_launcher_ = LauncherHeartbeat().present();
   AwakeClock clock_;
   Transport transport_;
-  // By link.
-  std::vector<StreamId> streams_;
   absl::Time next_tick_ = clock_.Now();
   absl::Time next_report_ = next_tick_;
   bool over_ = false;
+  std::atomic<bool> is_ending_ = false;
 
   Mutex commands_mutex_;
   std::vector<Command> commands_ ABSL_GUARDED_BY(commands_mutex_);
   Mutex session_mutex_;
-  Session session_ ABSL_GUARDED_BY(session_mutex_);
+  std::unique_ptr<Session> session_ ABSL_GUARDED_BY(session_mutex_);
+  absl::Time last_event_ ABSL_GUARDED_BY(session_mutex_);
+  // By link, and by address those that the last session has left for the next.
+  std::vector<StreamId> streams_ ABSL_GUARDED_BY(session_mutex_);
+  std::multimap<std::string, StreamId> parked_ ABSL_GUARDED_BY(session_mutex_);
+  bool awaits_restart_ ABSL_GUARDED_BY(session_mutex_) = false;
   std::vector<Waiter*> waiters_ ABSL_GUARDED_BY(session_mutex_);
   // It is last, so that it has ended before the rest is gone.
   SharedLoop loop_{{.turn = std::bind_front(&ThreadDriver::Turn, this),

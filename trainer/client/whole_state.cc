@@ -114,8 +114,8 @@ absl::StatusOr<RowPage> WholeState::ReadTable(v1::RowPage next, uint64_t most) c
     all.Append(page);
     all.header.set_updates(response.body.page().rows().updates());
     if (page.ids.size() < wanted) {
-      // The next partition's buckets begin where this one's end.
-      next.set_bucket(BucketsOf(plan_.pservers(partition), next.table()).end);
+      // Another partition's buckets begin where this range ends.
+      next.set_bucket(RangeFrom(plan_.pservers(partition), next.table(), next.bucket()).end);
       next.set_first(0);
     } else if (std::pair(BucketOf(page.ids.back()), page.ids.back()) <
                std::pair(next.bucket(), next.first())) {

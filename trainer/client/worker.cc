@@ -1,13 +1,23 @@
 #include "trainer/client/worker.h"
 
 #include "common/base/invariant.h"
-#include "common/job/cluster_view.h"
 #include "common/job/commit.h"
+#include "common/job/roster.h"
 #include "common/plan/codec.h"
 #include "trainer/client/local_store.h"
 #include "trainer/client/remote_store.h"
 
 namespace gradwire {
+namespace {
+
+// A list in braces would copy it.
+std::vector<wire::Commit> Only(wire::Commit commit) {
+  std::vector<wire::Commit> commits;
+  commits.push_back(std::move(commit));
+  return commits;
+}
+
+}  // namespace
 
 Worker::Worker(Setup setup, TimeSplit& split, Runtime& runtime)
     : setup_(std::move(setup)),
@@ -30,22 +40,46 @@ const CheckpointFolder* Worker::folder() const { return setup_.contents.checkpoi
 absl::Status Worker::Start() {
   SessionOptions& cluster = setup_.cluster;
   const bool local = cluster.endpoints.empty();
-  if (cluster.placement.replicas().empty())
-    cluster.placement =
-        DefaultPlacement(cluster.endpoints.size(), setup_.options.replicas.value_or(1));
+  if (cluster.roster.trainers().empty())
+    cluster.roster =
+        FirstRoster(cluster.endpoints, cluster.trainers, setup_.options.replicas.value_or(1));
   GW_ASSIGN_OR_RETURN(cluster.route, ParseRoute(setup_.options.transport));
-  cluster.instance = runtime_.NewId();
   cluster.rejoins = replayable();
-  store_ = local ? NewLocalStore(setup_.contents, std::move(setup_.updater), cluster.instance)
+  cluster.slices = setup_.options.slices.value_or(0);
+  store_ = local ? NewLocalStore(setup_.contents, std::move(setup_.updater), runtime_.NewId())
                  : NewRemoteStore(cluster, setup_.contents, runtime_);
   GW_ASSIGN_OR_RETURN(view_, store_->Start());
-  policy_ = NewStepPolicy({setup_.options, view_, cluster.trainer, local, replayable()});
-  checkpointer_ = std::make_unique<Checkpointer>(Checkpointer::Setup{
-      runtime_, *store_, setup_.contents, view_, setup_.options, cluster.trainer});
-  steps_ = view_.steps();
-  totals_.set_complete_steps(steps_);
-  phase_ = kBetweenSteps;
+  view_.set_slices(cluster.slices);
+  checkpointer_ = std::make_unique<Checkpointer>(
+      Checkpointer::Setup{runtime_, *store_, setup_.contents, view_, setup_.options, cluster});
+  BeginView(view_);
   return absl::OkStatus();
+}
+
+void Worker::BeginView(const wire::ClusterView& view) {
+  const SessionOptions& cluster = setup_.cluster;
+  policy_ = NewStepPolicy(
+      {setup_.options, view, cluster.rank().value_or(0), cluster.endpoints.empty(), replayable()});
+  slice_count_ = SliceCount(view);
+  steps_ = view.steps();
+  totals_.set_complete_steps(steps_);
+  last_step_ = setup_.total_steps.value_or(UINT64_MAX);
+  pauses_ = false;
+  phase_ = kBetweenSteps;
+}
+
+absl::Status Worker::Resume() {
+  GW_CHECK(pauses_ && phase_ != kCommitted);
+  const TimeSplit::Scope scope(split_, TimeSplit::kWaiting, "resize", last_step_);
+  GW_RETURN_IF_ERROR(checkpointer_->Settle(last_step_));
+  GW_ASSIGN_OR_RETURN(const wire::ClusterView view, store_->Resume(last_step_));
+  BeginView(view);
+  return absl::OkStatus();
+}
+
+SessionOptions Worker::NextCluster() {
+  if (store_) store_->FollowRedirect();
+  return setup_.cluster;
 }
 
 absl::StatusOr<std::optional<Part>> Worker::NextPart() {
@@ -57,8 +91,11 @@ absl::StatusOr<std::optional<Part>> Worker::NextPart() {
 }
 
 void Worker::NoteAgreedStop() {
-  if (const std::optional<uint64_t> step = store_->stop_after())
-    last_step_ = std::min(*step, setup_.total_steps.value_or(UINT64_MAX));
+  const std::optional<LastStep> last = store_->last_step();
+  const uint64_t total = setup_.total_steps.value_or(UINT64_MAX);
+  if (!last || last->step >= total) return;
+  pauses_ = last->pauses;
+  last_step_ = last->step;
 }
 
 absl::StatusOr<bool> Worker::BeginStep(const Part& part) {
@@ -76,22 +113,29 @@ absl::StatusOr<bool> Worker::BeginStep(const Part& part) {
   return true;
 }
 
-absl::Status Worker::Commit(wire::Commit commit) {
-  policy_->Label(part_, counts(), commit);
-  if (Works(commit)) commit.set_busy_seconds(split_.TakeBusySeconds());
-  return Send(std::move(commit));
+absl::Status Worker::Commit(wire::Commit commit) { return CommitShares(Only(std::move(commit))); }
+
+absl::Status Worker::CommitShares(std::vector<wire::Commit> commits) {
+  policy_->Label(part_, counts(), commits[0]);
+  if (Works(commits[0])) commits[0].set_busy_seconds(split_.TakeBusySeconds());
+  return Send(std::move(commits));
 }
 
-absl::Status Worker::Send(wire::Commit commit) {
+absl::Status Worker::Send(wire::Commit commit) { return Send(Only(std::move(commit))); }
+
+// The first commit speaks for the trainer.
+absl::Status Worker::Send(std::vector<wire::Commit> commits) {
+  wire::Commit& commit = commits[0];
   GW_CHECK(phase_ == kBetweenSteps || phase_ == kDrained);
   if (!setup_.takes_checkpoints && !commit.continues()) GW_RETURN_IF_ERROR(TakeCheckpoint());
   if (listener_.before_commit) GW_RETURN_IF_ERROR(listener_.before_commit());
   commit.set_stop_requested(checkpointer_->enabled() && setup_.wants_to_stop &&
                             setup_.wants_to_stop());
+  commit.set_leaving(setup_.wants_to_leave && setup_.wants_to_leave());
   phase_ = kCommitted;
   commit_ = commit;
   committed_step_ = lockstep() ? steps_ + !commit.continues() : part_.step;
-  store_->Commit(std::move(commit));
+  store_->Commit(std::move(commits));
   return absl::OkStatus();
 }
 
@@ -115,11 +159,12 @@ absl::Status Worker::EndStep() {
   GW_ASSIGN_OR_RETURN(totals_, std::move(totals));
   steps_ = policy_->StepsAfter(counts(), commit_, totals_);
   if (AddsStep(commit_) && !totals_.postponed()) split_.EndStep(totals_.busy_seconds());
-  if (lockstep() && checkpointer_->enabled()) NoteAgreedStop();
+  if (lockstep()) NoteAgreedStop();
   if (listener_.on_totals) GW_RETURN_IF_ERROR(listener_.on_totals(totals_));
   if (ScriptsHaveSaved()) GW_RETURN_IF_ERROR(checkpointer_->Publish());
   // A checkpoint that a script has put off is of the steps that are done when it is taken.
-  return lockstep() && checkpointer_->DueAt(steps_) ? MarkCheckpoint(steps_) : absl::OkStatus();
+  if (lockstep() && checkpointer_->DueAt(steps_)) GW_RETURN_IF_ERROR(MarkCheckpoint(steps_));
+  return pauses_ && !replayable() ? Resume() : absl::OkStatus();
 }
 
 // A script saves before its first commit that works after the checkpoint's step, or when it
@@ -180,7 +225,7 @@ absl::Status Worker::FetchExactWeights() {
 }
 
 absl::Status Worker::Conclude() {
-  // Scripts save their state after their last step, so trainer 0 waits for one more commit of each.
+  // Scripts save their state after their last step, so the lead waits for one more commit of each.
   auto commit = policy_->IdleCommit(wire::ACTIVITY_FINISHED, counts());
   if (commit && lockstep() && checkpointer_->enabled()) {
     GW_RETURN_IF_ERROR(Send(*std::move(commit)));

@@ -9,14 +9,16 @@
 
 namespace gradwire {
 
-// A trainer's part in a job, for one ClusterView: its steps, its waits for the others, its
-// checkpoints and its end. The native loop, scripts, the plain client and the simulator all drive
-// this one class, and only compute the gradients. It does no I/O but through its Runtime.
+// A trainer's part in a job, until its view ends unplanned: its steps, its waits for the others,
+// its checkpoints, the resizes and its end. The native loop, scripts, the plain client and the
+// simulator all drive this one class, and only compute the gradients. It does no I/O but through
+// its Runtime.
 //
 //   Start
 //   while there is a NextPart:
 //     BeginStep, then compute; Commit and Push in any order; EndStep
 //   SitOut, until the others have no work left
+//   if it has paused: Resume, and look for a part again
 //   Conclude, Finish
 //
 // It is for one thread at a time, except where a call says otherwise. After an error, call Abort.
@@ -48,6 +50,8 @@ class Worker {
     bool takes_checkpoints = false;
     // Whether the job should stop, with a checkpoint. It may be null.
     std::function<bool()> wants_to_stop;
+    // Whether this trainer should leave the job to the others. It may be null.
+    std::function<bool()> wants_to_leave;
     // Applies the updates of a job with no pservers.
     std::unique_ptr<Updater> updater;
   };
@@ -69,13 +73,19 @@ class Worker {
   // back, since an earlier part has lost its trainer. In lockstep it returns at once, and may come
   // before the EndStep of the step before.
   absl::StatusOr<bool> BeginStep(const Part& part);
-  // These three mean what those of the ParameterStore do. The commit has the program's figures, and
-  // the Worker adds the rest.
+  // The slices of each share that the trainer contributes for a part. Only a sync job with --slices
+  // may have several.
+  std::vector<SliceRun> SharesOf(const Part& part) const { return policy_->SharesOf(part); }
+  // These mean what those of the ParameterStore do. A commit has the program's figures, and the
+  // Worker adds the rest.
   absl::Status Commit(wire::Commit commit);
-  void Push(uint32_t tensor, const float* gradient, size_t ready = SIZE_MAX) {
-    store_->Push(tensor, gradient, ready);
+  absl::Status CommitShares(std::vector<wire::Commit> commits);
+  void Push(uint32_t tensor, const float* gradient, size_t ready = SIZE_MAX, uint32_t share = 0) {
+    store_->Push(share, tensor, gradient, ready);
   }
-  void PushRows(std::vector<Rows> gradients) { store_->PushRows(std::move(gradients)); }
+  void PushRows(std::vector<Rows> gradients, uint32_t share = 0) {
+    store_->PushRows(share, std::move(gradients));
+  }
   // Waits for the new values of the step that has been committed, if one has, and takes a
   // checkpoint if that is due. If the totals say that the round was postponed, or the commit has
   // continued a step, the next commit needs no new part.
@@ -91,6 +101,10 @@ class Worker {
   // the job goes on, so that a replayable program should look for a part and any other sit out
   // again. The other trainers get `note`.
   absl::StatusOr<bool> SitOut(wire::Activity activity, const std::string& note = {});
+  // Goes on in the next roster's view, after a pause. The trainer's rank, its shares and the plan's
+  // placement may have changed. kLeft means that the job goes on without it. A program that is not
+  // replayable never sees a pause, since EndStep resumes for it.
+  absl::Status Resume();
   // Replaces the rounded weights that a compression has left in the tensors by the exact ones.
   absl::Status FetchExactWeights();
   // Writes the last checkpoint, once the job has no work left or has stopped.
@@ -99,6 +113,9 @@ class Worker {
   absl::Status Finish();
   // Fails the job, unless the cause is that the view has ended.
   void Abort(const absl::Status& cause);
+
+  // What the process's next Worker should start with, once this one's view has ended.
+  SessionOptions NextCluster();
 
   // The store also serves rows, state and the blocks of a step that has not ended.
   ParameterStore& store() { return *store_; }
@@ -109,7 +126,13 @@ class Worker {
 
   // The rest is for a Worker that has started.
 
+  // The view with which it has started.
   const wire::ClusterView& view() const { return view_; }
+  // The job as it is now: its roster, this trainer's id, and how many slices a batch has.
+  const wire::Roster& roster() const { return setup_.cluster.roster; }
+  uint32_t id() const { return setup_.cluster.trainer; }
+  bool leads() const { return setup_.cluster.rank() == 0; }
+  uint32_t slice_count() const { return slice_count_; }
   bool lockstep() const { return policy_->lockstep(); }
   StepCounts counts() const { return {steps_, totals_.complete_steps(), last_step_}; }
   // The totals of the last step.
@@ -118,6 +141,8 @@ class Worker {
   // Whether this trainer has made the job's last step, or the one that all have agreed to stop
   // after. It is never true of a trainer that claims its parts, which learns that from NextPart.
   bool has_ended() const { return (lockstep() || !replayable()) && steps_ >= last_step_; }
+  // Whether the steps have ended only for a resize.
+  bool has_paused() const { return pauses_; }
   // Whether SitOut has found that no trainer will work again.
   bool all_have_finished() const { return phase_ == kDrained; }
   // Whether a checkpoint is to be taken before the next step, for which a script must save its own
@@ -133,6 +158,8 @@ class Worker {
   bool replayable() const { return setup_.total_steps.has_value(); }
   // Sends any commit, and takes the checkpoint that must come before it.
   absl::Status Send(wire::Commit commit);
+  absl::Status Send(std::vector<wire::Commit> commits);
+  void BeginView(const wire::ClusterView& view);
   // Counts the time from now to the end of the committed step as a wait, unless that has begun.
   void BeginWaiting();
   // Notes a checkpoint of a step that is complete everywhere. A replayable program takes it at
@@ -157,8 +184,10 @@ class Worker {
   std::optional<TimeSplit::Scope> waiting_;
   wire::StepTotals totals_;
   uint64_t steps_ = 0;
-  // NextPart's thread uses it too.
+  // NextPart's thread uses these two as well.
   std::atomic<uint64_t> last_step_;
+  std::atomic<bool> pauses_ = false;
+  uint32_t slice_count_ = 1;
   std::optional<uint64_t> checkpoint_due_;
   // These are last, since their threads use the rest.
   std::unique_ptr<ParameterStore> store_;

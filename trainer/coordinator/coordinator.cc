@@ -6,13 +6,14 @@
 #include "common/base/random.h"
 #include "common/base/report.h"
 #include "common/checkpoint/page_batch.h"
+#include "common/job/roster.h"
 
 namespace gradwire {
 
 using wire::ClusterView;
 
 std::optional<ClusterView> Coordinator::Propose(absl::Span<const ReplicaStatus> replicas) {
-  Decision decision = DecideView(job_.placement, job_.trainers, job_.rejoins, replicas);
+  Decision decision = DecideView(job_.roster, job_.slices, job_.rejoins, replicas);
   waiting_for_ = decision.waiting_for;
   if (!decision.view) return std::nullopt;
   ClusterView& view = *decision.view;
@@ -25,6 +26,8 @@ std::optional<ClusterView> Coordinator::Propose(absl::Span<const ReplicaStatus> 
   }
   if (view.has_checkpoint())
     waiting_for_ = absl::StrCat("the pservers to load step ", view.checkpoint().step());
+  if (view.origin() == ClusterView::ORIGIN_HANDOVER)
+    waiting_for_ = "the pservers to move their shards";
   Install(view, std::move(targets));
   return view;
 }
@@ -51,7 +54,6 @@ void Coordinator::Install(ClusterView view, std::vector<Target> targets) {
     open.mutable_view()->set_members(target.members);
     open.set_mark(mark_);
     open.set_source(target.source);
-    open.set_source_boot_id(target.source_boot_id);
   }
 }
 
@@ -60,7 +62,7 @@ void Coordinator::Answered(absl::Time now, const wire::Response& response) {
   if (!request) return;
   const uint32_t replica = request.mapped();
   if (response.result() == wire::Response::RESULT_NEEDS_PAGES && phase_ == kLoading) {
-    const auto& partition = job_.plan.pservers(job_.placement.replicas(replica).partition());
+    const auto& partition = job_.plan.pservers(PartitionOf(job_.roster.layout(), replica));
     pages_[replica] =
         view_.has_checkpoint() ? job_.checkpoints.Pages(partition) : job_.initial_pages(partition);
     // Two batches are under way, so that one travels while the other is stored.
@@ -92,8 +94,17 @@ void Coordinator::SendPages(uint32_t replica) {
 
 void Coordinator::HandleFailure(absl::Time now, uint32_t replica, const wire::Response& response) {
   const std::string error = Printable(response.error());
-  const std::string pserver = absl::StrCat("pserver ", job_.placement.replicas(replica).pserver());
+  const std::string pserver =
+      absl::StrCat("pserver ", PserverOf(job_.roster.layout(), replica).id());
   if (response.result() == wire::Response::RESULT_DAMAGED) return Fail(absl::DataLossError(error));
+  if (view_.origin() == ClusterView::ORIGIN_HANDOVER) {
+    Abandon();
+    // The replica that has found the state lost reports so, and the next view does without it.
+    actions_.starts_over = response.result() == wire::Response::RESULT_LOST;
+    if (actions_.starts_over) actions_.note = absl::StrCat("the shards cannot be moved: ", error);
+    if (!actions_.starts_over) actions_.setback = absl::StrCat(pserver, ": ", error);
+    return;
+  }
   if (view_.origin() != ClusterView::ORIGIN_PEER) return Fail(Refused(pserver, ": ", error));
   Abandon();
   actions_.starts_over = true;

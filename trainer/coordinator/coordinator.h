@@ -11,17 +11,17 @@ namespace gradwire {
 
 // Decides the job's views, and installs each on its replicas: it has them open the view, sends the
 // pages that they cannot get themselves, and has them activate it. It does the same for a replica
-// that catches up. It runs in trainer 0, off the steps' path, and knows nothing of streams.
+// that catches up. It runs in the lead, off the steps' path, and knows nothing of streams.
 //
-// It keeps nothing that a crash could lose. A restarted trainer 0 makes a new Coordinator, which
+// It keeps nothing that a crash could lose. A restarted lead makes a new Coordinator, which
 // decides from the replicas' reports.
 class Coordinator {
  public:
   struct Job {
-    // The plan and the checkpoints must outlive the Coordinator.
+    // The plan, the roster and the checkpoints must outlive the Coordinator.
     const v1::Plan& plan;
-    wire::Placement placement;
-    uint32_t trainers = 1;
+    const wire::Roster& roster;
+    uint32_t slices = 0;
     // The trainers can take up the job at any step.
     bool rejoins = false;
     CheckpointSource& checkpoints;
@@ -34,9 +34,8 @@ class Coordinator {
     uint32_t replica = 0;
     // The members in its report.
     uint64_t members = 0;
-    // If it catches up: the replica that it copies, and the boot id of that one's pserver.
+    // If it catches up: the replica that it copies.
     uint32_t source = 0;
-    uint64_t source_boot_id = 0;
   };
 
   struct Actions {
@@ -48,8 +47,10 @@ class Coordinator {
     };
 
     std::vector<Request> requests;
-    // The view cannot be installed, and trainer 0 should attach to its targets anew.
+    // The view cannot be installed, and the lead should attach to its targets anew.
     bool starts_over = false;
+    // If it is not empty, the handover has failed for this reason, and should be undone.
+    std::string setback;
     // A line for the log.
     std::string note;
     // If not OK, the job cannot go on.

@@ -18,18 +18,20 @@ struct ReplicaStatus {
 };
 
 struct Decision {
-  // The next view, with its origin ORIGIN_LIVE or ORIGIN_INITIAL. The Coordinator puts a checkpoint
-  // in place of the initial values if there is one.
+  // The next view, whose origin is live, the handover or the initial values. The Coordinator puts a
+  // checkpoint in place of the initial values if there is one.
   std::optional<wire::ClusterView> view;
   // With no view, this completes "waiting for". It is empty while trainers are missing, since the
   // pservers name those.
   std::string waiting_for;
 };
 
-// `replicas` are in the order of the placement. If the trainers can take up the job at any step
+// `replicas` are in the order of the roster's layout. If the trainers can take up the job at any
+// step
 // (`rejoins`), and each partition has a replica that can serve the same version, the job goes on
-// from the newest such version. Otherwise it waits for every replica, and begins a new generation.
-Decision DecideView(const wire::Placement& placement, uint32_t trainers, bool rejoins,
+// from the newest such version. Otherwise it goes on from the roster's handover, if every replica
+// still awaits that. Otherwise it waits for every replica, and begins a new generation.
+Decision DecideView(const wire::Roster& roster, uint32_t slices, bool rejoins,
                     absl::Span<const ReplicaStatus> replicas);
 
 }  // namespace gradwire

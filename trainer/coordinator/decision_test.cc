@@ -1,7 +1,7 @@
 #include "trainer/coordinator/decision.h"
 
 #include "common/base/testing.h"
-#include "common/job/cluster_view.h"
+#include "common/job/roster.h"
 
 namespace gradwire {
 namespace {

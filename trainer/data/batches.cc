@@ -39,9 +39,9 @@ int64_t BatchOrder::RowOf(int64_t step, int64_t index) const {
                          position - first);
 }
 
-BatchPart PartOf(int64_t batch_size, int trainer, int trainers) {
-  const int64_t each = batch_size / trainers, extra = batch_size % trainers;
-  return {trainer * each + std::min<int64_t>(trainer, extra), each + (trainer < extra)};
+BatchPart PartOf(int64_t batch_size, int slice, int slices) {
+  const int64_t each = batch_size / slices, extra = batch_size % slices;
+  return {slice * each + std::min<int64_t>(slice, extra), each + (slice < extra)};
 }
 
 }  // namespace gradwire

@@ -28,7 +28,7 @@ struct BatchPart {
   int64_t size = 0;
 };
 
-// Parts are contiguous, and the first trainers take one more: 8 samples give 3, 3 and 2.
-BatchPart PartOf(int64_t batch_size, int trainer, int trainers);
+// Parts are contiguous, and the first slices take one more: 8 samples give 3, 3 and 2.
+BatchPart PartOf(int64_t batch_size, int slice, int slices);
 
 }  // namespace gradwire

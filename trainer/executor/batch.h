@@ -9,7 +9,7 @@
 
 namespace gradwire {
 
-// One trainer's samples, in host memory that the back end can upload.
+// The samples of one slice, in host memory that the back end can upload.
 struct Batch {
   struct TableIds {
     IdSet distinct;
@@ -26,6 +26,8 @@ struct Batch {
                    "': ", error.message);
   }
 
+  // How many samples it has room for.
+  int64_t capacity = 0;
   StepInfo step;
   // One for each of the program's inputs, as floats or ids, and the labels as LossOp takes them.
   std::vector<Floats> inputs;

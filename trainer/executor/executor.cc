@@ -63,10 +63,10 @@ absl::Status Executor::AllocateTensors() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Batch> Executor::NewBatch() {
-  Batch batch;
+absl::StatusOr<Batch> Executor::NewBatch(std::optional<int64_t> rows) {
+  Batch batch{.capacity = rows.value_or(options_.max_rows)};
   for (const size_t floats : sample_floats_) {
-    GW_ASSIGN_OR_RETURN(const Mirror mirror, AllocateMirror(floats * options_.max_rows, "a batch"));
+    GW_ASSIGN_OR_RETURN(const Mirror mirror, AllocateMirror(floats * batch.capacity, "a batch"));
     batch.inputs.push_back(mirror.host);
     batch.on_device.push_back(mirror.device);
   }
@@ -249,7 +249,7 @@ absl::Status Executor::AwaitInputs(size_t index, const BeforeUse& before_use) {
 absl::StatusOr<Executor::Result> Executor::Forward(const Batch& batch, Pass pass,
                                                    const BeforeUse& before_use) {
   const int64_t rows = batch.step.rows;
-  GW_CHECK((rows > 0 || pass == kTrain) && rows <= options_.max_rows);
+  GW_CHECK((rows > 0 || pass == kTrain) && rows <= batch.capacity);
   // Every batch size has the same all-reduces.
   const std::pair key(pass, std::max<int64_t>(rows, 1));
   if (!all_prepared_.contains(key)) {

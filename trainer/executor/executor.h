@@ -14,7 +14,7 @@
 namespace gradwire {
 
 struct ExecutorOptions {
-  // The most samples in a batch.
+  // The most samples in a batch, unless it was made with more room.
   int64_t max_rows = 1;
   Loss loss = Loss::kCrossEntropy;
   // If set, batch normalization is over the global batch. It adds up the values of all trainers.
@@ -53,6 +53,7 @@ class Executor {
   ~Executor() { backend_.Synchronize().IgnoreError(); }
 
   const v1::Program& program() const { return program_; }
+  const ReadRows& read_rows() const { return options_.read_rows; }
 
   // It stays where it is for the executor's life, and starts as zeros.
   absl::Span<float> parameter(int index) const { return parameters_[index].span(); }
@@ -67,8 +68,8 @@ class Executor {
   float* parameter_on_device(int index) const { return parameters_[index].device.get(); }
   absl::Status DownloadParameters();
 
-  // With room for `max_rows` samples.
-  absl::StatusOr<Batch> NewBatch();
+  // With room for this many samples, or else for `max_rows`.
+  absl::StatusOr<Batch> NewBatch(std::optional<int64_t> rows = std::nullopt);
 
   // Starts the next pass's samples on their way to the device, beside the work that is under way.
   void Preload(Batch& batch);

@@ -2,53 +2,57 @@
 
 namespace gradwire {
 
-absl::StatusOr<std::unique_ptr<BatchLoader>> BatchLoader::Create(Executor& executor,
-                                                                 const SampleSpec& spec,
-                                                                 const DataSource& data,
-                                                                 Choose choose,
-                                                                 ReadRows read_ahead) {
-  std::unique_ptr<BatchLoader> loader(
-      new BatchLoader(executor.program(), spec, data, std::move(choose), std::move(read_ahead)));
-  for (Batch& batch : loader->batches_) {
-    GW_ASSIGN_OR_RETURN(batch, executor.NewBatch());
+absl::StatusOr<std::unique_ptr<BatchLoader>> BatchLoader::Create(Setup setup) {
+  std::unique_ptr<BatchLoader> loader(new BatchLoader(std::move(setup)));
+  const Setup& own = loader->setup_;
+  for (std::vector<Batch>& part : loader->batches_) {
+    while (part.size() < own.slices) {
+      GW_ASSIGN_OR_RETURN(part.emplace_back(), own.executor.NewBatch(own.rows));
+    }
   }
   return loader;
 }
 
 void BatchLoader::Prefetch() {
   GW_CHECK(!loaded_.valid());
-  const auto done = std::make_shared<std::promise<absl::StatusOr<Batch*>>>();
+  const auto done = std::make_shared<std::promise<absl::StatusOr<Batches>>>();
   loaded_ = done->get_future();
   thread_.Schedule([this, done] { done->set_value(Load()); });
 }
 
-absl::StatusOr<Batch*> BatchLoader::Load() {
-  Batch& batch = batches_[count_++ % 2];
-  GW_ASSIGN_OR_RETURN(const bool any, choose_(batch));
-  if (!any) return nullptr;
-  batch.preloaded = false;
+absl::StatusOr<Batches> BatchLoader::Load() {
+  const Batches room = absl::MakeSpan(batches_[count_++ % 2]);
+  GW_ASSIGN_OR_RETURN(const size_t used, setup_.choose(room));
+  for (Batch& batch : room.first(used)) GW_RETURN_IF_ERROR(Fill(batch));
+  return room.first(used);
+}
+
+absl::Status BatchLoader::Fill(Batch& batch) {
+  batch.preloaded = batch.read_ahead = false;
   std::vector<void*> inputs;
   inputs.reserve(batch.inputs.size());
   for (const Floats& input : batch.inputs) inputs.push_back(input.get());
-  SampleWriter writer(spec_, std::move(inputs), batch.labels.get(), absl::MakeSpan(batch.lists));
+  SampleWriter writer(setup_.spec, std::move(inputs), batch.labels.get(),
+                      absl::MakeSpan(batch.lists));
   for (size_t i = 0; i < batch.rows.size(); ++i) {
-    if (const absl::Status status = writer.Read(data_, batch.rows[i], i); !status.ok()) {
+    if (const absl::Status status = writer.Read(setup_.data, batch.rows[i], i); !status.ok()) {
       return Annotate(status, absl::StrCat("row ", batch.rows[i]));
     }
   }
   GW_RETURN_IF_ERROR(preparer_.Prepare(batch));
-  if (read_ahead_) GW_RETURN_IF_ERROR(ReadAhead(program_, read_ahead_, batch));
-  return &batch;
+  if (!setup_.read_ahead) return absl::OkStatus();
+  return ReadAhead(setup_.executor.program(), setup_.read_ahead, batch);
 }
 
-absl::StatusOr<const Batch*> BatchLoader::Next() {
+absl::StatusOr<Batches> BatchLoader::Next() {
   return loaded_.valid() ? std::exchange(loaded_, {}).get() : Load();
 }
 
 Batch* BatchLoader::Peek() const {
   const bool ready =
       loaded_.valid() && loaded_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-  return ready ? loaded_.get().value_or(nullptr) : nullptr;
+  const Batches batches = ready ? loaded_.get().value_or(Batches()) : Batches();
+  return batches.empty() ? nullptr : batches.data();
 }
 
 }  // namespace gradwire

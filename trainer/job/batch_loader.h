@@ -10,25 +10,37 @@
 
 namespace gradwire {
 
-// Reads a batch and prepares its ids, on a thread of its own while the one before is in use.
+// The batches of one part, one for each slice that has samples. There is at least one.
+using Batches = absl::Span<Batch>;
+
+// Reads a part's batches and prepares their ids, on a thread of its own while those before are in
+// use.
 class BatchLoader {
  public:
-  // Sets the `step`, the `rows` and the `index` of the next batch, or returns false if there is
-  // none.
-  using Choose = std::function<absl::StatusOr<bool>(Batch& batch)>;
+  // Sets the `step`, the `rows` and the `index` of the next part's batches. Returns how many of
+  // them it has used, or 0 if there is no further part.
+  using Choose = std::function<absl::StatusOr<size_t>(Batches room)>;
 
-  // `executor`, `spec` and `data` must outlive it. With `read_ahead`, it also reads the tables'
-  // rows.
-  static absl::StatusOr<std::unique_ptr<BatchLoader>> Create(Executor& executor,
-                                                             const SampleSpec& spec,
-                                                             const DataSource& data, Choose choose,
-                                                             ReadRows read_ahead = nullptr);
+  struct Setup {
+    // These three must outlive it.
+    Executor& executor;
+    const SampleSpec& spec;
+    const DataSource& data;
+    // The most batches in a part, and the most samples in each.
+    size_t slices = 1;
+    int64_t rows = 1;
+    Choose choose;
+    // If set, it also reads the tables' rows.
+    ReadRows read_ahead;
+  };
 
-  // Null at the end, and otherwise valid until the next call.
-  absl::StatusOr<const Batch*> Next();
+  static absl::StatusOr<std::unique_ptr<BatchLoader>> Create(Setup setup);
+
+  // Empty at the end, and otherwise valid until the next call.
+  absl::StatusOr<Batches> Next();
   // Begins on the next one. Without this, Next does the work itself.
   void Prefetch();
-  // What Next will return, if that is a batch and is ready.
+  // The first batch that Next will return, if there is one and it is ready.
   Batch* Peek() const;
   // Waits until Prefetch has done its work.
   void Settle() const {
@@ -37,29 +49,20 @@ class BatchLoader {
   // The next batch's rows will be read when it is trained, after all.
   void ForgetRows() {
     Settle();
-    for (Batch& batch : batches_) batch.read_ahead = false;
+    for (std::vector<Batch>& part : batches_) part[0].read_ahead = false;
   }
 
  private:
-  BatchLoader(const v1::Program& program, const SampleSpec& spec, const DataSource& data,
-              Choose choose, ReadRows read_ahead)
-      : program_(program),
-        spec_(spec),
-        data_(data),
-        choose_(std::move(choose)),
-        read_ahead_(std::move(read_ahead)),
-        preparer_(program) {}
-  absl::StatusOr<Batch*> Load();
+  explicit BatchLoader(Setup setup)
+      : setup_(std::move(setup)), preparer_(setup_.executor.program()) {}
+  absl::StatusOr<Batches> Load();
+  absl::Status Fill(Batch& batch);
 
-  const v1::Program& program_;
-  const SampleSpec& spec_;
-  const DataSource& data_;
-  const Choose choose_;
-  const ReadRows read_ahead_;
+  const Setup setup_;
   IdPreparer preparer_;
-  Batch batches_[2];
+  std::vector<Batch> batches_[2];
   int64_t count_ = 0;
-  std::shared_future<absl::StatusOr<Batch*>> loaded_;
+  std::shared_future<absl::StatusOr<Batches>> loaded_;
   // Last, so that it has stopped before the rest is gone.
   ThreadPool thread_{1};
 };

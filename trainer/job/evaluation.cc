@@ -73,22 +73,24 @@ int64_t PredictedClass(absl::Span<const float> logits) {
 
 absl::Status Inference::ForEachBatch(Executor::Pass pass, const Visit& visit) const {
   const BatchOrder order{data.size(), batch_size};
-  const auto choose = [&order, step = int64_t{0}](Batch& batch) mutable {
-    if (step == order.steps_per_epoch()) return false;
+  const auto choose = [&order, step = int64_t{0}](Batches room) mutable {
+    if (step == order.steps_per_epoch()) return 0;
+    Batch& batch = room[0];
     const int64_t size = order.SizeOf(++step);
     batch.step = {.rows = size, .global_rows = size};
     batch.rows.resize(size);
     std::iota(batch.rows.begin(), batch.rows.end(), order.RowOf(step, 0));
-    return true;
+    return 1;
   };
-  GW_ASSIGN_OR_RETURN(const auto loader, BatchLoader::Create(executor, spec, data, choose));
+  GW_ASSIGN_OR_RETURN(const auto loader,
+                      BatchLoader::Create({executor, spec, data, 1, batch_size, choose}));
   while (true) {
     GW_RETURN_IF_ERROR(interruption());
-    GW_ASSIGN_OR_RETURN(const Batch* batch, loader->Next());
-    if (batch == nullptr) return absl::OkStatus();
+    GW_ASSIGN_OR_RETURN(const Batches batches, loader->Next());
+    if (batches.empty()) return absl::OkStatus();
     loader->Prefetch();
-    GW_ASSIGN_OR_RETURN(const Executor::Result result, executor.Forward(*batch, pass));
-    GW_RETURN_IF_ERROR(visit(*batch, result));
+    GW_ASSIGN_OR_RETURN(const Executor::Result result, executor.Forward(batches[0], pass));
+    GW_RETURN_IF_ERROR(visit(batches[0], result));
   }
 }
 

@@ -10,6 +10,24 @@
 #include "trainer/ops/compile.h"
 
 namespace gradwire {
+namespace {
+
+// Refuses what would make a sync job's bits depend on its trainers.
+absl::Status ValidateSlices(const JobOptions& o) {
+  if (!o.slices) return absl::OkStatus();
+  if (*o.slices > o.batch_size)
+    return Invalid("--slices=", *o.slices, " is more than the --batch_size of ", o.batch_size);
+  if (o.mode != "sync") return absl::OkStatus();
+  if (o.compression != "none") {
+    return Invalid(
+        "--slices cannot keep its bits with --compression, which rounds each trainer's "
+        "sum of its own slices");
+  }
+  if (o.deterministic) return absl::OkStatus();
+  return Invalid("--slices cannot keep its bits with --deterministic=false");
+}
+
+}  // namespace
 
 absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   GW_RETURN_IF_ERROR(CheckJobOptions(o, needs.pservers));
@@ -19,6 +37,7 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   if (o.separator.size() > 1 && o.separator != "\\t")
     return Invalid("--separator must be one character, not ", o.separator);
   GW_RETURN_IF_ERROR(ValidateDevice(o));
+  GW_RETURN_IF_ERROR(ValidateSlices(o));
   GW_RETURN_IF_ERROR(ParsePrecision(o.precision).status());
   GW_RETURN_IF_ERROR(ValidateRecipe(o));
   GW_RETURN_IF_ERROR(ValidateTableFlags(o));
@@ -42,6 +61,8 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   }
   return absl::OkStatus();
 }
+
+bool HasFixedBits(const JobOptions& options) { return options.slices && options.mode == "sync"; }
 
 int DefaultThreads(int processes) {
   const char* text = std::getenv(env::kThreads);

@@ -21,4 +21,8 @@ absl::Status ValidateJobOptions(const JobOptions& options, JobNeeds needs);
 // OMP_NUM_THREADS, or else the cores divided among this many processes. For `main` to call.
 int DefaultThreads(int processes);
 
+// Whether the job's result does not depend on its cluster. Its rounding still depends on --threads,
+// whose default is therefore 1.
+bool HasFixedBits(const JobOptions& options);
+
 }  // namespace gradwire

@@ -20,18 +20,16 @@ absl::Status Loop::Run() {
     listener.on_block = std::bind_front(&Loop::Land, this);
   }
   worker_.Listen(std::move(listener));
-  ReadRows read_ahead;
-  if (!worker_.lockstep() && !loads_late_)
-    read_ahead = std::bind_front(&ParameterStore::ReadRows, &worker_.store());
-  GW_ASSIGN_OR_RETURN(
-      loader_, BatchLoader::Create(setup_.executor, setup_.workload.spec, *setup_.workload.data,
-                                   std::bind_front(&Loop::Choose, this), std::move(read_ahead)));
-  clock_ = MonotonicSeconds();
+  GW_RETURN_IF_ERROR(MakeLoader());
+  // A trainer that takes over the lead has nothing to say of the steps before.
+  step_ = worker_.counts().steps;
+  if (!std::exchange(has_led_, worker_.leads())) reported_ = evaluated_ = step_;
+  if (clock_ == 0) clock_ = MonotonicSeconds();
 
   for (bool goes_on = true; goes_on && !worker_.has_ended();) {
-    const absl::StatusOr<const Batch*> batch = NextBatch();
-    if (batch.value_or(nullptr) != nullptr) {
-      GW_RETURN_IF_ERROR(Train(**batch));
+    const absl::StatusOr<Batches> batch = NextBatches();
+    if (batch.ok() && !batch->empty()) {
+      GW_RETURN_IF_ERROR(Train(*batch));
       continue;
     }
     // What an overlapping step brings comes before a bad batch's error, as it would with no
@@ -41,30 +39,58 @@ absl::Status Loop::Run() {
     GW_RETURN_IF_ERROR(batch.status());
     GW_ASSIGN_OR_RETURN(goes_on, worker_.SitOut(wire::ACTIVITY_FINISHED));
   }
+  StopLoading();
+  // An epoch that has ended with the last step before a pause has not been evaluated.
+  return worker_.has_paused() && EvaluationIsDue() ? Evaluate() : absl::OkStatus();
+}
+
+absl::Status Loop::MakeLoader() {
+  const Workload& workload = setup_.workload;
+  const int64_t rows = PartOf(setup_.order.SizeOf(1), 0, worker_.slice_count()).size;
+  BatchLoader::Setup loading{setup_.executor,
+                             workload.spec,
+                             *workload.data,
+                             worker_.PartAt(0).slices.count,
+                             rows,
+                             std::bind_front(&Loop::Choose, this)};
+  if (!worker_.lockstep() && !loads_late_)
+    loading.read_ahead = std::bind_front(&ParameterStore::ReadRows, &worker_.store());
+  GW_ASSIGN_OR_RETURN(loader_, BatchLoader::Create(std::move(loading)));
   return absl::OkStatus();
 }
 
 bool Loop::WantsToStop() const {
-  return worker_.folder() != nullptr && !(report_error_.ok() && setup_.request.interruption().ok());
+  const bool signalled = !setup_.request.interruption().ok() && !WantsToLeave();
+  return worker_.folder() != nullptr && (signalled || !report_error_.ok());
 }
 
-absl::StatusOr<bool> Loop::Choose(Batch& batch) {
+bool Loop::WantsToLeave() const {
+  return worker_.roster().trainers_size() > 1 && setup_.request.wants_to_leave();
+}
+
+absl::StatusOr<size_t> Loop::Choose(Batches room) {
   GW_ASSIGN_OR_RETURN(const std::optional<Part> part, worker_.NextPart());
-  if (!part) return false;
+  if (!part) return 0;
   const int64_t size = setup_.order.SizeOf(part->step);
-  const BatchPart rows = PartOf(size, part->slice, worker_.view().slice_owners_size());
   const uint64_t key = RandomAt(~options_.seed, part->index + 1);
-  batch.index = part->index;
-  // In a relaxed job each part is a batch of its own.
-  batch.step = worker_.lockstep() ? StepInfo{key, rows.first, rows.size, size}
-                                  : StepInfo{key, 0, rows.size, rows.size};
-  batch.rows.resize(rows.size);
-  for (int64_t i = 0; i < rows.size; ++i)
-    batch.rows[i] = setup_.order.RowOf(part->step, rows.first + i);
-  return true;
+  size_t used = 0;
+  for (uint32_t slice = part->slices.first; slice < part->slices.end(); ++slice) {
+    const BatchPart rows = PartOf(size, slice, worker_.slice_count());
+    // The slices with no samples come last. A trainer that has only those still takes part.
+    if (rows.size == 0 && used > 0) break;
+    Batch& batch = room[used++];
+    batch.index = part->index;
+    // In a relaxed job each part is a batch of its own.
+    batch.step = worker_.lockstep() ? StepInfo{key, rows.first, rows.size, size}
+                                    : StepInfo{key, 0, rows.size, rows.size};
+    batch.rows.resize(rows.size);
+    for (int64_t i = 0; i < rows.size; ++i)
+      batch.rows[i] = setup_.order.RowOf(part->step, rows.first + i);
+  }
+  return used;
 }
 
-absl::StatusOr<const Batch*> Loop::NextBatch() {
+absl::StatusOr<Batches> Loop::NextBatches() {
   const TimeSplit::Scope scope(setup_.split, TimeSplit::kData, "data", 0);
   return loader_->Next();
 }
@@ -78,19 +104,34 @@ void Loop::PreloadNextBatch(bool waits) {
   if (Batch* batch = loader_->Peek()) setup_.executor.Preload(*batch);
 }
 
-absl::Status Loop::Train(const Batch& batch) {
-  const Part part = worker_.PartAt(batch.index);
+absl::Status Loop::Train(Batches batches) {
+  const Part part = worker_.PartAt(batches[0].index);
   step_ = part.step;
   GW_ASSIGN_OR_RETURN(const bool begun, worker_.BeginStep(part));
   if (!begun) return absl::OkStatus();
-  const absl::StatusOr<double> loss_sum = Forward(batch);
-  // If the pass has overlapped the step before, that step ends here.
-  GW_RETURN_IF_ERROR(worker_.EndStep());
-  // An error counts even if the job stops now, since others may be waiting in this pass's
-  // collectives.
-  GW_RETURN_IF_ERROR(loss_sum.status());
-  if (worker_.has_ended()) return absl::OkStatus();
-  GW_RETURN_IF_ERROR(Backward(batch, *loss_sum));
+  if (!loads_late_) loader_->Prefetch();
+  sums_.Begin(worker_.SharesOf(part), batches.size());
+  GW_RETURN_IF_ERROR(sums_.ReadRows(batches, setup_.executor.read_rows()));
+  std::vector<double> losses;
+  for (size_t i = 0; i < batches.size(); ++i) {
+    const absl::StatusOr<double> loss_sum = Forward(batches[i]);
+    // If the pass has overlapped the step before, that step ends here.
+    GW_RETURN_IF_ERROR(worker_.EndStep());
+    // An error counts even if the job stops now, since others may be waiting in this pass's
+    // collectives.
+    GW_RETURN_IF_ERROR(loss_sum.status());
+    if (worker_.has_ended()) return absl::OkStatus();
+    losses.push_back(*loss_sum);
+    const TimeSplit::Scope scope(setup_.split, TimeSplit::kCompute, "backward", step_);
+    if (i + 1 == batches.size()) {
+      GW_RETURN_IF_ERROR(Commit(batches, losses));
+      PreloadNextBatch(false);
+    }
+    GW_RETURN_IF_ERROR(Backward(i, part.slices.first + i));
+  }
+  if (loads_late_) loader_->Prefetch();
+  // A relaxed job's loader may be waiting for the pservers.
+  PreloadNextBatch(worker_.lockstep());
   if (MayOverlap()) {
     awaited_blocks_.assign(worker_.plan().trainer().tensors_size(), 0);
     for (const v1::Block& block : worker_.plan().trainer().blocks())
@@ -132,15 +173,14 @@ absl::Status Loop::AwaitParameter(int parameter) {
   return open ? absl::OkStatus() : worker_.EndStep();
 }
 
-// In a sync step trainer 0 always has samples, and its statistics win.
-bool Loop::Pushes(int parameter) const {
+// In a sync step slice 0 always has samples, and its statistics win.
+bool Loop::Contributes(int parameter, uint32_t slice) const {
   return setup_.executor.Contributes(parameter) &&
-         (cluster_.trainer == 0 || !worker_.lockstep() ||
+         (slice == 0 || !worker_.lockstep() ||
           setup_.workload.program.parameters(parameter).role() != v1::Parameter::STATISTIC);
 }
 
 absl::StatusOr<double> Loop::Forward(const Batch& batch) {
-  if (!loads_late_) loader_->Prefetch();
   const TimeSplit::Scope scope(setup_.split, TimeSplit::kCompute, "forward", step_);
   Executor::BeforeUse before_use;
   if (worker_.step_is_open()) before_use = std::bind_front(&Loop::AwaitParameter, this);
@@ -150,32 +190,46 @@ absl::StatusOr<double> Loop::Forward(const Batch& batch) {
   return Invalid("the loss is NaN or infinite at step ", step_, "; check the data, or lower --lr");
 }
 
-absl::Status Loop::Backward(const Batch& batch, double loss_sum) {
+absl::Status Loop::Commit(Batches batches, absl::Span<const double> losses) {
+  const v1::Program& program = setup_.workload.program;
+  std::vector<wire::Commit> commits(sums_.shares().size());
+  for (size_t i = 0; i < batches.size(); ++i) {
+    wire::Commit& commit = commits[sums_.ShareOf(i)];
+    commit.set_samples(commit.samples() + batches[i].step.rows);
+  }
+  for (uint32_t share = 0; share < commits.size(); ++share) {
+    wire::Commit& commit = commits[share];
+    // The loss is scaled by all the samples of the update, so the gradients need only be added.
+    commit.set_weight(1);
+    commit.set_loss_sum(sums_.LossOf(share, losses));
+    *commit.mutable_hyperparameters() = setup_.recipe.HyperparametersAt(step_);
+    for (int i = 0; i < program.parameters_size(); ++i) {
+      if (!sums_.HasBatch(share) || !Contributes(i, sums_.shares()[share].first))
+        commit.add_absent(i);
+    }
+    commit.set_rows(!program.tables().empty() && sums_.HasBatch(share));
+  }
+  return worker_.CommitShares(std::move(commits));
+}
+
+absl::Status Loop::Backward(size_t batch, uint32_t slice) {
   Executor& executor = setup_.executor;
-  const TimeSplit::Scope scope(setup_.split, TimeSplit::kCompute, "backward", step_);
-  wire::Commit commit;
-  // The loss is scaled by all the samples of the update, so the gradients need only be added.
-  commit.set_weight(1);
-  commit.set_samples(batch.step.rows);
-  commit.set_loss_sum(loss_sum);
-  *commit.mutable_hyperparameters() = setup_.recipe.HyperparametersAt(step_);
-  for (int i = 0; i < setup_.workload.program.parameters_size(); ++i) {
-    if (!Pushes(i)) commit.add_absent(i);
-  }
-  const bool has_tables = !setup_.workload.program.tables().empty();
-  commit.set_rows(has_tables);
-  GW_RETURN_IF_ERROR(worker_.Commit(std::move(commit)));
-  PreloadNextBatch(false);
+  const uint32_t share = sums_.ShareOf(batch);
+  absl::Status added;
   GW_RETURN_IF_ERROR(executor.Backward([&](int tensor, const float* values, size_t ready) {
-    if (Pushes(tensor)) worker_.Push(tensor, values, ready);
+    if (!Contributes(tensor, slice)) return;
+    if (sums_.NeedsNoSum(batch)) return worker_.Push(tensor, values, ready, share);
+    if (ready < executor.parameter(tensor).size()) return;
+    const absl::StatusOr<const float*> sum = sums_.Add(batch, tensor, {values, ready});
+    added.Update(sum.status());
+    if (sum.ok() && (sums_.EndsShare(batch) || !Contributes(tensor, slice + 1)))
+      worker_.Push(tensor, *sum, ready, share);
   }));
-  if (has_tables) {
-    GW_ASSIGN_OR_RETURN(std::vector<Rows> gradients, executor.RowGradients());
-    worker_.PushRows(std::move(gradients));
-  }
-  if (loads_late_) loader_->Prefetch();
-  // A relaxed job's loader may be waiting for the pservers.
-  PreloadNextBatch(worker_.lockstep());
+  GW_RETURN_IF_ERROR(added);
+  if (setup_.workload.program.tables().empty()) return absl::OkStatus();
+  GW_ASSIGN_OR_RETURN(const std::vector<Rows> gradients, executor.RowGradients());
+  std::vector<Rows> sums = sums_.AddRows(batch, gradients);
+  if (sums_.EndsShare(batch)) worker_.PushRows(std::move(sums), share);
   return absl::OkStatus();
 }
 
@@ -206,6 +260,12 @@ absl::Status Loop::Report(const wire::StepTotals& totals) {
     reported_ = record.step;
     GW_RETURN_IF_ERROR(DeferError(setup_.reporter.Step(record)));
   }
+  return ReportHashes();
+}
+
+absl::Status Loop::ReportHashes() {
+  for (const auto [steps, hash] : worker_.checkpointer().TakeHashes())
+    GW_RETURN_IF_ERROR(DeferError(setup_.reporter.State(steps, hash, options_.slices)));
   return absl::OkStatus();
 }
 
@@ -218,7 +278,7 @@ absl::Status Loop::DeferError(const absl::Status& report) {
 
 bool Loop::EvaluationIsDue() const {
   const int64_t epoch = setup_.order.steps_per_epoch();
-  return setup_.workload.eval_data && reported_ < setup_.total_steps &&
+  return setup_.workload.eval_data && worker_.leads() && reported_ < setup_.total_steps &&
          reported_ / epoch > evaluated_ / epoch;
 }
 
@@ -231,7 +291,8 @@ absl::Status Loop::Evaluate() {
       Inference{setup_.executor, workload.spec, *workload.eval_data, setup_.max_rows,
                 setup_.request.interruption}
           .Evaluate();
-  if (absl::IsCancelled(scores.status()) && WantsToStop() && reported_ < setup_.total_steps)
+  if (absl::IsCancelled(scores.status()) && (WantsToStop() || WantsToLeave()) &&
+      reported_ < setup_.total_steps)
     return absl::OkStatus();
   if (absl::IsCancelled(scores.status()) || OutcomeOf(scores.status()) != Outcome::kNone)
     return scores.status();

@@ -4,6 +4,7 @@
 #include "trainer/data/batches.h"
 #include "trainer/job/batch_loader.h"
 #include "trainer/job/recipe.h"
+#include "trainer/job/share_sums.h"
 #include "trainer/job/train.h"
 #include "trainer/job/workload.h"
 
@@ -28,12 +29,17 @@ class Loop {
     // Whether the device has its own memory, and whether each new block must be copied there.
     bool preloads = false;
     bool uploads = false;
+    // The sums of the trainer's slices lie in these buffers.
+    BufferPool sums;
   };
 
   explicit Loop(const Setup& setup) : setup_(setup) {}
 
-  // Afterwards trainer 0 has the job's final weights.
+  // Trains until the job ends or pauses. At its end the lead has the final weights. Call it again
+  // once the Worker has resumed.
   absl::Status Run();
+  // Reports the state hashes that the Worker has got since the last call.
+  absl::Status ReportHashes();
   absl::Status Evaluate();
   // Returns once the loader no longer uses the Worker, which has finished or been aborted.
   void StopLoading() {
@@ -44,22 +50,28 @@ class Loop {
   int64_t step() const { return step_; }
   // Whether a signal or a report that could not be written asks the job to stop.
   bool WantsToStop() const;
+  // Whether a signal asks this trainer to leave, and there is another to go on.
+  bool WantsToLeave() const;
   // The error of such a report, which a job with checkpoints returns only after it has taken one.
   const absl::Status& report_error() const { return report_error_; }
 
  private:
   // Picks the rows of the next part. It may run on the loader's thread.
-  absl::StatusOr<bool> Choose(Batch& batch);
-  absl::StatusOr<const Batch*> NextBatch();
+  absl::StatusOr<size_t> Choose(Batches room);
+  absl::StatusOr<Batches> NextBatches();
+  absl::Status MakeLoader();
   // Starts the next batch on its way to the device, if the loader has it or `waits` for it.
   void PreloadNextBatch(bool waits);
 
-  absl::Status Train(const Batch& batch);
+  absl::Status Train(Batches batches);
   // Returns the sum of the losses.
   absl::StatusOr<double> Forward(const Batch& batch);
-  // It also commits and pushes.
-  absl::Status Backward(const Batch& batch, double loss_sum);
-  bool Pushes(int parameter) const;
+  // Follows the last batch's forward pass. `losses` has each batch's sum.
+  absl::Status Commit(Batches batches, absl::Span<const double> losses);
+  // It also pushes each share that the batch at this position ends.
+  absl::Status Backward(size_t batch, uint32_t slice);
+  // Whether a slice contributes to a parameter, if it has samples.
+  bool Contributes(int parameter, uint32_t slice) const;
   // Whether the next forward pass may begin while the step's last blocks are on their way.
   bool MayOverlap() const;
   absl::Status AwaitParameter(int parameter);
@@ -84,9 +96,11 @@ class Loop {
   int64_t evaluated_ = step_;
   // While a forward pass overlaps the step before: how many blocks each parameter still awaits.
   std::vector<int> awaited_blocks_;
+  bool has_led_ = false;
   absl::Status report_error_;
   // The time from which the next report counts.
   double clock_ = 0;
+  ShareSums sums_{setup_.workload.program, setup_.sums};
   std::unique_ptr<BatchLoader> loader_;
 };
 

@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "common/base/fingerprint.h"
 #include "common/base/report.h"
 
 namespace gradwire {
@@ -133,6 +134,25 @@ absl::Status Reporter::Eval(const EvalRecord& r) {
                       accuracy ? absl::StrFormat("  accuracy %.2f%%", 100 * *accuracy) : "",
                       auc ? absl::StrFormat("  AUC %.4f", *auc) : ""));
   return WriteMetrics(r.scores.ToJson("step", r.step));
+}
+
+absl::Status Reporter::State(int64_t step, uint64_t hash, std::optional<int> slices) {
+  Json event = {{"event", "state"}, {"step", step}, {"hash", ToHex(hash)}};
+  if (slices) event["slices"] = *slices;
+  return WriteMetrics(ToLine(event));
+}
+
+absl::Status Reporter::Resize(int64_t step, size_t pservers, size_t trainers) {
+  Say(absl::StrCat("going on with ", Count(pservers, "pserver"), " and ",
+                   Count(trainers, "trainer"), " after step ", step));
+  return WriteMetrics(ToLine(
+      {{"event", "resize"}, {"step", step}, {"pservers", pservers}, {"trainers", trainers}}));
+}
+
+void Reporter::Begin(Progress progress, int64_t steps_before) {
+  progress_ = progress;
+  steps_before_ = steps_before;
+  total_seconds_ = 0;
 }
 
 void Reporter::Say(const std::string& line) {

@@ -57,18 +57,20 @@ struct EvalRecord {
 // Tells people how a job goes, on standard output, and programs, in metrics files.
 class Reporter {
  public:
-  Reporter(Progress progress, int64_t total_steps)
-      : progress_(progress), total_steps_(total_steps) {}
+  explicit Reporter(int64_t total_steps) : total_steps_(total_steps) {}
   ~Reporter() { ClearBar(); }
 
   // Empties the file, unless the job `resumes`.
   absl::Status AddMetricsFile(const std::string& path, bool resumes);
   void AddEventFile(EventFile file) { events_ = std::move(file); }
-  void BeginAfter(int64_t steps) { steps_before_ = steps; }
+  // Progress is shown from this step on.
+  void Begin(Progress progress, int64_t steps_before);
 
   absl::Status Step(const StepRecord& record);
   absl::Status Eval(const EvalRecord& record);
   absl::Status Tables(int64_t step, const std::vector<TableRecord>& tables);
+  absl::Status State(int64_t step, uint64_t hash, std::optional<int> slices);
+  absl::Status Resize(int64_t step, size_t pservers, size_t trainers);
   void Say(const std::string& line);
   // Waits for the metrics to be stored, since a network file system reports a failed write late.
   absl::Status Sync() const;
@@ -78,7 +80,7 @@ class Reporter {
   void ShowProgress(const StepRecord& record);
   void ClearBar();
 
-  const Progress progress_;
+  Progress progress_ = Progress::kNone;
   const int64_t total_steps_;
   std::vector<std::pair<std::string, Descriptor>> files_;
   std::optional<EventFile> events_;

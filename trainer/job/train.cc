@@ -7,11 +7,13 @@
 #include "common/base/outcome.h"
 #include "common/base/report.h"
 #include "common/job/job_spec.h"
+#include "common/optimizer/host_updater.h"
 #include "common/plan/settings.h"
 #include "trainer/client/system_runtime.h"
 #include "trainer/job/device.h"
 #include "trainer/job/loop.h"
 #include "trainer/job/peers.h"
+#include "trainer/job/trial_step.h"
 
 namespace gradwire {
 namespace {
@@ -39,21 +41,40 @@ int64_t TotalSteps(const JobOptions& options, int64_t steps_per_epoch) {
   return std::min(options.steps.value_or(INT64_MAX), epochs * steps_per_epoch);
 }
 
+// What a trainer's process keeps from one view to the next.
+struct Place {
+  // Only the lead takes the checkpoint folder.
+  absl::Status ClaimFolder(const JobOptions& options) {
+    if (folder_lock) return absl::OkStatus();
+    GW_ASSIGN_OR_RETURN(folder_lock, gradwire::ClaimFolder(options, true, cluster.endpoints));
+    return absl::OkStatus();
+  }
+
+  SessionOptions cluster;
+  std::optional<FolderLock> folder_lock;
+};
+
+// Whether a trainer may come to write the job's results. In a job with slices any may take over.
+bool MayLead(const JobOptions& options, const SessionOptions& cluster) {
+  return cluster.rank() == 0 || options.slices.has_value();
+}
+
 class Trainer {
  public:
-  Trainer(const TrainRequest& request, Workload& workload, std::shared_ptr<Tracer> tracer)
+  Trainer(const TrainRequest& request, Place& place, Workload& workload,
+          std::shared_ptr<Tracer> tracer)
       : request_(request),
         options_(request.options),
-        cluster_(request.cluster),
+        place_(place),
+        cluster_(place.cluster),
         workload_(workload),
         order_{workload.data->size(), options_.batch_size, options_.shuffle, options_.seed,
                workload.data->window()},
         total_steps_(TotalSteps(options_, order_.steps_per_epoch())),
         relaxed_(options_.mode != "sync" && !cluster_.endpoints.empty()),
-        max_rows_(std::max(
-            PartOf(order_.SizeOf(1), relaxed_ ? 0 : cluster_.trainer, cluster_.trainers).size,
-            workload.eval_data ? kMinEvalRows : 1)),
-        reporter_(cluster_.trainer == 0 ? request_.progress : Progress::kNone, total_steps_),
+        slice_rows_(PartOf(order_.SizeOf(1), 0, options_.slices.value_or(cluster_.trainers)).size),
+        max_rows_(std::max(slice_rows_, workload.eval_data ? kMinEvalRows : 1)),
+        reporter_(total_steps_),
         tracer_(std::move(tracer)),
         split_(tracer_.get(), cluster_.endpoints.empty()) {}
 
@@ -68,8 +89,14 @@ class Trainer {
     if (!status.ok() && worker_ != nullptr) worker_->Abort(status);
     // The loader may be waiting in the Worker, whose streams may be reading the loader's batches.
     if (loop_ != nullptr) loop_->StopLoading();
+    if (OutcomeOf(status) == Outcome::kViewEnded) place_.cluster = worker_->NextCluster();
+    if (OutcomeOf(status) == Outcome::kLeft) {
+      Say(absl::StrCat("left the job",
+                       loop_ ? absl::StrCat(" after step ", worker_->counts().last_step) : ""));
+      return absl::OkStatus();
+    }
     if (late || OutcomeOf(status) == Outcome::kJobAlreadyFinished) {
-      reporter_.Say("the job has finished already");
+      if (MayLead(options_, cluster_)) Say("the job has finished already");
       return absl::OkStatus();
     }
     GW_RETURN_IF_ERROR(status);
@@ -84,11 +111,22 @@ class Trainer {
   bool had_work() const { return had_work_; }
 
  private:
-  // The files that this trainer writes, of the two that it is given.
+  // The files that this trainer may write, of the two that it is given.
   std::vector<std::string> Outputs(const std::string& path, const std::string& extra) const {
     std::vector<std::string> paths = {path, extra};
-    std::erase_if(paths, [&](const std::string& p) { return p.empty() || cluster_.trainer != 0; });
+    std::erase_if(paths,
+                  [&](const std::string& p) { return p.empty() || !MayLead(options_, cluster_); });
     return paths;
+  }
+
+  // Prints a line about this trainer, whether it leads or not.
+  void Say(const std::string& line) const {
+    if (request_.progress != Progress::kNone) Print(line);
+  }
+
+  // Whether the trainers must compute the same bits, since they divide the slices in any way.
+  bool TrainersShareSlices() const {
+    return options_.slices && !relaxed_ && !cluster_.endpoints.empty();
   }
 
   bool HasStoppedEarly() const { return int64_t(worker_->counts().last_step) < total_steps_; }
@@ -110,7 +148,9 @@ class Trainer {
 
   // Whether the updates run on the GPU, which leaves the host's weights stale until the job ends.
   bool UpdatesOnDevice() const {
-    return cluster_.endpoints.empty() && !backend_->shares_host_memory();
+    // Slices are added on the host.
+    return cluster_.endpoints.empty() && !backend_->shares_host_memory() &&
+           options_.slices.value_or(1) == 1;
   }
 
   // The least that a saved model takes.
@@ -128,7 +168,18 @@ class Trainer {
     return absl::OkStatus();
   }
 
+  bool SharesGradients() const {
+    return !cluster_.endpoints.empty() && options_.transport == "auto";
+  }
+
   absl::Status Prepare() {
+    const bool normalizes_globally =
+        !relaxed_ && options_.batch_norm == "global" && HasStatistics(workload_.program);
+    if (normalizes_globally && options_.slices > 1) {
+      return Invalid(
+          "with --slices, batch normalization takes its statistics from each slice alone, "
+          "which makes another model; ask for that with --batch_norm=local");
+    }
     GW_RETURN_IF_ERROR(CheckRoomToSave());
     for (const std::string& path : Outputs(options_.metrics, request_.extra_metrics)) {
       GW_RETURN_IF_ERROR(Annotate(CheckWritable(path), "--metrics"));
@@ -139,18 +190,16 @@ class Trainer {
     for (const std::string& folder : Outputs(options_.tensorboard, "")) {
       GW_RETURN_IF_ERROR(Annotate(CheckWritable(folder + "/events"), "--tensorboard"));
     }
-    ExecutorOptions executor{
-        .max_rows = max_rows_,
-        .shares_gradients = !cluster_.endpoints.empty() && options_.transport == "auto",
-        .profile = !Outputs(options_.profile, "").empty()};
+    ExecutorOptions executor{.max_rows = max_rows_,
+                             .shares_gradients = SharesGradients(),
+                             .profile = !Outputs(options_.profile, "").empty()};
     executor.read_rows = [this](absl::Span<const RowQuery> queries, bool training) {
       // Evaluation is no part of a step.
       const TimeSplit::Phase phase = training ? TimeSplit::kCommunication : TimeSplit::kOutside;
       const TimeSplit::Scope scope(split_, phase, "rows", 0);
       return worker_->store().ReadRows(queries, training);
     };
-    if (cluster_.trainers > 1 && !relaxed_ && options_.batch_norm == "global" &&
-        HasStatistics(workload_.program)) {
+    if (cluster_.trainers > 1 && normalizes_globally && !options_.slices) {
       peers_ = std::make_unique<Peers>(request_);
       executor.all_reduce = [this](absl::Span<double> sums) {
         const TimeSplit::Scope scope(split_, TimeSplit::kCommunication, "all_reduce",
@@ -159,11 +208,11 @@ class Trainer {
       };
     }
     GW_ASSIGN_OR_RETURN(OpenedDevice device, OpenDevice(options_, request_.local_rank));
-    if (request_.progress != Progress::kNone) Print("device: " + device.name);
+    Say("device: " + device.name);
     backend_ = std::move(device.backend);
     executor.updates_on_device = UpdatesOnDevice();
     GW_ASSIGN_OR_RETURN(executor_, workload_.Load(*backend_, std::move(executor), options_.seed,
-                                                  cluster_.trainer == 0));
+                                                  MayLead(options_, cluster_)));
     return absl::OkStatus();
   }
 
@@ -189,7 +238,18 @@ class Trainer {
     agreement.Add("the number of steps", absl::StrCat(total_steps_), option::kPeersOnly);
     const std::string layout = workload_.to_save.data_layout().SerializeAsString();
     agreement.Add("the layout of the data", ToHex(Fingerprint(layout)), option::kPeersOnly);
-    settings_ = std::move(agreement.settings);
+    // Whoever takes over the lead must not end the job with no model saved.
+    if (options_.slices)
+      agreement.Add("--save", options_.save.empty() ? "" : "set", option::kPeersOnly);
+    settings_ = agreement.settings;
+    if (TrainersShareSlices()) {
+      agreement.Add("--threads", absl::StrCat(options_.threads.value_or(1)), option::kPeersOnly);
+      executor_->AllParametersChanged();
+      agreement.Add(
+          "the rounding of a trial step, which the device, the processor and --threads decide,",
+          ToHex(TrialStep(*executor_, workload_, slice_rows_)), option::kPeersOnly);
+    }
+    place_.cluster.settings = std::move(agreement.settings);
 
     v1::Manifest job = std::move(agreement.manifest);
     *job.mutable_program() = workload_.to_save;
@@ -205,16 +265,18 @@ class Trainer {
   }
 
   absl::Status StartWorker(const Recipe& recipe, const std::string& address) {
+    v1::Manifest job = DescribeJob();
     Worker::Setup setup{.options = options_,
                         .cluster = cluster_,
-                        .job = DescribeJob(),
+                        .job = std::move(job),
                         .total_steps = total_steps_,
-                        .wants_to_stop = [this] { return loop_->WantsToStop(); }};
+                        .wants_to_stop = [this] { return loop_->WantsToStop(); },
+                        .wants_to_leave = [this] { return loop_->WantsToLeave(); }};
     setup.cluster.address = address;
-    setup.cluster.settings = settings_;
     setup.cluster.tracer = tracer_;
     setup.cluster.interruption = [this] {
-      return stops_gently_ ? absl::OkStatus() : request_.interruption();
+      const bool leaves = has_company_ && request_.wants_to_leave();
+      return stops_gently_ || leaves ? absl::OkStatus() : request_.interruption();
     };
     TranspileOptions transpile = TranspileOptionsOf(options_, cluster_.endpoints.size());
     transpile.table_optimizers = recipe.tables();
@@ -227,11 +289,11 @@ class Trainer {
                                            ? executor_->parameter_on_device(i)
                                            : executor_->parameter(i).data());
     }
-    if (cluster_.trainer == 0) {
+    if (cluster_.rank() == 0) {
       GW_ASSIGN_OR_RETURN(setup.contents.rows, workload_.InitialRows());
     }
-    if (cluster_.endpoints.empty())
-      setup.updater = backend_->NewUpdater(options_.threads.value_or(1));
+    if (const int threads = options_.threads.value_or(1); cluster_.endpoints.empty())
+      setup.updater = UpdatesOnDevice() ? backend_->NewUpdater(threads) : NewHostUpdater(threads);
     worker_ = std::make_unique<Worker>(std::move(setup), split_, SystemRuntime());
     return worker_->Start();
   }
@@ -248,48 +310,85 @@ class Trainer {
                                                      recipe.HyperparametersAt(1), total_steps_));
       GW_RETURN_IF_ERROR(CheckRoomToSave());
     }
-    // Only now, so that a trainer that is refused leaves the file of the one that runs alone.
-    for (const std::string& path : Outputs(options_.metrics, request_.extra_metrics)) {
-      GW_RETURN_IF_ERROR(
-          Annotate(reporter_.AddMetricsFile(
-                       path, start.steps() > 0 ||
-                                 (relaxed_ && start.origin() != wire::ClusterView::ORIGIN_INITIAL)),
-                   "--metrics"));
+    if (worker_->leads()) {
+      GW_RETURN_IF_ERROR(TakeLead(
+          start.steps() > 0 || (relaxed_ && start.origin() != wire::ClusterView::ORIGIN_INITIAL)));
+      Introduce();
+    } else if (worker_->roster().epoch() > 0) {
+      Say(absl::StrCat("joining as trainer ", worker_->id(), " after step ", start.steps()));
     }
-    for (const std::string& path : Outputs(options_.tensorboard, "")) {
-      GW_ASSIGN_OR_RETURN(EventFile file, EventFile::Create(path, start.steps()));
-      reporter_.AddEventFile(std::move(file));
-    }
-    for (const std::string& note : workload_.notes) reporter_.Say("note: " + note);
-    if (cluster_.endpoints.empty() && options_.compression != "none")
-      reporter_.Say("note: nothing is compressed in one process");
-    reporter_.Say(
-        absl::StrCat("training ", workload_.program.name(), " on ", Count(order_.rows, "row"),
-                     " for ", Count(total_steps_, "step"),
-                     cluster_.endpoints.empty()
-                         ? " in one process"
-                         : absl::StrCat(" with ", Count(cluster_.endpoints.size(), "pserver"),
-                                        " and ", Count(cluster_.trainers, "trainer"),
-                                        relaxed_ ? ", in " + options_.mode + " mode" : "")));
-    if (start.steps() > 0)
-      reporter_.Say(absl::StrCat(
-          "resuming after step ", start.steps(),
-          start.origin() == wire::ClusterView::ORIGIN_CHECKPOINT ? ", from its checkpoint" : ""));
-    reporter_.BeginAfter(start.steps());
     loop_ = std::make_unique<Loop>(
         Loop::Setup{request_, workload_, order_, recipe, *executor_, *worker_, reporter_, split_,
                     total_steps_, max_rows_, !backend_->shares_host_memory(),
-                    !backend_->shares_host_memory() && !UpdatesOnDevice()});
-    GW_RETURN_IF_ERROR(loop_->Run());
+                    !backend_->shares_host_memory() && !UpdatesOnDevice(),
+                    BufferPool(SharesGradients() ? BufferPool::kShareable : BufferPool::kPrivate)});
+    while (true) {
+      has_company_ = worker_->roster().trainers_size() > 1;
+      GW_RETURN_IF_ERROR(loop_->Run());
+      if (!worker_->has_paused()) break;
+      GW_RETURN_IF_ERROR(Resume());
+    }
     if (const std::optional<std::string> line = split_.Describe()) reporter_.Say(*line);
     absl::Status checkpoint = worker_->Conclude();
-    if (cluster_.trainer != 0 || HasStoppedEarly()) return checkpoint;
+    checkpoint.Update(loop_->ReportHashes());
+    if (!worker_->leads() || HasStoppedEarly()) return checkpoint;
     // A last checkpoint that cannot be written must not cost the model as well.
     checkpoint.Update(WriteResults());
     GW_RETURN_IF_ERROR(checkpoint);
     if (folder == nullptr) return absl::OkStatus();
     folder->RemoveMarks();
     return folder->Touch(FinishedMark());
+  }
+
+  // Opens the lead's files. That waits until now, so that a trainer that is refused leaves the file
+  // of the one that runs alone.
+  absl::Status TakeLead(bool resumes) {
+    GW_RETURN_IF_ERROR(place_.ClaimFolder(options_));
+    const uint64_t steps = worker_->counts().steps;
+    for (const std::string& path : Outputs(options_.metrics, request_.extra_metrics))
+      GW_RETURN_IF_ERROR(Annotate(reporter_.AddMetricsFile(path, resumes), "--metrics"));
+    for (const std::string& path : Outputs(options_.tensorboard, "")) {
+      GW_ASSIGN_OR_RETURN(EventFile file, EventFile::Create(path, steps));
+      reporter_.AddEventFile(std::move(file));
+    }
+    reporter_.Begin(request_.progress, steps);
+    return absl::OkStatus();
+  }
+
+  void Introduce() {
+    for (const std::string& note : workload_.notes) reporter_.Say("note: " + note);
+    if (cluster_.endpoints.empty() && options_.compression != "none")
+      reporter_.Say("note: nothing is compressed in one process");
+    const wire::Roster& roster = worker_->roster();
+    reporter_.Say(
+        absl::StrCat("training ", workload_.program.name(), " on ", Count(order_.rows, "row"),
+                     " for ", Count(total_steps_, "step"),
+                     cluster_.endpoints.empty()
+                         ? " in one process"
+                         : absl::StrCat(" with ", Count(roster.layout().pservers_size(), "pserver"),
+                                        " and ", Count(roster.trainers_size(), "trainer"),
+                                        relaxed_ ? ", in " + options_.mode + " mode" : "")));
+    const wire::ClusterView& start = worker_->view();
+    if (start.steps() == 0) return;
+    reporter_.Say(absl::StrCat(
+        "resuming after step ", start.steps(),
+        start.origin() == wire::ClusterView::ORIGIN_CHECKPOINT ? ", from its checkpoint" : ""));
+  }
+
+  absl::Status Resume() {
+    const bool led = worker_->leads();
+    // The last values may still be on their way to the device, and a relaxed job fetches new ones.
+    GW_RETURN_IF_ERROR(executor_->AwaitParameters());
+    const absl::Status resumed = worker_->Resume();
+    GW_RETURN_IF_ERROR(loop_->ReportHashes());
+    GW_RETURN_IF_ERROR(resumed);
+    if (relaxed_) executor_->AllParametersChanged();
+    if (!worker_->leads()) return absl::OkStatus();
+    if (!led) GW_RETURN_IF_ERROR(TakeLead(true));
+    if (!led) reporter_.Say("taking over the lead");
+    const wire::Roster& roster = worker_->roster();
+    return reporter_.Resize(worker_->counts().steps, roster.layout().pservers_size(),
+                            roster.trainers_size());
   }
 
   // Saves the model and the profile, and evaluates.
@@ -302,9 +401,14 @@ class Trainer {
     // First, so that the weights outlive an error in the evaluation data.
     GW_RETURN_IF_ERROR(Save(tables));
     for (const std::string& path : Outputs(options_.profile, "")) {
-      // A finished job that is started again runs no kernel, and leaves its profile as it is.
-      if (const std::string profile = executor_->Profile(); !profile.empty())
+      // A finished job that is started again leaves its profile as it is.
+      if (const std::string profile = executor_->Profile(); had_work_ && !profile.empty())
         GW_RETURN_IF_ERROR(Annotate(WriteFileAtomically(path, {profile}), "--profile"));
+    }
+    // Replicas compare the hash.
+    if (!Outputs(options_.metrics, request_.extra_metrics).empty() || options_.replicas > 1) {
+      GW_RETURN_IF_ERROR(worker_->checkpointer().HashLastState(total_steps_));
+      GW_RETURN_IF_ERROR(loop_->ReportHashes());
     }
     GW_RETURN_IF_ERROR(loop_->Evaluate());
     return reporter_.Sync();
@@ -340,11 +444,15 @@ class Trainer {
 
   const TrainRequest& request_;
   const JobOptions& options_;
+  Place& place_;
+  // As it was when this view began.
   const SessionOptions& cluster_;
   Workload& workload_;
   const BatchOrder order_;
   const int64_t total_steps_;
   const bool relaxed_;
+  // The samples of the largest slice, and the most that a pass takes.
+  const int64_t slice_rows_;
   const int64_t max_rows_;
   Reporter reporter_;
   // Null unless the job is traced.
@@ -359,6 +467,8 @@ class Trainer {
   bool had_work_ = false;
   // Once this is set, a signal is answered by a checkpoint, and no longer aborts the job.
   std::atomic<bool> stops_gently_ = false;
+  // This trainer takes part in the job, and so does another.
+  std::atomic<bool> has_company_ = false;
   // It is last, since it uses the executor's memory until it is gone.
   std::unique_ptr<Worker> worker_;
 };
@@ -366,20 +476,20 @@ class Trainer {
 }  // namespace
 
 absl::Status Train(const TrainRequest& request) {
-  const SessionOptions& cluster = request.cluster;
-  GW_ASSIGN_OR_RETURN(const std::optional<FolderLock> lock,
-                      ClaimFolder(request.options, cluster.trainer, cluster.endpoints));
+  Place place{request.cluster};
+  const SessionOptions& cluster = place.cluster;
+  if (cluster.rank() == 0) GW_RETURN_IF_ERROR(place.ClaimFolder(request.options));
   GW_ASSIGN_OR_RETURN(const TraceFile trace,
                       TraceFile::Open(request.options.trace, cluster.trainer,
                                       cluster.trainers + cluster.endpoints.size()));
-  JobOptions options = request.options;
-  if (cluster.trainer != 0) options.eval_data = "none";
   for (bool had_work = false;;) {
+    JobOptions options = request.options;
+    if (!MayLead(options, cluster)) options.eval_data = "none";
     // Each view may need the initial values, which a trainer does not keep.
     Workload workload{request.program, request.data, request.eval_data};
     absl::Status status = workload.Open(options, Workload::kTraining);
     if (status.ok()) {
-      Trainer trainer(request, workload, trace.tracer());
+      Trainer trainer(request, place, workload, trace.tracer());
       status = trainer.Run();
       had_work |= trainer.had_work();
       if (OutcomeOf(status) == Outcome::kViewEnded) {

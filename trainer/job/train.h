@@ -30,13 +30,15 @@ struct TrainRequest {
   // An error once the job should stop, which with checkpoints it does after the next. It is called
   // from any thread.
   std::function<absl::Status()> interruption = absl::OkStatus;
+  // Whether that interruption only asks this trainer to leave the job to the others.
+  std::function<bool()> wants_to_leave = [] { return false; };
   // Written as well as options.metrics and options.save.
   std::string extra_metrics;
   std::string extra_save;
 };
 
-// Trainer 0 alone evaluates, reports and saves. It returns once the whole job has ended, and
-// rejoins whenever another process has been restarted.
+// The lead alone evaluates, reports and saves. It returns once the whole job has ended or this
+// trainer has left it, and rejoins whenever another process has been restarted.
 absl::Status Train(const TrainRequest& request);
 
 }  // namespace gradwire
