@@ -72,10 +72,11 @@ absl::Status Host::Route(StreamId id, Stream& stream, const Frame& frame) {
     return message.has_abort() ? absl::UnavailableError("it has left") : absl::OkStatus();
   }
   stream.idle_since = context_.now;
-  stream.has_spoken = true;
+  const bool was_redirected = std::exchange(stream.has_spoken, true);
   if (message.has_fetch_pages()) return HandleFetch(id, message);
   if (message.has_resize()) return HandleResize(id, message.resize());
   if (message.has_join()) return HandleJoin(id, stream, message.join());
+  if (was_redirected) return absl::UnavailableError("it has not joined again");
   return Invalid("malformed message: a stream must begin with Join");
 }
 

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <map>
 #include <random>
+#include <numeric>
 #include <set>
 
 #include "common/base/testing.h"
@@ -20,6 +21,12 @@ v1::Plan PlanOfTables(int tables, int pservers) {
   v1::Program program;
   for (int i = 0; i < tables; ++i) program.add_tables()->set_width(2);
   return Must(Transpile(program, {.pservers = pservers}));
+}
+
+v1::TableCount CountOf(const Table& table) {
+  std::vector<uint32_t> buckets(kBuckets);
+  std::iota(buckets.begin(), buckets.end(), 0);
+  return table.Count(buckets);
 }
 
 TEST(BucketsTest, FollowTheDocumentedFormulas) {
@@ -161,7 +168,7 @@ TEST(TableTest, ReadsCreateNothingAndScansGoInPages) {
   EXPECT_EQ(std::set(initial.begin(), initial.end()).size(), 10);
   table.Read(ids, false, values.data());
   EXPECT_THAT(values, testing::Each(0));
-  EXPECT_EQ(table.Count().rows(), 0);
+  EXPECT_EQ(CountOf(table).rows(), 0);
 
   EXPECT_TRUE(Must(table.Update({Sgd{}, 1}, {0, ids, values}, 1)));
   v1::RowPage wanted;
@@ -190,10 +197,10 @@ TEST(TableTest, ACappedTableStopsTakingMemory) {
     }
     ASSERT_OK(table.Update({Sgd{}, 1}, rows.view(), 1));
     table.Settle(step);
-    ASSERT_LE(std::max(table.Count().rows(), table.Count().candidates()), 5000);
+    ASSERT_LE(std::max(CountOf(table).rows(), CountOf(table).candidates()), 5000);
     if (step == 50) bytes = table.bytes();
   }
-  EXPECT_GT(table.Count().rows(), 4000);
+  EXPECT_GT(CountOf(table).rows(), 4000);
   EXPECT_LT(table.bytes(), 1.1 * bytes);
 }
 

@@ -62,7 +62,7 @@ class Trainer : public Side {
  public:
   explicit Trainer(int variant)
       : variant_(variant),
-        session_({.endpoints = {"a:1"}, .placement = DefaultPlacement(1, 1), .instance = 5},
+        session_({.endpoints = {"a:1"}, .roster = FirstRoster({"a:1"}, 1, 1), .instance = 5},
                  {PlanOf(variant),
                   {weights_},
                   {},
@@ -105,9 +105,9 @@ class Trainer : public Side {
     commit.set_rows(true);
     commit.mutable_hyperparameters()->add_groups()->mutable_sgd()->set_lr(0.5f);
     commit.mutable_hyperparameters()->set_clip_norm(variant_ & 2);
-    session_.Commit(commit);
-    session_.Push(0, kGradient, SIZE_MAX);
-    session_.PushRows({{0, kIds, {kGradient, 2}}});
+    session_.Commit({commit});
+    session_.Push(0, 0, kGradient, SIZE_MAX);
+    session_.PushRows(0, {{0, kIds, {kGradient, 2}}});
   }
 
   void Handle(absl::FunctionRef<void(Session&)> event) {

@@ -14,8 +14,7 @@ void Operator::Tick() {
   const bool gives_up = !request_.lost().empty() && RankOf(roster, request_.lost(0)) > 0;
   for (const auto& [id, connection] : std::exchange(connections_, {}))
     connection->Close(kCallerEnd, absl::OkStatus());
-  if (world_.has_finished || !(moves || shrinks || gives_up) ||
-      now() > absl::Time() + 20 * kTimeout) {
+  if (world_.has_finished || !(moves || shrinks || gives_up)) {
     outcome = absl::OkStatus();
     return;
   }

@@ -76,7 +76,7 @@ class SyncTrainer : public Trainer {
     if (!own_worker_->leads()) return;
     if (const auto origin = own_worker_->view().origin(); first) {
       result.rollbacks += step < record_.seen && !result.reached_the_end;
-      result.restores += origin == wire::ClusterView::ORIGIN_CHECKPOINT;
+      result.restores += origin == wire::ClusterView::ORIGIN_CHECKPOINT && !result.reached_the_end;
       Expect(origin == wire::ClusterView::ORIGIN_LIVE || step >= published_at_boot_ ||
                  world_.has_damage,
              "a checkpoint was lost");

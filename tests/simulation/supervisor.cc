@@ -74,18 +74,18 @@ class Supervisor {
   }
 
   void Resize(const Trouble& trouble, Process* victim) {
-    wire::Resize request;
     if (trouble.kind == Trouble::kJoin) {
       StartTrainer(trainers_.rbegin()->first + 1);
     } else if (trouble.kind == Trouble::kMove) {
       Move(trouble.other);
     } else if (trouble.kind == Trouble::kShrink) {
+      wire::Resize request;
       request.set_trainers(trouble.other + 1);
+      Start(std::make_unique<Operator>(world_, request));
     } else if (trouble.kind == Trouble::kLose) {
       victim->Kill();
-      request.add_lost(*lost_.insert(TrainerAt(trouble.index)).first);
+      lost_.emplace(TrainerAt(trouble.index), nullptr);
     }
-    if (request.ByteSizeLong() > 0) Start(std::make_unique<Operator>(world_, request));
   }
 
   // A trouble's index counts those that the job has at the time.
@@ -183,6 +183,11 @@ class Supervisor {
     }
     const std::optional<uint32_t> rank = RankOf(roster_, index);
     const bool is_needed = rank && (*rank == 0 || !lost_.contains(index));
+    if (restarts && rank && !is_needed && !(lost_[index] && lost_[index]->alive())) {
+      wire::Resize request;
+      request.add_lost(index);
+      lost_[index] = Start(std::make_unique<Operator>(world_, request));
+    }
     if (restarts && is_needed &&
         std::none_of(role.begin(), role.end(), [](Trainer* t) { return t->alive(); }))
       StartTrainer(index);
@@ -217,7 +222,8 @@ class Supervisor {
   // By id, every process that has had it.
   std::map<uint32_t, std::vector<Trainer*>> trainers_;
   wire::Roster roster_;
-  std::set<uint32_t> lost_;
+  // The trainers that are not started again, and who tells the job of each.
+  std::map<uint32_t, Operator*> lost_;
   Operator* mover_ = nullptr;
   std::set<const Process*> seen_;
   Result result_;

@@ -1,6 +1,7 @@
 #include "tests/simulation/trainer.h"
 
 #include "common/base/outcome.h"
+#include "common/job/layout.h"
 
 namespace gradwire::simulation {
 
@@ -112,6 +113,11 @@ void Trainer::Main() {
   Worker::Setup setup = Describe();
   setup.options = world_.options;
   setup.cluster = cluster;
+  // A program plans for the pservers that its flags name, which may no longer be the scenario's.
+  const wire::Layout named = FirstRoster(cluster.endpoints, 1, 1).layout();
+  const wire::Layout first = FirstRoster(world_.endpoints, 1, 1).layout();
+  if (v1::Plan& plan = setup.contents.plan; named.pservers_size() != plan.pservers_size())
+    world_.ExpectOk(ApplyLayout(Rebalance(first, plan, named.pservers()), plan));
   setup.wants_to_leave = [this] {
     return signalled_ && world_.options.slices && worker_->roster().trainers_size() > 1;
   };

@@ -24,9 +24,24 @@ ReplicaStatus Holding(uint64_t oldest, uint64_t newest, uint64_t touched, uint64
 
 ReplicaStatus Restarted() { return Holding(0, 0, 0, 0); }
 
+ReplicaStatus AwaitingHandover(ReplicaStatus replica = Restarted()) {
+  replica.report.set_awaits_handover(true);
+  return replica;
+}
+
 // The job has two pservers. With four replicas, 0 and 2 are of partition 0, and 1 and 3 of 1.
+wire::Roster RosterFor(size_t replicas) { return FirstRoster({"a:1", "b:1"}, 3, replicas / 2); }
+
 Decision Decide(const std::vector<ReplicaStatus>& replicas, bool rejoins = true) {
-  return DecideView(DefaultPlacement(2, replicas.size() / 2), 3, rejoins, replicas);
+  return DecideView(RosterFor(replicas.size()), 0, rejoins, replicas);
+}
+
+// The job has paused at version 7 of generation 5.
+Decision DecideAfterPause(const std::vector<ReplicaStatus>& replicas) {
+  wire::Roster roster = RosterFor(replicas.size());
+  roster.mutable_handover()->set_generation(5);
+  roster.mutable_handover()->set_version(7);
+  return DecideView(roster, 0, true, replicas);
 }
 
 ClusterView ViewOf(const Decision& decision) {
@@ -41,8 +56,8 @@ TEST(DecisionTest, WaitsUntilEveryReplicaHasHeardFromTheSameTrainers) {
   EXPECT_FALSE(Decide({Restarted(), other}).view);
   const ClusterView view = ViewOf(Decide({Restarted(), Restarted()}));
   EXPECT_EQ(view.origin(), ClusterView::ORIGIN_INITIAL);
-  EXPECT_OK(ValidateView(view, DefaultPlacement(2, 1), 3));
-  EXPECT_THAT(view.slice_owners(), ElementsAre(0, 1, 2));
+  EXPECT_OK(ValidateView(view, RosterFor(2), 0));
+  EXPECT_THAT(view.trainers(), ElementsAre(0, 1, 2));
 }
 
 TEST(DecisionTest, GoesOnFromTheNewestVersionThatAllPartitionsCanServe) {
@@ -76,6 +91,20 @@ TEST(DecisionTest, LeavesOutReplicasThatAreGoneOrCouldDiverge) {
       ViewOf(Decide({Holding(7, 7, 8), Holding(7, 7, 8), Holding(7, 7, 8), Holding(6, 7, 7)}))
           .out_of_sync(),
       ElementsAre(1, 2));
+}
+
+TEST(DecisionTest, TakesTheStateFromAHandoverOnlyWhileEveryReplicaAwaitsIt) {
+  const ClusterView view = ViewOf(DecideAfterPause({AwaitingHandover(), AwaitingHandover()}));
+  EXPECT_EQ(view.origin(), ClusterView::ORIGIN_HANDOVER);
+  EXPECT_EQ(view.generation(), 5);
+  EXPECT_EQ(view.version(), 7);
+  EXPECT_EQ(ViewOf(DecideAfterPause({Holding(7, 8, 8), AwaitingHandover()})).origin(),
+            ClusterView::ORIGIN_INITIAL);
+}
+
+TEST(DecisionTest, MovesNothingTwiceIfTheNewReplicasAreWhole) {
+  const ReplicaStatus whole = AwaitingHandover(Holding(7, 7, 7));
+  EXPECT_EQ(ViewOf(DecideAfterPause({whole, whole})).origin(), ClusterView::ORIGIN_LIVE);
 }
 
 TEST(DecisionTest, SaysWhichPserverItCannotDoWithout) {
