@@ -106,12 +106,11 @@ absl::Status ValidateView(const wire::ClusterView& view, const wire::Roster& ros
 }
 
 void UseOwnAddresses(const std::vector<std::string>& endpoints, wire::Roster& roster) {
-  const std::vector<std::string> listed = EndpointsOf(roster.layout());
   for (wire::Layout::Pserver& pserver : *roster.mutable_layout()->mutable_pservers()) {
     if (pserver.added() || pserver.id() >= endpoints.size()) continue;
-    // Flags that list the present pservers, after some have gone, have them at other positions.
-    const std::string& own = endpoints[pserver.id()];
-    if (std::ranges::count(listed, own) == 0) pserver.set_endpoint(own);
+    // Flags that were written after some pservers had gone have the others at other positions.
+    if (std::ranges::count(endpoints, pserver.endpoint()) == 0)
+      pserver.set_endpoint(endpoints[pserver.id()]);
   }
 }
 

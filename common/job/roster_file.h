@@ -1,5 +1,5 @@
-// A pserver under `gradwire launch` keeps its roster in a file. The launcher learns from it which
-// of its processes belong to the job, and so does the pserver's successor after a restart.
+// A pserver under `gradwire launch` or Kubernetes keeps its roster in a file. Its successor learns
+// from that who belongs to the job, and so does a launcher.
 
 #pragma once
 

@@ -191,7 +191,7 @@ std::shared_ptr<Partition> Server::PartitionAt(uint64_t generation, uint64_t ver
 
 absl::Status Server::HandleCoordinator(uint32_t trainer, const wire::Request& request,
                                        const Payload& payload) {
-  if (trainer != 0) return Invalid("only trainer 0 opens a view");
+  if (trainer != 0) return Invalid("only the lead opens a view");
   if (phase_ == kEnding) return absl::OkStatus();
   if (request.has_open_view()) {
     if (phase_ == kGathering) GW_RETURN_IF_ERROR(OpenView(request.open_view()));
@@ -540,6 +540,8 @@ std::optional<Server::Exit> Server::Flush() {
   if (exit_) return exit_;
 
   for (Outbox::Message& message : outbox.messages) {
+    // An update may end after its trainer has left the roster.
+    if (message.to >= members_.size()) continue;
     // The totals must stay behind the step's blocks.
     const uint32_t turn = message.header.values().has_totals() ? 0 : message.turn;
     Frame frame = FrameOf(std::move(message.header), std::move(message.payload));

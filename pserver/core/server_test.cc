@@ -22,10 +22,23 @@ constexpr char kProgram[] = "program { tensors { name: 'w' } blocks { id: 3 size
 constexpr char kPush[] = "generation: 5 step: 1 push { blocks: 3 revisions: 0 }";
 constexpr char kLoad[] = "request { load_pages { headers { tensor { size: 2 } } sizes: 8 } }";
 
+constexpr char kLayout[] = "layout { copies: 1 pservers { endpoint: 'a:1' } }";
+constexpr char kTwoPservers[] = "pservers { endpoint: 'a:1' } pservers { id: 1 endpoint: 'b:2' }";
+constexpr char kTable[] = "buckets { ranges { end: 256 } } tables { name: 't' width: 1";
+
 std::string Join(int trainer, int instance, const std::string& rest = kProgram) {
-  return absl::StrCat(
-      "join { placement { replicas {} } trainers: 2 endpoints: 'a:1' timeout_ms: 10000 trainer: ",
-      trainer, " instance: ", instance, " ", rest, " }");
+  return absl::StrCat("join { roster { trainers: [0, 1] ", kLayout,
+                      " } timeout_ms: 10000 trainer: ", trainer, " instance: ", instance, " ", rest,
+                      " }");
+}
+
+// A program with one table, and more fields for each of the two.
+std::string WithTable(const std::string& program = "", const std::string& table = "") {
+  return absl::StrCat("program { ", program, " ", kTable, " ", table, " } }");
+}
+
+std::string Replace(const std::string& text, const std::string& from, const std::string& to) {
+  return absl::StrReplaceAll(text, {{from, to}});
 }
 
 std::string Commit(const std::string& sgd = "lr: 1", const std::string& rest = "") {
@@ -48,6 +61,13 @@ Frame MakeFrame(const std::string& text, const std::vector<float>& payload = {})
 
 // One pserver, whose tasks run at once.
 struct Harness {
+  explicit Harness(std::vector<std::string> endpoints = {"a:1"})
+      : server({.endpoints = std::move(endpoints),
+                .trainers = 2,
+                .boot_id = 7,
+                .memory_bytes = 1 << 20},
+               now) {}
+
   void Apply(Effects effects) {
     for (const auto& [stream, frame] : effects.sends) {
       wire::PserverMessage message;
@@ -55,6 +75,7 @@ struct Harness {
       if (message.has_report()) members = message.report().members();
       if (message.has_block_norms()) norms = message.block_norms();
       if (message.values().has_totals()) totals = message.values().totals();
+      if (message.has_response()) result = message.response().result();
       if (message.has_stop_after()) stop_after = message.stop_after();
       if (frame.payload.size() == 0) continue;
       values.resize(frame.payload.size() / sizeof(float));
@@ -69,9 +90,9 @@ struct Harness {
   }
 
   void Tell(StreamId stream, const std::string& text, const std::vector<float>& payload = {}) {
-    // Unless a message names its slice, each trainer has that of its own number.
-    const bool second = stream == one && !absl::StrContains(text, "slice:");
-    Apply(server.Received(now, stream, MakeFrame(second ? "slice: 1 " + text : text, payload)));
+    // Unless a message names its share, each trainer has that of its own number.
+    const bool second = stream == one && !absl::StrContains(text, "share:");
+    Apply(server.Received(now, stream, MakeFrame(second ? "share: 1 " + text : text, payload)));
   }
 
   // Returns the status with which the stream has been closed, if it has.
@@ -92,12 +113,10 @@ struct Harness {
     absl::StrContains(program, "blocks") ? Launch({10, 20}) : Launch();
   }
 
-  // `owners` has the trainer of each slice.
-  void Launch(const std::vector<float>& weights = {}, const std::string& owners = "0, 1") {
-    EXPECT_OK(
-        Send(zero, absl::StrCat("request { open_view { view { generation: 5 members: ", members,
-                                " origin: ORIGIN_INITIAL placement { replicas {} } slice_owners: [",
-                                owners, "] } } }")));
+  void Launch(const std::vector<float>& weights = {}, int slices = 0) {
+    EXPECT_OK(Send(
+        zero, absl::StrCat("request { open_view { view { generation: 5 members: ", members,
+                           " origin: ORIGIN_INITIAL trainers: [0, 1] slices: ", slices, " } } }")));
     if (!weights.empty()) {
       EXPECT_OK(Send(zero, kLoad, weights));
     }
@@ -122,11 +141,12 @@ struct Harness {
   absl::Status Exit() const { return outcome.value_or(absl::UnknownError("still running")); }
 
   absl::Time now;
-  Host server{{.endpoints = {"a:1"}, .trainers = 2, .boot_id = 7, .memory_bytes = 1 << 20}, now};
+  Host server;
   StreamId last_stream = 0, zero = 0, one = 0;
   std::map<StreamId, absl::Status> closed;
   uint64_t members = 0;
   std::vector<float> values;
+  wire::Response::Result result = wire::Response::RESULT_DONE;
   wire::BlockNorms norms;
   wire::StepTotals totals;
   std::optional<uint64_t> stop_after;
@@ -138,9 +158,10 @@ struct ServerTest : testing::Test, Harness {};
 TEST_F(ServerTest, RefusesABadJoinAndNamesTheCause) {
   const auto join = [&](const std::string& text) { return Send(Open(), text); };
   EXPECT_ERROR(join("heartbeat {}"), "must begin with Join");
-  EXPECT_ERROR(join("join { trainers: 3 }"), "--trainers=3 but the pserver has --trainers=2");
+  EXPECT_ERROR(join(Replace(Join(0, 1), "[0, 1]", "[0, 1, 2]")),
+               "--trainers=3 but the pserver has --trainers=2");
   EXPECT_ERROR(join(Join(2, 1)), "no trainer 2");
-  EXPECT_ERROR(join(Join(0, 1, "endpoints: 'b:2'")),
+  EXPECT_ERROR(join(Replace(Join(0, 1), "pservers { endpoint: 'a:1' }", kTwoPservers)),
                "a:1,b:2 but reached pserver 0 of --endpoints=a:1");
   EXPECT_ERROR(join(Join(0, 1, "boot_id: 8")), "restarted");
   EXPECT_ERROR(join(Join(0, 1, "program { blocks { size: 1 } }")), "belongs to no tensor");
@@ -154,8 +175,7 @@ TEST_F(ServerTest, RefusesABadJoinAndNamesTheCause) {
 }
 
 TEST_F(ServerTest, RefusesBadRequestsAndPartsAndGoesOn) {
-  const std::string program =
-      "program { relaxed: true tables { name: 't' width: 1 } buckets { end: 256 } }";
+  const std::string program = WithTable("relaxed: true");
   EXPECT_ERROR(Send(Open(), Join(0, 10, "program { tables { width: 0 } buckets {} }")),
                "width must be");
   EXPECT_OK(Send(one = Open(), Join(1, 11, program)));
@@ -178,14 +198,14 @@ TEST_F(ServerTest, RefusesBadRequestsAndPartsAndGoesOn) {
   EXPECT_ERROR(ask("read_state { tensor { size: 1 } }"), "has no block");
   EXPECT_ERROR(ask("write_state { rows { count: 1 } }"), "cannot have 0 bytes");
   EXPECT_ERROR(ask("write_state { rows { table: 1 } }"), "of table 1 is not");
-  EXPECT_ERROR(ask("snapshot: 1"), "has no checkpoints");
+  EXPECT_ERROR(ask("snapshot { steps: 1 writer: 0 }"), "has no checkpoints");
   EXPECT_OK(send("generation: 5 step: 1 commit { refresh: 1 }"));
   Tell(one, "generation: 5 step: 1 finish {}");
   EXPECT_ERROR(Exit(), "trainer 0 waits for step 1, which no trainer is left to complete");
 }
 
 TEST_F(ServerTest, NamesTheTrainerOfARowThatIsNotFinite) {
-  const std::string program = "program { tables { name: 't' width: 1 } buckets { end: 256 } }";
+  const std::string program = WithTable();
   Tell(zero = Open(), Join(0, 10, program));
   Tell(one = Open(), Join(1, 11, program));
   Launch();
@@ -255,7 +275,7 @@ TEST_F(ServerTest, AMalformedMessageCostsOnlyItsStream) {
   EXPECT_ERROR(refusal("generation: 5 step: 1 commit {}"), "no optimizer for tensor w");
   EXPECT_ERROR(refusal("generation: 5 step: 1 global_norm { sum: -1 }"), "its sum is -1");
   EXPECT_ERROR(refusal("generation: 5 step: 3 finish {}"), "ends at step 3");
-  EXPECT_ERROR(refusal(kLoad), "only trainer 0");
+  EXPECT_ERROR(refusal(kLoad), "only the lead");
   EXPECT_ERROR(refusal(""), "no body");
   FinishStep();
   EXPECT_THAT(values, ElementsAre(7, 15));
@@ -270,20 +290,15 @@ TEST_F(ServerTest, NamesTheTrainerAndTensorOfANanAndSendsNothing) {
   EXPECT_TRUE(values.empty());
 }
 
-// In float32 the sum of these gradients is 1 in the order of their slices, and 0 in the order of
-// their trainers or of their arrival.
-TEST_F(ServerTest, GradientsAreAddedInOrderOfSliceWhoeverOwnsThem) {
-  Tell(zero = Open(), Join(0, 10));
-  Tell(one = Open(), Join(1, 11));
-  Launch({10, 20}, "1, 1, 0");
-  EXPECT_ERROR(Send(zero, absl::StrCat("slice: 1 ", kPush), {0, 0}), "slice 1 is not trainer 0's");
-  Tell(zero = Open(), Join(0, 10));
-  for (const auto& [slice, gradient] : {std::pair(2, 1.0f), {1, -1e8f}, {0, 1e8f}}) {
-    EXPECT_TRUE(values.empty());
-    Tell(slice == 2 ? zero : one, absl::StrCat("slice: ", slice, " ", Commit()));
-    Tell(slice == 2 ? zero : one, absl::StrCat("slice: ", slice, " ", kPush), {gradient, 1});
-  }
-  EXPECT_THAT(values, ElementsAre(9, 17));
+TEST_F(ServerTest, ATrainerPushesOnlyItsOwnShare) {
+  const std::string sliced = absl::StrCat(kProgram, " slices: 5");
+  Tell(zero = Open(), Join(0, 10, sliced));
+  Tell(one = Open(), Join(1, 11, sliced));
+  Launch({10, 20}, 5);
+  EXPECT_ERROR(Send(zero, absl::StrCat("share: 1 ", kPush), {0, 0}), "share 1 is not trainer 0's");
+  Tell(zero = Open(), Join(0, 10, sliced));
+  FinishStep();
+  EXPECT_THAT(values, ElementsAre(7, 15));
 }
 
 TEST_F(ServerTest, EveryRoundBringsAllNotesInOrderOfSlice) {
@@ -360,8 +375,7 @@ TEST_F(ServerTest, AContinuationIsAppliedButIsNoStep) {
 }
 
 TEST_F(ServerTest, ARoundThatSkipsTheTablesOrIsPostponedNeitherUpdatesNorAgesThem) {
-  Start(
-      "program { tables { name: 't' width: 1 limits { expire_after: 1 } } buckets { end: 256 } }");
+  Start(WithTable("", "limits { expire_after: 1 }"));
   const auto row_after = [&](int step, const std::string& first, const std::string& second) {
     Tell(zero, InRound(step, Commit("lr: 1", first)));
     Tell(one, InRound(step, Commit("lr: 1", second)));
@@ -443,10 +457,12 @@ TEST_F(ServerTest, APeerIsServedPagesOnlyOfTheVersionThatItAsksFor) {
   Start();
   FinishStep();
   values.clear();
-  EXPECT_ERROR(Send(Open(), "generation: 5 fetch_pages { boot_id: 7 }"), "not have that version");
-  EXPECT_ERROR(Send(Open(), "generation: 5 step: 1 fetch_pages { boot_id: 8 }"), "not have that");
+  for (const char* other : {"generation: 5 step: 2", "generation: 6 step: 1"}) {
+    EXPECT_OK(Send(Open(), absl::StrCat(other, " fetch_pages { blocks: 3 }")));
+    EXPECT_EQ(result, wire::Response::RESULT_LOST);
+  }
   EXPECT_TRUE(values.empty());
-  EXPECT_OK(Send(Open(), "generation: 5 step: 1 fetch_pages { boot_id: 7 }"));
+  EXPECT_OK(Send(Open(), "generation: 5 step: 1 fetch_pages { blocks: 3 }"));
   EXPECT_THAT(values, ElementsAre(7, 15));
 }
 
@@ -472,11 +488,20 @@ TEST_F(ServerTest, NobodyWaitsForATrainerThatHasFinished) {
   EXPECT_ERROR(Exit(), "trainer 0 has finished, but trainer 1 began step 1");
 }
 
-TEST_F(ServerTest, AStrayTrainerWithMoreReplicasDoesNotEndTheJob) {
-  Start();
+struct FirstOfTwoServersTest : testing::Test, Harness {
+  FirstOfTwoServersTest() : Harness({"a:1", "b:2"}) {}
+};
+
+TEST_F(FirstOfTwoServersTest, AStrayTrainerWithMoreReplicasDoesNotEndTheJob) {
+  const auto with_copies = [](int copies, const std::string& join) {
+    return Replace(join, kLayout,
+                   absl::StrCat("layout { copies: ", copies, " ", kTwoPservers, "}"));
+  };
+  Tell(zero = Open(), with_copies(1, Join(0, 10)));
+  Tell(one = Open(), with_copies(1, Join(1, 11)));
+  Launch({10, 20});
   const StreamId stray = Open();
-  const std::string two = "replica: 1 placement { replicas {} replicas { partition: 1 } }";
-  Tell(stray, absl::StrReplaceAll(Join(1, 12), {{"placement { replicas {} }", two}}));
+  Tell(stray, with_copies(2, Join(1, 12, absl::StrCat(kProgram, " replica: 3"))));
   for (int second = 0; second < 30; ++second) {
     Apply(server.Tick(now += absl::Seconds(1)));
     for (const StreamId stream : {zero, one}) Tell(stream, "heartbeat {}");
@@ -492,7 +517,7 @@ TEST_F(ServerTest, ATaskMayOutliveItsPserver) {
   for (const StreamId stream : {zero, one}) Tell(stream, Commit());
   Tell(zero, kPush, {1, 1});
   const Effects effects =
-      server.Received(now, one, MakeFrame(std::string("slice: 1 ") + kPush, {2, 4}));
+      server.Received(now, one, MakeFrame(std::string("share: 1 ") + kPush, {2, 4}));
   Tell(zero, "abort { reason: 'bad' }");
   ASSERT_TRUE(outcome.has_value());
   ASSERT_EQ(effects.tasks.size(), 1);
@@ -518,9 +543,12 @@ TEST(ServerFuzzTest, DamagedMessagesNeverCrashIt) {
       MakeFrame(Commit("lr: 1 momentum: 0.5", "absent: 0 revisions { value: 1 }")),
       MakeFrame(Commit("lr: 1", "note: 'n' agenda: 'a' continues: true measure: true")),
       MakeFrame(kPush, {1, 2}),
-      MakeFrame("slice: 1 " + Commit()),
-      MakeFrame(absl::StrCat("slice: 1 ", kPush), {1, 2}),
-      MakeFrame("generation: 5 fetch_pages { boot_id: 7 received: 1 }"),
+      MakeFrame("share: 1 " + Commit()),
+      MakeFrame(absl::StrCat("share: 1 ", kPush), {1, 2}),
+      MakeFrame("generation: 5 fetch_pages { blocks: 3 }"),
+      MakeFrame("resize { trainers: 1 pservers { id: 1 endpoint: 'b:2' } }"),
+      MakeFrame("generation: 5 pause {}"),
+      MakeFrame(absl::StrCat("roster { epoch: 1 trainers: 0 ", kLayout, " }")),
       MakeFrame("generation: 5 step: 1 pull { blocks: 3 }"),
       MakeFrame(kLoad, {1, 2}),
       MakeFrame("generation: 5 request { write_state { tensor { offset: 1 size: 1 plane: 1 } } }",

@@ -2,8 +2,8 @@
 
 #include <cmath>
 #include <map>
-#include <random>
 #include <numeric>
+#include <random>
 #include <set>
 
 #include "common/base/testing.h"

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.clusters.jobs import Job
+from tests.clusters.jobs import Job, SlicedJob
 from tests.processes.certificates import Authority
 from tests.processes.harness import wait_until, write_token
 from tests.processes.pods import container_of, objects, write_secrets
@@ -138,3 +138,59 @@ def test_the_server_accepts_the_objects_and_their_commands_train(
         pod.expect(0)
     job.check()
     assert list(tmp_path.glob("checkpoints/step-*/manifest"))
+
+
+def test_patched_jobs_resize_it_and_it_restarts_at_its_new_size(
+    cluster, network, kubectl, tmp_path
+):
+    job, pods, hosts = SlicedJob(cluster), {}, {}
+    stored = apply(cluster, kubectl, f"--volumes={tmp_path}/out=models", *job.flags)
+
+    def start_pod(name, index):
+        if (name, index) not in hosts:
+            hosts[name, index] = network.add_host(2 + len(hosts))
+            network.publish(1 + len(hosts), f"{name}-{index}.{name}")
+        command, variables = container_of(objects(stored, "Job")[name], index)
+        pods[name, index] = cluster.start(*hosts[name, index], *command, env=variables)
+
+    def scale(role, count):
+        """Does what the Job controller would."""
+        name, sizes = f"gradwire-{role}", {"spec": {"completions": count, "parallelism": count}}
+        patched = kubectl("patch", "job", name, "--patch", json.dumps(sizes))
+        assert patched.returncode == 0, patched.stderr
+        write_secrets(stored, objects(stored, "Job")[name])
+        for index in range(4):
+            if index < count and (name, index) not in pods:
+                start_pod(name, index)
+            elif index >= count and (name, index) in pods:
+                pods[name, index].popen.terminate()
+                pods.pop((name, index)).expect(0)
+
+    def resize_pservers(count):
+        _, variables = container_of(objects(stored, "Job")["gradwire-pserver"], 0)
+        endpoints = ",".join(f"gradwire-pserver-{i}.gradwire-pserver:7000" for i in range(3))
+        command = ["gradwire", "resize", f"--endpoints={endpoints}", f"--pservers={count}"]
+        cluster.start(*hosts["gradwire-pserver", 0], *command, env=variables).expect(0)
+
+    def evict_a_pserver():
+        job.await_step()
+        pods["gradwire-pserver", 0].popen.terminate()
+        for pod in pods.values():
+            pod.expect(1)
+
+    scale("pserver", 2)
+    scale("trainer", 2)
+    job.await_step()
+    scale("trainer", 4)
+    scale("pserver", 3)
+    resize_pservers(3)
+    job.await_size(3, 4)
+    scale("trainer", 3)
+    resize_pservers(1)
+    scale("pserver", 1)
+    job.await_size(1, 3)
+    evict_a_pserver()
+    for name, index in pods:
+        start_pod(name, index)
+    evict_a_pserver()
+    job.check()

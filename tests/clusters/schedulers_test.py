@@ -1,12 +1,13 @@
 """`gradwire run` under the real Slurm and Open MPI."""
 
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.clusters.jobs import Job
+from tests.clusters.jobs import Job, SlicedJob
 from tests.processes.certificates import Authority
 from tests.processes.harness import ENDLESS, PATIENCE, wait_until, write_token
 
@@ -71,6 +72,31 @@ def test_scancel_brings_a_checkpoint(cluster, tmp_path):
     cluster.start("scancel", "--user=root", env=env).expect(0)
     assert step.popen.wait(PATIENCE) != 0
     assert list(tmp_path.glob("run/step-*/manifest")), step.err
+
+
+@pytest.mark.usefixtures("network")
+def test_further_slurm_jobs_lend_trainers_and_a_pserver(cluster):
+    job, env = SlicedJob(cluster), start_slurm(cluster, [[]])
+    main = cluster.start(
+        "srun", "-n2", "-K", "gradwire", "run", "--pservers=1", *job.flags, env=env
+    )
+    endpoints = re.search(r"can join with (\S+)", main.await_output("can join with").out)[1]
+    helpers = ["srun", "-n2", "--job-name=helpers", "gradwire-trainer", endpoints, *job.flags]
+    cluster.start(*helpers, env=env)
+    job.await_size(1, 3)
+    cluster.start("scancel", "--name=helpers", env=env).expect(0)
+    job.await_size(1, 1)
+
+    new = cluster.closed_port()
+    place = [endpoints, "--trainers=1", "--pserver_id=1", f"--current_endpoint={new}"]
+    saved = f"--checkpoint_dir={cluster.folder}/out/saved"
+    pserver = cluster.start("srun", "-n1", "gradwire-pserver", *place, saved, env=env)
+    for count in (2, 1):
+        cluster.start("gradwire", "resize", f"{endpoints},{new}", f"--pservers={count}").expect(0)
+    pserver.expect(0)
+    cluster.start("scancel", "--user=root", env=env).expect(0)
+    main.popen.wait(PATIENCE)
+    job.check()
 
 
 def test_srun_on_two_nodes_with_tls(cluster, network, tmp_path):

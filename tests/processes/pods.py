@@ -17,11 +17,17 @@ def expand(text, variables):
 def container_of(job, index):
     """The command and the environment of one of the job's pods."""
     [container] = job["spec"]["template"]["spec"]["containers"]
+    fields = {
+        "metadata.annotations['batch.kubernetes.io/job-completion-index']": str(index),
+        "metadata.labels['batch.kubernetes.io/controller-uid']": job["metadata"].get("uid", "1"),
+    }
     variables = {}
     for variable in container["env"]:
         if "valueFrom" in variable:
-            assert "job-completion-index" in variable["valueFrom"]["fieldRef"]["fieldPath"]
-        variables[variable["name"]] = expand(variable.get("value", str(index)), variables)
+            value = fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
+        else:
+            value = expand(variable["value"], variables)
+        variables[variable["name"]] = value
     command = container["command"] + container.get("args", [])
     return [expand(word, variables) for word in command], variables
 

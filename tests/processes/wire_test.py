@@ -37,9 +37,7 @@ class Trainer:
         call = channel.stream_stream(TRAIN)
         self._replies = call(iter(self._outbox.get, None), timeout=PATIENCE)
         join = {
-            "placement": {"replicas": [{}]},
-            "trainers": 1,
-            "endpoints": ["a:1"],
+            "roster": {"trainers": [0], "layout": {"pservers": [{"endpoint": "a:1"}], "copies": 1}},
             "instance": 9,
             "timeout_ms": 60000,
         }
@@ -87,7 +85,7 @@ def test_malformed_messages_are_refused_and_it_goes_on_serving(cluster, channel,
         (TRAIN, encode_frame(bytes(33 << 20)), code.RESOURCE_EXHAUSTED, "beside its payload"),
         (
             TRAIN,
-            encode_frame(b"\x22\x03\x1a\x01\xff"),
+            encode_frame(b"\x22\x03\x6a\x01\xff"),
             code.INVALID_ARGUMENT,
             "not a TrainerMessage",
         ),
@@ -113,8 +111,7 @@ def test_a_job_survives_a_malformed_push_and_a_large_block_is_exact(channel, pse
         "members": trainer.receive("report")[0].report.members,
         "generation": 1,
         "origin": "ORIGIN_INITIAL",
-        "placement": {"replicas": [{}]},
-        "slice_owners": [0],
+        "trainers": [0],
     }
     trainer.send(request={"open_view": {"view": view}})
     pages = {"headers": [{"tensor": {"size": weights.size}}], "sizes": [weights.nbytes]}

@@ -47,6 +47,8 @@ void Pserver::SendFetch(const pserver::Fetch& fetch) {
 void Pserver::Apply(pserver::Effects effects) {
   if (!running()) return;
   world_.ExpectOk(host_->CheckInvariants());
+  // An operator may ask at any time, also while the replicas still serve an older roster.
+  if (!effects.exit && !effects.notes.empty()) host_->Status(now());
   if (effects.roster) world_.rosters[index_] = *effects.roster;
   for (const auto& [id, frame] : effects.sends) connections_[id]->Send(kPserverEnd, frame);
   for (const auto& [id, status] : effects.closes) {

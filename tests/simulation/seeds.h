@@ -4,6 +4,9 @@
 
 #pragma once
 
+#include <unistd.h>
+
+#include <csignal>
 #include <cstdlib>
 
 #include "common/base/random.h"
@@ -23,7 +26,14 @@ inline void ForEachSeed(const std::function<void(const Scenario&, uint64_t)>& ch
   };
   const uint64_t first = setting("FIRST_SEED", 0), count = setting("SEEDS", 1000);
   for (uint64_t seed = first; seed < first + count && !testing::Test::HasFailure(); ++seed) {
-    SCOPED_TRACE(absl::StrCat("FIRST_SEED=", seed));
+    static std::string hint;
+    SCOPED_TRACE(hint = absl::StrCat("FIRST_SEED=", seed));
+    for (const int crash : {SIGABRT, SIGSEGV}) {
+      std::signal(crash, [](int) {
+        std::ignore = write(STDERR_FILENO, hint.data(), hint.size());
+        _exit(1);
+      });
+    }
     check(Scenario(seed, kind), seed);
   }
 }

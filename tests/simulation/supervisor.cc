@@ -49,11 +49,12 @@ class Supervisor {
   void StartPserver(uint32_t index) {
     world_.pservers[index] = Start(std::make_unique<Pserver>(world_, index));
   }
-  // A new process is told of a pserver that the job has now, which is all that it needs.
+  // Once pserver 0 has gone, a new trainer's flags name the pservers that last had a step.
   Trainer* StartTrainer(uint32_t index) {
     Trainer* trainer = trainers_[index].emplace_back(Start(new_trainer_(index)));
-    if (const wire::Layout& layout = roster_.layout(); PositionOf(layout, 0) != 0)
-      trainer->cluster.endpoints = EndpointsOf(layout);
+    const wire::Layout& layout =
+        roster_.has_handover() ? roster_.handover().source() : roster_.layout();
+    if (PositionOf(layout, 0) != 0) trainer->cluster.endpoints = EndpointsOf(layout);
     return trainer;
   }
 
@@ -201,6 +202,7 @@ class Supervisor {
       result_.failures +=
           pserver->outcome && !pserver->outcome->ok() && seen_.insert(pserver).second;
       if (!restarts || pserver->alive() || !IsNeeded(id)) continue;
+      if (roster_.epoch() > 0) world_.rosters[id] = roster_;
       // One that is started by hand has no file, and hears of the roster from the trainers.
       if (PositionOf(roster_.layout(), id) > 0 && !roster_.has_handover() &&
           world_.rosters.contains(0) && !IsNewer(roster_, world_.rosters[0]) &&

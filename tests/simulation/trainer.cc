@@ -23,10 +23,10 @@ class Trainer::Driver : public SessionDriver {
 
   void Post(Command command, bool) override {
     trainer_.commands_.push_back(std::move(command));
-    trainer_.Soon([&trainer = trainer_] {
+    trainer_.Soon([&trainer = trainer_, addressee = trainer_.session_] {
       const Command next = std::move(trainer.commands_.front());
       trainer.commands_.pop_front();
-      trainer.Handle(next);
+      if (trainer.session_ == addressee) trainer.Handle(next);
     });
   }
 

@@ -42,7 +42,8 @@ def measure(gradwire: str, flags: list[str], run_dir: Path) -> dict[str, object]
     if job.returncode:
         raise SystemExit(job.returncode)
 
-    steps = [json.loads(line) for line in metrics.read_text().splitlines()][WARM_UP_STEPS:]
+    events = [json.loads(line) for line in metrics.read_text().splitlines()]
+    steps = [event for event in events if event["event"] == "step"][WARM_UP_STEPS:]
     if not steps:
         raise SystemExit(f"the job needs more than {WARM_UP_STEPS} steps")
     seconds = [step["seconds"] for step in steps]

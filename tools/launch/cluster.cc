@@ -99,6 +99,11 @@ absl::Status Cluster::Review(std::deque<Process>& processes) {
                                   PositionOf(roster_.handover().source(), process.id)
                             : false;
     process.was_member |= process.is_member;
+    // A pserver may have missed the last roster, and those that had it may be gone.
+    if (process.role == Process::kPserver && process.is_member && !process.running() &&
+        roster_.epoch() > 0) {
+      GW_RETURN_IF_ERROR(WriteRosterFile(RosterFileOf(process.id), roster_));
+    }
     if (process.role != Process::kPserver ||
         !(process.is_member || (process.running() && !process.was_member)))
       continue;

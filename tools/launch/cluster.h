@@ -24,7 +24,8 @@ class Cluster {
   absl::StatusOr<Process> NewProcess(Process::Role role, uint32_t id);
 
   // Reads the pservers' rosters, marks the members among the processes, and lists the pservers that
-  // are members or are running for `gradwire status`.
+  // are members or are running for `gradwire status`. A pserver that is down gets the newest
+  // roster.
   absl::Status Review(std::deque<Process>& processes);
   // These three go by the last Review.
   const wire::Roster& roster() const { return roster_; }

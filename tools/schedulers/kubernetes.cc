@@ -8,6 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_replace.h"
 #include "common/base/fingerprint.h"
+#include "common/job/roster_file.h"
 #include "common/plan/limits.h"
 #include "tools/schedulers/secrets.h"
 
@@ -194,11 +195,24 @@ class ManifestWriter {
     return container;
   }
 
+  // A job that has been resized restarts at its new size. Another Job does not find the file.
+  void KeepRoster(Json& variables) const {
+    Json& job = variables.emplace_back(Json{{"name", "JOB_UID"}});
+    job["valueFrom"]["fieldRef"]["fieldPath"] =
+        "metadata.labels['batch.kubernetes.io/controller-uid']";
+    variables.push_back(
+        {{"name", kRosterFileVariable},
+         {"value", Literal(launch_.checkpoint_dir) + "/roster-$(JOB_UID)-$(INDEX)"}});
+  }
+
   Json Pserver() const {
     Json container = Container("pserver", "INDEX", {}, job_.pserver_resources);
+    if (!launch_.checkpoint_dir.empty()) KeepRoster(container["env"]);
     container["command"].push_back("gradwire-pserver");
     container["args"] =
         PserverArguments(cluster_, EndpointOf("$(INDEX)"), Literal(launch_.checkpoint_dir));
+    // A pod that a larger Job adds is not among the endpoints.
+    container["args"].push_back("--pserver_id=$(INDEX)");
     container["args"].push_back(absl::StrCat("--listen=0.0.0.0:", kPserverPort));
     // A Job would not restart one that has exited with 0, after an eviction of any pod.
     container["args"].push_back("--fail_if_stopped");

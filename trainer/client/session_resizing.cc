@@ -6,6 +6,8 @@
 namespace gradwire {
 
 void Session::Pause(const SessionOptions::Paused& state) {
+  // The job may have come to its end without this trainer.
+  if (phase_ == kLate) return;
   GW_CHECK(idle());
   phase_ = kPausing;
   paused_.set_generation(state.generation);

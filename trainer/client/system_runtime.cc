@@ -43,6 +43,7 @@ class ThreadDriver : public SessionDriver {
       if (!awaits_restart_) return false;
       awaits_restart_ = false;
       streams_.clear();
+      ++restarts_;
       session_ = std::make_unique<Session>(options, contents, last_event_);
     }
     Post(&Session::Tick, true);
@@ -52,7 +53,7 @@ class ThreadDriver : public SessionDriver {
   void Post(Command command, bool lazy) override {
     {
       MutexLock lock(commands_mutex_);
-      commands_.push_back(std::move(command));
+      commands_.push_back({std::move(command), restarts_});
     }
     if (!lazy) loop_.Notify();
   }
@@ -78,6 +79,12 @@ class ThreadDriver : public SessionDriver {
     std::atomic<bool> done = false;
   };
 
+  // A command that its session has not lived to see must not reach the next.
+  struct Posted {
+    Command command;
+    uint64_t restarts = 0;
+  };
+
   bool HasCommands() {
     MutexLock lock(commands_mutex_);
     return !commands_.empty();
@@ -86,8 +93,12 @@ class ThreadDriver : public SessionDriver {
   // The rest runs within the loop.
 
   bool Turn(double seconds) {
-    const std::vector<Command> commands = TakeCommands();
-    for (const Command& command : commands) Run(command);
+    const std::vector<Posted> commands = TakeCommands();
+    for (const Posted& posted : commands) {
+      Run([&](Session& session) {
+        if (posted.restarts == restarts_) posted.command(session);
+      });
+    }
     if (const absl::Time now = clock_.Now(); now >= next_tick_) {
       next_tick_ = now + AwakeClock::kTick;
       const absl::Status cause = interruption_ ? interruption_() : absl::OkStatus();
@@ -105,15 +116,13 @@ class ThreadDriver : public SessionDriver {
   void HandleNextEvent(absl::Duration wait) {
     const std::optional<Transport::Event> event = transport_.Next(wait);
     if (!event) return;
-    std::optional<uint32_t> link;
-    {
+    if (event->kind == Transport::Event::kClosed) {
       MutexLock lock(session_mutex_);
-      if (event->kind == Transport::Event::kClosed)
-        std::erase_if(parked_, [&](const auto& each) { return each.second == event->stream; });
-      link = LinkOf(event->stream);
+      std::erase_if(parked_, [&](const auto& each) { return each.second == event->stream; });
     }
-    if (!link) return;
-    Run([&](Session& s) {
+    Run([&](Session& s) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+      const std::optional<uint32_t> link = LinkOf(event->stream);
+      if (!link) return;
       event->kind == Transport::Event::kFrame ? s.Received(*link, event->frame)
                                               : s.Closed(*link, event->status);
     });
@@ -127,7 +136,7 @@ class ThreadDriver : public SessionDriver {
                                    : std::optional<uint32_t>(found - streams_.begin());
   }
 
-  std::vector<Command> TakeCommands() {
+  std::vector<Posted> TakeCommands() {
     MutexLock lock(commands_mutex_);
     return std::exchange(commands_, {});
   }
@@ -187,9 +196,10 @@ class ThreadDriver : public SessionDriver {
   absl::Time next_report_ = next_tick_;
   bool over_ = false;
   std::atomic<bool> is_ending_ = false;
+  std::atomic<uint64_t> restarts_ = 0;
 
   Mutex commands_mutex_;
-  std::vector<Command> commands_ ABSL_GUARDED_BY(commands_mutex_);
+  std::vector<Posted> commands_ ABSL_GUARDED_BY(commands_mutex_);
   Mutex session_mutex_;
   std::unique_ptr<Session> session_ ABSL_GUARDED_BY(session_mutex_);
   absl::Time last_event_ ABSL_GUARDED_BY(session_mutex_);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <atomic>
 
+#include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
 #include "common/base/fingerprint.h"
 #include "common/base/outcome.h"
 #include "common/base/report.h"
@@ -48,6 +50,15 @@ struct Place {
     if (folder_lock) return absl::OkStatus();
     GW_ASSIGN_OR_RETURN(folder_lock, gradwire::ClaimFolder(options, true, cluster.endpoints));
     return absl::OkStatus();
+  }
+
+  // A lead that has left holds the folder until it has exited.
+  absl::Status InheritFolder(const JobOptions& options) {
+    const absl::Time deadline = absl::Now() + cluster.timeout;
+    absl::Status status;
+    while (!(status = ClaimFolder(options)).ok() && absl::Now() < deadline)
+      absl::SleepFor(absl::Milliseconds(5));
+    return status;
   }
 
   SessionOptions cluster;
@@ -343,7 +354,7 @@ class Trainer {
   // Opens the lead's files. That waits until now, so that a trainer that is refused leaves the file
   // of the one that runs alone.
   absl::Status TakeLead(bool resumes) {
-    GW_RETURN_IF_ERROR(place_.ClaimFolder(options_));
+    GW_RETURN_IF_ERROR(place_.InheritFolder(options_));
     const uint64_t steps = worker_->counts().steps;
     for (const std::string& path : Outputs(options_.metrics, request_.extra_metrics))
       GW_RETURN_IF_ERROR(Annotate(reporter_.AddMetricsFile(path, resumes), "--metrics"));
@@ -368,6 +379,10 @@ class Trainer {
                          : absl::StrCat(" with ", Count(roster.layout().pservers_size(), "pserver"),
                                         " and ", Count(roster.trainers_size(), "trainer"),
                                         relaxed_ ? ", in " + options_.mode + " mode" : "")));
+    if (options_.slices && !cluster_.endpoints.empty()) {
+      reporter_.Say(absl::StrCat("more trainers can join with --endpoints=",
+                                 absl::StrJoin(EndpointsOf(roster.layout()), ",")));
+    }
     const wire::ClusterView& start = worker_->view();
     if (start.steps() == 0) return;
     reporter_.Say(absl::StrCat(
