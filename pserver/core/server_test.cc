@@ -295,7 +295,8 @@ TEST_F(ServerTest, ATrainerPushesOnlyItsOwnShare) {
   Tell(zero = Open(), Join(0, 10, sliced));
   Tell(one = Open(), Join(1, 11, sliced));
   Launch({10, 20}, 5);
-  EXPECT_ERROR(Send(zero, absl::StrCat("share: 1 ", kPush), {0, 0}), "share 1 is not trainer 0's");
+  EXPECT_ERROR(Send(zero, absl::StrCat("share: 1 ", kPush), {0, 0}),
+               "share 1 is not this trainer's");
   Tell(zero = Open(), Join(0, 10, sliced));
   FinishStep();
   EXPECT_THAT(values, ElementsAre(7, 15));

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
 #include "common/plan/limits.h"
 #include "common/tensor/random_fill.h"
+#include "hwy/contrib/sort/vqsort.h"
 
 namespace gradwire {
 namespace {
@@ -134,11 +136,12 @@ void Table::Erase(Records& records, absl::Span<const uint64_t> ids) {
   }
 }
 
-Table::Entries Table::Lowest(const Records& records, const RowScan& scan, bool frozen) const {
-  Entries entries;
+Table::Found Table::Lowest(const Records& records, const RowScan& scan, bool frozen) const {
+  // Each value is a record's address.
+  std::vector<hwy::K64V64> entries;
   const auto add = [&](uint64_t id, const float* record) {
     if (id >= scan.first && AliveAt(frozen ? frozen_steps_ : steps_, records, record))
-      entries.emplace_back(id, record);
+      entries.push_back({.value = std::bit_cast<uintptr_t>(record), .key = id});
   };
   const RecordMap* copies = frozen && records.frozen ? &*records.frozen : nullptr;
   records.map.ForEach(scan.bucket, [&](uint64_t id, const float* record) {
@@ -150,26 +153,31 @@ Table::Entries Table::Lowest(const Records& records, const RowScan& scan, bool f
     });
   }
   if (entries.size() > scan.count) {
-    std::nth_element(entries.begin(), entries.begin() + scan.count, entries.end());
+    std::ranges::nth_element(entries, entries.begin() + scan.count, {}, &hwy::K64V64::key);
     entries.resize(scan.count);
   }
-  std::sort(entries.begin(), entries.end());
-  return entries;
+  hwy::Sorter()(entries.data(), entries.size(), hwy::SortAscending());
+  Found lowest;
+  for (const auto [address, id] : entries) {
+    lowest.ids.push_back(id);
+    lowest.rows.push_back(std::bit_cast<float*>(address));
+  }
+  return lowest;
 }
 
 RowPage Table::ReadPage(const v1::RowPage& wanted, bool frozen) const {
   const Records& records = wanted.candidates() ? candidates_ : rows_;
   const uint32_t most = std::max(1u, wanted.count());
   const size_t size = RowPage::RecordSize(wanted, spec_);
-  const Entries entries = Lowest(records, {0, wanted.bucket(), wanted.first(), most}, frozen);
-  RowPage page{wanted};
-  page.header.set_count(entries.size());
-  page.header.set_last(entries.size() < most ? UINT64_MAX : entries.back().first);
-  page.records.resize(entries.size() * size);
-  for (const auto& [id, record] : entries) {
-    std::copy_n(record + (wanted.weights() ? 0 : width_), size,
-                page.records.data() + page.ids.size() * size);
-    page.ids.push_back(id);
+  Found lowest = Lowest(records, {0, wanted.bucket(), wanted.first(), most}, frozen);
+  RowPage page{wanted, std::move(lowest.ids)};
+  page.header.set_count(page.ids.size());
+  page.header.set_last(page.ids.size() < most ? UINT64_MAX : page.ids.back());
+  page.records.resize(page.ids.size() * size);
+  for (size_t i = 0; i < page.ids.size(); ++i) {
+    PrefetchAhead(lowest.rows, i, records.size - 1);
+    const float* record = lowest.rows[i];
+    std::copy_n(record + (wanted.weights() ? 0 : width_), size, page.records.data() + i * size);
     if (wanted.training())
       page.ages.push_back(stamped_ ? (frozen ? frozen_steps_ : steps_) - records.LastSeen(record)
                                    : 0);
@@ -181,8 +189,10 @@ absl::Status Table::WritePage(const RowPage& page) {
   const v1::RowPage& header = page.header;
   Records& records = header.candidates() ? candidates_ : rows_;
   std::vector<uint64_t> gone;
+  bool all_new = true;
   records.map.ForEach(header.bucket(), [&](uint64_t id, const float* record) {
     if (id < header.first() || id > header.last()) return;
+    all_new = false;
     if (!Alive(records, record) || !std::binary_search(page.ids.begin(), page.ids.end(), id)) {
       gone.push_back(id);
     }
@@ -192,10 +202,10 @@ absl::Status Table::WritePage(const RowPage& page) {
   GW_RETURN_IF_ERROR(records.map.Reserve(header.bucket(), page.ids.size()));
   const size_t size = RowPage::RecordSize(header, spec_);
   for (size_t i = 0; i < page.ids.size(); ++i) {
-    float* record = records.map.Find(page.ids[i]);
+    float* record = all_new ? nullptr : records.map.Find(page.ids[i]);
     if (record == nullptr) {
       GW_ASSIGN_OR_RETURN(record, records.map.Insert(page.ids[i]));
-      std::fill_n(record, records.stamp, 0.0f);
+      if (size < records.stamp) std::fill_n(record, records.stamp, 0.0f);
       Stamp(records, record, steps_);
     }
     std::copy_n(page.records.data() + i * size, size, record + (header.weights() ? 0 : width_));

@@ -60,8 +60,7 @@ class Table {
     std::optional<RecordMap> frozen;
   };
 
-  // Where the rows of a recent read lie. Their update will mostly have the same ids, and finding
-  // them takes more than half of its time.
+  // Some ids, and where their records lie.
   struct Found {
     RawVector<uint64_t> ids;
     RawVector<float*> rows;
@@ -76,8 +75,7 @@ class Table {
   void Stamp(const Records& records, float* record, int64_t step) const;
   bool AliveAt(int64_t steps, const Records& records, const float* record) const;
   // A bucket's lowest live ids from `first` on, in order.
-  using Entries = std::vector<std::pair<uint64_t, const float*>>;
-  Entries Lowest(const Records& records, const RowScan& scan, bool frozen) const;
+  Found Lowest(const Records& records, const RowScan& scan, bool frozen) const;
   void Preserve(Records& records, uint64_t id);
   void Erase(Records& records, absl::Span<const uint64_t> ids);
   void FillInitial(uint64_t id, float* values) const;
@@ -101,6 +99,8 @@ class Table {
   int64_t frozen_steps_ = 0;
   uint32_t thawed_ = kBuckets;
   absl::Status frozen_status_;
+  // Those of recent reads. An update mostly has the same ids, and finding them takes more than half
+  // of its time.
   mutable std::array<Found, 8> found_;
   mutable size_t finds_ = 0;
 };

@@ -2,15 +2,16 @@
 
 namespace gradwire {
 
-absl::StatusOr<std::unique_ptr<BatchLoader>> BatchLoader::Create(Setup setup) {
-  std::unique_ptr<BatchLoader> loader(new BatchLoader(std::move(setup)));
-  const Setup& own = loader->setup_;
-  for (std::vector<Batch>& part : loader->batches_) {
-    while (part.size() < own.slices) {
-      GW_ASSIGN_OR_RETURN(part.emplace_back(), own.executor.NewBatch(own.rows));
+absl::Status BatchLoader::Begin(size_t slices, int64_t rows) {
+  Settle();
+  loaded_ = {};
+  for (std::vector<Batch>& part : batches_) {
+    std::erase_if(part, [rows](const Batch& batch) { return batch.capacity < rows; });
+    while (part.size() < slices) {
+      GW_ASSIGN_OR_RETURN(part.emplace_back(), setup_.executor.NewBatch(rows));
     }
   }
-  return loader;
+  return absl::OkStatus();
 }
 
 void BatchLoader::Prefetch() {

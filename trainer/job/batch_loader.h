@@ -26,15 +26,17 @@ class BatchLoader {
     Executor& executor;
     const SampleSpec& spec;
     const DataSource& data;
-    // The most batches in a part, and the most samples in each.
-    size_t slices = 1;
-    int64_t rows = 1;
     Choose choose;
     // If set, it also reads the tables' rows.
     ReadRows read_ahead;
   };
 
-  static absl::StatusOr<std::unique_ptr<BatchLoader>> Create(Setup setup);
+  explicit BatchLoader(Setup setup)
+      : setup_(std::move(setup)), preparer_(setup_.executor.program()) {}
+
+  // Makes room for parts of up to this many batches, with up to `rows` samples each. It forgets a
+  // part that has been prefetched.
+  absl::Status Begin(size_t slices, int64_t rows);
 
   // Empty at the end, and otherwise valid until the next call.
   absl::StatusOr<Batches> Next();
@@ -53,8 +55,6 @@ class BatchLoader {
   }
 
  private:
-  explicit BatchLoader(Setup setup)
-      : setup_(std::move(setup)), preparer_(setup_.executor.program()) {}
   absl::StatusOr<Batches> Load();
   absl::Status Fill(Batch& batch);
 

@@ -82,13 +82,13 @@ absl::Status Inference::ForEachBatch(Executor::Pass pass, const Visit& visit) co
     std::iota(batch.rows.begin(), batch.rows.end(), order.RowOf(step, 0));
     return 1;
   };
-  GW_ASSIGN_OR_RETURN(const auto loader,
-                      BatchLoader::Create({executor, spec, data, 1, batch_size, choose}));
+  BatchLoader loader({executor, spec, data, choose});
+  GW_RETURN_IF_ERROR(loader.Begin(1, batch_size));
   while (true) {
     GW_RETURN_IF_ERROR(interruption());
-    GW_ASSIGN_OR_RETURN(const Batches batches, loader->Next());
+    GW_ASSIGN_OR_RETURN(const Batches batches, loader.Next());
     if (batches.empty()) return absl::OkStatus();
-    loader->Prefetch();
+    loader.Prefetch();
     GW_ASSIGN_OR_RETURN(const Executor::Result result, executor.Forward(batches[0], pass));
     GW_RETURN_IF_ERROR(visit(batches[0], result));
   }

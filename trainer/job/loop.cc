@@ -20,7 +20,8 @@ absl::Status Loop::Run() {
     listener.on_block = std::bind_front(&Loop::Land, this);
   }
   worker_.Listen(std::move(listener));
-  GW_RETURN_IF_ERROR(MakeLoader());
+  GW_RETURN_IF_ERROR(loader_.Begin(worker_.PartAt(0).slices.count,
+                                   PartOf(setup_.order.SizeOf(1), 0, worker_.slice_count()).size));
   // A trainer that takes over the lead has nothing to say of the steps before.
   step_ = worker_.counts().steps;
   if (!std::exchange(has_led_, worker_.leads())) reported_ = evaluated_ = step_;
@@ -44,19 +45,12 @@ absl::Status Loop::Run() {
   return worker_.has_paused() && EvaluationIsDue() ? Evaluate() : absl::OkStatus();
 }
 
-absl::Status Loop::MakeLoader() {
-  const Workload& workload = setup_.workload;
-  const int64_t rows = PartOf(setup_.order.SizeOf(1), 0, worker_.slice_count()).size;
-  BatchLoader::Setup loading{setup_.executor,
-                             workload.spec,
-                             *workload.data,
-                             worker_.PartAt(0).slices.count,
-                             rows,
+BatchLoader::Setup Loop::LoaderSetup() {
+  BatchLoader::Setup loading{setup_.executor, setup_.workload.spec, *setup_.workload.data,
                              std::bind_front(&Loop::Choose, this)};
   if (!worker_.lockstep() && !loads_late_)
     loading.read_ahead = std::bind_front(&ParameterStore::ReadRows, &worker_.store());
-  GW_ASSIGN_OR_RETURN(loader_, BatchLoader::Create(std::move(loading)));
-  return absl::OkStatus();
+  return loading;
 }
 
 bool Loop::WantsToStop() const {
@@ -92,16 +86,16 @@ absl::StatusOr<size_t> Loop::Choose(Batches room) {
 
 absl::StatusOr<Batches> Loop::NextBatches() {
   const TimeSplit::Scope scope(setup_.split, TimeSplit::kData, "data", 0);
-  return loader_->Next();
+  return loader_.Next();
 }
 
 void Loop::PreloadNextBatch(bool waits) {
   if (!setup_.preloads) return;
   if (waits) {
     const TimeSplit::Scope scope(setup_.split, TimeSplit::kData, "data", 0);
-    loader_->Settle();
+    loader_.Settle();
   }
-  if (Batch* batch = loader_->Peek()) setup_.executor.Preload(*batch);
+  if (Batch* batch = loader_.Peek()) setup_.executor.Preload(*batch);
 }
 
 absl::Status Loop::Train(Batches batches) {
@@ -109,7 +103,7 @@ absl::Status Loop::Train(Batches batches) {
   step_ = part.step;
   GW_ASSIGN_OR_RETURN(const bool begun, worker_.BeginStep(part));
   if (!begun) return absl::OkStatus();
-  if (!loads_late_) loader_->Prefetch();
+  if (!loads_late_) loader_.Prefetch();
   sums_.Begin(worker_.SharesOf(part), batches.size());
   GW_RETURN_IF_ERROR(sums_.ReadRows(batches, setup_.executor.read_rows()));
   std::vector<double> losses;
@@ -129,7 +123,7 @@ absl::Status Loop::Train(Batches batches) {
     }
     GW_RETURN_IF_ERROR(Backward(i, part.slices.first + i));
   }
-  if (loads_late_) loader_->Prefetch();
+  if (loads_late_) loader_.Prefetch();
   // A relaxed job's loader may be waiting for the pservers.
   PreloadNextBatch(worker_.lockstep());
   if (MayOverlap()) {
@@ -146,7 +140,7 @@ absl::Status Loop::Train(Batches batches) {
     return absl::OkStatus();
   }
   // The other trainers have changed the weights during the evaluation, so they are fetched again.
-  loader_->ForgetRows();
+  loader_.ForgetRows();
   return worker_.Refresh(0);
 }
 

@@ -42,9 +42,7 @@ class Loop {
   absl::Status ReportHashes();
   absl::Status Evaluate();
   // Returns once the loader no longer uses the Worker, which has finished or been aborted.
-  void StopLoading() {
-    if (loader_ != nullptr) loader_->Settle();
-  }
+  void StopLoading() { loader_.Settle(); }
 
   // The job's step that this trainer is working on, or did last.
   int64_t step() const { return step_; }
@@ -59,7 +57,7 @@ class Loop {
   // Picks the rows of the next part. It may run on the loader's thread.
   absl::StatusOr<size_t> Choose(Batches room);
   absl::StatusOr<Batches> NextBatches();
-  absl::Status MakeLoader();
+  BatchLoader::Setup LoaderSetup();
   // Starts the next batch on its way to the device, if the loader has it or `waits` for it.
   void PreloadNextBatch(bool waits);
 
@@ -101,7 +99,7 @@ class Loop {
   // The time from which the next report counts.
   double clock_ = 0;
   ShareSums sums_{setup_.workload.program, setup_.sums};
-  std::unique_ptr<BatchLoader> loader_;
+  BatchLoader loader_{LoaderSetup()};
 };
 
 }  // namespace gradwire

@@ -1,5 +1,7 @@
 #include "trainer/job/train.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <atomic>
 
@@ -102,6 +104,8 @@ class Trainer {
     if (loop_ != nullptr) loop_->StopLoading();
     if (OutcomeOf(status) == Outcome::kViewEnded) place_.cluster = worker_->NextCluster();
     if (OutcomeOf(status) == Outcome::kLeft) {
+      // Freeing this process's memory must not delay the trainers that share its cores.
+      setpriority(PRIO_PROCESS, 0, PRIO_MAX);
       Say(absl::StrCat("left the job",
                        loop_ ? absl::StrCat(" after step ", worker_->counts().last_step) : ""));
       return absl::OkStatus();

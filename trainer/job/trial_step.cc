@@ -24,10 +24,9 @@ absl::StatusOr<uint64_t> Run(Executor& executor, const Workload& workload, int64
     }
     return absl::OkStatus();
   };
-  GW_ASSIGN_OR_RETURN(
-      const auto loader,
-      BatchLoader::Create({executor, workload.spec, *workload.data, 1, rows, first_rows, make_up}));
-  GW_ASSIGN_OR_RETURN(const Batches batches, loader->Next());
+  BatchLoader loader({executor, workload.spec, *workload.data, first_rows, make_up});
+  GW_RETURN_IF_ERROR(loader.Begin(1, rows));
+  GW_ASSIGN_OR_RETURN(const Batches batches, loader.Next());
   GW_RETURN_IF_ERROR(executor.Forward(batches[0], Executor::kTrain).status());
   uint64_t fingerprint = 0;
   GW_RETURN_IF_ERROR(executor.Backward([&](int parameter, const float* values, size_t ready) {
