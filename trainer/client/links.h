@@ -39,6 +39,9 @@ struct SessionOptions {
   // It is polled from any thread. An error fails the job.
   std::function<absl::Status()> interruption;
   Route route = Route::kAuto;
+  // If set, a newcomer calls it before it asks to be taken in, with the likely number of trainers.
+  // The job does not wait for that call, as it will for the newcomer's first step.
+  std::function<absl::Status(uint32_t trainers)> before_joining;
 
   // These become the fields of the same names in each wire::Join.
   std::vector<v1::Setting> settings;

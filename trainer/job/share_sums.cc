@@ -69,6 +69,16 @@ absl::StatusOr<float*> ShareSums::Buffer(uint32_t share, int depth, int paramete
   return buffer.get();
 }
 
+absl::Status ShareSums::Reserve(int parameter, size_t size) {
+  for (size_t batch = 0; batch < terms_.size() && !NeedsNoSum(batch); ++batch) {
+    const Term& term = terms_[batch];
+    if (!term.begins && !term.brackets.opens) continue;
+    GW_ASSIGN_OR_RETURN(float* sum, Buffer(term.share, term.depth, parameter, size));
+    std::fill_n(sum, size, 0.0f);
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<const float*> ShareSums::Add(size_t batch, int parameter,
                                             absl::Span<const float> gradient) {
   const auto& [share, begins, depth, brackets] = terms_[batch];

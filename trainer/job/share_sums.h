@@ -23,6 +23,9 @@ class ShareSums {
   // Begins a part that has these shares. Its first `batches` slices have a batch.
   void Begin(std::vector<SliceRun> shares, size_t batches);
 
+  // Makes the memory resident in which the part's gradients of one parameter will be added.
+  absl::Status Reserve(int parameter, size_t size);
+
   const std::vector<SliceRun>& shares() const { return shares_; }
   uint32_t ShareOf(size_t batch) const { return terms_[batch].share; }
   bool HasBatch(uint32_t share) const { return share <= terms_.back().share; }

@@ -105,7 +105,7 @@ class Trainer {
     if (OutcomeOf(status) == Outcome::kViewEnded) place_.cluster = worker_->NextCluster();
     if (OutcomeOf(status) == Outcome::kLeft) {
       // Freeing this process's memory must not delay the trainers that share its cores.
-      setpriority(PRIO_PROCESS, 0, PRIO_MAX);
+      setpriority(PRIO_PROCESS, 0, PRIO_MAX / 2);
       Say(absl::StrCat("left the job",
                        loop_ ? absl::StrCat(" after step ", worker_->counts().last_step) : ""));
       return absl::OkStatus();
@@ -293,6 +293,8 @@ class Trainer {
       const bool leaves = has_company_ && request_.wants_to_leave();
       return stops_gently_ || leaves ? absl::OkStatus() : request_.interruption();
     };
+    if (TrainersShareSlices())
+      setup.cluster.before_joining = std::bind_front(&Trainer::ReserveSums, this);
     TranspileOptions transpile = TranspileOptionsOf(options_, cluster_.endpoints.size());
     transpile.table_optimizers = recipe.tables();
     GW_ASSIGN_OR_RETURN(setup.contents.plan, Transpile(workload_.program, transpile));
@@ -311,6 +313,21 @@ class Trainer {
       setup.updater = UpdatesOnDevice() ? backend_->NewUpdater(threads) : NewHostUpdater(threads);
     worker_ = std::make_unique<Worker>(std::move(setup), split_, SystemRuntime());
     return worker_->Start();
+  }
+
+  // Leaves the buffers in the pool in which the last of so many trainers adds up its slices.
+  absl::Status ReserveSums(uint32_t trainers) {
+    wire::ClusterView view;
+    view.set_slices(options_.slices.value_or(0));
+    view.mutable_trainers()->Resize(std::min(trainers, view.slices()), 0);
+    const std::vector<SliceRun> shares = OwnSharesOf(view, view.trainers_size() - 1, false).slices;
+    ShareSums sums(workload_.program, sums_);
+    sums.Begin(shares, shares.back().end() - shares.front().first);
+    for (int i = 0; i < workload_.program.parameters_size(); ++i) {
+      if (executor_->Contributes(i))
+        GW_RETURN_IF_ERROR(sums.Reserve(i, executor_->parameter(i).size()));
+    }
+    return absl::OkStatus();
   }
 
   absl::Status RunSteps(const Recipe& recipe) {
@@ -335,8 +352,7 @@ class Trainer {
     loop_ = std::make_unique<Loop>(
         Loop::Setup{request_, workload_, order_, recipe, *executor_, *worker_, reporter_, split_,
                     total_steps_, max_rows_, !backend_->shares_host_memory(),
-                    !backend_->shares_host_memory() && !UpdatesOnDevice(),
-                    BufferPool(SharesGradients() ? BufferPool::kShareable : BufferPool::kPrivate)});
+                    !backend_->shares_host_memory() && !UpdatesOnDevice(), sums_});
     while (true) {
       has_company_ = worker_->roster().trainers_size() > 1;
       GW_RETURN_IF_ERROR(loop_->Run());
@@ -477,6 +493,7 @@ class Trainer {
   // Null unless the job is traced.
   const std::shared_ptr<Tracer> tracer_;
   TimeSplit split_;
+  BufferPool sums_{SharesGradients() ? BufferPool::kShareable : BufferPool::kPrivate};
   // Null unless batch normalization needs them.
   std::unique_ptr<Peers> peers_;
   std::unique_ptr<Backend> backend_;
