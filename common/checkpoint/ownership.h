@@ -1,4 +1,4 @@
-// A checkpoint folder belongs to one job at a time. That job's trainer 0 holds it, and so does its
+// A checkpoint folder belongs to one job at a time. That job's lead holds it, and so does its
 // launcher, which outlives a restart.
 
 #pragma once

@@ -60,7 +60,7 @@ absl::Status CheckSameSettings(const wire::Join& join, const wire::Join& first);
 // Checks that `join` describes the same job as `first`. The error names each difference.
 absl::Status CheckSameJob(const wire::Join& join, const wire::Join& first);
 
-// Checks that a view fits the job, and that this pserver shares trainer 0's checkpoint folder.
+// Checks that a view fits the job, and that this pserver shares the lead's checkpoint folder.
 absl::Status CheckOpenView(const wire::OpenView& request, const wire::Join& job,
                            const wire::Roster& roster, const ServerOptions& options);
 

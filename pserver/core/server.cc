@@ -308,7 +308,7 @@ void Server::AdmitNewcomers() {
 }
 
 void Server::ExpelOverdue() {
-  // Trainer 0 cannot be done without, since it has the job's results to write.
+  // The lead cannot be done without, since it has the job's results to write.
   for (uint32_t trainer = 1; phase_ == kTraining && trainer < members_.size(); ++trainer) {
     const Member& member = members_[trainer];
     if (!members_.IsOverdue(now_, member) && !(member.lost && member.has_work())) continue;
@@ -339,7 +339,7 @@ absl::Status Server::HandleStep(uint32_t trainer, const TrainerMessage& message,
                                 const Payload& payload) {
   if (message.has_finish() && payload.size() > 0 && Traces()) {
     options_.tracer->Import(payload);
-    // Another trainer's Goodbye has come first, so trainer 0 has not had this timeline.
+    // Another trainer's Goodbye has come first, so the lead has not had this timeline.
     if (phase_ == kEnding) SendState(0);
   }
   if (phase_ == kEnding) return absl::OkStatus();
@@ -412,7 +412,7 @@ void Server::HandleAbort(uint32_t trainer, const wire::Abort& abort) {
 void Server::HandleGoodbye(uint32_t trainer) {
   EndJob();
   members_[trainer].state = Member::kDeparted;
-  // Timelines may still come for trainer 0.
+  // Timelines may still come for the lead.
   if (trainer != 0 || !Traces()) Close(trainer, absl::OkStatus());
   if (std::ranges::all_of(members_, &Member::is_gone)) ExitNow({});
 }

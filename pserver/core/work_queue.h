@@ -12,7 +12,7 @@
 namespace gradwire::pserver {
 
 // How far a relaxed job has come on one replica: the parts that are handed out and applied, and the
-// reports that trainer 0 has not had yet. A part is one slice of one of the job's steps.
+// reports that the lead has not had yet. A part is one slice of one of the job's steps.
 class WorkQueue {
  public:
   // `steps` are complete already.

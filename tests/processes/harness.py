@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-PATIENCE = int(os.getenv("PAT", 120))
+PATIENCE = 120
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 MLP = ["--model=mlp", "--data=synthetic"]
 ENDLESS = [*MLP, "--steps=100000000"]

@@ -10,7 +10,7 @@
 
 namespace gradwire {
 
-// What trainer 0 knows of one replica.
+// What the lead knows of one replica.
 struct ReplicaStatus {
   wire::ReplicaReport report;
   // The last try to reach its pserver has failed, so the report may be out of date.
@@ -27,10 +27,9 @@ struct Decision {
 };
 
 // `replicas` are in the order of the roster's layout. If the trainers can take up the job at any
-// step
-// (`rejoins`), and each partition has a replica that can serve the same version, the job goes on
-// from the newest such version. Otherwise it goes on from the roster's handover, if every replica
-// still awaits that. Otherwise it waits for every replica, and begins a new generation.
+// step (`rejoins`), and each partition has a replica that can serve the same version, the job goes
+// on from the newest such version. Otherwise it goes on from the roster's handover, if every
+// replica still awaits that. Otherwise it waits for every replica, and begins a new generation.
 Decision DecideView(const wire::Roster& roster, uint32_t slices, bool rejoins,
                     absl::Span<const ReplicaStatus> replicas);
 
