@@ -39,4 +39,11 @@ absl::StatusOr<FolderLock> ClaimCheckpointFolder(const std::string& folder,
   return lock;
 }
 
+absl::StatusOr<FolderLock> InheritCheckpointFolder(const std::string& folder,
+                                                   const std::vector<std::string>& endpoints) {
+  GW_ASSIGN_OR_RETURN(FolderLock lock, OpenCheckpointFolder(folder));
+  lock.Share(OwnerOf(endpoints));
+  return lock;
+}
+
 }  // namespace gradwire

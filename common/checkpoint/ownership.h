@@ -19,4 +19,9 @@ absl::StatusOr<FolderLock> OpenCheckpointFolder(const std::string& folder);
 absl::StatusOr<FolderLock> ClaimCheckpointFolder(const std::string& folder,
                                                  const std::vector<std::string>& endpoints);
 
+// The same for a trainer that takes over the lead of a running job, whose claim it shares. Its own
+// `endpoints` may differ from those with which the job has claimed the folder.
+absl::StatusOr<FolderLock> InheritCheckpointFolder(const std::string& folder,
+                                                   const std::vector<std::string>& endpoints);
+
 }  // namespace gradwire

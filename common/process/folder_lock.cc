@@ -5,6 +5,8 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
+#include <optional>
 #include <thread>
 
 #include "common/base/clock.h"
@@ -26,12 +28,13 @@ void SetLock(int fd, short type, off_t byte) {
   fcntl(fd, F_SETLK, &lock);
 }
 
-// Whether another process has locked any byte from `begin` to before `end`.
-bool IsLocked(int fd, off_t begin, off_t end) {
+// A byte from `begin` to before `end` that another process has locked, if there is one.
+std::optional<off_t> LockedByte(int fd, off_t begin, off_t end) {
   struct flock lock {
     .l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = begin, .l_len = end - begin
   };
-  return fcntl(fd, F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+  if (fcntl(fd, F_GETLK, &lock) != 0 || lock.l_type == F_UNLCK) return std::nullopt;
+  return std::max(begin, lock.l_start);
 }
 
 }  // namespace
@@ -52,13 +55,13 @@ absl::Status FolderLock::Claim(uint64_t owner) const {
   double deadline = start + kPatienceSeconds;
   for (bool said = false;;) {
     SetLock(fd, F_RDLCK, own);
-    if (!IsLocked(fd, kFirstOwnerByte - 1, own) &&
-        !IsLocked(fd, own + 1, kFirstOwnerByte + kOwners + 1)) {
+    if (!LockedByte(fd, kFirstOwnerByte - 1, own) &&
+        !LockedByte(fd, own + 1, kFirstOwnerByte + kOwners + 1)) {
       return absl::OkStatus();
     }
     SetLock(fd, F_UNLCK, own);
     const double now = MonotonicSeconds();
-    if (IsLocked(fd, kReleaseByte, kReleaseByte + 1)) {
+    if (LockedByte(fd, kReleaseByte, kReleaseByte + 1)) {
       deadline = now + kPatienceSeconds;
       if (now - start > 1 && !std::exchange(said, true))
         Log(absl::StrCat("waiting for the job that has ", folder_, " to stop"));
@@ -70,6 +73,12 @@ absl::Status FolderLock::Claim(uint64_t owner) const {
     // Of two that come at once and see each other, one is then first.
     std::this_thread::sleep_for(std::chrono::milliseconds(10 + RandomId() % 40));
   }
+}
+
+void FolderLock::Share(uint64_t owner) const {
+  const std::optional<off_t> held =
+      LockedByte(file_.get(), kFirstOwnerByte, kFirstOwnerByte + kOwners);
+  SetLock(file_.get(), F_RDLCK, held.value_or(kFirstOwnerByte + owner % kOwners));
 }
 
 void FolderLock::AnnounceRelease() const { SetLock(file_.get(), F_RDLCK, kReleaseByte); }

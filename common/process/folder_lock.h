@@ -19,6 +19,8 @@ class FolderLock {
   // to go, and waits for as long as one has announced its release.
   absl::Status Claim(uint64_t owner) const;
 
+  // Claims the folder for the owner that has it, or for `owner` if none does.
+  void Share(uint64_t owner) const;
   // Says that the owner is stopping, so that the next one waits for it.
   void AnnounceRelease() const;
 

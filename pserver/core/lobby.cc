@@ -4,6 +4,7 @@
 
 #include "common/base/report.h"
 #include "common/plan/limits.h"
+#include "common/process/wait_notice.h"
 
 namespace gradwire::pserver {
 
@@ -27,12 +28,21 @@ absl::Status Lobby::CheckRoom(const wire::Join& join, const Membership& members)
   return absl::OkStatus();
 }
 
-void Lobby::Take(const wire::Resize& request, Membership& members) {
+void Lobby::Take(absl::Time now, const wire::Resize& request, Membership& members,
+                 wire::ResizeAnswer& answer) {
   if (!request.pservers().empty()) pservers_ = request.pservers();
+  // The stream of a trainer whose machine has lost its power stays open.
+  const auto is_absent = [&](const Member& member) {
+    return member.stream == 0 ||
+           now - member.last_heard > std::min(kNoticeableSilence, members.timeout() / 2);
+  };
   // The lead cannot be given up, since only it can write the next roster.
   for (uint32_t rank = 1; rank < members.size(); ++rank) {
     Member& member = members[rank];
-    if (member.stream == 0 && std::ranges::count(request.lost(), member.id) > 0) member.lost = true;
+    const bool named = std::ranges::count(request.lost(), member.id) > 0;
+    if (named && !is_absent(member)) answer.add_alive(member.id);
+    if ((named || (member.leaving && request.has_trainers())) && is_absent(member))
+      member.lost = true;
   }
   if (!request.has_trainers()) return;
   const auto stays = [](const Member& member) { return !member.leaving && !member.lost; };
@@ -40,7 +50,7 @@ void Lobby::Take(const wire::Resize& request, Membership& members) {
   // Those that are not there go first, and then those that have joined last.
   for (const bool absent : {true, false}) {
     for (auto member = members.end(); count > request.trainers() && --member != members.begin();) {
-      if (!stays(*member) || (member->stream == 0) != absent) continue;
+      if (!stays(*member) || is_absent(*member) != absent) continue;
       (absent ? member->lost : member->leaving) = true;
       --count;
     }
@@ -57,7 +67,7 @@ wire::Changes Lobby::Describe(const Membership& members, bool steps_go_on) const
   for (const Member& member : members) {
     // A trainer that a relaxed job has given up would hold up the next view.
     const bool missing = member.state == Member::kExpelled && changes.all_paused();
-    if (member.leaving || missing || (member.lost && steps_go_on)) {
+    if ((member.leaving && !member.lost) || missing || (member.lost && steps_go_on)) {
       changes.add_leaving(member.id);
     } else if (member.lost && member.has_work()) {
       changes.add_lost(member.id);

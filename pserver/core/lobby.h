@@ -27,7 +27,8 @@ class Lobby {
   absl::Status CheckRoom(const wire::Join& join, const Membership& members) const;
 
   // Takes a request that CheckResize has passed. It marks the members that are to go.
-  void Take(const wire::Resize& request, Membership& members);
+  void Take(absl::Time now, const wire::Resize& request, Membership& members,
+            wire::ResizeAnswer& answer);
   // `steps_go_on` says whether the view can reach a pause without the trainers that are lost.
   wire::Changes Describe(const Membership& members, bool steps_go_on) const;
 

@@ -422,14 +422,14 @@ void Server::EndJob() {
   if (phase_ == kTraining && slot_ == 0) Note(DescribeEnd(*replica_, stopped()));
   phase_ = kEnding;
   ended_at_ = now_;
-  for (const auto& [id, candidate] : std::exchange(lobby_.candidates, {}))
-    effects_.closes.push_back({candidate.stream, JobHasFinished()});
+  CloseCandidates(JobHasFinished());
   for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) SendState(trainer);
 }
 
 void Server::ExitNow(const Exit& exit) {
   if (exit_) return;
   for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) Close(trainer, exit.farewell);
+  CloseCandidates(exit.farewell);
   exit_ = exit;
   if (exit.status.ok() && stopped() && options_.fail_if_stopped)
     exit_->status = absl::CancelledError("the job was stopped before its end");
@@ -478,6 +478,9 @@ void Server::TellOperators() {
   Note(*line);
   for (const uint32_t trainer : holdup.waiting) {
     if (speaks) Send(trainer, Heartbeat(*line));
+  }
+  for (const auto& [id, candidate] : lobby_.candidates) {
+    if (speaks) effects_.sends.push_back({candidate.stream, Heartbeat(*line)});
   }
 }
 

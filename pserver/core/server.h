@@ -103,6 +103,7 @@ class Server {
   void SendChanges();
   // Sends heartbeats to the candidates, and drops those that have fallen silent.
   void TendCandidates(absl::Duration interval);
+  void CloseCandidates(const absl::Status& status);
   // Answers the Coordinator's OpenView, once the replica has loaded all that it can.
   void AnswerOpenView();
 

@@ -39,6 +39,11 @@ void Server::TendCandidates(absl::Duration interval) {
   }
 }
 
+void Server::CloseCandidates(const absl::Status& status) {
+  for (const auto& [id, candidate] : std::exchange(lobby_.candidates, {}))
+    effects_.closes.push_back({candidate.stream, status});
+}
+
 uint32_t Server::OfferId() {
   return lobby_.OfferId(now_, members_, generation_ != 0 || context_.roster.epoch() > 0);
 }
@@ -54,7 +59,7 @@ void Server::HandleResize(const wire::Resize& request, wire::ResizeAnswer& answe
     answer.mutable_refusal()->append(", and this job has no --checkpoint_dir");
   }
   if (!answer.refusal().empty() || request.epoch() != context_.roster.epoch()) return;
-  lobby_.Take(request, members_);
+  lobby_.Take(now_, request, members_, answer);
   SendChanges();
 }
 

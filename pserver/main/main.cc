@@ -92,7 +92,8 @@ absl::Status Resolve(Flags& flags) {
   if (!listed && !flags.id) {
     return Invalid("--current_endpoint=", flags.current_endpoint,
                    " is not among --endpoints=", absl::StrJoin(server.endpoints, ","),
-                   "; to bind another address than the trainers use, set --listen");
+                   "; to bind another address than the trainers use, set --listen, and to add a "
+                   "pserver to a running job, --pserver_id");
   }
   GW_RETURN_IF_ERROR(CheckRange("pserver_id", flags.id.value_or(server.index),
                                 listed ? server.index : count, listed ? server.index : kMaxId - 1));

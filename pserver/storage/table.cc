@@ -137,11 +137,12 @@ void Table::Erase(Records& records, absl::Span<const uint64_t> ids) {
 }
 
 Table::Found Table::Lowest(const Records& records, const RowScan& scan, bool frozen) const {
-  // Each value is a record's address.
-  std::vector<hwy::K64V64> entries;
+  // Each has an id above its record's address. Highway 1.0 mixes up the values of its own pairs
+  // when a key is all ones.
+  std::vector<hwy::uint128_t> entries;
   const auto add = [&](uint64_t id, const float* record) {
     if (id >= scan.first && AliveAt(frozen ? frozen_steps_ : steps_, records, record))
-      entries.push_back({.value = std::bit_cast<uintptr_t>(record), .key = id});
+      entries.push_back({.lo = std::bit_cast<uintptr_t>(record), .hi = id});
   };
   const RecordMap* copies = frozen && records.frozen ? &*records.frozen : nullptr;
   records.map.ForEach(scan.bucket, [&](uint64_t id, const float* record) {
@@ -153,7 +154,7 @@ Table::Found Table::Lowest(const Records& records, const RowScan& scan, bool fro
     });
   }
   if (entries.size() > scan.count) {
-    std::ranges::nth_element(entries, entries.begin() + scan.count, {}, &hwy::K64V64::key);
+    std::ranges::nth_element(entries, entries.begin() + scan.count, {}, &hwy::uint128_t::hi);
     entries.resize(scan.count);
   }
   hwy::Sorter()(entries.data(), entries.size(), hwy::SortAscending());

@@ -120,8 +120,8 @@ def test_batches_that_go_up_early_are_the_right_ones(cluster, tmp_path, pservers
     job, losses = ["--model=mlp", "--data=data", "--epochs=3", "--lr=0.1", "--metrics=m.jsonl"], []
     for device in ("cpu", "cuda"):
         saved_bytes(cluster, pservers, *job, f"--device={device}")
-        lines = (tmp_path / "m.jsonl").read_text().splitlines()
-        losses.append([json.loads(line)["loss"] for line in lines])
+        events = map(json.loads, (tmp_path / "m.jsonl").read_text().splitlines())
+        losses.append([event["loss"] for event in events if "loss" in event])
     assert len(losses[0]) == 12 and losses[1] == pytest.approx(losses[0], abs=1e-5)
 
 

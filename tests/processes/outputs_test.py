@@ -187,7 +187,7 @@ def test_standard_output_as_an_output_keeps_what_its_file_has(cluster, tmp_path)
     predict = "gradwire predict --model=m.safetensors --data=synthetic --output=/dev/fd/1"
     cluster.start("sh", "-c", f"(echo first; {train}) >out; {predict} >>out").expect(0)
     lines = (tmp_path / "out").read_text().splitlines()
-    assert [json.loads(line)["step"] for line in lines if line[0] == "{"] == [1, 2, 3, 4]
+    assert [json.loads(line)["step"] for line in lines if '"loss"' in line] == [1, 2, 3, 4]
     assert lines[0] == "first" and any(line.startswith("class,") for line in lines)
 
 

@@ -14,7 +14,7 @@ import pytest
 
 from tests.processes.chaos import SEEDS, last_step
 from tests.processes.click_data import Saved, criteo_rows
-from tests.processes.harness import MLP, read_events, wait_until, write_token
+from tests.processes.harness import MLP, PATIENCE, read_events, wait_until, write_token
 from tests.processes.mixed_job import JOB, write_days
 
 ENDLESS = ["--steps=100000000", "--checkpoint_dir=saved", "--metrics=m.jsonl"]
@@ -57,7 +57,7 @@ def stop(cluster, process):
     """Stops the job, and returns the step of its last checkpoint."""
     await_progress(cluster)
     process.popen.send_signal(signal.SIGINT)
-    process.popen.wait()
+    process.popen.wait(PATIENCE)
     return read_events(cluster.folder / "m.jsonl", "state")[-1]["step"]
 
 
@@ -99,7 +99,7 @@ def test_a_power_of_two_of_trainers_sends_no_more_than_without_slices(cluster):
         job = cluster.launch(1, 2, *MLP, *flags, "--steps=100000000", "--run_dir=run")
         (pserver,) = cluster.await_step(200, "--run_dir=run")["pservers"]
         job.popen.terminate()
-        job.popen.wait()
+        job.popen.wait(PATIENCE)
         return pserver["received_bytes"] / pserver["step"]
 
     assert bytes_per_step("--slices=16") == pytest.approx(bytes_per_step(), rel=0.02)
@@ -126,7 +126,7 @@ def test_changes_and_kills_change_no_byte(cluster, tmp_path, seed, model):
         time.sleep(dice.random() * 0.4)
         kill()
         # A kill may undo a move, or take a process that has yet to join.
-        change.popen.wait()
+        change.popen.wait(PATIENCE)
         resize(cluster, *wanted).expect(0)
         view = cluster.await_step(1, "--run_dir=run")
         assert (len(view["view"]["pservers"]), len(view["trainers"])) == (pservers, trainers)
@@ -171,6 +171,7 @@ def test_by_hand_trainers_join_by_the_endpoints_and_leave_on_sigterm(cluster):
     await_progress(cluster)
     command = ["gradwire-trainer", f"--endpoints={','.join(cluster.endpoints)}", *MIXED, *ENDLESS]
     cluster.start(*command, "--lr=0.1").expect(1, "--lr")
+    cluster.start(*command, "--eval_data=day2.svm").expect(1, "--eval_data")
     for index in (1, 2):
         trainers.append(cluster.start(*command).await_output(f"joining as trainer {index}"))
     for leaving, successor in [(0, 1), (1, 2)]:
@@ -190,7 +191,7 @@ def test_sigterm_to_every_trainer_stops_the_job_with_a_checkpoint(cluster):
     for trainer in trainers:
         trainer.popen.terminate()
     pserver.expect(0)
-    assert sorted(trainer.popen.wait() for trainer in trainers)[-1] == 1
+    assert sorted(trainer.popen.wait(PATIENCE) for trainer in trainers)[-1] == 1
     metrics = cluster.folder / "m.jsonl"
     assert read_events(metrics, "state")[-1]["step"] == read_events(metrics)[-1]["step"]
 
@@ -238,6 +239,67 @@ def test_with_no_restart_left_the_job_goes_on_without_a_trainer(cluster, tmp_pat
     assert_equals_one_process(cluster, job, MIXED)
 
 
+@pytest.mark.parametrize("request_", ["--lost_trainers=2", "--trainers=2"])
+def test_a_frozen_trainer_is_given_up_and_leaves_when_it_wakes(cluster, tmp_path, request_):
+    job = launch(cluster, 2, 3, *MIXED)
+    assert cluster.signal(tmp_path / "run/trainer-2.pid", signal.SIGSTOP)
+    assert "2 trainers" in resize(cluster, request_).expect(0).out
+    await_progress(cluster)
+    assert cluster.signal(tmp_path / "run/trainer-2.pid", signal.SIGCONT)
+    job.await_output("[trainer-2] left the job")
+    assert_equals_one_process(cluster, job, MIXED)
+
+
+def test_of_two_resizes_at_once_each_gets_its_size_or_is_refused(cluster):
+    job = cluster.launch(2, 3, *MIXED, *ENDLESS, "--run_dir=run")
+    changes = {count: resize(cluster, f"--trainers={count}") for count in (5, 2)}
+    done = {count for count, change in changes.items() if change.popen.wait(PATIENCE) == 0}
+    assert all(count in done or "under way" in changes[count].err for count in changes)
+    stop(cluster, job)
+    assert sizes(cluster)[-1][1] in done
+
+
+def test_a_trainer_that_was_added_to_a_relaxed_job_leaves_on_sigterm(cluster, tmp_path):
+    job = launch(cluster, 1, 1, *JOB, "--mode=async")
+    resize(cluster, "--trainers=2").expect(0)
+    assert cluster.signal(tmp_path / "run/trainer-1.pid", signal.SIGTERM)
+    job.await_output("[trainer-1] left the job")
+    await_progress(cluster)
+
+
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_a_trainer_leaves_although_another_dies_at_that_moment(cluster, tmp_path, restarts):
+    job = launch(cluster, 1, 3, *MIXED, f"--max_restarts={restarts}")
+    assert cluster.signal(tmp_path / "run/trainer-1.pid", signal.SIGKILL)
+    assert cluster.signal(tmp_path / "run/trainer-2.pid", signal.SIGTERM)
+    job.await_output("[trainer-2] left the job")
+    assert_equals_one_process(cluster, job, MIXED)
+    assert "restarting the job" not in job.err
+
+
+def test_a_launcher_counts_a_guest_and_lets_it_take_the_lead(cluster, tmp_path):
+    job = launch(cluster, 1, 1, *MIXED)
+    endpoints = re.search(r"can join with (\S+)", job.out)[1].replace("127.0.0.1", "localhost")
+    command = ["gradwire-trainer", endpoints, "--token_file=run/job.token", *MIXED, *ENDLESS]
+    guest = cluster.start(*command).await_output("joining as trainer 1")
+    for count in (2, 3, 2):
+        resize(cluster, f"--trainers={count}").expect(0)
+    assert cluster.signal(tmp_path / "run/trainer-0.pid", signal.SIGTERM)
+    guest.await_output("taking over the lead")
+    await_progress(cluster)
+    assert job.popen.poll() is None
+    steps = stop(cluster, guest)
+    job.popen.wait(PATIENCE)
+    assert sizes(cluster) == [(1, 2), (1, 3), (1, 2), (1, 1)] and steps > 0
+
+
+def test_resize_fails_soon_if_a_new_trainer_does(cluster, tmp_path):
+    launch(cluster, 1, 1, *MIXED)
+    (tmp_path / "day1.svm").unlink()
+    resize(cluster, "--trainers=2").expect(1, "trainer-1 has ended")
+    await_progress(cluster)
+
+
 @pytest.mark.parametrize("mode", [["--mode=async"], ["--mode=ssp", "--staleness=1"]])
 @pytest.mark.parametrize("slices", [[], ["--slices=6"]])
 def test_a_relaxed_job_trains_each_sample_once_in_each_epoch(cluster, tmp_path, mode, slices):
@@ -282,11 +344,14 @@ def test_the_state_hash_follows_the_state_and_not_its_placement(cluster, tmp_pat
 )
 def test_what_cannot_keep_the_bits_is_refused(cluster, flags, reason):
     job = cluster.launch(1, 3, *flags)
-    assert job.popen.wait() != 0 and reason in job.err
+    assert job.popen.wait(PATIENCE) != 0 and reason in job.err
 
 
 def test_a_size_that_the_job_cannot_take_is_refused_and_it_goes_on(cluster):
-    launch(cluster, 2, 1, *MIXED, "--replicas=2")
+    launch(cluster, 2, 2, *MIXED, "--replicas=2")
+    resize(cluster, "--lost_trainers=0").expect(1, "trainer 0 leads the job")
+    resize(cluster, "--lost_trainers=1").expect(1, "trainer 1 is alive")
+    resize(cluster, "--lost_trainers=9").expect(1, "no trainer 9")
     resize(cluster, "--trainers=7").expect(1, "--slices=6 allows at most")
     resize(cluster, "--pservers=1").expect(1, "--replicas=2 needs")
     resize(cluster, "--trainers=0").expect(2, "--trainers")

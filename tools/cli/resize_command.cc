@@ -1,13 +1,12 @@
 #include <google/protobuf/stubs/logging.h>
 
-#include "absl/time/clock.h"
 #include "common/base/outcome.h"
 #include "common/base/report.h"
 #include "common/job/roles.h"
 #include "common/plan/limits.h"
 #include "common/transport/endpoint.h"
 #include "tools/cli/commands.h"
-#include "tools/launch/job_files.h"
+#include "tools/resize/launched_job.h"
 #include "tools/resize/resize.h"
 
 namespace gradwire {
@@ -49,6 +48,7 @@ class ResizeFlags {
       GW_RETURN_IF_ERROR(CheckRange("lost_trainers", id, 0, kMaxId - 1));
       size_.lost.push_back(id);
     }
+    if (!run_dir_.empty()) launched_.emplace(run_dir_).AwaitStart();
     GW_ASSIGN_OR_RETURN(endpoints_, FindJob(run_dir_, job_, access_.options));
     if (endpoints_.empty()) return Invalid("--endpoints or --run_dir is required");
     if (run_dir_.empty() && size_.pservers > std::ssize(endpoints_)) {
@@ -61,9 +61,9 @@ class ResizeFlags {
   }
 
   absl::Status Run() {
-    if (!run_dir_.empty() && (size_.trainers || size_.pservers)) GW_RETURN_IF_ERROR(AskLauncher());
-    const absl::StatusOr<wire::Roster> roster =
-        Resizer(endpoints_, access_, timeout_).Change(size_, !run_dir_.empty());
+    if (launched_ && (size_.trainers || size_.pservers))
+      GW_RETURN_IF_ERROR(AskLauncher(*launched_));
+    const absl::StatusOr<wire::Roster> roster = NewResizer().Change(size_, launched_.has_value());
     if (OutcomeOf(roster.status()) == Outcome::kViewEnded) {
       return Refused(roster.status().message(),
                      "; stop the job with SIGTERM, and start it again at the new size");
@@ -75,27 +75,29 @@ class ResizeFlags {
   }
 
  private:
+  Resizer NewResizer() {
+    return {endpoints_, access_, timeout_,
+            [this] { return launched_ ? launched_->CheckProcesses() : absl::OkStatus(); }};
+  }
+
   // Has the launcher start the processes that are missing, or the whole job anew if it must.
-  absl::Status AskLauncher() {
-    const absl::Status possible = Resizer(endpoints_, access_, timeout_).Check(size_);
+  absl::Status AskLauncher(LaunchedJob& job) {
+    GW_RETURN_IF_ERROR(job.Claim());
+    // A resize that has just ended may have changed them.
+    GW_ASSIGN_OR_RETURN(endpoints_, job.files().Read(access_.options));
+    const absl::Status possible = NewResizer().Check(size_);
     const bool restarts = OutcomeOf(possible) == Outcome::kViewEnded;
     if (!restarts) GW_RETURN_IF_ERROR(possible);
-    const JobFiles files(run_dir_);
     GW_RETURN_IF_ERROR(
-        files.AskForSize({size_.trainers.value_or(0), size_.pservers.value_or(0), restarts}));
-    for (const absl::Time start = absl::Now(); files.HasSizeRequest();
-         absl::SleepFor(absl::Milliseconds(10))) {
-      if (absl::Now() - start < timeout_) continue;
-      files.RemoveSizeRequest();
-      return TimedOut("the launcher of ", run_dir_, " does not answer");
-    }
-    GW_ASSIGN_OR_RETURN(endpoints_, files.Read(access_.options));
+        job.Ask({size_.trainers.value_or(0), size_.pservers.value_or(0), restarts}, timeout_));
+    GW_ASSIGN_OR_RETURN(endpoints_, job.files().Read(access_.options));
     if (size_.pservers <= std::ssize(endpoints_)) return absl::OkStatus();
     return Refused("the launcher could not start another pserver; its output says why");
   }
 
   JobPosition job_;
   std::string run_dir_;
+  std::optional<LaunchedJob> launched_;
   std::vector<std::string> endpoints_;
   JobSize size_;
   std::vector<int64_t> lost_;

@@ -90,6 +90,7 @@ absl::Status Cluster::Review(std::deque<Process>& processes) {
     if (IsNewer(*roster, roster_)) roster_ = *roster;
     if (!roster->has_handover()) roster_.clear_handover();
   }
+  guests_ = {roster_.trainers().begin(), roster_.trainers().end()};
   std::map<uint32_t, std::string> pservers;
   for (Process& process : processes) {
     // A pserver that is being drained still has state that nobody else has.
@@ -98,6 +99,11 @@ absl::Status Cluster::Review(std::deque<Process>& processes) {
                             ? PositionOf(roster_.layout(), process.id) ||
                                   PositionOf(roster_.handover().source(), process.id)
                             : false;
+    if (process.role == Process::kTrainer) {
+      process.retired = !process.running() && (process.retired || !process.is_member);
+      process.is_member &= !process.retired;
+      if (process.is_member) guests_.erase(process.id);
+    }
     process.was_member |= process.is_member;
     // A pserver may have missed the last roster, and those that had it may be gone.
     if (process.role == Process::kPserver && process.is_member && !process.running() &&

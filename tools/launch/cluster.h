@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "common/job/roster.h"
 #include "common/transport/endpoint.h"
 #include "tools/launch/job_files.h"
@@ -27,8 +29,10 @@ class Cluster {
   // are members or are running for `gradwire status`. A pserver that is down gets the newest
   // roster.
   absl::Status Review(std::deque<Process>& processes);
-  // These three go by the last Review.
+  // These four go by the last Review.
   const wire::Roster& roster() const { return roster_; }
+  // The ids of the job's trainers that the launcher has not started.
+  const std::set<uint32_t>& guests() const { return guests_; }
   // Whether the job may be able to go on without this trainer.
   bool MayLose(const Process& process) const;
   // Whether the process is a pserver that is being added, whose loss only undoes that.
@@ -48,6 +52,7 @@ class Cluster {
   // By id. They are held to the end, so that no other program is given a pserver's port.
   std::deque<PortReservation> ports_;
   wire::Roster roster_;
+  std::set<uint32_t> guests_;
   bool has_roster_file_ = false;
   std::vector<std::string> listed_;
 };

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <filesystem>
 #include <sstream>
 
 #include "absl/strings/str_split.h"
@@ -42,6 +43,17 @@ absl::StatusOr<std::vector<std::string>> JobFiles::Read(AccessOptions& access) c
   GW_RETURN_IF_ERROR(Annotate(text.status(), "no job with pservers is running there"));
   if (access.token_file.empty() && ::access(token_.c_str(), F_OK) == 0) access.token_file = token_;
   return std::vector<std::string>(absl::StrSplit(*text, absl::ByAnyChar(",\n"), absl::SkipEmpty()));
+}
+
+bool JobFiles::HasEndpoints() const { return access(endpoints_.c_str(), F_OK) == 0; }
+
+std::set<std::string> JobFiles::RunningProcesses() const {
+  std::set<std::string> names;
+  std::error_code ignored;
+  for (const auto& file : std::filesystem::directory_iterator(folder_, ignored)) {
+    if (file.path().extension() == ".pid") names.insert(file.path().stem());
+  }
+  return names;
 }
 
 absl::Status JobFiles::AskForSize(const SizeRequest& request) const {

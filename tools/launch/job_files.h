@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -25,7 +26,8 @@ struct SizeRequest {
 class JobFiles {
  public:
   explicit JobFiles(const std::string& folder)
-      : endpoints_(folder + "/job.endpoints"),
+      : folder_(folder),
+        endpoints_(folder + "/job.endpoints"),
         token_(folder + "/job.token"),
         heartbeat_(folder + "/job.heartbeat"),
         together_(folder + "/job.together"),
@@ -43,6 +45,11 @@ class JobFiles {
   // Returns the endpoints, and gives `access` the token if the folder has one.
   absl::StatusOr<std::vector<std::string>> Read(AccessOptions& access) const;
 
+  // Whether a job with pservers is running.
+  bool HasEndpoints() const;
+  // The names of the processes that have a .pid file.
+  std::set<std::string> RunningProcesses() const;
+
   // A request is a file, which the launcher removes once it has started the processes. It takes
   // only one that its own user has written.
   absl::Status AskForSize(const SizeRequest& request) const;
@@ -51,6 +58,7 @@ class JobFiles {
   void RemoveSizeRequest() const;
 
  private:
+  const std::string folder_;
   const std::string endpoints_;
   const std::string token_;
   const std::string heartbeat_;

@@ -25,7 +25,7 @@
 namespace gradwire {
 namespace {
 
-// How often the launcher looks for a request of `gradwire resize`.
+// How often the launcher looks for a new roster, and for a request of `gradwire resize`.
 constexpr double kRequestSeconds = 0.1;
 // Between SIGTERM and SIGKILL.
 constexpr double kGraceSeconds = 3;
@@ -119,14 +119,23 @@ class Launcher {
 
   // Starts processes with the lowest free ids, until `count` are members or wait to become such.
   absl::Status Grow(Process::Role role, int count) {
+    if (count == 0) return absl::OkStatus();
     count -= std::ranges::count_if(processes_, [role](const Process& process) {
       return process.role == role && process.running() &&
              (process.is_member || !process.was_member);
     });
+    const bool trains = role == Process::kTrainer;
+    if (trains) count -= std::ssize(cluster_.guests());
     for (uint32_t id = 0; count > 0; ++id) {
+      if (trains && cluster_.guests().contains(id)) continue;
       if (const Process* old = Find(role, id); old && (old->running() || old->is_member)) continue;
       GW_RETURN_IF_ERROR(StartNew(role, id));
       --count;
+    }
+    // An earlier request may have left trainers that are still on their way in.
+    for (const Process& process : processes_) {
+      if (trains && process.role == role && process.running() && !process.was_member && count++ < 0)
+        kill(process.pid, SIGTERM);
     }
     return absl::OkStatus();
   }
@@ -268,7 +277,8 @@ class Launcher {
   // Its peers notice a frozen trainer, unless the job is ending or they are frozen too.
   void WatchTrainers() {
     std::vector<pid_t> running;
-    bool all = true;
+    // Nothing is known of a guest's process.
+    bool all = cluster_.guests().empty();
     for (const Process& process : processes_) {
       if (process.role != Process::kTrainer) continue;
       if (process.running()) running.push_back(process.pid);
@@ -291,7 +301,14 @@ class Launcher {
   }
 
   void Supervise() {
-    while (AnyRunning(true) && culprit_ == nullptr && keeper_.stop_signal() == 0) {
+    double reviewed = 0;
+    // With guests, the job may outlast the launcher's own trainers.
+    while (AnyRunning(cluster_.guests().empty()) && culprit_ == nullptr &&
+           keeper_.stop_signal() == 0) {
+      if (MonotonicSeconds() - reviewed > kRequestSeconds) {
+        NoteFolderError(cluster_.Review(processes_));
+        reviewed = MonotonicSeconds();
+      }
       WatchTrainers();
       TakeSizeRequest();
       if (restart_at_size_) return;
@@ -400,7 +417,7 @@ class Launcher {
     const bool is_told = culprit_ == nullptr && keeper_.stop_signal() == 0 &&
                          cluster_.MayLose(process) &&
                          StartNew(Process::kMessenger, process.id).ok();
-    return is_told ? "no restart is left, so the others must do" : nullptr;
+    return is_told ? "no restart is left, so the job is asked to do without it" : nullptr;
   }
 
   // Reads about as much as a pipe can hold, so that one chatty process cannot starve the others.
@@ -427,7 +444,7 @@ class Launcher {
       if (process.tail.size() > kTailLines) process.tail.pop_front();
     }
     const bool aftermath = culprit_ != nullptr || keeper_.stop_signal() != 0 ||
-                           (stopping_ && process.role != Process::kTrainer);
+                           (stopping_ && (process.role != Process::kTrainer || !process.is_member));
     if (options_.quiet || process.role == Process::kMessenger || aftermath || echo ||
         (line.transient && !isatty(destination)))
       return;

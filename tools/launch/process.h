@@ -41,6 +41,8 @@ struct Process {
   // The job needs it, as far as the launcher has seen; and it has done so at some time.
   bool is_member = false;
   bool was_member = false;
+  // It has ended outside the job, so its id may go to a trainer that someone else has started.
+  bool retired = false;
 
   pid_t pid = 0;
   std::vector<Output> outputs;

@@ -23,8 +23,11 @@ absl::Status WaitingFor(const std::string& what) { return absl::UnavailableError
 
 }  // namespace
 
-Resizer::Resizer(std::vector<std::string> endpoints, Access access, absl::Duration timeout)
-    : timeout_(timeout), transport_(kTrainMethod, Route::kTcp, std::move(access)) {
+Resizer::Resizer(std::vector<std::string> endpoints, Access access, absl::Duration timeout,
+                 std::function<absl::Status()> obstacle)
+    : timeout_(timeout),
+      obstacle_(std::move(obstacle)),
+      transport_(kTrainMethod, Route::kTcp, std::move(access)) {
   for (std::string& endpoint : endpoints) pservers_.push_back({std::move(endpoint)});
 }
 
@@ -99,9 +102,15 @@ absl::Status Resizer::Repeat(absl::FunctionRef<absl::Status(const Pserver&)> ste
                                                           : pservers_[0].answer.status().message(),
                                  ")"));
     if (!absl::IsUnavailable(status)) return status;
+    GW_RETURN_IF_ERROR(obstacle_());
+    std::string awaited(status.message());
+    for (const Pserver& pserver : pservers_) {
+      if (speaker != nullptr && absl::IsDeadlineExceeded(pserver.answer.status()))
+        absl::StrAppend(&awaited, "; the pserver at ", pserver.endpoint, " does not answer");
+    }
     if (now - start > timeout_ || now - heard > kLongestSilence)
-      return TimedOut("gave up waiting for ", status.message());
-    if (const auto line = notice.Update(now, std::string(status.message()))) Log(*line);
+      return TimedOut("gave up waiting for ", awaited);
+    if (const auto line = notice.Update(now, awaited)) Log(*line);
   }
 }
 
@@ -164,9 +173,26 @@ absl::StatusOr<Pservers> Resizer::Wanted(int count, const wire::Layout& present,
   return wanted;
 }
 
+absl::Status Resizer::GiveUp(const std::vector<uint32_t>& lost, const wire::Roster& roster) {
+  for (const uint32_t id : lost) {
+    if (RankOf(roster, id) == 0)
+      return Refused("trainer ", id, " leads the job, and must be started again");
+    if (RankOf(roster, id)) request_.add_lost(id);
+  }
+  for (const Pserver& pserver : pservers_) {
+    if (!pserver.answer.ok() || pserver.answer->alive().empty()) continue;
+    if (!alive_since_) alive_since_ = absl::Now();
+    if (absl::Now() - *alive_since_ > 2 * kNoticeableSilence)
+      return Refused("trainer ", pserver.answer->alive(0), " is alive, and so not lost");
+  }
+  return request_.lost().empty() ? absl::OkStatus()
+                                 : WaitingFor("the job to give up its lost trainers");
+}
+
 absl::StatusOr<wire::Roster> Resizer::Change(const JobSize& size, bool prefer_live) {
   wire::Roster roster;
   std::optional<uint64_t> asked_to_move_in;
+  bool is_first = true;
   GW_RETURN_IF_ERROR(Repeat([&](const Pserver& speaker) -> absl::Status {
     roster = speaker.answer->roster();
     if (speaker.answer->finished())
@@ -175,11 +201,10 @@ absl::StatusOr<wire::Roster> Resizer::Change(const JobSize& size, bool prefer_li
       return Refused("the job keeps its pservers; ", Printable(roster.setback()));
     request_.set_epoch(roster.epoch());
     for (const uint32_t id : size.lost) {
-      if (RankOf(roster, id) == 0)
-        return Refused("trainer ", id, " leads the job, and must be started again");
-      if (RankOf(roster, id)) request_.add_lost(id);
+      if (is_first && !RankOf(roster, id)) return Refused("the job has no trainer ", id);
     }
-    if (!request_.lost().empty()) return WaitingFor("the job to give up its lost trainers");
+    is_first = false;
+    GW_RETURN_IF_ERROR(GiveUp(size.lost, roster));
 
     addressee_ = &speaker;
     const int missing = size.trainers.value_or(roster.trainers_size()) - roster.trainers_size();

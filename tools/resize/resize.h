@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "common/job/roster.h"
@@ -23,8 +24,9 @@ struct JobSize {
 class Resizer {
  public:
   // `endpoints` has the job's pservers and those that are to be added. Each call takes `timeout` at
-  // most.
-  Resizer(std::vector<std::string> endpoints, Access access, absl::Duration timeout);
+  // most. `obstacle` is polled while it waits, and an error from that ends the call.
+  Resizer(std::vector<std::string> endpoints, Access access, absl::Duration timeout,
+          std::function<absl::Status()> obstacle);
 
   // Asks whether the job could take this size, and changes nothing.
   absl::Status Check(const JobSize& size);
@@ -48,16 +50,21 @@ class Resizer {
   const Pserver* Speaker() const;
   // The pservers that the job is to have, or UNAVAILABLE while the id of one is not known.
   absl::StatusOr<Pservers> Wanted(int count, const wire::Layout& present, bool prefer_live) const;
+  // Asks the job to give up those of the trainers that it still has. It is OK once there are none.
+  absl::Status GiveUp(const std::vector<uint32_t>& lost, const wire::Roster& roster);
   // Calls `step` after each poll until it returns anything but UNAVAILABLE, whose message says what
   // is being waited for.
   absl::Status Repeat(absl::FunctionRef<absl::Status(const Pserver& speaker)> step);
 
   std::vector<Pserver> pservers_;
   const absl::Duration timeout_;
+  const std::function<absl::Status()> obstacle_;
   Transport transport_;
   // What the next poll asks, and of whom.
   wire::Resize request_;
   const Pserver* addressee_ = nullptr;
+  // When a pserver first said that it still hears from a trainer that is to be given up.
+  std::optional<absl::Time> alive_since_;
 };
 
 }  // namespace gradwire

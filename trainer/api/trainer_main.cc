@@ -68,6 +68,8 @@ absl::Status ResolveCluster(PlaceFlags flags, TrainRequest& request) {
   GW_ASSIGN_OR_RETURN(cluster.access, Access::Resolve(flags.access));
   std::optional<int> local_rank;
   GW_RETURN_IF_ERROR(ReadVariable(env::kLocalRank, local_rank));
+  // Under a plain `srun`, nothing else tells a node's trainers apart.
+  if (asks_for_id) GW_RETURN_IF_ERROR(ReadVariable("SLURM_LOCALID", local_rank));
   request.local_rank = std::max(0, local_rank.value_or(flags.trainer_id.value_or(0)));
   return absl::OkStatus();
 }
@@ -161,7 +163,8 @@ int TrainerMain(int argc, char** argv, Job job) {
   if (!request.cluster.endpoints.empty() || !options.checkpoint_dir.empty()) {
     CatchStopSignals();
     request.interruption = Interruption;
-    if (options.slices) request.wants_to_leave = IsBeingTakenAway;
+    // Without slices, SIGTERM stops the job, unless the trainer has been added to it.
+    if (options.slices || !request.cluster.rank()) request.wants_to_leave = IsBeingTakenAway;
   } else {
     EndOnStopSignals();
   }

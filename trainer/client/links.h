@@ -39,9 +39,8 @@ struct SessionOptions {
   // It is polled from any thread. An error fails the job.
   std::function<absl::Status()> interruption;
   Route route = Route::kAuto;
-  // If set, a newcomer calls it before it asks to be taken in, with the likely number of trainers.
-  // The job does not wait for that call, as it will for the newcomer's first step.
-  std::function<absl::Status(uint32_t trainers)> before_joining;
+  // If set, it is called on the program's thread with the options of each session that is to begin.
+  std::function<absl::Status(const SessionOptions&)> before_joining;
 
   // These become the fields of the same names in each wire::Join.
   std::vector<v1::Setting> settings;

@@ -168,12 +168,7 @@ class RemoteStore : public ParameterStore {
   absl::Status Connect() {
     if (options_.has_been_member && !options_.rank())
       return StatusWith(Outcome::kLeft, "the job goes on without this trainer");
-    if (options_.before_joining && !options_.rank() && options_.trainer != kNoTrainerId) {
-      // Newcomers get the lowest free ids, so an id says more than the flags of the job's start.
-      const uint32_t others = options_.roster.trainers_size();
-      GW_RETURN_IF_ERROR(options_.before_joining(
-          1 + (options_.redirected ? others : std::max(others, options_.trainer))));
-    }
+    if (options_.before_joining) GW_RETURN_IF_ERROR(options_.before_joining(options_));
     if (options_.roster.epoch() > 0)
       GW_RETURN_IF_ERROR(ApplyLayout(options_.roster.layout(), contents_.plan));
     options_.instance = runtime_.NewId();

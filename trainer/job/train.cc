@@ -6,10 +6,10 @@
 #include <atomic>
 
 #include "absl/strings/str_join.h"
-#include "absl/time/clock.h"
 #include "common/base/fingerprint.h"
 #include "common/base/outcome.h"
 #include "common/base/report.h"
+#include "common/checkpoint/ownership.h"
 #include "common/job/job_spec.h"
 #include "common/optimizer/host_updater.h"
 #include "common/plan/settings.h"
@@ -34,6 +34,11 @@ uint64_t FingerprintOf(const DataSource& data, const SampleSpec& spec) {
   return some.ok() ? (*some)->fingerprint().value_or(0) : 0;
 }
 
+std::string Describe(const DataSource& data, const SampleSpec& spec) {
+  return absl::StrCat(Count(data.size(), "row"), " with fingerprint ",
+                      ToHex(FingerprintOf(data, spec)));
+}
+
 bool HasStatistics(const v1::Program& program) {
   return std::any_of(program.parameters().begin(), program.parameters().end(),
                      [](auto& parameter) { return parameter.role() == v1::Parameter::STATISTIC; });
@@ -47,24 +52,20 @@ int64_t TotalSteps(const JobOptions& options, int64_t steps_per_epoch) {
 
 // What a trainer's process keeps from one view to the next.
 struct Place {
-  // Only the lead takes the checkpoint folder.
-  absl::Status ClaimFolder(const JobOptions& options) {
-    if (folder_lock) return absl::OkStatus();
-    GW_ASSIGN_OR_RETURN(folder_lock, gradwire::ClaimFolder(options, true, cluster.endpoints));
+  // Only the lead takes the checkpoint folder. A job that has been resized has had a lead before.
+  absl::Status ClaimFolder(const JobOptions& options, bool resized) {
+    if (folder_lock || options.checkpoint_dir.empty()) return absl::OkStatus();
+    const auto claim = resized ? InheritCheckpointFolder : ClaimCheckpointFolder;
+    GW_ASSIGN_OR_RETURN(folder_lock, claim(options.checkpoint_dir, cluster.endpoints));
     return absl::OkStatus();
-  }
-
-  // A lead that has left holds the folder until it has exited.
-  absl::Status InheritFolder(const JobOptions& options) {
-    const absl::Time deadline = absl::Now() + cluster.timeout;
-    absl::Status status;
-    while (!(status = ClaimFolder(options)).ok() && absl::Now() < deadline)
-      absl::SleepFor(absl::Milliseconds(5));
-    return status;
   }
 
   SessionOptions cluster;
   std::optional<FolderLock> folder_lock;
+  // While one of these is set, a signal does not abort the job. It is answered by a checkpoint, or
+  // by leaving the job to the other trainers.
+  std::atomic<bool> stops_gently = false;
+  std::atomic<bool> has_company = false;
 };
 
 // Whether a trainer may come to write the job's results. In a job with slices any may take over.
@@ -94,6 +95,8 @@ class Trainer {
   absl::Status Run() {
     GW_ASSIGN_OR_RETURN(const Recipe recipe,
                         Recipe::Create(options_, workload_.program, total_steps_));
+    // With slices, a trainer that is to leave must first rejoin, or it would take the job with it.
+    if (!options_.slices) place_.stops_gently = false;
     GW_RETURN_IF_ERROR(Prepare());
     absl::Status status = Join(recipe);
     const bool late = !status.ok() && IsLatecomer(status);
@@ -241,21 +244,22 @@ class Trainer {
 
   // What the trainers must agree on, and what a checkpoint must agree with.
   v1::Manifest DescribeJob() {
-    const uint64_t data_hash = FingerprintOf(*workload_.data, workload_.spec);
-    JobAgreement agreement = JobAgreement::Of(
-        options_, option::kTraining,
-        {{"model", absl::StrCat(workload_.program.name(), " with fingerprint ",
-                                ToHex(workload_.fingerprint))},
-         {"loss", workload_.program.loss()},
-         {"shuffle_window", absl::StrCat(order_.window)},
-         {"data",
-          absl::StrCat(Count(order_.rows, "row"), " with fingerprint ", ToHex(data_hash))}});
+    JobAgreement agreement =
+        JobAgreement::Of(options_, option::kTraining,
+                         {{"model", absl::StrCat(workload_.program.name(), " with fingerprint ",
+                                                 ToHex(workload_.fingerprint))},
+                          {"loss", workload_.program.loss()},
+                          {"shuffle_window", absl::StrCat(order_.window)},
+                          {"data", Describe(*workload_.data, workload_.spec)}});
     agreement.Add("the number of steps", absl::StrCat(total_steps_), option::kPeersOnly);
     const std::string layout = workload_.to_save.data_layout().SerializeAsString();
     agreement.Add("the layout of the data", ToHex(Fingerprint(layout)), option::kPeersOnly);
-    // Whoever takes over the lead must not end the job with no model saved.
-    if (options_.slices)
+    // Whoever takes over the lead must save a model too, and evaluate on the same data.
+    if (options_.slices) {
       agreement.Add("--save", options_.save.empty() ? "" : "set", option::kPeersOnly);
+      const DataSource* eval = workload_.eval_data.get();
+      agreement.Add("--eval_data", eval ? Describe(*eval, workload_.spec) : "", option::kPeersOnly);
+    }
     settings_ = agreement.settings;
     if (TrainersShareSlices()) {
       agreement.Add("--threads", absl::StrCat(options_.threads.value_or(1)), option::kPeersOnly);
@@ -290,11 +294,10 @@ class Trainer {
     setup.cluster.address = address;
     setup.cluster.tracer = tracer_;
     setup.cluster.interruption = [this] {
-      const bool leaves = has_company_ && request_.wants_to_leave();
-      return stops_gently_ || leaves ? absl::OkStatus() : request_.interruption();
+      const bool leaves = place_.has_company && request_.wants_to_leave();
+      return place_.stops_gently || leaves ? absl::OkStatus() : request_.interruption();
     };
-    if (TrainersShareSlices())
-      setup.cluster.before_joining = std::bind_front(&Trainer::ReserveSums, this);
+    setup.cluster.before_joining = std::bind_front(&Trainer::BeforeJoining, this);
     TranspileOptions transpile = TranspileOptionsOf(options_, cluster_.endpoints.size());
     transpile.table_optimizers = recipe.tables();
     GW_ASSIGN_OR_RETURN(setup.contents.plan, Transpile(workload_.program, transpile));
@@ -315,6 +318,16 @@ class Trainer {
     return worker_->Start();
   }
 
+  absl::Status BeforeJoining(const SessionOptions& next) {
+    const uint32_t listed = next.roster.trainers_size();
+    if (next.rank() && next.roster.epoch() > 0 && listed > 1) place_.has_company = true;
+    if (next.rank() || next.trainer == kNoTrainerId || !TrainersShareSlices())
+      return absl::OkStatus();
+    // The job will wait for a newcomer's first step, but not for this. Newcomers get the lowest
+    // free ids, so an id says more about the job's size than the flags of its start do.
+    return ReserveSums(1 + (next.redirected ? listed : std::max(listed, next.trainer)));
+  }
+
   // Leaves the buffers in the pool in which the last of so many trainers adds up its slices.
   absl::Status ReserveSums(uint32_t trainers) {
     wire::ClusterView view;
@@ -333,7 +346,7 @@ class Trainer {
   absl::Status RunSteps(const Recipe& recipe) {
     if (!UpdatesOnDevice()) executor_->AllParametersChanged();
     const CheckpointFolder* folder = worker_->folder();
-    stops_gently_ = folder != nullptr;
+    place_.stops_gently = folder != nullptr;
     const wire::ClusterView& start = worker_->view();
     had_work_ = start.steps() == 0 || int64_t(start.steps()) < total_steps_;
     if (folder != nullptr) {
@@ -354,7 +367,7 @@ class Trainer {
                     total_steps_, max_rows_, !backend_->shares_host_memory(),
                     !backend_->shares_host_memory() && !UpdatesOnDevice(), sums_});
     while (true) {
-      has_company_ = worker_->roster().trainers_size() > 1;
+      place_.has_company = worker_->roster().trainers_size() > 1;
       GW_RETURN_IF_ERROR(loop_->Run());
       if (!worker_->has_paused()) break;
       GW_RETURN_IF_ERROR(Resume());
@@ -374,7 +387,7 @@ class Trainer {
   // Opens the lead's files. That waits until now, so that a trainer that is refused leaves the file
   // of the one that runs alone.
   absl::Status TakeLead(bool resumes) {
-    GW_RETURN_IF_ERROR(place_.InheritFolder(options_));
+    GW_RETURN_IF_ERROR(place_.ClaimFolder(options_, worker_->roster().epoch() > 0));
     const uint64_t steps = worker_->counts().steps;
     for (const std::string& path : Outputs(options_.metrics, request_.extra_metrics))
       GW_RETURN_IF_ERROR(Annotate(reporter_.AddMetricsFile(path, resumes), "--metrics"));
@@ -399,15 +412,18 @@ class Trainer {
                          : absl::StrCat(" with ", Count(roster.layout().pservers_size(), "pserver"),
                                         " and ", Count(roster.trainers_size(), "trainer"),
                                         relaxed_ ? ", in " + options_.mode + " mode" : "")));
-    if (options_.slices && !cluster_.endpoints.empty()) {
-      reporter_.Say(absl::StrCat("more trainers can join with --endpoints=",
-                                 absl::StrJoin(EndpointsOf(roster.layout()), ",")));
-    }
+    AdvertiseEndpoints();
     const wire::ClusterView& start = worker_->view();
     if (start.steps() == 0) return;
     reporter_.Say(absl::StrCat(
         "resuming after step ", start.steps(),
         start.origin() == wire::ClusterView::ORIGIN_CHECKPOINT ? ", from its checkpoint" : ""));
+  }
+
+  void AdvertiseEndpoints() {
+    const std::string endpoints = absl::StrJoin(EndpointsOf(worker_->roster().layout()), ",");
+    if (options_.slices && std::exchange(advertised_, endpoints) != endpoints)
+      reporter_.Say("more trainers can join with --endpoints=" + endpoints);
   }
 
   absl::Status Resume() {
@@ -421,6 +437,7 @@ class Trainer {
     if (!worker_->leads()) return absl::OkStatus();
     if (!led) GW_RETURN_IF_ERROR(TakeLead(true));
     if (!led) reporter_.Say("taking over the lead");
+    AdvertiseEndpoints();
     const wire::Roster& roster = worker_->roster();
     return reporter_.Resize(worker_->counts().steps, roster.layout().pservers_size(),
                             roster.trainers_size());
@@ -480,7 +497,7 @@ class Trainer {
   const TrainRequest& request_;
   const JobOptions& options_;
   Place& place_;
-  // As it was when this view began.
+  // As it was when this Trainer was made. The Worker has the present roster.
   const SessionOptions& cluster_;
   Workload& workload_;
   const BatchOrder order_;
@@ -500,11 +517,8 @@ class Trainer {
   std::unique_ptr<Executor> executor_;
   std::unique_ptr<Loop> loop_;
   std::vector<v1::Setting> settings_;
+  std::string advertised_;
   bool had_work_ = false;
-  // Once this is set, a signal is answered by a checkpoint, and no longer aborts the job.
-  std::atomic<bool> stops_gently_ = false;
-  // This trainer takes part in the job, and so does another.
-  std::atomic<bool> has_company_ = false;
   // It is last, since it uses the executor's memory until it is gone.
   std::unique_ptr<Worker> worker_;
 };
@@ -514,7 +528,7 @@ class Trainer {
 absl::Status Train(const TrainRequest& request) {
   Place place{request.cluster};
   const SessionOptions& cluster = place.cluster;
-  if (cluster.rank() == 0) GW_RETURN_IF_ERROR(place.ClaimFolder(request.options));
+  if (cluster.rank() == 0) GW_RETURN_IF_ERROR(place.ClaimFolder(request.options, false));
   GW_ASSIGN_OR_RETURN(const TraceFile trace,
                       TraceFile::Open(request.options.trace, cluster.trainer,
                                       cluster.trainers + cluster.endpoints.size()));

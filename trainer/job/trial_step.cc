@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "common/base/fingerprint.h"
+#include "common/base/report.h"
 #include "common/tensor/random_fill.h"
 #include "trainer/job/batch_loader.h"
 
@@ -41,7 +42,10 @@ absl::StatusOr<uint64_t> Run(Executor& executor, const Workload& workload, int64
 }  // namespace
 
 uint64_t TrialStep(Executor& executor, const Workload& workload, int64_t rows) {
-  return Run(executor, workload, rows).value_or(0);
+  const absl::StatusOr<uint64_t> fingerprint = Run(executor, workload, rows);
+  if (!fingerprint.ok())
+    Log(absl::StrCat("warning: the trial step has failed: ", fingerprint.status().message()));
+  return fingerprint.value_or(0);
 }
 
 }  // namespace gradwire
