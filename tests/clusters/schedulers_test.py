@@ -24,6 +24,8 @@ SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/pgid
 TaskPlugin=task/none
 MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 NodeName=node[1-{nodes}] CPUs=4
 PartitionName=all Nodes=ALL Default=YES State=UP

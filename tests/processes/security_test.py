@@ -34,8 +34,9 @@ METHODS = [STATUS, TRAIN, "/grpc.health.v1.Health/Check", "/No/Such"]
 OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
 JOB = [*MLP, "--steps=300"]
 # From a trainer that was let in, these would take the seat and fail the job.
+ROSTER = {"trainers": [0, 1], "layout": {"pservers": [{"endpoint": "a:1"}], "copies": 1}}
 INTRUSION = [
-    encode_frame(pb.TrainerMessage(join={"trainers": 2, "instance": 9})),
+    encode_frame(pb.TrainerMessage(join={"roster": ROSTER, "instance": 9, "timeout_ms": 60000})),
     encode_frame(pb.TrainerMessage(abort={"reason": "intruder", "started": True})),
 ]
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "common/job/shares.h"
 #include "common/optimizer/kernels.h"
 
 namespace gradwire {
@@ -122,6 +123,20 @@ std::vector<Rows> ShareSums::AddRows(size_t batch, const std::vector<Rows>& grad
     sums.push_back(sum.view());
   }
   return sums;
+}
+
+absl::Status ReserveSums(Executor& executor, uint32_t slices, uint32_t trainers,
+                         const BufferPool& buffers) {
+  wire::ClusterView view;
+  view.set_slices(slices);
+  view.mutable_trainers()->Resize(std::min(trainers, slices), 0);
+  const std::vector<SliceRun> shares = OwnSharesOf(view, view.trainers_size() - 1, false).slices;
+  ShareSums sums(executor.program(), buffers);
+  sums.Begin(shares, shares.back().end() - shares.front().first);
+  for (int i = 0; i < executor.program().parameters_size(); ++i) {
+    if (executor.Contributes(i)) GW_RETURN_IF_ERROR(sums.Reserve(i, executor.parameter(i).size()));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace gradwire

@@ -78,4 +78,8 @@ class ShareSums {
   std::vector<Table> tables_;
 };
 
+// Leaves resident buffers in the pool, in which the last of so many trainers adds up its slices.
+absl::Status ReserveSums(Executor& executor, uint32_t slices, uint32_t trainers,
+                         const BufferPool& buffers);
+
 }  // namespace gradwire

@@ -14,30 +14,16 @@
 #include "common/optimizer/host_updater.h"
 #include "common/plan/settings.h"
 #include "trainer/client/system_runtime.h"
+#include "trainer/job/agreement.h"
 #include "trainer/job/device.h"
 #include "trainer/job/loop.h"
 #include "trainer/job/peers.h"
-#include "trainer/job/trial_step.h"
 
 namespace gradwire {
 namespace {
 
 // Evaluation is slow in batches that are much smaller.
 constexpr int64_t kMinEvalRows = 64;
-
-// The source's own fingerprint, or else one of a few of its rows.
-uint64_t FingerprintOf(const DataSource& data, const SampleSpec& spec) {
-  if (const std::optional<uint64_t> own = data.fingerprint()) return *own;
-  const int64_t count = std::min<int64_t>(64, data.size());
-  const absl::StatusOr<Source> some = Materialize(data, spec, count, data.size() / count);
-  // A bad row is named when training comes to it.
-  return some.ok() ? (*some)->fingerprint().value_or(0) : 0;
-}
-
-std::string Describe(const DataSource& data, const SampleSpec& spec) {
-  return absl::StrCat(Count(data.size(), "row"), " with fingerprint ",
-                      ToHex(FingerprintOf(data, spec)));
-}
 
 bool HasStatistics(const v1::Program& program) {
   return std::any_of(program.parameters().begin(), program.parameters().end(),
@@ -242,52 +228,15 @@ class Trainer {
     });
   }
 
-  // What the trainers must agree on, and what a checkpoint must agree with.
-  v1::Manifest DescribeJob() {
-    JobAgreement agreement =
-        JobAgreement::Of(options_, option::kTraining,
-                         {{"model", absl::StrCat(workload_.program.name(), " with fingerprint ",
-                                                 ToHex(workload_.fingerprint))},
-                          {"loss", workload_.program.loss()},
-                          {"shuffle_window", absl::StrCat(order_.window)},
-                          {"data", Describe(*workload_.data, workload_.spec)}});
-    agreement.Add("the number of steps", absl::StrCat(total_steps_), option::kPeersOnly);
-    const std::string layout = workload_.to_save.data_layout().SerializeAsString();
-    agreement.Add("the layout of the data", ToHex(Fingerprint(layout)), option::kPeersOnly);
-    // Whoever takes over the lead must save a model too, and evaluate on the same data.
-    if (options_.slices) {
-      agreement.Add("--save", options_.save.empty() ? "" : "set", option::kPeersOnly);
-      const DataSource* eval = workload_.eval_data.get();
-      agreement.Add("--eval_data", eval ? Describe(*eval, workload_.spec) : "", option::kPeersOnly);
-    }
-    settings_ = agreement.settings;
-    if (TrainersShareSlices()) {
-      agreement.Add("--threads", absl::StrCat(options_.threads.value_or(1)), option::kPeersOnly);
-      executor_->AllParametersChanged();
-      agreement.Add(
-          "the rounding of a trial step, which the device, the processor and --threads decide,",
-          ToHex(TrialStep(*executor_, workload_, slice_rows_)), option::kPeersOnly);
-    }
-    place_.cluster.settings = std::move(agreement.settings);
-
-    v1::Manifest job = std::move(agreement.manifest);
-    *job.mutable_program() = workload_.to_save;
-    *job.add_model() =
-        MakeSetting("--model", "of the structure " + ToHex(workload_.structure_fingerprint));
-    uint64_t frozen = 0;
-    for (int i = 0; i < workload_.program.parameters_size(); ++i) {
-      if (workload_.program.parameters(i).role() == v1::Parameter::FROZEN)
-        frozen = Fingerprint(AsBytes(executor_->parameter(i)), frozen + i);
-    }
-    *job.add_model() = MakeSetting("what --freeze keeps", frozen == 0 ? "" : ToHex(frozen));
-    return job;
-  }
-
   absl::Status StartWorker(const Recipe& recipe, const std::string& address) {
-    v1::Manifest job = DescribeJob();
+    JobAgreement agreement = DescribeJob(options_, workload_, *executor_, total_steps_);
+    settings_ = agreement.settings;
+    if (TrainersShareSlices())
+      AgreeOnRounding(options_, workload_, *executor_, slice_rows_, agreement);
+    place_.cluster.settings = std::move(agreement.settings);
     Worker::Setup setup{.options = options_,
                         .cluster = cluster_,
-                        .job = std::move(job),
+                        .job = std::move(agreement.manifest),
                         .total_steps = total_steps_,
                         .wants_to_stop = [this] { return loop_->WantsToStop(); },
                         .wants_to_leave = [this] { return loop_->WantsToLeave(); }};
@@ -325,22 +274,8 @@ class Trainer {
       return absl::OkStatus();
     // The job will wait for a newcomer's first step, but not for this. Newcomers get the lowest
     // free ids, so an id says more about the job's size than the flags of its start do.
-    return ReserveSums(1 + (next.redirected ? listed : std::max(listed, next.trainer)));
-  }
-
-  // Leaves the buffers in the pool in which the last of so many trainers adds up its slices.
-  absl::Status ReserveSums(uint32_t trainers) {
-    wire::ClusterView view;
-    view.set_slices(options_.slices.value_or(0));
-    view.mutable_trainers()->Resize(std::min(trainers, view.slices()), 0);
-    const std::vector<SliceRun> shares = OwnSharesOf(view, view.trainers_size() - 1, false).slices;
-    ShareSums sums(workload_.program, sums_);
-    sums.Begin(shares, shares.back().end() - shares.front().first);
-    for (int i = 0; i < workload_.program.parameters_size(); ++i) {
-      if (executor_->Contributes(i))
-        GW_RETURN_IF_ERROR(sums.Reserve(i, executor_->parameter(i).size()));
-    }
-    return absl::OkStatus();
+    const uint32_t others = next.redirected ? listed : std::max(listed, next.trainer);
+    return ReserveSums(*executor_, next.slices, others + 1, sums_);
   }
 
   absl::Status RunSteps(const Recipe& recipe) {
