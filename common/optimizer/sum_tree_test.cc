@@ -53,8 +53,8 @@ TEST(SumTreeTest, AnyTrainersSharesAddUpToTheBitsOfTheWholeTree) {
         double_sums.push_back(SumOfHalves(absl::MakeSpan(doubles).subspan(first, count)));
       }
       const std::vector<Brackets> brackets = BracketsOf({0, slices}, firsts);
-      std::vector<WeightedGradient> terms;
-      for (size_t i = 0; i < firsts.size(); ++i) terms.push_back({&float_sums[i], 1, brackets[i]});
+      std::vector<WeightedGradient> terms(firsts.size());
+      for (size_t i = 0; i < firsts.size(); ++i) terms[i] = {&float_sums[i], 1, brackets[i]};
       float sum = 0;
       Merge(terms, 1, {&sum, 1});
       ASSERT_EQ(sum, SumOfHalves<float>(floats)) << slices << " slices, " << trainers;

@@ -117,6 +117,21 @@ TEST(ResizeTest, AChangeCostsNoStepAndNoRestartAndKeepsTheHash) {
   EXPECT_GE(tally.moves, tally.runs / 5);
 }
 
+TEST(ResizeTest, ALeadThatWakesLateNeverGoesOnBesideItsSuccessor) {
+  const auto check = [](const Scenario& scenario, uint64_t seed) {
+    Timeline dice = DiceOf(seed);
+    SyncJob job = DrawJob(dice, scenario);
+    job.replicas = job.trainers = 1;
+    Trouble move = Draw(dice, scenario, {Trouble::kMove}, true, 400);
+    move.other = 1 << scenario.plan.pservers_size();
+    const Trouble freeze{Trouble::kFreeze, false, 0, move.at + absl::Milliseconds(dice.Below(1200)),
+                         absl::Milliseconds(3000 + dice.Below(3000))};
+    job.troubles.list = {move, freeze};
+    ExpectRecovery(Simulate(scenario, seed, job));
+  };
+  ForEachSeed(check, Scenario::kSliced);
+}
+
 TEST(ResizeTest, AMoveLosesNoStepToAKilledTrainerOrNewPserver) {
   const auto check = [](const Scenario& scenario, uint64_t seed) {
     Timeline dice = DiceOf(seed);

@@ -1,6 +1,6 @@
-"""Times the move of a table's rows to another pserver, beside a plain TCP transfer, as JSON.
+"""Times the move of half a table's rows, beside a plain TCP transfer of as many bytes, as JSON.
 
-Each process gets a network namespace of its own, as in links.py.
+A second pserver is added and drained in turn. Each process gets a network namespace of its own, as in links.py.
 """
 
 import argparse
@@ -79,7 +79,7 @@ def write_job(folder: Path, rows: int, width: int) -> list[str]:
 
 def measure(args: argparse.Namespace, folder: Path) -> dict[str, object]:
     # A row travels with its id, its age and Adagrad's state.
-    rows, metrics, plain = args.bytes // (16 + 8 * args.width), folder / "metrics", []
+    rows, metrics, plain = 2 * args.bytes // (16 + 8 * args.width), folder / "metrics", []
     flags = write_job(folder, rows, args.width)
     with contextlib.ExitStack() as stack:
         run("ip", "link", "add", "switch", "up", "type", "bridge")
@@ -92,29 +92,28 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, object]:
             stack.callback(process.kill)
             return process
 
-        def start_pserver(number: int) -> str:
-            endpoint = f"10.77.0.{1 + number % 2}:{7000 + 2 * number}"
+        def start_pserver(number: int, endpoint: str) -> None:
             own = [f"--current_endpoint={endpoint}", f"--pserver_id={number}"]
-            start(*hosts[number % 2], f"{args.gradwire}-pserver", *first, *own)
-            return endpoint
+            start(*hosts[number], f"{args.gradwire}-pserver", *first, *own)
 
-        old = start_pserver(0)
+        start_pserver(0, "10.77.0.1:7000")
         trainer = start(*hosts[2], f"{args.gradwire}-trainer", *first, *flags)
         await_steps(metrics, rows // (IDS_PER_SAMPLE * BATCH) + STEPS_BETWEEN, trainer)
-        for number in range(1, 1 + args.rounds):
-            new = start_pserver(number)
-            resize = [args.gradwire, "resize", f"--endpoints={new},{old}", "--pservers=1"]
-            subprocess.run([*hosts[2], *resize], stdout=subprocess.DEVNULL, check=True)
+        for pservers in [2, 1] * args.rounds:
+            if pservers == 2:
+                start_pserver(1, "10.77.0.2:7000")
+            resize = [args.gradwire, "resize", "--endpoints=10.77.0.1:7000,10.77.0.2:7000"]
+            command = [*hosts[2], *resize, f"--pservers={pservers}"]
+            subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
             await_steps(metrics, STEPS_BETWEEN, trainer)
             trainer.send_signal(signal.SIGSTOP)
             plain.append(plain_transfer(hosts, args.bytes))
             trainer.send_signal(signal.SIGCONT)
             await_steps(metrics, STEPS_BETWEEN, trainer)
-            old = new
     moves = [added for added, _ in stalls(metrics, STEPS_BETWEEN)]
     ratios = [own / floor for own, floor in zip(moves, plain, strict=True)]
     return {
-        "rows": rows,
+        "rows": rows // 2,
         "stall_s": spread(moves),
         "plain_s": spread(plain),
         "ratio": spread(ratios),
@@ -128,7 +127,7 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=16, help="of a row")
     parser.add_argument("--mbits", type=int, default=10000, help="of each link, each way")
     parser.add_argument("--congestion", help="TCP's congestion control, if not the machine's")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--end", choices=["send", "receive"], help="of the plain transfer to be")
     args = parser.parse_args()
     if args.end:

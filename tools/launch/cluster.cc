@@ -116,6 +116,7 @@ absl::Status Cluster::Review(std::deque<Process>& processes) {
     GW_ASSIGN_OR_RETURN(pservers[process.id], EndpointOf(process.id));
   }
   std::vector<std::string> listed;
+  listed.reserve(pservers.size());
   for (const auto& [id, endpoint] : pservers) listed.push_back(endpoint);
   return std::exchange(listed_, listed) == listed ? absl::OkStatus()
                                                   : files_.WriteEndpoints(listed);

@@ -94,7 +94,7 @@ absl::Status Resizer::Repeat(absl::FunctionRef<absl::Status(const Pserver&)> ste
     const absl::Time now = absl::Now();
     const Pserver* speaker = Speaker();
     if (speaker != nullptr) heard = now;
-    const absl::Status status =
+    absl::Status status =
         speaker != nullptr ? step(*speaker)
                            : WaitingFor(absl::StrCat(
                                  "the job's pservers (", pservers_[0].endpoint, ": ",
@@ -137,6 +137,7 @@ absl::Status Resizer::Check(const JobSize& size) {
 absl::StatusOr<Pservers> Resizer::Wanted(int count, const wire::Layout& present,
                                          bool prefer_live) const {
   std::vector<const Pserver*> order;
+  order.reserve(pservers_.size());
   for (const Pserver& pserver : pservers_) order.push_back(&pserver);
   if (prefer_live)
     std::ranges::stable_partition(order, [](const Pserver* each) { return each->id.has_value(); });

@@ -4,6 +4,7 @@
 
 #include "common/job/layout.h"
 #include "common/job/roster.h"
+#include "common/plan/limits.h"
 
 namespace gradwire {
 namespace {
@@ -24,6 +25,20 @@ wire::Roster Successor(const RosterAuthor& author) {
   next.clear_setback();
   RecordOwners(author.plan, *next.mutable_layout());
   return next;
+}
+
+// A move is completed on its new pservers, and undone on its old ones. If none were among both, a
+// lead that wakes late could do the one while its successor does the other. So the first pserver
+// then stays for now, and goes when the wish is repeated.
+Pservers WithOneThatStays(const wire::Layout& present, const Pservers& wanted) {
+  const auto stays = [&](const wire::Layout::Pserver& each) {
+    return PositionOf(present, each.id()).has_value();
+  };
+  if (std::any_of(wanted.begin(), wanted.end(), stays)) return wanted;
+  Pservers all;
+  *all.Add() = present.pservers(0);
+  all.Add(wanted.begin(), wanted.begin() + std::min(wanted.size(), kMaxPservers - 1));
+  return all;
 }
 
 }  // namespace
@@ -61,7 +76,9 @@ wire::Roster RosterAfterPause(const RosterAuthor& author, const wire::Changes& c
   // A sync job's replicas can take up other trainers. Those of a relaxed job are made anew.
   if (!moves && !author.plan.pservers(0).relaxed()) return next;
   *paused.mutable_source() = next.layout();
-  if (moves) *next.mutable_layout() = Rebalance(paused.source(), author.plan, changes.pservers());
+  if (moves)
+    *next.mutable_layout() = Rebalance(paused.source(), author.plan,
+                                       WithOneThatStays(paused.source(), changes.pservers()));
   next.mutable_layout()->set_id(author.instance);
   *next.mutable_handover() = std::move(paused);
   return next;
