@@ -85,7 +85,20 @@ absl::StatusOr<uint32_t> RecordMap::NewRecord() {
     std::memcpy(&spare_, Record(number), sizeof spare_);
     return number;
   }
+  if (orphans_.empty() && !erased_.empty()) {
+    const Index& index = erased_.back();
+    for (size_t slot = 0; slot < index.capacity; ++slot) {
+      if (index[slot].record != 0) orphans_.push_back(index[slot].record);
+    }
+    bytes_ -= index.bytes();
+    erased_.pop_back();
+  }
   if (!orphans_.empty()) {
+    // They lie anywhere, unlike new records.
+    constexpr size_t kAhead = 16, kLineFloats = 16;
+    const float* later = Record(orphans_[orphans_.size() - std::min(orphans_.size(), kAhead)]);
+    for (size_t i = 0; i < std::min(record_size_, 4 * kLineFloats); i += kLineFloats)
+      __builtin_prefetch(later + i, 1);
     const uint32_t number = orphans_.back();
     orphans_.pop_back();
     return number;
@@ -131,12 +144,9 @@ void RecordMap::Erase(uint64_t id) {
 }
 
 void RecordMap::EraseBucket(uint32_t bucket) {
-  const Index index = std::exchange(indexes_[bucket], {});
-  for (size_t slot = 0; slot < index.capacity; ++slot) {
-    if (index[slot].record != 0) orphans_.push_back(index[slot].record);
-  }
-  bytes_ -= index.bytes();
-  erasures_ += index.size;
+  if (indexes_[bucket].size == 0) return;
+  erasures_ += indexes_[bucket].size;
+  erased_.push_back(std::exchange(indexes_[bucket], {}));
 }
 
 void RecordMap::ForEach(uint32_t bucket, Visit visit) const {

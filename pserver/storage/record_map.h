@@ -78,7 +78,9 @@ class RecordMap {
   uint32_t records_ = 0;
   // The last record to be erased, which holds the number of the one before.
   uint32_t spare_ = 0;
-  // The records of erased buckets that have not been used again.
+  // The records of erased buckets that have not been used again. They stay in their old indexes
+  // until they are needed, since a job waits while buckets are erased.
+  std::vector<Index> erased_;
   std::vector<uint32_t> orphans_;
   uint64_t bytes_ = 0;
   uint64_t erasures_ = 0;

@@ -181,6 +181,22 @@ TEST(TableTest, ReadsCreateNothingAndScansGoInPages) {
   EXPECT_THAT(page.records, ElementsAre(initial[6], initial[7], initial[4], initial[5]));
 }
 
+TEST(TableTest, RowsThatComeBackTakeTheMemoryOfThoseThatHaveMoved) {
+  Table table(Spec(4), BufferPool());
+  OwnedRows rows{0, {}, RawVector<float>(4 * 50000, 1)};
+  for (uint64_t id = 0; id < 50000; ++id) rows.ids.push_back(id);
+  std::vector<float> first(rows.values.size()), again(rows.values.size());
+  ASSERT_OK(table.Update({Sgd{}, 1}, rows.view(), 1));
+  table.Read(rows.ids, false, first.data());
+  const uint64_t bytes = table.bytes();
+  for (uint32_t bucket = 0; bucket < kBuckets; ++bucket) table.DropBucket(bucket);
+  EXPECT_EQ(CountOf(table).rows(), 0);
+  ASSERT_OK(table.Update({Sgd{}, 1}, rows.view(), 1));
+  table.Read(rows.ids, false, again.data());
+  EXPECT_EQ(again, first);
+  EXPECT_EQ(table.bytes(), bytes);
+}
+
 TEST(TableTest, ACappedTableStopsTakingMemory) {
   v1::TableSpec spec = Spec(4);
   spec.mutable_limits()->set_max_rows(5000);
