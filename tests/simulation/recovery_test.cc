@@ -32,9 +32,21 @@ TEST(RecoveryTest, NoTroubleChangesABit) {
   EXPECT_GE(std::min(restores, resyncs), runs / 50);
 }
 
-// With this seed, a frozen script's successor reaches only replicas that have just caught up.
+// A frozen script's successor may reach only replicas that have just caught up.
 TEST(RecoveryTest, AScriptNeverJoinsInTheMiddleOfAJob) {
-  ExpectRecovery(SimulateAnyTrouble(Scenario(2878), 2878));
+  const auto check = [](const Scenario& scenario, uint64_t seed) {
+    if (scenario.plan.pservers_size() != 2) return;
+    Timeline dice = DiceOf(seed);
+    const Trouble kill = Draw(dice, scenario, {Trouble::kKill}, true, 800);
+    // The lead is held up, so that the other's successor is there before the lead's next commit.
+    const Trouble delay{Trouble::kFreeze, false, 0, kill.at, absl::Milliseconds(dice.Below(900))};
+    const Trouble freeze{Trouble::kFreeze, false, 1, kill.at + absl::Milliseconds(dice.Below(200)),
+                         absl::Seconds(8)};
+    ExpectRecovery(Simulate(scenario, seed, {{}, {{kill, delay, freeze}, true}, 2, true, true}));
+  };
+  // That is rare, and happens with this seed.
+  check(Scenario(2914, Scenario::kLong), 2914);
+  ForEachSeed(check, Scenario::kLong);
 }
 
 TEST(RecoveryTest, APserverThatFindsDamageSendsTheJobToTheCheckpointBefore) {
