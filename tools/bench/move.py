@@ -1,6 +1,7 @@
 """Times the move of half a table's rows, beside a plain TCP transfer of as many bytes, as JSON.
 
-A second pserver is added and drained in turn. Each process gets a network namespace of its own, as in links.py.
+A second pserver is added and drained in turn. Each process gets a network namespace of its own, as
+in links.py.
 """
 
 import argparse
