@@ -10,12 +10,15 @@ namespace {
 
 using Kinds = std::vector<Trouble::Kind>;
 
-const Kinds kTrainerChanges = {Trouble::kJoin, Trouble::kJoin, Trouble::kTerminate,
-                               Trouble::kShrink};
-const Kinds kHarm = {
-    Trouble::kKill,   Trouble::kKill,      Trouble::kKill,     Trouble::kKillWhileWriting,
-    Trouble::kFreeze, Trouble::kPartition, Trouble::kPowerCut, Trouble::kPserversApart,
-    Trouble::kDamage};
+Kinds TrainerChanges() {
+  return {Trouble::kJoin, Trouble::kJoin, Trouble::kTerminate, Trouble::kShrink};
+}
+
+Kinds Harms() {
+  return {Trouble::kKill,   Trouble::kKill,      Trouble::kKill,     Trouble::kKillWhileWriting,
+          Trouble::kFreeze, Trouble::kPartition, Trouble::kPowerCut, Trouble::kPserversApart,
+          Trouble::kDamage};
+}
 
 // A move to some of five pservers, with at least `copies` of them.
 Trouble DrawMove(Timeline& dice, const Scenario& scenario, uint32_t copies, int span_ms) {
@@ -49,7 +52,7 @@ void AddTroubles(Timeline& dice, const Scenario& scenario, const Kinds& changes,
     const Trouble change = DrawChange(dice, scenario, changes, copies, 600 * count);
     troubles.list.push_back(change);
     for (int harms = dice.Below(3); harms > 0; --harms) {
-      Trouble harm = Draw(dice, scenario, kHarm, dice.Chance(0.5), 600 * count);
+      Trouble harm = Draw(dice, scenario, Harms(), dice.Chance(0.5), 600 * count);
       harm.index = dice.Below(8);
       if (dice.Chance(0.7)) harm.at = change.at + absl::Milliseconds(dice.Below(900));
       troubles.list.push_back(harm);
@@ -75,7 +78,7 @@ TEST(ResizeTest, NoChangeAndNoTroubleChangesABit) {
     const Scenario scenario = seed % 4 == 0 ? Scenario(seed, Scenario::kLong) : any;
     Timeline dice = DiceOf(seed);
     SyncJob job = DrawJob(dice, scenario);
-    Kinds changes = kTrainerChanges;
+    Kinds changes = TrainerChanges();
     changes.push_back(Trouble::kLose);
     AddTroubles(dice, scenario, scenario.sliced ? changes : Kinds(), job.replicas, job.troubles);
     const SyncResult result = Simulate(scenario, seed, job);
@@ -164,7 +167,7 @@ TEST(ResizeTest, ARelaxedJobAppliesEachPartOnce) {
                    .troubles = {.restarts = true},
                    .checkpoints = dice.Chance(0.5),
                    .slices = scenario.trainers};
-    Kinds changes = kTrainerChanges;
+    Kinds changes = TrainerChanges();
     changes.push_back(Trouble::kLose);
     AddTroubles(dice, scenario, changes, 1, job.troubles);
     const RelaxedResult result = SimulateRelaxed(job, seed, NetworkOf(dice));
