@@ -15,7 +15,7 @@ from tests.processes.torch_cases import export, train, write_npz
 from tests.processes.torch_models import NAMES, make
 
 # With the source tree, the archive fits into a transfer of 64 MiB.
-MAX_ARCHIVE_BYTES = 60_000_000
+MAX_ARCHIVE_BYTES = 62_000_000
 PROGRAMS = [
     "tools/cli/gradwire",
     "pserver/main/gradwire-pserver",

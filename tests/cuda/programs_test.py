@@ -157,10 +157,11 @@ def with_faults(packed, folder, **scripts):
 
 
 def test_the_check_passes_on_the_emulator_and_keeps_its_results(cluster, tmp_path, packed):
-    parts = ["device", "versions", "conformance", "kernels", "tables", "modes", "fashion_mnist"]
+    parts = ["device", "versions", "conformance", "kernels", "tables", "slices", "modes"]
+    parts += ["fashion_mnist"]
     out = start_check(cluster, packed, "--only", *parts).expect(0).out
     assert "Fashion-MNIST was not packed" in out
-    assert out.endswith("PASS: 6 ok; skipped: fashion_mnist\n")
+    assert out.endswith("PASS: 7 ok; skipped: fashion_mnist\n")
     logs = tmp_path / "logs"
     assert (logs / "summary.txt").read_text() == out
     assert "cuDNN 9" in (logs / "versions.txt").read_text()

@@ -70,6 +70,21 @@ def train_tables(context):
     return f"{' and '.join(models)} train to the CPU's weights and rows"
 
 
+def train_in_slices(context):
+    job = ["--data=synthetic", "--slices=4", "--momentum=0.9", "--steps=3"]
+    job += [f"--batch_size={context.size(16, 4)}"]
+    large = ["--model=se_resnext50", "--batch_norm=local", "--lr=0.001", "--precision=bf16"]
+    models = {"lenet": ["--model=lenet"], "deepfm": ["--model=deepfm"]}
+    models |= context.size({"se_resnext50": large}, {})
+
+    def train(model):
+        jobs = train_on_each(context, [None, (2, 3)], *job, *models[model])
+        expect_same_bytes("one process and three trainers", jobs)
+
+    attempt_each(train, models)
+    return f"in four slices, three trainers save the bytes of one process: {', '.join(models)}"
+
+
 def final_loss(job):
     return statistics.mean(job.losses()[-5:])
 

@@ -41,6 +41,7 @@ PARTS = [
     Part("memcheck", "conformance.sanitize", 120, ("memcheck",)),
     Part("racecheck", "conformance.sanitize", 120, ("racecheck",)),
     Part("tables", "jobs.train_tables", 120),
+    Part("slices", "jobs.train_in_slices", 120),
     Part("modes", "jobs.train_in_relaxed_modes", 120),
     *for_each_precision("speed", "timings.race_pytorch", 90, ("float32",), alone=True),
     Part("speed_with_pservers", "timings.time_jobs", 60, alone=True),
