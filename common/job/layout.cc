@@ -62,7 +62,7 @@ void RebalanceBuckets(uint32_t table, const Successors& successors, uint32_t par
   }
   // Those that hold the most get the odd buckets. Among equals the tables take turns.
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::rotate(order, order.begin() + table % partitions);
+  std::rotate(order.begin(), order.begin() + table % partitions, order.end());
   std::ranges::stable_sort(order, std::greater<>(), [&](uint32_t each) { return held[each]; });
   for (uint32_t i = 0; i < partitions; ++i)
     room[order[i]] = kBuckets / partitions + (i < kBuckets % partitions);

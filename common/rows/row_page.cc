@@ -104,10 +104,11 @@ std::vector<Page> CutIntoPages(const TableContents& table, const v1::PserverProg
   const size_t size = RowPage::RecordSize(header, spec);
   std::vector<Page> pages;
   for (const uint32_t bucket : BucketsOf(partition, header.table())) {
-    const auto in_bucket = std::ranges::equal_range(table.ids, bucket, {}, BucketOf);
     header.set_bucket(bucket);
     header.set_first(0);
-    size_t begin = in_bucket.begin() - table.ids.begin(), left = in_bucket.size();
+    const uint64_t* const first = std::ranges::lower_bound(table.ids, bucket, {}, BucketOf);
+    size_t begin = first - table.ids.begin();
+    size_t left = std::ranges::upper_bound(table.ids, bucket, {}, BucketOf) - first;
     do {
       const size_t count = std::min<size_t>(left, RowPage::Capacity(header, spec));
       header.set_count(count);

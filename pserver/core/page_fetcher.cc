@@ -134,7 +134,7 @@ void PageFetcher::Break(Source& source, absl::string_view why) {
   source.connected = false;
   for (auto& [id, request] : std::exchange(source.asked, {}))
     source.waiting.push_front(std::move(request));
-  std::ranges::rotate(source.holders, source.holders.begin() + 1);
+  std::rotate(source.holders.begin(), source.holders.begin() + 1, source.holders.end());
 }
 
 void PageFetcher::GiveUp(const Source& source) {

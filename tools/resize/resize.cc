@@ -140,7 +140,8 @@ absl::StatusOr<Pservers> Resizer::Wanted(int count, const wire::Layout& present,
   order.reserve(pservers_.size());
   for (const Pserver& pserver : pservers_) order.push_back(&pserver);
   if (prefer_live)
-    std::ranges::stable_partition(order, [](const Pserver* each) { return each->id.has_value(); });
+    std::stable_partition(order.begin(), order.end(),
+                          [](const Pserver* each) { return each->id.has_value(); });
   std::map<uint32_t, std::string> chosen;
   for (const Pserver* pserver : absl::MakeSpan(order).first(count)) {
     // One that is down may stay, if its replicas do.
