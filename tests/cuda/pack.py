@@ -12,7 +12,7 @@ import cloudpickle
 from safetensors.torch import save_file
 
 from tests.processes.torch_cases import export, train, write_npz
-from tests.processes.torch_models import NAMES, make
+from tests.processes.torch_models import NAMES, ROLES, make
 
 # With the source tree, the archive fits into a transfer of 64 MiB.
 MAX_ARCHIVE_BYTES = 62_000_000
@@ -80,7 +80,7 @@ def add_case(name, folder):
         {key: value.float() for key, value in weights.items()}, folder / "expected.safetensors"
     )
     flags = [f"--loss={loss}", "--batch_size=10", "--steps=5", "--lr=0.02", "--momentum=0.9"]
-    flags += ["--freeze=mean"] if name == "images" else []
+    flags += ROLES.get(name, [])
     (folder / "case.json").write_text(
         json.dumps({"flags": flags, "tolerance": 1e-4, "losses": losses})
     )

@@ -181,14 +181,12 @@ def test_the_check_fails_with_no_gpu(cluster, packed):
 
 def test_the_check_tells_right_weights_from_wrong_ones(cluster, tmp_path, packed):
     faulty = with_faults(packed, tmp_path)
-    for name in ("attention", "signals"):
-        shutil.rmtree(faulty / "cases" / name)
     expected = faulty / "cases/clicks/expected.safetensors"
     wrong = expected.read_bytes()[:-4] + struct.pack("<f", 7)
     expected.unlink()
     expected.write_bytes(wrong)
     out = start_check(cluster, faulty, "--only", "cases").expect(1).out
-    assert "1 of 2 failed" in out and "clicks: 4 of 4 failed" in out and ", not 7\n" in out
+    assert "1 of 4 failed" in out and "clicks: 4 of 4 failed" in out and ", not 7\n" in out
 
 
 def test_the_check_goes_on_after_a_hang_a_crash_and_a_fallback(cluster, tmp_path, packed):

@@ -12,14 +12,7 @@ from torch import nn
 
 from tests.processes.harness import read_losses
 from tests.processes.torch_cases import assert_same_weights, double, export, train, write_npz
-from tests.processes.torch_models import NAMES, make
-
-# The older exporter does not tell a buffer from a parameter.
-ROLES = {
-    "images": ["--freeze=mean"],
-    "attention": ["--train=position"],
-    "signals": ["--train=temperature"],
-}
+from tests.processes.torch_models import NAMES, ROLES, make
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,12 @@ from torch import nn
 from torch.nn import functional
 
 NAMES = ("images", "attention", "signals", "clicks")
+# The older exporter does not tell a buffer from a parameter.
+ROLES = {
+    "images": ["--freeze=mean"],
+    "attention": ["--train=position"],
+    "signals": ["--train=temperature"],
+}
 ROWS = 23
 
 

@@ -66,9 +66,19 @@ class Convolution:
         return terms | {"weight": rows * self.output_side**2}
 
 
+# Shapes that suit Winograd's and Fourier's transforms. They show whether cuDNN has an engine that
+# uses one and does not say so.
+TRANSFORMABLE = [
+    *(Convolution(c, side, c, 3, padding=1) for c, side in [(16, 32), (64, 16), (256, 8), (512, 4)]),
+    *(Convolution(c, side, 2 * c, 5, padding=2) for c, side in [(6, 14), (32, 14), (96, 9)]),
+    *(Convolution(96, 14, 96, k, padding=k // 2, groups=g) for k, g in [(3, 96), (5, 2), (7, 1)]),
+]
+
+
 def list_convolutions(side):
-    """The distinct convolutions of lenet and of each stage of se_resnext50."""
+    """The distinct convolutions of lenet and of each stage of se_resnext50, and some others."""
     stages, seen = {"lenet": [Convolution(1, 28, 20, 5), Convolution(20, 12, 50, 5)]}, set()
+    stages["others"] = TRANSFORMABLE
     model = SeResNeXt50().eval()
     names = {layer: name for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d)}
 

@@ -99,6 +99,14 @@ absl::StatusOr<Descriptor> BuildGraph(cudnnHandle_t handle, const ConvOp& op, DT
                              {CUDNN_ATTR_OPERATIONGRAPH_OPS, operation}});
 }
 
+// cuDNN 9.19 has no numerical note on this engine for weight gradients. Its workspace is that of
+// Winograd's tiles, and on an H100 its error in float32 is 1e-3 with a 5x5 kernel.
+void AddMissingNotes(ConvOp::Pass pass, CudnnEngine& engine) {
+  constexpr int64_t kUnfusedWinograd = 17;
+  if (pass == ConvOp::kWeights && engine.index == kUnfusedWinograd)
+    engine.notes.push_back(CUDNN_NUMERICAL_NOTE_WINOGRAD);
+}
+
 bool IsAcceptable(const CudnnEngine& engine, const ConvPlanOptions& options) {
   // Compiling would need NVRTC where the trainer runs, and would delay its first step.
   if (engine.compiled_at_run_time) return false;
@@ -227,6 +235,7 @@ absl::Status ConvPlan::AddCandidates(cudnnBackendHeurMode_t mode) {
   absl::StatusOr<std::vector<CudnnEngine>> engines = RankEngines(graph_, mode);
   if (absl::IsUnimplemented(engines.status())) return absl::OkStatus();
   GW_RETURN_IF_ERROR(engines.status());
+  for (CudnnEngine& engine : *engines) AddMissingNotes(op_.pass, engine);
   std::erase_if(*engines, [&](const CudnnEngine& one) { return !IsAcceptable(one, options_); });
   Reorder(*engines, ImageBytes(op_, options_.type));
   untried_.insert(untried_.end(), engines->begin(), engines->end());
