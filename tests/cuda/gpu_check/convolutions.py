@@ -69,7 +69,10 @@ class Convolution:
 # Shapes that suit Winograd's and Fourier's transforms. They show whether cuDNN has an engine that
 # uses one and does not say so.
 TRANSFORMABLE = [
-    *(Convolution(c, side, c, 3, padding=1) for c, side in [(16, 32), (64, 16), (256, 8), (512, 4)]),
+    *(
+        Convolution(c, side, c, 3, padding=1)
+        for c, side in [(16, 32), (64, 16), (256, 8), (512, 4)]
+    ),
     *(Convolution(c, side, 2 * c, 5, padding=2) for c, side in [(6, 14), (32, 14), (96, 9)]),
     *(Convolution(96, 14, 96, k, padding=k // 2, groups=g) for k, g in [(3, 96), (5, 2), (7, 1)]),
 ]
