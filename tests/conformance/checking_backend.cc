@@ -108,6 +108,7 @@ class CheckingKernel : public Kernel {
   Needs needs() const override { return kernel_->needs(); }
 
   void Run(const KernelArgs& args) override {
+    SCOPED_TRACE(DescribeOp(op_));
     const std::vector<Numbers> expected = exact_.Results(args), actual = tested_.Results(args);
     for (size_t output = 0; output < expected.size(); ++output)
       Compare(args, output, actual[output], expected[output]);
@@ -127,7 +128,7 @@ class CheckingKernel : public Kernel {
     }
     for (size_t i = 0; i < expected.size(); ++i) {
       ASSERT_NEAR(actual[i], expected[i], absolute + relative * std::abs(expected[i]))
-          << DescribeOp(op_) << ", output " << output << "[" << i << "]";
+          << "output " << output << "[" << i << "]";
     }
   }
 
