@@ -33,7 +33,7 @@ class Links {
     }
   }
 
- private:
+  // One axis of the images.
   struct Axis {
     Axis(const Sweep& s, bool backward)
         : sweep(s),
@@ -56,6 +56,7 @@ class Links {
     bool backward;
   };
 
+ private:
   Axis height_, width_;
   Divisor channels_;
 };
