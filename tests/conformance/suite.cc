@@ -55,19 +55,6 @@ v1::Program LargeProgram() {
   return Must(model.Build(model.Mul(y, model.Relu(y))));
 }
 
-v1::Program GroupedProgram() {
-  ProgramBuilder model("grouped");
-  auto x = model.Input("x", {8, 45, 23});
-  // Channels, kernel, stride, padding, bias, groups and dilation.
-  const ProgramBuilder::ConvOptions layers[] = {
-      {8, 3, 1, 1, false, 2},  {24, 3, 2, 1, true, 2},     {48, 1, 1, 0, true, 3},
-      {16, 2, 1, 3, false, 4}, {64, 3, 1, 2, false, 2, 2}, {256, 1, 1, 0, false, 8},
-      {256, 3, 1, 0, true, 8}, {32, 5, 3, 1, true, 8}};
-  for (size_t i = 0; i < std::size(layers); ++i)
-    x = model.Conv(absl::StrCat("conv", i), x, layers[i]);
-  return Must(model.Build(model.Flatten(x)));
-}
-
 void ExpectConformance(const v1::Program& program, Loss loss, Backend& backend, float tolerance) {
   const auto reference = NewReferenceBackend();
   Probe expected(program, *reference, {.loss = loss}), actual(program, backend, {.loss = loss});

@@ -20,9 +20,6 @@ Loss LossFor(uint32_t seed, const v1::Program& program);
 // With tensors so large that threads divide them, and reductions have several levels.
 v1::Program LargeProgram();
 
-// Convolutions whose groups have 4 to 32 channels, with several kinds of window.
-v1::Program GroupedProgram();
-
 // Compares a whole program in float32, at several batch sizes, in training and prediction.
 void ExpectConformance(const v1::Program& program, Loss loss, Backend& backend, float tolerance);
 

@@ -48,7 +48,7 @@ Observations CountStep(const std::string& model, DType precision) {
 TEST(BudgetTest, SeResNeXtInFloat32) {
   const Observations step = CountStep("se_resnext50", DType::kFloat32);
   EXPECT_LE(step.launches, 600);
-  EXPECT_LE(step.kernel_bytes, 45e9);
+  EXPECT_LE(step.kernel_bytes, 40e9);
   // Every batch normalization must at least read and write its images, in both passes.
   EXPECT_GE(step.kernel_bytes, 4 * 14e6 * kRows * sizeof(float));
 }

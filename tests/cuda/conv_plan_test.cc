@@ -113,7 +113,7 @@ class ConvPlanTest : public testing::Test {
   std::map<std::string, int> CountCopyingCalls(const ConvPlanOptions& options) {
     std::map<std::string, int> counts;
     for (const ConvOp& op : Convolutions("se_resnext50", 64)) {
-      if (ProductInPlaceOf(op, options) || HasNarrowGroups(op, options)) continue;
+      if (ProductInPlaceOf(op, options)) continue;
       const size_t images = (InputCount(op) + OutputCount(op)) * SizeOf(options.type);
       const size_t workspace = Must(Plan(op, options))->workspace_bytes();
       EXPECT_LE(workspace, size_t{1} << 29) << Describe(op);
@@ -169,7 +169,11 @@ TEST_F(ConvPlanTest, FewCallsCopyTheirImages) {
           {"stem forward", 1}, {"stem weights", 1}, {"grouped data", 3}, {"grouped weights", 16}}));
   // Without tensor cores, cuDNN's fast engines are for channels first. The 1x1 convolutions that
   // remain have a stride.
-  EXPECT_EQ(CountCopyingCalls(kFloat32), (Counts{{"1x1 forward", 3}, {"1x1 data", 3}}));
+  EXPECT_EQ(CountCopyingCalls(kFloat32), (Counts{{"1x1 forward", 3},
+                                                 {"1x1 data", 3},
+                                                 {"grouped forward", 2},
+                                                 {"grouped data", 13},
+                                                 {"grouped weights", 16}}));
 }
 
 TEST_F(ConvPlanTest, TheRandomProgramsHaveEnginesInEachPrecision) {

@@ -56,10 +56,6 @@ TEST(CudaTest, EachKernelConformsInFloat32) { ExpectEachKernelConforms(*Open(), 
 
 TEST(CudaTest, EachKernelConformsInBf16) { ExpectEachKernelConforms(*Open(), DType::kBFloat16); }
 
-TEST(CudaTest, GroupedConvolutionsConform) {
-  ExpectEachKernelConforms(GroupedProgram(), Loss::kMse, *Open(), DType::kFloat32);
-}
-
 TEST(CudaTest, UpdatesGiveTheHostsBits) { ExpectTheHostsUpdates(*Open()); }
 
 TEST(CudaTest, ADivisorDividesExactly) {

@@ -56,10 +56,6 @@ TEST_F(GpuTest, EachKernelConforms) {
   }
 }
 
-TEST_F(GpuTest, EachKernelOfGroupedConvolutionsConforms) {
-  ExpectEachKernelConforms(GroupedProgram(), Loss::kMse, *Must(Open({})).backend, DType::kFloat32);
-}
-
 TEST_F(GpuTest, UpdatesGiveTheHostsBits) { ExpectTheHostsUpdates(*Must(Open({})).backend); }
 
 TEST_F(GpuTest, GivesTheSameBitsEveryTime) {

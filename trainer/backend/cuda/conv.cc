@@ -117,8 +117,6 @@ Made MakeKernel(Device& device, const ConvOp& op, const Signature& signature) {
                                    device.options.deterministic};
   if (const auto product = ProductInPlaceOf(op, options))
     return MakeKernel(device, *product, signature);
-  if (HasNarrowGroups(op, options) && signature.outputs[0].type == DType::kFloat32)
-    return MakeGroupedConv(device, op, signature);
   absl::StatusOr<std::unique_ptr<ConvPlan>> plan =
       ConvPlan::Create(device.cudnn, Framed(op), options);
   if (plan.ok()) return std::make_unique<ConvKernel>(device, op, signature, *std::move(plan));

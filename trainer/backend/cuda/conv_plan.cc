@@ -193,26 +193,16 @@ std::optional<ProductOp> ProductInPlaceOf(const ConvOp& op, const ConvPlanOption
     return s.kernel == 1 && s.stride == 1 && s.in == s.out;
   };
   const int64_t pixels = op.batch * op.height.out * op.width.out;
-  if (options.tf32 || options.type != DType::kFloat32 || op.groups != 1 || !pointwise(op.height) ||
-      !pointwise(op.width) || pixels > INT32_MAX) {
+  if (options.tf32 || options.type != DType::kFloat32 || op.pass == ConvOp::kWeights ||
+      op.groups != 1 || !pointwise(op.height) || !pointwise(op.width) || pixels > INT32_MAX) {
     return std::nullopt;
   }
-  if (op.pass == ConvOp::kWeights)
-    return ProductOp{.m = op.out_channels, .n = op.in_channels, .k = pixels, .transpose_a = true};
   const bool forward = op.pass == ConvOp::kForward;
   return ProductOp{.m = pixels,
                    .n = forward ? op.out_channels : op.in_channels,
                    .k = forward ? op.in_channels : op.out_channels,
                    .transpose_b = forward,
                    .has_bias = op.has_bias};
-}
-
-bool HasNarrowGroups(const ConvOp& op, const ConvPlanOptions& options) {
-  const auto narrow = [&](int64_t channels) {
-    return channels / op.groups % 4 == 0 && channels / op.groups <= 32;
-  };
-  return !options.tf32 && options.type == DType::kFloat32 && op.groups > 1 &&
-         narrow(op.in_channels) && narrow(op.out_channels);
 }
 
 absl::StatusOr<std::unique_ptr<ConvPlan>> ConvPlan::Create(cudnnHandle_t handle, const ConvOp& op,

@@ -33,13 +33,9 @@ struct ConvPlanOptions {
   bool deterministic = true;
 };
 
-// The matrix product to run in place of cuDNN, if there is one. Without tensor cores, cuBLAS is the
-// faster for a 1x1 convolution.
+// The matrix product to run in place of cuDNN, if there is one. Without tensor cores, cuDNN's fast
+// engines transpose both images of a 1x1 convolution in its forward pass and its input gradient.
 std::optional<ProductOp> ProductInPlaceOf(const ConvOp& op, const ConvPlanOptions& options);
-
-// Whether our own kernel runs in place of cuDNN, which without tensor cores is slow for groups of
-// few channels.
-bool HasNarrowGroups(const ConvOp& op, const ConvPlanOptions& options);
 
 // The choice depends only on the shape, the options, the model of GPU and cuDNN's version, so every
 // run chooses alike. The op's bias is ignored. Every error names the shape. It is for one thread.

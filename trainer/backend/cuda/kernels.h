@@ -31,9 +31,6 @@ Made MakeKernel(Device& device, const ConcatOp& op, const Signature& signature);
 Made MakeKernel(Device& device, const GatherOp& op, const Signature& signature);
 Made MakeKernel(Device& device, const LossOp& op, const Signature& signature);
 
-// For a convolution in float32 that HasNarrowGroups.
-Made MakeGroupedConv(Device& device, const ConvOp& op, const Signature& signature);
-
 // Launches that other kernels use too.
 
 // A CopyOp, except that it zeroes nothing.

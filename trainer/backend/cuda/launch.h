@@ -7,7 +7,6 @@
 #include "trainer/backend/cuda/bodies/batch_norm.h"
 #include "trainer/backend/cuda/bodies/conv.h"
 #include "trainer/backend/cuda/bodies/elementwise.h"
-#include "trainer/backend/cuda/bodies/grouped_conv.h"
 #include "trainer/backend/cuda/bodies/loss.h"
 #include "trainer/backend/cuda/bodies/moves.h"
 #include "trainer/backend/cuda/bodies/norm.h"
@@ -52,8 +51,6 @@ cudaError_t Launch(cudaStream_t stream, const Grid& grid, size_t bytes);
   GW_INSTANTIATE_LAUNCH(Each<DirectConv>);                    \
   GW_INSTANTIATE_LAUNCH(Each<Dropout>);                       \
   GW_INSTANTIATE_LAUNCH(Each<Gather>);                        \
-  GW_INSTANTIATE_LAUNCH(Each<GroupedConv>);                   \
-  GW_INSTANTIATE_LAUNCH(Each<GroupedConvWeights>);            \
   GW_INSTANTIATE_LAUNCH(Each<NormalizedSums>);                \
   GW_INSTANTIATE_LAUNCH(Each<Reframe>);                       \
   GW_INSTANTIATE_LAUNCH(Each<Round>);                         \

@@ -33,7 +33,7 @@ class Links {
     }
   }
 
-  // One axis of the images.
+ private:
   struct Axis {
     Axis(const Sweep& s, bool backward)
         : sweep(s),
@@ -56,7 +56,6 @@ class Links {
     bool backward;
   };
 
- private:
   Axis height_, width_;
   Divisor channels_;
 };
