@@ -27,8 +27,9 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
          .section = kModel, .uses = kInference, .agreement = kSameWeights, .path = kInput);        \
                                                                                                    \
   OPTION(std::string, data, {},                                                                    \
-         "A file or a glob of .npz, .npy, CSV, TSV, IDX, CIFAR, libsvm, Criteo's TSV, slots or "   \
-         "running text, gzipped or not; a folder of IDX, CIFAR or .npy files; or synthetic.",      \
+         "A file or a glob of .npz, .npy, CSV, TSV, Parquet, IDX, CIFAR, libsvm, Criteo's TSV, "   \
+         "slots or running text; a folder of Parquet, IDX, CIFAR or .npy files; - for standard "   \
+         "input; or synthetic.",                                                                   \
          .section = kData, .uses = kInference, .agreement = kSameData, .path = kInput);            \
                                                                                                    \
   OPTION(std::string, eval_data, {},                                                               \
@@ -63,14 +64,15 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
          "saved model's own, or cross_entropy.",                                                   \
          .section = kModel, .uses = kInference, .agreement = kSameWeights);                        \
                                                                                                    \
-  OPTION(std::string, optimizer, "sgd",                                                            \
-         "sgd, adam, adamw or adagrad, with PyTorch's formulas; or ftrl.",                         \
+  OPTION(std::string, optimizer, {},                                                               \
+         "sgd, adam, adamw or adagrad, with PyTorch's formulas; or ftrl. By default adagrad for "  \
+         "logistic and deepfm, and else sgd.",                                                     \
          .section = kOptimizer, .agreement = kSameModel);                                          \
                                                                                                    \
   OPTION(std::optional<float>, lr, {},                                                             \
-         "The learning rate. By default 0.001 for adam and adamw, and else 0.01.",                 \
-         .section = kOptimizer, .agreement = kSameWeights,                                         \
-         .compared_as = [](auto& job) { return FormatFloat(RateOf(job, job.optimizer)); });        \
+         "The learning rate. By default 0.001 for adam and adamw, 0.05 for the adagrad of "        \
+         "logistic and deepfm, and else 0.01.",                                                    \
+         .section = kOptimizer, .agreement = kSameWeights);                                        \
                                                                                                    \
   OPTION(float, momentum, 0,                                                                       \
          "SGD's momentum.",                                                                        \
@@ -222,9 +224,10 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
          .check = Between(0, kMaxCount), .if_unset = kDefaultStaleness);                           \
                                                                                                    \
   OPTION(std::string, format, {},                                                                  \
-         "libsvm, criteo or slots. By default a saved model's own, or else, for a model with "     \
-         "lists, what the first rows look like.",                                                  \
-         .section = kData, .uses = kInference, .check = OneOf({"libsvm", "criteo", "slots"}));     \
+         "csv, libsvm, criteo or slots; csv is any log with columns, Parquet too. By default a "   \
+         "saved model's own, or else, for a model with lists, what the first rows look like.",     \
+         .section = kData, .uses = kInference,                                                     \
+         .check = OneOf({"csv", "libsvm", "criteo", "slots"}));                                    \
                                                                                                    \
   OPTION(std::vector<std::string>, dense_slots, {},                                                \
          "The slots that hold numbers and not ids. By default those whose names begin with "       \
@@ -254,8 +257,8 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
          .section = kTables, .uses = kInference);                                                  \
                                                                                                    \
   OPTION(std::vector<std::string>, table_optimizer, {},                                            \
-         "The tables' optimizer, if not --optimizer. This flag and the next four take a value "    \
-         "for all tables, or NAME=VALUE, or several with commas.",                                 \
+         "The tables' optimizer, if not --optimizer; it may also be rowwise_adagrad. This flag "   \
+         "and the next four take a value for all tables, or NAME=VALUE, or several with commas.",  \
          .section = kTables, .agreement = kSameModel);                                             \
                                                                                                    \
   OPTION(std::vector<std::string>, table_lr, {},                                                   \
@@ -344,7 +347,33 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
   OPTION(std::optional<int>, slices, {},                                                           \
          "Cut each batch into this many fixed parts. The result then does not depend on the "      \
          "number of trainers, and they may join and leave.",                                       \
-         .section = kSteps, .agreement = kSameWeights, .check = Between(1, kMaxSlices));
+         .section = kSteps, .agreement = kSameWeights, .check = Between(1, kMaxSlices));           \
+                                                                                                   \
+  OPTION(std::vector<std::string>, id_columns, {},                                                 \
+         "The columns of a log whose cells are ids or categories, where the guess is wrong.",      \
+         .section = kData, .uses = kInference);                                                    \
+                                                                                                   \
+  OPTION(std::vector<std::string>, number_columns, {},                                             \
+         "Likewise those whose cells are quantities.",                                             \
+         .section = kData, .uses = kInference);                                                    \
+                                                                                                   \
+  OPTION(std::vector<std::string>, list_columns, {},                                               \
+         "Likewise those whose cells list ids, as in a|b.",                                        \
+         .section = kData, .uses = kInference);                                                    \
+                                                                                                   \
+  OPTION(std::string, weight_column, {},                                                           \
+         "The column of a log that multiplies each row's loss. By default the trained model's "    \
+         "own, or none.",                                                                          \
+         .section = kData, .uses = kInference, .agreement = kSameData);                            \
+                                                                                                   \
+  OPTION(std::optional<int64_t>, early_stop, {},                                                   \
+         "Stop after this many evaluations with no lower loss, and save the best model.",          \
+         .section = kSteps, .agreement = kPeersOnly, .check = Between(1, kMaxCount));              \
+                                                                                                   \
+  OPTION(std::vector<std::string>, table_type, {},                                                 \
+         "float32 or bf16: how the pservers store the rows' values. It takes NAME=VALUE as "       \
+         "--table_optimizer does.",                                                                \
+         .section = kTables, .agreement = kSameWeights);
 // clang-format on
 
 // Has one field for each option above, under the option's name.

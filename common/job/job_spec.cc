@@ -254,10 +254,6 @@ TranspileOptions TranspileOptionsOf(const JobOptions& options, int pservers) {
                            : ParseCompression(options.compression).value_or(v1::COMPRESSION_NONE)};
 }
 
-float RateOf(const JobOptions& options, const std::string& optimizer) {
-  return options.lr.value_or(optimizer == "adam" || optimizer == "adamw" ? 0.001f : 0.01f);
-}
-
 std::string FormatFloat(float value) {
   char text[32];
   return {text, std::to_chars(text, text + sizeof text, value).ptr};

@@ -142,9 +142,6 @@ struct JobAgreement {
 // neither relaxed nor compressed.
 TranspileOptions TranspileOptionsOf(const JobOptions& options, int pservers);
 
-// Returns `--lr`, or else that optimizer's default.
-float RateOf(const JobOptions& options, const std::string& optimizer);
-
 // Returns the shortest text that reads back as the same float.
 std::string FormatFloat(float value);
 

@@ -77,7 +77,6 @@ TEST(JobSpecTest, StoredTextsAreTheEffectiveValues) {
                            .checkpoint_dir = "/mine"};
   const JobAgreement agreement = JobAgreement::Of(options, option::kTraining, {{"data", "9 rows"}});
   OptionTexts recipe = TextsOf(agreement.manifest.recipe()), peers = TextsOf(agreement.settings);
-  EXPECT_EQ(recipe["--lr"], "0.001");
   EXPECT_EQ(recipe["--weight_decay"], "1.2345678e-05");
   EXPECT_EQ(recipe["--lr_milestones"], "3,50");
   EXPECT_EQ(recipe["--data"], "9 rows");

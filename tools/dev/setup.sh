@@ -5,6 +5,7 @@
 readonly CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/gradwire
 readonly VENV=$CACHE/venv
 readonly SERVERS=$CACHE/servers
+readonly DUCKDB_HOME=$CACHE/duckdb
 # From version 21 clang-tidy skips the system's headers, which is where Debian's spends its time.
 readonly CLANG_TIDY_VERSION=22
 readonly CLANG_TIDY_HOME=$CACHE/clang-tidy-$CLANG_TIDY_VERSION
@@ -19,7 +20,7 @@ declare -rA PACKAGES=(
   [build]="ca-certificates g++ pkg-config protobuf-compiler libprotobuf-dev libgrpc++-dev
     libabsl-dev libc-ares-dev libre2-dev libssl-dev libdnnl-dev libhwy-dev libxxhash-dev zlib1g-dev
     nlohmann-json3-dev libonnx-dev libzip-dev libfast-float-dev libgtest-dev libgmock-dev
-    libcpp-httplib-dev pybind11-dev python3-dev patchelf"
+    libcpp-httplib-dev libcsv-dev pybind11-dev python3-dev patchelf"
   [data]="dataset-fashion-mnist"
   [testdata]="libonnx-testdata libblas-dev iproute2 openssl"
   [clusters]="slurm-wlm munge openmpi-bin iproute2 openssl"
@@ -92,6 +93,9 @@ require_conda() {
 }
 
 require_servers() { require_conda "$SERVERS" etcd kubernetes-server kubernetes-client prometheus; }
+
+# The programs start DuckDB's when they are given a Parquet file.
+require_duckdb() { require_conda "$DUCKDB_HOME" duckdb-cli; }
 
 # The other two packages hold the compiler's own headers and omp.h.
 require_clang_tidy() {

@@ -3,6 +3,7 @@
 #include "common/base/fingerprint.h"
 #include "common/base/report.h"
 #include "common/plan/settings.h"
+#include "trainer/job/recipe.h"
 #include "trainer/job/trial_step.h"
 
 namespace gradwire {
@@ -26,11 +27,14 @@ std::string Describe(const DataSource& data, const SampleSpec& spec) {
 
 JobAgreement DescribeJob(const JobOptions& options, const Workload& workload, Executor& executor,
                          int64_t total_steps) {
+  const std::string optimizer = OptimizerName(options, workload.program);
   JobAgreement agreement = JobAgreement::Of(
       options, option::kTraining,
       {{"model",
         absl::StrCat(workload.program.name(), " with fingerprint ", ToHex(workload.fingerprint))},
        {"loss", workload.program.loss()},
+       {"optimizer", optimizer},
+       {"lr", FormatFloat(RateOf(options, workload.program, optimizer))},
        {"shuffle_window", absl::StrCat(workload.data->window())},
        {"data", Describe(*workload.data, workload.spec)}});
   agreement.Add("the number of steps", absl::StrCat(total_steps), option::kPeersOnly);

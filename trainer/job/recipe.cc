@@ -48,12 +48,25 @@ absl::Status CheckOptimizerName(const std::string& name) {
   return Invalid(name, " is unknown; use sgd or adam or adamw or adagrad or ftrl");
 }
 
+std::string OptimizerName(const JobOptions& options, const v1::Program& program) {
+  if (!options.optimizer.empty()) return options.optimizer;
+  const bool has_momentum = options.momentum != 0 || options.nesterov;
+  return has_momentum || program.optimizer().empty() ? "sgd" : program.optimizer();
+}
+
+float RateOf(const JobOptions& options, const v1::Program& program, const std::string& optimizer) {
+  if (options.lr) return *options.lr;
+  if (optimizer.ends_with("adagrad") && program.has_adagrad_lr()) return program.adagrad_lr();
+  return IsAdam(optimizer) ? 0.001f : 0.01f;
+}
+
 absl::Status ValidateRecipe(const JobOptions& o) {
-  if (const absl::Status known = CheckOptimizerName(o.optimizer); !known.ok()) {
+  const std::string name = OptimizerName(o, {});
+  if (const absl::Status known = CheckOptimizerName(name); !known.ok()) {
     return Invalid("--optimizer=", known.message());
   }
-  if (o.optimizer != "sgd" && (o.momentum != 0 || o.nesterov)) {
-    return Invalid("--momentum and --nesterov are for --optimizer=sgd, not ", o.optimizer);
+  if (name != "sgd" && (o.momentum != 0 || o.nesterov)) {
+    return Invalid("--momentum and --nesterov are for --optimizer=sgd, not ", name);
   }
   if (o.lr_milestones.empty() == (o.lr_schedule == "piecewise")) {
     return Invalid("--lr_milestones and --lr_schedule=piecewise need each other");
@@ -63,8 +76,8 @@ absl::Status ValidateRecipe(const JobOptions& o) {
   }
   v1::Hyperparameters hyperparameters;
   hyperparameters.set_clip_norm(o.clip_norm);
-  *hyperparameters.add_groups() = OptimizerOf(o, o.optimizer, RateOf(o, o.optimizer));
-  *hyperparameters.add_groups() = OptimizerOf(o, "ftrl", RateOf(o, o.optimizer));
+  *hyperparameters.add_groups() = OptimizerOf(o, name, RateOf(o, {}, name));
+  *hyperparameters.add_groups() = OptimizerOf(o, "ftrl", RateOf(o, {}, name));
   const absl::Status status = ValidateHyperparameters(hyperparameters);
   return status.ok() ? absl::OkStatus() : Invalid("--", status.message());
 }
@@ -72,11 +85,12 @@ absl::Status ValidateRecipe(const JobOptions& o) {
 absl::StatusOr<Recipe> Recipe::Create(const JobOptions& options, const v1::Program& program,
                                       int64_t total_steps) {
   Recipe recipe(options, total_steps);
-  std::vector<Group>& groups =
-      recipe.groups_ = {{options.optimizer, RateOf(options, options.optimizer)}};
+  const std::string name = OptimizerName(options, program);
+  GW_RETURN_IF_ERROR(Annotate(CheckOptimizerName(name), "the model's optimizer"));
+  std::vector<Group>& groups = recipe.groups_ = {{name, RateOf(options, program, name)}};
   for (const v1::Table& table : program.tables()) {
-    Group group{table.optimizer().empty() ? options.optimizer : table.optimizer()};
-    group.lr = table.has_lr() ? table.lr() : RateOf(options, group.optimizer);
+    Group group{table.optimizer().empty() ? name : table.optimizer()};
+    group.lr = table.has_lr() ? table.lr() : RateOf(options, program, group.optimizer);
     v1::Hyperparameters alone;
     *alone.add_groups() = OptimizerOf(options, group.optimizer, group.lr);
     GW_RETURN_IF_ERROR(Annotate(CheckOptimizerName(group.optimizer), "table " + table.name()));

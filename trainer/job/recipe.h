@@ -12,6 +12,11 @@ absl::Status CheckOptimizerName(const std::string& name);
 // Takes options that have passed their own checks. An error names the flag.
 absl::Status ValidateRecipe(const JobOptions& options);
 
+// Returns `--optimizer`, or else the model's default. A momentum implies SGD.
+std::string OptimizerName(const JobOptions& options, const v1::Program& program);
+// Returns `--lr`, or else that optimizer's default for the model.
+float RateOf(const JobOptions& options, const v1::Program& program, const std::string& optimizer);
+
 // The dense tensors are group 0, and tables that differ from them form further groups. Steps count
 // from 1, and all is a pure function of the step, so a step can be done again.
 class Recipe {
