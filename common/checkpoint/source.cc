@@ -25,6 +25,28 @@ v1::Manifest Essentials(const v1::Manifest& manifest) {
   return essentials;
 }
 
+// Whether a program is the saved one with one more extension of its fields. Its tensors and tables
+// then begin with the saved ones.
+bool Extends(const v1::Program& program, const v1::Program& saved) {
+  const int count = saved.inputs_size();
+  if (count == 0 || program.inputs_size() <= count || program.name() != saved.name()) return false;
+  for (int i = 0; i < count; ++i) {
+    if (program.inputs(i).SerializeAsString() != saved.inputs(i).SerializeAsString()) return false;
+  }
+  return program.inputs(count).extension() > saved.inputs(count - 1).extension();
+}
+
+// Leaves of `job` what a checkpoint from before its extension can have.
+void DropExtension(const v1::Manifest& saved, v1::Manifest& job) {
+  while (job.tensors_size() > saved.tensors_size()) job.mutable_tensors()->RemoveLast();
+  while (job.tables_size() > saved.tables_size()) job.mutable_tables()->RemoveLast();
+  for (v1::Setting& setting : *job.mutable_model()) {
+    for (const v1::Setting& old : saved.model()) {
+      if (setting.name() == "--model" && old.name() == setting.name()) setting = old;
+    }
+  }
+}
+
 absl::Status CheckScripts(const CheckpointFolder& folder, const v1::Manifest& manifest) {
   for (const auto& [trainer, file] : manifest.scripts())
     GW_RETURN_IF_ERROR(ReadScriptState(folder, manifest, trainer).status());
@@ -56,9 +78,10 @@ absl::Status CheckpointSource::Publish(const v1::Manifest& manifest, uint64_t wr
 absl::Status CheckpointSource::CheckFits(const v1::Plan& plan, const v1::Manifest& saved,
                                          bool resumes) const {
   constexpr char kThere[] = "the checkpoint", kHere[] = "this job";
-  const v1::Manifest a = Essentials(saved), b = Essentials(ManifestOf(plan, {}));
-  std::vector<std::string> differences =
-      Differences(saved.model(), "there", options_.job.model(), "here");
+  v1::Manifest job = ManifestOf(plan, {});
+  if (!resumes && Extends(job.program(), saved.program())) DropExtension(saved, job);
+  const v1::Manifest a = Essentials(saved), b = Essentials(job);
+  std::vector<std::string> differences = Differences(saved.model(), "there", job.model(), "here");
   for (const auto& spec : {FirstDifference("tensor", a.tensors(), kThere, b.tensors(), kHere),
                            FirstDifference("table", a.tables(), kThere, b.tables(), kHere)}) {
     if (spec) differences.push_back(*spec);

@@ -94,7 +94,7 @@ void PartitionLoader::ReadCheckpoint(const CheckpointFolder& folder, CheckpointN
        pages = PageSource()]() mutable -> absl::StatusOr<std::optional<Page>> {
         if (pages) return pages();
         GW_ASSIGN_OR_RETURN(const v1::Manifest manifest, folder.ReadManifest(name));
-        if (manifest.tables_size() != program.tables_size())
+        if (manifest.tables_size() > program.tables_size())
           return Refused(folder.PathOf(name), " is of another model");
         return (pages = PartitionPages(folder, manifest, program))();
       }));

@@ -156,6 +156,10 @@ absl::Status Replica::HandleRequest(uint32_t trainer, const wire::Request& reque
     last_writes_[trainer] = std::max(last_writes_[trainer], {request.id()});
   } else if (request.has_count_rows()) {
     for (const v1::TableCount& count : partition_.tables().Count()) *response.add_counts() = count;
+  } else if (request.has_post()) {
+    posts_.Post(request.post(), payload);
+  } else if (request.has_read_post()) {
+    data = posts_.Read(request.read_post());
   } else if (request.has_claim() && hands_out_parts_) {
     GW_ASSIGN_OR_RETURN(const auto part, work_queue_.Claim(trainer, request.claim()));
     if (!part) return absl::OkStatus();

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "pserver/core/effects.h"
+#include "pserver/core/post_box.h"
 #include "pserver/core/row_history.h"
 #include "pserver/core/step_aggregator.h"
 #include "pserver/core/work_queue.h"
@@ -197,6 +198,7 @@ class Replica {
   RowHistory row_history_;
   // By position: the blocks' merged gradients in the job's last step, where a commit has asked.
   std::map<size_t, Floats> kept_gradients_;
+  PostBox posts_;
 };
 
 }  // namespace gradwire::pserver

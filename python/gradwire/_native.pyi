@@ -4,6 +4,18 @@ from collections.abc import Callable, Sequence
 _RawArray = tuple[int, Sequence[int], int] | None
 
 def obey_stop_signals_only_from(sender: int, /) -> None: ...
+def hash_ids(cells: Sequence[str], /) -> bytearray: ...
+
+class Predictor:
+    format: str
+    outputs: int
+    inputs: list[str]
+    # The inputs whose columns may not be absent.
+    needed: list[str]
+    def __init__(self, path: bytes, /) -> None: ...
+    def score(
+        self, columns: Sequence[Sequence[str]], rows: int, probabilities: bool, /
+    ) -> bytearray: ...
 
 class Options:
     rank: int

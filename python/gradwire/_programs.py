@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import sysconfig
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,6 +13,8 @@ def _become(name: str) -> NoReturn:
     # Python ignores these, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
+    # The extra `parquet` puts duckdb beside this command, in an environment that may not be active.
+    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     os.execv(program, [str(program), *sys.argv[1:]])
 
 

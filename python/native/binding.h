@@ -30,5 +30,6 @@ inline pybind11::object ErrorType(const char* name) {
 
 void BindClient(pybind11::module_& module);
 void BindMemory(pybind11::module_& module);
+void BindScoring(pybind11::module_& module);
 
 }  // namespace gradwire

@@ -142,6 +142,7 @@ PYBIND11_MODULE(_native, module) {
   google::protobuf::SetLogHandler(nullptr);
   BindClient(module);
   BindMemory(module);
+  BindScoring(module);
   module.def("obey_stop_signals_only_from", ObeyStopSignalsOnlyFrom);
 
   py::class_<Options>(module, "Options")

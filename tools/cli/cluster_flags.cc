@@ -85,6 +85,8 @@ absl::Status ClusterFlags::Resolve(const FlagSet& flags, absl::string_view allow
   if (!own_command)
     launch.command = {use == kManifest ? "gradwire-trainer" : SiblingProgram("gradwire-trainer")};
   GW_RETURN_IF_ERROR(PassOptions(*this, GivenOptions(flags), own_command, allowed_job_flag));
+  if (job.data == "-")
+    return Invalid("--data=- is for one process; give a file, or run gradwire-trainer itself");
   GW_RETURN_IF_ERROR(ValidateJobOptions(
       job, {.model = !own_command, .data = !own_command, .pservers = launch.pservers}));
   GW_RETURN_IF_ERROR(CheckTrainersFit(job, launch.trainers));

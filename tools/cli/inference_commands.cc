@@ -1,29 +1,35 @@
 #include <unistd.h>
 
+#include <cmath>
+
 #include "absl/strings/match.h"
-#include "common/base/fingerprint.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "common/base/report.h"
 #include "tools/cli/commands.h"
-#include "trainer/job/device.h"
-#include "trainer/job/evaluation.h"
+#include "tools/cli/prediction_writer.h"
 #include "trainer/job/job_flags.h"
 #include "trainer/job/output_paths.h"
-#include "trainer/job/workload.h"
+#include "trainer/job/predictor.h"
+#include "trainer/job/tally.h"
+#include "trainer/job/unseen_ids.h"
 
 namespace gradwire {
 namespace {
 
 constexpr char kEvalUsage[] = R"(Usage: gradwire eval --model=SAVED --data=DATA
 
-Prints one line of JSON with the mean loss, the accuracy and, for two classes, the AUC. SAVED is a
-file that --save wrote, or any ONNX file; other models need --init_from. Of a folder, the test files
-are read.)";
+Prints one line of JSON with the mean loss, the accuracy and, for two classes, the AUC. For a model
+with tables it has each field's share of unseen ids too. SAVED is a file that --save wrote, or any
+ONNX file; other models need --init_from. Of a folder, the test files are read.)";
 
 constexpr char kPredictUsage[] =
     R"(Usage: gradwire predict --model=SAVED --data=DATA [--output=FILE]
 
 Writes the model's outputs for each row, in order, as CSV. With cross_entropy or bce_with_logits and
-one output, the first column is the predicted class. The data needs no labels.)";
+one output, the column `class` has the predicted class. The data needs no labels. For example:
+
+  gradwire predict --model=clicks.safetensors --data=new.csv --keep_columns=user --probabilities)";
 
 absl::Status Validate(const JobOptions& job, const std::string& output = "") {
   GW_RETURN_IF_ERROR(ValidateJobOptions(job, {}));
@@ -33,80 +39,59 @@ absl::Status Validate(const JobOptions& job, const std::string& output = "") {
                  " has no trained weights; give a saved model, or --init_from");
 }
 
-// Calls `use` with the loaded model on the data.
-absl::Status Infer(
-    JobOptions job, Workload::Purpose purpose,
-    const std::function<absl::Status(const Inference&, const v1::DataLayout&)>& use) {
+absl::StatusOr<std::unique_ptr<Predictor>> OpenPredictor(JobOptions job,
+                                                         Workload::Purpose purpose) {
   if (!job.threads) job.threads = DefaultThreads(1);
-  Workload workload;
-  GW_RETURN_IF_ERROR(workload.Open(job, purpose));
-  for (const std::string& note : workload.notes) Log("note: " + note);
-  const int64_t rows = std::min(job.batch_size, workload.data->size());
-  GW_ASSIGN_OR_RETURN(const OpenedDevice device, OpenDevice(job, 0));
-  Log("device: " + device.name);
-  GW_ASSIGN_OR_RETURN(
-      const auto executor,
-      workload.Load(*device.backend, {.max_rows = rows, .read_rows = workload.SavedRowReader()},
-                    job.seed, true));
-  return use({*executor, workload.spec, *workload.data, rows}, workload.to_save.data_layout());
+  GW_ASSIGN_OR_RETURN(std::unique_ptr<Predictor> predictor, Predictor::Open(job, purpose));
+  for (const std::string& note : predictor->workload().notes) Log("note: " + note);
+  Log("device: " + predictor->device_name());
+  return predictor;
 }
 
-bool HasClasses(const SampleSpec& spec) {
-  return spec.label == SampleSpec::kClass
-             ? spec.outputs > 1
-             : spec.label == SampleSpec::kProbabilities && spec.outputs == 1;
+absl::Status Evaluate(const JobOptions& job) {
+  GW_ASSIGN_OR_RETURN(const auto predictor, OpenPredictor(job, Workload::kEvaluation));
+  const Workload& workload = predictor->workload();
+  Tally tally(workload.spec);
+  UnseenIds unseen(workload);
+  GW_RETURN_IF_ERROR(predictor->ForEachBatch([&](const Batch& batch, const auto& result) {
+    tally.Add(batch, result);
+    unseen.Add(batch);
+    return absl::OkStatus();
+  }));
+  Scores scores = tally.Finish();
+  scores.unseen = unseen.Shares();
+  Print(scores.ToJson("samples", workload.data->size()));
+  return absl::OkStatus();
 }
 
-std::string CsvHeader(const SampleSpec& spec) {
-  std::string text = HasClasses(spec) ? "class," : "";
-  for (int64_t i = 0; i < spec.outputs; ++i) absl::StrAppend(&text, "output_", i, ",");
-  text.back() = '\n';
-  return text;
-}
-
-std::string CsvRows(const SampleSpec& spec, const v1::DataLayout& layout,
-                    absl::Span<const float> values) {
-  std::string text;
-  for (; !values.empty(); values.remove_prefix(spec.outputs)) {
-    const absl::Span<const float> row = values.first(spec.outputs);
-    if (HasClasses(spec)) {
-      const int64_t index = row.size() == 1 ? row[0] > 0 : PredictedClass(row);
-      absl::StrAppend(&text,
-                      index < layout.class_labels_size() ? FormatFloat(layout.class_labels(index))
-                                                         : absl::StrCat(index),
-                      ",");
-    }
-    for (const float value : row) absl::StrAppend(&text, FormatFloat(value), ",");
-    text.back() = '\n';
+void LogShares(const UnseenIds& unseen) {
+  Names fields;
+  for (const auto& [name, share] : unseen.Shares()) {
+    fields.push_back(Printable(name) +
+                     (std::isnan(share) ? " has no ids" : absl::StrFormat(" %.3g%%", 100 * share)));
   }
-  return text;
+  if (!fields.empty()) Log("unseen ids: " + absl::StrJoin(fields, ", "));
 }
 
-std::string NpyHeader(int64_t rows, int64_t columns) {
-  constexpr char kLength = 118;
-  std::string text = absl::StrCat("{'descr': '<f4', 'fortran_order': False, 'shape': (", rows, ", ",
-                                  columns, "), }");
-  text.resize(kLength - 1, ' ');
-  return absl::StrCat("\x93NUMPY", std::string({1, 0, kLength, 0}), text, "\n");
-}
-
-absl::Status Predict(const Inference& inference, const v1::DataLayout& layout,
+absl::Status Predict(const JobOptions& job, const PredictionOptions& options,
                      const std::string& path) {
-  const bool npy = absl::EndsWithIgnoreCase(path, ".npy");
+  GW_ASSIGN_OR_RETURN(const auto predictor, OpenPredictor(job, Workload::kPrediction));
+  GW_ASSIGN_OR_RETURN(auto writer, PredictionWriter::Create(predictor->workload(), options));
+  UnseenIds unseen(predictor->workload());
   const auto produce = [&](const WriteBytes& write) {
-    const SampleSpec& spec = inference.spec;
-    GW_RETURN_IF_ERROR(
-        write(npy ? NpyHeader(inference.data.size(), spec.outputs) : CsvHeader(spec)));
-    absl::Status status =
-        inference.ForEachBatch(Executor::kPredict, [&](const Batch&, const auto& result) {
-          return npy ? write(AsBytes(result.output)) : write(CsvRows(spec, layout, result.output));
-        });
-    status.Update(CheckMappedFiles());
-    return status;
+    GW_RETURN_IF_ERROR(write(writer.Header()));
+    return predictor->ForEachBatch([&](const Batch& batch, const auto& result) -> absl::Status {
+      unseen.Add(batch);
+      GW_ASSIGN_OR_RETURN(const std::string rows, writer.Rows(result.output));
+      return write(rows);
+    });
   };
-  if (!path.empty()) return StreamFileAtomically(path, produce);
-  return produce(
-      [](absl::string_view bytes) { return WriteAll(STDOUT_FILENO, bytes, "standard output"); });
+  const auto print = [](absl::string_view bytes) {
+    return WriteAll(STDOUT_FILENO, bytes, "standard output");
+  };
+  GW_RETURN_IF_ERROR(path.empty() ? produce(print) : StreamFileAtomically(path, produce));
+  LogShares(unseen);
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -117,29 +102,31 @@ int EvalCommand(const std::vector<std::string>& arguments) {
   FlagSet flags(kProgram, kEvalUsage);
   AddJobFlags(flags, job, option::kInference);
   if (const auto exit = flags.Parse(arguments, [&] { return Validate(job); })) return *exit;
-  const auto report = [](const Inference& inference, const v1::DataLayout&) -> absl::Status {
-    GW_ASSIGN_OR_RETURN(const Scores scores, inference.Evaluate());
-    GW_RETURN_IF_ERROR(CheckMappedFiles());
-    Print(scores.ToJson("samples", inference.data.size()));
-    return absl::OkStatus();
-  };
-  return ReportOutcome(kProgram, Infer(job, Workload::kEvaluation, report));
+  return ReportOutcome(kProgram, Evaluate(job));
 }
 
 int PredictCommand(const std::vector<std::string>& arguments) {
   constexpr char kProgram[] = "gradwire predict";
   JobOptions job;
   std::string output;
+  PredictionOptions options;
   FlagSet flags(kProgram, kPredictUsage);
   flags.Add(
       "output", &output,
       "A file instead of standard output. One that ends in .npy gets [rows, outputs] as float32.");
+  flags.Add("probabilities", &options.probabilities,
+            "Add the probability of each output. An .npy file gets only those.");
+  flags.Add("keep_columns", &options.keep_columns,
+            "Columns of the data to copy in front, by name or from 0, such as a row's key.");
   AddJobFlags(flags, job, option::kInference);
-  if (const auto exit = flags.Parse(arguments, [&] { return Validate(job, output); })) return *exit;
-  const auto write = [&](const Inference& inference, const v1::DataLayout& layout) {
-    return Predict(inference, layout, output);
+  const auto validate = [&] {
+    options.npy = absl::EndsWithIgnoreCase(output, ".npy");
+    if (options.npy && !options.keep_columns.empty())
+      return Invalid("--keep_columns needs CSV as the output, and not .npy");
+    return Validate(job, output);
   };
-  return ReportOutcome(kProgram, Infer(job, Workload::kPrediction, write));
+  if (const auto exit = flags.Parse(arguments, validate)) return *exit;
+  return ReportOutcome(kProgram, Predict(job, options, output));
 }
 
 }  // namespace gradwire

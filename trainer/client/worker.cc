@@ -98,6 +98,18 @@ void Worker::NoteAgreedStop() {
   last_step_ = last->step;
 }
 
+void Worker::EndEarly() {
+  GW_CHECK(leads() && replayable() && lockstep());
+  announces_end_ = true;
+  if (roster().trainers_size() == 1) NoteEarlyEnd();
+}
+
+void Worker::NoteEarlyEnd() {
+  last_step_ = steps_;
+  pauses_ = false;
+  has_ended_early_ = true;
+}
+
 absl::StatusOr<bool> Worker::BeginStep(const Part& part) {
   part_ = part;
   if (lockstep()) return true;
@@ -132,6 +144,8 @@ absl::Status Worker::Send(std::vector<wire::Commit> commits) {
   commit.set_stop_requested(checkpointer_->enabled() && setup_.wants_to_stop &&
                             setup_.wants_to_stop());
   commit.set_leaving(setup_.wants_to_leave && setup_.wants_to_leave());
+  // An agenda that the others lack postpones the round, which no replayable program does otherwise.
+  if (announces_end_) commit.set_agenda("end");
   phase_ = kCommitted;
   commit_ = commit;
   committed_step_ = lockstep() ? steps_ + !commit.continues() : part_.step;
@@ -158,6 +172,10 @@ absl::Status Worker::EndStep() {
   waiting_.reset();
   GW_ASSIGN_OR_RETURN(totals_, std::move(totals));
   steps_ = policy_->StepsAfter(counts(), commit_, totals_);
+  if (replayable() && totals_.postponed()) {
+    NoteEarlyEnd();
+    return absl::OkStatus();
+  }
   if (AddsStep(commit_) && !totals_.postponed()) split_.EndStep(totals_.busy_seconds());
   if (lockstep()) NoteAgreedStop();
   if (listener_.on_totals) GW_RETURN_IF_ERROR(listener_.on_totals(totals_));

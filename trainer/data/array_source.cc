@@ -66,6 +66,7 @@ struct ArraySource : DataSource {
   std::optional<uint64_t> fingerprint() const override {
     uint64_t hash = labels ? labels->Hash(0) : 0;
     for (const Array& input : inputs) hash = input.Hash(hash);
+    if (!weights.empty()) hash = Fingerprint(AsBytes(absl::MakeSpan(weights)), hash);
     return lists.Hash(hash);
   }
 
@@ -80,6 +81,7 @@ struct ArraySource : DataSource {
         sample.lists[input].push_back({id, weight});
       }
     }
+    if (!weights.empty()) sample.weight = weights[row];
     if (labels && sample.target.empty()) sample.label = labels->At(row);
     if (labels) labels->ToFloats(row * sample.target.size(), sample.target);
     return absl::OkStatus();
@@ -88,6 +90,8 @@ struct ArraySource : DataSource {
   Arrays inputs;
   std::optional<Array> labels;
   ListEntries lists;
+  // Empty unless the rows have weights.
+  std::vector<float> weights;
 };
 
 class Concatenation : public DataSource {
@@ -238,6 +242,7 @@ absl::StatusOr<Source> Materialize(const DataSource& source, const SampleSpec& s
   for (int64_t i = 0; i < rows; ++i) {
     GW_RETURN_IF_ERROR(writer.Read(source, i * stride, i));
     if (!copy->lists.inputs.empty()) copy->lists.AddRow(writer.last_lists());
+    if (spec.weighted) copy->weights.push_back(writer.last_weight());
   }
   return copy;
 }

@@ -4,6 +4,9 @@
 
 #include <filesystem>
 
+#include "trainer/data/parquet.h"
+#include "trainer/data/standard_input.h"
+
 namespace gradwire {
 namespace {
 
@@ -33,13 +36,12 @@ class FileReader : public ByteReader {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<ByteReader>> OpenBytes(const std::string& path) {
+  GW_ASSIGN_OR_RETURN(const std::string real_path, RereadablePath(path));
+  if (IsParquet(path)) return OpenParquet(path);
   std::error_code error;
-  if (std::filesystem::is_other(path, error)) {
-    return Invalid(path, " is a pipe or a device, but data is read more than once; give a file");
-  }
-  const uint64_t size = std::filesystem::file_size(path, error);
+  const uint64_t size = std::filesystem::file_size(real_path, error);
   if (error) return Invalid("cannot read ", path, ": ", error.message());
-  gzFile file = gzopen(path.c_str(), "rbe");
+  gzFile file = gzopen(real_path.c_str(), "rbe");
   if (file == nullptr) return SystemError("cannot read " + path);
   return std::make_unique<FileReader>(file, size);
 }

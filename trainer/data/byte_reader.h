@@ -21,7 +21,8 @@ class ByteReader {
 // Deflate packs at most this many bytes into one.
 inline constexpr uint64_t kMaxDeflateRatio = 1032;
 
-// A regular file, gzipped or not, whatever its name says. This error names it.
+// A regular file or kStandardInput, gzipped or not, whatever its name says. A Parquet file gives
+// its rows as CSV. This error names the file.
 absl::StatusOr<std::unique_ptr<ByteReader>> OpenBytes(const std::string& path);
 
 }  // namespace gradwire

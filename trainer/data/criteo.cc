@@ -164,7 +164,7 @@ class Criteo : public RecordFormat {
 
 absl::StatusOr<std::vector<SampleSpec::Input>> CriteoInputs(const DataOptions& options) {
   std::vector<SampleSpec::Input> inputs = {
-      {.name = kNumbersName, .shape = {kNumbers}, .signed_log = true}};
+      {.name = kNumbersName, .shape = {kNumbers}, .transform = v1::Input::SIGNED_LOG}};
   for (int i = 0; i < kCategories; ++i) inputs.push_back(ListInput(CategoryName(i)));
   for (const std::string& name : options.ignore_columns) {
     if (std::erase_if(inputs, [&](const auto& input) { return input.name == name; }) == 0) {

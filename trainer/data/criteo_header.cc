@@ -123,7 +123,8 @@ char DelimiterOf(absl::string_view line) {
 bool HasFields(absl::string_view line) {
   const size_t first = line.find_first_not_of(" \t,;\x1a");
   if (first == line.npos) return SplitAll(line).size() == kFeatures;
-  return line[first] != '#' || LooksLikeCriteo(line);
+  return line[first] != '#' ||
+         (!absl::StrContains(line, ':') && SplitAll(line).size() >= kFeatures);
 }
 
 absl::StatusOr<FileLayout> FindLayout(const std::string& path, std::optional<bool> header,
@@ -158,10 +159,19 @@ absl::StatusOr<FileLayout> FindLayout(const std::string& path, std::optional<boo
 
 bool LooksLikeCriteo(absl::string_view line) {
   using criteo::kFeatures;
-  if (absl::StrContains(line, ':')) return false;
-  const size_t fields = std::ranges::count(line, criteo::DelimiterOf(line)) + 1;
-  if (fields >= kFeatures && fields <= kFeatures + 2) return true;
-  return fields < 100 && criteo::HasUsualNames(criteo::SplitAll(line));
+  const size_t count = std::ranges::count(line, criteo::DelimiterOf(line)) + 1;
+  if (absl::StrContains(line, ':') || count >= 100) return false;
+  const Fields fields = criteo::SplitAll(line);
+  if (criteo::HasUsualNames(fields)) return true;
+  if (count < kFeatures || count > kFeatures + 2) return false;
+  // The label and the rows' numbers may shift the fields by two.
+  for (size_t i = 0; i < fields.size(); ++i) {
+    const bool number = fields[i].empty() || criteo::IsNumber(fields[i]);
+    const bool category = std::ranges::all_of(fields[i], absl::ascii_isxdigit);
+    if (!(i < criteo::kNumbers ? number : i < criteo::kNumbers + 2 ? number || category : category))
+      return false;
+  }
+  return true;
 }
 
 }  // namespace gradwire

@@ -26,6 +26,12 @@ struct DataOptions {
   std::string decimal;
   // Set only for training, since nothing else depends on the order of the rows.
   bool shuffle = false;
+  Names id_columns;
+  Names number_columns;
+  Names list_columns;
+  std::string weight_column;
+  // It is the training data, whose columns the model remembers.
+  bool trains = false;
 };
 
 // One reading of data for a model.
@@ -42,6 +48,8 @@ struct Reading {
   v1::DataLayout layout;
   // What a user should know about how the data is read.
   std::vector<std::string> notes;
+  // A log may lack columns that the model has, as the next day's may. They count as empty.
+  bool fields_may_be_absent = false;
 };
 
 }  // namespace gradwire

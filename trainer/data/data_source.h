@@ -27,6 +27,8 @@ struct Sample {
   absl::Span<float> target;
   // One for each input too. They start empty, and those of list inputs are to be added to.
   absl::Span<std::vector<WeightedId>> lists;
+  // Multiplies the row's loss. Only a log with a --weight_column sets it.
+  float weight = 1;
 };
 
 // Numbered rows. Every trainer has a source with all the rows, and reads its part of each batch.

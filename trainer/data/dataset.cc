@@ -10,13 +10,17 @@
 #include "trainer/data/columns.h"
 #include "trainer/data/dialect.h"
 #include "trainer/data/foreign_formats.h"
+#include "trainer/data/log.h"
+#include "trainer/data/parquet.h"
 #include "trainer/data/pixels.h"
+#include "trainer/data/standard_input.h"
 #include "trainer/data/synthetic.h"
 
 namespace gradwire {
 namespace {
 
 constexpr char kSynthetic[] = "synthetic";
+constexpr char kFieldFormats[] = "CSV, Parquet, libsvm, Criteo's TSV or slots";
 
 bool IsFolder(const std::string& name) {
   std::error_code ignored;
@@ -48,7 +52,7 @@ absl::StatusOr<Dataset> Dataset::Open(const std::string& name, Split split, Data
   dataset.split_ = split;
   dataset.options_ = std::move(options);
   if (name == kSynthetic) return dataset;
-  GW_ASSIGN_OR_RETURN(const Paths paths, ExpandGlob(name));
+  GW_ASSIGN_OR_RETURN(const Paths paths, ExpandGlob(name == "-" ? kStandardInput : name));
   absl::Status empty;
   for (const std::string& path : paths) {
     const absl::Status status = IsFolder(path) ? dataset.AddFolder(path) : dataset.AddFile(path);
@@ -84,6 +88,7 @@ Paths Dataset::FilesOf(const std::string& name) {
       continue;
     }
     add(FindNpy(path).value_or(Paths()));
+    add(FindParquet(path).value_or(Paths()));
     for (const Split split : {Split::kTrain, Split::kTest}) {
       add(FindCifar(path, split).value_or(Paths()));
       if (const auto images = FindIdxImages(path, split); images.ok()) add_with_labels(*images);
@@ -96,10 +101,13 @@ absl::Status Dataset::AddFolder(const std::string& folder) {
   const absl::StatusOr<std::string> images = FindIdxImages(folder, split_);
   if (images.ok()) return AddIdx(*images);
   if (!absl::IsNotFound(images.status())) return images.status();
-  GW_ASSIGN_OR_RETURN(const Paths batches, FindCifar(folder, split_));
-  for (const std::string& path : batches) GW_RETURN_IF_ERROR(AddFile(path));
-  if (!batches.empty()) return absl::OkStatus();
+  GW_ASSIGN_OR_RETURN(Paths parts, FindCifar(folder, split_));
   GW_ASSIGN_OR_RETURN(const Paths arrays, FindNpy(folder));
+  if (parts.empty() && arrays.empty()) {
+    GW_ASSIGN_OR_RETURN(parts, FindParquet(folder));
+  }
+  for (const std::string& path : parts) GW_RETURN_IF_ERROR(AddFile(path));
+  if (!parts.empty()) return absl::OkStatus();
   if (arrays.empty()) return images.status();
   ArraySet& set = sets_.emplace_back(ArraySet{folder});
   for (const std::string& path : arrays) {
@@ -128,6 +136,10 @@ absl::Status Dataset::AddIdx(const std::string& images) {
 
 // The contents decide, except for CIFAR, which has no header.
 absl::Status Dataset::AddFile(const std::string& path) {
+  if (IsParquet(path)) {
+    texts_.push_back(path);
+    return absl::OkStatus();
+  }
   GW_ASSIGN_OR_RETURN(const auto reader, OpenBytes(path));
   std::string start(kSignatureBytes, ' ');
   const absl::StatusOr<size_t> count = reader->Read(start.data(), start.size());
@@ -142,6 +154,7 @@ absl::Status Dataset::AddFile(const std::string& path) {
     set.remarks.emplace_back(
         "give a table with the labels as a column, an .npz, or a folder that has label.npy");
   } else if (absl::StartsWith(start, "PK\3\4") || absl::StartsWith(start, "PK\5\6")) {
+    if (path == kStandardInput) return Invalid(path, ": an .npz must be given as a file");
     GW_ASSIGN_OR_RETURN(set.arrays, ReadNpz(path, set.remarks));
   } else if (cifar) {
     GW_ASSIGN_OR_RETURN(set.arrays, ReadCifar(path));
@@ -182,9 +195,44 @@ absl::StatusOr<std::vector<std::string>> Dataset::Vocabulary(int64_t size) const
   return CountVocabulary(texts_, size);
 }
 
-absl::StatusOr<Schema> Dataset::FindFields() const {
-  if (sets_.empty()) return FindSchema(texts_, options_);
-  return Invalid(name_, " holds arrays, but the model takes libsvm, Criteo's TSV or slots");
+absl::StatusOr<std::shared_ptr<LogFiles>> Dataset::AsLog(const v1::DataLayout& layout) const {
+  if (log_ == nullptr) {
+    GW_ASSIGN_OR_RETURN(log_, LogFiles::Open(texts_, options_, layout.log()));
+  }
+  return log_;
+}
+
+absl::StatusOr<Schema> Dataset::FindFields(Schema known, const v1::DataLayout& layout) const {
+  if (!sets_.empty()) return Invalid(name_, " holds arrays, but the model takes ", kFieldFormats);
+  if (is_synthetic() && !known.inputs.empty()) return known;
+  std::string format = options_.format.empty() ? known.format : options_.format;
+  if (format.empty()) {
+    GW_ASSIGN_OR_RETURN(format, is_synthetic() ? kCriteo : FindFormat(texts_, options_));
+  }
+  std::vector<SampleSpec::Input> found;
+  if (format == kCsv) {
+    if (is_synthetic()) return Invalid("--format=csv needs a file, whose columns are the fields");
+    GW_ASSIGN_OR_RETURN(const std::shared_ptr<LogFiles> log, AsLog(layout));
+    GW_ASSIGN_OR_RETURN(found, LogInputs(*log, options_, layout, known.inputs));
+  } else {
+    GW_ASSIGN_OR_RETURN(found, RecordInputs(texts_, format, options_, layout));
+  }
+  Schema schema{format, std::move(known.inputs)};
+  const uint32_t extension = schema.inputs.empty() ? 0 : schema.inputs.back().extension + 1;
+  for (SampleSpec::Input& input : found) {
+    input.extension = extension;
+    if (std::ranges::count(schema.inputs, input.name, &SampleSpec::Input::name) == 0)
+      schema.inputs.push_back(std::move(input));
+  }
+  return schema;
+}
+
+absl::StatusOr<std::unique_ptr<KeptColumns>> Dataset::Keep(const Names& columns,
+                                                           const v1::DataLayout& layout) const {
+  if (texts_.empty() || options_.format == kLibsvm || options_.format == kSlots)
+    return Invalid("the data must be CSV or Parquet");
+  GW_ASSIGN_OR_RETURN(const std::shared_ptr<LogFiles> log, AsLog(layout));
+  return KeptColumns::Open(log, columns);
 }
 
 void Dataset::PreferFormat(const std::string& format) {
@@ -192,10 +240,23 @@ void Dataset::PreferFormat(const std::string& format) {
 }
 
 absl::StatusOr<Source> Dataset::BindText(const SampleSpec& spec, Reading& reading) const {
-  if (spec.FirstList() || !options_.format.empty())
-    return OpenRecords(texts_, spec, options_, reading);
-  return spec.inputs[0].vocabulary.empty() ? OpenCsv(texts_, spec, options_, reading)
-                                           : OpenWords(texts_, spec, options_);
+  const bool has_fields = std::ranges::any_of(spec.inputs, [](const SampleSpec::Input& input) {
+    return input.list || input.transform == v1::Input::STANDARD_LOG;
+  });
+  if (!has_fields && (options_.format.empty() || options_.format == kCsv)) {
+    GW_RETURN_IF_ERROR(CheckFlagsFit("", options_));
+    return spec.inputs[0].vocabulary.empty() ? OpenCsv(texts_, spec, options_, reading)
+                                             : OpenWords(texts_, spec, options_);
+  }
+  GW_ASSIGN_OR_RETURN(const std::string format, FindFormat(texts_, options_));
+  GW_RETURN_IF_ERROR(CheckFlagsFit(format, options_));
+  if (spec.labelled && spec.label_size() != 1) {
+    return Invalid(texts_[0], ": ", format, " rows have one label, but the loss takes ",
+                   spec.label_size());
+  }
+  if (format != kCsv) return OpenRecords(texts_, format, spec, options_, reading);
+  GW_ASSIGN_OR_RETURN(const std::shared_ptr<LogFiles> log, AsLog(reading.layout));
+  return OpenLog(log, spec, options_, reading);
 }
 
 absl::StatusOr<Source> Dataset::BindSet(ArraySet set, const SampleSpec& spec,
@@ -215,6 +276,7 @@ absl::StatusOr<Source> Dataset::BindSet(ArraySet set, const SampleSpec& spec,
 }
 
 absl::StatusOr<Source> Dataset::Bind(const SampleSpec& spec, Reading& reading) const {
+  if (texts_.empty()) GW_RETURN_IF_ERROR(CheckFlagsFit("", options_));
   if (is_synthetic()) return NewSyntheticData(spec, split_);
   if (!texts_.empty()) {
     GW_ASSIGN_OR_RETURN(const Source rows, BindText(spec, reading));
@@ -226,7 +288,7 @@ absl::StatusOr<Source> Dataset::Bind(const SampleSpec& spec, Reading& reading) c
   }
   if (const SampleSpec::Input* list = spec.FirstList()) {
     return Invalid(name_, " holds arrays, but the model's input '", list->name,
-                   "' is a list, which needs libsvm, Criteo's TSV or slots");
+                   "' is a list, which needs ", kFieldFormats);
   }
   std::vector<Source> parts;
   for (const ArraySet& set : sets_) {

@@ -20,24 +20,7 @@ namespace {
 
 constexpr absl::string_view kDelimiters = "\t;|, ";
 
-struct KeptLine {
-  int64_t number = 0;
-  std::string text;
-};
 using Lines = std::vector<KeptLine>;
-
-absl::StatusOr<Lines> FirstLines(const std::string& path) {
-  constexpr size_t kLines = 64, kBytes = 16 << 20;
-  GW_ASSIGN_OR_RETURN(TextReader reader, TextReader::Open(path, TextReader::kCsvRows));
-  Lines lines;
-  for (size_t bytes = 0; lines.size() < kLines && (bytes < kBytes || lines.size() < 3);) {
-    GW_ASSIGN_OR_RETURN(const absl::string_view text, reader.Next());
-    if (text.empty()) break;
-    bytes += text.size();
-    if (!Dialect::IsBlank(text)) lines.push_back({reader.line(), std::string(text)});
-  }
-  return lines;
-}
 
 // A line's fields, as a dialect reads them.
 struct Census {
@@ -283,6 +266,19 @@ class Preamble {
 
 }  // namespace
 
+absl::StatusOr<Lines> FirstLines(const std::string& path) {
+  constexpr size_t kLines = 64, kBytes = 16 << 20;
+  GW_ASSIGN_OR_RETURN(TextReader reader, TextReader::Open(path, TextReader::kCsvRows));
+  Lines lines;
+  for (size_t bytes = 0; lines.size() < kLines && (bytes < kBytes || lines.size() < 3);) {
+    GW_ASSIGN_OR_RETURN(const absl::string_view text, reader.Next());
+    if (text.empty()) break;
+    bytes += text.size();
+    if (!Dialect::IsBlank(text)) lines.push_back({reader.line(), std::string(text)});
+  }
+  return lines;
+}
+
 bool MeansMissing(absl::string_view text) {
   static const auto* const kMarks = new std::set<std::string>{
       "na", "n/a", "<na>", "none", "null",   "nil",     "missing", "?",     "-",     "--",
@@ -317,7 +313,7 @@ void Dialect::Split(absl::string_view line, Fields& fields) const {
   while (fields.size() > std::max<size_t>(columns, 1) && fields.back().empty()) fields.pop_back();
 }
 
-std::optional<double> Dialect::Number(absl::string_view field) const {
+std::optional<double> ParseNumber(absl::string_view field, char decimal) {
   if (field.size() > 1 && field[0] == '+' && field[1] != '-') field.remove_prefix(1);
   double value = 0;
   const char* const end = field.data() + field.size();

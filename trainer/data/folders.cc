@@ -86,6 +86,10 @@ absl::StatusOr<Paths> FindNpy(const std::string& folder) {
   return ListPaths(folder, [](absl::string_view name) { return absl::EndsWith(name, ".npy"); });
 }
 
+absl::StatusOr<Paths> FindParquet(const std::string& folder) {
+  return ListPaths(folder, [](absl::string_view name) { return absl::EndsWith(name, ".parquet"); });
+}
+
 absl::StatusOr<std::string> IdxLabelFinder::Find(const std::string& images) {
   const fs::path folder = fs::path(images).parent_path();
   const std::string name = fs::path(images).filename();
@@ -120,8 +124,9 @@ absl::StatusOr<std::string> FindIdxImages(const std::string& folder, Split split
                       List(folder, [&](auto& name) { return in_split(name, "labels"); }));
   return absl::Status(
       labels.empty() ? absl::StatusCode::kNotFound : absl::StatusCode::kInvalidArgument,
-      absl::StrCat(folder, " holds no ", split == Split::kTrain ? "train" : "t10k",
-                   "-images-idx3-ubyte, CIFAR batches or .npy files; other files need a glob"));
+      absl::StrCat(
+          folder, " holds no ", split == Split::kTrain ? "train" : "t10k",
+          "-images-idx3-ubyte, CIFAR batches, .npy or Parquet files; other files need a glob"));
 }
 
 }  // namespace gradwire

@@ -20,6 +20,7 @@ absl::StatusOr<Paths> ExpandGlob(const std::string& pattern);
 // These may be empty.
 absl::StatusOr<Paths> FindCifar(const std::string& folder, Split split);
 absl::StatusOr<Paths> FindNpy(const std::string& folder);
+absl::StatusOr<Paths> FindParquet(const std::string& folder);
 
 // IDX files are named as MNIST's are: `train-images-idx3-ubyte` and `train-labels-idx1-ubyte`, with
 // or without `.gz`, a prefix, or a dot before `idx`. The test split's name is `t10k` or `test`.

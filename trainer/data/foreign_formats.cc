@@ -8,7 +8,7 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr char kUnpack[] = "unpack it, or pack it with gzip";
-constexpr char kConvert[] = "convert it to CSV or .npz";
+constexpr char kConvert[] = "convert it to CSV, Parquet or .npz";
 
 struct Signature {
   const char* format;
@@ -29,7 +29,7 @@ constexpr Signature kSignatures[] = {
     {"a RAR archive", kUnpack, "Rar!\x1a"},
     {"a tar archive", "unpack it", "ustar\0"sv, 257},
     {"a tar archive", "unpack it", "ustar  \0"sv, 257},
-    {"a Parquet file", kConvert, "PAR1\x15"},
+    {"a gzipped Parquet file", "unpack it", "PAR1\x15"},
     {"an Arrow or Feather file", kConvert, "ARROW1\0"sv},
     {"an Avro file", kConvert, "Obj\x01"},
     {"an HDF5 file", kConvert, "\x89HDF"},

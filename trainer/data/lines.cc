@@ -17,16 +17,6 @@ absl::Status AtLine(const LineFormat& format, const Line& line, const absl::Stat
   return Annotate(status, absl::StrCat(format.files.paths()[line.file], ":", line.number));
 }
 
-// Its text is empty at the end.
-absl::StatusOr<Line> NextRow(const LineFormat& format, TextFiles& files) {
-  while (true) {
-    GW_ASSIGN_OR_RETURN(const absl::string_view text, files.Next());
-    if (text.empty()) return Line();
-    const Line line{text, files.file(), files.line()};
-    if (format.IsRow(line)) return line;
-  }
-}
-
 struct TextWindow : DataSource {
   int64_t size() const override { return rows.size(); }
   absl::Status Read(int64_t row, Sample& sample) const override {
@@ -122,6 +112,15 @@ absl::Status CheckFitsInMemory(const TextSummary& summary) {
 }
 
 }  // namespace
+
+absl::StatusOr<Line> NextRow(const LineFormat& format, TextFiles& files) {
+  while (true) {
+    GW_ASSIGN_OR_RETURN(const absl::string_view text, files.Next());
+    if (text.empty()) return Line();
+    const Line line{text, files.file(), files.line()};
+    if (format.IsRow(line)) return line;
+  }
+}
 
 absl::Status ForEachRow(const LineFormat& format,
                         absl::FunctionRef<absl::Status(const Line&)> visit) {

@@ -57,6 +57,8 @@ struct LineSurvey {
 
 absl::StatusOr<LineSurvey> SurveyLines(const LineFormat& format);
 
+// The next row of a pass over the format's files. Its text is empty at the end.
+absl::StatusOr<Line> NextRow(const LineFormat& format, TextFiles& files);
 absl::Status ForEachRow(const LineFormat& format,
                         absl::FunctionRef<absl::Status(const Line&)> visit);
 

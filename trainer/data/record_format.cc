@@ -1,11 +1,11 @@
 #include "trainer/data/record_format.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "common/base/report.h"
+#include "trainer/data/cells.h"
 #include "trainer/data/dialect.h"
 
 namespace gradwire {
@@ -47,9 +47,7 @@ absl::Status RecordFormat::PutLabel(absl::string_view text, Sample& sample) cons
   const absl::StatusOr<float> label = ParseFloat(text);
   if (!label.ok()) return Annotate(label.status(), "the label");
   if (!spec_.labelled) return absl::OkStatus();
-  const bool binary = spec_.label == SampleSpec::kProbabilities ||
-                      (spec_.label == SampleSpec::kClass && spec_.outputs == 2);
-  float value = binary && *label == -1 ? 0 : *label;
+  float value = spec_.MinusOneAsZero(*label);
   if (!class_labels_.empty()) {
     const auto found = std::ranges::find(class_labels_, *label);
     if (found == class_labels_.end()) {
@@ -58,13 +56,7 @@ absl::Status RecordFormat::PutLabel(absl::string_view text, Sample& sample) cons
     }
     value = found - class_labels_.begin();
   }
-  GW_RETURN_IF_ERROR(spec_.CheckLabel(value));
-  if (spec_.label == SampleSpec::kClass) {
-    sample.label = value;
-  } else {
-    sample.target[0] = value;
-  }
-  return absl::OkStatus();
+  return spec_.PutLabel(value, sample);
 }
 
 absl::Status RecordFormat::PutNumber(size_t input, size_t offset, absl::string_view text,
@@ -72,8 +64,7 @@ absl::Status RecordFormat::PutNumber(size_t input, size_t offset, absl::string_v
   float& value = sample.inputs[input][offset] = 0;
   if (text.empty()) return absl::OkStatus();
   GW_ASSIGN_OR_RETURN(value, ParseFloat(text));
-  if (spec_.inputs[input].signed_log)
-    value = std::copysign(std::log1p(double{std::abs(value)}), value);
+  value = Transformed(spec_.inputs[input], value);
   return absl::OkStatus();
 }
 

@@ -46,6 +46,7 @@ std::vector<float> FindClassLabels(const LineSurvey& survey, const SampleSpec& s
 absl::Status CheckNotSlots(const LineSurvey& survey);
 
 // criteo.cc
+// Whether the line is Criteo's usual header, or a row of numbers and hexadecimal categories.
 bool LooksLikeCriteo(absl::string_view line);
 absl::StatusOr<std::vector<SampleSpec::Input>> CriteoInputs(const DataOptions& options);
 Format NewCriteo(const Paths& paths, const SampleSpec& spec, const DataOptions& options,

@@ -2,21 +2,20 @@
 
 #pragma once
 
+#include "trainer/data/formats.h"
 #include "trainer/data/lines.h"
 
 namespace gradwire {
 
-inline constexpr char kLibsvm[] = "libsvm", kCriteo[] = "criteo", kSlots[] = "slots";
+// The inputs of a model that takes all of the data's fields, but for those that an earlier training
+// with this `layout` has left out.
+absl::StatusOr<std::vector<SampleSpec::Input>> RecordInputs(const Paths& paths,
+                                                            const std::string& format,
+                                                            DataOptions options,
+                                                            const v1::DataLayout& layout);
 
-// The fields of some data, as the inputs of a model that takes them all.
-struct Schema {
-  std::string format;
-  std::vector<SampleSpec::Input> inputs;
-};
-
-// Both go by `options.format`, or else by the first rows. With no rows, it is Criteo's.
-absl::StatusOr<Schema> FindSchema(const Paths& paths, const DataOptions& options);
-absl::StatusOr<Source> OpenRecords(const Paths& paths, const SampleSpec& spec,
-                                   const DataOptions& options, Reading& reading);
+absl::StatusOr<Source> OpenRecords(const Paths& paths, const std::string& name,
+                                   const SampleSpec& spec, const DataOptions& options,
+                                   Reading& reading);
 
 }  // namespace gradwire

@@ -8,6 +8,36 @@
 
 namespace gradwire {
 
+SampleSpec::Input SampleSpec::Input::Of(const v1::Input& input) {
+  return {.name = input.name(),
+          .shape = {input.shape().begin(), input.shape().end()},
+          .ids = input.ids(),
+          .pixels = input.pixels(),
+          .vocabulary = {input.vocabulary().begin(), input.vocabulary().end()},
+          .list = input.list(),
+          .transform = input.transform(),
+          .mean = input.mean(),
+          .deviation = input.deviation(),
+          .split = input.split(),
+          .extension = input.extension()};
+}
+
+v1::Input SampleSpec::Input::ToProto() const {
+  v1::Input input;
+  input.set_name(name);
+  input.mutable_shape()->Add(shape.begin(), shape.end());
+  input.set_ids(ids);
+  input.set_pixels(pixels);
+  input.mutable_vocabulary()->Assign(vocabulary.begin(), vocabulary.end());
+  input.set_list(list);
+  input.set_transform(transform);
+  input.set_mean(mean);
+  input.set_deviation(deviation);
+  input.set_split(split);
+  input.set_extension(extension);
+  return input;
+}
+
 std::optional<int64_t> SampleSpec::Input::ParseId(absl::string_view text) const {
   if (uint64_t id = 0; any_id && absl::SimpleAtoi(text, &id)) return static_cast<int64_t>(id);
   if (int64_t id = 0; absl::SimpleAtoi(text, &id)) return id;
@@ -27,6 +57,21 @@ absl::Status SampleSpec::CheckLabel(double value) const {
     return Invalid("label ", value, " is out of range: bce_with_logits takes labels from 0 to 1");
   }
   return CheckFloat(value);
+}
+
+absl::Status SampleSpec::PutLabel(double value, Sample& sample) const {
+  GW_RETURN_IF_ERROR(CheckLabel(value));
+  if (label == kClass) {
+    sample.label = value;
+  } else {
+    sample.target[0] = value;
+  }
+  return absl::OkStatus();
+}
+
+double SampleSpec::MinusOneAsZero(double value) const {
+  const bool binary = label == kProbabilities || (label == kClass && outputs == 2);
+  return binary && value == -1 ? 0 : value;
 }
 
 absl::Status SampleSpec::CheckFloat(double value) {
@@ -91,6 +136,7 @@ absl::Status SampleWriter::Read(const DataSource& source, int64_t row, int64_t i
   }
   GW_RETURN_IF_ERROR(source.Read(row, sample));
   GW_RETURN_IF_ERROR(AppendLists());
+  weight_ = sample.weight;
   if (!spec_.labelled) return absl::OkStatus();
   for (const float value : sample.target) GW_RETURN_IF_ERROR(spec_.CheckLabel(value));
   if (spec_.label != SampleSpec::kClass) return absl::OkStatus();

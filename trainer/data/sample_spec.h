@@ -5,6 +5,7 @@
 
 #include "common/rows/pooling.h"
 #include "common/tensor/shape.h"
+#include "proto/program.pb.h"
 #include "trainer/data/data_source.h"
 
 namespace gradwire {
@@ -24,7 +25,16 @@ struct SampleSpec {
     // Its ids reach no dense table, so any 64 bits will do.
     bool any_id = false;
     bool list = false;
-    bool signed_log = false;
+    // The rest is as in program.proto.
+    v1::Input::Transform transform = v1::Input::NONE;
+    double mean = 0;
+    double deviation = 0;
+    bool split = false;
+    uint32_t extension = 0;
+
+    // These two leave out `id_limit` and `any_id`, which follow from the rest of the model.
+    static Input Of(const v1::Input& input);
+    v1::Input ToProto() const;
 
     int64_t size() const { return ElementCount(shape); }
     // Reads a whole number exactly.
@@ -39,6 +49,8 @@ struct SampleSpec {
   int64_t outputs = 0;
   // If false, labels are neither needed nor read.
   bool labelled = true;
+  // Whether the samples' weights count.
+  bool weighted = false;
 
   // Null if it has none.
   const Input* FirstList() const;
@@ -47,6 +59,10 @@ struct SampleSpec {
   absl::Status CheckLabel(double value) const;
   static absl::Status CheckFloat(double value);
   static absl::Status CheckId(double value);
+  // Checks a row's one label, and puts it where the loss takes it.
+  absl::Status PutLabel(double value, Sample& sample) const;
+  // Where there are two classes, they may be written as -1 and 1.
+  double MinusOneAsZero(double value) const;
 };
 
 // Reads samples into one array for each input and one for the labels, of floats or of int64.
@@ -61,6 +77,7 @@ class SampleWriter {
   absl::Status Read(const DataSource& source, int64_t row, int64_t index);
   // The last row's entries, for each input.
   const std::vector<std::vector<WeightedId>>& last_lists() const { return own_lists_; }
+  float last_weight() const { return weight_; }
 
  private:
   absl::Status AppendLists();
@@ -72,6 +89,7 @@ class SampleWriter {
   std::vector<std::vector<WeightedId>> own_lists_;
   std::vector<absl::Span<float>> floats_;
   std::vector<absl::Span<int64_t>> ids_;
+  float weight_ = 1;
 };
 
 // Reads one row at a time into memory of its own.

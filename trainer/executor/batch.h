@@ -32,6 +32,8 @@ struct Batch {
   // One for each of the program's inputs, as floats or ids, and the labels as LossOp takes them.
   std::vector<Floats> inputs;
   Floats labels;
+  // One for each sample, or none if the samples have no weights.
+  std::vector<float> weights;
   // The inputs and then the labels on a device with its own memory, and whether they are on their
   // way there. Whoever changes the samples clears the flag.
   std::vector<Floats> on_device;

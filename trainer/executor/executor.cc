@@ -110,10 +110,11 @@ absl::Status Executor::DownloadParameters() {
 }
 
 absl::StatusOr<Executor::Prepared> Executor::Prepare(Pass pass, int64_t rows) {
-  GW_ASSIGN_OR_RETURN(
-      Graph graph,
-      Compile(program_, {rows, pass == kTrain, options_.all_reduce != nullptr, options_.precision},
-              pass == kPredict ? std::nullopt : std::optional(options_.loss)));
+  GW_ASSIGN_OR_RETURN(Graph graph,
+                      Compile(program_,
+                              {rows, pass == kTrain, options_.all_reduce != nullptr,
+                               options_.precision, options_.weighted},
+                              pass == kPredict ? std::nullopt : std::optional(options_.loss)));
   const std::string what = absl::StrCat("a batch of ", rows);
   Prepared prepared;
   GW_ASSIGN_OR_RETURN(prepared.schedule, MakeSchedule(std::move(graph), backend_));
@@ -185,6 +186,7 @@ absl::Status Executor::Feed() {
   for (size_t i = 0; i < graph().lookups.size(); ++i) {
     embeddings_.Pool(i, OnHost(graph().lookups[i].output));
   }
+  if (graph().weights != Graph::kNone) std::ranges::copy(batch_->weights, OnHost(graph().weights));
   for (const auto& [index, mirror] : prepared_->mirrors) {
     if (graph().buffers[index].kind == Buffer::kFromHost && mirror.device != mirror.host)
       backend_.Upload(mirror.device.get(), mirror.host.get(), mirror.size);
@@ -272,7 +274,9 @@ absl::StatusOr<Executor::Result> Executor::Forward(const Batch& batch, Pass pass
   if (pass != kPredict) {
     GW_ASSIGN_OR_RETURN(float* data, Fetch(graph().losses, sums_));
     const absl::Span<double> losses = AsDoubles(data, 2 * rows);
-    result.loss_sum = std::accumulate(losses.begin(), losses.end(), 0.0);
+    result.loss_sum = options_.weighted ? std::inner_product(losses.begin(), losses.end(),
+                                                             batch.weights.begin(), 0.0)
+                                        : std::accumulate(losses.begin(), losses.end(), 0.0);
   }
   if (pass != kTrain) {
     GW_ASSIGN_OR_RETURN(const float* data, Fetch(graph().output, output_));

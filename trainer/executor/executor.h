@@ -29,6 +29,8 @@ struct ExecutorOptions {
   bool shares_gradients = false;
   // Waits for each kernel of a training pass, and times it.
   bool profile = false;
+  // The batches have weights, which multiply the samples' losses.
+  bool weighted = false;
 };
 
 // Runs a program on a back end. Spans and pointers are host memory unless a comment says otherwise.

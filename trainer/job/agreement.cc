@@ -9,7 +9,13 @@
 namespace gradwire {
 namespace {
 
-// The source's own fingerprint, or else one of a few of its rows.
+std::string Describe(const DataSource& data, const SampleSpec& spec) {
+  return absl::StrCat(Count(data.size(), "row"), " with fingerprint ",
+                      ToHex(FingerprintOf(data, spec)));
+}
+
+}  // namespace
+
 uint64_t FingerprintOf(const DataSource& data, const SampleSpec& spec) {
   if (const std::optional<uint64_t> own = data.fingerprint()) return *own;
   const int64_t count = std::min<int64_t>(64, data.size());
@@ -17,13 +23,6 @@ uint64_t FingerprintOf(const DataSource& data, const SampleSpec& spec) {
   // A bad row is named when training comes to it.
   return some.ok() ? (*some)->fingerprint().value_or(0) : 0;
 }
-
-std::string Describe(const DataSource& data, const SampleSpec& spec) {
-  return absl::StrCat(Count(data.size(), "row"), " with fingerprint ",
-                      ToHex(FingerprintOf(data, spec)));
-}
-
-}  // namespace
 
 JobAgreement DescribeJob(const JobOptions& options, const Workload& workload, Executor& executor,
                          int64_t total_steps) {

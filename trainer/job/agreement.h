@@ -7,6 +7,9 @@
 
 namespace gradwire {
 
+// The source's own fingerprint, or else one of a few of its rows.
+uint64_t FingerprintOf(const DataSource& data, const SampleSpec& spec);
+
 // `executor` has the workload's initial weights.
 JobAgreement DescribeJob(const JobOptions& options, const Workload& workload, Executor& executor,
                          int64_t total_steps);

@@ -35,10 +35,12 @@ absl::Status BatchLoader::Fill(Batch& batch) {
   for (const Floats& input : batch.inputs) inputs.push_back(input.get());
   SampleWriter writer(setup_.spec, std::move(inputs), batch.labels.get(),
                       absl::MakeSpan(batch.lists));
+  batch.weights.clear();
   for (size_t i = 0; i < batch.rows.size(); ++i) {
     if (const absl::Status status = writer.Read(setup_.data, batch.rows[i], i); !status.ok()) {
       return Annotate(status, absl::StrCat("row ", batch.rows[i]));
     }
+    if (setup_.spec.weighted) batch.weights.push_back(writer.last_weight());
   }
   GW_RETURN_IF_ERROR(preparer_.Prepare(batch));
   if (!setup_.read_ahead) return absl::OkStatus();

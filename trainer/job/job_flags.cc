@@ -36,6 +36,11 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   }
   if (o.separator.size() > 1 && o.separator != "\\t")
     return Invalid("--separator must be one character, not ", o.separator);
+  if (o.eval_data == "-") return Invalid("--eval_data cannot be standard input");
+  if (o.data == "-" && needs.pservers > 0)
+    return Invalid("--data=- is for one process, since every trainer needs all of the data");
+  if (o.early_stop && o.mode != "sync")
+    return Invalid("--early_stop needs --mode=sync, where no step goes on while a model is saved");
   GW_RETURN_IF_ERROR(ValidateDevice(o));
   GW_RETURN_IF_ERROR(ValidateSlices(o));
   GW_RETURN_IF_ERROR(ParsePrecision(o.precision).status());

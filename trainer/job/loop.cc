@@ -8,6 +8,7 @@
 #include "common/base/outcome.h"
 #include "common/base/random.h"
 #include "common/base/report.h"
+#include "trainer/job/agreement.h"
 #include "trainer/job/evaluation.h"
 
 namespace gradwire {
@@ -25,9 +26,17 @@ absl::Status Loop::Run() {
   // A trainer that takes over the lead has nothing to say of the steps before.
   step_ = worker_.counts().steps;
   if (!std::exchange(has_led_, worker_.leads())) reported_ = evaluated_ = step_;
+  const std::optional<EarlyStop>& early_stop = setup_.early_stop;
+  // The lead before may have died between an epoch's last step and its evaluation.
+  if (early_stop && step_ > 0 && step_ % setup_.order.steps_per_epoch() == 0 &&
+      !worker_.has_ended() && !early_stop->Has(step_)) {
+    GW_RETURN_IF_ERROR(Evaluate());
+  }
   if (clock_ == 0) clock_ = MonotonicSeconds();
 
   for (bool goes_on = true; goes_on && !worker_.has_ended();) {
+    if (early_stop && early_stop->HasRunOutOfPatience()) worker_.EndEarly();
+    if (worker_.has_ended()) break;
     const absl::StatusOr<Batches> batch = NextBatches();
     if (batch.ok() && !batch->empty()) {
       GW_RETURN_IF_ERROR(Train(*batch));
@@ -272,8 +281,8 @@ absl::Status Loop::DeferError(const absl::Status& report) {
 
 bool Loop::EvaluationIsDue() const {
   const int64_t epoch = setup_.order.steps_per_epoch();
-  return setup_.workload.eval_data && worker_.leads() && reported_ < setup_.total_steps &&
-         reported_ / epoch > evaluated_ / epoch;
+  const bool takes_part = setup_.workload.eval_data && (worker_.leads() || worker_.lockstep());
+  return takes_part && reported_ < setup_.total_steps && reported_ / epoch > evaluated_ / epoch;
 }
 
 absl::Status Loop::Evaluate() {
@@ -281,10 +290,18 @@ absl::Status Loop::Evaluate() {
   if (!workload.eval_data) return absl::OkStatus();
   evaluated_ = reported_;
   const TimeSplit::Scope scope(setup_.split, TimeSplit::kOutside, "evaluation", reported_);
-  const absl::StatusOr<Scores> scores =
-      Inference{setup_.executor, workload.spec, *workload.eval_data, setup_.max_rows,
-                setup_.request.interruption}
-          .Evaluate();
+  if (!eval_fingerprint_ && worker_.roster().trainers_size() > 1)
+    eval_fingerprint_ = FingerprintOf(*workload.eval_data, workload.spec);
+  Inference::Setup inference{setup_.executor, workload.spec, *workload.eval_data, setup_.max_rows};
+  // --early_stop needs every evaluation, and one that a signal cuts short is never made again.
+  if (!setup_.early_stop) inference.interruption = setup_.request.interruption;
+  Evaluation evaluation(inference, worker_, eval_fingerprint_.value_or(0));
+  if (!worker_.leads()) {
+    // The lead meets any fault of the data itself, and this trainer's next call any other.
+    evaluation.Help().IgnoreError();
+    return absl::OkStatus();
+  }
+  const absl::StatusOr<Scores> scores = evaluation.Lead();
   if (absl::IsCancelled(scores.status()) && (WantsToStop() || WantsToLeave()) &&
       reported_ < setup_.total_steps)
     return absl::OkStatus();
@@ -295,7 +312,9 @@ absl::Status Loop::Evaluate() {
   const int64_t epoch = setup_.order.steps_per_epoch();
   const int64_t epochs =
       reported_ < setup_.total_steps ? reported_ / epoch : (reported_ + epoch - 1) / epoch;
-  return DeferError(setup_.reporter.Eval({reported_, epochs, *scores}));
+  GW_RETURN_IF_ERROR(DeferError(setup_.reporter.Eval({reported_, epochs, *scores})));
+  std::optional<EarlyStop>& early_stop = setup_.early_stop;
+  return early_stop ? early_stop->Add(reported_, scores->loss) : absl::OkStatus();
 }
 
 }  // namespace gradwire

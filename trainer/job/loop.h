@@ -3,6 +3,7 @@
 #include "trainer/client/worker.h"
 #include "trainer/data/batches.h"
 #include "trainer/job/batch_loader.h"
+#include "trainer/job/early_stop.h"
 #include "trainer/job/recipe.h"
 #include "trainer/job/share_sums.h"
 #include "trainer/job/train.h"
@@ -31,6 +32,8 @@ class Loop {
     bool uploads = false;
     // The sums of the trainer's slices lie in these buffers.
     BufferPool sums;
+    // It is set while this trainer leads a job with --early_stop.
+    std::optional<EarlyStop>& early_stop;
   };
 
   explicit Loop(const Setup& setup) : setup_(setup) {}
@@ -40,6 +43,7 @@ class Loop {
   absl::Status Run();
   // Reports the state hashes that the Worker has got since the last call.
   absl::Status ReportHashes();
+  // Takes this trainer's part in an evaluation, which the lead reports.
   absl::Status Evaluate();
   // Returns once the loader no longer uses the Worker, which has finished or been aborted.
   void StopLoading() { loader_.Settle(); }
@@ -95,6 +99,7 @@ class Loop {
   // While a forward pass overlaps the step before: how many blocks each parameter still awaits.
   std::vector<int> awaited_blocks_;
   bool has_led_ = false;
+  std::optional<uint64_t> eval_fingerprint_;
   absl::Status report_error_;
   // The time from which the next report counts.
   double clock_ = 0;

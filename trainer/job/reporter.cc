@@ -51,6 +51,7 @@ std::string Scores::ToJson(const char* key, int64_t value) const {
   Json event = {{"event", "eval"}, {key, value}, {"loss", loss}};
   if (accuracy) event["accuracy"] = *accuracy;
   if (auc) event["auc"] = *auc;
+  for (const auto& [field, share] : unseen) event["unseen"][field] = share;
   return ToLine(event);
 }
 
@@ -125,7 +126,7 @@ absl::Status Reporter::Tables(int64_t step, const std::vector<TableRecord>& tabl
 }
 
 absl::Status Reporter::Eval(const EvalRecord& r) {
-  const auto& [loss, accuracy, auc] = r.scores;
+  const auto& [loss, accuracy, auc, unseen] = r.scores;
   EventFile::Scalars scalars = {{"eval/loss", loss}};
   if (accuracy) scalars.emplace_back("eval/accuracy", *accuracy);
   if (auc) scalars.emplace_back("eval/auc", *auc);
@@ -134,6 +135,14 @@ absl::Status Reporter::Eval(const EvalRecord& r) {
                       accuracy ? absl::StrFormat("  accuracy %.2f%%", 100 * *accuracy) : "",
                       auc ? absl::StrFormat("  AUC %.4f", *auc) : ""));
   return WriteMetrics(r.scores.ToJson("step", r.step));
+}
+
+absl::Status Reporter::Best(int64_t step, float loss, int64_t last_step) {
+  Say(absl::StrFormat(
+      "%sthe lowest eval loss was %.4f, after step %d",
+      last_step < total_steps_ ? absl::StrCat("stopped after step ", last_step, "; ") : "", loss,
+      step));
+  return WriteMetrics(ToLine({{"event", "best"}, {"step", step}, {"loss", loss}}));
 }
 
 absl::Status Reporter::State(int64_t step, uint64_t hash, std::optional<int> slices) {

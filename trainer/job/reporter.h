@@ -43,6 +43,9 @@ struct Scores {
   // There is an AUC only if the labels have two classes, and both occur.
   std::optional<float> auc;
 
+  // For a saved model: each field's share of ids that have no row. It is NaN if there were no ids.
+  std::vector<std::pair<std::string, float>> unseen;
+
   // Returns an "eval" event as one line of JSON. The given field says what was scored, as in
   // {"event":"eval","step":469,"loss":0.5,"accuracy":0.75}.
   std::string ToJson(const char* key, int64_t value) const;
@@ -68,6 +71,8 @@ class Reporter {
 
   absl::Status Step(const StepRecord& record);
   absl::Status Eval(const EvalRecord& record);
+  // The outcome of --early_stop, in a job that has ended after `last_step`.
+  absl::Status Best(int64_t step, float loss, int64_t last_step);
   absl::Status Tables(int64_t step, const std::vector<TableRecord>& tables);
   absl::Status State(int64_t step, uint64_t hash, std::optional<int> slices);
   absl::Status Resize(int64_t step, size_t pservers, size_t trainers);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <filesystem>
 
 #include "absl/strings/str_join.h"
 #include "common/base/fingerprint.h"
@@ -17,6 +18,7 @@
 #include "trainer/job/agreement.h"
 #include "trainer/job/device.h"
 #include "trainer/job/loop.h"
+#include "trainer/job/model_writer.h"
 #include "trainer/job/peers.h"
 
 namespace gradwire {
@@ -104,8 +106,9 @@ class Trainer {
       return absl::OkStatus();
     }
     GW_RETURN_IF_ERROR(status);
+    if (early_stop_ && !IsSuspended()) early_stop_->Close();
     GW_RETURN_IF_ERROR(loop_->report_error());
-    if (!HasStoppedEarly()) return absl::OkStatus();
+    if (!IsSuspended()) return absl::OkStatus();
     return absl::CancelledError(absl::StrCat("stopped on request, with a checkpoint of step ",
                                              worker_->counts().last_step,
                                              "; the same command resumes"));
@@ -133,7 +136,10 @@ class Trainer {
     return options_.slices && !relaxed_ && !cluster_.endpoints.empty();
   }
 
-  bool HasStoppedEarly() const { return int64_t(worker_->counts().last_step) < total_steps_; }
+  // Whether the job has stopped on request, with steps left for when it resumes.
+  bool IsSuspended() const {
+    return int64_t(worker_->counts().last_step) < total_steps_ && !worker_->has_ended_early();
+  }
 
   // Whether this trainer could not join because the job had finished before it was started.
   bool IsLatecomer(const absl::Status& status) const {
@@ -157,19 +163,8 @@ class Trainer {
            options_.slices.value_or(1) == 1;
   }
 
-  // The least that a saved model takes.
-  uint64_t WeightBytes() const {
-    uint64_t elements = 0;
-    for (const v1::Parameter& parameter : workload_.program.parameters())
-      elements += ElementCount({parameter.shape().begin(), parameter.shape().end()});
-    return elements * sizeof(float);
-  }
-
-  absl::Status CheckRoomToSave() const {
-    for (const std::string& path : Outputs(options_.save, request_.extra_save)) {
-      GW_RETURN_IF_ERROR(Annotate(ReserveRoom(path, WeightBytes()).status(), "--save"));
-    }
-    return absl::OkStatus();
+  std::vector<std::string> ModelFiles() const {
+    return Outputs(options_.save, request_.extra_save);
   }
 
   bool SharesGradients() const {
@@ -184,7 +179,9 @@ class Trainer {
           "with --slices, batch normalization takes its statistics from each slice alone, "
           "which makes another model; ask for that with --batch_norm=local");
     }
-    GW_RETURN_IF_ERROR(CheckRoomToSave());
+    if (options_.early_stop && MayLead(options_, cluster_) && !workload_.eval_data)
+      return Invalid("--early_stop needs --eval_data");
+    GW_RETURN_IF_ERROR(CheckRoomToSave(workload_.program, ModelFiles()));
     for (const std::string& path : Outputs(options_.metrics, request_.extra_metrics)) {
       GW_RETURN_IF_ERROR(Annotate(CheckWritable(path), "--metrics"));
     }
@@ -288,7 +285,7 @@ class Trainer {
       // The model and the checkpoints may share a disk.
       GW_ASSIGN_OR_RETURN(const Descriptor room, worker_->checkpointer().ReserveRoom(
                                                      recipe.HyperparametersAt(1), total_steps_));
-      GW_RETURN_IF_ERROR(CheckRoomToSave());
+      GW_RETURN_IF_ERROR(CheckRoomToSave(workload_.program, ModelFiles()));
     }
     if (worker_->leads()) {
       GW_RETURN_IF_ERROR(TakeLead(
@@ -300,7 +297,7 @@ class Trainer {
     loop_ = std::make_unique<Loop>(
         Loop::Setup{request_, workload_, order_, recipe, *executor_, *worker_, reporter_, split_,
                     total_steps_, max_rows_, !backend_->shares_host_memory(),
-                    !backend_->shares_host_memory() && !UpdatesOnDevice(), sums_});
+                    !backend_->shares_host_memory() && !UpdatesOnDevice(), sums_, early_stop_});
     while (true) {
       place_.has_company = worker_->roster().trainers_size() > 1;
       GW_RETURN_IF_ERROR(loop_->Run());
@@ -310,7 +307,8 @@ class Trainer {
     if (const std::optional<std::string> line = split_.Describe()) reporter_.Say(*line);
     absl::Status checkpoint = worker_->Conclude();
     checkpoint.Update(loop_->ReportHashes());
-    if (!worker_->leads() || HasStoppedEarly()) return checkpoint;
+    if (IsSuspended()) return checkpoint;
+    if (!worker_->leads()) return checkpoint.ok() ? HelpWithResults() : checkpoint;
     // A last checkpoint that cannot be written must not cost the model as well.
     checkpoint.Update(WriteResults());
     GW_RETURN_IF_ERROR(checkpoint);
@@ -331,6 +329,9 @@ class Trainer {
       reporter_.AddEventFile(std::move(file));
     }
     reporter_.Begin(request_.progress, steps);
+    if (!options_.early_stop) return absl::OkStatus();
+    GW_ASSIGN_OR_RETURN(early_stop_,
+                        EarlyStop::Open(options_, steps, [this] { return SaveBest(); }));
     return absl::OkStatus();
   }
 
@@ -378,15 +379,50 @@ class Trainer {
                             roster.trainers_size());
   }
 
-  // Saves the model and the profile, and evaluates.
-  absl::Status WriteResults() {
-    GW_RETURN_IF_ERROR(CheckMappedFiles());
+  absl::StatusOr<ModelWriter> NewModelWriter() {
     GW_RETURN_IF_ERROR(UpdatesOnDevice() ? executor_->DownloadParameters()
                                          : executor_->AwaitParameters());
+    return ModelWriter::Create(workload_, *executor_, *worker_);
+  }
+
+  absl::Status SaveBest() {
+    GW_ASSIGN_OR_RETURN(const ModelWriter writer, NewModelWriter());
+    for (const std::string& path : ModelFiles()) GW_RETURN_IF_ERROR(writer.Save(path));
+    return absl::OkStatus();
+  }
+
+  absl::Status ReportBest(const EarlyStop& early_stop) {
+    const auto [step, loss] = early_stop.best();
+    GW_RETURN_IF_ERROR(reporter_.Best(step, loss, worker_->counts().steps));
+    for (const std::string& path : ModelFiles()) {
+      if (std::error_code ignored; !std::filesystem::exists(path, ignored)) {
+        return Refused("--save: the best model, of step ", step, ", was saved by an earlier run ",
+                       "of this job, and is not at ", path);
+      }
+      reporter_.Say(absl::StrCat("saved ", path, " as it was after step ", step));
+    }
+    return absl::OkStatus();
+  }
+
+  // Takes part in the last evaluation.
+  absl::Status HelpWithResults() {
+    if (!workload_.eval_data || relaxed_ || worker_->has_ended_early()) return absl::OkStatus();
+    GW_RETURN_IF_ERROR(executor_->AwaitParameters());
     GW_RETURN_IF_ERROR(worker_->FetchExactWeights());
-    GW_ASSIGN_OR_RETURN(const TableSource tables, CountTables());
+    return loop_->Evaluate();
+  }
+
+  // Saves the model and the profile, and evaluates.
+  absl::Status WriteResults() {
+    const int64_t steps = worker_->counts().last_step;
+    GW_ASSIGN_OR_RETURN(const ModelWriter writer, NewModelWriter());
+    GW_RETURN_IF_ERROR(worker_->FetchExactWeights());
+    if (!writer.tables().empty()) GW_RETURN_IF_ERROR(reporter_.Tables(steps, writer.tables()));
     // First, so that the weights outlive an error in the evaluation data.
-    GW_RETURN_IF_ERROR(Save(tables));
+    for (const std::string& path : early_stop_ ? std::vector<std::string>() : ModelFiles()) {
+      GW_RETURN_IF_ERROR(writer.Save(path));
+      reporter_.Say("saved " + path);
+    }
     for (const std::string& path : Outputs(options_.profile, "")) {
       // A finished job that is started again leaves its profile as it is.
       if (const std::string profile = executor_->Profile(); had_work_ && !profile.empty())
@@ -394,39 +430,12 @@ class Trainer {
     }
     // Replicas compare the hash.
     if (!Outputs(options_.metrics, request_.extra_metrics).empty() || options_.replicas > 1) {
-      GW_RETURN_IF_ERROR(worker_->checkpointer().HashLastState(total_steps_));
+      GW_RETURN_IF_ERROR(worker_->checkpointer().HashLastState(steps));
       GW_RETURN_IF_ERROR(loop_->ReportHashes());
     }
-    GW_RETURN_IF_ERROR(loop_->Evaluate());
+    if (!worker_->has_ended_early()) GW_RETURN_IF_ERROR(loop_->Evaluate());
+    if (early_stop_) GW_RETURN_IF_ERROR(ReportBest(*early_stop_));
     return reporter_.Sync();
-  }
-
-  absl::StatusOr<TableSource> CountTables() {
-    TableSource source{
-        .scan = [this](const RowScan& scan) { return worker_->state().ScanRows(scan); }};
-    if (workload_.program.tables().empty()) return source;
-    GW_ASSIGN_OR_RETURN(const auto by_pserver, worker_->state().CountRows());
-    std::vector<TableRecord> records;
-    for (int i = 0; i < workload_.program.tables_size(); ++i) {
-      records.push_back({workload_.program.tables(i).name()});
-      source.rows.push_back(0);
-      for (const std::vector<v1::TableCount>& counts : by_pserver) {
-        records.back().counts.push_back(counts[i]);
-        source.rows.back() += counts[i].rows();
-      }
-    }
-    GW_RETURN_IF_ERROR(reporter_.Tables(total_steps_, records));
-    return source;
-  }
-
-  absl::Status Save(const TableSource& tables) {
-    std::vector<absl::Span<const float>> weights(workload_.program.parameters_size());
-    for (size_t i = 0; i < weights.size(); ++i) weights[i] = executor_->parameter(i);
-    for (const std::string& path : Outputs(options_.save, request_.extra_save)) {
-      GW_RETURN_IF_ERROR(Annotate(SaveModel(workload_.to_save, weights, path, tables), "--save"));
-      reporter_.Say("saved " + path);
-    }
-    return absl::OkStatus();
   }
 
   const TrainRequest& request_;
@@ -450,6 +459,7 @@ class Trainer {
   std::unique_ptr<Peers> peers_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Executor> executor_;
+  std::optional<EarlyStop> early_stop_;
   std::unique_ptr<Loop> loop_;
   std::vector<v1::Setting> settings_;
   std::string advertised_;
@@ -468,11 +478,16 @@ absl::Status Train(const TrainRequest& request) {
                       TraceFile::Open(request.options.trace, cluster.trainer,
                                       cluster.trainers + cluster.endpoints.size()));
   for (bool had_work = false;;) {
-    JobOptions options = request.options;
-    if (!MayLead(options, cluster)) options.eval_data = "none";
+    const JobOptions& options = request.options;
     // Each view may need the initial values, which a trainer does not keep.
     Workload workload{request.program, request.data, request.eval_data};
     absl::Status status = workload.Open(options, Workload::kTraining);
+    if (status.ok() && MayLead(options, cluster)) {
+      status = workload.OpenEvalData(options);
+    } else if (!status.ok() || options.mode != "sync" || !workload.OpenEvalData(options).ok()) {
+      // Only the lead needs the evaluation data. The others help if they have it.
+      workload.eval_data = nullptr;
+    }
     if (status.ok()) {
       Trainer trainer(request, place, workload, trace.tracer());
       status = trainer.Run();

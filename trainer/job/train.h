@@ -37,7 +37,7 @@ struct TrainRequest {
   std::string extra_save;
 };
 
-// The lead alone evaluates, reports and saves. It returns once the whole job has ended or this
+// The lead alone reports and saves. It returns once the whole job has ended or this
 // trainer has left it, and rejoins whenever another process has been restarted.
 absl::Status Train(const TrainRequest& request);
 

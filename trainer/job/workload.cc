@@ -6,6 +6,7 @@
 #include "common/base/flags.h"
 #include "common/optimizer/kernels.h"
 #include "trainer/client/checkpointer.h"
+#include "trainer/job/fields.h"
 #include "trainer/job/table_flags.h"
 #include "trainer/models/fine_tuning.h"
 #include "trainer/ops/compile.h"
@@ -26,18 +27,24 @@ DataOptions DataOptionsOf(const JobOptions& options, Split split) {
           .dense_slots = options.dense_slots,
           .separator = options.separator == "\\t" ? "\t" : options.separator,
           .decimal = options.decimal,
-          .shuffle = options.shuffle && split == Split::kTrain};
+          .shuffle = options.shuffle && split == Split::kTrain,
+          .id_columns = options.id_columns,
+          .number_columns = options.number_columns,
+          .list_columns = options.list_columns,
+          .weight_column = options.weight_column,
+          .trains = split == Split::kTrain};
 }
 
-// What a trained model remembers of its data, if `program` has the same inputs.
+// What a trained model remembers of its data, if `program` has the same inputs, or those and an
+// extension of them.
 std::optional<Reading> MemoryOf(const v1::Program& trained, const v1::Program& program) {
   const auto alike = [](const v1::Input& a, const v1::Input& b) {
     return a.name() == b.name() && absl::MakeSpan(a.shape()) == absl::MakeSpan(b.shape());
   };
+  const auto [old_rest, rest] = std::ranges::mismatch(trained.inputs(), program.inputs(), alike);
   // Only training gives a saved model its loss.
-  if (trained.loss().empty() ||
-      !std::equal(trained.inputs().begin(), trained.inputs().end(), program.inputs().begin(),
-                  program.inputs().end(), alike)) {
+  if (trained.loss().empty() || old_rest != trained.inputs().end() ||
+      (rest != program.inputs().end() && rest->extension() == 0)) {
     return std::nullopt;
   }
   return Reading{trained.has_data_layout() ? Reading::kRecorded : Reading::kUnrecorded,
@@ -66,17 +73,9 @@ SampleSpec SampleSpecOf(const v1::Program& program, const Graph& graph, Loss los
   for (const v1::Input& input : program.inputs()) {
     const int64_t limit = limits[spec.inputs.size()];
     const bool any_id = limit == INT64_MAX && !program.tables().empty();
-    spec.inputs.push_back({.name = input.name(),
-                           .shape = {input.shape().begin(), input.shape().end()},
-                           .ids = input.ids(),
-                           .pixels = input.pixels(),
-                           .vocabulary = {input.vocabulary().begin(), input.vocabulary().end()},
-                           .id_limit = any_id               ? kSyntheticIds
-                                       : limit == INT64_MAX ? 2
-                                                            : limit,
-                           .any_id = any_id,
-                           .list = input.list(),
-                           .signed_log = input.transform() == v1::Input::SIGNED_LOG});
+    SampleSpec::Input& added = spec.inputs.emplace_back(SampleSpec::Input::Of(input));
+    added.id_limit = any_id ? kSyntheticIds : limit == INT64_MAX ? 2 : limit;
+    added.any_id = any_id;
   }
   return spec;
 }
@@ -86,34 +85,17 @@ Names VocabularyOf(const v1::Program& program) {
   return {program.inputs(0).vocabulary().begin(), program.inputs(0).vocabulary().end()};
 }
 
-absl::StatusOr<v1::Program> FieldsOf(const Dataset& dataset) {
-  GW_ASSIGN_OR_RETURN(const Schema schema, dataset.FindFields());
-  v1::Program fields;
-  fields.set_format(schema.format);
-  for (const SampleSpec::Input& field : schema.inputs) {
-    v1::Input& input = *fields.add_inputs();
-    input.set_name(field.name);
-    input.mutable_shape()->Add(field.shape.begin(), field.shape.end());
-    input.set_ids(field.ids);
-    input.set_list(field.list);
-    if (field.signed_log) input.set_transform(v1::Input::SIGNED_LOG);
-  }
-  return fields;
-}
-
-struct OpenedProgram {
-  // What the weights that the job starts from remember of their data.
-  Reading reading;
-  // The constants and buffers that the model's file gave as parameters.
-  std::set<std::string> fixed;
-};
-
-absl::StatusOr<OpenedProgram> OpenProgram(const JobOptions& options, const Dataset& dataset,
-                                          Use use, Workload& workload) {
+// Sets the workload's program and tables, and its reading to what the model remembers of its data.
+// Returns the constants and buffers that the model's file gave as parameters.
+absl::StatusOr<std::set<std::string>> OpenProgram(const JobOptions& options, Use use,
+                                                  Workload& workload) {
+  const Dataset& dataset = workload.dataset;
   SavedWeights start;
   if (!options.init_from.empty()) {
     GW_ASSIGN_OR_RETURN(start, ReadWeights(options.init_from));
   }
+  GW_ASSIGN_OR_RETURN(const v1::Program checkpointed, CheckpointedProgram(options));
+  const auto fields = [&] { return FieldsOf(dataset, options, {checkpointed, start.program}); };
   const auto vocabulary = [&] {
     // The rows of a saved table belong to its own words.
     const Names own = VocabularyOf(start.program);
@@ -123,17 +105,24 @@ absl::StatusOr<OpenedProgram> OpenProgram(const JobOptions& options, const Datas
   if (!options.model.empty()) {
     const ModelSizes sizes{
         options.classes, options.vocabulary_size, [&] { return dataset.ImageShape(); },
-        vocabulary,      options.embedding_size,  [&] { return FieldsOf(dataset); }};
+        vocabulary,      options.embedding_size,  fields};
     GW_ASSIGN_OR_RETURN(model, LoadModel(options.model, sizes, workload.notes, use));
   }
   GW_RETURN_IF_ERROR(ValidateProgram(model.program));
-  const auto fixed = SettleDoubts(options.freeze, options.train, model);
+  auto fixed = SettleDoubts(options.freeze, options.train, model);
   if (!fixed.ok()) return Annotate(fixed.status(), options.model);
   if (!options.tables.empty()) {
     GW_RETURN_IF_ERROR(UseTables(options.tables, model));
     GW_RETURN_IF_ERROR(Annotate(ValidateProgram(model.program), "--tables"));
   }
-  std::optional<Reading> reading = MemoryOf(start.program, model.program);
+  // A job goes on with the defaults with which it has begun.
+  if (!checkpointed.inputs().empty()) {
+    model.program.set_optimizer(checkpointed.optimizer());
+    model.program.clear_adagrad_lr();
+    if (checkpointed.has_adagrad_lr()) model.program.set_adagrad_lr(checkpointed.adagrad_lr());
+  }
+  std::optional<Reading> reading = MemoryOf(checkpointed, model.program);
+  if (!reading) reading = MemoryOf(start.program, model.program);
   if (!reading && HoldsWeights(options.model)) reading = MemoryOf(model.program, model.program);
   if (!options.init_from.empty()) {
     GW_RETURN_IF_ERROR(
@@ -142,7 +131,8 @@ absl::StatusOr<OpenedProgram> OpenProgram(const JobOptions& options, const Datas
   workload.program = std::move(model.program);
   workload.program.clear_data_layout();
   workload.tables = std::move(model.tables);
-  return OpenedProgram{reading.value_or(Reading()), *fixed};
+  if (reading && !options.ignore_layout) workload.reading = *reading;
+  return fixed;
 }
 
 // A copy with no stored values, which may be most of the memory. Their hash goes into `hash`.
@@ -162,19 +152,36 @@ v1::Program Outline(v1::Program& program, uint64_t& hash) {
 
 uint64_t StructureFingerprint(v1::Program structure) {
   structure.clear_name();
+  structure.clear_optimizer();
+  structure.clear_adagrad_lr();
   for (v1::Parameter& parameter : *structure.mutable_parameters()) parameter.clear_initializer();
   return Fingerprint(structure.SerializeAsString());
 }
 
-absl::Status OpenData(const JobOptions& options, const Dataset& dataset, Reading& reading,
-                      Workload& workload) {
-  GW_ASSIGN_OR_RETURN(const v1::Program checkpointed, CheckpointedProgram(options));
-  reading = MemoryOf(checkpointed, workload.program).value_or(reading);
-  if (options.ignore_layout) reading = {};
-  if (!options.data.empty()) {
-    GW_ASSIGN_OR_RETURN(workload.data, dataset.Bind(workload.spec, reading));
-    if (!dataset.is_synthetic()) reading.history = Reading::kRecorded;
+absl::Status SetFormat(const std::string& flag, v1::Program& program) {
+  const bool hashed = program.format() == kCsv;
+  if (!flag.empty() && !program.format().empty() && hashed != (flag == kCsv)) {
+    return Invalid("--format=", flag, " would give other ids than the model's ", program.format(),
+                   ", since only a log's ids are hashed");
   }
+  if (!flag.empty()) program.set_format(flag);
+  if (program.format().empty()) return absl::OkStatus();
+  return CheckChoice("format", program.format(), {kCsv, kLibsvm, kCriteo, kSlots});
+}
+
+absl::Status OpenData(const JobOptions& options, Workload& workload) {
+  Reading& reading = workload.reading;
+  SampleSpec& spec = workload.spec;
+  spec.weighted =
+      spec.labelled && !(options.weight_column.empty() && reading.layout.log().weight().empty());
+  if (!options.data.empty()) {
+    reading.fields_may_be_absent = !options.continue_from.empty();
+    GW_ASSIGN_OR_RETURN(workload.data, workload.dataset.Bind(spec, reading));
+    reading.fields_may_be_absent = false;
+    if (!workload.dataset.is_synthetic()) reading.history = Reading::kRecorded;
+  }
+  workload.notes.insert(workload.notes.end(), reading.notes.begin(), reading.notes.end());
+  reading.notes.clear();
   if (reading.history == Reading::kRecorded)
     *workload.to_save.mutable_data_layout() = reading.layout;
   if (workload.data->size() < 1) return Invalid("the training data has no rows");
@@ -182,47 +189,43 @@ absl::Status OpenData(const JobOptions& options, const Dataset& dataset, Reading
   return absl::OkStatus();
 }
 
-absl::Status OpenEvalData(const JobOptions& options, Reading& reading, Workload& workload) {
+}  // namespace
+
+absl::Status Workload::OpenEvalData(const JobOptions& options) {
   const bool beside = options.eval_data.empty() && Dataset::HasTestSet(options.data);
   if (options.eval_data == "none") {
-    workload.eval_data = nullptr;
+    eval_data = nullptr;
   } else if (beside || !options.eval_data.empty()) {
-    GW_ASSIGN_OR_RETURN(Dataset dataset,
+    GW_ASSIGN_OR_RETURN(Dataset held_out,
                         Dataset::Open(beside ? options.data : options.eval_data, Split::kTest,
                                       DataOptionsOf(options, Split::kTest)));
-    dataset.PreferFormat(workload.program.format());
-    GW_ASSIGN_OR_RETURN(workload.eval_data, dataset.Bind(workload.spec, reading));
+    held_out.PreferFormat(program.format());
+    GW_ASSIGN_OR_RETURN(eval_data, held_out.Bind(spec, reading));
+    notes.insert(notes.end(), reading.notes.begin(), reading.notes.end());
   }
-  if (!workload.eval_data || workload.eval_data->size() > 0) return absl::OkStatus();
+  if (!eval_data || eval_data->size() > 0) return absl::OkStatus();
   return Invalid("the evaluation data has no rows");
 }
 
-}  // namespace
-
 absl::Status Workload::Open(const JobOptions& options, Purpose purpose) {
   const bool trains = purpose == kTraining || purpose == kPlanning;
-  Dataset dataset;
   if (!options.data.empty()) {
     const Split split = trains ? Split::kTrain : Split::kTest;
     GW_ASSIGN_OR_RETURN(dataset, Dataset::Open(options.data, split, DataOptionsOf(options, split)));
   }
-  GW_ASSIGN_OR_RETURN(
-      OpenedProgram opened,
-      OpenProgram(options, dataset, trains ? Use::kTraining : Use::kInference, *this));
+  GW_ASSIGN_OR_RETURN(const std::set<std::string> fixed,
+                      OpenProgram(options, trains ? Use::kTraining : Use::kInference, *this));
   if (!options.loss.empty()) program.set_loss(options.loss);
   if (program.loss().empty()) program.set_loss("cross_entropy");
   GW_ASSIGN_OR_RETURN(loss, ParseLoss(program.loss()));
   GW_ASSIGN_OR_RETURN(precision, ParsePrecision(options.precision));
-  if (!options.format.empty()) program.set_format(options.format);
-  if (!program.format().empty()) {
-    GW_RETURN_IF_ERROR(CheckChoice("format", program.format(), {kLibsvm, kCriteo, kSlots}));
-  }
+  GW_RETURN_IF_ERROR(SetFormat(options.format, program));
   dataset.PreferFormat(program.format());
   to_save = Outline(program, fingerprint);
   fingerprint = Fingerprint(to_save.SerializeAsString(), fingerprint);
   structure_fingerprint = StructureFingerprint(to_save);
   for (int i = 0; i < program.parameters_size(); ++i) {
-    if (!opened.fixed.contains(program.parameters(i).name())) continue;
+    if (!fixed.contains(program.parameters(i).name())) continue;
     for (v1::Program* each : {&program, &to_save})
       each->mutable_parameters(i)->set_role(v1::Parameter::FROZEN);
   }
@@ -234,14 +237,15 @@ absl::Status Workload::Open(const JobOptions& options, Purpose purpose) {
   }
   if (purpose == kPlanning) return absl::OkStatus();
 
-  GW_ASSIGN_OR_RETURN(const Graph graph,
-                      Compile(program, {.training = purpose == kTraining},
-                              purpose == kPrediction ? std::nullopt : std::optional(loss)));
+  const bool labelled = purpose == kTraining || purpose == kEvaluation;
+  GW_ASSIGN_OR_RETURN(const Graph graph, Compile(program, {.training = purpose == kTraining},
+                                                 labelled ? std::optional(loss) : std::nullopt));
   spec = SampleSpecOf(program, graph, loss);
-  spec.labelled = purpose != kPrediction;
-  GW_RETURN_IF_ERROR(OpenData(options, dataset, opened.reading, *this));
-  if (purpose == kTraining) GW_RETURN_IF_ERROR(OpenEvalData(options, opened.reading, *this));
-  notes.insert(notes.end(), opened.reading.notes.begin(), opened.reading.notes.end());
+  spec.labelled = labelled;
+  if (purpose == kScoring) return absl::OkStatus();
+  GW_RETURN_IF_ERROR(OpenData(options, *this));
+  // The arrays that no source has taken would stay in memory.
+  if (purpose == kTraining) dataset = {};
   if (options.save.empty()) return absl::OkStatus();
   return Annotate(CheckSavable(to_save, options.save), "--save");
 }
@@ -281,6 +285,7 @@ absl::StatusOr<std::unique_ptr<Executor>> Workload::Load(Backend& backend, Execu
   *outline.mutable_tables() = program.tables();
   options.loss = loss;
   options.precision = precision;
+  options.weighted = spec.weighted;
   GW_ASSIGN_OR_RETURN(auto executor, Executor::Create(outline, backend, std::move(options)));
   for (int i = 0; i < program.parameters_size(); ++i) {
     v1::Parameter& parameter = *program.mutable_parameters(i);

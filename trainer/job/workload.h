@@ -10,7 +10,8 @@ namespace gradwire {
 
 // The model and the data of a job, checked against each other.
 struct Workload {
-  enum Purpose { kTraining, kEvaluation, kPrediction, kPlanning };
+  // With kScoring there is no data yet.
+  enum Purpose { kTraining, kEvaluation, kPrediction, kScoring, kPlanning };
 
   // These three start as the program's own, which valid `options` may replace.
   v1::Program program;
@@ -18,6 +19,8 @@ struct Workload {
   Source eval_data;
 
   absl::Status Open(const JobOptions& options, Purpose purpose);
+  // Follows Open, for training.
+  absl::Status OpenEvalData(const JobOptions& options);
 
   // Makes an executor for `program`, and moves the initial values into it. Unless `all`, only those
   // of frozen parameters are needed.
@@ -40,6 +43,9 @@ struct Workload {
   Loss loss = Loss::kCrossEntropy;
   DType precision = DType::kFloat32;
   SampleSpec spec;
+  // What --data names, and how it has been read.
+  Dataset dataset;
+  Reading reading;
   Notes notes;
 };
 

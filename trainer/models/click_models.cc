@@ -1,5 +1,8 @@
 #include "trainer/models/click_models.h"
 
+#include <algorithm>
+#include <map>
+
 #include "trainer/models/builder.h"
 
 namespace gradwire {
@@ -8,26 +11,26 @@ namespace {
 using Value = ProgramBuilder::Value;
 using Values = std::vector<Value>;
 
+// Fields that a model has gained later form an extension. It has tensors and tables of its own,
+// which start as zeros and come after all earlier ones, so the model as it was is a part of the new
+// one and gives the same scores.
 class ClickModel {
  public:
   ClickModel(const std::string& name, const v1::Program& fields)
       : model_(name), format_(fields.format()) {
     for (const v1::Input& input : fields.inputs()) {
-      (input.list() ? lists_ : numbers_).push_back(model_.Input(input));
+      Fields& own = extensions_[input.extension()];
+      (input.list() ? own.lists : own.numbers).push_back(model_.Input(input));
     }
   }
 
   // Each list has its own tables, so equal ids of two fields stay apart.
   Value Linear() {
     Values terms;
-    terms.reserve(lists_.size() + 1);
-    for (const Value& list : lists_) {
-      terms.push_back(model_.Lookup(model_.Table("linear." + list.name, 1, 0), list));
-    }
-    if (!numbers_.empty()) {
-      const Value numbers = model_.Concat(numbers_);
-      const int64_t size = numbers.shape.empty() ? 1 : numbers.shape[0];
-      terms.push_back(model_.Linear(numbers, model_.Parameter("wide.weight", {1, size}, 0)));
+    for (const auto& [extension, fields] : extensions_) {
+      for (const Value& list : fields.lists)
+        terms.push_back(model_.Lookup(Table("linear." + list.name, 1, 0, extension), list));
+      if (!fields.numbers.empty()) terms.push_back(ZeroLayer("wide", fields.numbers, 1, extension));
     }
     return model_.Add(Sum(model_.Concat(terms), true),
                       {model_.Parameter("wide.bias", {1}, 0).name});
@@ -36,36 +39,85 @@ class ClickModel {
   Value DeepFm(int64_t width) {
     Values vectors;
     Value squares;
-    for (const Value& list : lists_) {
-      const ProgramBuilder::Weight table = model_.Table("embedding." + list.name, width, 0.01f);
-      vectors.push_back(model_.Lookup(table, list));
-      // There the one list holds all the features, which interact with each other.
-      if (format_ == "libsvm") squares = model_.Lookup(table, list, v1::Lookup::SUM_OF_SQUARES);
+    // What the first layer takes from each extension.
+    std::map<uint32_t, Values> features;
+    for (const auto& [extension, fields] : extensions_) {
+      for (const Value& list : fields.lists) {
+        const auto table = Table("embedding." + list.name, width, extension ? 0 : 0.01f, extension);
+        features[extension].push_back(vectors.emplace_back(model_.Lookup(table, list)));
+        // There the one list holds all the features, which interact with each other.
+        if (format_ == "libsvm") squares = model_.Lookup(table, list, v1::Lookup::SUM_OF_SQUARES);
+      }
     }
-    const Value joined = model_.Concat(vectors);
-    const Value stacked = model_.Reshape(joined, {int64_t(vectors.size()), width});
-    if (squares.name.empty()) squares = Sum(model_.Mul(stacked, stacked), false);
-    const Value sum = Sum(stacked, false);
-    const Value pairs =
-        model_.Mul(Sum(Subtract(model_.Mul(sum, sum), squares), true), model_.Scalar(0.5f));
+    Value pairs;
+    if (!vectors.empty()) {
+      const Value joined = model_.Concat(vectors);
+      pairs = Pairs(model_.Reshape(joined, {int64_t(vectors.size()), width}), squares);
+      if (features[0].size() == vectors.size()) features[0] = {joined};
+    }
 
-    Values all = numbers_;
-    all.insert(all.begin(), joined);
-    Value x = model_.Relu(model_.Linear("fc1", model_.Concat(all), 128));
-    x = model_.Linear("fc3", model_.Relu(model_.Linear("fc2", x, 64)), 1);
-    return model_.Add(model_.Add(Linear(), pairs), x);
+    Value x;
+    for (const auto& [extension, fields] : extensions_) {
+      Values& all = features[extension];
+      all.insert(all.end(), fields.numbers.begin(), fields.numbers.end());
+      x = x.name.empty() ? model_.Linear("fc1", model_.Concat(all), kFirstUnits)
+                         : model_.Add(x, ZeroLayer("fc1", all, kFirstUnits, extension));
+    }
+    x = model_.Linear("fc3", model_.Relu(model_.Linear("fc2", model_.Relu(x), 64)), 1);
+    return model_.Add(pairs.name.empty() ? Linear() : model_.Add(Linear(), pairs), x);
   }
 
   absl::StatusOr<v1::Program> Build(const Value& logit) {
-    if (lists_.empty()) return absl::InvalidArgumentError("the data has no field of ids");
+    if (extensions_.empty()) return absl::InvalidArgumentError("the data has no fields");
     absl::StatusOr<v1::Program> program = model_.Build(logit);
     if (!program.ok()) return program;
+    const auto by_extension = [this](const auto* a, const auto* b) {
+      return extension_of_[a->name()] < extension_of_[b->name()];
+    };
+    auto& parameters = *program->mutable_parameters();
+    std::stable_sort(parameters.pointer_begin(), parameters.pointer_end(), by_extension);
+    auto& tables = *program->mutable_tables();
+    std::stable_sort(tables.pointer_begin(), tables.pointer_end(), by_extension);
     program->set_format(format_);
     program->set_loss("bce_with_logits");
+    // Ids differ by orders of magnitude in how often they occur, so no one rate of SGD suits all.
+    program->set_optimizer("adagrad");
+    program->set_adagrad_lr(0.05f);
     return program;
   }
 
  private:
+  static constexpr int64_t kFirstUnits = 128;
+
+  struct Fields {
+    Values lists;
+    Values numbers;
+  };
+
+  ProgramBuilder::Weight Table(const std::string& name, int64_t width, float bound,
+                               uint32_t extension) {
+    extension_of_[name] = extension;
+    return model_.Table(name, width, bound);
+  }
+
+  // A layer with no bias, whose weight starts as zeros.
+  Value ZeroLayer(const std::string& layer, const Values& inputs, int64_t units,
+                  uint32_t extension) {
+    const Value x = model_.Concat(inputs);
+    const std::string name = extension == 0
+                                 ? layer + ".weight"
+                                 : absl::StrCat(layer, ".extension", extension, ".weight");
+    extension_of_[name] = extension;
+    return model_.Linear(x, model_.Parameter(name, {units, x.shape.empty() ? 1 : x.shape[0]}, 0));
+  }
+
+  // The sum of the dot products of every two vectors. `squares` may be their sum of squares.
+  Value Pairs(const Value& stacked, Value squares) {
+    if (squares.name.empty()) squares = Sum(model_.Mul(stacked, stacked), false);
+    const Value sum = Sum(stacked, false);
+    return model_.Mul(Sum(Subtract(model_.Mul(sum, sum), squares), true), model_.Scalar(0.5f));
+  }
+
   // Over the first axis after the batch.
   Value Sum(const Value& x, bool keep_axis) {
     v1::Node node;
@@ -82,8 +134,9 @@ class ClickModel {
 
   ProgramBuilder model_;
   const std::string format_;
-  Values lists_;
-  Values numbers_;
+  std::map<uint32_t, Fields> extensions_;
+  // By the name of a tensor or a table. One that is not here belongs to the first fields.
+  std::map<std::string, uint32_t> extension_of_;
 };
 
 }  // namespace

@@ -131,7 +131,8 @@ SafetensorsContents ContentsOf(const v1::Program& program,
   printer.SetSingleLineMode(true);
   printer.SetUseShortRepeatedPrimitives(true);
   printer.PrintToString(outline, &contents.metadata[kProgramKey]);
-  if (!program.tables().empty()) contents.metadata[kFeaturesKey] = DescribeFeatures(program);
+  if (!program.tables().empty() || program.format() == "csv")
+    contents.metadata[kFeaturesKey] = DescribeFeatures(program);
   return contents;
 }
 

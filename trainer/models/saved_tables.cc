@@ -51,11 +51,20 @@ std::string DescribeFeatures(const v1::Program& program) {
                                          : "numbers"},
                   {"shape", Shape(input.shape().begin(), input.shape().end())}};
     if (input.ids()) {
-      entry["radix"] = program.format() == "criteo" ? 16 : 10;
+      if (input.list() && program.format() == "csv") {
+        entry["hash"] = "xxh3_64";
+        if (input.split()) entry["separator"] = "|";
+      } else {
+        entry["radix"] = program.format() == "criteo" ? 16 : 10;
+      }
       entry["empty"] = input.list() ? "no id" : "error";
       entry["lookups"] = Json::array();
     } else {
       entry["transform"] = absl::AsciiStrToLower(v1::Input::Transform_Name(input.transform()));
+      if (input.transform() == v1::Input::STANDARD_LOG) {
+        entry["mean"] = input.mean();
+        entry["deviation"] = input.deviation();
+      }
       entry["empty"] = program.format().empty() ? Json("error") : Json(0);
     }
     std::set<std::string> derived = {input.name()};
@@ -107,6 +116,10 @@ SavedTable TableOfMatrix(int64_t width, std::vector<float> values) {
   SavedTable table = SavedTable::Of(width, std::move(ids), std::move(values));
   GW_CHECK(PutInOrder(table).ok());
   return table;
+}
+
+bool HasSavedRow(const SavedTable& table, uint64_t id) {
+  return std::binary_search(table.ids.begin(), table.ids.end(), id, InSavedOrder);
 }
 
 void ReadSavedRows(const SavedTable& table, absl::Span<const uint64_t> ids, float* values) {

@@ -28,6 +28,7 @@ absl::Status PutInOrder(SavedTable& table);
 // Row i gets the id i.
 SavedTable TableOfMatrix(int64_t width, std::vector<float> values);
 
+bool HasSavedRow(const SavedTable& table, uint64_t id);
 // Zeros for an id that it lacks.
 void ReadSavedRows(const SavedTable& table, absl::Span<const uint64_t> ids, float* values);
 

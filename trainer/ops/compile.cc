@@ -81,6 +81,15 @@ absl::Status AddLoss(Graph& graph, const LossOp& op, bool training) {
   return absl::OkStatus();
 }
 
+// Returns the loss's gradient, with each sample's part times its weight.
+int WeighGradient(Graph& graph, int gradient, int64_t rows) {
+  const int64_t width = ElementCount(graph.output_shape);
+  graph.weights = graph.AddBuffer({.kind = Buffer::kFromHost, .count = rows});
+  BinaryOp op{Arithmetic::kMul, {rows, width}, {width, 1}, {1, 0}};
+  MergeAxes(op.shape, {&op.a_strides, &op.b_strides});
+  return graph.Emit(op, {gradient, graph.weights}, {rows * width});
+}
+
 // Gives each contribution a buffer of its own, which outlives the step.
 void ClaimContributions(Graph& graph) {
   for (size_t parameter = 0; parameter < graph.contributions.size(); ++parameter) {
@@ -128,7 +137,8 @@ absl::StatusOr<Graph> Compile(const v1::Program& program, const LoweringOptions&
     if (!graph.buffers[graph.output].needs_gradient) {
       return Invalid("the output depends on no parameter that is trained");
     }
-    AddGradients(graph, graph.losses + 1);
+    const int gradient = graph.losses + 1;
+    AddGradients(graph, options.weighted ? WeighGradient(graph, gradient, options.rows) : gradient);
     ClaimContributions(graph);
   }
   if (options.precision == DType::kBFloat16) UseBFloat16(graph);

@@ -24,7 +24,7 @@ struct Graph {
       // What the trainer pushes for a parameter: its gradient, or a statistic's new value.
       kContribution,
       kConstant,
-      // Written by an IdInstruction or a Lookup.
+      // Written by an IdInstruction or a Lookup, or the samples' weights.
       kFromHost,
     };
 
@@ -99,6 +99,8 @@ struct Graph {
   Shape output_shape;
   // One double for each sample.
   int losses = kNone;
+  // One float for each sample, from the host, if the samples have weights in training.
+  int weights = kNone;
   // For each parameter.
   std::vector<int> contributions;
 };

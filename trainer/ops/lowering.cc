@@ -103,6 +103,10 @@ absl::Status Lowering::Add(const v1::Input& input) {
   if (!v1::Input::Transform_IsValid(input.transform()) || (input.ids() && input.transform() != 0)) {
     return Invalid("its transform is unknown, or it holds ids");
   }
+  if (input.transform() == v1::Input::STANDARD_LOG &&
+      !(std::isfinite(input.mean()) && input.deviation() > 0)) {
+    return Invalid("STANDARD_LOG needs a finite mean, and a deviation above 0");
+  }
   return DefineBuffer(input.name(), value, {.kind = Buffer::kInput, .index = input_count_++});
 }
 

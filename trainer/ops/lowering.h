@@ -19,6 +19,8 @@ struct LoweringOptions {
   bool global_statistics = false;
   // Of activations and of products' inputs: float32 or bf16.
   DType precision = DType::kFloat32;
+  // Each sample has a weight, which multiplies the gradient of its loss.
+  bool weighted = false;
 };
 
 // Checks a Program piece by piece, works out its shapes, and writes its forward instructions.
