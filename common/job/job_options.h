@@ -70,8 +70,8 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
          .section = kOptimizer, .agreement = kSameModel);                                          \
                                                                                                    \
   OPTION(std::optional<float>, lr, {},                                                             \
-         "The learning rate. By default 0.001 for adam and adamw, 0.05 for the adagrad of "        \
-         "logistic and deepfm, and else 0.01.",                                                    \
+         "The learning rate. By default 0.001 for adam and adamw, and else 0.01. With adagrad it " \
+         "is 0.1 for logistic, and 0.035 for deepfm.",                                             \
          .section = kOptimizer, .agreement = kSameWeights);                                        \
                                                                                                    \
   OPTION(float, momentum, 0,                                                                       \

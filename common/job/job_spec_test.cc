@@ -51,7 +51,9 @@ TEST(JobSpecTest, EachDefaultPassesItsCheckAndReadsBack) {
 
 // If a new option fails this, checkpoints from before it would be refused. See option::Agreement.
 TEST(JobSpecTest, ADefaultJobStoresWhatReleasedCheckpointsHold) {
-  const v1::Manifest manifest = JobAgreement::Of({}, option::kTraining).manifest;
+  // The trainer settles these two, since their defaults are the model's.
+  const OptionTexts settled = {{"optimizer", "sgd"}, {"lr", "0.01"}};
+  const v1::Manifest manifest = JobAgreement::Of({}, option::kTraining, settled).manifest;
   const OptionTexts model = {{"--optimizer", "sgd"}};
   const OptionTexts data = {{"--batch_size", "128"}, {"--seed", "0"}, {"--shuffle", "true"}};
   OptionTexts recipe = {

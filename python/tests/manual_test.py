@@ -10,6 +10,7 @@ import pytest
 
 from tests.processes.click_data import criteo_rows
 from tests.processes.harness import ENVIRONMENT, ROOT, write_dataset, write_token
+from tests.processes.log_data import click_log
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Lines that need other hosts or Paddle, or what `./dev clusters`, `example`, `bench` or
@@ -54,6 +55,8 @@ def prepare(folder):
     for name in ("test", "new"):
         np.savez(folder / f"{name}.npz", x=rows, label=np.arange(9) % 3)
     np.savez(folder / "flowers.npz", x=np.ones((2, 3, 32, 32), np.float32), label=[0, 4])
+    for name in ("monday", "tuesday", "held_out", "candidates"):
+        click_log(300, 0).to_csv(folder / f"{name}.csv", index=False)
     (folder / "new.csv").write_text("1,2,3,4\n")
     (folder / "new.tsv").write_text("".join(criteo_rows(3, 0, labelled=False)))
     (folder / "day_0.tsv.gz").write_bytes(gzip.compress("".join(criteo_rows(300, 1)).encode()))

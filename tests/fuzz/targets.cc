@@ -5,6 +5,7 @@
 
 #include <filesystem>
 
+#include "absl/strings/match.h"
 #include "common/base/file.h"
 #include "tests/conformance/random_program.h"
 #include "tests/fuzz/channel_targets.h"
@@ -196,11 +197,50 @@ Seeds RecordSeeds(const std::string& folder) {
           Gzip(folder, "label" + std::string(39, ',') + "\n0" + std::string(39, ',') + "\"ff\"")};
 }
 
-constexpr FuzzTarget kTargets[] = {
-    {"arrays", RunArrays, ArraySeeds},     {"text", RunText, TextSeeds},
-    {"records", RunRecords, RecordSeeds},  {"onnx", RunOnnx, OnnxSeeds},
-    {"saved", RunSaved, SavedSeeds},       {"wire", RunWire, WireSeeds},
-    {"channel", RunChannel, ChannelSeeds}, {"scribbles", RunScribbles, ScribbleSeeds}};
+// The first line chooses the flags. A model is made from the log, which then scores it.
+absl::Status RunLogs(absl::string_view bytes, const std::string& folder) {
+  const size_t choice = bytes.substr(0, bytes.find('\n')).size();
+  DataOptions options{.format = choice % 2 ? kCsv : "", .trains = true};
+  if (choice % 3 == 0) options.shuffle_window = 2;
+  if (choice % 5 == 0) options.label_column = {"0"};
+  if (choice % 7 == 0) options.weight_column = "-1";
+  const std::string path = Write(folder + "/log", bytes);
+  // Parquet is DuckDB's to parse.
+  if (absl::StartsWith(bytes, "PAR1")) return Invalid("it is Parquet");
+  GW_ASSIGN_OR_RETURN(const Dataset dataset, Dataset::Open(path, Split::kTrain, options));
+  GW_ASSIGN_OR_RETURN(const Schema schema, dataset.FindFields());
+  if (schema.inputs.empty()) return Invalid("it has no fields");
+  SampleSpec spec{schema.inputs, SampleSpec::kProbabilities, 1, true, true};
+  Reading reading;
+  GW_ASSIGN_OR_RETURN(const Source data, dataset.Bind(spec, reading));
+  GW_RETURN_IF_ERROR(Materialize(*data, spec, std::min<int64_t>(data->size(), 20)).status());
+
+  spec.labelled = spec.weighted = false;
+  GW_ASSIGN_OR_RETURN(const Dataset again,
+                      Dataset::Open(path, Split::kTest, {.format = schema.format}));
+  GW_RETURN_IF_ERROR(again.Bind(spec, reading).status());
+  GW_ASSIGN_OR_RETURN(const auto kept, again.Keep({"0", "-1"}, reading.layout));
+  std::string text;
+  for (int64_t row = 0; row < kept->rows(); ++row) GW_RETURN_IF_ERROR(kept->AppendNext(text));
+  return absl::OkStatus();
+}
+
+Seeds LogSeeds(const std::string& folder) {
+  return {"click,user,tags,price,w\n1,ann,a|b,1.5,2\n0,\"b,\"\"o\nb\",,NA,0.5\n",
+          "\xef\xbb\xbfTitle\r\nlabel;site;age;w\r\nyes;0a1b;3,5;1\r\n;;;\r\nno;=1+1;-2;1\r\n",
+          "1\t7\tx\t3\t10\n-1\t8\ty\t3\t11\n",
+          Gzip(folder, "clicked|id|n\ntrue|17.0|2\nfalse|\\N|1")};
+}
+
+constexpr FuzzTarget kTargets[] = {{"arrays", RunArrays, ArraySeeds},
+                                   {"text", RunText, TextSeeds},
+                                   {"records", RunRecords, RecordSeeds},
+                                   {"logs", RunLogs, LogSeeds},
+                                   {"onnx", RunOnnx, OnnxSeeds},
+                                   {"saved", RunSaved, SavedSeeds},
+                                   {"wire", RunWire, WireSeeds},
+                                   {"channel", RunChannel, ChannelSeeds},
+                                   {"scribbles", RunScribbles, ScribbleSeeds}};
 
 }  // namespace
 

@@ -125,6 +125,7 @@ def test_ftrl_follows_its_paper_and_zeroes_weights(cluster, tmp_path):
     (tmp_path / "rows.svm").write_text("\n".join(lines))
     job = ["--model=logistic", "--data=rows.svm", "--batch_size=20", "--noshuffle", "--lr=0.2"]
     ftrl = [
+        "--optimizer=sgd",
         "--table_optimizer=ftrl",
         "--table_lr=0.5",
         "--ftrl_l1=0.1",

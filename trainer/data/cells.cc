@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -16,9 +17,9 @@ namespace {
 
 // "17" for "17.00". Any other text stays as it is.
 absl::string_view WithoutZeroFraction(absl::string_view text, char decimal) {
+  if (text.empty() || text.back() != '0') return text;
   const size_t mark = text.find_last_not_of('0');
-  if (mark == text.npos || mark + 1 == text.size() || (text[mark] != '.' && text[mark] != decimal))
-    return text;
+  if (mark == text.npos || (text[mark] != '.' && text[mark] != decimal)) return text;
   const absl::string_view digits = absl::StripPrefix(text.substr(0, mark), "-");
   const bool whole = !digits.empty() && std::ranges::all_of(digits, absl::ascii_isdigit);
   return whole ? text.substr(0, mark) : text;
@@ -45,6 +46,10 @@ uint64_t HashId(absl::string_view cell, char decimal) {
 }
 
 std::optional<double> NumberOfCell(absl::string_view cell, char decimal) {
+  // Most numbers of most logs are small counts.
+  if (!cell.empty() && cell.size() < 10 && std::ranges::all_of(cell, absl::ascii_isdigit))
+    return std::accumulate(cell.begin(), cell.end(), 0,
+                           [](int sum, char digit) { return 10 * sum + digit - '0'; });
   if (const std::optional<double> number = ParseNumber(cell, decimal)) return number;
   return MayGroupThousands(cell, ',') ? std::nullopt : ParseNumber(cell, ',');
 }
@@ -56,7 +61,16 @@ std::optional<double> LabelOfCell(absl::string_view cell, char decimal) {
   return std::nullopt;
 }
 
-double SignedLog(double number) { return std::copysign(std::log1p(std::abs(number)), number); }
+double SignedLog(double number) {
+  static const auto kOfCounts = [] {
+    std::array<double, 1024> logs{};
+    for (size_t i = 0; i < logs.size(); ++i) logs[i] = std::log1p(i);
+    return logs;
+  }();
+  const double size = std::abs(number);
+  const bool listed = size < kOfCounts.size() && size == static_cast<int>(size);
+  return std::copysign(listed ? kOfCounts[static_cast<int>(size)] : std::log1p(size), number);
+}
 
 float Transformed(const SampleSpec::Input& input, double number) {
   // One wild number must not outweigh a row's other fields.

@@ -157,21 +157,22 @@ absl::StatusOr<FileLayout> FindLayout(const std::string& path, std::optional<boo
 
 }  // namespace criteo
 
-bool LooksLikeCriteo(absl::string_view line) {
+CriteoLikeness CompareWithCriteo(absl::string_view line) {
   using criteo::kFeatures;
   const size_t count = std::ranges::count(line, criteo::DelimiterOf(line)) + 1;
-  if (absl::StrContains(line, ':') || count >= 100) return false;
+  if (absl::StrContains(line, ':') || count >= 100) return {};
   const Fields fields = criteo::SplitAll(line);
-  if (criteo::HasUsualNames(fields)) return true;
-  if (count < kFeatures || count > kFeatures + 2) return false;
+  CriteoLikeness likeness{.usual_header = criteo::HasUsualNames(fields),
+                          .width = count >= kFeatures && count <= kFeatures + 2,
+                          .label = criteo::IsNumber(fields[0])};
+  likeness.cells = likeness.width;
   // The label and the rows' numbers may shift the fields by two.
-  for (size_t i = 0; i < fields.size(); ++i) {
+  for (size_t i = 0; likeness.cells && i < fields.size(); ++i) {
     const bool number = fields[i].empty() || criteo::IsNumber(fields[i]);
     const bool category = std::ranges::all_of(fields[i], absl::ascii_isxdigit);
-    if (!(i < criteo::kNumbers ? number : i < criteo::kNumbers + 2 ? number || category : category))
-      return false;
+    likeness.cells = (i < criteo::kNumbers + 2 && number) || (i >= criteo::kNumbers && category);
   }
-  return true;
+  return likeness;
 }
 
 }  // namespace gradwire

@@ -42,6 +42,9 @@ class DataSource {
   // It may be called from any thread, and from several at once.
   virtual absl::Status Read(int64_t row, Sample& sample) const = 0;
 
+  // A hint that these rows are about to be read, so that their cache misses can overlap.
+  virtual void Prefetch(absl::Span<const int64_t> /*rows*/) const {}
+
   // A hash of the contents, by which trainers with different data are refused. Without one, the
   // size and 64 evenly spaced rows are hashed.
   virtual std::optional<uint64_t> fingerprint() const { return std::nullopt; }

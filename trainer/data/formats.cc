@@ -55,17 +55,24 @@ absl::StatusOr<std::string> FindFormat(const Paths& paths, const DataOptions& op
   TextFiles files(set);
   const bool may_be_criteo = LogFlagOf(options) == nullptr && options.label_column.empty();
   bool has_cells = false;
+  // The lines that have as many fields as Criteo's rows.
+  int criteo_rows = 0, other_rows = 0;
   // That of the first line with a malformed pair, whose reader can say what is wrong with it.
   std::string doubtful;
   for (int i = 0; i < kLines; ++i) {
     GW_ASSIGN_OR_RETURN(const absl::string_view line, files.Next());
     if (line.empty() && i == 0) return Invalid(ListSome(paths), ": it is empty");
-    if (may_be_criteo && LooksLikeCriteo(line)) return kCriteo;
+    const CriteoLikeness criteo = may_be_criteo ? CompareWithCriteo(line) : CriteoLikeness();
+    if (criteo.usual_header || (criteo.width && criteo.label && !has_cells)) return kCriteo;
+    criteo_rows += criteo.cells;
+    other_rows += criteo.width && !criteo.cells;
     const Words words(line);
     has_cells |= words.has_cells;
     if (!has_cells && words.all_pairs && !words.format.empty()) return words.format;
     if (doubtful.empty()) doubtful = words.format;
   }
+  // A title and a header of other names may stand above Criteo's rows.
+  if (criteo_rows > 0 && other_rows <= std::min(2, criteo_rows + 1)) return kCriteo;
   if (has_cells || !options.separator.empty()) return kCsv;
   if (!doubtful.empty()) return doubtful;
   return Invalid(paths[0],

@@ -22,6 +22,17 @@ struct TextWindow : DataSource {
   absl::Status Read(int64_t row, Sample& sample) const override {
     return AtLine(*format, rows[row], format->Parse(rows[row], sample));
   }
+  std::optional<uint64_t> fingerprint() const override { return hash; }
+
+  void Prefetch(absl::Span<const int64_t> wanted) const override {
+    constexpr size_t kLineBytes = 64, kMostBytes = 8 * kLineBytes;
+    for (const int64_t row : wanted) __builtin_prefetch(&rows[row]);
+    for (const int64_t row : wanted) {
+      const absl::string_view text = rows[row].text.substr(0, kMostBytes);
+      for (size_t i = 0; i < text.size(); i += kLineBytes) __builtin_prefetch(&text[i]);
+      __builtin_prefetch(&text.back());
+    }
+  }
 
   void Add(Line row) {
     constexpr size_t kChunk = 1 << 20;
@@ -38,6 +49,8 @@ struct TextWindow : DataSource {
   // They never grow past what they reserve, so the rows can point into them.
   std::vector<std::vector<char>> chunks;
   std::vector<Line> rows;
+  // It is set if the window has all the rows.
+  std::optional<uint64_t> hash;
 };
 
 class LineCursor : public Cursor {
@@ -45,9 +58,12 @@ class LineCursor : public Cursor {
   explicit LineCursor(std::shared_ptr<const LineFormat> format)
       : format_(std::move(format)), files_(format_->files) {}
 
-  absl::StatusOr<Source> Next(int64_t rows) override {
+  absl::StatusOr<Source> Next(int64_t rows) override { return NextText(rows); }
+
+  absl::StatusOr<std::shared_ptr<TextWindow>> NextText(int64_t rows) {
     auto window = std::make_shared<TextWindow>();
     window->format = format_;
+    window->rows.reserve(rows);
     while (window->size() < rows) {
       GW_ASSIGN_OR_RETURN(const Line row, NextRow(*format_, files_));
       if (row.text.empty()) break;
@@ -87,11 +103,17 @@ class Sampler {
   size_t bytes_ = 0;
 };
 
-bool IsSorted(const std::shared_ptr<const LineFormat>& format, const LineSurvey& survey,
-              const SampleSpec& spec, int64_t window) {
+// The survey's sample.
+TextWindow TextOf(const std::shared_ptr<const LineFormat>& format, const LineSurvey& survey) {
   TextWindow text;
   text.format = format;
   for (const SampledRow& row : survey.sample) text.rows.push_back(row.line());
+  return text;
+}
+
+bool IsSorted(const std::shared_ptr<const LineFormat>& format, const LineSurvey& survey,
+              const SampleSpec& spec, int64_t window) {
+  const TextWindow text = TextOf(format, survey);
   RowReader reader(spec);
   std::vector<RowLabel> labels;
   for (int64_t i = 0; i < text.size(); ++i) {
@@ -100,6 +122,15 @@ bool IsSorted(const std::shared_ptr<const LineFormat>& format, const LineSurvey&
   }
   return IsSortedByLabel(std::move(labels), spec.label == SampleSpec::kClass, survey.summary.rows,
                          window);
+}
+
+// Most faults are in many rows, and so show before training does.
+absl::Status CheckSample(const std::shared_ptr<const LineFormat>& format, const LineSurvey& survey,
+                         const SampleSpec& spec) {
+  const TextWindow text = TextOf(format, survey);
+  RowReader reader(spec);
+  for (int64_t i = 0; i < text.size(); ++i) GW_RETURN_IF_ERROR(reader.Read(text, i));
+  return absl::OkStatus();
 }
 
 absl::Status CheckFitsInMemory(const TextSummary& summary) {
@@ -156,9 +187,12 @@ absl::StatusOr<Source> OpenLines(const std::shared_ptr<const LineFormat>& format
   if (options.decimal.empty()) GW_RETURN_IF_ERROR(CheckPointsAreDecimal(*format, survey));
   const TextSummary& summary = survey.summary;
   const int64_t window = summary.Window(options.shuffle_window);
+  if (format->StaysText()) GW_RETURN_IF_ERROR(CheckSample(format, survey, spec));
   if (window == summary.rows) {
-    GW_ASSIGN_OR_RETURN(const Source text, LineCursor(format).Next(summary.rows));
-    return Materialize(*text, spec, summary.rows);
+    GW_ASSIGN_OR_RETURN(const auto text, LineCursor(format).NextText(summary.rows));
+    if (!options.trains || !format->StaysText()) return Materialize(*text, spec, summary.rows);
+    text->hash = summary.fingerprint;
+    return text;
   }
   Source stream =
       NewWindowedSource(summary, window, [format] { return std::make_unique<LineCursor>(format); });

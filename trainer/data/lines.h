@@ -32,6 +32,9 @@ class LineFormat {
   // A quick check of every row before training. Returns about how many values the row has.
   virtual absl::StatusOr<int64_t> Inspect(const Line& line) const = 0;
   virtual absl::Status Parse(const Line& line, Sample& sample) const = 0;
+  // Whether training keeps the rows as text. That takes less memory than lists of ids do, each
+  // trainer parses only its own rows, and most logs are read only once.
+  virtual bool StaysText() const { return false; }
   // How a file writes its numbers, if that varies.
   virtual const Dialect* DialectOf(size_t /*file*/) const { return nullptr; }
 
@@ -62,9 +65,9 @@ absl::StatusOr<Line> NextRow(const LineFormat& format, TextFiles& files);
 absl::Status ForEachRow(const LineFormat& format,
                         absl::FunctionRef<absl::Status(const Line&)> visit);
 
-// What fits one window is parsed at once. Otherwise a row is parsed when it is read, so each
-// trainer parses only its own. Rows that are sorted by label cannot be shuffled window by window,
-// so they are one window if they fit in memory, and otherwise an error.
+// What fits one window is parsed at once, unless it stays text. Otherwise a row is parsed when it
+// is read, so each trainer parses only its own. Rows that are sorted by label cannot be shuffled
+// window by window, so they are one window if they fit in memory, and otherwise an error.
 absl::StatusOr<Source> OpenLines(const std::shared_ptr<const LineFormat>& format,
                                  const LineSurvey& survey, const SampleSpec& spec,
                                  const DataOptions& options);

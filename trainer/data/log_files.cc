@@ -23,6 +23,18 @@ absl::Status CheckIsUtf8(absl::string_view text) {
   return Invalid("it is not UTF-8, so its text would get other ids; save the file as UTF-8");
 }
 
+// Sums of one byte each vectorize several times as well as std::count does.
+size_t CountOf(absl::string_view text, char wanted) {
+  constexpr size_t kRun = 240;
+  size_t count = 0;
+  for (size_t first = 0; first < text.size(); first += kRun) {
+    uint8_t in_run = 0;
+    for (const char each : text.substr(first, kRun)) in_run += each == wanted;
+    count += in_run;
+  }
+  return count;
+}
+
 // For a file with no header: those of an earlier file or of the training data, if they fit.
 Names NamesOf(size_t columns, const Names& earlier, const v1::LogLayout& layout) {
   Names names(layout.columns().begin(), layout.columns().end());
@@ -101,7 +113,7 @@ bool LogFiles::IsRow(const Line& line) const {
     return false;
   }
   if (!Dialect::IsBlank(line.text)) return true;
-  const size_t separators = std::ranges::count(line.text, file.dialect.delimiter);
+  const size_t separators = CountOf(line.text, file.dialect.delimiter);
   return file.has_empty_rows && separators + 1 == file.dialect.columns &&
          (separators > 0 || line.text == "\"\"");
 }
@@ -119,7 +131,7 @@ absl::StatusOr<Cells> LogFiles::Split(const Line& line) const {
 absl::StatusOr<int64_t> LogFiles::Inspect(const Line& line) const {
   const Dialect& dialect = files_[line.file].dialect;
   GW_RETURN_IF_ERROR(CheckIsUtf8(line.text));
-  if (size_t(std::ranges::count(line.text, dialect.delimiter)) + 1 != dialect.columns)
+  if (CountOf(line.text, dialect.delimiter) + 1 != dialect.columns)
     GW_RETURN_IF_ERROR(Split(line).status());
   // An id takes as much memory as two numbers. The count must not depend on how the file is
   // written, since the windows follow from it.

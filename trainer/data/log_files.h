@@ -49,6 +49,7 @@ class LogFiles : public LineFormat {
   bool IsRow(const Line& line) const override;
   absl::StatusOr<int64_t> Inspect(const Line& line) const override;
   absl::Status Parse(const Line& line, Sample& sample) const override;
+  bool StaysText() const override { return true; }
   const Dialect* DialectOf(size_t file) const override { return &files_[file].dialect; }
 
  private:

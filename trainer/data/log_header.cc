@@ -45,7 +45,7 @@ Census CensusOf(Cells cells, const std::set<std::string>& known) {
 }
 
 struct Guess {
-  // The better guess has a header that most rows fit, then more of the expected names, then more
+  // The better guess has a header that most lines fit, then more of the expected names, then more
   // rows that fit, and then more columns.
   std::tuple<bool, size_t, size_t, size_t> merit;
   char delimiter = ',';
@@ -74,8 +74,7 @@ Guess FindHeader(const std::vector<Census>& lines, char delimiter, bool surely_h
       continue;
     }
     const size_t rows = std::count_if(lines.begin() + i + 1, lines.end(), fits);
-    const std::tuple merit(2 * rows + 1 >= lines.size() - i && (rows > 0 || i == 0), line.known,
-                           rows, line.used);
+    const std::tuple merit(2 * (rows + 1) > lines.size(), line.known, rows, line.used);
     if (merit > best.merit) best = {merit, delimiter, i, line.used};
   }
   return best;

@@ -46,8 +46,15 @@ std::vector<float> FindClassLabels(const LineSurvey& survey, const SampleSpec& s
 absl::Status CheckNotSlots(const LineSurvey& survey);
 
 // criteo.cc
-// Whether the line is Criteo's usual header, or a row of numbers and hexadecimal categories.
-bool LooksLikeCriteo(absl::string_view line);
+struct CriteoLikeness {
+  // The line has most of the names I1 to I13 and C1 to C26.
+  bool usual_header = false;
+  // It has about 40 fields; they begin with a number; they are numbers and then hexadecimal ids.
+  bool width = false;
+  bool label = false;
+  bool cells = false;
+};
+CriteoLikeness CompareWithCriteo(absl::string_view line);
 absl::StatusOr<std::vector<SampleSpec::Input>> CriteoInputs(const DataOptions& options);
 Format NewCriteo(const Paths& paths, const SampleSpec& spec, const DataOptions& options,
                  v1::DataLayout& layout);

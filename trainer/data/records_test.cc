@@ -64,7 +64,8 @@ TEST(RecordsTest, Libsvm) {
   EXPECT_ERROR(Read("1 18446744073709551616:1\n"), "from 0 to 2^64 - 1");
   EXPECT_ERROR(Read("1 3:\n"), "rows:1: id 3: '' is not a number");
   EXPECT_ERROR(Read("1 3:1e39\n"), "id 3: 1e+39 is not a finite float32");
-  EXPECT_ERROR(Read("1,2,3\n"), "neither libsvm");
+  EXPECT_ERROR(Read("1,2,3\n"), "it is CSV with no header");
+  EXPECT_ERROR(Read("just words\n"), "neither CSV, libsvm");
   EXPECT_ERROR(Read("1,2,3\n", {.format = "libsvm"}, false), "the label: '1,2,3' is not a number");
   EXPECT_ERROR(Read("1 3:1\n", {.ignore_columns = {"3"}}), "--ignore_columns means nothing");
   EXPECT_ERROR(Read(""), "it is empty");

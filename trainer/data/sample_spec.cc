@@ -98,6 +98,13 @@ SampleWriter::SampleWriter(const SampleSpec& spec, std::vector<void*> inputs, vo
       own_lists_(inputs_.size()),
       floats_(inputs_.size()),
       ids_(inputs_.size()) {
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    if (spec_.inputs[i].list) {
+      list_inputs_.push_back(i);
+    } else {
+      array_inputs_.emplace_back(i, spec_.inputs[i].size());
+    }
+  }
   for (IdLists& list : lists_) {
     list.ids.clear();
     list.weights.clear();
@@ -106,8 +113,8 @@ SampleWriter::SampleWriter(const SampleSpec& spec, std::vector<void*> inputs, vo
 }
 
 absl::Status SampleWriter::AppendLists() {
-  for (size_t i = 0; i < lists_.size(); ++i) {
-    if (!spec_.inputs[i].list) continue;
+  if (lists_.empty()) return absl::OkStatus();
+  for (const size_t i : list_inputs_) {
     for (const auto& [id, weight] : own_lists_[i]) {
       if (!std::isfinite(weight)) return Invalid("id ", id, " has the weight ", weight);
       lists_[i].ids.push_back(id);
@@ -120,10 +127,8 @@ absl::Status SampleWriter::AppendLists() {
 }
 
 absl::Status SampleWriter::Read(const DataSource& source, int64_t row, int64_t index) {
-  for (size_t i = 0; i < inputs_.size(); ++i) {
-    own_lists_[i].clear();
-    if (spec_.inputs[i].list) continue;
-    const size_t size = spec_.inputs[i].size();
+  for (const size_t i : list_inputs_) own_lists_[i].clear();
+  for (const auto& [i, size] : array_inputs_) {
     if (spec_.inputs[i].ids) {
       ids_[i] = {static_cast<int64_t*>(inputs_[i]) + index * size, size};
     } else {

@@ -89,6 +89,9 @@ class SampleWriter {
   std::vector<std::vector<WeightedId>> own_lists_;
   std::vector<absl::Span<float>> floats_;
   std::vector<absl::Span<int64_t>> ids_;
+  // The positions of the inputs that are lists, and of the others with their sizes.
+  std::vector<size_t> list_inputs_;
+  std::vector<std::pair<size_t, size_t>> array_inputs_;
   float weight_ = 1;
 };
 

@@ -37,6 +37,8 @@ absl::Status BatchLoader::Fill(Batch& batch) {
                       absl::MakeSpan(batch.lists));
   batch.weights.clear();
   for (size_t i = 0; i < batch.rows.size(); ++i) {
+    constexpr size_t kRun = 32;
+    if (i % kRun == 0) setup_.data.Prefetch(absl::MakeConstSpan(batch.rows).subspan(i, kRun));
     if (const absl::Status status = writer.Read(setup_.data, batch.rows[i], i); !status.ok()) {
       return Annotate(status, absl::StrCat("row ", batch.rows[i]));
     }

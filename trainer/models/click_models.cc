@@ -67,7 +67,7 @@ class ClickModel {
     return model_.Add(pairs.name.empty() ? Linear() : model_.Add(Linear(), pairs), x);
   }
 
-  absl::StatusOr<v1::Program> Build(const Value& logit) {
+  absl::StatusOr<v1::Program> Build(const Value& logit, float adagrad_lr) {
     if (extensions_.empty()) return absl::InvalidArgumentError("the data has no fields");
     absl::StatusOr<v1::Program> program = model_.Build(logit);
     if (!program.ok()) return program;
@@ -82,7 +82,7 @@ class ClickModel {
     program->set_loss("bce_with_logits");
     // Ids differ by orders of magnitude in how often they occur, so no one rate of SGD suits all.
     program->set_optimizer("adagrad");
-    program->set_adagrad_lr(0.05f);
+    program->set_adagrad_lr(adagrad_lr);
     return program;
   }
 
@@ -144,13 +144,13 @@ class ClickModel {
 absl::StatusOr<v1::Program> Logistic(const ModelSizes& sizes) {
   GW_ASSIGN_OR_RETURN(const v1::Program fields, sizes.fields());
   ClickModel model("logistic", fields);
-  return model.Build(model.Linear());
+  return model.Build(model.Linear(), 0.1f);
 }
 
 absl::StatusOr<v1::Program> DeepFm(const ModelSizes& sizes) {
   GW_ASSIGN_OR_RETURN(const v1::Program fields, sizes.fields());
   ClickModel model("deepfm", fields);
-  return model.Build(model.DeepFm(sizes.embedding_size.value_or(16)));
+  return model.Build(model.DeepFm(sizes.embedding_size.value_or(16)), 0.035f);
 }
 
 }  // namespace gradwire
