@@ -9,6 +9,8 @@ namespace gradwire {
 namespace {
 
 constexpr size_t kPageFloats = 64 << 10;
+// The first page is smaller by this many doublings, but has one record at least.
+constexpr int kDoublings = 8;
 constexpr double kGrowth = 1.25, kFullest = 0.8;
 
 }  // namespace
@@ -16,7 +18,16 @@ constexpr double kGrowth = 1.25, kFullest = 0.8;
 RecordMap::RecordMap(size_t size, BufferPool pool)
     : record_size_(size),
       page_bits_(std::bit_width(std::max<size_t>(1, kPageFloats / size)) - 1),
-      pool_(std::move(pool)) {}
+      pool_(std::move(pool)),
+      indexes_(1) {}
+
+RecordMap::Index& RecordMap::OwnIndexOf(uint32_t bucket) {
+  if (index_of_bucket_[bucket] == 0) {
+    index_of_bucket_[bucket] = indexes_.size();
+    indexes_.emplace_back();
+  }
+  return indexes_[index_of_bucket_[bucket]];
+}
 
 inline size_t RecordMap::Index::Probe(uint64_t id, uint64_t hash) const {
   size_t slot = Home(hash);
@@ -31,7 +42,7 @@ inline float* RecordMap::Record(uint32_t number) const {
 
 float* RecordMap::Find(uint64_t id) const {
   const uint64_t hash = HashOfId(id);
-  const Index& index = indexes_[BucketOfHash(hash)];
+  const Index& index = IndexOf(BucketOfHash(hash));
   return index.size == 0 ? nullptr : Record(index[index.Probe(id, hash)].record);
 }
 
@@ -43,7 +54,7 @@ void RecordMap::Find(absl::Span<const uint64_t> ids, float** records) const {
     const absl::Span<const uint64_t> run = ids.subspan(first, kRun);
     for (size_t i = 0; i < run.size(); ++i) {
       const uint64_t hash = HashOfId(run[i]);
-      const Index& index = indexes_[BucketOfHash(hash)];
+      const Index& index = IndexOf(BucketOfHash(hash));
       homes[i] = index.size > 0 ? &index[index.Home(hash)] : kNothing;
     }
     std::fill_n(homes + run.size(), kAhead, kNothing);
@@ -56,8 +67,8 @@ void RecordMap::Find(absl::Span<const uint64_t> ids, float** records) const {
 }
 
 absl::Status RecordMap::Reserve(uint32_t bucket, size_t records) {
-  Index& index = indexes_[bucket];
-  if (records <= index.capacity * kFullest) return absl::OkStatus();
+  if (records <= IndexOf(bucket).capacity * kFullest) return absl::OkStatus();
+  Index& index = OwnIndexOf(bucket);
   Index grown{.size = index.size};
   double capacity = 8 * std::pow(kGrowth, 1.0 * bucket / kBuckets);
   while (std::floor(capacity) * kFullest < records) capacity *= kGrowth;
@@ -77,6 +88,20 @@ absl::Status RecordMap::Reserve(uint32_t bucket, size_t records) {
   }
   bytes_ += grown.bytes() - index.bytes();
   index = std::move(grown);
+  return absl::OkStatus();
+}
+
+absl::Status RecordMap::AddPage() {
+  const int halvings = std::clamp<int64_t>(kDoublings - std::ssize(pages_), 0, page_bits_);
+  const uint64_t before = pages_.size() << page_bits_, records = 1u << (page_bits_ - halvings);
+  if (before + records > UINT32_MAX) return Exhausted("a pserver has 2^32 rows of a table at most");
+  // The pool would keep a small page for good, and few maps could use it again.
+  const size_t floats = records * record_size_;
+  GW_ASSIGN_OR_RETURN(Floats page, halvings > 0 ? AllocateHost(floats) : pool_.Take(floats));
+  pages_.push_back(std::move(page));
+  bytes_ += floats * sizeof(float);
+  last_used_ = before;
+  last_in_page_ = before + records;
   return absl::OkStatus();
 }
 
@@ -103,18 +128,13 @@ absl::StatusOr<uint32_t> RecordMap::NewRecord() {
     orphans_.pop_back();
     return number;
   }
-  if (records_ == UINT32_MAX) return Exhausted("a pserver has 2^32 rows of a table at most");
-  if (records_ >> page_bits_ == pages_.size()) {
-    GW_ASSIGN_OR_RETURN(Floats page, pool_.Take(record_size_ << page_bits_));
-    pages_.push_back(std::move(page));
-    bytes_ += (record_size_ << page_bits_) * sizeof(float);
-  }
-  return ++records_;
+  if (last_used_ == last_in_page_) GW_RETURN_IF_ERROR(AddPage());
+  return ++last_used_;
 }
 
 absl::StatusOr<float*> RecordMap::Insert(uint64_t id) {
   const uint64_t hash = HashOfId(id);
-  Index& index = indexes_[BucketOfHash(hash)];
+  Index& index = OwnIndexOf(BucketOfHash(hash));
   if (index.size + 1 > index.capacity * kFullest)
     GW_RETURN_IF_ERROR(Reserve(BucketOfHash(hash), index.size + 1));
   GW_ASSIGN_OR_RETURN(const uint32_t number, NewRecord());
@@ -125,7 +145,7 @@ absl::StatusOr<float*> RecordMap::Insert(uint64_t id) {
 
 void RecordMap::Erase(uint64_t id) {
   const uint64_t hash = HashOfId(id);
-  Index& index = indexes_[BucketOfHash(hash)];
+  Index& index = OwnIndexOf(BucketOfHash(hash));
   size_t hole = index.Probe(id, hash);
   const uint32_t number = index[hole].record;
   GW_CHECK(number != 0);
@@ -144,13 +164,13 @@ void RecordMap::Erase(uint64_t id) {
 }
 
 void RecordMap::EraseBucket(uint32_t bucket) {
-  if (indexes_[bucket].size == 0) return;
-  erasures_ += indexes_[bucket].size;
-  erased_.push_back(std::exchange(indexes_[bucket], {}));
+  if (size(bucket) == 0) return;
+  erasures_ += size(bucket);
+  erased_.push_back(std::exchange(OwnIndexOf(bucket), {}));
 }
 
 void RecordMap::ForEach(uint32_t bucket, Visit visit) const {
-  const Index& index = indexes_[bucket];
+  const Index& index = IndexOf(bucket);
   for (size_t slot = 0; slot < index.capacity; ++slot) {
     if (index[slot].record != 0) visit(index[slot].id, Record(index[slot].record));
   }

@@ -16,6 +16,9 @@ namespace gradwire {
 // Each bucket has an index of its own, with linear probing. It grows by a quarter, and each at
 // other sizes than the rest, so the rehashing is spread evenly over the insertions. Indexes and
 // records lie in pages of a pool, so a record never moves and growth leaves no holes.
+//
+// A map with few records is small: a bucket gets its index with its first record, and the pages of
+// records begin small and double up to their full size.
 class RecordMap {
  public:
   // `size` is in floats.
@@ -37,7 +40,7 @@ class RecordMap {
   using Visit = absl::FunctionRef<void(uint64_t id, const float* record)>;
   void ForEach(uint32_t bucket, Visit visit) const;
 
-  size_t size(uint32_t bucket) const { return indexes_[bucket].size; }
+  size_t size(uint32_t bucket) const { return IndexOf(bucket).size; }
   uint64_t bytes() const { return bytes_; }
   // While this stays the same, what Find gave is still there.
   uint64_t erasures() const { return erasures_; }
@@ -66,16 +69,24 @@ class RecordMap {
     size_t size = 0;
   };
 
+  const Index& IndexOf(uint32_t bucket) const { return indexes_[index_of_bucket_[bucket]]; }
+  // Makes the bucket's own index if it has none, which may move the other indexes.
+  Index& OwnIndexOf(uint32_t bucket);
   float* Record(uint32_t number) const;
+  absl::Status AddPage();
   absl::StatusOr<uint32_t> NewRecord();
 
   const size_t record_size_;
-  // A page has 2^page_bits_ records.
+  // A page has 2^page_bits_ record numbers. A small page uses only the first of them.
   const int page_bits_;
   BufferPool pool_;
-  std::array<Index, kBuckets> indexes_;
+  // The first index stays empty, and stands for all the buckets that have never had a record.
+  std::vector<Index> indexes_;
+  std::array<uint16_t, kBuckets> index_of_bucket_ = {};
   std::vector<Floats> pages_;
-  uint32_t records_ = 0;
+  // The highest record number that has been given out, and the highest of the last page.
+  uint32_t last_used_ = 0;
+  uint32_t last_in_page_ = 0;
   // The last record to be erased, which holds the number of the one before.
   uint32_t spare_ = 0;
   // The records of erased buckets that have not been used again. They stay in their old indexes
