@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/base/report.h"
+
 namespace gradwire {
 namespace {
 
@@ -15,6 +17,11 @@ template <typename Kind>
 absl::Status CheckRates(const Kind& kind) {
   GW_RETURN_IF_ERROR(CheckNotNegative("lr", kind.lr()));
   return CheckNotNegative("weight_decay", kind.weight_decay());
+}
+
+absl::Status CheckAdagrad(const v1::Adagrad& adagrad) {
+  GW_RETURN_IF_ERROR(CheckNotNegative("eps", adagrad.eps()));
+  return CheckRates(adagrad);
 }
 
 absl::Status Validate(const v1::Optimizer& optimizer) {
@@ -32,8 +39,9 @@ absl::Status Validate(const v1::Optimizer& optimizer) {
       GW_RETURN_IF_ERROR(CheckNotNegative("eps", optimizer.adam().eps()));
       return CheckRates(optimizer.adam());
     case v1::Optimizer::kAdagrad:
-      GW_RETURN_IF_ERROR(CheckNotNegative("eps", optimizer.adagrad().eps()));
-      return CheckRates(optimizer.adagrad());
+      return CheckAdagrad(optimizer.adagrad());
+    case v1::Optimizer::kRowwiseAdagrad:
+      return CheckAdagrad(optimizer.rowwise_adagrad());
     case v1::Optimizer::kFtrl:
       if (const float beta = optimizer.ftrl().beta(); !std::isfinite(beta) || beta <= 0) {
         return Invalid("ftrl_beta must be finite and above 0, not ", beta);
@@ -55,6 +63,10 @@ UpdateRule RuleOf(const v1::Optimizer& optimizer, uint64_t count) {
   if (optimizer.has_adagrad()) {
     const v1::Adagrad& adagrad = optimizer.adagrad();
     return {Adagrad{adagrad.eps()}, adagrad.lr(), adagrad.weight_decay()};
+  }
+  if (optimizer.has_rowwise_adagrad()) {
+    const v1::Adagrad& adagrad = optimizer.rowwise_adagrad();
+    return {RowwiseAdagrad{adagrad.eps()}, adagrad.lr(), adagrad.weight_decay()};
   }
   if (optimizer.has_ftrl()) {
     const v1::Ftrl& ftrl = optimizer.ftrl();
@@ -88,6 +100,12 @@ absl::Status CheckSameKinds(const v1::Hyperparameters& before, const v1::Hyperpa
   return absl::OkStatus();
 }
 
+absl::Status CheckDenseOptimizer(absl::string_view tensor, const v1::Optimizer& optimizer) {
+  if (!optimizer.has_rowwise_adagrad()) return absl::OkStatus();
+  return Invalid("row-wise Adagrad is only for tables, and ", Printable(tensor),
+                 " is a dense tensor");
+}
+
 absl::Status CheckAdopted(const google::protobuf::RepeatedPtrField<v1::TensorSpec>& tensors,
                           const v1::Hyperparameters& hyperparameters) {
   for (const auto& [tensor, group] : hyperparameters.adopted()) {
@@ -97,6 +115,7 @@ absl::Status CheckAdopted(const google::protobuf::RepeatedPtrField<v1::TensorSpe
       return Invalid("tensor ", tensor, " cannot be adopted: it is not an assigned float32 tensor");
     if (group >= uint32_t(hyperparameters.groups_size()))
       return Invalid("there is no optimizer ", group, " to adopt tensor ", tensor);
+    GW_RETURN_IF_ERROR(CheckDenseOptimizer(tensors[tensor].name(), hyperparameters.groups(group)));
   }
   return absl::OkStatus();
 }

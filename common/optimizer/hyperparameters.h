@@ -14,7 +14,10 @@ absl::Status ValidateHyperparameters(const v1::Hyperparameters& hyperparameters)
 // That no group has changed its kind of optimizer, whose state would mean nothing to another.
 absl::Status CheckSameKinds(const v1::Hyperparameters& before, const v1::Hyperparameters& now);
 
-// That every adopted tensor is an assigned float32 one among `tensors`, and has an optimizer.
+// That the optimizer can update the dense tensor of this name, which row-wise Adagrad cannot.
+absl::Status CheckDenseOptimizer(absl::string_view tensor, const v1::Optimizer& optimizer);
+
+// That every adopted tensor is an assigned float32 one among `tensors`, and has a dense optimizer.
 absl::Status CheckAdopted(const google::protobuf::RepeatedPtrField<v1::TensorSpec>& tensors,
                           const v1::Hyperparameters& hyperparameters);
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/base/status.h"
+
 // Highway compiles this file once for each instruction set.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "common/optimizer/kernels.cc"
@@ -58,9 +60,11 @@ struct Elements {
   HWY_INLINE hn::Vec<D> Load(const float* array) const { return hn::LoadU(d, array + i); }
   HWY_INLINE hn::Vec<D> Store(hn::Vec<D> x, float* array) {
     hn::StoreU(x, d, array + i);
-    poison = hn::Or(poison, hn::Sub(x, x));
+    Watch(x);
     return x;
   }
+  // From now on Finite is false if `x` is not finite.
+  HWY_INLINE void Watch(hn::Vec<D> x) { poison = hn::Or(poison, hn::Sub(x, x)); }
 };
 
 // These update the state, and return the new weights.
@@ -115,18 +119,64 @@ HWY_INLINE hn::Vec<D> Step(const Ftrl& ftrl, float lr, const UpdateBuffers& buff
                             hn::Div(excess, hn::Add(root, hn::Set(v.d, ftrl.beta + ftrl.l2))));
 }
 
+// What is left of row-wise Adagrad once a row's sum is known.
+struct DividedGradient {
+  float divisor;
+};
+
+template <typename D>
+HWY_INLINE hn::Vec<D> Step(const DividedGradient& divided, float lr, const UpdateBuffers&,
+                           Elements<D>& v) {
+  return v.Descend(lr, hn::Div(v.gradient, hn::Set(v.d, divided.divisor)));
+}
+
+// Loads the weights at `v.i`, and their gradient after clipping and decay.
+template <typename D>
+HWY_INLINE void LoadVector(const UpdateRule& rule, Gradients gradients, const float* weights,
+                           Elements<D>& v) {
+  v.weight = v.Load(weights);
+  v.gradient = v.Times(rule.scale, Merge(v.d, gradients, v.i));
+  if (rule.weight_decay != 0)
+    v.gradient = hn::Add(v.gradient, v.Times(rule.weight_decay, v.weight));
+}
+
 // Updates whole vectors from `v.i` on. The arguments are copies, so that the stores cannot alias
 // them.
 template <typename D, typename Kind>
 HWY_INLINE void UpdateVectors(const Kind kind, const UpdateRule rule, Gradients gradients,
                               const UpdateBuffers buffers, Elements<D>& v) {
   for (; v.i + hn::Lanes(v.d) <= buffers.size; v.i += hn::Lanes(v.d)) {
-    v.weight = v.Load(buffers.weights);
-    v.gradient = v.Times(rule.scale, Merge(v.d, gradients, v.i));
-    if (rule.weight_decay != 0)
-      v.gradient = hn::Add(v.gradient, v.Times(rule.weight_decay, v.weight));
+    LoadVector(rule, gradients, buffers.weights, v);
     v.Store(Step(kind, rule.lr, buffers, v), buffers.new_weights);
   }
+}
+
+// A sum of squares is gathered in this many parts at every vector width. Element i goes to part
+// i % kSums.
+constexpr size_t kSums = 16;
+
+// Updates one row, which is a whole number of vectors.
+template <typename D, typename Kind>
+HWY_INLINE void UpdateRow(const Kind kind, const UpdateRule& rule, Gradients gradient,
+                          const UpdateBuffers row, Elements<D>& v) {
+  v.i = 0;
+  UpdateVectors(kind, rule, gradient, row, v);
+}
+
+template <typename D>
+HWY_INLINE void UpdateRow(const RowwiseAdagrad adagrad, const UpdateRule& rule, Gradients gradient,
+                          const UpdateBuffers row, Elements<D>& v) {
+  float parts[kSums] = {};
+  for (v.i = 0; v.i < row.size; v.i += hn::Lanes(v.d)) {
+    LoadVector(rule, gradient, row.weights, v);
+    float* const part = parts + v.i % kSums;
+    hn::StoreU(hn::Add(hn::LoadU(v.d, part), hn::Mul(v.gradient, v.gradient)), v.d, part);
+  }
+  float squares = 0;
+  for (size_t i = 0; i < std::min(row.size, kSums); ++i) squares += parts[i];
+  const float sum = *row.slots[0] += squares / row.size;
+  v.Watch(hn::Set(v.d, sum));
+  UpdateRow(DividedGradient{std::sqrt(sum) + adagrad.eps}, rule, gradient, row, v);
 }
 
 // Classes and not lambdas, which would lose the instruction set.
@@ -139,6 +189,10 @@ struct RunUpdater {
     UpdateVectors(kind, rule, gradients, buffers, tail);
     return body.Finite() && tail.Finite();
   }
+  // CheckDenseOptimizer keeps this optimizer from tensors.
+  bool operator()(const RowwiseAdagrad&) const {
+    CheckFailed("the optimizer is a dense one", __FILE__, __LINE__);
+  }
 
   const UpdateRule& rule;
   Gradients gradients;
@@ -148,7 +202,7 @@ struct RunUpdater {
 struct RowUpdater {
   template <typename Kind>
   bool operator()(const Kind& kind) const {
-    const hn::ScalableTag<float> whole;
+    const hn::CappedTag<float, kSums> whole;
     if (width % hn::Lanes(whole) == 0) return Run(whole, kind, rule);
     if (width % 4 == 0) return Run(hn::CappedTag<float, 4>(), kind, rule);
     return Run(hn::CappedTag<float, 1>(), kind, rule);
@@ -163,12 +217,12 @@ struct RowUpdater {
       const float* soon = i + kAhead < rows.size() ? rows[i + kAhead] : nullptr;
       for (size_t at = 0; soon != nullptr && at < wanted; at += kLine)
         __builtin_prefetch(soon + at);
+      if (std::is_same_v<Kind, RowwiseAdagrad> && soon != nullptr) __builtin_prefetch(soon + width);
       float* row = rows[i];
       if (row == nullptr) continue;
       const WeightedGradient own{gradient.values + i * width, gradient.weight};
-      v.i = 0;
-      UpdateVectors(kind, own_rule, {&own, 1},
-                    {row, row, {row + width, row + slots * width}, width}, v);
+      UpdateRow(kind, own_rule, {&own, 1}, {row, row, {row + width, row + slots * width}, width},
+                v);
     }
     return v.Finite();
   }
@@ -198,9 +252,7 @@ void WriteMerged(Gradients gradients, float scale, absl::Span<float> merged) {
     merged[i] = scale * hn::GetLane(Merge(hn::CappedTag<float, 1>(), gradients, i));
 }
 
-// Element i goes to sum i % 16 at every width.
 double Squares(Gradients gradients, size_t size) {
-  constexpr size_t kSums = 16;
   const hn::CappedTag<float, kSums> d;
   double sums[kSums] = {};
   size_t i = 0;
@@ -245,6 +297,7 @@ HWY_EXPORT(QuickSquares);
 
 size_t UpdateRule::slots() const {
   if (const auto* sgd = std::get_if<Sgd>(&kind)) return sgd->momentum != 0;
+  if (std::holds_alternative<RowwiseAdagrad>(kind)) return 0;
   return std::holds_alternative<Adagrad>(kind) ? 1 : 2;
 }
 

@@ -16,8 +16,8 @@ using Gradients = absl::Span<const WeightedGradient>;
 // Merges and updates in one pass. Returns false if a new weight or state is NaN or infinite.
 bool ApplyUpdate(const UpdateRule& rule, Gradients gradients, const UpdateBuffers& buffers);
 
-// The same for scattered rows, each `width` weights and then as many of each state. `gradient` has
-// one row for each of them, and a null row is skipped.
+// The same for scattered rows, each `width` weights and then as many of each state, or row-wise
+// Adagrad's one sum. `gradient` has one row for each of them, and a null row is skipped.
 bool ApplyToRows(const UpdateRule& rule, WeightedGradient gradient, absl::Span<float* const> rows,
                  size_t width);
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <random>
 
 #include "common/base/testing.h"
@@ -94,6 +95,32 @@ TEST_P(KernelsTest, RowsHaveTheBitsOfTheScalarFormulas) {
         EXPECT_EQ(row, expected);
       }
     }
+  }
+}
+
+TEST_P(KernelsTest, RowwiseAdagradHasTheBitsOfTheScalarFormula) {
+  const UpdateRule rule{RowwiseAdagrad{1e-3f}, 0.1f, 0.01f, 0.3f};
+  for (const size_t width : {1, 4, 8, 16, 29, 36, 64}) {
+    std::vector<float> row = Noise(width, 0);
+    row.push_back(0);
+    std::vector<float> expected = row;
+    for (const int step : {1, 2, 3}) {
+      const std::vector<float> given = Noise(width, step);
+      std::vector<float> gradient(width), parts(16);
+      for (size_t i = 0; i < width; ++i) {
+        gradient[i] = given[i] * 0.5f * rule.scale + rule.weight_decay * expected[i];
+        parts[i % 16] += gradient[i] * gradient[i];
+      }
+      const float sum = expected[width] +=
+          std::accumulate(parts.begin(), parts.end(), 0.0f) / width;
+      for (size_t i = 0; i < width; ++i)
+        expected[i] -= rule.lr * (gradient[i] / (std::sqrt(sum) + 1e-3f));
+      EXPECT_TRUE(ApplyToRows(rule, {given.data(), 0.5f}, {row.data()}, width));
+      EXPECT_EQ(row, expected);
+    }
+    // Only the sum overflows, which would freeze the row for good.
+    const std::vector<float> huge(width, 1e30f);
+    EXPECT_FALSE(ApplyToRows(rule, {huge.data(), 1}, {row.data()}, width));
   }
 }
 

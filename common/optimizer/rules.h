@@ -46,6 +46,11 @@ struct Adagrad {
   float eps = 0;
 };
 
+// Adagrad with one sum for a whole row of a table. No dense tensor has it.
+struct RowwiseAdagrad {
+  float eps = 0;
+};
+
 // The two penalties are multiplied by the rate.
 struct Ftrl {
   float beta = 1;
@@ -55,14 +60,14 @@ struct Ftrl {
 
 // One update of one tensor.
 struct UpdateRule {
-  std::variant<Sgd, Adam, Adagrad, Ftrl> kind;
+  std::variant<Sgd, Adam, Adagrad, Ftrl, RowwiseAdagrad> kind;
   float lr = 0;
   // Adds this times the weights to the gradient.
   float weight_decay = 0;
   // Multiplies the merged gradient, to clip it.
   float scale = 1;
 
-  // How many state arrays it uses.
+  // How many states it keeps for each weight.
   size_t slots() const;
 };
 

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "common/base/fingerprint.h"
+#include "common/base/report.h"
 #include "common/plan/limits.h"
 #include "common/tensor/shape.h"
 
@@ -57,6 +58,10 @@ absl::Status AddTables(const v1::Program& program, const TranspileOptions& optio
     spec.set_width(table.width());
     spec.set_group(optimizer.group);
     spec.set_states(optimizer.states);
+    spec.set_row_states(optimizer.row_states);
+    const absl::StatusOr<v1::RowType> type = ParseRowType(table.type());
+    GW_RETURN_IF_ERROR(Annotate(type.status(), "table " + Printable(table.name())));
+    spec.set_type(*type);
     if (table.frozen()) continue;
     spec.set_uniform(table.uniform());
     spec.set_constant(table.constant());
@@ -116,6 +121,12 @@ std::vector<uint32_t> TurnsOf(const v1::Program& program) {
 }
 
 }  // namespace
+
+absl::StatusOr<v1::RowType> ParseRowType(const std::string& name) {
+  if (name.empty() || name == "float32") return v1::ROW_TYPE_FLOAT32;
+  if (name == "bf16") return v1::ROW_TYPE_BF16;
+  return Invalid("'", Printable(name), "' is no type of rows; use float32 or bf16");
+}
 
 absl::StatusOr<v1::Plan> Transpile(const v1::Program& program, const TranspileOptions& options) {
   if (options.pservers < 1 || options.pservers > kMaxPservers) {

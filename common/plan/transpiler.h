@@ -30,16 +30,21 @@ struct TranspileOptions {
   bool relaxed = false;
   uint64_t table_memory = 0;
   // For each of the program's tables. One that has none here is in group 0, with room for any
-  // state.
+  // dense optimizer's state.
   struct TableOptimizer {
     uint32_t group = 0;
+    // As in TableSpec.
     uint32_t states = 2;
+    uint32_t row_states = 0;
   };
   std::vector<TableOptimizer> table_optimizers;
   // For each of its parameters, likewise.
   std::vector<uint32_t> parameter_groups;
   v1::Compression compression = v1::COMPRESSION_NONE;
 };
+
+// Reads a Table's `type`, which is float32 if it is empty.
+absl::StatusOr<v1::RowType> ParseRowType(const std::string& name);
 
 // Cuts the program's parameters into blocks and places them. A pure function, so each trainer works
 // out the same plan. Of the graph it reads only the order in which the parameters are used.

@@ -7,6 +7,7 @@
 #include "common/base/report.h"
 #include "common/plan/limits.h"
 #include "common/rows/buckets.h"
+#include "common/rows/table_spec.h"
 
 namespace gradwire {
 namespace {
@@ -19,7 +20,7 @@ size_t BytesPerId(const v1::RowPage& header, const v1::TableSpec& spec) {
 
 size_t RowPage::RecordSize(const v1::RowPage& header, const v1::TableSpec& spec) {
   if (header.candidates()) return 1;
-  return size_t{spec.width()} * (header.weights() + header.training() * spec.states());
+  return (header.weights() ? spec.width() : 0) + (header.training() ? StateSize(spec) : 0);
 }
 
 uint32_t RowPage::Capacity(const v1::RowPage& header, const v1::TableSpec& spec) {

@@ -39,10 +39,10 @@ absl::Status Partition::CheckHyperparameters(const v1::Hyperparameters& hyperpar
   GW_RETURN_IF_ERROR(ValidateHyperparameters(hyperparameters));
   GW_RETURN_IF_ERROR(CheckSameKinds(hyperparameters_, hyperparameters));
   for (const v1::TensorSpec& tensor : program_.tensors()) {
-    if (tensor.rule() == v1::TensorSpec::RULE_OPTIMIZE &&
-        tensor.group() >= uint32_t(hyperparameters.groups_size())) {
+    if (tensor.rule() != v1::TensorSpec::RULE_OPTIMIZE) continue;
+    if (tensor.group() >= uint32_t(hyperparameters.groups_size()))
       return Invalid("it has no optimizer for tensor ", Printable(tensor.name()));
-    }
+    GW_RETURN_IF_ERROR(CheckDenseOptimizer(tensor.name(), hyperparameters.groups(tensor.group())));
   }
   GW_RETURN_IF_ERROR(CheckAdopted(program_.tensors(), hyperparameters));
   return CheckTableOptimizers(program_.tables(), hyperparameters);

@@ -13,17 +13,6 @@
 namespace gradwire {
 namespace {
 
-// A call to the library would cost more than a short row does.
-void CopyRow(const float* from, size_t width, float* to) {
-  if (width == 16) {
-    std::memcpy(to, from, 16 * sizeof(float));
-  } else if (width == 1) {
-    *to = *from;
-  } else {
-    std::memcpy(to, from, width * sizeof(float));
-  }
-}
-
 // Asks for two places in a row that will be used soon.
 void PrefetchAhead(const RawVector<float*>& rows, size_t i, size_t offset) {
   constexpr size_t kAhead = 24;
@@ -38,10 +27,11 @@ Table::Table(v1::TableSpec spec, const BufferPool& pool, size_t remembered_ids)
     : spec_(std::move(spec)),
       pool_(pool),
       width_(spec_.width()),
+      format_(spec_),
       expire_after_(spec_.limits().expire_after()),
       stamped_(expire_after_ != 0 || spec_.limits().max_rows() != 0),
       remembered_ids_(remembered_ids),
-      rows_(width_ * (1 + spec_.states()), stamped_, pool),
+      rows_(format_.size(), stamped_, pool),
       candidates_(1, stamped_, pool) {}
 
 int64_t Table::Records::LastSeen(const float* record) const {
@@ -66,6 +56,7 @@ void Table::Stamp(const Records& records, float* record, int64_t step) const {
 void Table::FillInitial(uint64_t id, float* values) const {
   std::fill_n(values, width_, spec_.constant());
   if (spec_.uniform() > 0) AddUniform(RandomAt(spec_.key(), id), spec_.uniform(), {values, width_});
+  format_.Round(values);
 }
 
 Table::Found& Table::Find(absl::Span<const uint64_t> ids, bool may_be_old, Found& spare) const {
@@ -91,10 +82,10 @@ void Table::Read(absl::Span<const uint64_t> ids, bool training, float* values) c
   const RawVector<float*>& rows = Find(ids, false, spare).rows;
   threads_.ForRanges(ids.size(), [&](size_t first, size_t count) {
     for (size_t i = first; i < first + count; ++i) {
-      PrefetchAhead(rows, i, stamped_ ? rows_.stamp : width_ - 1);
+      PrefetchAhead(rows, i, stamped_ ? rows_.stamp : format_.value_size() - 1);
       float* const row = values + i * width_;
       if (Alive(rows_, rows[i])) {
-        CopyRow(rows[i], width_, row);
+        format_.ReadValues(rows[i], row);
       } else if (initial) {
         FillInitial(ids[i], row);
       } else {
@@ -153,6 +144,7 @@ Table::Found Table::Lowest(const Records& records, const RowScan& scan, bool fro
       add(id, copy[records.size] != 0 ? copy : nullptr);
     });
   }
+  if (entries.empty()) return {};
   if (entries.size() > scan.count) {
     std::ranges::nth_element(entries, entries.begin() + scan.count, {}, &hwy::uint128_t::hi);
     entries.resize(scan.count);
@@ -178,7 +170,12 @@ RowPage Table::ReadPage(const v1::RowPage& wanted, bool frozen) const {
   for (size_t i = 0; i < page.ids.size(); ++i) {
     PrefetchAhead(lowest.rows, i, records.size - 1);
     const float* record = lowest.rows[i];
-    std::copy_n(record + (wanted.weights() ? 0 : width_), size, page.records.data() + i * size);
+    float* const copy = page.records.data() + i * size;
+    if (wanted.candidates()) {
+      std::copy_n(record, size, copy);
+    } else {
+      format_.ToPage(wanted, record, copy);
+    }
     if (wanted.training())
       page.ages.push_back(stamped_ ? (frozen ? frozen_steps_ : steps_) - records.LastSeen(record)
                                    : 0);
@@ -206,10 +203,16 @@ absl::Status Table::WritePage(const RowPage& page) {
     float* record = all_new ? nullptr : records.map.Find(page.ids[i]);
     if (record == nullptr) {
       GW_ASSIGN_OR_RETURN(record, records.map.Insert(page.ids[i]));
-      if (size < records.stamp) std::fill_n(record, records.stamp, 0.0f);
+      if (!header.weights() || !header.training())
+        std::memset(record, 0, records.stamp * sizeof(float));
       Stamp(records, record, steps_);
     }
-    std::copy_n(page.records.data() + i * size, size, record + (header.weights() ? 0 : width_));
+    const float* const given = page.records.data() + i * size;
+    if (header.candidates()) {
+      std::copy_n(given, size, record);
+    } else {
+      format_.FromPage(header, given, record);
+    }
     if (header.training()) Stamp(records, record, steps_ - static_cast<int64_t>(page.ages[i]));
   }
   return absl::OkStatus();
@@ -240,12 +243,15 @@ v1::TableCount Table::Count(absl::Span<const uint32_t> buckets) const {
   return counts;
 }
 
-absl::StatusOr<float*> Table::Claim(uint64_t id) {
+absl::StatusOr<float*> Table::NewRow(uint64_t id) {
   float* row = rows_.map.Find(id);
   if (row == nullptr) {
     GW_ASSIGN_OR_RETURN(row, rows_.map.Insert(id));
   }
-  std::fill_n(row + width_, width_ * spec_.states(), 0.0f);
+  initial_values_.resize(width_);
+  FillInitial(id, initial_values_.data());
+  format_.WriteValues(initial_values_.data(), row);
+  std::fill(row + format_.value_size(), row + format_.size(), 0.0f);
   return row;
 }
 
@@ -265,12 +271,11 @@ absl::StatusOr<float*> Table::Admit(uint64_t id, uint32_t sightings) {
     }
     if (candidate != nullptr) candidates_.map.Erase(id);
   }
-  GW_ASSIGN_OR_RETURN(float* row, Claim(id));
-  FillInitial(id, row);
-  return row;
+  return NewRow(id);
 }
 
-absl::StatusOr<bool> Table::Update(const UpdateRule& rule, const Rows& gradients, float weight) {
+absl::StatusOr<bool> Table::Update(const UpdateRule& rule, uint64_t number, const Rows& gradients,
+                                   float weight) {
   for (size_t i = 0; rows_.frozen && i < gradients.ids.size(); ++i) {
     Preserve(rows_, gradients.ids[i]);
     if (CountsSightings(spec_)) Preserve(candidates_, gradients.ids[i]);
@@ -293,7 +298,9 @@ absl::StatusOr<bool> Table::Update(const UpdateRule& rule, const Rows& gradients
   }
   threads_.ForRanges(rows.size(), [&](size_t first, size_t count) {
     const WeightedGradient gradient{gradients.values.data() + first * width_, weight};
-    if (!ApplyToRows(rule, gradient, {rows.data() + first, count}, width_)) finite = false;
+    const absl::Span<const uint64_t> ids = gradients.ids.subspan(first, count);
+    if (!format_.Update({rule, number, gradient, ids, {rows.data() + first, count}}))
+      finite = false;
   });
   return finite.load();
 }

@@ -8,6 +8,7 @@
 #include "common/rows/rows.h"
 #include "common/rows/table_spec.h"
 #include "pserver/storage/record_map.h"
+#include "pserver/storage/row_format.h"
 
 namespace gradwire {
 
@@ -35,9 +36,10 @@ class Table {
   void Freeze();
   absl::Status ThawBelow(uint32_t bucket);
 
-  // Admits and updates the rows of `gradients`, each times `weight`. False if a result is not
-  // finite.
-  absl::StatusOr<bool> Update(const UpdateRule& rule, const Rows& gradients, float weight);
+  // Admits and updates the rows of `gradients`, each times `weight`. `number` counts the table's
+  // updates from 1. False if a result is not finite.
+  absl::StatusOr<bool> Update(const UpdateRule& rule, uint64_t number, const Rows& gradients,
+                              float weight);
   // Expires and evicts. Call it after each update, with the number of steps that are now done.
   void Settle(uint64_t steps);
 
@@ -78,9 +80,10 @@ class Table {
   Found Lowest(const Records& records, const RowScan& scan, bool frozen) const;
   void Preserve(Records& records, uint64_t id);
   void Erase(Records& records, absl::Span<const uint64_t> ids);
+  // The values that the id's row starts with, exactly as the row will hold them.
   void FillInitial(uint64_t id, float* values) const;
-  // The row, with zeros as its optimizer state.
-  absl::StatusOr<float*> Claim(uint64_t id);
+  // Gives the id a row with its initial values, and with zeros as its optimizer state.
+  absl::StatusOr<float*> NewRow(uint64_t id);
   // Makes the row of an id that has no live one. Returns null while the id is not admitted.
   absl::StatusOr<float*> Admit(uint64_t id, uint32_t sightings);
   void Trim(Records& records, uint32_t bucket, bool sweep);
@@ -88,6 +91,7 @@ class Table {
   const v1::TableSpec spec_;
   const BufferPool pool_;
   const size_t width_;
+  const RowFormat format_;
   const int64_t expire_after_;
   const bool stamped_;
   const size_t remembered_ids_;
@@ -99,6 +103,8 @@ class Table {
   int64_t frozen_steps_ = 0;
   uint32_t thawed_ = kBuckets;
   absl::Status frozen_status_;
+  // NewRow's working memory.
+  RawVector<float> initial_values_;
   // Those of recent reads. An update mostly has the same ids, and finding them takes more than half
   // of its time.
   mutable std::array<Found, 8> found_;

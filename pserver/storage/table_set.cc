@@ -245,8 +245,8 @@ absl::Status TableSet::Apply(absl::Span<const MergedRows> merged, const Update& 
     if (!merged[i].parts.empty()) {
       const UpdateRule rule = RuleFor(update.hyperparameters, table.rows.spec().group(),
                                       ++table.updates, update.sum_of_squares);
-      GW_ASSIGN_OR_RETURN(const bool finite,
-                          table.rows.Update(rule, merged[i].rows(), merged[i].weight));
+      GW_ASSIGN_OR_RETURN(const bool finite, table.rows.Update(rule, table.updates,
+                                                               merged[i].rows(), merged[i].weight));
       if (!finite) return Blame(i, merged[i], update.step);
     }
     if (++table.updates_of_step >= update.updates_per_step) {

@@ -104,7 +104,8 @@ class TableSet {
         : rows(spec, pool, remembered_ids) {}
 
     Table rows;
-    // The updates in which the table has had a gradient, for Adam's bias correction.
+    // The updates in which the table has had a gradient, for Adam's bias correction and the bits of
+    // stochastic rounding. Pages carry it, so it goes on counting after a resume or a move.
     uint64_t updates = 0;
     // The steps since the table was made, and the updates since the last of them, with a gradient
     // or not.

@@ -117,6 +117,23 @@ TEST(RecordMapTest, GrowsEvenlyAndCostsLittle) {
   }
 }
 
+TEST(RecordMapTest, ASmallMapIsSmallAndItsRecordsNeverMove) {
+  for (const size_t size : {1, 33, 3 << 16}) {
+    RecordMap map(size, BufferPool());
+    EXPECT_EQ(map.bytes(), 0);
+    std::vector<float*> records;
+    for (uint64_t id = 0; id < (3 << 20) / (size + 16); ++id) {
+      std::fill_n(records.emplace_back(Must(map.Insert(id))), size, id);
+      if (id != 7) continue;
+      EXPECT_LE(map.bytes(), 2 * 8 * size * sizeof(float) + 2048);
+    }
+    for (uint64_t id = 0; id < records.size(); ++id) {
+      ASSERT_EQ(map.Find(id), records[id]);
+      ASSERT_EQ(std::count(records[id], records[id] + size, id), size);
+    }
+  }
+}
+
 TEST(PoolingTest, SumsMeansAndSquaresWithTheirGradients) {
   const std::vector<float> rows = {1, 2, 10, 20}, weights = {1, 3, 2, 1, -1};
   const std::vector<uint32_t> positions = {0, 1, 1, 0, 0}, ends = {2, 2, 3, 5};
@@ -170,7 +187,7 @@ TEST(TableTest, ReadsCreateNothingAndScansGoInPages) {
   EXPECT_THAT(values, testing::Each(0));
   EXPECT_EQ(CountOf(table).rows(), 0);
 
-  EXPECT_TRUE(Must(table.Update({Sgd{}, 1}, {0, ids, values}, 1)));
+  EXPECT_TRUE(Must(table.Update({Sgd{}, 1}, 1, {0, ids, values}, 1)));
   v1::RowPage wanted;
   wanted.set_bucket(BucketOf(ids[0]));
   wanted.set_first(ids[3]);
@@ -186,12 +203,12 @@ TEST(TableTest, RowsThatComeBackTakeTheMemoryOfThoseThatHaveMoved) {
   OwnedRows rows{0, {}, RawVector<float>(4 * 50000, 1)};
   for (uint64_t id = 0; id < 50000; ++id) rows.ids.push_back(id);
   std::vector<float> first(rows.values.size()), again(rows.values.size());
-  ASSERT_OK(table.Update({Sgd{}, 1}, rows.view(), 1));
+  ASSERT_OK(table.Update({Sgd{}, 1}, 1, rows.view(), 1));
   table.Read(rows.ids, false, first.data());
   const uint64_t bytes = table.bytes();
   for (uint32_t bucket = 0; bucket < kBuckets; ++bucket) table.DropBucket(bucket);
   EXPECT_EQ(CountOf(table).rows(), 0);
-  ASSERT_OK(table.Update({Sgd{}, 1}, rows.view(), 1));
+  ASSERT_OK(table.Update({Sgd{}, 1}, 1, rows.view(), 1));
   table.Read(rows.ids, false, again.data());
   EXPECT_EQ(again, first);
   EXPECT_EQ(table.bytes(), bytes);
@@ -211,7 +228,7 @@ TEST(TableTest, ACappedTableStopsTakingMemory) {
       rows.ids.push_back(1000 * step + i);
       rows.sightings.push_back(1 + i % 2);
     }
-    ASSERT_OK(table.Update({Sgd{}, 1}, rows.view(), 1));
+    ASSERT_OK(table.Update({Sgd{}, 1}, 1, rows.view(), 1));
     table.Settle(step);
     ASSERT_LE(std::max(CountOf(table).rows(), CountOf(table).candidates()), 5000);
     if (step == 50) bytes = table.bytes();

@@ -59,7 +59,9 @@ class Client:
             raise ValueError(f"{min(both)!r} is both a tensor and a table")
         self._optimizers = [optimizer, *(t.optimizer or optimizer for t in self._tables.values())]
         if not all(isinstance(each, Optimizer) for each in self._optimizers):
-            raise TypeError("an optimizer must be gradwire.SGD, Adam, AdamW, Adagrad or Ftrl")
+            raise TypeError(
+                "an optimizer must be gradwire.SGD, Adam, AdamW, Adagrad, RowwiseAdagrad or Ftrl"
+            )
         self.clip_norm = clip_norm
         values = {name: _floats(tensors[name], repr(name)) for name in sorted(tensors)}
         self._indices = {

@@ -67,6 +67,16 @@ class Adagrad(Optimizer):
 
 
 @dataclass(kw_only=True)
+class RowwiseAdagrad(Optimizer):
+    """Adagrad for tables, with one sum for each row. It grows by the mean squared gradient."""
+
+    eps: float = 1e-10
+
+    def _kind(self) -> tuple[str, str]:
+        return "rowwise_adagrad", _fields(eps=self.eps)
+
+
+@dataclass(kw_only=True)
 class Ftrl(Optimizer):
     """FTRL-Proximal."""
 
@@ -87,7 +97,8 @@ def hyperparameters(optimizers: Iterable[Optimizer], clip_norm: float | None) ->
 class Table:
     """A row of `width` for any 64-bit id. New rows are uniform in [-uniform, uniform).
 
-    The limits mean what the job flags of the same names do, and 0 turns each off.
+    The limits mean what the job flags of the same names do, and 0 turns each off. `row_type` is
+    how the pservers store the values: "float32", or "bf16" with stochastic rounding.
     """
 
     width: int
@@ -97,10 +108,16 @@ class Table:
     admit_after: int = 0
     expire_after: int = 0
     max_rows: int = 0
+    row_type: str = "float32"
+
+    def __post_init__(self) -> None:
+        if self.row_type not in ("float32", "bf16"):
+            raise ValueError(f'row_type must be "float32" or "bf16", not {self.row_type!r}')
 
     def _text(self) -> str:
         limits = " ".join(
             f"{name}: {getattr(self, name):d}"
             for name in ("admit_after", "expire_after", "max_rows")
         )
-        return f"width: {self.width:d} {_fields(uniform=self.uniform)} limits {{ {limits} }}"
+        rows = f'width: {self.width:d} type: "{self.row_type}" {_fields(uniform=self.uniform)}'
+        return f"{rows} limits {{ {limits} }}"

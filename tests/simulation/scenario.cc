@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <set>
 
 #include "common/base/random.h"
 #include "common/rows/buckets.h"
+#include "tests/simulation/rounding.h"
 
 namespace gradwire::simulation {
 namespace {
@@ -40,10 +42,28 @@ void Update(const v1::Optimizer& optimizer, int count, float gradient, float& we
   weight -= sgd.lr() * (sgd.nesterov() ? gradient + sgd.momentum() * first : first);
 }
 
-// Rounds to the nearest even number that has `bits` digits and is a multiple of 2^lowest.
-float RoundTo(float value, int bits, int lowest) {
-  const int unit = std::max(lowest, value == 0 ? lowest : std::ilogb(value) + 1 - bits);
-  return std::ldexp(std::nearbyint(std::ldexp(double{value}, -unit)), unit);
+// The dense tensors have groups 0 and 1, and only tables can have this one.
+constexpr uint32_t kRowwiseGroup = 2;
+
+// One row, at its table's `count`th update. Row-wise Adagrad keeps its sum in `first[0]`.
+void UpdateRow(const v1::Optimizer& optimizer, int count, std::vector<float> gradient, float scale,
+               TableModel::Row& row) {
+  const size_t width = gradient.size();
+  for (float& value : gradient) value *= scale;
+  if (!optimizer.has_rowwise_adagrad()) {
+    for (size_t i = 0; i < width; ++i)
+      Update(optimizer, count, gradient[i], row.values[i], row.first[i], row.second[i]);
+    return;
+  }
+  const v1::Adagrad& adagrad = optimizer.rowwise_adagrad();
+  float squares[16] = {};
+  for (size_t i = 0; i < width; ++i) {
+    gradient[i] += adagrad.weight_decay() * row.values[i];
+    squares[i % 16] += gradient[i] * gradient[i];
+  }
+  row.first[0] += std::accumulate(squares, squares + 16, 0.0f) / width;
+  for (size_t i = 0; i < width; ++i)
+    row.values[i] -= adagrad.lr() * (gradient[i] / (std::sqrt(row.first[0]) + adagrad.eps()));
 }
 
 }  // namespace
@@ -69,7 +89,10 @@ Scenario::Scenario(uint64_t seed, Kind kind) : sliced(kind == kSliced), seed_(se
 }
 
 v1::Plan Scenario::Cut(TranspileOptions options) const {
-  options.table_optimizers = {{0}, {1}, {0}};
+  for (uint32_t i = 0; i < uint32_t(program_.tables_size()); ++i) {
+    const TranspileOptions::TableOptimizer rowwise{kRowwiseGroup, 0, 1}, as_tensors{i % 2};
+    options.table_optimizers.push_back(Draw({kTable, i, 7}, 3) == 0 ? rowwise : as_tensors);
+  }
   v1::Plan cut = *Transpile(program_, options);
   v1::TrainerProgram& trainer = *cut.mutable_trainer();
   for (int i = 0; i < trainer.tensors_size(); ++i) {
@@ -140,7 +163,8 @@ void Scenario::AddTables(v1::Program& program) const {
     v1::Table& table = *program.add_tables();
     table.set_name("table" + std::to_string(i));
     table.set_width(1 + Draw({kTable, i, 0}, 20));
-    table.set_constant(0.25);
+    table.set_constant(0.3f);
+    table.set_type(Draw({kTable, i, 8}, 3) == 0 ? "bf16" : "float32");
     v1::TableLimits& limits = *table.mutable_limits();
     limits.set_admit_after(Draw({kTable, i, 1}, 2) * Draw({kTable, i, 2}, 7));
     limits.set_expire_after(Draw({kTable, i, 3}, 2) * Draw({kTable, i, 4}, 5));
@@ -160,7 +184,7 @@ void Scenario::StartTables() {
     TableModel& model = tables[0].emplace_back(spec);
     for (const uint64_t id : ids_) {
       if (Draw({kId, rows.table, id}, 5) != 0) continue;
-      const std::vector<float> values(spec.width(), id % 7);
+      const std::vector<float> values(spec.width(), id % 7 / 3.0f);
       model.Assign(id, values);
       rows.ids.push_back(id);
       rows.values.insert(rows.values.end(), values.begin(), values.end());
@@ -269,14 +293,14 @@ void Scenario::UpdateTables(uint64_t step, const MergedRows& merged, float scale
   uint64_t age = 0;
   for (uint64_t each = 1; each <= step; ++each) age += !SkipsTables(each);
   for (size_t t = 0; t < models.size() && !SkipsTables(step); ++t) {
-    const v1::Optimizer optimizer = HyperparametersOf(step).groups(t % 2);
+    const v1::Optimizer optimizer =
+        HyperparametersOf(step).groups(plan.trainer().tables(t).group());
     updates[t] += used[t];
     for (const auto& [id, given] : merged[t]) {
       TableModel::Row* row = models[t].See(id, given.second, age);
-      for (size_t i = 0; row != nullptr && i < row->values.size(); ++i) {
-        Update(optimizer, updates[t], given.first[i] * scale, row->values[i], row->first[i],
-               row->second[i]);
-      }
+      if (row == nullptr) continue;
+      UpdateRow(optimizer, updates[t], given.first, scale, *row);
+      models[t].RoundUpdate(id, updates[t]);
     }
     models[t].EndStep(age);
   }
@@ -340,6 +364,10 @@ v1::Hyperparameters Scenario::HyperparametersOf(uint64_t step) const {
     sgd.set_nesterov(sgd.momentum() > 0 && Draw({kOptimizer, 3, group}, 2));
     sgd.set_weight_decay(Draw({kOptimizer, 4, group}, 2) * 0.01f);
   }
+  v1::Adagrad& rowwise = *hyperparameters.add_groups()->mutable_rowwise_adagrad();
+  rowwise.set_lr(0.2f / step);
+  rowwise.set_eps(1e-6f);
+  rowwise.set_weight_decay(Draw({kOptimizer, 4, kRowwiseGroup}, 2) * 0.01f);
   return hyperparameters;
 }
 

@@ -36,7 +36,7 @@ struct Round {
 // A random job, and what one sequential program computes for it. It uses all that the protocol
 // offers: groups with and without state, clipping, averaging, changing rates, absent tensors,
 // assigned and adopted ones, measured norms, compression, trainers that run out of data, and tables
-// with all their limits, which some steps skip.
+// of both types with all their limits and row-wise Adagrad, which some steps skip.
 class Scenario {
  public:
   // A local one has one trainer, one partition and no compression. The last two have more steps, so

@@ -1,8 +1,10 @@
 #include "tests/simulation/table_model.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "common/rows/buckets.h"
+#include "tests/simulation/rounding.h"
 
 namespace gradwire::simulation {
 
@@ -10,14 +12,31 @@ std::vector<float> TableModel::Read(uint64_t id, bool training) const {
   const auto found = rows_.find(id);
   if (found != rows_.end() && !found->second.values.empty()) return found->second.values;
   const bool initial = training && spec_.limits().admit_after() <= 1;
-  std::vector<float> values(spec_.width(), initial ? spec_.constant() : 0);
+  std::vector<float> values(spec_.width(), initial ? AsStored(spec_.constant()) : 0);
   return values;
 }
 
 void TableModel::Assign(uint64_t id, std::vector<float> values) {
   Row& row = rows_[id];
   row.first = row.second = std::vector<float>(values.size());
+  for (float& value : values) value = AsStored(value);
   row.values = std::move(values);
+}
+
+float TableModel::AsStored(float value) const {
+  return spec_.type() == v1::ROW_TYPE_BF16 ? RoundTo(value, 8, -133) : value;
+}
+
+void TableModel::RoundUpdate(uint64_t id, uint64_t update) {
+  if (spec_.type() != v1::ROW_TYPE_BF16) return;
+  const uint64_t key = RandomAt(RandomAt(~spec_.key(), update), id);
+  std::vector<float>& values = rows_[id].values;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const uint16_t noise = RandomAt(key, i / 4) >> (16 * (i % 4));
+    const int unit = UnitOf(values[i], 8, -133);
+    const double units = std::ldexp(std::abs(double{values[i]}), -unit);
+    values[i] = std::copysign(std::ldexp(std::floor(units + noise / 65536.0), unit), values[i]);
+  }
 }
 
 TableModel::Row* TableModel::See(uint64_t id, uint64_t sightings, uint64_t step) {

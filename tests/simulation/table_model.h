@@ -23,11 +23,16 @@ class TableModel {
   void Assign(uint64_t id, std::vector<float> values);
   // Null while it is not admitted.
   Row* See(uint64_t id, uint64_t sightings, uint64_t step);
+  // Rounds a row that the table's `update`th update has changed, as RowType in plan.proto says.
+  void RoundUpdate(uint64_t id, uint64_t update);
   void EndStep(uint64_t step);
 
   size_t evictions = 0, expiries = 0;
 
  private:
+  // The nearest value that a row can hold.
+  float AsStored(float value) const;
+
   v1::TableSpec spec_;
   std::map<uint64_t, Row> rows_;
 };

@@ -19,6 +19,8 @@ absl::StatusOr<v1::Plan> PlanOf(TranspileOptions transpile, const ClientModel& m
   v1::Program program;
   for (const ClientModel::Tensor& tensor : model.tensors) {
     GW_RETURN_IF_ERROR(check_group(tensor.name, tensor.group));
+    GW_RETURN_IF_ERROR(
+        CheckDenseOptimizer(tensor.name, model.hyperparameters.groups(tensor.group)));
     v1::Parameter& parameter = *program.add_parameters();
     parameter.set_name(tensor.name);
     parameter.add_shape(tensor.values.size());
@@ -27,7 +29,8 @@ absl::StatusOr<v1::Plan> PlanOf(TranspileOptions transpile, const ClientModel& m
   for (const auto& [table, group] : model.tables) {
     GW_RETURN_IF_ERROR(check_group(table.name(), group));
     *program.add_tables() = table;
-    transpile.table_optimizers.push_back({group, StatesOf(model.hyperparameters.groups(group))});
+    transpile.table_optimizers.push_back(
+        TableOptimizerOf(group, model.hyperparameters.groups(group)));
   }
   GW_ASSIGN_OR_RETURN(v1::Plan plan, Transpile(program, transpile));
   for (const v1::TableSpec& spec : plan.trainer().tables()) {

@@ -6,6 +6,7 @@
 
 #include "common/job/job_spec.h"
 #include "common/optimizer/hyperparameters.h"
+#include "common/rows/table_spec.h"
 
 namespace gradwire {
 namespace {
@@ -28,6 +29,8 @@ v1::Optimizer OptimizerOf(const JobOptions& options, const std::string& name, fl
     adam.set_decoupled(name == "adamw");
   } else if (name == "adagrad") {
     with_rates(optimizer.mutable_adagrad())->set_eps(1e-10f);
+  } else if (name == "rowwise_adagrad") {
+    with_rates(optimizer.mutable_rowwise_adagrad())->set_eps(1e-10f);
   } else if (name == "ftrl") {
     v1::Ftrl& ftrl = *with_rates(optimizer.mutable_ftrl());
     ftrl.set_beta(options.ftrl_beta);
@@ -41,11 +44,19 @@ v1::Optimizer OptimizerOf(const JobOptions& options, const std::string& name, fl
   return optimizer;
 }
 
+absl::Status CheckDenseOptimizerName(const std::string& name) {
+  if (IsAdam(name) || name == "sgd" || name == "adagrad" || name == "ftrl") return absl::OkStatus();
+  if (name == "rowwise_adagrad")
+    return Invalid(name, " is only for tables; give it as --table_optimizer");
+  return Invalid(name, " is unknown; use sgd or adam or adamw or adagrad or ftrl");
+}
+
 }  // namespace
 
-absl::Status CheckOptimizerName(const std::string& name) {
-  if (IsAdam(name) || name == "sgd" || name == "adagrad" || name == "ftrl") return absl::OkStatus();
-  return Invalid(name, " is unknown; use sgd or adam or adamw or adagrad or ftrl");
+absl::Status CheckTableOptimizerName(const std::string& name) {
+  const absl::Status dense = CheckDenseOptimizerName(name);
+  if (dense.ok() || name == "rowwise_adagrad") return absl::OkStatus();
+  return Invalid(dense.message(), " or rowwise_adagrad");
 }
 
 std::string OptimizerName(const JobOptions& options, const v1::Program& program) {
@@ -62,7 +73,7 @@ float RateOf(const JobOptions& options, const v1::Program& program, const std::s
 
 absl::Status ValidateRecipe(const JobOptions& o) {
   const std::string name = OptimizerName(o, {});
-  if (const absl::Status known = CheckOptimizerName(name); !known.ok()) {
+  if (const absl::Status known = CheckDenseOptimizerName(name); !known.ok()) {
     return Invalid("--optimizer=", known.message());
   }
   if (name != "sgd" && (o.momentum != 0 || o.nesterov)) {
@@ -86,18 +97,18 @@ absl::StatusOr<Recipe> Recipe::Create(const JobOptions& options, const v1::Progr
                                       int64_t total_steps) {
   Recipe recipe(options, total_steps);
   const std::string name = OptimizerName(options, program);
-  GW_RETURN_IF_ERROR(Annotate(CheckOptimizerName(name), "the model's optimizer"));
+  GW_RETURN_IF_ERROR(Annotate(CheckDenseOptimizerName(name), "the model's optimizer"));
   std::vector<Group>& groups = recipe.groups_ = {{name, RateOf(options, program, name)}};
   for (const v1::Table& table : program.tables()) {
     Group group{table.optimizer().empty() ? name : table.optimizer()};
     group.lr = table.has_lr() ? table.lr() : RateOf(options, program, group.optimizer);
     v1::Hyperparameters alone;
     *alone.add_groups() = OptimizerOf(options, group.optimizer, group.lr);
-    GW_RETURN_IF_ERROR(Annotate(CheckOptimizerName(group.optimizer), "table " + table.name()));
+    GW_RETURN_IF_ERROR(Annotate(CheckTableOptimizerName(group.optimizer), "table " + table.name()));
     GW_RETURN_IF_ERROR(Annotate(ValidateHyperparameters(alone), "table " + table.name()));
     const uint32_t index = std::find(groups.begin(), groups.end(), group) - groups.begin();
     if (index == groups.size()) groups.push_back(group);
-    recipe.tables_.push_back({index, StatesOf(alone.groups(0))});
+    recipe.tables_.push_back(TableOptimizerOf(index, alone.groups(0)));
   }
   const auto is_ftrl = [](const Group& group) { return group.optimizer == "ftrl"; };
   if ((options.ftrl_l1 != 0 || options.ftrl_l2 != 0 || options.ftrl_beta != 1) &&

@@ -8,7 +8,7 @@
 
 namespace gradwire {
 
-absl::Status CheckOptimizerName(const std::string& name);
+absl::Status CheckTableOptimizerName(const std::string& name);
 // Takes options that have passed their own checks. An error names the flag.
 absl::Status ValidateRecipe(const JobOptions& options);
 

@@ -23,7 +23,12 @@ absl::StatusOr<uint64_t> WholeNumber(const std::string& text, double max) {
 
 absl::Status SetOptimizer(const std::string& text, v1::Table& table) {
   table.set_optimizer(text);
-  return CheckOptimizerName(text);
+  return CheckTableOptimizerName(text);
+}
+
+absl::Status SetType(const std::string& text, v1::Table& table) {
+  table.set_type(text);
+  return ParseRowType(text).status();
 }
 
 absl::Status SetRate(const std::string& text, v1::Table& table) {
@@ -65,6 +70,7 @@ constexpr TableFlag kFlags[] = {
     {"admit_after", &JobOptions::admit_after, SetAdmission},
     {"expire_after", &JobOptions::expire_after, SetExpiry},
     {"max_rows", &JobOptions::max_rows, SetCap},
+    {"table_type", &JobOptions::table_type, SetType},
 };
 
 // With no `program`, it only tries the value.

@@ -26,6 +26,10 @@ void SetKind(const Ftrl& ftrl, Piece& piece) {
   piece.kind = Piece::kFtrl;
   piece.ftrl = ftrl;
 }
+// CheckDenseOptimizer keeps this optimizer from tensors.
+void SetKind(const RowwiseAdagrad&, Piece&) {
+  CheckFailed("the optimizer is a dense one", __FILE__, __LINE__);
+}
 
 // Up to `limit` of a block's elements, from `first` on.
 Piece PieceOf(const Updater::Block& block, size_t first, size_t limit) {
