@@ -9,6 +9,18 @@
 namespace gradwire {
 namespace {
 
+// The names of the tables whose saved rows the plan would round. The plan has all saved tables.
+std::vector<std::string> NarrowedTables(const v1::Manifest& saved, const v1::Plan& plan) {
+  std::vector<std::string> names;
+  for (int i = 0; i < saved.tables_size(); ++i) {
+    if (saved.tables(i).type() == v1::ROW_TYPE_FLOAT32 &&
+        plan.trainer().tables(i).type() == v1::ROW_TYPE_BF16) {
+      names.push_back(saved.tables(i).name());
+    }
+  }
+  return names;
+}
+
 // A manifest's tensors and tables, without what a job may change about them.
 v1::Manifest Essentials(const v1::Manifest& manifest) {
   v1::Manifest essentials;
@@ -21,6 +33,7 @@ v1::Manifest Essentials(const v1::Manifest& manifest) {
     kept.set_name(table.name());
     kept.set_width(table.width());
     kept.set_states(table.states());
+    kept.set_row_states(table.row_states());
   }
   return essentials;
 }
@@ -66,6 +79,15 @@ absl::Status CheckpointSource::CheckFits(const v1::Plan& plan, const v1::Manifes
   if (!differences.empty())
     return Refused("its checkpoint is of another model or optimizer: ",
                    absl::StrJoin(differences, "; "));
+  if (const std::vector<std::string> narrowed = NarrowedTables(saved, plan); !narrowed.empty()) {
+    const std::string rows = "the checkpoint's float32 rows of " + ListSome(narrowed);
+    if (resumes) {
+      return Refused("this job would round ", rows,
+                     " to bf16. To do that, give the folder as --continue_from, with a new "
+                     "--checkpoint_dir");
+    }
+    options_.say("rounding " + rows + " to bf16");
+  }
   if (!resumes) return absl::OkStatus();
   differences = Differences(saved.data(), "there", options_.job.data(), "here");
   if (!differences.empty()) {

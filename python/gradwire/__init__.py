@@ -7,7 +7,7 @@ begin with an underscore are internal.
 
 from gradwire._client import Client
 from gradwire._errors import CollectiveError, InvalidCallError, JobError, LaunchError
-from gradwire._specs import SGD, Adagrad, Adam, AdamW, Ftrl, Table
+from gradwire._specs import SGD, Adagrad, Adam, AdamW, Ftrl, RowwiseAdagrad, Table
 
 __all__ = [
     "SGD",
@@ -20,5 +20,6 @@ __all__ = [
     "InvalidCallError",
     "JobError",
     "LaunchError",
+    "RowwiseAdagrad",
     "Table",
 ]
