@@ -10,7 +10,7 @@ from gradwire._cells import hash_ids
 from gradwire._client import Client
 from gradwire._errors import CollectiveError, InvalidCallError, JobError, LaunchError
 from gradwire._model import Model, load
-from gradwire._specs import SGD, Adagrad, Adam, AdamW, Ftrl, Table
+from gradwire._specs import SGD, Adagrad, Adam, AdamW, Ftrl, RowwiseAdagrad, Table
 
 __all__ = [
     "SGD",
@@ -24,6 +24,7 @@ __all__ = [
     "JobError",
     "LaunchError",
     "Model",
+    "RowwiseAdagrad",
     "Table",
     "hash_ids",
     "load",
