@@ -3,7 +3,8 @@
 namespace gradwire::pserver {
 
 void PostBox::Post(const wire::PostKey& key, const Payload& payload) {
-  constexpr size_t kMaxBytes = 1 << 30, kMaxPosts = 1 << 16;
+  // A trainer may be waiting for a small post, while a large one only saves time.
+  constexpr size_t kSmallBytes = 64, kMaxBytes = 1 << 30, kMaxPosts = 1 << 16;
   if (key.step() > step_) {
     step_ = key.step();
     bytes_ = 0;
@@ -11,7 +12,7 @@ void PostBox::Post(const wire::PostKey& key, const Payload& payload) {
   }
   const std::pair name(key.task(), key.part());
   if (key.step() < step_ || posts_.contains(name) || posts_.size() == kMaxPosts ||
-      bytes_ + payload.size() > kMaxBytes) {
+      (payload.size() > kSmallBytes && bytes_ + payload.size() > kMaxBytes)) {
     return;
   }
   // The payload may lie in memory that its sender has only lent.

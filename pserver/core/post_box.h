@@ -8,7 +8,7 @@
 namespace gradwire::pserver {
 
 // Keeps the results that trainers leave for each other, as wire::PostKey describes. It holds those
-// of one step, and drops a post for which it has no room.
+// of the view's latest step, and drops a large post for which it has no room.
 class PostBox {
  public:
   void Post(const wire::PostKey& key, const Payload& payload);

@@ -38,6 +38,7 @@ Replica::Cohort Replica::NewCohort(const wire::ClusterView& view, uint32_t first
 }
 
 void Replica::BeginView(const wire::ClusterView& view) {
+  posts_ = {};
   const uint32_t trainers = view.trainers_size();
   cohorts_.clear();
   for (uint32_t first = 0; first < (relaxed() ? trainers : 1); ++first)

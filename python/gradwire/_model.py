@@ -38,8 +38,8 @@ class Model:
         if lacking := [name for name in self.columns if find(name) is None]:
             raise KeyError(f"there is no column for {', '.join(lacking)}, which the model takes")
         cells = {
-            name: cells_of(frame[key])
-            for field in self._native.inputs
+            name: cells_of(frame[key], self._native.takes_ids(index))
+            for index, field in enumerate(self._native.inputs)
             for name in self._columns_of(field)
             if (key := find(name)) is not None
         }

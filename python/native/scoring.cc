@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include "absl/strings/ascii.h"
 #include "common/base/mutex.h"
 #include "python/native/binding.h"
 #include "trainer/job/predictor.h"
@@ -55,7 +56,7 @@ void BindScoring(py::module_& module) {
   module.def("hash_ids", [](const std::vector<std::string>& cells) {
     std::vector<uint64_t> ids;
     ids.reserve(cells.size());
-    for (const std::string& cell : cells) ids.push_back(HashId(cell));
+    for (const std::string& cell : cells) ids.push_back(HashId(absl::StripAsciiWhitespace(cell)));
     return ToBytes(ids);
   });
 
@@ -73,6 +74,8 @@ void BindScoring(py::module_& module) {
                                  names.push_back(input.name);
                                return names;
                              })
+      .def("takes_ids", [](const SharedPredictor& self,
+                           size_t input) { return self.spec().inputs.at(input).ids; })
       .def_property_readonly(
           "needed", [](const SharedPredictor& self) { return self.predictor().NeededColumns(); })
       .def("score", &SharedPredictor::Score);

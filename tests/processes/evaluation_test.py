@@ -1,5 +1,6 @@
 """The trainers share the evaluation, and --early_stop keeps the best model."""
 
+import os
 import re
 
 import pytest
@@ -51,7 +52,7 @@ def test_a_job_that_runs_out_of_epochs_saves_its_best_too(cluster, tmp_path):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("checkpoints", [[], ["--replicas=1"], ["--replicas=2"]], ids=range(3))
 def test_kills_change_no_byte_and_not_the_step_at_which_it_stops(
     cluster, tmp_path, seed, checkpoints
 ):
@@ -61,7 +62,7 @@ def test_kills_change_no_byte_and_not_the_step_at_which_it_stops(
     flags = [*EARLY, "--save=m.safetensors", "--metrics=m.jsonl"]
     victims = ["trainer-0", "trainer-1"]
     if checkpoints:
-        flags += ["--checkpoint_dir=saved", f"--checkpoint_every={STEPS_PER_EPOCH}"]
+        flags += [*checkpoints, "--checkpoint_dir=saved", f"--checkpoint_every={STEPS_PER_EPOCH}"]
         victims += ["pserver-0", "pserver-1"]
     job = cluster.launch(2, 2, *flags, *SUPERVISED)
     kill_at_random(cluster, job, seed, state["step"], victims, kills=6)
@@ -69,9 +70,36 @@ def test_kills_change_no_byte_and_not_the_step_at_which_it_stops(
     assert read_events(tmp_path / "m.jsonl", "state")[-1] == state
     if checkpoints:
         # The finished job makes no further step.
-        cluster.launch(1, 2, *flags).expect(0)
+        cluster.launch(3, 2, *flags).expect(0)
         assert read_events(tmp_path / "m.jsonl", "state")[-1] == state
         assert (tmp_path / "m.safetensors").read_bytes() == expected
+
+
+def test_a_lead_that_dies_after_the_stop_adds_no_step(cluster, tmp_path):
+    expected = cluster.reference(*EARLY, "--metrics=m.jsonl")
+    (state,) = read_events(tmp_path / "m.jsonl", "state")
+    # Writing the profile to a pipe with no reader holds the lead after its last checkpoint.
+    os.mkfifo(tmp_path / "profile")
+    flags = [*EARLY, "--save=m.safetensors", "--metrics=m.jsonl", "--checkpoint_dir=saved"]
+    cluster.plan(1, 2)
+    others = [cluster.pserver(0, "--checkpoint_dir=saved"), cluster.trainer(1, *flags)]
+    lead = cluster.trainer(0, *flags, "--profile=profile").await_output("rows in")
+    lead.popen.kill()
+    lead.popen.wait()
+    assert f"stopped after step {state['step']};" in cluster.trainer(0, *flags).expect(0).out
+    for process in others:
+        process.expect(0)
+    assert read_events(tmp_path / "m.jsonl", "state")[-1] == state
+    assert (tmp_path / "m.safetensors").read_bytes() == expected
+
+
+def test_a_replaced_model_or_other_evaluation_data_is_refused(cluster):
+    train(cluster, *EARLY, "--checkpoint_dir=saved")
+    job = train(cluster, *EARLY, "--checkpoint_dir=saved", "--eval_data=log.csv", status=1)
+    assert "has the losses of other --eval_data" in job.err
+    train(cluster, *JOB, "--steps=1")
+    job = train(cluster, *EARLY, "--checkpoint_dir=saved", status=1)
+    assert "m.safetensors is not the file that was saved then" in job.err
 
 
 def test_it_stops_a_model_whose_passes_have_collectives(cluster):

@@ -55,7 +55,7 @@ class SavedForLog(Saved):
         for spec in self.features["inputs"]:
             text = text_of(row.get(spec["name"]))
             if spec["type"] == "list":
-                entries = text.split(spec["separator"]) if "separator" in spec else [text]
+                entries = text.split(spec["separators"]) if "separators" in spec else [text]
                 lists[spec["name"]] = [
                     (xxhash.xxh3_64_intdigest(e.encode()), 1) for e in entries if e
                 ]
@@ -68,7 +68,11 @@ class SavedForLog(Saved):
 
     def kinds(self):
         return {
-            spec["name"]: "lists" if "separator" in spec else "ids" if "hash" in spec else "numbers"
+            spec["name"]: "lists"
+            if "separators" in spec
+            else "ids"
+            if "hash" in spec
+            else "numbers"
             for spec in self.features["inputs"]
         }
 

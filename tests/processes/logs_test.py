@@ -4,6 +4,7 @@ import csv
 import gzip
 import shutil
 import sys
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +68,10 @@ VARIANTS = {
     "signs": lambda p: LOG.assign(click=2 * LOG.click - 1).to_csv(p, index=False),
     "title": lambda p: p.write_text("Clicks, May: all\n,,,,,,,\n" + LOG.to_csv(index=False)),
     "joined": lambda p: p.write_text(LOG[:9].to_csv(index=False) + LOG[9:].to_csv(index=False)),
+    "decomposed": lambda p: p.write_text(unicodedata.normalize("NFD", LOG.to_csv(index=False))),
+    "hard spaces": lambda p: p.write_text(LOG.to_csv(index=False).replace(" ", "\xa0")),
+    "brackets": lambda p: with_lists(LOG).to_csv(p, index=False),
+    "hive": lambda p: LOG.to_csv(p, sep="\x01", index=False),
     "gzip": lambda p: p.write_bytes(gzip.compress(LOG.to_csv(index=False).encode())),
     "parquet": lambda p: with_lists(LOG).to_parquet(p, row_group_size=100),
     "parquet parts": lambda p: parts(p, lambda f, to: f.to_parquet(to, index=False), ".parquet"),
@@ -137,13 +142,21 @@ def test_the_guess_goes_by_values_and_names_and_flags_correct_it(cluster, tmp_pa
             "age": np.where(rows % 2, "18", "56+"),
             "ratio": np.where(rows % 9, rows / 7, "NA"),
             "address": [f"10.0.0.{row}" for row in rows],
+            "ctr_by_type": rows / 99,
+            "unused_yet": 0.0,
             "nothing": "",
         }
     )
     frame.to_csv(tmp_path / "kinds.csv", index=False)
     assert "left out: nothing" in train(cluster, "--data=kinds.csv").out
     kinds = SavedForLog(tmp_path / "m.safetensors").kinds()
-    assert {name for name in kinds if kinds[name] != "ids"} == {"adPrice", "change", "ratio"}
+    assert {name for name in kinds if kinds[name] != "ids"} == {
+        "adPrice",
+        "change",
+        "ratio",
+        "ctr_by_type",
+        "unused_yet",
+    }
     flags = [
         "--id_columns=ratio",
         "--number_columns=1",
@@ -176,15 +189,50 @@ def test_the_guess_goes_by_values_and_names_and_flags_correct_it(cluster, tmp_pa
         ("click,b,w\n1,x,-1\n", ["--weight_column=w"], "the weight '-1' is not"),
         ("click,b\n1,x\n", ["--id_columns=c"], "--id_columns: 'c' is none of its columns"),
         ("click,b\n1,2\n", ["--id_columns=b", "--number_columns=b"], "both name 'b'"),
+        ('click,b\n1,"3,17"\n0,5\n', [], "--list_columns"),
+        ('click\tb\n1\t"best tv\n0\tx\n1\tbig 7"\n', [], "bad.csv:2: a cell begins with a quote"),
+        ("click,b\n1,2\n", ["--weight_column=click"], "two meanings"),
         ("click,b\n", [], "it has no rows"),
         ("1 3:1\n", ["--weight_column=w"], "--weight_column means nothing for libsvm"),
         ("click," + ",".join(f"c{i}" for i in range(2001)) + "\n" + "1," * 2001 + "1", [], "2000"),
     ],
-    ids=range(19),
+    ids=range(22),
 )
 def test_a_bad_log_gets_an_error_that_names_the_cause(cluster, tmp_path, text, flags, error):
     (tmp_path / "bad.csv").write_bytes(text.encode("latin-1"))
     assert error in train(cluster, "--data=bad.csv", *flags, status=1).err
+
+
+@pytest.mark.parametrize("separator", "^, ")
+def test_a_list_may_have_another_separator(cluster, tmp_path, separator):
+    train(cluster, "--data=log.csv")
+    expected = predict(cluster, "log.csv")
+    LOG.assign(tags=LOG.tags.str.replace("|", separator)).to_csv(tmp_path / "other.csv")
+    train(cluster, "--data=other.csv", *["--list_columns=tags"] * (separator != "^"))
+    for data in ("other.csv", "log.csv"):
+        pd.testing.assert_frame_equal(predict(cluster, data), expected)
+
+
+def test_the_files_of_one_training_may_differ_in_their_columns(cluster, tmp_path):
+    LOG[:300].drop(columns="title").to_csv(tmp_path / "day_1.csv")
+    LOG[300:].to_csv(tmp_path / "day_2.csv")
+    LOG.assign(title=LOG.title.where(LOG.index >= 300)).to_csv(tmp_path / "joined.csv")
+    assert "empty in the files that lack them: title" in train(cluster, "--data=day_*").out
+    actual = predict(cluster, "log.csv")
+    train(cluster, "--data=joined.csv")
+    pd.testing.assert_frame_equal(actual, predict(cluster, "log.csv"))
+
+
+def test_forty_columns_are_criteos_only_if_they_look_so(cluster, tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(0).integers(2, size=(50, 39))).add_prefix("f")
+    frame.assign(clicked=frame.f7).to_csv(tmp_path / "wide.csv", index=False)
+    assert "(--label_column): clicked" in train(cluster, "--data=wide.csv").out
+    frame.columns = [f"I{i}" for i in range(1, 14)] + [f"C{i}" for i in range(1, 27)]
+    frame.assign(label=1, device=2).to_csv(tmp_path / "criteo.csv", index=False)
+    job = train(cluster, "--data=criteo.csv", "--checkpoint_dir=saved")
+    assert "26 categories, without device" in job.out
+    job = train(cluster, "--data=criteo.csv", "--continue_from=saved", "--format=csv", status=1)
+    assert "would give other ids" in job.err
 
 
 def test_weights_multiply_the_losses(cluster, tmp_path):

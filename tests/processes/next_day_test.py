@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from safetensors.numpy import load_file
 
@@ -70,6 +71,25 @@ def test_an_extended_model_resumes_and_is_extended_again_on_any_cluster(cluster,
     assert "fc1.extension2.weight" in load_file(tmp_path / "m.safetensors")
     assert "takes as numbers" in train(cluster, *third, "--id_columns=views", status=1).err
     assert "another model" in train(cluster, *third, "--embedding_size=4", status=1).err
+
+
+def test_the_first_ids_of_a_model_of_numbers_learn_their_pairs(cluster, tmp_path):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": random.random(6000), "a": 0, "b": 0})
+    frame[["a", "b"]] = random.integers(4, size=(6000, 2))
+    frame["click"] = (frame.a + frame.b) % 2
+    frame[["x", "click"]].to_csv(tmp_path / "numbers.csv")
+    frame.to_csv(tmp_path / "pairs.csv")
+    train(cluster, "--data=numbers.csv", "--checkpoint_dir=1")
+    train(cluster, "--data=pairs.csv", "--continue_from=1", "--epochs=3")
+    assert evaluate(cluster, "pairs.csv")["auc"] > 0.99
+
+
+def test_a_log_with_none_of_the_fields_is_refused(cluster, tmp_path):
+    train(cluster, "--data=1.csv", "--checkpoint_dir=1")
+    (tmp_path / "bare.csv").write_text("1,7,8\n0,7,9\n")
+    job = train(cluster, "--data=bare.csv", "--label_column=0", "--continue_from=1", status=1)
+    assert "it has no column for mobile" in job.err
 
 
 def test_weights_to_start_from_bring_their_fields_and_scaling(cluster):

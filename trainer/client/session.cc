@@ -20,11 +20,11 @@ bool MayHaveBroken(const absl::Status& status) {
          absl::IsInternal(status) || absl::IsUnknown(status);
 }
 
-// Whether a request changes a replica or what it keeps for a step that is done again, or compares
-// the replicas.
+// Whether a request changes a replica or what it keeps for a step that is done again, compares the
+// replicas, or leaves a post that must outlive one of them.
 bool NeedsEveryReplica(const wire::Request& request) {
-  return request.has_write_state() || request.read_rows().training() || request.has_snapshot() ||
-         request.has_await_written();
+  return request.has_post() || request.has_write_state() || request.read_rows().training() ||
+         request.has_snapshot() || request.has_await_written();
 }
 
 }  // namespace

@@ -1,10 +1,12 @@
 #include "trainer/client/worker.h"
 
+#include "common/base/fingerprint.h"
 #include "common/base/invariant.h"
 #include "common/job/commit.h"
 #include "common/job/roster.h"
 #include "common/plan/codec.h"
 #include "trainer/client/local_store.h"
+#include "trainer/client/posts.h"
 #include "trainer/client/remote_store.h"
 
 namespace gradwire {
@@ -98,16 +100,21 @@ void Worker::NoteAgreedStop() {
   last_step_ = last->step;
 }
 
-void Worker::EndEarly() {
-  GW_CHECK(leads() && replayable() && lockstep());
-  announces_end_ = true;
-  if (roster().trainers_size() == 1) NoteEarlyEnd();
-}
-
-void Worker::NoteEarlyEnd() {
-  last_step_ = steps_;
-  pauses_ = false;
-  has_ended_early_ = true;
+absl::Status Worker::AgreeOnEnd(bool ends) {
+  GW_CHECK(lockstep() && phase_ == kBetweenSteps);
+  wire::PostKey key;
+  key.set_step(steps_);
+  key.set_task(Fingerprint("whether the job ends"));
+  if (!leads()) {
+    const TimeSplit::Scope scope(split_, TimeSplit::kOutside, "verdict", steps_);
+    GW_ASSIGN_OR_RETURN(const std::string verdict, AwaitPost(*store_, key));
+    ends = verdict == "yes";
+  } else if (roster().trainers_size() > 1) {
+    GW_RETURN_IF_ERROR(Post(*store_, key, ends ? "yes" : "no"));
+  }
+  has_ended_early_ = ends;
+  if (ends) last_step_ = steps_;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> Worker::BeginStep(const Part& part) {
@@ -144,8 +151,6 @@ absl::Status Worker::Send(std::vector<wire::Commit> commits) {
   commit.set_stop_requested(checkpointer_->enabled() && setup_.wants_to_stop &&
                             setup_.wants_to_stop());
   commit.set_leaving(setup_.wants_to_leave && setup_.wants_to_leave());
-  // An agenda that the others lack postpones the round, which no replayable program does otherwise.
-  if (announces_end_) commit.set_agenda("end");
   phase_ = kCommitted;
   commit_ = commit;
   committed_step_ = lockstep() ? steps_ + !commit.continues() : part_.step;
@@ -172,10 +177,6 @@ absl::Status Worker::EndStep() {
   waiting_.reset();
   GW_ASSIGN_OR_RETURN(totals_, std::move(totals));
   steps_ = policy_->StepsAfter(counts(), commit_, totals_);
-  if (replayable() && totals_.postponed()) {
-    NoteEarlyEnd();
-    return absl::OkStatus();
-  }
   if (AddsStep(commit_) && !totals_.postponed()) split_.EndStep(totals_.busy_seconds());
   if (lockstep()) NoteAgreedStop();
   if (listener_.on_totals) GW_RETURN_IF_ERROR(listener_.on_totals(totals_));

@@ -92,9 +92,9 @@ class Worker {
   absl::Status EndStep();
   // Begins the wait of EndStep, for at most this long. Returns whether that wait is over.
   bool StepEndsWithin(absl::Duration patience);
-  // Makes the present step the job's last. It is for the lead of a replayable sync job, between two
-  // steps. If there are other trainers, all take one more round, which applies nothing.
-  void EndEarly();
+  // Makes the present step the job's last, if the lead's `ends` says so. Every trainer of a sync
+  // job must call it after the same step, and the others wait for the lead's call.
+  absl::Status AgreeOnEnd(bool ends);
   // Takes the checkpoint that is due, if one is. Call it between two steps.
   absl::Status TakeCheckpoint();
 
@@ -145,7 +145,7 @@ class Worker {
   // Whether this trainer has made the job's last step, or the one that all have agreed to stop
   // after. It is never true of a trainer that claims its parts, which learns that from NextPart.
   bool has_ended() const { return (lockstep() || !replayable()) && steps_ >= last_step_; }
-  // Whether the lead's EndEarly has ended the steps.
+  // Whether AgreeOnEnd has ended the steps.
   bool has_ended_early() const { return has_ended_early_; }
   // Whether the steps have ended only for a resize.
   bool has_paused() const { return pauses_; }
@@ -175,7 +175,6 @@ class Worker {
   // Whether every script has saved its own state for the checkpoint that was taken last.
   bool ScriptsHaveSaved() const;
   void NoteAgreedStop();
-  void NoteEarlyEnd();
 
   Setup setup_;
   TimeSplit& split_;
@@ -194,7 +193,6 @@ class Worker {
   // NextPart's thread uses these two as well.
   std::atomic<uint64_t> last_step_;
   std::atomic<bool> pauses_ = false;
-  bool announces_end_ = false;
   bool has_ended_early_ = false;
   uint32_t slice_count_ = 1;
   std::optional<uint64_t> checkpoint_due_;

@@ -1,5 +1,7 @@
 #include "trainer/data/cells.h"
 
+#include <utf8proc.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -7,10 +9,12 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "absl/time/time.h"
 #include "common/base/fingerprint.h"
 #include "trainer/data/dialect.h"
-#include "trainer/data/thousands.h"
 
 namespace gradwire {
 namespace {
@@ -23,6 +27,29 @@ absl::string_view WithoutZeroFraction(absl::string_view text, char decimal) {
   const absl::string_view digits = absl::StripPrefix(text.substr(0, mark), "-");
   const bool whole = !digits.empty() && std::ranges::all_of(digits, absl::ascii_isdigit);
   return whole ? text.substr(0, mark) : text;
+}
+
+// In Unicode's form NFC, and with plain spaces for those that do not break.
+std::string Composed(absl::string_view text) {
+  const std::string spaced = absl::StrReplaceAll(text, {{"\xc2\xa0", " "}});
+  const std::unique_ptr<void, void (*)(void*)> composed(
+      utf8proc_NFC(reinterpret_cast<const utf8proc_uint8_t*>(spaced.c_str())), free);
+  return std::string(
+      absl::StripAsciiWhitespace(composed ? static_cast<char*>(composed.get()) : spaced));
+}
+
+// A time of ISO 8601 in UTC, with no zone and no zeros after its seconds. Midnight is its date.
+std::optional<std::string> PlainTime(absl::string_view text) {
+  constexpr size_t kDate = sizeof "2024-01-02" - 1, kSeconds = sizeof "2024-01-02 10:30:00" - 1;
+  if (text.size() < kSeconds || text[kDate - 3] != '-' || text[kSeconds - 3] != ':') return {};
+  if (text.size() == kSeconds && text[kDate] == ' ' && !absl::EndsWith(text, "00:00:00")) return {};
+  const std::string form = absl::StrCat("%Y-%m-%d", text[kDate] == 'T' ? "T" : " ", "%H:%M:%E*S");
+  absl::Time time;
+  if (!absl::ParseTime(form, text, &time, nullptr) &&
+      !absl::ParseTime(form + "%Ez", text, &time, nullptr))
+    return {};
+  const std::string plain = absl::FormatTime("%Y-%m-%d %H:%M:%E*S", time, absl::UTCTimeZone());
+  return std::string(absl::StripSuffix(plain, " 00:00:00"));
 }
 
 }  // namespace
@@ -39,10 +66,25 @@ bool HasNoNumber(absl::string_view cell) {
 }
 
 uint64_t HashId(absl::string_view cell, char decimal) {
-  cell = absl::StripAsciiWhitespace(cell);
+  uint8_t bits = 0;
+  bool has_plus = false;
+  for (const char each : cell) {
+    bits |= each;
+    has_plus |= each == '+';
+  }
+  if (!absl::ascii_isascii(bits)) return Fingerprint(Composed(cell));
   if (cell == "True" || cell == "TRUE") cell = "true";
   if (cell == "False" || cell == "FALSE") cell = "false";
+  if (const std::optional<std::string> time = PlainTime(cell)) return Fingerprint(*time);
+  // R writes 100000 as 1e+05. Without the plus it may be hexadecimal.
+  const double number = has_plus && cell[0] != '+' ? ParseNumber(cell, decimal).value_or(NAN) : NAN;
+  if (std::isfinite(number) && number == std::floor(number))
+    return Fingerprint(absl::StrFormat("%.0f", number));
   return Fingerprint(WithoutZeroFraction(cell, decimal));
+}
+
+bool IsBracketed(absl::string_view cell) {
+  return cell.size() > 1 && cell.front() == '[' && cell.back() == ']';
 }
 
 std::optional<double> NumberOfCell(absl::string_view cell, char decimal) {
@@ -50,8 +92,7 @@ std::optional<double> NumberOfCell(absl::string_view cell, char decimal) {
   if (!cell.empty() && cell.size() < 10 && std::ranges::all_of(cell, absl::ascii_isdigit))
     return std::accumulate(cell.begin(), cell.end(), 0,
                            [](int sum, char digit) { return 10 * sum + digit - '0'; });
-  if (const std::optional<double> number = ParseNumber(cell, decimal)) return number;
-  return MayGroupThousands(cell, ',') ? std::nullopt : ParseNumber(cell, ',');
+  return ParseNumber(cell, decimal);
 }
 
 std::optional<double> LabelOfCell(absl::string_view cell, char decimal) {

@@ -19,11 +19,13 @@ bool HasNoId(absl::string_view cell);
 // Whether a cell has no number. Here every usual mark counts.
 bool HasNoNumber(absl::string_view cell);
 
-// XXH3-64 of the text, less the spaces around it. Programs write the same value in several ways, so
-// "17.0" counts as "17", and "True" and "TRUE" as "true".
+// XXH3-64 of a cell that has no spaces around it. Programs write the same value in several ways, so
+// the text is first brought into one form, as docs/click-logs.md says.
 uint64_t HashId(absl::string_view cell, char decimal = '.');
 
-// A comma that cannot divide thousands is a decimal mark, whatever `decimal` says.
+// Whether it is a list as Python, Spark or DuckDB writes one, such as "['a', 'b']".
+bool IsBracketed(absl::string_view cell);
+
 std::optional<double> NumberOfCell(absl::string_view cell, char decimal);
 // A number, or 1 or 0 for true, false, yes or no.
 std::optional<double> LabelOfCell(absl::string_view cell, char decimal);

@@ -52,6 +52,18 @@ class Criteo : public RecordFormat {
     return absl::OkStatus();
   }
 
+  // The names of the first file's columns that no model of this format takes.
+  Names OtherColumns() const {
+    const auto& [dialect, roles] = layouts_[0];
+    Fields header;
+    dialect.Split(dialect.header_text, header);
+    Names names;
+    for (size_t i = 0; i < std::min(header.size(), roles.size()); ++i) {
+      if (roles[i] == criteo::kIgnored && !header[i].empty()) names.emplace_back(header[i]);
+    }
+    return names;
+  }
+
   bool IsRow(const Line& line) const override {
     const Dialect& dialect = layouts_[line.file].dialect;
     return line.number >= dialect.first_line && criteo::HasFields(line.text) &&
@@ -143,7 +155,8 @@ class Criteo : public RecordFormat {
       return list ? absl::OkStatus() : Invalid("it is empty, and no list reads it");
     uint64_t id = 0;
     if (!absl::SimpleHexAtoi(field, &id)) {
-      return Invalid("'", Printable(field), "' is not a hexadecimal number of up to 16 digits");
+      return Invalid("'", Printable(field), "' is not a hexadecimal number of up to 16 digits; ",
+                     "a new model takes any text with --format=csv");
     }
     if (list) {
       sample.lists[input].push_back({id});
@@ -175,7 +188,8 @@ absl::StatusOr<std::vector<SampleSpec::Input>> CriteoInputs(const DataOptions& o
 }
 
 Format NewCriteo(const Paths& paths, const SampleSpec& spec, const DataOptions& options,
-                 v1::DataLayout& layout) {
+                 Reading& reading) {
+  v1::DataLayout& layout = reading.layout;
   GW_RETURN_IF_ERROR(CriteoInputs(options).status());
   auto format = std::make_shared<Criteo>(paths, spec);
   GW_RETURN_IF_ERROR(format->MapInputs(options.ignore_columns));
@@ -183,6 +197,13 @@ Format NewCriteo(const Paths& paths, const SampleSpec& spec, const DataOptions& 
   if (known.size() != kFeatures) known.clear();
   GW_RETURN_IF_ERROR(format->FindLayouts(options.header, known));
   layout.mutable_criteo_names()->Assign(known.begin(), known.end());
+  if (options.trains) {
+    const Names others = format->OtherColumns();
+    reading.notes.push_back(
+        absl::StrCat("the data is read as Criteo's 13 numbers and 26 categories",
+                     others.empty() ? "" : ", without " + ListSome(others),
+                     "; a new model with --format=csv would take every column, as a click log"));
+  }
   return format;
 }
 

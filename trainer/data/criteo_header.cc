@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "common/base/report.h"
 #include "trainer/data/column_roles.h"
+#include "trainer/data/log_header.h"
 #include "trainer/data/record_format.h"
 #include "trainer/data/text_reader.h"
 
@@ -165,6 +166,8 @@ CriteoLikeness CompareWithCriteo(absl::string_view line) {
   CriteoLikeness likeness{.usual_header = criteo::HasUsualNames(fields),
                           .width = count >= kFeatures && count <= kFeatures + 2,
                           .label = criteo::IsNumber(fields[0])};
+  likeness.names_click = std::ranges::any_of(
+      fields, [](absl::string_view name) { return IsClickName(name) && !IsLabelName(name); });
   likeness.cells = likeness.width;
   // The label and the rows' numbers may shift the fields by two.
   for (size_t i = 0; likeness.cells && i < fields.size(); ++i) {

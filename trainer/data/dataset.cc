@@ -205,6 +205,7 @@ absl::StatusOr<std::shared_ptr<LogFiles>> Dataset::AsLog(const v1::DataLayout& l
 absl::StatusOr<Schema> Dataset::FindFields(Schema known, const v1::DataLayout& layout) const {
   if (!sets_.empty()) return Invalid(name_, " holds arrays, but the model takes ", kFieldFormats);
   if (is_synthetic() && !known.inputs.empty()) return known;
+  GW_RETURN_IF_ERROR(CheckSameIds(options_.format, known.format));
   std::string format = options_.format.empty() ? known.format : options_.format;
   if (format.empty()) {
     GW_ASSIGN_OR_RETURN(format, is_synthetic() ? kCriteo : FindFormat(texts_, options_));

@@ -287,7 +287,7 @@ bool MeansMissing(absl::string_view text) {
 }
 
 bool Dialect::IsBlank(absl::string_view line) {
-  return line.find_first_not_of(" \t,;|\"\x1a") == line.npos;
+  return line.find_first_not_of(" \t,;|\"\x01\x1a") == line.npos;
 }
 
 void Dialect::Split(absl::string_view line, Fields& fields) const {

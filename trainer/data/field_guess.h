@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <map>
+
 #include "trainer/data/cells.h"
 
 namespace gradwire {
@@ -25,11 +27,14 @@ class FieldGuess {
   std::string name_;
   // How many cells have anything, and how many of those are of each sort.
   int64_t filled_ = 0;
-  int64_t lists_ = 0;
+  int64_t bracketed_ = 0;
   int64_t fractions_ = 0;
   int64_t whole_numbers_ = 0;
   bool has_leading_zeros_ = false;
+  bool has_decimal_marks_ = false;
   double lowest_ = 0;
+  // How many cells have each of the characters that may divide a list.
+  std::map<char, int64_t> separators_;
   // Of the numbers' SignedLog, by Welford's method.
   int64_t count_ = 0;
   double mean_ = 0;

@@ -124,9 +124,9 @@ absl::StatusOr<std::string> FindIdxImages(const std::string& folder, Split split
                       List(folder, [&](auto& name) { return in_split(name, "labels"); }));
   return absl::Status(
       labels.empty() ? absl::StatusCode::kNotFound : absl::StatusCode::kInvalidArgument,
-      absl::StrCat(
-          folder, " holds no ", split == Split::kTrain ? "train" : "t10k",
-          "-images-idx3-ubyte, CIFAR batches, .npy or Parquet files; other files need a glob"));
+      absl::StrCat(folder, " holds no ", split == Split::kTrain ? "train" : "t10k",
+                   "-images-idx3-ubyte, CIFAR batches, .npy or Parquet files; CSV files and those "
+                   "in its subfolders need a glob, such as '*.csv' or '*/*.parquet'"));
 }
 
 }  // namespace gradwire

@@ -18,11 +18,13 @@ struct Words {
     for (absl::string_view word = NextWord(rest); !word.empty(); word = NextWord(rest), ++count) {
       const size_t colon = word.find(':');
       const absl::string_view name = word.substr(0, colon);
-      has_cells |= name.find_first_of(",;|") != name.npos;
+      has_cells |= name.find_first_of(",;|\x01") != name.npos;
       if (colon == word.npos) {
         all_pairs &= count == 0;
         continue;
       }
+      // So RecBole's header, with names such as user_id:token, is no row of slots.
+      all_pairs &= colon + 1 == word.size() || !absl::ascii_isalpha(word[colon + 1]);
       const bool numbered = name == "qid" || std::ranges::all_of(name, absl::ascii_isdigit);
       if (format != kSlots) format = numbered && word.rfind(':') == colon ? kLibsvm : kSlots;
     }
@@ -53,7 +55,7 @@ absl::StatusOr<std::string> FindFormat(const Paths& paths, const DataOptions& op
   if (!options.format.empty()) return options.format;
   const TextFileSet set(paths, TextReader::kLines);
   TextFiles files(set);
-  const bool may_be_criteo = LogFlagOf(options) == nullptr && options.label_column.empty();
+  bool may_be_criteo = LogFlagOf(options) == nullptr && options.label_column.empty();
   bool has_cells = false;
   // The lines that have as many fields as Criteo's rows.
   int criteo_rows = 0, other_rows = 0;
@@ -64,6 +66,7 @@ absl::StatusOr<std::string> FindFormat(const Paths& paths, const DataOptions& op
     if (line.empty() && i == 0) return Invalid(ListSome(paths), ": it is empty");
     const CriteoLikeness criteo = may_be_criteo ? CompareWithCriteo(line) : CriteoLikeness();
     if (criteo.usual_header || (criteo.width && criteo.label && !has_cells)) return kCriteo;
+    may_be_criteo &= !criteo.names_click;
     criteo_rows += criteo.cells;
     other_rows += criteo.width && !criteo.cells;
     const Words words(line);
@@ -78,6 +81,13 @@ absl::StatusOr<std::string> FindFormat(const Paths& paths, const DataOptions& op
   return Invalid(paths[0],
                  ": it is neither CSV, libsvm (label id:value ...), Criteo's TSV (40 fields) nor "
                  "slots (name:value ...), which a model with lists of ids needs");
+}
+
+absl::Status CheckSameIds(const std::string& flag, const std::string& trained) {
+  if (flag.empty() || trained.empty() || (flag == kCsv) == (trained == kCsv))
+    return absl::OkStatus();
+  return Invalid("--format=", flag, " would give other ids than the model's ", trained,
+                 ", since only a log's ids are hashed");
 }
 
 absl::Status CheckFlagsFit(const std::string& format, const DataOptions& options) {

@@ -13,8 +13,12 @@ absl::StatusOr<std::vector<SampleSpec::Input>> LogInputs(const LogFiles& log,
                                                          const v1::DataLayout& layout,
                                                          absl::Span<const SampleSpec::Input> known);
 
-// A column that the model was last trained with must be there, unless it is ignored or the reading
-// lets fields be absent.
+// Whether later data must have a column for this input of a model: it has had one in its last
+// training.
+bool NeedsColumn(const v1::DataLayout& layout, const std::string& input);
+
+// A column that the model needs must be there, unless it is ignored or the reading lets fields be
+// absent.
 absl::StatusOr<Source> OpenLog(const std::shared_ptr<LogFiles>& log, const SampleSpec& spec,
                                const DataOptions& options, Reading& reading);
 

@@ -6,7 +6,9 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/base/report.h"
 #include "trainer/data/csv_cells.h"
@@ -33,6 +35,13 @@ size_t CountOf(absl::string_view text, char wanted) {
     count += in_run;
   }
   return count;
+}
+
+// Many programs write TSV with no quoting, so that a cell's own quote seems to span lines.
+bool JoinsWholeRows(absl::string_view row, size_t columns) {
+  if (!absl::StrContains(row, '\n')) return false;
+  const std::vector<absl::string_view> lines = absl::StrSplit(row, '\n', absl::SkipEmpty());
+  return std::ranges::all_of(lines, [&](auto line) { return CountOf(line, '\t') + 1 == columns; });
 }
 
 // For a file with no header: those of an earlier file or of the training data, if they fit.
@@ -68,9 +77,13 @@ std::optional<std::string> ColumnNames::Resolve(const std::string& flagged) cons
   if (!found.ok()) return flagged;
   if (const std::optional<size_t> column = *found) return names_[*column];
   const int64_t count = names_.size();
-  if (int64_t i = 0; absl::SimpleAtoi(flagged, &i) && i >= -count && i < count)
-    return names_[i < 0 ? i + count : i];
-  return std::nullopt;
+  int64_t i = 0;
+  if (!absl::SimpleAtoi(flagged, &i) || i < -count || i >= count) return std::nullopt;
+  if (i < 0) return names_[i + count];
+  // Among columns that are named by their numbers, a number is a name.
+  return std::ranges::all_of(names_[i], absl::ascii_isdigit) && !names_[i].empty()
+             ? std::nullopt
+             : std::optional(names_[i]);
 }
 
 absl::StatusOr<std::shared_ptr<LogFiles>> LogFiles::Open(const Paths& paths,
@@ -133,9 +146,15 @@ absl::StatusOr<int64_t> LogFiles::Inspect(const Line& line) const {
   GW_RETURN_IF_ERROR(CheckIsUtf8(line.text));
   if (CountOf(line.text, dialect.delimiter) + 1 != dialect.columns)
     GW_RETURN_IF_ERROR(Split(line).status());
-  // An id takes as much memory as two numbers. The count must not depend on how the file is
-  // written, since the windows follow from it.
-  return 2 * dialect.columns;
+  if (dialect.delimiter == '\t' && JoinsWholeRows(line.text, dialect.columns)) {
+    return Invalid(
+        "a cell begins with a quote that is closed only in a later row; write that cell ",
+        "between quotes, with its own quotes doubled");
+  }
+  // An id takes as much memory as two numbers. Only long cells make the count depend on how the
+  // file is written, and with it the windows.
+  constexpr size_t kBytesPerValue = 32;
+  return std::max(2 * dialect.columns, line.text.size() / kBytesPerValue);
 }
 
 void LogFiles::Bind(SampleSpec spec, const std::vector<RowEncoder::Columns>& columns) {

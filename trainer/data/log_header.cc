@@ -55,6 +55,9 @@ struct Guess {
 
 // Titles may come before the header, but a line that may be a row is never passed over.
 Guess FindHeader(const std::vector<Census>& lines, char delimiter, bool surely_has_one) {
+  // A column may be named 2024, but many rows may have the word "click".
+  const size_t mixed_lines = std::ranges::count_if(
+      lines, [](const Census& line) { return line.known > 0 && line.values > 0; });
   Guess best;
   for (size_t i = 0; i < lines.size(); ++i) {
     const Census& line = lines[i];
@@ -62,13 +65,8 @@ Guess FindHeader(const std::vector<Census>& lines, char delimiter, bool surely_h
     const auto is_row = [&](const Census& above) {
       return above.values > 0 && above.known == 0 && above.Fits(line) && above.IsMostlyFilled();
     };
-    // A column may be named 2024, but a row may also have the word "click".
-    const bool names =
-        line.values == 0 || surely_has_one ||
-        (line.known > 0 &&
-         std::ranges::count_if(
-             lines, [](const Census& other) { return other.known > 0 && other.values > 0; }) == 1 &&
-         line.values < line.filled - 1);
+    const bool names = line.values == 0 || surely_has_one ||
+                       (line.known > 0 && mixed_lines == 1 && line.values + 1 < line.filled);
     if (!names || (line.known == 0 && (line.used < 2 || !line.IsMostlyFilled())) ||
         std::any_of(lines.begin(), lines.begin() + i, is_row)) {
       continue;
@@ -91,8 +89,10 @@ Guess WithNoHeader(const std::vector<Census>& lines, char delimiter) {
   return best;
 }
 
-// It is a comma if the first number with a sure decimal mark has one.
+// It is a comma if the first number with a sure decimal mark has one. Where commas also divide the
+// cells, "3,17" may as well be a list.
 char DecimalOf(const std::vector<KeptLine>& lines, char delimiter) {
+  if (delimiter == ',') return '.';
   CellSplitter splitter;
   for (const KeptLine& line : lines) {
     for (const absl::string_view cell : splitter.Split(line.text, delimiter)) {
@@ -124,7 +124,7 @@ absl::StatusOr<Dialect> SniffLog(const std::string& path, const DataOptions& opt
   const bool parquet = IsParquet(path);
   const std::optional<bool> header = parquet ? true : options.header;
   const std::string delimiters = parquet                     ? ","
-                                 : options.separator.empty() ? "\t,;|"
+                                 : options.separator.empty() ? "\t,;|\x01"
                                                              : options.separator;
 
   CellSplitter splitter;

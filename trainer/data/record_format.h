@@ -49,6 +49,8 @@ absl::Status CheckNotSlots(const LineSurvey& survey);
 struct CriteoLikeness {
   // The line has most of the names I1 to I13 and C1 to C26.
   bool usual_header = false;
+  // It names a label as only a log does, such as `clicked`.
+  bool names_click = false;
   // It has about 40 fields; they begin with a number; they are numbers and then hexadecimal ids.
   bool width = false;
   bool label = false;
@@ -57,7 +59,7 @@ struct CriteoLikeness {
 CriteoLikeness CompareWithCriteo(absl::string_view line);
 absl::StatusOr<std::vector<SampleSpec::Input>> CriteoInputs(const DataOptions& options);
 Format NewCriteo(const Paths& paths, const SampleSpec& spec, const DataOptions& options,
-                 v1::DataLayout& layout);
+                 Reading& reading);
 
 // slots.cc. Finding the slots takes a pass over the data.
 absl::StatusOr<std::vector<SampleSpec::Input>> SlotInputs(const Paths& paths,

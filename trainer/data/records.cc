@@ -49,7 +49,7 @@ absl::StatusOr<Source> OpenRecords(const Paths& paths, const std::string& name,
   v1::DataLayout& layout = reading.layout;
   const DataOptions all = WithRecordedFlags(options, name, layout);
   const Format format = name == kLibsvm   ? NewLibsvm(paths, spec)
-                        : name == kCriteo ? NewCriteo(paths, spec, all, layout)
+                        : name == kCriteo ? NewCriteo(paths, spec, all, reading)
                                           : NewSlots(paths, spec, all);
   if (!format.ok()) return Annotate(format.status(), paths[0]);
   GW_ASSIGN_OR_RETURN(const LineSurvey survey, SurveyLines(**format));

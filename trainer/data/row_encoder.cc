@@ -17,7 +17,7 @@ absl::Status RowEncoder::Encode(Cells cells, Sample& sample) const {
     const absl::string_view cell = column ? cells[*column] : "";
     const SampleSpec::Input& input = spec_.inputs[i];
     // Most cells of most logs are of this kind.
-    if (input.list && !input.split && ids_ == kHashed) {
+    if (input.list && input.separators.empty() && ids_ == kHashed) {
       if (!HasNoId(cell)) sample.lists[i].push_back({HashId(cell, decimal_)});
     } else if (const absl::Status status = PutInput(i, cell, sample); !status.ok()) {
       return Annotate(status, "column '" + Printable(input.name) + "'");
@@ -35,20 +35,38 @@ absl::Status RowEncoder::PutInput(size_t index, absl::string_view cell, Sample& 
     std::ranges::fill(numbers, 0.0f);
     return absl::OkStatus();
   }
-  if (!input.list && std::ranges::count(cell, kListSeparator) + 1 != input.size())
+  if (input.list) return PutList(input, cell, sample.lists[index]);
+  if (std::ranges::count(cell, kListSeparator) + 1 != input.size())
     return Invalid("the model takes ", Count(input.size(), "value"), " from it");
   size_t offset = 0;
   for (absl::string_view entry : absl::StrSplit(cell, kListSeparator)) {
     entry = absl::StripAsciiWhitespace(entry);
-    if (input.list) {
-      if (!HasNoId(entry)) GW_RETURN_IF_ERROR(AddId(entry, sample.lists[index]));
-    } else if (!input.ids) {
+    if (!input.ids) {
       GW_RETURN_IF_ERROR(PutNumber(input, entry, numbers[offset++]));
     } else if (const std::optional<int64_t> id = input.ParseId(entry)) {
       sample.ids[index][offset++] = *id;
     } else {
       return Invalid("'", Printable(entry), "' is not a whole number, and only a list takes text");
     }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RowEncoder::PutList(const SampleSpec::Input& input, absl::string_view cell,
+                                 std::vector<WeightedId>& list) const {
+  std::string separators =
+      input.separators.empty() ? std::string{kListSeparator} : input.separators;
+  const bool bracketed = IsBracketed(cell);
+  if (bracketed) {
+    cell = cell.substr(1, cell.size() - 2);
+    separators = ",";
+  }
+  for (absl::string_view entry : absl::StrSplit(cell, absl::ByAnyChar(separators))) {
+    entry = absl::StripAsciiWhitespace(entry);
+    const bool quoted =
+        entry.size() > 1 && entry[0] == entry.back() && absl::StrContains("'\"", entry[0]);
+    if (bracketed && quoted) entry = absl::StripAsciiWhitespace(entry.substr(1, entry.size() - 2));
+    if (!HasNoId(entry)) GW_RETURN_IF_ERROR(AddId(entry, list));
   }
   return absl::OkStatus();
 }
@@ -80,7 +98,7 @@ absl::Status RowEncoder::PutNumber(const SampleSpec::Input& input, absl::string_
     return Invalid("'", Printable(text), "' is not a number; write it like 1234",
                    absl::string_view(&decimal_, 1), "5",
                    absl::StrContains(text, decimal_ == '.' ? ',' : '.') ? " or see --decimal" : "",
-                   ", or train with the column among the --id_columns");
+                   ", or train with the column among the --id_columns or --list_columns");
   }
   GW_RETURN_IF_ERROR(SampleSpec::CheckFloat(*number));
   value = Transformed(input, *number);
@@ -89,7 +107,9 @@ absl::Status RowEncoder::PutNumber(const SampleSpec::Input& input, absl::string_
 
 absl::Status RowEncoder::PutLabel(absl::string_view cell, Sample& sample) const {
   if (cell.empty()) return Invalid("it has no label");
-  const std::optional<double> label = LabelOfCell(cell, decimal_);
+  // PostgreSQL writes t and f, which in a header would be names.
+  const std::optional<double> label =
+      cell == "t" || cell == "f" ? cell == "t" : LabelOfCell(cell, decimal_);
   if (!label)
     return Invalid("the label '", Printable(cell), "' is not a number, true, false, yes or no");
   return spec_.PutLabel(spec_.MinusOneAsZero(*label), sample);

@@ -30,6 +30,8 @@ class RowEncoder {
 
  private:
   absl::Status PutInput(size_t index, absl::string_view cell, Sample& sample) const;
+  absl::Status PutList(const SampleSpec::Input& input, absl::string_view cell,
+                       std::vector<WeightedId>& list) const;
   absl::Status AddId(absl::string_view text, std::vector<WeightedId>& list) const;
   absl::Status PutNumber(const SampleSpec::Input& input, absl::string_view text,
                          float& value) const;

@@ -18,7 +18,7 @@ SampleSpec::Input SampleSpec::Input::Of(const v1::Input& input) {
           .transform = input.transform(),
           .mean = input.mean(),
           .deviation = input.deviation(),
-          .split = input.split(),
+          .separators = input.separators(),
           .extension = input.extension()};
 }
 
@@ -33,7 +33,7 @@ v1::Input SampleSpec::Input::ToProto() const {
   input.set_transform(transform);
   input.set_mean(mean);
   input.set_deviation(deviation);
-  input.set_split(split);
+  input.set_separators(separators);
   input.set_extension(extension);
   return input;
 }

@@ -29,7 +29,7 @@ struct SampleSpec {
     v1::Input::Transform transform = v1::Input::NONE;
     double mean = 0;
     double deviation = 0;
-    bool split = false;
+    std::string separators;
     uint32_t extension = 0;
 
     // These two leave out `id_limit` and `any_id`, which follow from the rest of the model.

@@ -14,7 +14,7 @@ struct Quotes {
   // `row` is what it was last time, and more.
   void Scan(absl::string_view row) {
     const auto bounds_field = [&](size_t at) {
-      return at == row.npos || absl::StrContains(",;\t|", row[at]);
+      return at == row.npos || absl::StrContains(",;\t|\x01", row[at]);
     };
     for (size_t quote = 0; (quote = row.find('"', scanned)) != row.npos;) {
       scanned = quote + 1;

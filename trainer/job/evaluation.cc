@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/base/random.h"
+#include "trainer/client/posts.h"
 
 namespace gradwire {
 namespace {
@@ -43,15 +44,6 @@ absl::StatusOr<std::string> Evaluation::Compute(int64_t part) {
   return tally.Serialize();
 }
 
-absl::StatusOr<std::string> Evaluation::Fetch(int64_t part) {
-  Request request;
-  *request.body.mutable_read_post() = KeyOf(part);
-  GW_ASSIGN_OR_RETURN(const std::vector<Response> responses, worker_.store().Send({request}));
-  std::string tally(responses[0].payload.size(), 0);
-  PayloadReader(responses[0].payload).CopyTo(tally.data(), tally.size());
-  return tally;
-}
-
 absl::StatusOr<Scores> Evaluation::Lead() {
   std::vector<std::string> tallies(parts_);
   for (int64_t part = 0; part < parts_; part += trainers_) {
@@ -61,7 +53,7 @@ absl::StatusOr<Scores> Evaluation::Lead() {
   for (int64_t part = 0; part < parts_; ++part) {
     std::string tally = std::move(tallies[part]);
     if (tally.empty()) {
-      GW_ASSIGN_OR_RETURN(tally, Fetch(part));
+      GW_ASSIGN_OR_RETURN(tally, ReadPost(worker_.store(), KeyOf(part)));
     }
     if (tally.empty()) {
       GW_ASSIGN_OR_RETURN(tally, Compute(part));
@@ -74,11 +66,7 @@ absl::StatusOr<Scores> Evaluation::Lead() {
 absl::Status Evaluation::Help() {
   for (int64_t part = worker_.rank(); part < parts_; part += trainers_) {
     GW_ASSIGN_OR_RETURN(std::string tally, Compute(part));
-    const auto bytes = std::make_shared<const std::string>(std::move(tally));
-    Request request;
-    *request.body.mutable_post() = KeyOf(part);
-    request.payload.Append({*bytes, bytes});
-    GW_RETURN_IF_ERROR(worker_.store().Send({request}).status());
+    GW_RETURN_IF_ERROR(Post(worker_.store(), KeyOf(part), std::move(tally)));
   }
   return absl::OkStatus();
 }

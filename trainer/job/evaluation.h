@@ -24,8 +24,6 @@ class Evaluation {
  private:
   // Returns the part's tally, serialized.
   absl::StatusOr<std::string> Compute(int64_t part);
-  // It is empty if no trainer has posted it.
-  absl::StatusOr<std::string> Fetch(int64_t part);
   wire::PostKey KeyOf(int64_t part) const;
 
   const SampleSpec& spec_;

@@ -26,20 +26,14 @@ absl::Status Loop::Run() {
   // A trainer that takes over the lead has nothing to say of the steps before.
   step_ = worker_.counts().steps;
   if (!std::exchange(has_led_, worker_.leads())) reported_ = evaluated_ = step_;
-  const std::optional<EarlyStop>& early_stop = setup_.early_stop;
-  // The lead before may have died between an epoch's last step and its evaluation.
-  if (early_stop && step_ > 0 && step_ % setup_.order.steps_per_epoch() == 0 &&
-      !worker_.has_ended() && !early_stop->Has(step_)) {
-    GW_RETURN_IF_ERROR(Evaluate());
-  }
+  GW_RETURN_IF_ERROR(DecideOnEarlyStop());
   if (clock_ == 0) clock_ = MonotonicSeconds();
 
   for (bool goes_on = true; goes_on && !worker_.has_ended();) {
-    if (early_stop && early_stop->HasRunOutOfPatience()) worker_.EndEarly();
-    if (worker_.has_ended()) break;
     const absl::StatusOr<Batches> batch = NextBatches();
     if (batch.ok() && !batch->empty()) {
       GW_RETURN_IF_ERROR(Train(*batch));
+      GW_RETURN_IF_ERROR(DecideOnEarlyStop());
       continue;
     }
     // What an overlapping step brings comes before a bad batch's error, as it would with no
@@ -283,6 +277,17 @@ bool Loop::EvaluationIsDue() const {
   const int64_t epoch = setup_.order.steps_per_epoch();
   const bool takes_part = setup_.workload.eval_data && (worker_.leads() || worker_.lockstep());
   return takes_part && reported_ < setup_.total_steps && reported_ / epoch > evaluated_ / epoch;
+}
+
+absl::Status Loop::DecideOnEarlyStop() {
+  if (!options_.early_stop || step_ == 0 || step_ % setup_.order.steps_per_epoch() != 0 ||
+      worker_.has_ended()) {
+    return absl::OkStatus();
+  }
+  const std::optional<EarlyStop>& record = setup_.early_stop;
+  // The lead before may have died between the epoch's last step and its evaluation.
+  if (record && !record->Has(step_)) GW_RETURN_IF_ERROR(Evaluate());
+  return worker_.AgreeOnEnd(record && record->HasRunOutOfPatience());
 }
 
 absl::Status Loop::Evaluate() {

@@ -85,6 +85,8 @@ class Loop {
   // Returns the status of a report, unless a checkpoint should come first.
   absl::Status DeferError(const absl::Status& report);
   bool EvaluationIsDue() const;
+  // At an epoch's end, has all trainers learn whether --early_stop ends the job.
+  absl::Status DecideOnEarlyStop();
 
   const Setup setup_;
   const JobOptions& options_ = setup_.request.options;

@@ -5,6 +5,7 @@
 
 #include "absl/strings/ascii.h"
 #include "common/base/file.h"
+#include "trainer/data/log.h"
 #include "trainer/job/device.h"
 
 namespace gradwire {
@@ -60,13 +61,9 @@ absl::Status Predictor::ForEachBatch(const DataSource& data, const Inference::Vi
 }
 
 Names Predictor::NeededColumns() const {
-  const v1::DataLayout& layout = workload_.reading.layout;
-  const auto& trained = layout.log().columns();
   Names needed;
   for (const SampleSpec::Input& input : workload_.spec.inputs) {
-    if (std::ranges::count(layout.ignored_names(), input.name) == 0 &&
-        (trained.empty() || std::ranges::count(trained, input.name) > 0))
-      needed.push_back(input.name);
+    if (NeedsColumn(workload_.reading.layout, input.name)) needed.push_back(input.name);
   }
   return needed;
 }

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <filesystem>
 
 #include "absl/strings/str_join.h"
 #include "common/base/fingerprint.h"
@@ -330,8 +329,10 @@ class Trainer {
     }
     reporter_.Begin(request_.progress, steps);
     if (!options_.early_stop) return absl::OkStatus();
-    GW_ASSIGN_OR_RETURN(early_stop_,
-                        EarlyStop::Open(options_, steps, [this] { return SaveBest(); }));
+    const EarlyStop::Setup setup{int64_t(steps),
+                                 FingerprintOf(*workload_.eval_data, workload_.spec),
+                                 [this] { return SaveBest(); }};
+    GW_ASSIGN_OR_RETURN(early_stop_, EarlyStop::Open(options_, setup));
     return absl::OkStatus();
   }
 
@@ -392,15 +393,11 @@ class Trainer {
   }
 
   absl::Status ReportBest(const EarlyStop& early_stop) {
-    const auto [step, loss] = early_stop.best();
-    GW_RETURN_IF_ERROR(reporter_.Best(step, loss, worker_->counts().steps));
-    for (const std::string& path : ModelFiles()) {
-      if (std::error_code ignored; !std::filesystem::exists(path, ignored)) {
-        return Refused("--save: the best model, of step ", step, ", was saved by an earlier run ",
-                       "of this job, and is not at ", path);
-      }
+    const int64_t step = early_stop.best_step();
+    GW_RETURN_IF_ERROR(reporter_.Best(step, early_stop.best_loss(), worker_->counts().steps));
+    GW_RETURN_IF_ERROR(early_stop.CheckSavedModel());
+    for (const std::string& path : ModelFiles())
       reporter_.Say(absl::StrCat("saved ", path, " as it was after step ", step));
-    }
     return absl::OkStatus();
   }
 

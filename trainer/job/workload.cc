@@ -150,20 +150,21 @@ v1::Program Outline(v1::Program& program, uint64_t& hash) {
   return outline;
 }
 
+// Jobs compare the optimizer and the rate that they use, and not the model's defaults.
+v1::Program WithoutDefaults(v1::Program program) {
+  program.clear_optimizer();
+  program.clear_adagrad_lr();
+  return program;
+}
+
 uint64_t StructureFingerprint(v1::Program structure) {
   structure.clear_name();
-  structure.clear_optimizer();
-  structure.clear_adagrad_lr();
   for (v1::Parameter& parameter : *structure.mutable_parameters()) parameter.clear_initializer();
   return Fingerprint(structure.SerializeAsString());
 }
 
 absl::Status SetFormat(const std::string& flag, v1::Program& program) {
-  const bool hashed = program.format() == kCsv;
-  if (!flag.empty() && !program.format().empty() && hashed != (flag == kCsv)) {
-    return Invalid("--format=", flag, " would give other ids than the model's ", program.format(),
-                   ", since only a log's ids are hashed");
-  }
+  GW_RETURN_IF_ERROR(CheckSameIds(flag, program.format()));
   if (!flag.empty()) program.set_format(flag);
   if (program.format().empty()) return absl::OkStatus();
   return CheckChoice("format", program.format(), {kCsv, kLibsvm, kCriteo, kSlots});
@@ -222,8 +223,8 @@ absl::Status Workload::Open(const JobOptions& options, Purpose purpose) {
   GW_RETURN_IF_ERROR(SetFormat(options.format, program));
   dataset.PreferFormat(program.format());
   to_save = Outline(program, fingerprint);
-  fingerprint = Fingerprint(to_save.SerializeAsString(), fingerprint);
-  structure_fingerprint = StructureFingerprint(to_save);
+  fingerprint = Fingerprint(WithoutDefaults(to_save).SerializeAsString(), fingerprint);
+  structure_fingerprint = StructureFingerprint(WithoutDefaults(to_save));
   for (int i = 0; i < program.parameters_size(); ++i) {
     if (!fixed.contains(program.parameters(i).name())) continue;
     for (v1::Program* each : {&program, &to_save})

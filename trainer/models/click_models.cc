@@ -42,8 +42,11 @@ class ClickModel {
     // What the first layer takes from each extension.
     std::map<uint32_t, Values> features;
     for (const auto& [extension, fields] : extensions_) {
+      // A new vector gets its first gradient through the earlier ones. If there are none it must
+      // not start as zeros, but only so near that its pairs hardly count.
+      const float bound = extension == 0 ? 0.01f : vectors.empty() ? 1e-4f : 0;
       for (const Value& list : fields.lists) {
-        const auto table = Table("embedding." + list.name, width, extension ? 0 : 0.01f, extension);
+        const auto table = Table("embedding." + list.name, width, bound, extension);
         features[extension].push_back(vectors.emplace_back(model_.Lookup(table, list)));
         // There the one list holds all the features, which interact with each other.
         if (format_ == "libsvm") squares = model_.Lookup(table, list, v1::Lookup::SUM_OF_SQUARES);

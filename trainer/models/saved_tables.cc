@@ -53,7 +53,7 @@ std::string DescribeFeatures(const v1::Program& program) {
     if (input.ids()) {
       if (input.list() && program.format() == "csv") {
         entry["hash"] = "xxh3_64";
-        if (input.split()) entry["separator"] = "|";
+        if (!input.separators().empty()) entry["separators"] = input.separators();
       } else {
         entry["radix"] = program.format() == "criteo" ? 16 : 10;
       }
