@@ -42,6 +42,17 @@ struct LastStep {
   bool pauses = false;
 };
 
+// A read of rows that has begun. This base class is one whose rows are in place already.
+class PendingRows {
+ public:
+  virtual ~PendingRows() = default;
+
+  // Waits at most this long, and returns whether Finish now has no other process to wait for.
+  virtual bool ArriveWithin(absl::Duration) { return true; }
+  // Waits for the rows, and puts them in place. Call it once.
+  virtual absl::Status Finish() { return absl::OkStatus(); }
+};
+
 // A model's partitions as one trainer sees them, in this process or on pservers. The Worker decides
 // what each step is, and the store carries it out.
 //
@@ -84,6 +95,13 @@ class ParameterStore {
 
   // The queries are in order of table.
   virtual absl::Status ReadRows(absl::Span<const RowQuery> queries, bool training) = 0;
+  // Like ReadRows, but waits for no other process. The queries' memory must stay until the read has
+  // finished, which it must before the store resumes.
+  virtual absl::StatusOr<std::unique_ptr<PendingRows>> BeginReadRows(
+      absl::Span<const RowQuery> queries, bool training) {
+    GW_RETURN_IF_ERROR(ReadRows(queries, training));
+    return std::make_unique<PendingRows>();
+  }
   // Waits for the responses, which are in the order of the requests.
   virtual absl::StatusOr<std::vector<Response>> Send(std::vector<Request> requests) = 0;
 
