@@ -95,7 +95,7 @@ absl::Status CheckRowsFit(const v1::Plan& plan, absl::Span<const Rows> tables) {
     size_t bytes = 0;
     for (const Rows& rows : tables) {
       bytes += RunsOf(plan.pservers(i), rows.table, rows.ids).ids() *
-               (12 + 4 * size_t{plan.trainer().tables(rows.table).width()});
+               MessageBytesPerId(plan.trainer().tables(rows.table));
     }
     if (bytes <= kMaxRowBytes) continue;
     return Exhausted("a batch needs ", FormatBytes(bytes), " of rows from pserver ", i,

@@ -33,8 +33,10 @@ void AppendQueries(absl::Span<const RowQuery> queries, const v1::PserverProgram&
 absl::Status CopyRows(const Payload& response, const v1::PserverProgram& partition,
                       absl::Span<const RowQuery> queries);
 
-// Checks that no partition's share of these rows is too large for a message. Their ids and
-// sightings count too, so that rows that could be read can also be pushed.
+// What a row counts toward a message's limit. Its id and its sightings count too, so that rows that
+// could be read can also be pushed.
+inline size_t MessageBytesPerId(const v1::TableSpec& spec) { return 12 + 4 * size_t{spec.width()}; }
+// Checks that no partition's share of these rows is too large for a message.
 absl::Status CheckRowsFit(const v1::Plan& plan, absl::Span<const Rows> tables);
 
 }  // namespace gradwire

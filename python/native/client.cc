@@ -105,7 +105,26 @@ class PythonClient {
     result ? Conclude(*result) : HandOver(std::move(turn), [&] { return core_->EndWait(); });
   }
 
-  // The same, for a call that has a result.
+  // Makes the lookups, and returns their ids. Like a Wait, it stays on this thread if it ends soon.
+  RowReader::IdLists LookUp(absl::Span<const RowLookup> lookups,
+                            absl::Span<const RowLookup> guesses) {
+    Turn turn = TakeTurn();
+    absl::StatusOr<RowReader::IdLists> ids = core_->BeginLookups(lookups, guesses);
+    Conclude(ids.status());
+    absl::StatusOr<bool> ended;
+    {
+      py::gil_scoped_release release;
+      ended = core_->EndLookupsWithin(absl::FromChrono(kSignalInterval));
+    }
+    Conclude(ended.status());
+    if (!*ended) {
+      HandOver(std::move(turn),
+               [&] { return core_->EndLookupsWithin(absl::InfiniteDuration()).status(); });
+    }
+    return *std::move(ids);
+  }
+
+  // Like Call, for a use of the Worker that has a result.
   template <typename Use>
   auto Ask(const Use& use) {
     std::decay_t<decltype(*use(std::declval<Worker&>()))> result{};
@@ -200,7 +219,7 @@ void WriteRows(Self& self, const std::string& text, RawSpan ids, RawSpan ages, R
     throw py::value_error("the state of table " + spec.name() +
                           " does not fit its ids, width and optimizer");
   }
-  self.Tell([&](Worker& worker) { return worker.state().WriteTable(whole); });
+  self.Call([&] { return self->WriteTable(whole); });
 }
 
 // Maps the name of each option that a script has to whether it takes a bool.
@@ -278,18 +297,6 @@ void BindSteps(py::class_<Self>& client) {
              self.Check(self->Push(tensor, SpanOf<const float>(gradient)));
            })
       .def("withdraw", [](Self& self, size_t tensor) { self->Withdraw(tensor); })
-      .def("push_rows",
-           [](Self& self, size_t table, RawSpan ids, RawSpan gradients) {
-             self.Check(self->PushRows(table, SpanOf<const uint64_t>(ids),
-                                       SpanOf<const float>(gradients)));
-           })
-      .def("pull_rows",
-           [](Self& self, size_t table, RawSpan ids, RawSpan values, bool training) {
-             self.Call([&] {
-               return self->PullRows(table, SpanOf<const uint64_t>(ids), SpanOf<float>(values),
-                                     training);
-             });
-           })
       .def("set_hyperparameters",
            [](Self& self, const std::string& text) {
              CheckArguments(self->SetHyperparameters(Parse<v1::Hyperparameters>(text)));
@@ -300,6 +307,43 @@ void BindSteps(py::class_<Self>& client) {
       .def("sit_out", SitOut, "finished"_a, py::kw_only(), "note"_a = py::bytes())
       .def("take_changed", [](Self& self) { return self->TakeChanged(); })
       .def("catch_up", [](Self& self) { self.Call([&] { return self->CatchUp(); }); });
+}
+
+// A table's number, its ids, whether they are for training, and room for their rows.
+using RawLookup = std::tuple<size_t, RawSpan, bool, RawSpan>;
+
+std::vector<RowLookup> LookupsOf(const std::vector<RawLookup>& raw) {
+  std::vector<RowLookup> lookups;
+  lookups.reserve(raw.size());
+  for (const auto& [table, ids, training, values] : raw)
+    lookups.push_back({table, SpanOf<const uint64_t>(ids), training, SpanOf<float>(values)});
+  return lookups;
+}
+
+void BindRows(py::class_<Self>& client) {
+  client
+      .def("pull_rows",
+           [](Self& self, size_t table, RawSpan ids, RawSpan values, bool training) {
+             self.LookUp(LookupsOf({{table, ids, training, values}}), {});
+           })
+      .def("look_up",
+           [](Self& self, const std::vector<RawLookup>& lookups,
+              const std::vector<RawLookup>& guesses) {
+             return self.LookUp(LookupsOf(lookups), LookupsOf(guesses));
+           })
+      .def("prefetch",
+           [](Self& self, const std::vector<RawLookup>& lookups) {
+             self.Call([&] { return self->Prefetch(LookupsOf(lookups)); });
+           })
+      .def("push_rows",
+           [](Self& self, size_t table, RawSpan ids, RawSpan gradients) {
+             self.Check(self->PushRows(table, SpanOf<const uint64_t>(ids),
+                                       SpanOf<const float>(gradients)));
+           })
+      .def("push_row_gradient",
+           [](Self& self, size_t table, std::shared_ptr<RowGradient> gradient) {
+             self.Check(self->PushRows(table, std::move(gradient)));
+           });
 }
 
 void BindState(py::class_<Self>& client) {
@@ -378,6 +422,7 @@ void BindClient(py::module_& module) {
   BindDescription(module);
   py::class_<Self> client(module, "Client");
   BindSteps(client);
+  BindRows(client);
   BindTotals(client);
   BindState(client);
   BindRecovery(client);

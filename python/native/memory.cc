@@ -6,10 +6,9 @@
 
 #include "common/base/fingerprint.h"
 #include "common/optimizer/kernels.h"
-#include "common/rows/id_set.h"
-#include "common/rows/pooling.h"
 #include "common/tensor/safetensors.h"
 #include "python/native/binding.h"
+#include "trainer/api/row_gradient.h"
 
 namespace gradwire {
 namespace {
@@ -24,15 +23,31 @@ double Norm(const std::vector<RawSpan>& arrays) {
   return std::sqrt(sum);
 }
 
-double NormOfRows(RawSpan ids, RawSpan gradients) {
-  if (ids.second == 0) return 0;
-  const size_t width = gradients.second / ids.second;
-  IdSet distinct;
-  std::vector<uint32_t> positions(ids.second);
-  distinct.Add(SpanOf<const uint64_t>(ids), positions.data());
-  std::vector<float> sums(distinct.ids().size() * width);
-  AddRows(SpanOf<const float>(gradients).data(), 1, positions, width, sums.data());
-  return std::sqrt(SumOfSquares({{sums.data(), 1}}, sums.size()));
+// Copies the values into memory of the same size.
+template <typename T>
+void CopyOut(absl::Span<const T> values, RawSpan to) {
+  GW_CHECK(values.size() == to.second);
+  std::ranges::copy(values, SpanOf<T>(to).begin());
+}
+
+void BindRowGradient(py::module_& module) {
+  py::class_<IdList, std::shared_ptr<IdList>>(module, "IdList").def(py::init([](RawSpan ids) {
+    return std::make_shared<IdList>(SpanOf<const uint64_t>(ids));
+  }));
+  py::class_<RowGradient, std::shared_ptr<RowGradient>>(module, "RowGradient")
+      .def(py::init<size_t>())
+      .def_property_readonly("id_count", &RowGradient::id_count)
+      .def("add",
+           [](RowGradient& self, std::shared_ptr<IdList> ids, RawSpan rows, size_t stride) {
+             GW_CHECK(rows.second == ids->all().size() * self.width());
+             self.Add(std::move(ids), SpanOf<const float>(rows).data(), stride);
+           })
+      .def("scale", &RowGradient::Scale)
+      .def("norm", &RowGradient::Norm)
+      .def("copy_to", [](RowGradient& self, RawSpan ids, RawSpan rows) {
+        CopyOut(self.Ids(), ids);
+        CopyOut(self.rows(), rows);
+      });
 }
 
 void Save(const std::string& path, const std::map<std::string, std::pair<Shape, RawSpan>>& tensors,
@@ -59,8 +74,8 @@ void Save(const std::string& path, const std::map<std::string, std::pair<Shape, 
 void BindMemory(py::module_& module) {
   module.def("checksum", Checksum);
   module.def("norm", Norm);
-  module.def("norm_of_rows", NormOfRows);
   module.def("save", Save);
+  BindRowGradient(module);
 }
 
 }  // namespace gradwire

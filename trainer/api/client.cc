@@ -35,7 +35,7 @@ absl::Status Client::Push(size_t tensor, absl::Span<const float> gradient) {
 
 absl::Status Client::PullRows(size_t table, absl::Span<const uint64_t> ids,
                               absl::Span<float> values, bool training) {
-  return core_->PullRows(table, ids, values, training);
+  return core_->PullRows({table, ids, training, values});
 }
 
 absl::Status Client::PushRows(size_t table, absl::Span<const uint64_t> ids,

@@ -8,7 +8,6 @@
 #include "common/job/job_spec.h"
 #include "common/optimizer/host_updater.h"
 #include "common/optimizer/hyperparameters.h"
-#include "common/rows/pooling.h"
 #include "common/rows/table_spec.h"
 #include "trainer/client/system_runtime.h"
 
@@ -32,7 +31,7 @@ ClientCore::ClientCore(const SessionOptions& cluster, ClientModel model,
       split_(trace_.tracer().get(), cluster.endpoints.empty()),
       pushed_(model_.tensors.size()),
       changed_(model_.tensors.size()),
-      tables_(model_.tables.size()) {}
+      row_gradients_(model_.tables.size()) {}
 
 absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(SessionOptions cluster,
                                                                 const JobOptions& options,
@@ -52,7 +51,10 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(SessionOptions c
     setup.contents.tensors.push_back(tensor.values.data());
   for (const Rows& rows : details.rows) {
     GW_RETURN_IF_ERROR(self->CheckRows(rows.table, rows.ids.size(), rows.values.size()));
-    setup.contents.rows.push_back(self->Merge(rows.table, rows.ids, rows.values));
+    const size_t width = self->WidthOf(rows.table);
+    RowGradient& sum = *self->committed_rows_.emplace_back(std::make_shared<RowGradient>(width));
+    sum.Add(std::make_shared<IdList>(rows.ids), rows.values.data(), width);
+    setup.contents.rows.push_back(sum.Merged(rows.table));
   }
   cluster.tracer = trace.tracer();
   const std::vector<v1::Setting> agreed = JobAgreement::Of(options, option::kScripts).settings;
@@ -80,7 +82,9 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(SessionOptions c
     return BeginNextStep(worker);
   }));
   // The initial rows' memory can go.
-  self->tables_ = std::vector<Table>(self->tables_.size());
+  self->committed_rows_.clear();
+  const bool reads_ahead = pservers > 0 && options.mode == "async";
+  self->reader_.emplace(self->worker_->store(), self->worker_->plan(), reads_ahead);
   return self;
 }
 
@@ -90,8 +94,8 @@ absl::Status ClientCore::CheckOpen() const {
 
 absl::Status ClientCore::CheckRows(size_t table, size_t ids, size_t values) const {
   GW_RETURN_IF_ERROR(CheckOpen());
-  if (table >= tables_.size()) return Invalid("there is no table ", table);
-  if (ids + tables_[table].ids.size() > INT32_MAX) return Invalid("a step takes 2^31 ids at most");
+  if (table >= row_gradients_.size()) return Invalid("there is no table ", table);
+  if (ids > INT32_MAX) return Invalid("a step takes 2^31 ids at most");
   if (values == ids * WidthOf(table)) return absl::OkStatus();
   return Invalid("table ", Printable(model_.tables[table].table.name()), " has rows of ",
                  WidthOf(table), ", so ", Count(ids, "id"), " cannot have ",
@@ -129,40 +133,76 @@ absl::Status ClientCore::Push(size_t tensor, absl::Span<const float> gradient) {
   return absl::OkStatus();
 }
 
-absl::Status ClientCore::PullRows(size_t table, absl::Span<const uint64_t> ids,
-                                  absl::Span<float> values, bool training) {
-  GW_RETURN_IF_ERROR(CheckRows(table, ids.size(), values.size()));
+absl::Status ClientCore::PullRows(const RowLookup& lookup) {
+  GW_RETURN_IF_ERROR(BeginLookups({lookup}, {}).status());
+  return EndLookupsWithin(absl::InfiniteDuration()).status();
+}
+
+absl::Status ClientCore::CheckAnnounced(absl::Span<const RowLookup> lookups) const {
+  for (const RowLookup& lookup : lookups) {
+    GW_RETURN_IF_ERROR(CheckTable(lookup.table));
+    const size_t ids = lookup.ids.size();
+    GW_RETURN_IF_ERROR(CheckRows(lookup.table, ids, ids * WidthOf(lookup.table)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ClientCore::UseReader(absl::FunctionRef<absl::Status(RowReader&)> use) {
   const TimeSplit::Scope scope(split_, TimeSplit::kCommunication, "rows", steps() + 1);
-  pulled_ids_.Index(ids, positions_);
-  pulled_rows_.resize(pulled_ids_.ids().size() * WidthOf(table));
-  const RowQuery query{uint32_t(table), pulled_ids_.ids(), pulled_rows_.data()};
-  GW_RETURN_IF_ERROR(UseWorker([&](Worker& w) { return w.store().ReadRows({query}, training); }));
-  PoolRows({WidthOf(table), positions_}, pulled_rows_.data(), values.data());
+  return UseWorker([&](Worker&) { return use(*reader_); });
+}
+
+absl::StatusOr<RowReader::IdLists> ClientCore::BeginLookups(absl::Span<const RowLookup> lookups,
+                                                            absl::Span<const RowLookup> guesses) {
+  for (const RowLookup& lookup : lookups)
+    GW_RETURN_IF_ERROR(CheckRows(lookup.table, lookup.ids.size(), lookup.values.size()));
+  GW_RETURN_IF_ERROR(CheckAnnounced(guesses));
+  return reader_->Begin(lookups, guesses);
+}
+
+absl::StatusOr<bool> ClientCore::EndLookupsWithin(absl::Duration patience) {
+  bool ended = false;
+  GW_RETURN_IF_ERROR(UseReader([&](RowReader& reader) {
+    GW_ASSIGN_OR_RETURN(ended, reader.EndWithin(patience));
+    return absl::OkStatus();
+  }));
+  return ended;
+}
+
+absl::Status ClientCore::Prefetch(absl::Span<const RowLookup> lookups) {
+  GW_RETURN_IF_ERROR(CheckAnnounced(lookups));
+  return UseReader([&](RowReader& reader) { return reader.Prefetch(lookups); });
+}
+
+absl::Status ClientCore::CheckGradient(size_t table, size_t ids, size_t values) const {
+  GW_RETURN_IF_ERROR(CheckRows(table, ids, values));
+  const v1::Table& declared = model_.tables[table].table;
+  if (declared.frozen()) return Invalid("table ", Printable(declared.name()), " is frozen");
   return absl::OkStatus();
 }
 
 absl::Status ClientCore::PushRows(size_t table, absl::Span<const uint64_t> ids,
                                   absl::Span<const float> gradients) {
-  GW_RETURN_IF_ERROR(CheckRows(table, ids.size(), gradients.size()));
-  const v1::Table& declared = model_.tables[table].table;
-  if (declared.frozen()) return Invalid("table ", Printable(declared.name()), " is frozen");
-  Table& own = tables_[table];
-  own.pushed = true;
-  own.ids.insert(own.ids.end(), ids.begin(), ids.end());
-  own.gradients.insert(own.gradients.end(), gradients.begin(), gradients.end());
+  GW_RETURN_IF_ERROR(CheckGradient(table, ids.size(), gradients.size()));
+  std::shared_ptr<RowGradient>& own = row_gradients_[table];
+  if (!own) own = std::make_shared<RowGradient>(WidthOf(table));
+  GW_RETURN_IF_ERROR(
+      CheckRows(table, own->id_count() + ids.size(), own->rows().size() + gradients.size()));
+  own->Add(std::make_shared<IdList>(ids), gradients.data(), WidthOf(table));
   return absl::OkStatus();
 }
 
-Rows ClientCore::Merge(uint32_t index, absl::Span<const uint64_t> ids,
-                       absl::Span<const float> values) {
-  Table& table = tables_[index];
-  table.distinct.Index(ids, positions_);
-  const size_t count = table.distinct.ids().size(), width = WidthOf(index);
-  table.sums.assign(count * width, 0);
-  AddRows(values.data(), 1, positions_, width, table.sums.data());
-  table.sightings.assign(count, 0);
-  for (const uint32_t position : positions_) ++table.sightings[position];
-  return {index, table.distinct.ids(), table.sums, table.sightings};
+absl::Status ClientCore::PushRows(size_t table, std::shared_ptr<RowGradient> gradient) {
+  GW_RETURN_IF_ERROR(CheckGradient(table, gradient->id_count(), gradient->rows().size()));
+  row_gradients_[table] = std::move(gradient);
+  return absl::OkStatus();
+}
+
+absl::Status ClientCore::WriteTable(const TableContents& contents) {
+  return UseWorker([&](Worker& worker) {
+    GW_RETURN_IF_ERROR(reader_->Clear());
+    return worker.state().WriteTable(contents);
+  });
 }
 
 absl::Status ClientCore::SetHyperparameters(const v1::Hyperparameters& hyperparameters) {
@@ -219,25 +259,27 @@ absl::Status ClientCore::BeginWait(float weight, double loss, const RoundOptions
     pushed_[i] = false;
   }
   std::vector<Rows> rows;
-  for (size_t i = 0; i < tables_.size(); ++i) {
-    Table& table = tables_[i];
-    if (std::exchange(table.pushed, false) && counts && !round.skips_tables)
-      rows.push_back(Merge(i, table.ids, table.gradients));
-    table.ids.clear();
-    table.gradients.clear();
+  for (size_t i = 0; i < row_gradients_.size(); ++i) {
+    std::shared_ptr<RowGradient> gradient = std::exchange(row_gradients_[i], nullptr);
+    if (gradient && counts && !round.skips_tables)
+      rows.push_back(committed_rows_.emplace_back(std::move(gradient))->Merged(i));
   }
   commit.set_rows(!rows.empty());
   continues_ = round.continues;
   program_time_.reset();
   return UseWorker([&](Worker& worker) {
+    GW_RETURN_IF_ERROR(reader_->BeforeRound(!round.meeting));
     if (!rows.empty()) worker.PushRows(std::move(rows));
-    return worker.Commit(std::move(commit));
+    GW_RETURN_IF_ERROR(worker.Commit(std::move(commit)));
+    reader_->IndexAnnounced();
+    return absl::OkStatus();
   });
 }
 
 absl::Status ClientCore::EndWait() {
   return AwaitStep([&](Worker& worker) {
     GW_RETURN_IF_ERROR(worker.EndStep());
+    committed_rows_.clear();
     // Beginning the next step of a relaxed job may take a refresh, which has totals of its own.
     totals_ = worker.totals();
     return totals_.postponed() || continues_ ? absl::OkStatus() : BeginNextStep(worker);
@@ -247,11 +289,13 @@ absl::Status ClientCore::EndWait() {
 absl::StatusOr<bool> ClientCore::SitOut(wire::Activity activity, const std::string& note) {
   GW_RETURN_IF_ERROR(CheckOpen());
   GW_RETURN_IF_ERROR(CheckNote(note));
-  if (std::ranges::count(pushed_, true) > 0 || std::ranges::any_of(tables_, &Table::pushed))
+  const auto is_pushed = [](const auto& gradient) { return gradient != nullptr; };
+  if (std::ranges::count(pushed_, true) > 0 || std::ranges::any_of(row_gradients_, is_pushed))
     return Invalid("gradients have been pushed, but not waited for");
   bool again = false;
   GW_RETURN_IF_ERROR(AwaitStep([&](Worker& worker) {
     if (worker.all_have_finished()) return absl::OkStatus();
+    GW_RETURN_IF_ERROR(reader_->Clear());
     GW_ASSIGN_OR_RETURN(again, worker.SitOut(activity, note));
     totals_ = worker.totals();
     // The exact weights come only now, since a trainer that resumes from a checkpoint gets rounded

@@ -3,8 +3,9 @@
 #include <atomic>
 #include <optional>
 
-#include "common/rows/id_set.h"
 #include "trainer/api/client_model.h"
+#include "trainer/api/row_gradient.h"
+#include "trainer/api/row_reader.h"
 #include "trainer/client/worker.h"
 
 namespace gradwire {
@@ -35,10 +36,19 @@ class ClientCore {
   absl::Status Push(size_t tensor, absl::Span<const float> gradient);
   // The tensor has no gradient after all. That of the Push must still stay until the step ends.
   void Withdraw(size_t tensor) { pushed_.at(tensor) = false; }
-  absl::Status PullRows(size_t table, absl::Span<const uint64_t> ids, absl::Span<float> values,
-                        bool training);
+  absl::Status PullRows(const RowLookup& lookup);
+  // PullRows in parts, for several tables and for a caller that must not block for long. These mean
+  // what RowReader's Begin, EndWithin and Prefetch do. Only an async job reads rows ahead.
+  absl::StatusOr<RowReader::IdLists> BeginLookups(absl::Span<const RowLookup> lookups,
+                                                  absl::Span<const RowLookup> guesses);
+  absl::StatusOr<bool> EndLookupsWithin(absl::Duration patience);
+  absl::Status Prefetch(absl::Span<const RowLookup> lookups);
   absl::Status PushRows(size_t table, absl::Span<const uint64_t> ids,
                         absl::Span<const float> gradients);
+  // Makes this the table's whole gradient. It must stay as it is until the round ends.
+  absl::Status PushRows(size_t table, std::shared_ptr<RowGradient> gradient);
+  // Writes a table between two steps. No later lookup gets rows that were read before.
+  absl::Status WriteTable(const TableContents& contents);
   // Further groups may follow those that there are.
   absl::Status SetHyperparameters(const v1::Hyperparameters& hyperparameters);
   // Whatever becomes of the round, it uses up the pushes.
@@ -74,17 +84,6 @@ class ClientCore {
   bool failed() const { return !failure_.ok(); }
 
  private:
-  struct Table {
-    // What has been pushed in this step.
-    bool pushed = false;
-    std::vector<uint64_t> ids;
-    std::vector<float> gradients;
-    // The same with each id once.
-    IdSet distinct;
-    std::vector<float> sums;
-    std::vector<uint32_t> sightings;
-  };
-
   ClientCore(const SessionOptions& cluster, ClientModel model, const ModelDetails& details,
              TraceFile trace);
 
@@ -92,7 +91,11 @@ class ClientCore {
   absl::Status CheckOpen() const;
   absl::Status CheckRows(size_t table, size_t ids, size_t values) const;
   absl::Status CheckRound(const RoundOptions& round) const;
-  Rows Merge(uint32_t index, absl::Span<const uint64_t> ids, absl::Span<const float> values);
+  absl::Status CheckGradient(size_t table, size_t ids, size_t values) const;
+  // Checks lookups that have no room for their values.
+  absl::Status CheckAnnounced(absl::Span<const RowLookup> lookups) const;
+  // Like UseWorker, for the RowReader.
+  absl::Status UseReader(absl::FunctionRef<absl::Status(RowReader&)> use);
   // Like UseWorker, for a call that waits for a step, and so ends the program's own time.
   absl::Status AwaitStep(const std::function<absl::Status(Worker&)>& use);
   absl::Status SitOutAll(wire::Activity activity);
@@ -108,11 +111,10 @@ class ClientCore {
   // By tensor: whether it has a gradient in this step, and whether it has new values.
   std::vector<bool> pushed_;
   std::vector<bool> changed_;
-  std::vector<Table> tables_;
-  // Working memory for rows.
-  IdSet pulled_ids_;
-  std::vector<float> pulled_rows_;
-  std::vector<uint32_t> positions_;
+  // By table: its gradient in this step, or null. And those of the round that is being waited for.
+  std::vector<std::shared_ptr<RowGradient>> row_gradients_;
+  std::vector<std::shared_ptr<RowGradient>> committed_rows_;
+  std::optional<RowReader> reader_;
   // Whether the round that is being waited for continues a step.
   bool continues_ = false;
   wire::StepTotals totals_;

@@ -114,6 +114,12 @@ class RemoteStore : public ParameterStore {
   }
 
   absl::Status ReadRows(absl::Span<const RowQuery> queries, bool training) override {
+    GW_ASSIGN_OR_RETURN(const std::unique_ptr<PendingRows> rows, BeginReadRows(queries, training));
+    return rows->Finish();
+  }
+
+  absl::StatusOr<std::unique_ptr<PendingRows>> BeginReadRows(absl::Span<const RowQuery> queries,
+                                                             bool training) override {
     std::vector<Rows> ids;
     for (const RowQuery& query : queries) ids.push_back({query.table, query.ids});
     GW_RETURN_IF_ERROR(CheckRowsFit(plan_, ids));
@@ -124,31 +130,13 @@ class RemoteStore : public ParameterStore {
       AppendQueries(queries, plan_.pservers(i), *body.mutable_read_rows()->mutable_rows(), payload);
       if (payload.size() == 0) requests.pop_back();
     }
-    GW_ASSIGN_OR_RETURN(const std::vector<Response> responses, Send(requests));
-    for (size_t i = 0; i < responses.size(); ++i) {
-      const uint32_t from = requests[i].partition;
-      const absl::Status copied = CopyRows(responses[i].payload, plan_.pservers(from), queries);
-      if (!copied.ok()) return Annotate(copied, absl::StrCat("pserver ", from));
-    }
-    return absl::OkStatus();
+    return std::make_unique<RequestedRows>(*this, queries, std::move(requests));
   }
 
   absl::StatusOr<std::vector<Response>> Send(std::vector<Request> requests) override {
-    const size_t count = requests.size();
-    // The ids are shared, since the command may run after a failure has ended this call.
-    const auto ids = std::make_shared<std::vector<uint64_t>>();
-    const auto send = [ids, all = std::move(requests)](Session& session) {
-      for (const Request& request : all) ids->push_back(session.Send(request));
-    };
-    driver_->Post(send, true);
-    std::vector<Response> responses;
-    GW_RETURN_IF_ERROR(Await([&](Session& session) {
-      PendingRequests& pending = session.requests();
-      while (responses.size() < ids->size() && pending.HasResponse((*ids)[responses.size()]))
-        responses.push_back(pending.Take((*ids)[responses.size()]));
-      return responses.size() == count;
-    }));
-    return responses;
+    Sent sent = Post(std::move(requests));
+    GW_RETURN_IF_ERROR(Await([&](Session& session) { return sent.Collect(session); }));
+    return std::move(sent.responses);
   }
 
   absl::Status Finish() override {
@@ -163,6 +151,68 @@ class RemoteStore : public ParameterStore {
  private:
   // Whether a session has ended with a redirect, and whether it had touched the tensors by then.
   enum Redirection { kNone, kBeforePull, kAfterPull };
+
+  // Requests that have been posted, and the responses that have come, in the same order.
+  struct Sent {
+    // Takes the responses that have come since the last call, and returns whether all have.
+    bool Collect(Session& session) {
+      PendingRequests& pending = session.requests();
+      while (responses.size() < ids->size() && pending.HasResponse((*ids)[responses.size()]))
+        responses.push_back(pending.Take((*ids)[responses.size()]));
+      return responses.size() == count;
+    }
+
+    size_t count = 0;
+    // The ids are shared, since the command may run after a failure has ended the caller's wait.
+    std::shared_ptr<std::vector<uint64_t>> ids = std::make_shared<std::vector<uint64_t>>();
+    std::vector<Response> responses;
+  };
+
+  class RequestedRows : public PendingRows {
+   public:
+    RequestedRows(RemoteStore& store, absl::Span<const RowQuery> queries,
+                  std::vector<Request> requests)
+        : store_(store), queries_(queries.begin(), queries.end()) {
+      for (const Request& request : requests) partitions_.push_back(request.partition);
+      sent_ = store.Post(std::move(requests));
+    }
+
+    bool ArriveWithin(absl::Duration patience) override {
+      bool arrived = false;
+      const auto have_arrived = [&](Session& session) {
+        return arrived = session.result().has_value() || sent_.Collect(session);
+      };
+      store_.driver_->Await(have_arrived, patience);
+      return arrived;
+    }
+
+    absl::Status Finish() override {
+      GW_RETURN_IF_ERROR(store_.Await([&](Session& session) { return sent_.Collect(session); }));
+      for (size_t i = 0; i < partitions_.size(); ++i) {
+        const absl::Status copied =
+            CopyRows(sent_.responses[i].payload, store_.plan_.pservers(partitions_[i]), queries_);
+        if (!copied.ok()) return Annotate(copied, absl::StrCat("pserver ", partitions_[i]));
+      }
+      return absl::OkStatus();
+    }
+
+   private:
+    RemoteStore& store_;
+    const std::vector<RowQuery> queries_;
+    // The partition of each request.
+    std::vector<uint32_t> partitions_;
+    Sent sent_;
+  };
+
+  // The requests leave with the next wait at the latest.
+  Sent Post(std::vector<Request> requests) {
+    Sent sent{requests.size()};
+    const auto send = [ids = sent.ids, all = std::move(requests)](Session& session) {
+      for (const Request& request : all) ids->push_back(session.Send(request));
+    };
+    driver_->Post(send, true);
+    return sent;
+  }
 
   // Begins a session with the present roster.
   absl::Status Connect() {

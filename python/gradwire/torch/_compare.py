@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from gradwire import _native
-from gradwire.torch._embedding import Table
 from gradwire.torch._mirror import span
+from gradwire.torch._table import Table
 
 
 class Comparison:

@@ -45,9 +45,7 @@ class _StandIn(torch.Tensor):  # type: ignore[misc]
         kwargs = kwargs or {}
         name = getattr(function, "__name__", "")
         attribute = function.__self__.__name__ if name in ("__get__", "__set__") else None  # type: ignore[attr-defined]
-        if attribute == "grad" and name == "__get__":
-            _check_norm_type(args[0].table_name)
-        elif not (
+        if not (
             name in _HARMLESS
             or name in _COPYING
             or name.startswith(_HARMLESS_PREFIXES)
@@ -58,6 +56,8 @@ class _StandIn(torch.Tensor):  # type: ignore[misc]
             raise RuntimeError(_refusal(function, attribute or name, stand_in.table_name))
         with torch._C.DisableTorchFunctionSubclass():
             result = function(*args, **kwargs)
+        if attribute == "grad" and result is not None:
+            _check_norm_type(args[0].table_name)
         copies = name in _COPYING and attribute not in ("grad", "_grad", "_base")
         if copies and type(result) is torch.Tensor and isinstance(args[0], _StandIn):
             result.__class__, result.table_name = _StandIn, args[0].table_name

@@ -10,7 +10,6 @@ from gradwire import _native
 from gradwire.torch._batch_norm import layers_of
 from gradwire.torch._compare import Comparison
 from gradwire.torch._dropout import Dropout
-from gradwire.torch._embedding import tables_of
 from gradwire.torch._gradients.accumulation import Gradients
 from gradwire.torch._iterations import Iterations
 from gradwire.torch._local_state import parameters_of
@@ -21,6 +20,7 @@ from gradwire.torch._remote import Remote
 from gradwire.torch._resume.own_checkpoint import checksum_of_weights
 from gradwire.torch._resume.script_state import ScriptState, Stateful
 from gradwire.torch._rounds import Want
+from gradwire.torch._table import tables_of
 from gradwire.torch._unowned import UnownedGradients
 from gradwire.torch._update import Update
 

@@ -206,9 +206,9 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._update.gradients.clear()
         self._max_norm = None
-        self._inner.zero_grad() if set_to_none else self._inner.zero_grad(set_to_none=False)
         for table in self._update.tables:
-            table.zero_grad()
+            table._clear_gradient()
+        self._inner.zero_grad() if set_to_none else self._inner.zero_grad(set_to_none=False)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Call it on every trainer."""

@@ -7,11 +7,13 @@ import torch
 
 from gradwire import _native, _specs
 from gradwire._connection import Connection
-from gradwire.torch._embedding import Link, tables_of
 from gradwire.torch._gradients.pushes import Pushes
+from gradwire.torch._gradients.watch import unwatched
+from gradwire.torch._lookup_guesses import LookupGuesses
 from gradwire.torch._mirror import Mirror, mirrors_of, span
 from gradwire.torch._rules import obstacle_of, rule_of
 from gradwire.torch._staging import Staging
+from gradwire.torch._table import Link, Table, tables_of
 from gradwire.torch._values import Values
 
 Rules = list[_specs.Optimizer]
@@ -52,8 +54,9 @@ class Remote:
         self.values = Values(self.connection, self.staging, self.mirrors, writes_weights=writes)
         keeps_its_own = self.rank == 0 and self.native.initial and not description.compresses
         self.values.land([] if keeps_its_own else range(len(self.mirrors)))
+        guesses = LookupGuesses[Table]() if self.has_pservers else None
         for index, table in enumerate(self.tables):
-            table._attach(Link(self.connection, index))
+            table._attach(Link(self.connection, index, guesses))
 
     @property
     def native(self) -> _native.Client:
@@ -63,7 +66,8 @@ class Remote:
     def table_groups(self) -> list[int]:
         """The first optimizer's groups whose settings train a table."""
         pairs = zip(self.tables, self._table_groups, strict=True)
-        learning = [(table, group) for table, group in pairs if table.handle.requires_grad]
+        with unwatched():
+            learning = [(table, group) for table, group in pairs if table.handle.requires_grad]
         return [group for table, group in learning if group is not None and not table.optimizer]
 
     def mirrors_among(self, parameters: Iterable[torch.Tensor]) -> dict[int, Mirror]:
@@ -105,7 +109,7 @@ class Remote:
     def send_rows(self) -> None:
         for index, table in enumerate(self.tables):
             if held := table._gradient():
-                self.native.push_rows(index, span(held[0]), span(held[1]))
+                self.native.push_row_gradient(index, held)
 
     def land(self) -> None:
         self.values.land(self.native.take_changed())

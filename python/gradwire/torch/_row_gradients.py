@@ -8,9 +8,6 @@ from gradwire import _native
 from gradwire.torch._handle import SHAPE
 from gradwire.torch._mirror import span
 
-# Ids, which may repeat, and a gradient for each.
-Gradient = tuple[torch.Tensor, torch.Tensor]
-
 # The square of so small a ratio adds nothing to a float32 norm.
 _LARGEST_RATIO = 2**-12
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
@@ -25,18 +22,18 @@ class RowGradients:
     so that adding an earlier gradient does not pass for a scaling.
     """
 
-    def __init__(self, table_name: str) -> None:
-        self._table_name = table_name
+    def __init__(self, table_name: str, width: int) -> None:
+        self._table_name, self._width = table_name, width
         # By backward pass, until that pass reaches the handle.
-        self._arriving: dict[int, list[Gradient]] = {}
-        self._held: Gradient | None = None
+        self._arriving: dict[int, list[tuple[_native.IdList, torch.Tensor]]] = {}
+        self._held: _native.RowGradient | None = None
         # The pair that `_held` corresponds to.
         self._shown: list[float] | None = None
         self._pairs_shown = 0
 
-    def add(self, ids: torch.Tensor, gradient: torch.Tensor) -> None:
-        """Takes one lookup's gradient, during backward."""
-        self._arriving.setdefault(torch._C._current_graph_task_id(), []).append((ids, gradient))
+    def add(self, ids: _native.IdList, rows: torch.Tensor) -> None:
+        """Takes one lookup's gradient during backward, as a float32 matrix on the CPU."""
+        self._arriving.setdefault(torch._C._current_graph_task_id(), []).append((ids, rows))
 
     def end_backward(self, handle: torch.Tensor) -> None:
         """The handle's post-accumulate hook."""
@@ -48,10 +45,10 @@ class RowGradients:
                 f"the gradient of the table {self._table_name!r} cannot be differentiated, as "
                 "backward(create_graph=True) asks; use torch.autograd.grad for the other tensors"
             )
-        parts = [*filter(None, [self.current(handle)]), *new]
-        ids, gradients = torch.cat([p[0] for p in parts]), torch.cat([p[1] for p in parts])
-        self._held = ids, gradients
-        self.show(handle, _native.norm_of_rows(span(ids), span(gradients)))
+        self._held = held = self.current(handle) or _native.RowGradient(self._width)
+        for ids, rows in new:
+            add_rows(held, ids, rows)
+        self.show(handle, held.norm())
 
     def show(self, handle: torch.Tensor, norm: float | None) -> None:
         """Makes the handle's gradient stand for `norm`, and leaves the rows' gradients alone."""
@@ -72,7 +69,7 @@ class RowGradients:
             else:
                 gradient.detach().copy_(pair)
 
-    def current(self, handle: torch.Tensor) -> Gradient | None:
+    def current(self, handle: torch.Tensor) -> _native.RowGradient | None:
         """The sum so far, after the script's edits. Raises for an edit that rows cannot follow."""
         with torch._C.DisableTorchFunctionSubclass():
             gradient = torch.Tensor.grad.__get__(handle)
@@ -89,15 +86,33 @@ class RowGradients:
                 "clip_grad_norm_, or cleared; leave the table's handle out of other edits"
             )
         elif self._held is not None:
-            self._held[1].mul_(factor)
+            self._held.scale(factor)
         self._shown = now
         return self._held
 
-    def take(self, handle: torch.Tensor) -> Gradient | None:
-        """As `current`, and then clears the gradients."""
-        held, self._held, self._arriving = self.current(handle), None, {}
+    def clear(self, handle: torch.Tensor) -> None:
+        self._held, self._arriving = None, {}
         self.show(handle, None)
-        return held
+
+
+def add_rows(gradient: _native.RowGradient, ids: _native.IdList, rows: torch.Tensor) -> None:
+    """`rows` is a float32 matrix on the CPU. It is read where it lies, if its layout allows."""
+    # PyTorch has tensors of zeros with no memory, and tensors that are negated only when read.
+    if rows.stride(1) != 1 or rows._is_zerotensor() or rows.is_neg():
+        rows = torch.empty(rows.shape, dtype=torch.float32, device="cpu").copy_(rows)
+    gradient.add(ids, span(rows), rows.stride(0))
+
+
+def ids_and_rows(
+    gradient: _native.RowGradient | None, width: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A copy of the gradient's ids, which may repeat, and of the row for each."""
+    count = gradient.id_count if gradient else 0
+    ids = torch.empty(count, dtype=torch.int64, device="cpu")
+    rows = torch.empty(count, width, dtype=torch.float32, device="cpu")
+    if gradient:
+        gradient.copy_to(span(ids), span(rows))
+    return ids, rows
 
 
 def _factor_between(old: list[float] | None, new: list[float], dtype: torch.dtype) -> float | None:

@@ -230,7 +230,7 @@ class Step:
             self._check(weight / all_weights if all_weights else None)
         self._meetings.conclude_step()
         for table in update.tables:
-            table._take_gradient()
+            table._clear_gradient()
         update.kept_step = native.steps if self._keeps else None
         gradients.end_step(can_fetch=self._keeps)
         self._script.after_step()

@@ -151,7 +151,8 @@ class Gradients:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _end_pass(self) -> None:
-        gradients = [x for x in map(gradient_of, self._reached.values()) if x is not None]
+        with unwatched():
+            gradients = [x for x in map(gradient_of, self._reached.values()) if x is not None]
         if gradients:
             with unwatched():
                 views = [*self._views, *(x for x in gradients if x._base is not None)]

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from gradwire import _native
-from gradwire.torch._embedding import Table
 from gradwire.torch._gradients.watch import gradient_of, unwatched
 from gradwire.torch._mirror import span
 from gradwire.torch._peers import Peers, reducible_in_place
+from gradwire.torch._row_gradients import add_rows, ids_and_rows
+from gradwire.torch._table import Table
 
 # Smaller tensors go together in one all-reduce, in buckets of about this many elements.
 _BUCKET = 1 << 22
@@ -61,12 +62,14 @@ class GradientSums:
     def show_merged_norm(self, table: Table, share: float) -> None:
         """The rows' gradients stay with their trainers, but the handle gets their sum's norm."""
         peers, held = self._peers, table._gradient() if share else None
-        ids, rows = held or (torch.zeros(0, dtype=torch.int64), torch.zeros(0, table.dim))
+        ids, rows = ids_and_rows(held, table.dim)
         # Each trainer adds up the rows of some of the ids.
         owners, order = (ids % peers.size).sort(stable=True)
         splits = owners.bincount(minlength=peers.size).tolist()
         ids, rows = (peers.all_to_all(x, splits) for x in (ids[order], rows[order] * share))
-        squares = _native.norm_of_rows(span(ids), span(rows)) ** 2
+        merged = _native.RowGradient(table.dim)
+        add_rows(merged, _native.IdList(span(ids)), rows)
+        squares = merged.norm() ** 2
         sums = torch.tensor([squares, held is not None], dtype=torch.float64, device="cpu")
         peers.all_reduce(sums)
         table._show_norm(math.sqrt(sums[0]) if sums[1] else None)

@@ -88,4 +88,4 @@ class Merger:
             for parameter, gradient in own.items():
                 parameter.grad = gradient
             for table in update.tables if is_idle else []:
-                table._take_gradient()
+                table._clear_gradient()

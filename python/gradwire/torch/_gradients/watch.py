@@ -132,10 +132,13 @@ class Watch:
     def watch_missing(self, parameters: Iterable[torch.Tensor], *, stale: bool = False) -> None:
         """Until `forget_missing`, watches those with no gradient, or all if theirs are `stale`."""
         self.forget_missing()
-        for parameter in parameters:
-            if (stale or gradient_of(parameter) is None) and parameter.requires_grad:
-                self._missing[parameter] = kind = type(parameter)
-                parameter.__class__ = self._subclass_of(kind)
+        with unwatched():
+            watched = [
+                p for p in parameters if (stale or gradient_of(p) is None) and p.requires_grad
+            ]
+        for parameter in watched:
+            self._missing[parameter] = kind = type(parameter)
+            parameter.__class__ = self._subclass_of(kind)
 
     def forget_missing(self) -> None:
         for parameter, kind in self._missing.items():
