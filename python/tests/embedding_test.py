@@ -11,6 +11,7 @@ from torch.optim import swa_utils
 
 import gradwire
 import gradwire.torch as gw
+from gradwire.torch._row_gradients import ids_and_rows
 
 
 def wrap(model, kind=torch.optim.SGD, **options):
@@ -273,9 +274,10 @@ def test_scalings_count_from_the_norm_that_the_optimizer_shows():
         table(torch.tensor([4])).sum().backward()
         gradient = table.handle.grad
         table._show_norm(8)
-        assert gradient.norm() == 8 and table._gradient()[1].tolist() == [[1]]
+        assert gradient.norm() == 8 and ids_and_rows(table._gradient(), 1)[1].tolist() == [[1]]
         gradient.div_(4)
-        assert [x.tolist() for x in table._take_gradient()] == [[4], [[0.25]]]
+        assert [x.tolist() for x in ids_and_rows(table._gradient(), 1)] == [[4], [[0.25]]]
+        table._clear_gradient()
         assert table.handle.grad is None and table._gradient() is None
 
 

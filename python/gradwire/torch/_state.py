@@ -10,7 +10,7 @@ import torch
 from gradwire import _specs
 from gradwire._rows import CANDIDATES, TRAINING, Rows, read_rows, write_rows
 from gradwire.torch._checksums import checksum_of
-from gradwire.torch._embedding import signed, unsigned
+from gradwire.torch._ids import signed, unsigned
 from gradwire.torch._local_state import load_keeping_groups, parameters_of
 from gradwire.torch._mirror import Mirror, span
 from gradwire.torch._remote import Remote
