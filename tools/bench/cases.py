@@ -53,12 +53,18 @@ def torch(*flags: str) -> list[str]:
     return ["env", TUNED_MALLOC, *script("peers/pytorch.py", *flags)]
 
 
+def two_ranks(command: list[str], pservers: int = 2) -> list[str]:
+    environment = ["env", TUNED_MALLOC, "OMP_NUM_THREADS=1", "GLOO_SOCKET_IFNAME=lo"]
+    launch = [GRADWIRE, "launch", f"--pservers={pservers}", "--trainers=2"]
+    return [*environment, *launch, "--", *command]
+
+
 def link(*flags: str) -> list[str]:
     return script("links.py", "--size=128MB", "--steps=3", "--warmup=1", *flags)
 
 
 def commands(peers: Path) -> dict[str, list[str]]:
-    """`peers` has a virtual environment for TensorFlow, and the compiled peers."""
+    """`peers` has virtual environments for TensorFlow and TorchRec, and the compiled peers."""
 
     def tensorflow(*flags: str) -> list[str]:
         python = str(peers / "tensorflow/bin/python")
@@ -66,15 +72,14 @@ def commands(peers: Path) -> dict[str, list[str]]:
 
     lenet = ["--model=lenet", DATA, "--lr=0.01", "--momentum=0.9", "--steps=404"]
     wide = ["--model=wide_mlp", "--data=synthetic", "--lr=0.02", "--steps=16"]
-    in_python = ["env", TUNED_MALLOC, "OMP_NUM_THREADS=1", GRADWIRE]
-    in_python += ["launch", "--pservers=2", "--trainers=2", "--"]
+    torchrec = [str(peers / "torchrec/bin/python"), str(HERE / "dlrm.py"), "torchrec"]
     mpirun = ["env", TUNED_MALLOC, "mpirun", "--allow-run-as-root", "--mca", "btl", "self,vader"]
     runs = {
         "lenet": job(*lenet),
         "lenet, DDP": torch("lenet", DATA, "--steps=400"),
         "lenet, two local runs": job(*lenet, pservers=0),
         "wide_mlp": job(*wide),
-        "wide_mlp, Python": [*in_python, *script("wide_mlp.py", "--steps=16")],
+        "wide_mlp, Python": two_ranks(script("wide_mlp.py", "--steps=16")),
         "wide_mlp, DDP": torch("wide_mlp", "--steps=12"),
         "wide_mlp, two local runs": job(*wide, pservers=0),
         "wide_mlp, TCP": job(*wide, "--transport=tcp"),
@@ -104,6 +109,9 @@ def commands(peers: Path) -> dict[str, list[str]]:
     return runs | {
         "sparse": bench("sparse", "--steps=200"),
         "sparse, TensorFlow": tensorflow("sparse", "--steps=200"),
+        "dlrm, collection": two_ranks(script("dlrm.py", "collection")),
+        "dlrm, TorchRec": two_ranks(torchrec, pservers=0),
+        "dlrm, tables": two_ranks(script("dlrm.py", "tables")),
         "batch norm, 40 trainers": script("batch_norm.py", "--trainers=40", "--steps=200"),
         "batch norm, 4 trainers": script("batch_norm.py", "--trainers=4", "--steps=2000"),
         "1 Gbit/s": link(),
@@ -147,6 +155,8 @@ CASES = [
     *map(encrypted, SIZES),
     *map(all_reduce, ["4 KB", "1 MB", "256 MB"]),
     Case("Sparse ids, TCP", "sparse", ["sparse, TensorFlow"], items=2 * 26 * 4096),
+    Case("DLRM, a collection", "dlrm, collection", ["dlrm, TorchRec"], items=2 * 2048),
+    Case("DLRM, a module a table", "dlrm, tables", ["dlrm, TorchRec"], items=2 * 2048),
     Case("Batch normalization", "batch norm, 40 trainers", [], ["batch norm, 4 trainers"]),
     Case("One pserver at 1 Gbit/s", "1 Gbit/s, one pserver", [], ["1 Gbit/s"]),
     Case("No compression at 1 Gbit/s", "1 Gbit/s", [], ["1 Gbit/s, bf16"]),

@@ -112,15 +112,18 @@ install_python() {
 }
 
 # Usage: require_peers NAME... Each gets an environment of its own, since their needs conflict.
+# A peer's packages are in NAME.txt, and any that must come without their own in NAME.no-deps.txt.
 require_peers() {
-  local name wanted home
+  local name lists home
   for name in "$@"; do
-    wanted=tools/bench/peers/$name.txt home=$CACHE/peers/$name
-    if cmp -s "$wanted" "$home/requirements.txt"; then continue; fi
+    lists=("tools/bench/peers/$name.txt") home=$CACHE/peers/$name
+    if [[ -e ${lists[0]%.txt}.no-deps.txt ]]; then lists+=("${lists[0]%.txt}.no-deps.txt"); fi
+    if cat "${lists[@]}" | cmp -s - "$home/requirements.txt"; then continue; fi
     echo "./dev will install $name from PyPI, into $home" >&2
     /usr/bin/python3 -m venv --clear "$home"
-    "$home/bin/pip" install -q -r "$wanted"
-    cp "$wanted" "$home/requirements.txt"
+    "$home/bin/pip" install -q -r "${lists[0]}"
+    if ((${#lists[@]} > 1)); then "$home/bin/pip" install -q --no-deps -r "${lists[1]}"; fi
+    cat "${lists[@]}" >"$home/requirements.txt"
   done
 }
 
