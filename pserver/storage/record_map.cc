@@ -36,7 +36,7 @@ float* RecordMap::Find(uint64_t id) const {
 }
 
 void RecordMap::Find(absl::Span<const uint64_t> ids, float** records) const {
-  constexpr size_t kRun = 1024, kAhead = 24;
+  constexpr size_t kRun = 1024, kAhead = 24, kLineBytes = 64;
   static constexpr Entry kNothing[4] = {};
   const Entry* homes[kRun + kAhead];
   for (size_t first = 0; first < ids.size(); first += kRun) {
@@ -49,7 +49,7 @@ void RecordMap::Find(absl::Span<const uint64_t> ids, float** records) const {
     std::fill_n(homes + run.size(), kAhead, kNothing);
     for (size_t i = 0; i < run.size(); ++i) {
       __builtin_prefetch(homes[i + kAhead]);
-      __builtin_prefetch(reinterpret_cast<const char*>(homes[i + kAhead]) + 3 * sizeof(Entry));
+      __builtin_prefetch(reinterpret_cast<const char*>(homes[i + kAhead]) + kLineBytes);
       *records++ = homes[i]->id == run[i] ? Record(homes[i]->record) : Find(run[i]);
     }
   }
@@ -60,7 +60,9 @@ absl::Status RecordMap::Reserve(uint32_t bucket, size_t records) {
   if (records <= index.capacity * kFullest) return absl::OkStatus();
   Index grown{.size = index.size};
   double capacity = 8 * std::pow(kGrowth, 1.0 * bucket / kBuckets);
-  while (std::floor(capacity) * kFullest < records) capacity *= kGrowth;
+  // A small index doubles, since allocating it takes longer than filling it, and wastes little.
+  constexpr double kSmall = 256;
+  while (std::floor(capacity) * kFullest < records) capacity *= capacity < kSmall ? 2 : kGrowth;
   grown.capacity = capacity;
   if (grown.capacity > UINT32_MAX) return Exhausted("a bucket has 2^32 rows at most");
   const size_t entries = std::min(grown.capacity, Index::kPageEntries);
@@ -71,6 +73,7 @@ absl::Status RecordMap::Reserve(uint32_t bucket, size_t records) {
     std::memset(page.get(), 0, floats * sizeof(float));
     grown.pages.push_back(std::move(page));
   }
+  if (grown.pages.size() == 1) grown.only_page = reinterpret_cast<Entry*>(grown.pages[0].get());
   for (size_t slot = 0; slot < index.capacity; ++slot) {
     const Entry entry = index[slot];
     if (entry.record != 0) grown[grown.Probe(entry.id, HashOfId(entry.id))] = entry;

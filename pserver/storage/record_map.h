@@ -53,6 +53,7 @@ class RecordMap {
     static constexpr size_t kPageEntries = 4096;
 
     Entry& operator[](size_t slot) const {
+      if (only_page != nullptr) return only_page[slot];
       return reinterpret_cast<Entry*>(pages[slot / kPageEntries].get())[slot % kPageEntries];
     }
     size_t Home(uint64_t hash) const { return (hash & UINT32_MAX) * capacity >> 32; }
@@ -62,6 +63,8 @@ class RecordMap {
     size_t Probe(uint64_t id, uint64_t hash) const;
 
     std::vector<Floats> pages;
+    // It is set if there is just one page, and spares a search one cache miss.
+    Entry* only_page = nullptr;
     size_t capacity = 0;
     size_t size = 0;
   };
