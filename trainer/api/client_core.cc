@@ -8,6 +8,7 @@
 #include "common/job/job_spec.h"
 #include "common/optimizer/host_updater.h"
 #include "common/optimizer/hyperparameters.h"
+#include "common/rows/pooling.h"
 #include "common/rows/table_spec.h"
 #include "trainer/client/system_runtime.h"
 
@@ -18,6 +19,15 @@ namespace {
 absl::Status BeginNextStep(Worker& worker) {
   GW_ASSIGN_OR_RETURN(const std::optional<Part> part, worker.NextPart());
   return part ? worker.BeginStep(*part).status() : absl::OkStatus();
+}
+
+// Puts a table's initial rows in the order that a store takes. An id's rows are added up.
+OwnedRows InOrderOfBucket(const Rows& rows, size_t width) {
+  IdList ids(rows.ids);
+  OwnedRows sorted{rows.table, {ids.Distinct().begin(), ids.Distinct().end()}};
+  sorted.values.assign(sorted.ids.size() * width, 0);
+  AddRows(rows.values.data(), 1, ids.Positions(), width, sorted.values.data());
+  return sorted;
 }
 
 }  // namespace
@@ -44,6 +54,8 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(SessionOptions c
                       PlanOf(TranspileOptionsOf(options, pservers), model, details));
   GW_ASSIGN_OR_RETURN(const TraceFile trace,
                       TraceFile::Open(options.trace, cluster.trainer, cluster.trainers + pservers));
+  // They outlive the core if that fails to start, since its session may still be sending them.
+  std::vector<OwnedRows> initial_rows;
   std::unique_ptr<ClientCore> self(new ClientCore(cluster, std::move(model), details, trace));
   GW_ASSIGN_OR_RETURN(self->folder_lock_,
                       ClaimFolder(options, cluster.trainer == 0, cluster.endpoints));
@@ -51,10 +63,8 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(SessionOptions c
     setup.contents.tensors.push_back(tensor.values.data());
   for (const Rows& rows : details.rows) {
     GW_RETURN_IF_ERROR(self->CheckRows(rows.table, rows.ids.size(), rows.values.size()));
-    const size_t width = self->WidthOf(rows.table);
-    RowGradient& sum = *self->committed_rows_.emplace_back(std::make_shared<RowGradient>(width));
-    sum.Add(std::make_shared<IdList>(rows.ids), rows.values.data(), width);
-    setup.contents.rows.push_back(sum.Merged(rows.table));
+    initial_rows.push_back(InOrderOfBucket(rows, self->WidthOf(rows.table)));
+    setup.contents.rows.push_back(initial_rows.back().view());
   }
   cluster.tracer = trace.tracer();
   const std::vector<v1::Setting> agreed = JobAgreement::Of(options, option::kScripts).settings;
@@ -81,8 +91,6 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(SessionOptions c
                            .status());
     return BeginNextStep(worker);
   }));
-  // The initial rows' memory can go.
-  self->committed_rows_.clear();
   const bool reads_ahead = pservers > 0 && options.mode == "async";
   self->reader_.emplace(self->worker_->store(), self->worker_->plan(), reads_ahead);
   return self;

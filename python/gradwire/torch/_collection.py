@@ -48,7 +48,7 @@ class _Collection(torch.nn.Module):  # type: ignore[misc]
         return table
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._modules)
+        yield from self._modules
 
     def __len__(self) -> int:
         return len(self._modules)

@@ -114,9 +114,10 @@ class _LookUp(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         # Separate lookups of one table would be reached from the last to the first.
-        for part, gradient in zip(context.parts[::-1], gradients[::-1], strict=True):
+        parts = zip(context.parts[::-1], gradients[::-1], strict=True)
+        for (table, ids, places), gradient in parts:
             if gradient is not None:
-                _add_gradient(*part, gradient)
+                _add_gradient(table, ids, places, gradient)
         return None, None, *(None if x is None else x.new_zeros(SHAPE) for x in gradients)
 
 

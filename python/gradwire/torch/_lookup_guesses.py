@@ -1,7 +1,7 @@
 """Foresees the lookups of a model that gives each of its tables a slice of one tensor."""
 
 import weakref
-from typing import Generic, NamedTuple, TypeGuard, TypeVar
+from typing import Any, Generic, NamedTuple, TypeGuard, TypeVar
 
 import torch
 
@@ -70,6 +70,6 @@ class LookupGuesses(Generic[Key]):
             return []
 
 
-def _is_plain_on_cpu(ids: object) -> TypeGuard[torch.Tensor]:
+def _is_plain_on_cpu(ids: Any) -> TypeGuard[torch.Tensor]:
     """An inference tensor knows neither its base nor its version."""
     return type(ids) is torch.Tensor and ids.is_cpu and not ids.is_inference()

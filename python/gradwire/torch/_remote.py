@@ -146,4 +146,7 @@ class Remote:
             for table, group in zip(self.tables, self._table_groups, strict=True)
         ]
         rules = [*first, *of_tables, *(rule for each in later for rule in each)]
-        return _specs.hyperparameters(rules, clip_norm) + self._adopted
+        # Many tables may have one rule, whose text is then made once.
+        texts = {key: rule._text() for key, rule in {id(rule): rule for rule in rules}.items()}
+        groups = " ".join(texts[id(rule)] for rule in rules)
+        return groups + _specs.hyperparameters([], clip_norm) + self._adopted
