@@ -99,7 +99,8 @@ def on_torchrec(batches: list[Batch]) -> Trainer:
         torchrec.EmbeddingBagCollection(configs, device=torch.device("meta")),
         lambda tables, ids: tables(ids).values().view(BATCH, TABLES, WIDTH),
     )
-    _apply_optimizer_in_backward(torch.optim.Adagrad, model.tables.parameters(), ADAGRAD)
+    # TorchRec writes into the settings that it is given.
+    _apply_optimizer_in_backward(torch.optim.Adagrad, model.tables.parameters(), dict(ADAGRAD))
     unchecked = {"bounds_check_mode": BoundsCheckMode.NONE}
     sharders = [EmbeddingBagCollectionSharder(fused_params=unchecked)]
     fused = {
