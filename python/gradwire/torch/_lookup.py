@@ -78,7 +78,7 @@ def _empty_rows(lookup: Lookup) -> torch.Tensor:
 
 def _with_padding(lookup: Lookup, rows: torch.Tensor) -> torch.Tensor:
     table = lookup.table
-    whole = table._read_padding_row()[0].expand(*lookup.shape, -1).clone()
+    whole = rows.new_empty(*lookup.shape, table.dim).copy_(table._read_padding_row()[0])
     whole.view(-1, table.dim).index_copy_(0, lookup.places, rows)
     return whole
 
