@@ -22,6 +22,7 @@ class Embedding(Table):
 
     New rows are uniform in [-uniform, uniform). With no `optimizer` of its own, the table is
     trained as its parameter group says. The limits mean what the job flags of the same names do.
+    `row_type` is how the pservers store the rows: "float32" or "bf16".
 
     A negative `padding_idx` is the id with the same bits. `sparse` and `norm_type` change nothing,
     and `max_norm` and `scale_grad_by_freq` are refused.

@@ -43,6 +43,7 @@ class Table(torch.nn.Module):  # type: ignore[misc]
         admit_after: int = 0,
         expire_after: int = 0,
         max_rows: int = 0,
+        row_type: str = "float32",
         max_norm: float | None = None,
         norm_type: float = 2.0,
         scale_grad_by_freq: bool = False,
@@ -74,6 +75,7 @@ class Table(torch.nn.Module):  # type: ignore[misc]
             admit_after=admit_after,
             expire_after=expire_after,
             max_rows=max_rows,
+            row_type=row_type,
         )
         self._may_drop_rows = bool(expire_after or max_rows)
         self._parameters["handle"] = new_handle(name, device, dtype)
