@@ -61,7 +61,8 @@ void RecordMap::Find(absl::Span<const uint64_t> ids, float** records) const {
     for (size_t i = 0; i < run.size(); ++i) {
       __builtin_prefetch(homes[i + kAhead]);
       __builtin_prefetch(reinterpret_cast<const char*>(homes[i + kAhead]) + kLineBytes);
-      *records++ = homes[i]->id == run[i] ? Record(homes[i]->record) : Find(run[i]);
+      const Entry& home = *homes[i];
+      *records++ = home.id == run[i] || home.record == 0 ? Record(home.record) : Find(run[i]);
     }
   }
 }
@@ -136,14 +137,23 @@ absl::StatusOr<uint32_t> RecordMap::NewRecord() {
 }
 
 absl::StatusOr<float*> RecordMap::Insert(uint64_t id) {
+  GW_ASSIGN_OR_RETURN(const auto found, FindOrInsert(id));
+  return found.first;
+}
+
+absl::StatusOr<std::pair<float*, bool>> RecordMap::FindOrInsert(uint64_t id) {
   const uint64_t hash = HashOfId(id);
   Index& index = OwnIndexOf(BucketOfHash(hash));
-  if (index.size + 1 > index.capacity * kFullest)
+  Entry* entry = index.capacity == 0 ? nullptr : &index[index.Probe(id, hash)];
+  if (entry != nullptr && entry->record != 0) return std::pair(Record(entry->record), false);
+  if (entry == nullptr || index.size + 1 > index.capacity * kFullest) {
     GW_RETURN_IF_ERROR(Reserve(BucketOfHash(hash), index.size + 1));
+    entry = &index[index.Probe(id, hash)];
+  }
   GW_ASSIGN_OR_RETURN(const uint32_t number, NewRecord());
-  index[index.Probe(id, hash)] = {id, number};
+  *entry = {id, number};
   ++index.size;
-  return Record(number);
+  return std::pair(Record(number), true);
 }
 
 void RecordMap::Erase(uint64_t id) {

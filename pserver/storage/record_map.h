@@ -30,6 +30,8 @@ class RecordMap {
   void Find(absl::Span<const uint64_t> ids, float** records) const;
   // Of an id that has none. Its contents are undefined.
   absl::StatusOr<float*> Insert(uint64_t id);
+  // The id's record, which is inserted if there is none. The flag says whether it was.
+  absl::StatusOr<std::pair<float*, bool>> FindOrInsert(uint64_t id);
   void Erase(uint64_t id);
   // Erases all of a bucket's records, without touching their memory.
   void EraseBucket(uint32_t bucket);

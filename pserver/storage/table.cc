@@ -243,11 +243,10 @@ v1::TableCount Table::Count(absl::Span<const uint32_t> buckets) const {
   return counts;
 }
 
-absl::StatusOr<float*> Table::NewRow(uint64_t id) {
-  float* row = rows_.map.Find(id);
-  if (row == nullptr) {
-    GW_ASSIGN_OR_RETURN(row, rows_.map.Insert(id));
-  }
+absl::StatusOr<float*> Table::LiveRow(uint64_t id) {
+  GW_ASSIGN_OR_RETURN(const auto found, rows_.map.FindOrInsert(id));
+  const auto [row, is_new] = found;
+  if (!is_new && Alive(rows_, row)) return row;
   initial_values_.resize(width_);
   FillInitial(id, initial_values_.data());
   format_.WriteValues(initial_values_.data(), row);
@@ -256,7 +255,7 @@ absl::StatusOr<float*> Table::NewRow(uint64_t id) {
 }
 
 absl::StatusOr<float*> Table::Admit(uint64_t id, uint32_t sightings) {
-  if (CountsSightings(spec_)) {
+  if (CountsSightings(spec_) && !Alive(rows_, rows_.map.Find(id))) {
     float* candidate = candidates_.map.Find(id);
     uint32_t count = 0;
     if (Alive(candidates_, candidate)) std::memcpy(&count, candidate, sizeof count);
@@ -271,7 +270,7 @@ absl::StatusOr<float*> Table::Admit(uint64_t id, uint32_t sightings) {
     }
     if (candidate != nullptr) candidates_.map.Erase(id);
   }
-  return NewRow(id);
+  return LiveRow(id);
 }
 
 absl::StatusOr<bool> Table::Update(const UpdateRule& rule, uint64_t number, const Rows& gradients,
@@ -285,7 +284,6 @@ absl::StatusOr<bool> Table::Update(const UpdateRule& rule, uint64_t number, cons
   RawVector<float*>& rows = Find(gradients.ids, true, spare).rows;
   for (size_t i = 0; i < rows.size(); ++i) {
     if (stamped_) PrefetchAhead(rows, i, rows_.stamp);
-    if (rows[i] == nullptr) rows[i] = rows_.map.Find(gradients.ids[i]);
     if (!Alive(rows_, rows[i])) {
       const uint32_t sightings = gradients.sightings.empty() ? 1 : gradients.sightings[i];
       GW_ASSIGN_OR_RETURN(rows[i], Admit(gradients.ids[i], sightings));

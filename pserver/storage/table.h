@@ -82,9 +82,9 @@ class Table {
   void Erase(Records& records, absl::Span<const uint64_t> ids);
   // The values that the id's row starts with, exactly as the row will hold them.
   void FillInitial(uint64_t id, float* values) const;
-  // Gives the id a row with its initial values, and with zeros as its optimizer state.
-  absl::StatusOr<float*> NewRow(uint64_t id);
-  // Makes the row of an id that has no live one. Returns null while the id is not admitted.
+  // The id's live row. One that has none gets its initial values, and zeros as its optimizer state.
+  absl::StatusOr<float*> LiveRow(uint64_t id);
+  // The same, but it returns null while the id is not admitted.
   absl::StatusOr<float*> Admit(uint64_t id, uint32_t sightings);
   void Trim(Records& records, uint32_t bucket, bool sweep);
 
@@ -103,7 +103,7 @@ class Table {
   int64_t frozen_steps_ = 0;
   uint32_t thawed_ = kBuckets;
   absl::Status frozen_status_;
-  // NewRow's working memory.
+  // LiveRow's working memory.
   RawVector<float> initial_values_;
   // Those of recent reads. An update mostly has the same ids, and finding them takes more than half
   // of its time.

@@ -1,7 +1,6 @@
 """Row-wise Adagrad, bf16 rows and small tables in scripts."""
 
 import copy
-import dataclasses
 
 import numpy as np
 import pytest
@@ -53,8 +52,7 @@ def test_a_dense_tensor_and_an_unknown_type_are_refused():
 
 
 def wrapped(table_optimizer):
-    table = gw.Embedding("users", 5, optimizer=table_optimizer)
-    table._spec = dataclasses.replace(table._spec, row_type="bf16")
+    table = gw.Embedding("users", 5, optimizer=table_optimizer, row_type="bf16")
     model = torch.nn.Sequential(table, torch.nn.Linear(5, 1))
     return model, gw.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1), model)
 

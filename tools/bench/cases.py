@@ -64,7 +64,7 @@ def link(*flags: str) -> list[str]:
 
 
 def commands(peers: Path) -> dict[str, list[str]]:
-    """`peers` has virtual environments for TensorFlow and TorchRec, and the compiled peers."""
+    """`peers` has a virtual environment for each peer from PyPI, and the compiled peers."""
 
     def tensorflow(*flags: str) -> list[str]:
         python = str(peers / "tensorflow/bin/python")
@@ -73,6 +73,7 @@ def commands(peers: Path) -> dict[str, list[str]]:
     lenet = ["--model=lenet", DATA, "--lr=0.01", "--momentum=0.9", "--steps=404"]
     wide = ["--model=wide_mlp", "--data=synthetic", "--lr=0.02", "--steps=16"]
     torchrec = [str(peers / "torchrec/bin/python"), str(HERE / "dlrm.py"), "torchrec"]
+    wabbit = peers / "vowpal_wabbit/bin/python"
     mpirun = ["env", TUNED_MALLOC, "mpirun", "--allow-run-as-root", "--mca", "btl", "self,vader"]
     runs = {
         "lenet": job(*lenet),
@@ -112,6 +113,8 @@ def commands(peers: Path) -> dict[str, list[str]]:
         "dlrm, collection": two_ranks(script("dlrm.py", "collection")),
         "dlrm, TorchRec": two_ranks(torchrec, pservers=0),
         "dlrm, tables": two_ranks(script("dlrm.py", "tables")),
+        "click log": script("click_log.py", "gradwire"),
+        "click log, Vowpal Wabbit": script("click_log.py", "vowpal_wabbit", f"--python={wabbit}"),
         "batch norm, 40 trainers": script("batch_norm.py", "--trainers=40", "--steps=200"),
         "batch norm, 4 trainers": script("batch_norm.py", "--trainers=4", "--steps=2000"),
         "1 Gbit/s": link(),
@@ -157,6 +160,7 @@ CASES = [
     Case("Sparse ids, TCP", "sparse", ["sparse, TensorFlow"], items=2 * 26 * 4096),
     Case("DLRM, a collection", "dlrm, collection", ["dlrm, TorchRec"], items=2 * 2048),
     Case("DLRM, a module a table", "dlrm, tables", ["dlrm, TorchRec"], items=2 * 2048),
+    Case("logistic from CSV, a core", "click log", ["click log, Vowpal Wabbit"], items=500_000),
     Case("Batch normalization", "batch norm, 40 trainers", [], ["batch norm, 4 trainers"]),
     Case("One pserver at 1 Gbit/s", "1 Gbit/s, one pserver", [], ["1 Gbit/s"]),
     Case("No compression at 1 Gbit/s", "1 Gbit/s", [], ["1 Gbit/s, bf16"]),

@@ -44,11 +44,10 @@ absl::Status PassOptions(ClusterFlags& cluster, OptionTexts given, bool own_comm
   return absl::OkStatus();
 }
 
-// Python holds back what it prints to a pipe or a file, and loses that when it is killed.
-void UnbufferPython(ClusterFlags& cluster) {
-  constexpr char kVariable[] = "PYTHONUNBUFFERED";
-  if (cluster.use == ClusterFlags::kManifest || std::getenv(kVariable) == nullptr)
-    cluster.launch.environment[kVariable] = absl::StrCat(1);
+// Sets a variable for the trainers, unless the user has. A pod does not get the user's.
+void SetDefault(ClusterFlags& cluster, const char* variable, absl::string_view value) {
+  if (cluster.use == ClusterFlags::kManifest || std::getenv(variable) == nullptr)
+    cluster.launch.environment[variable] = std::string(value);
 }
 
 }  // namespace
@@ -93,7 +92,14 @@ absl::Status ClusterFlags::Resolve(const FlagSet& flags, absl::string_view allow
   if (!own_command && launch.pservers == 0 && launch.trainers > 1) {
     return Invalid("--trainers=", launch.trainers, " needs --pservers of at least 1");
   }
-  UnbufferPython(*this);
+  // Python holds back what it prints to a pipe or a file, and loses that when it is killed.
+  SetDefault(*this, "PYTHONUNBUFFERED", "1");
+  // malloc would give each step's tensors back to the kernel, and fault them in again in the next.
+  if (own_command) {
+    SetDefault(*this, "GLIBC_TUNABLES",
+               "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:"
+               "glibc.malloc.trim_threshold=134217728");
+  }
   // Otherwise each trainer would start a thread for every core.
   if ((use == kCompare || use == kLaunch) && std::getenv(env::kThreads) == nullptr) {
     launch.environment[env::kThreads] = absl::StrCat(std::max(1, UsableCores() / launch.trainers));

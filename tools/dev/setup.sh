@@ -20,7 +20,7 @@ declare -rA PACKAGES=(
   [build]="ca-certificates g++ pkg-config protobuf-compiler libprotobuf-dev libgrpc++-dev
     libabsl-dev libc-ares-dev libre2-dev libssl-dev libdnnl-dev libhwy-dev libxxhash-dev zlib1g-dev
     nlohmann-json3-dev libonnx-dev libzip-dev libfast-float-dev libgtest-dev libgmock-dev
-    libcpp-httplib-dev libcsv-dev pybind11-dev python3-dev patchelf"
+    libcpp-httplib-dev libcsv-dev libutf8proc-dev pybind11-dev python3-dev patchelf"
   [data]="dataset-fashion-mnist"
   [testdata]="libonnx-testdata libblas-dev iproute2 openssl"
   [clusters]="slurm-wlm munge openmpi-bin iproute2 openssl"

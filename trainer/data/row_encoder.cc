@@ -54,13 +54,11 @@ absl::Status RowEncoder::PutInput(size_t index, absl::string_view cell, Sample& 
 
 absl::Status RowEncoder::PutList(const SampleSpec::Input& input, absl::string_view cell,
                                  std::vector<WeightedId>& list) const {
-  std::string separators =
-      input.separators.empty() ? std::string{kListSeparator} : input.separators;
   const bool bracketed = IsBracketed(cell);
-  if (bracketed) {
-    cell = cell.substr(1, cell.size() - 2);
-    separators = ",";
-  }
+  if (bracketed) cell = cell.substr(1, cell.size() - 2);
+  absl::string_view separators = input.separators;
+  if (separators.empty()) separators = {&kListSeparator, 1};
+  if (bracketed) separators = ",";
   for (absl::string_view entry : absl::StrSplit(cell, absl::ByAnyChar(separators))) {
     entry = absl::StripAsciiWhitespace(entry);
     const bool quoted =

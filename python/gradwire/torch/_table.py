@@ -58,7 +58,8 @@ class Table(torch.nn.Module):  # type: ignore[misc]
             raise ValueError(f"dim must be at least 1, not {dim}")
         if optimizer is not None and not isinstance(optimizer, _specs.Optimizer):
             raise TypeError(
-                "a table's optimizer must be gradwire.SGD, Adam, AdamW, Adagrad or Ftrl"
+                "a table's optimizer must be gradwire.SGD, Adam, AdamW, Adagrad, RowwiseAdagrad "
+                "or Ftrl"
             )
         if max_norm is not None or scale_grad_by_freq:
             keyword = "scale_grad_by_freq" if scale_grad_by_freq else "max_norm"
