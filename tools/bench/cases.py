@@ -54,7 +54,7 @@ def torch(*flags: str) -> list[str]:
 
 
 def two_ranks(command: list[str], pservers: int = 2) -> list[str]:
-    environment = ["env", TUNED_MALLOC, "OMP_NUM_THREADS=1", "GLOO_SOCKET_IFNAME=lo"]
+    environment = ["env", "OMP_NUM_THREADS=1", "GLOO_SOCKET_IFNAME=lo"]
     launch = [GRADWIRE, "launch", f"--pservers={pservers}", "--trainers=2"]
     return [*environment, *launch, "--", *command]
 
@@ -73,14 +73,14 @@ def commands(peers: Path) -> dict[str, list[str]]:
     lenet = ["--model=lenet", DATA, "--lr=0.01", "--momentum=0.9", "--steps=404"]
     wide = ["--model=wide_mlp", "--data=synthetic", "--lr=0.02", "--steps=16"]
     torchrec = [str(peers / "torchrec/bin/python"), str(HERE / "dlrm.py"), "torchrec"]
-    wabbit = peers / "vowpal_wabbit/bin/python"
+    wabbit = script("click_log.py", "vowpal_wabbit", f"--python={peers}/vowpal_wabbit/bin/python")
     mpirun = ["env", TUNED_MALLOC, "mpirun", "--allow-run-as-root", "--mca", "btl", "self,vader"]
     runs = {
         "lenet": job(*lenet),
         "lenet, DDP": torch("lenet", DATA, "--steps=400"),
         "lenet, two local runs": job(*lenet, pservers=0),
         "wide_mlp": job(*wide),
-        "wide_mlp, Python": two_ranks(script("wide_mlp.py", "--steps=16")),
+        "wide_mlp, Python": ["env", TUNED_MALLOC, *two_ranks(script("wide_mlp.py", "--steps=16"))],
         "wide_mlp, DDP": torch("wide_mlp", "--steps=12"),
         "wide_mlp, two local runs": job(*wide, pservers=0),
         "wide_mlp, TCP": job(*wide, "--transport=tcp"),
@@ -111,10 +111,11 @@ def commands(peers: Path) -> dict[str, list[str]]:
         "sparse": bench("sparse", "--steps=200"),
         "sparse, TensorFlow": tensorflow("sparse", "--steps=200"),
         "dlrm, collection": two_ranks(script("dlrm.py", "collection")),
-        "dlrm, TorchRec": two_ranks(torchrec, pservers=0),
+        "dlrm, TorchRec": ["env", TUNED_MALLOC, *two_ranks(torchrec, pservers=0)],
         "dlrm, tables": two_ranks(script("dlrm.py", "tables")),
         "click log": script("click_log.py", "gradwire"),
-        "click log, Vowpal Wabbit": script("click_log.py", "vowpal_wabbit", f"--python={wabbit}"),
+        "click log, Vowpal Wabbit": wabbit,
+        "click log with 24 bits, Vowpal Wabbit": [*wabbit, "--bits=24"],
         "batch norm, 40 trainers": script("batch_norm.py", "--trainers=40", "--steps=200"),
         "batch norm, 4 trainers": script("batch_norm.py", "--trainers=4", "--steps=2000"),
         "1 Gbit/s": link(),
@@ -160,7 +161,12 @@ CASES = [
     Case("Sparse ids, TCP", "sparse", ["sparse, TensorFlow"], items=2 * 26 * 4096),
     Case("DLRM, a collection", "dlrm, collection", ["dlrm, TorchRec"], items=2 * 2048),
     Case("DLRM, a module a table", "dlrm, tables", ["dlrm, TorchRec"], items=2 * 2048),
-    Case("logistic from CSV, a core", "click log", ["click log, Vowpal Wabbit"], items=500_000),
+    Case(
+        "logistic from CSV, a core",
+        "click log",
+        ["click log, Vowpal Wabbit", "click log with 24 bits, Vowpal Wabbit"],
+        items=500_000,
+    ),
     Case("Batch normalization", "batch norm, 40 trainers", [], ["batch norm, 4 trainers"]),
     Case("One pserver at 1 Gbit/s", "1 Gbit/s, one pserver", [], ["1 Gbit/s"]),
     Case("No compression at 1 Gbit/s", "1 Gbit/s", [], ["1 Gbit/s, bf16"]),

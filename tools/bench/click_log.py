@@ -53,6 +53,7 @@ def main() -> None:
     parser.add_argument("system", choices=["gradwire", "vowpal_wabbit"])
     parser.add_argument("--trainer", default="dist/bin/gradwire-trainer")
     parser.add_argument("--python", default=sys.executable, help="one that has vowpalwabbit")
+    parser.add_argument("--bits", type=int, default=18, help="Vowpal Wabbit has 2^BITS weights")
     parser.add_argument("--folder", type=Path, default="dist/click_log", help="for the data")
     flags = parser.parse_args()
     csv, examples, whole = (flags.folder / name for name in ("log.csv", "log.vw", "whole"))
@@ -64,10 +65,9 @@ def main() -> None:
         job = ["--model=logistic", f"--data={csv}", "--format=csv", "--device=cpu", "--threads=1"]
         ms = processor_ms([flags.trainer, *job])
     else:
-        # With 2^24 weights, few of the log's million features share one. Python's start is no part
-        # of its work.
+        # Python's start is no part of its work.
         peer = [flags.python, "-m", "vowpalwabbit", "--quiet", "--loss_function=logistic"]
-        ms = processor_ms([*peer, "-b24", "-d", str(examples)])
+        ms = processor_ms([*peer, f"-b{flags.bits}", "-d", str(examples)])
         ms -= processor_ms([*peer, "-d", "/dev/null"])
     print(json.dumps({"median_ms": round(ms), "mean_ms": round(ms)}))
 

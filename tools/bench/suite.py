@@ -57,9 +57,9 @@ def describe(case: Case, runs: list[Figures]) -> str:
 
 
 def report(case: Case, runs: Runs) -> None:
-    print(f"\n{case.title}\n  {'Gradwire':34}{describe(case, runs[case.own])}")
+    print(f"\n{case.title}\n  {'Gradwire':40}{describe(case, runs[case.own])}")
     for name in [*case.peers, *case.baselines]:
-        print(f"  {name:34}{describe(case, runs[name])}")
+        print(f"  {name:40}{describe(case, runs[name])}")
     for peer in case.peers:
         print(f"  {spread(speeds(case, runs, peer), '.2f')} times as fast as {peer}")
     for baseline in case.baselines:
