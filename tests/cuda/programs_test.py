@@ -67,7 +67,15 @@ def test_errors_name_their_cause(cluster, flags, status, message):
 
 @pytest.mark.parametrize("mode", ["sync", "ssp"])
 def test_tables_train_on_the_device_as_on_the_host(cluster, tmp_path, mode):
-    job = [*JOB, "--model=deepfm", "--lr=0.5", "--steps=4", f"--mode={mode}", "--metrics=m.jsonl"]
+    job = [
+        *JOB,
+        "--model=deepfm",
+        "--optimizer=sgd",
+        "--lr=0.5",
+        "--steps=4",
+        f"--mode={mode}",
+        "--metrics=m.jsonl",
+    ]
     losses = []
     for device in ("cpu", "cuda"):
         cluster.launch(2, 1, *job, f"--device={device}", env={"CUDA_VISIBLE_DEVICES": "0"}).expect(

@@ -220,7 +220,14 @@ def test_restarts_run_out(cluster):
 def test_a_lost_trainers_batches_go_to_the_others_once(cluster, tmp_path, mode, returns):
     # Each row has an id of its own and so small a rate that the loss's slope stays at one half.
     (tmp_path / "own.svm").write_text("".join(f"1 {i}:1\n" for i in range(20_000)))
-    flags = ["--model=logistic", "--data=own.svm", "--batch_size=6", "--lr=1e-9", f"--mode={mode}"]
+    flags = [
+        "--model=logistic",
+        "--data=own.svm",
+        "--batch_size=6",
+        "--lr=1e-9",
+        "--optimizer=sgd",
+        f"--mode={mode}",
+    ]
     flags += [*OUTPUT, "--timeout=2s", "--checkpoint_dir=saved", "--checkpoint_every=500"]
 
     cluster.plan(pservers=2, trainers=2)

@@ -16,7 +16,14 @@ RELAXED = [["--mode=async"], ["--mode=ssp", "--staleness=1"], ["--mode=ssp", "--
 def test_each_sample_is_trained_once_in_each_epoch(cluster, tmp_path, mode):
     # Each row has its own id. Its logit stays near 0, so each visit adds half the rate to it.
     (tmp_path / "rows.svm").write_text("".join(f"1 {row}:1\n" for row in range(602)))
-    job = ["--model=logistic", "--data=rows.svm", "--batch_size=3", "--epochs=3", "--lr=1e-7"]
+    job = [
+        "--model=logistic",
+        "--data=rows.svm",
+        "--batch_size=3",
+        "--epochs=3",
+        "--lr=1e-7",
+        "--optimizer=sgd",
+    ]
     cluster.launch(2, 3, *job, *mode, "--save=m.safetensors", "--metrics=m.jsonl").expect(0)
     rows = Saved(tmp_path / "m.safetensors").tensors["linear.features.rows"]
     np.testing.assert_allclose(rows, np.full((602, 1), 3 * 0.5e-7), rtol=1e-3)

@@ -86,7 +86,7 @@ def test_any_number_of_trainers_saves_the_bytes_of_one_process(cluster, tmp_path
 
 
 def test_slices_train_the_same_model_within_rounding(cluster, tmp_path):
-    job = ["gradwire-trainer", *JOBS["deepfm"], "--steps=10", "--clip_norm=0.1"]
+    job = ["gradwire-trainer", *JOBS["deepfm"], "--lr=0.01", "--steps=10", "--clip_norm=0.1"]
     cluster.start(*job, "--save=whole.safetensors").expect(0)
     cluster.start(*job, "--save=sliced.safetensors", "--slices=7").expect(0)
     whole, sliced = (Saved(tmp_path / f"{n}.safetensors").tensors for n in ("whole", "sliced"))
@@ -304,7 +304,15 @@ def test_resize_fails_soon_if_a_new_trainer_does(cluster, tmp_path):
 @pytest.mark.parametrize("slices", [[], ["--slices=6"]])
 def test_a_relaxed_job_trains_each_sample_once_in_each_epoch(cluster, tmp_path, mode, slices):
     (tmp_path / "rows.svm").write_text("".join(f"1 {row}:1\n" for row in range(6000)))
-    flags = ["--model=logistic", "--data=rows.svm", "--batch_size=6", "--lr=1e-7", *mode, *slices]
+    flags = [
+        "--model=logistic",
+        "--data=rows.svm",
+        "--batch_size=6",
+        "--lr=1e-7",
+        "--optimizer=sgd",
+        *mode,
+        *slices,
+    ]
     job = launch(cluster, 2, 2, *flags)
     for change in ["--trainers=4", "--pservers=3", "--trainers=1", "--pservers=1", "--trainers=3"]:
         resize(cluster, change).expect(0)

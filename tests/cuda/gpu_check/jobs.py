@@ -54,7 +54,7 @@ def share_the_gpu(context):
 def train_tables(context):
     job = ["--data=synthetic", "--lr=0.5", "--steps=4", f"--batch_size={context.size(256, 6)}"]
     models = {
-        "deepfm": ["--model=deepfm"],
+        "deepfm": ["--model=deepfm", "--optimizer=sgd"],
         "word2vec": ["--model=word2vec", "--vocabulary_size=300", "--tables=embedding"],
     }
 
