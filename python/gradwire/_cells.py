@@ -16,7 +16,7 @@ def cell_of(value: Any, is_id: bool) -> str:
     if isinstance(value, (bool, np.bool_)):
         return "true" if value else "false"
     if isinstance(value, (float, np.floating)):
-        if is_id and abs(value) > 2**53:
+        if is_id and abs(float(value)) > 2**53:
             raise ValueError(
                 f"the id {value} is a float, and so has lost digits; read its column as text or "
                 "as integers that may be missing"
