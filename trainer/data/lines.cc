@@ -189,7 +189,7 @@ absl::StatusOr<Source> OpenLines(const std::shared_ptr<const LineFormat>& format
   const int64_t window = summary.Window(options.shuffle_window);
   if (format->StaysText()) GW_RETURN_IF_ERROR(CheckSample(format, survey, spec));
   if (window == summary.rows) {
-    GW_ASSIGN_OR_RETURN(const auto text, LineCursor(format).NextText(summary.rows));
+    GW_ASSIGN_OR_RETURN(auto text, LineCursor(format).NextText(summary.rows));
     if (!options.trains || !format->StaysText()) return Materialize(*text, spec, summary.rows);
     text->hash = summary.fingerprint;
     return text;

@@ -64,12 +64,12 @@ absl::StatusOr<pid_t> StartDuckDb(const std::array<int, 3>& streams) {
   pid_t child = 0;
   errno = posix_spawnp(&child, program.c_str(), &actions, &attributes,
                        const_cast<char**>(arguments), const_cast<char**>(variables.data()));
-  const absl::Status status =
-      errno == ENOENT ? Invalid(
-                            "it is a Parquet file, which needs the program duckdb on PATH; "
-                            "`pip install duckdb-cli` installs that")
-      : errno != 0 ? SystemError("cannot run " + program)
-                   : absl::OkStatus();
+  absl::Status status = errno == ENOENT
+                            ? Invalid(
+                                  "it is a Parquet file, which needs the program duckdb on PATH; "
+                                  "`pip install duckdb-cli` installs that")
+                        : errno != 0 ? SystemError("cannot run " + program)
+                                     : absl::OkStatus();
   posix_spawn_file_actions_destroy(&actions);
   posix_spawnattr_destroy(&attributes);
   if (!status.ok()) return status;
