@@ -39,9 +39,19 @@ HWY_INLINE size_t FillVectors(D d, uint64_t key, float bound, bool add, absl::Sp
   return i;
 }
 
-void FillRun(uint64_t key, float bound, bool add, absl::Span<float> values) {
+HWY_INLINE void FillRun(uint64_t key, float bound, bool add, absl::Span<float> values) {
   const size_t tail = FillVectors(hn::ScalableTag<float>(), key, bound, add, values, 0);
   FillVectors(hn::CappedTag<float, 1>(), key, bound, add, values, tail);
+}
+
+void FillOneRun(uint64_t key, float bound, bool add, absl::Span<float> values) {
+  FillRun(key, bound, add, values);
+}
+
+void AddToRows(absl::Span<const uint64_t> keys, float bound, absl::Span<float> values) {
+  const size_t width = values.size() / keys.size();
+  for (size_t i = 0; i < keys.size(); ++i)
+    FillRun(RandomAt(keys[i], 0), bound, true, {values.data() + i * width, width});
 }
 
 }  // namespace gradwire::HWY_NAMESPACE
@@ -50,13 +60,14 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace gradwire {
 
-HWY_EXPORT(FillRun);
+HWY_EXPORT(FillOneRun);
+HWY_EXPORT(AddToRows);
 
 // A run has a key of its own, which keeps the counters within 32 bits.
 static void Fill(uint64_t key, float bound, bool add, absl::Span<float> values) {
   constexpr size_t kRun = 1 << 24;
   for (size_t first = 0; first < values.size(); first += kRun) {
-    const auto fill_run = HWY_DYNAMIC_DISPATCH(FillRun);
+    const auto fill_run = HWY_DYNAMIC_DISPATCH(FillOneRun);
     fill_run(RandomAt(key, first / kRun), bound, add, values.subspan(first, kRun));
   }
 }
@@ -67,6 +78,11 @@ void FillUniform(uint64_t key, float bound, absl::Span<float> values) {
 
 void AddUniform(uint64_t key, float bound, absl::Span<float> values) {
   Fill(key, bound, true, values);
+}
+
+void AddUniformToRows(absl::Span<const uint64_t> keys, float bound, absl::Span<float> values) {
+  const auto add_to_rows = HWY_DYNAMIC_DISPATCH(AddToRows);
+  if (!keys.empty()) add_to_rows(keys, bound, values);
 }
 
 }  // namespace gradwire

@@ -76,6 +76,17 @@ TEST(RandomFillTest, DependsOnNeitherLengthNorInstructionSet) {
   hwy::SetSupportedTargetsForTest(0);
 }
 
+TEST(RandomFillTest, GivesARowAmongManyWhatItGivesItAlone) {
+  const std::vector<uint64_t> keys = {7, 0, UINT64_MAX};
+  for (const size_t width : {1, 16, 39}) {
+    std::vector<float> values(keys.size() * width, 2), expected = values;
+    for (size_t i = 0; i < keys.size(); ++i)
+      AddUniform(keys[i], 0.3f, {&expected[i * width], width});
+    AddUniformToRows(keys, 0.3f, absl::MakeSpan(values));
+    EXPECT_EQ(values, expected);
+  }
+}
+
 TEST(SafetensorsTest, RoundTripsAndSurvivesAnyDamage) {
   const std::string path = TempPath("model.safetensors");
   const std::vector<float> w = {1, 2, 3, 4, 5, 6}, b = {-1};

@@ -11,7 +11,9 @@ namespace {
 constexpr size_t kPageFloats = 64 << 10;
 // The first page is smaller by this many doublings, but has one record at least.
 constexpr int kDoublings = 8;
-constexpr double kGrowth = 1.25, kFullest = 0.8;
+constexpr double kGrowth = 1.25;
+// An index grows once its groups have this many ids on average.
+constexpr double kRoomPerGroup = 8.5;
 
 }  // namespace
 
@@ -29,10 +31,57 @@ RecordMap::Index& RecordMap::OwnIndexOf(uint32_t bucket) {
   return indexes_[index_of_bucket_[bucket]];
 }
 
-inline size_t RecordMap::Index::Probe(uint64_t id, uint64_t hash) const {
-  size_t slot = Home(hash);
-  while ((*this)[slot].id != id && (*this)[slot].record != 0) slot = After(slot);
-  return slot;
+// Which slot has the id is a toss-up, so no branch asks.
+inline uint32_t RecordMap::Group::NumberOf(uint64_t id) const {
+  uint32_t number = 0;
+#pragma GCC unroll 10
+  for (size_t slot = 0; slot < kSlots; ++slot) number |= numbers[slot] & -uint32_t{ids[slot] == id};
+  return number;
+}
+
+inline uint32_t RecordMap::Index::NumberOf(uint64_t id, uint64_t hash) const {
+  for (size_t at = Home(hash), left = groups; left > 0; at = After(at), --left) {
+    const Group& group = (*this)[at];
+    const uint32_t number = group.NumberOf(id);
+    if (number != 0 || !group.MayHavePassed(hash)) return number;
+  }
+  return 0;
+}
+
+inline void RecordMap::Index::Add(uint64_t id, uint64_t hash, uint32_t number) {
+  size_t at = Home(hash);
+  for (; (*this)[at].size == Group::kSlots; at = After(at)) {
+    (*this)[at].passer_bits |= Group::PasserBit(hash);
+    ++(*this)[at].passers;
+  }
+  Group& group = (*this)[at];
+  group.ids[group.size] = id;
+  group.numbers[group.size++] = number;
+  ++size;
+}
+
+uint32_t RecordMap::Index::Remove(uint64_t id, uint64_t hash) {
+  size_t at = Home(hash);
+  for (; (*this)[at].NumberOf(id) == 0; at = After(at)) {
+    GW_CHECK((*this)[at].passers > 0);
+    if (--(*this)[at].passers == 0) (*this)[at].passer_bits = 0;
+  }
+  Group& group = (*this)[at];
+  const size_t slot = std::ranges::find(group.ids, id) - group.ids, last = --group.size;
+  const uint32_t number = group.numbers[slot];
+  group.ids[slot] = group.ids[last];
+  group.numbers[slot] = group.numbers[last];
+  group.numbers[last] = 0;
+  --size;
+  return number;
+}
+
+template <typename Callback>
+void RecordMap::Index::ForEach(Callback visit) const {
+  for (size_t at = 0; at < groups; ++at) {
+    const Group& group = (*this)[at];
+    for (size_t slot = 0; slot < group.size; ++slot) visit(group.ids[slot], group.numbers[slot]);
+  }
 }
 
 inline float* RecordMap::Record(uint32_t number) const {
@@ -42,54 +91,65 @@ inline float* RecordMap::Record(uint32_t number) const {
 
 float* RecordMap::Find(uint64_t id) const {
   const uint64_t hash = HashOfId(id);
-  const Index& index = IndexOf(BucketOfHash(hash));
-  return index.size == 0 ? nullptr : Record(index[index.Probe(id, hash)].record);
+  return Record(IndexOf(BucketOfHash(hash)).NumberOf(id, hash));
 }
 
 void RecordMap::Find(absl::Span<const uint64_t> ids, float** records) const {
-  constexpr size_t kRun = 1024, kAhead = 24, kLineBytes = 64;
-  static constexpr Entry kNothing[4] = {};
-  const Entry* homes[kRun + kAhead];
+  std::fill_n(records, ids.size(), nullptr);
+  constexpr size_t kRun = 256;
+  static constexpr Group kNothing = {};
   for (size_t first = 0; first < ids.size(); first += kRun) {
     const absl::Span<const uint64_t> run = ids.subspan(first, kRun);
+    uint64_t hashes[kRun];
+    const Group* homes[kRun];
     for (size_t i = 0; i < run.size(); ++i) {
-      const uint64_t hash = HashOfId(run[i]);
-      const Index& index = IndexOf(BucketOfHash(hash));
-      homes[i] = index.size > 0 ? &index[index.Home(hash)] : kNothing;
+      const Index& index = IndexOf(BucketOfHash(hashes[i] = HashOfId(run[i])));
+      homes[i] = index.groups > 0 ? &index[index.Home(hashes[i])] : &kNothing;
+      __builtin_prefetch(homes[i]);
+      __builtin_prefetch(&homes[i]->size);
     }
-    std::fill_n(homes + run.size(), kAhead, kNothing);
+    // The ids are sorted into those that are at home and those that may be further on, by counters
+    // and not by branches, which would often be mispredicted.
+    uint32_t numbers[kRun], at_home[kRun], further[kRun];
+    size_t at_home_count = 0, further_count = 0;
     for (size_t i = 0; i < run.size(); ++i) {
-      __builtin_prefetch(homes[i + kAhead]);
-      __builtin_prefetch(reinterpret_cast<const char*>(homes[i + kAhead]) + kLineBytes);
-      const Entry& home = *homes[i];
-      *records++ = home.id == run[i] || home.record == 0 ? Record(home.record) : Find(run[i]);
+      numbers[i] = homes[i]->NumberOf(run[i]);
+      at_home[at_home_count] = further[further_count] = i;
+      at_home_count += numbers[i] != 0;
+      further_count += (numbers[i] == 0) & homes[i]->MayHavePassed(hashes[i]);
     }
+    for (const size_t i : absl::Span(further, further_count)) {
+      const Index& index = IndexOf(BucketOfHash(hashes[i]));
+      const Group& next = index[index.After(index.Home(hashes[i]))];
+      __builtin_prefetch(&next);
+      __builtin_prefetch(&next.size);
+    }
+    for (const size_t i : absl::Span(at_home, at_home_count))
+      records[first + i] = Record(numbers[i]);
+    for (const size_t i : absl::Span(further, further_count)) records[first + i] = Find(run[i]);
   }
 }
 
 absl::Status RecordMap::Reserve(uint32_t bucket, size_t records) {
-  if (records <= IndexOf(bucket).capacity * kFullest) return absl::OkStatus();
+  if (records <= IndexOf(bucket).groups * kRoomPerGroup) return absl::OkStatus();
+  if (records > UINT32_MAX) return Exhausted("a bucket has 2^32 rows at most");
   Index& index = OwnIndexOf(bucket);
-  Index grown{.size = index.size};
-  double capacity = 8 * std::pow(kGrowth, 1.0 * bucket / kBuckets);
+  double groups = std::pow(2, 1.0 * bucket / kBuckets);
   // A small index doubles, since allocating it takes longer than filling it, and wastes little.
-  constexpr double kSmall = 256;
-  while (std::floor(capacity) * kFullest < records) capacity *= capacity < kSmall ? 2 : kGrowth;
-  grown.capacity = capacity;
-  if (grown.capacity > UINT32_MAX) return Exhausted("a bucket has 2^32 rows at most");
-  const size_t entries = std::min(grown.capacity, Index::kPageEntries);
-  const size_t floats = entries * sizeof(Entry) / sizeof(float);
-  while (grown.pages.size() * entries < grown.capacity) {
-    GW_ASSIGN_OR_RETURN(Floats page,
-                        entries < Index::kPageEntries ? AllocateHost(floats) : pool_.Take(floats));
-    std::memset(page.get(), 0, floats * sizeof(float));
+  constexpr double kSmall = 25;
+  while (std::floor(groups) * kRoomPerGroup < records) groups *= groups < kSmall ? 2 : kGrowth;
+  Index grown{.groups = static_cast<uint32_t>(groups)};
+  for (size_t first = 0; first < grown.groups; first += Index::kPageGroups) {
+    const size_t page_groups = std::min(grown.groups - first, Index::kPageGroups);
+    const size_t floats = page_groups * sizeof(Group) / sizeof(float);
+    // The last page is only as long as it has to be, so it is not one of the pool's.
+    const bool is_whole = page_groups == Index::kPageGroups;
+    GW_ASSIGN_OR_RETURN(Floats page, is_whole ? pool_.Take(floats) : AllocateHost(floats));
+    if (is_whole) std::memset(page.get(), 0, floats * sizeof(float));
     grown.pages.push_back(std::move(page));
   }
-  if (grown.pages.size() == 1) grown.only_page = reinterpret_cast<Entry*>(grown.pages[0].get());
-  for (size_t slot = 0; slot < index.capacity; ++slot) {
-    const Entry entry = index[slot];
-    if (entry.record != 0) grown[grown.Probe(entry.id, HashOfId(entry.id))] = entry;
-  }
+  if (grown.pages.size() == 1) grown.only_page = reinterpret_cast<Group*>(grown.pages[0].get());
+  index.ForEach([&](uint64_t id, uint32_t number) { grown.Add(id, HashOfId(id), number); });
   bytes_ += grown.bytes() - index.bytes();
   index = std::move(grown);
   return absl::OkStatus();
@@ -116,9 +176,7 @@ absl::StatusOr<uint32_t> RecordMap::NewRecord() {
   }
   if (orphans_.empty() && !erased_.empty()) {
     const Index& index = erased_.back();
-    for (size_t slot = 0; slot < index.capacity; ++slot) {
-      if (index[slot].record != 0) orphans_.push_back(index[slot].record);
-    }
+    index.ForEach([&](uint64_t, uint32_t number) { orphans_.push_back(number); });
     bytes_ -= index.bytes();
     erased_.pop_back();
   }
@@ -136,44 +194,23 @@ absl::StatusOr<uint32_t> RecordMap::NewRecord() {
   return ++last_used_;
 }
 
-absl::StatusOr<float*> RecordMap::Insert(uint64_t id) {
-  GW_ASSIGN_OR_RETURN(const auto found, FindOrInsert(id));
-  return found.first;
-}
-
-absl::StatusOr<std::pair<float*, bool>> RecordMap::FindOrInsert(uint64_t id) {
+absl::StatusOr<float*> RecordMap::FindOrInsert(uint64_t id) {
   const uint64_t hash = HashOfId(id);
   Index& index = OwnIndexOf(BucketOfHash(hash));
-  Entry* entry = index.capacity == 0 ? nullptr : &index[index.Probe(id, hash)];
-  if (entry != nullptr && entry->record != 0) return std::pair(Record(entry->record), false);
-  if (entry == nullptr || index.size + 1 > index.capacity * kFullest) {
-    GW_RETURN_IF_ERROR(Reserve(BucketOfHash(hash), index.size + 1));
-    entry = &index[index.Probe(id, hash)];
-  }
+  if (const uint32_t number = index.NumberOf(id, hash)) return Record(number);
+  if (index.size + 1 > index.groups * kRoomPerGroup)
+    GW_RETURN_IF_ERROR(Reserve(BucketOfHash(hash), size_t{index.size} + 1));
   GW_ASSIGN_OR_RETURN(const uint32_t number, NewRecord());
-  *entry = {id, number};
-  ++index.size;
-  return std::pair(Record(number), true);
+  index.Add(id, hash, number);
+  return Record(number);
 }
 
 void RecordMap::Erase(uint64_t id) {
   const uint64_t hash = HashOfId(id);
-  Index& index = OwnIndexOf(BucketOfHash(hash));
-  size_t hole = index.Probe(id, hash);
-  const uint32_t number = index[hole].record;
-  GW_CHECK(number != 0);
+  const uint32_t number = OwnIndexOf(BucketOfHash(hash)).Remove(id, hash);
   std::memcpy(Record(number), &spare_, sizeof spare_);
   spare_ = number;
   ++erasures_;
-  // Each later entry of the run moves into the hole, unless its home is past it.
-  for (size_t slot = index.After(hole); index[slot].record != 0; slot = index.After(slot)) {
-    const size_t home = index.Home(HashOfId(index[slot].id));
-    if (hole < slot ? home > hole && home <= slot : home > hole || home <= slot) continue;
-    index[hole] = index[slot];
-    hole = slot;
-  }
-  index[hole] = {};
-  --index.size;
 }
 
 void RecordMap::EraseBucket(uint32_t bucket) {
@@ -183,10 +220,7 @@ void RecordMap::EraseBucket(uint32_t bucket) {
 }
 
 void RecordMap::ForEach(uint32_t bucket, Visit visit) const {
-  const Index& index = IndexOf(bucket);
-  for (size_t slot = 0; slot < index.capacity; ++slot) {
-    if (index[slot].record != 0) visit(index[slot].id, Record(index[slot].record));
-  }
+  IndexOf(bucket).ForEach([&](uint64_t id, uint32_t number) { visit(id, Record(number)); });
 }
 
 }  // namespace gradwire

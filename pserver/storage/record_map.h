@@ -13,9 +13,10 @@ namespace gradwire {
 
 // Records of one size by id, at about 17 bytes more for each.
 //
-// Each bucket has an index of its own, with linear probing. It grows by a quarter, and each at
-// other sizes than the rest, so the rehashing is spread evenly over the insertions. Indexes and
-// records lie in pages of a pool, so a record never moves and growth leaves no holes.
+// Each bucket has an index of its own, which is a hash table of groups of ten ids. It grows by a
+// quarter, and each at other sizes than the rest, so the rehashing is spread evenly over the
+// insertions. Indexes and records lie in pages of a pool, so a record never moves and growth leaves
+// no holes.
 //
 // A map with few records is small: a bucket gets its index with its first record, and the pages of
 // records begin small and double up to their full size.
@@ -28,10 +29,8 @@ class RecordMap {
   float* Find(uint64_t id) const;
   // The same for many, with their cache misses overlapped.
   void Find(absl::Span<const uint64_t> ids, float** records) const;
-  // Of an id that has none. Its contents are undefined.
-  absl::StatusOr<float*> Insert(uint64_t id);
-  // The id's record, which is inserted if there is none. The flag says whether it was.
-  absl::StatusOr<std::pair<float*, bool>> FindOrInsert(uint64_t id);
+  // The id's record. If it had none, that is a new one, whose contents are undefined.
+  absl::StatusOr<float*> FindOrInsert(uint64_t id);
   void Erase(uint64_t id);
   // Erases all of a bucket's records, without touching their memory.
   void EraseBucket(uint32_t bucket);
@@ -48,30 +47,53 @@ class RecordMap {
   uint64_t erasures() const { return erasures_; }
 
  private:
-  struct __attribute__((packed, aligned(4))) Entry {
-    uint64_t id;
-    // From 1, and 0 if the entry is free.
-    uint32_t record;
+  // Two cache lines of an index. An id lies in the group that its hash names, or if that was full,
+  // in the next one that had room.
+  struct Group {
+    static constexpr size_t kSlots = 10;
+
+    // The number of the id's record, or 0 if the id is not here.
+    uint32_t NumberOf(uint64_t id) const;
+    // Whether an id with this hash may have found the group full, and gone on to a later one.
+    bool MayHavePassed(uint64_t hash) const { return (passer_bits & PasserBit(hash)) != 0; }
+    static uint16_t PasserBit(uint64_t hash) { return 1 << (hash >> 32 & 15); }
+
+    // The first `size` slots are in use. Records are numbered from 1, and a free slot has 0.
+    uint64_t ids[kSlots];
+    uint32_t numbers[kSlots];
+    uint16_t size;
+    // The PasserBit of each id that has passed, and how many of those ids are still in the index.
+    uint16_t passer_bits;
+    uint32_t passers;
   };
+  static_assert(sizeof(Group) == 128);
 
   struct Index {
-    static constexpr size_t kPageEntries = 4096;
+    static constexpr size_t kPageGroups = 256;
 
-    Entry& operator[](size_t slot) const {
-      if (only_page != nullptr) return only_page[slot];
-      return reinterpret_cast<Entry*>(pages[slot / kPageEntries].get())[slot % kPageEntries];
+    Group& operator[](size_t group) const {
+      if (only_page != nullptr) return only_page[group];
+      return reinterpret_cast<Group*>(pages[group / kPageGroups].get())[group % kPageGroups];
     }
-    size_t Home(uint64_t hash) const { return (hash & UINT32_MAX) * capacity >> 32; }
-    size_t After(size_t slot) const { return slot + 1 == capacity ? 0 : slot + 1; }
-    size_t bytes() const { return sizeof(Entry) * pages.size() * std::min(capacity, kPageEntries); }
-    // The id's slot, or the free one that it would take. The capacity is not 0.
-    size_t Probe(uint64_t id, uint64_t hash) const;
+    size_t Home(uint64_t hash) const { return (hash & UINT32_MAX) * groups >> 32; }
+    size_t After(size_t group) const { return group + 1 == groups ? 0 : group + 1; }
+    size_t bytes() const { return sizeof(Group) * groups; }
 
-    std::vector<Floats> pages;
+    // The number of the id's record, or 0 if it has none.
+    uint32_t NumberOf(uint64_t id, uint64_t hash) const;
+    // The id is not in the index, which has room for it.
+    void Add(uint64_t id, uint64_t hash, uint32_t number);
+    // The id is in the index. Returns its record's number.
+    uint32_t Remove(uint64_t id, uint64_t hash);
+    // Calls `visit(id, number)` for each.
+    template <typename Callback>
+    void ForEach(Callback visit) const;
+
     // It is set if there is just one page, and spares a search one cache miss.
-    Entry* only_page = nullptr;
-    size_t capacity = 0;
-    size_t size = 0;
+    Group* only_page = nullptr;
+    uint32_t groups = 0;
+    uint32_t size = 0;
+    std::vector<Floats> pages;
   };
 
   const Index& IndexOf(uint32_t bucket) const { return indexes_[index_of_bucket_[bucket]]; }

@@ -51,15 +51,14 @@ void RowFormat::Widen(const float* row, float* values) const {
   for (size_t i = 0; i < width_; ++i) values[i] = static_cast<float>(stored[i]);
 }
 
-void RowFormat::WriteValues(const float* values, float* row) const {
-  if (!is_bf16_) return CopyValues(values, row);
+void RowFormat::Narrow(const float* values, float* row) const {
   auto* stored = reinterpret_cast<BFloat16*>(row);
   for (size_t i = 0; i < width_; ++i) stored[i] = BFloat16(values[i]);
 }
 
-void RowFormat::Round(float* values) const {
+void RowFormat::Round(absl::Span<float> values) const {
   if (!is_bf16_) return;
-  for (size_t i = 0; i < width_; ++i) values[i] = static_cast<float>(BFloat16(values[i]));
+  for (float& value : values) value = static_cast<float>(BFloat16(value));
 }
 
 void RowFormat::ToPage(const v1::RowPage& header, const float* row, float* record) const {

@@ -20,14 +20,27 @@ class RowFormat {
   size_t value_size() const { return value_size_; }
   size_t size() const { return value_size_ + state_size_; }
 
+  // Copies one row's float32 values. A call to the library would cost more than a short row does.
+  void CopyValues(const float* from, float* to) const {
+    if (width_ == 16) {
+      std::memcpy(to, from, 16 * sizeof(float));
+    } else if (width_ == 1) {
+      *to = *from;
+    } else {
+      std::memcpy(to, from, width_ * sizeof(float));
+    }
+  }
   void ReadValues(const float* row, float* values) const {
     if (is_bf16_) return Widen(row, values);
     CopyValues(row, values);
   }
   // Rounds the values to the nearest that the row can hold.
-  void WriteValues(const float* values, float* row) const;
+  void WriteValues(const float* values, float* row) const {
+    if (is_bf16_) return Narrow(values, row);
+    CopyValues(values, row);
+  }
   // Makes the values what ReadValues would give after WriteValues.
-  void Round(float* values) const;
+  void Round(absl::Span<float> values) const;
 
   // These two copy between a row and a page's record, which has the parts that `header` says.
   void ToPage(const v1::RowPage& header, const float* row, float* record) const;
@@ -47,17 +60,8 @@ class RowFormat {
   bool Update(const RowUpdate& update) const;
 
  private:
-  // A call to the library would cost more than a short row does.
-  void CopyValues(const float* from, float* to) const {
-    if (width_ == 16) {
-      std::memcpy(to, from, 16 * sizeof(float));
-    } else if (width_ == 1) {
-      *to = *from;
-    } else {
-      std::memcpy(to, from, width_ * sizeof(float));
-    }
-  }
   void Widen(const float* row, float* values) const;
+  void Narrow(const float* values, float* row) const;
   bool UpdateBf16(const RowUpdate& update) const;
 
   const size_t width_;

@@ -13,12 +13,29 @@
 namespace gradwire {
 namespace {
 
+// So many rows are read or made together. They fit in the cache, and their misses overlap.
+constexpr size_t kRun = 512;
+
 // Asks for two places in a row that will be used soon.
 void PrefetchAhead(const RawVector<float*>& rows, size_t i, size_t offset) {
   constexpr size_t kAhead = 24;
   if (i + kAhead >= rows.size() || rows[i + kAhead] == nullptr) return;
   __builtin_prefetch(rows[i + kAhead]);
   __builtin_prefetch(rows[i + kAhead] + offset);
+}
+
+// The positions below `count` for which `holds` is true. It takes no branch, for conditions that
+// the processor could not foresee.
+template <typename Condition>
+RawVector<uint32_t> PositionsWhere(size_t count, Condition holds) {
+  RawVector<uint32_t> positions(count);
+  size_t size = 0;
+  for (size_t i = 0; i < count; ++i) {
+    positions[size] = i;
+    size += holds(i);
+  }
+  positions.resize(size);
+  return positions;
 }
 
 }  // namespace
@@ -41,8 +58,8 @@ int64_t Table::Records::LastSeen(const float* record) const {
 }
 
 bool Table::AliveAt(int64_t steps, const Records& records, const float* record) const {
-  return record != nullptr &&
-         (expire_after_ == 0 || records.LastSeen(record) + expire_after_ > steps);
+  if (expire_after_ == 0) return record != nullptr;
+  return record != nullptr && records.LastSeen(record) + expire_after_ > steps;
 }
 
 bool Table::Alive(const Records& records, const float* record) const {
@@ -53,46 +70,79 @@ void Table::Stamp(const Records& records, float* record, int64_t step) const {
   if (stamped_) std::memcpy(record + records.stamp, &step, sizeof step);
 }
 
-void Table::FillInitial(uint64_t id, float* values) const {
-  std::fill_n(values, width_, spec_.constant());
-  if (spec_.uniform() > 0) AddUniform(RandomAt(spec_.key(), id), spec_.uniform(), {values, width_});
-  format_.Round(values);
+RawVector<float> Table::InitialValues(absl::Span<const uint64_t> ids,
+                                      absl::Span<const uint32_t> positions) const {
+  RawVector<float> values(positions.size() * width_, spec_.constant());
+  if (spec_.uniform() > 0) {
+    RawVector<uint64_t> keys(positions.size());
+    for (size_t i = 0; i < keys.size(); ++i) keys[i] = RandomAt(spec_.key(), ids[positions[i]]);
+    AddUniformToRows(keys, spec_.uniform(), absl::MakeSpan(values));
+  }
+  format_.Round(absl::MakeSpan(values));
+  return values;
 }
 
-Table::Found& Table::Find(absl::Span<const uint64_t> ids, bool may_be_old, Found& spare) const {
-  for (Found& found : found_) {
-    if (may_be_old && found.erasures == rows_.map.erasures() &&
-        ids == absl::MakeConstSpan(found.ids)) {
-      return found;
-    }
+void Table::Find(absl::Span<const uint64_t> ids, float** rows) const {
+  threads_.ForRanges(ids.size(), [&](size_t first, size_t count) {
+    rows_.map.Find(ids.subspan(first, count), rows + first);
+  });
+}
+
+const RawVector<float*>* Table::Recall(absl::Span<const uint64_t> ids) const {
+  for (const Found& found : found_) {
+    if (found.erasures == rows_.map.erasures() && ids == absl::MakeConstSpan(found.ids))
+      return &found.rows;
   }
+  return nullptr;
+}
+
+RawVector<float*> Table::FindAgain(absl::Span<const uint64_t> ids,
+                                   absl::Span<const Term> terms) const {
+  const RawVector<float*>* const whole = terms.empty() ? Recall(ids) : nullptr;
+  RawVector<float*> rows = whole ? *whole : RawVector<float*>(ids.size(), nullptr);
+  for (const Term& term : terms) {
+    const RawVector<float*>* const known = Recall(term.ids);
+    for (size_t i = 0; known && i < known->size(); ++i) rows[term.positions[i]] = (*known)[i];
+  }
+  const auto unknown = PositionsWhere(rows.size(), [&](size_t i) { return rows[i] == nullptr; });
+  Found rest{RawVector<uint64_t>(unknown.size()), RawVector<float*>(unknown.size())};
+  for (size_t i = 0; i < unknown.size(); ++i) rest.ids[i] = ids[unknown[i]];
+  Find(rest.ids, rest.rows.data());
+  for (size_t i = 0; i < unknown.size(); ++i) rows[unknown[i]] = rest.rows[i];
+  return rows;
+}
+
+void Table::Read(absl::Span<const uint64_t> ids, bool training, float* values) const {
+  Found spare;
   Found& found = ids.size() > remembered_ids_ ? spare : found_[finds_++ % found_.size()];
   found.ids.assign(ids.begin(), ids.end());
   found.rows.resize(ids.size());
   found.erasures = rows_.map.erasures();
-  threads_.ForRanges(ids.size(), [&](size_t first, size_t count) {
-    rows_.map.Find(ids.subspan(first, count), found.rows.data() + first);
-  });
-  return found;
-}
-
-void Table::Read(absl::Span<const uint64_t> ids, bool training, float* values) const {
+  Find(ids, found.rows.data());
   const bool initial = training && !CountsSightings(spec_);
-  Found spare;
-  const RawVector<float*>& rows = Find(ids, false, spare).rows;
   threads_.ForRanges(ids.size(), [&](size_t first, size_t count) {
-    for (size_t i = first; i < first + count; ++i) {
-      PrefetchAhead(rows, i, stamped_ ? rows_.stamp : format_.value_size() - 1);
-      float* const row = values + i * width_;
-      if (Alive(rows_, rows[i])) {
-        format_.ReadValues(rows[i], row);
-      } else if (initial) {
-        FillInitial(ids[i], row);
-      } else {
-        std::fill_n(row, width_, 0.0f);
-      }
+    for (size_t i = first; i < first + count; i += kRun) {
+      ReadFound(ids.subspan(i, std::min(kRun, first + count - i)), &found.rows[i], initial,
+                values + i * width_);
     }
   });
+}
+
+void Table::ReadFound(absl::Span<const uint64_t> ids, const float* const* rows, bool initial,
+                      float* values) const {
+  auto live = PositionsWhere(ids.size(), [&](size_t i) { return rows[i] != nullptr; });
+  const size_t last = stamped_ ? rows_.stamp : format_.value_size() - 1;
+  for (const size_t i : live) {
+    __builtin_prefetch(rows[i]);
+    __builtin_prefetch(rows[i] + last);
+  }
+  const auto absent = PositionsWhere(ids.size(), [&](size_t i) { return !Alive(rows_, rows[i]); });
+  if (expire_after_ != 0) std::erase_if(live, [&](size_t i) { return !Alive(rows_, rows[i]); });
+  const RawVector<float> fresh =
+      initial ? InitialValues(ids, absent) : RawVector<float>(absent.size() * width_, 0);
+  for (size_t i = 0; i < absent.size(); ++i)
+    format_.CopyValues(&fresh[i * width_], values + absent[i] * width_);
+  for (const size_t i : live) format_.ReadValues(rows[i], values + i * width_);
 }
 
 void Table::Freeze() {
@@ -113,7 +163,7 @@ absl::Status Table::ThawBelow(uint32_t bucket) {
 
 void Table::Preserve(Records& records, uint64_t id) {
   if (!records.frozen || BucketOf(id) < thawed_ || records.frozen->Find(id) != nullptr) return;
-  const absl::StatusOr<float*> copy = records.frozen->Insert(id);
+  const absl::StatusOr<float*> copy = records.frozen->FindOrInsert(id);
   if (!copy.ok()) return frozen_status_.Update(copy.status());
   const float* record = records.map.Find(id);
   if (record != nullptr) std::copy_n(record, records.size, *copy);
@@ -202,7 +252,7 @@ absl::Status Table::WritePage(const RowPage& page) {
   for (size_t i = 0; i < page.ids.size(); ++i) {
     float* record = all_new ? nullptr : records.map.Find(page.ids[i]);
     if (record == nullptr) {
-      GW_ASSIGN_OR_RETURN(record, records.map.Insert(page.ids[i]));
+      GW_ASSIGN_OR_RETURN(record, records.map.FindOrInsert(page.ids[i]));
       if (!header.weights() || !header.training())
         std::memset(record, 0, records.stamp * sizeof(float));
       Stamp(records, record, steps_);
@@ -243,51 +293,57 @@ v1::TableCount Table::Count(absl::Span<const uint32_t> buckets) const {
   return counts;
 }
 
-absl::StatusOr<float*> Table::LiveRow(uint64_t id) {
-  GW_ASSIGN_OR_RETURN(const auto found, rows_.map.FindOrInsert(id));
-  const auto [row, is_new] = found;
-  if (!is_new && Alive(rows_, row)) return row;
-  initial_values_.resize(width_);
-  FillInitial(id, initial_values_.data());
-  format_.WriteValues(initial_values_.data(), row);
-  std::fill(row + format_.value_size(), row + format_.size(), 0.0f);
-  return row;
+absl::StatusOr<bool> Table::Admit(uint64_t id, uint32_t sightings) {
+  float* candidate = candidates_.map.Find(id);
+  uint32_t count = 0;
+  if (Alive(candidates_, candidate)) std::memcpy(&count, candidate, sizeof count);
+  if (uint64_t{count} + sightings >= spec_.limits().admit_after()) {
+    if (candidate != nullptr) candidates_.map.Erase(id);
+    return true;
+  }
+  GW_ASSIGN_OR_RETURN(candidate, candidates_.map.FindOrInsert(id));
+  count += sightings;
+  std::memcpy(candidate, &count, sizeof count);
+  Stamp(candidates_, candidate, steps_ + 1);
+  return false;
 }
 
-absl::StatusOr<float*> Table::Admit(uint64_t id, uint32_t sightings) {
-  if (CountsSightings(spec_) && !Alive(rows_, rows_.map.Find(id))) {
-    float* candidate = candidates_.map.Find(id);
-    uint32_t count = 0;
-    if (Alive(candidates_, candidate)) std::memcpy(&count, candidate, sizeof count);
-    if (uint64_t{count} + sightings < spec_.limits().admit_after()) {
-      if (candidate == nullptr) {
-        GW_ASSIGN_OR_RETURN(candidate, candidates_.map.Insert(id));
-      }
-      count += sightings;
-      std::memcpy(candidate, &count, sizeof count);
-      Stamp(candidates_, candidate, steps_ + 1);
-      return nullptr;
+absl::Status Table::AddMissingRows(const Rows& gradients, RawVector<float*>& rows) {
+  RawVector<uint32_t> missing = PositionsWhere(rows.size(), [&](size_t i) {
+    if (stamped_) PrefetchAhead(rows, i, rows_.stamp);
+    return !Alive(rows_, rows[i]);
+  });
+  if (CountsSightings(spec_)) {
+    for (const size_t i : std::exchange(missing, {})) {
+      const uint32_t sightings = gradients.sightings.empty() ? 1 : gradients.sightings[i];
+      GW_ASSIGN_OR_RETURN(const bool is_admitted, Admit(gradients.ids[i], sightings));
+      if (is_admitted) missing.push_back(i);
+      rows[i] = nullptr;
     }
-    if (candidate != nullptr) candidates_.map.Erase(id);
   }
-  return LiveRow(id);
+  for (size_t first = 0; first < missing.size(); first += kRun) {
+    const auto run = absl::MakeConstSpan(missing).subspan(first, kRun);
+    const RawVector<float> initial = InitialValues(gradients.ids, run);
+    for (size_t i = 0; i < run.size(); ++i) {
+      GW_ASSIGN_OR_RETURN(float* const row, rows_.map.FindOrInsert(gradients.ids[run[i]]));
+      format_.WriteValues(&initial[i * width_], row);
+      std::fill(row + format_.value_size(), row + format_.size(), 0.0f);
+      rows[run[i]] = row;
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> Table::Update(const UpdateRule& rule, uint64_t number, const Rows& gradients,
-                                   float weight) {
+                                   float weight, absl::Span<const Term> terms) {
   for (size_t i = 0; rows_.frozen && i < gradients.ids.size(); ++i) {
     Preserve(rows_, gradients.ids[i]);
     if (CountsSightings(spec_)) Preserve(candidates_, gradients.ids[i]);
   }
+  RawVector<float*> rows = FindAgain(gradients.ids, terms);
+  GW_RETURN_IF_ERROR(AddMissingRows(gradients, rows));
   std::atomic<bool> finite = true;
-  Found spare;
-  RawVector<float*>& rows = Find(gradients.ids, true, spare).rows;
   for (size_t i = 0; i < rows.size(); ++i) {
-    if (stamped_) PrefetchAhead(rows, i, rows_.stamp);
-    if (!Alive(rows_, rows[i])) {
-      const uint32_t sightings = gradients.sightings.empty() ? 1 : gradients.sightings[i];
-      GW_ASSIGN_OR_RETURN(rows[i], Admit(gradients.ids[i], sightings));
-    }
     if (rows[i] != nullptr) {
       Stamp(rows_, rows[i], steps_ + 1);
     } else if (!AllFinite(gradients.values.subspan(i * width_, width_))) {

@@ -36,10 +36,16 @@ class Table {
   void Freeze();
   absl::Status ThawBelow(uint32_t bucket);
 
+  // The ids of one term of a sum of gradients, and where each is among the ids of the sum.
+  struct Term {
+    absl::Span<const uint64_t> ids;
+    RawVector<uint32_t> positions;
+  };
   // Admits and updates the rows of `gradients`, each times `weight`. `number` counts the table's
-  // updates from 1. False if a result is not finite.
+  // updates from 1. False if a result is not finite. If the gradients are a sum, its `terms` let it
+  // use what their trainers' reads have found.
   absl::StatusOr<bool> Update(const UpdateRule& rule, uint64_t number, const Rows& gradients,
-                              float weight);
+                              float weight, absl::Span<const Term> terms = {});
   // Expires and evicts. Call it after each update, with the number of steps that are now done.
   void Settle(uint64_t steps);
 
@@ -69,9 +75,14 @@ class Table {
     uint64_t erasures = 0;
   };
 
-  // Finds the ids' rows. With `may_be_old` the result may be that of an earlier call, in which an
-  // id is null although it has a row by now. A list that is too long to remember goes into `spare`.
-  Found& Find(absl::Span<const uint64_t> ids, bool may_be_old, Found& spare) const;
+  void Find(absl::Span<const uint64_t> ids, float** rows) const;
+  // Where a recent read of just these ids has found their rows. It is null if there was none, or if
+  // they may be gone. An id that had no row then may have one by now.
+  const RawVector<float*>* Recall(absl::Span<const uint64_t> ids) const;
+  // Like Find, with the help of Recall.
+  RawVector<float*> FindAgain(absl::Span<const uint64_t> ids, absl::Span<const Term> terms) const;
+  void ReadFound(absl::Span<const uint64_t> ids, const float* const* rows, bool initial,
+                 float* values) const;
   // An expired record is as good as gone, so it does not matter when it is swept away.
   bool Alive(const Records& records, const float* record) const;
   void Stamp(const Records& records, float* record, int64_t step) const;
@@ -80,12 +91,15 @@ class Table {
   Found Lowest(const Records& records, const RowScan& scan, bool frozen) const;
   void Preserve(Records& records, uint64_t id);
   void Erase(Records& records, absl::Span<const uint64_t> ids);
-  // The values that the id's row starts with, exactly as the row will hold them.
-  void FillInitial(uint64_t id, float* values) const;
-  // The id's live row. One that has none gets its initial values, and zeros as its optimizer state.
-  absl::StatusOr<float*> LiveRow(uint64_t id);
-  // The same, but it returns null while the id is not admitted.
-  absl::StatusOr<float*> Admit(uint64_t id, uint32_t sightings);
+  // The values that the rows of the ids at these positions start with, exactly as the rows will
+  // hold them.
+  RawVector<float> InitialValues(absl::Span<const uint64_t> ids,
+                                 absl::Span<const uint32_t> positions) const;
+  // Counts the sightings of an id that has no live row, and returns whether it is to get one.
+  absl::StatusOr<bool> Admit(uint64_t id, uint32_t sightings);
+  // Replaces each of `rows` that is not alive by a new row, or by null if its id is not admitted.
+  // A new row has its initial values, and zeros as its optimizer state.
+  absl::Status AddMissingRows(const Rows& gradients, RawVector<float*>& rows);
   void Trim(Records& records, uint32_t bucket, bool sweep);
 
   const v1::TableSpec spec_;
@@ -103,10 +117,8 @@ class Table {
   int64_t frozen_steps_ = 0;
   uint32_t thawed_ = kBuckets;
   absl::Status frozen_status_;
-  // LiveRow's working memory.
-  RawVector<float> initial_values_;
-  // Those of recent reads. An update mostly has the same ids, and finding them takes more than half
-  // of its time.
+  // Those of recent reads. An update mostly has the same ids, and finding them would take much of
+  // its time.
   mutable std::array<Found, 8> found_;
   mutable size_t finds_ = 0;
 };

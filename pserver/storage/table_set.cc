@@ -209,6 +209,11 @@ std::vector<MergedRows> TableSet::Merge(absl::Span<const RowContribution> contri
     const v1::TableSpec& spec = program_.tables(table);
     union_.Unite(terms[table]);
     union_.Sum(terms[table], spec.width(), CountsSightings(spec), threads_, all[table].sum);
+    for (size_t i = 0; i < terms[table].size(); ++i) {
+      const absl::Span<const uint32_t> positions = union_.PositionsOf(i);
+      all[table].terms_of_sum.push_back(
+          {terms[table][i].rows.ids, {positions.begin(), positions.end()}});
+    }
   }
   return all;
 }
@@ -245,8 +250,9 @@ absl::Status TableSet::Apply(absl::Span<const MergedRows> merged, const Update& 
     if (!merged[i].parts.empty()) {
       const UpdateRule rule = RuleFor(update.hyperparameters, table.rows.spec().group(),
                                       ++table.updates, update.sum_of_squares);
-      GW_ASSIGN_OR_RETURN(const bool finite, table.rows.Update(rule, table.updates,
-                                                               merged[i].rows(), merged[i].weight));
+      GW_ASSIGN_OR_RETURN(const bool finite,
+                          table.rows.Update(rule, table.updates, merged[i].rows(), merged[i].weight,
+                                            merged[i].terms_of_sum));
       if (!finite) return Blame(i, merged[i], update.step);
     }
     if (++table.updates_of_step >= update.updates_per_step) {

@@ -36,6 +36,7 @@ struct MergedRows {
   std::vector<std::pair<uint32_t, Rows>> parts;
   // If there is only one, it needs no copy.
   OwnedRows sum;
+  std::vector<Table::Term> terms_of_sum;
   float weight = 1;
 
   Rows rows() const { return parts.size() == 1 ? parts[0].second : sum.view(); }

@@ -88,7 +88,7 @@ TEST(RecordMapTest, BehavesLikeAMap) {
   for (int i = 1; i <= 200'000; ++i) {
     const uint64_t id = ids[random() % std::min<size_t>(ids.size(), 5 + i / 10)];
     if (!model.contains(id)) {
-      Must(map.Insert(id))[2] = model[id] = i;
+      Must(map.FindOrInsert(id))[2] = model[id] = i;
     } else if (random() % 2 == 0) {
       map.Erase(id);
       model.erase(id);
@@ -104,14 +104,42 @@ TEST(RecordMapTest, BehavesLikeAMap) {
   EXPECT_EQ(listed, model);
 }
 
+// An index of a few groups is often nearly full, so ids pass their groups and wrap around its end.
+TEST(RecordMapTest, FindsEveryIdWhileIdsComeAndGoInASmallIndex) {
+  std::vector<uint64_t> ids;
+  for (uint64_t id = 0; ids.size() < 300; ++id) {
+    if (BucketOf(id) == BucketOf(0)) ids.push_back(id);
+  }
+  std::mt19937 random(3);
+  for (const size_t room : {8, 17, 34, 68}) {
+    RecordMap map(1, BufferPool());
+    std::map<uint64_t, float*> model;
+    for (int turn = 0; turn < 2000; ++turn) {
+      if (model.size() == room) {
+        const auto gone = std::next(model.begin(), random() % room);
+        map.Erase(gone->first);
+        model.erase(gone);
+      }
+      const uint64_t id = ids[random() % ids.size()];
+      float* const record = Must(map.FindOrInsert(id));
+      ASSERT_EQ(model.emplace(id, record).first->second, record);
+      ASSERT_EQ(map.size(BucketOf(0)), model.size());
+      std::vector<float*> found(ids.size());
+      map.Find(ids, found.data());
+      for (size_t i = 0; i < ids.size(); ++i)
+        ASSERT_EQ(found[i], model.contains(ids[i]) ? model[ids[i]] : nullptr);
+    }
+  }
+}
+
 TEST(RecordMapTest, GrowsEvenlyAndCostsLittle) {
   RecordMap map(16, BufferPool());
   uint64_t id = 0;
-  for (; id < 400'000; ++id) ASSERT_TRUE(map.Insert(id).ok());
-  // If the buckets grew together, the cost of an id would swing by a quarter. Each index is
-  // below a page here, so none is rounded up.
-  for (; id < 650'000; ++id) {
-    ASSERT_TRUE(map.Insert(id).ok());
+  for (; id < 400'000; ++id) ASSERT_TRUE(map.FindOrInsert(id).ok());
+  // If the buckets grew together, the cost of an id would swing by a quarter. The indexes
+  // outgrow their first page on the way.
+  for (; id < 1'300'000; ++id) {
+    ASSERT_TRUE(map.FindOrInsert(id).ok());
     if (id % 10'000 != 0) continue;
     ASSERT_NEAR(1.0 * map.bytes() / id, 64 + 17.3, 1.2);
   }
@@ -123,7 +151,7 @@ TEST(RecordMapTest, ASmallMapIsSmallAndItsRecordsNeverMove) {
     EXPECT_EQ(map.bytes(), 0);
     std::vector<float*> records;
     for (uint64_t id = 0; id < (3 << 20) / (size + 16); ++id) {
-      std::fill_n(records.emplace_back(Must(map.Insert(id))), size, id);
+      std::fill_n(records.emplace_back(Must(map.FindOrInsert(id))), size, id);
       if (id != 7) continue;
       EXPECT_LE(map.bytes(), 2 * 8 * size * sizeof(float) + 2048);
     }
@@ -196,6 +224,29 @@ TEST(TableTest, ReadsCreateNothingAndScansGoInPages) {
   const RowPage page = table.ReadPage(wanted);
   EXPECT_THAT(page.ids, ElementsAre(ids[3], ids[2]));
   EXPECT_THAT(page.records, ElementsAre(initial[6], initial[7], initial[4], initial[5]));
+}
+
+// Between the reads and the update of their sum, some rows may come and others go.
+TEST(TableTest, AnUpdateFindsTheRowsOfItsTermsAsTheyAreNow) {
+  const std::vector<uint64_t> first = {1, 2, 3}, second = {3, 4}, all = {4, 3, 2, 1};
+  const std::vector<Table::Term> terms = {{first, {3, 2, 1}}, {second, {1, 0}}};
+  for (const bool drops : {false, true}) {
+    Table table(Spec(1), BufferPool());
+    const auto add = [&](std::vector<uint64_t> ids, std::vector<float> values,
+                         absl::Span<const Table::Term> of = {}) {
+      ASSERT_OK(table.Update({Sgd{}, 1}, 1, {0, ids, values}, -1, of));
+    };
+    std::vector<float> values(4);
+    add({1, 3}, {10, 30});
+    table.Read(first, true, values.data());
+    table.Read(second, true, values.data());
+    if (drops) table.DropBucket(BucketOf(1));
+    add({4}, {40});
+    add(all, {4, 3, 2, 1}, terms);
+    table.Read(all, false, values.data());
+    EXPECT_THAT(values, ElementsAre(44, 33, 2, drops ? 1 : 11));
+    EXPECT_EQ(CountOf(table).rows(), 4);
+  }
 }
 
 TEST(TableTest, RowsThatComeBackTakeTheMemoryOfThoseThatHaveMoved) {
