@@ -1,5 +1,6 @@
 #include "trainer/client/remote_store.h"
 
+#include "common/base/mutex.h"
 #include "common/base/outcome.h"
 #include "common/job/layout.h"
 #include "common/rows/encoding.h"
@@ -10,7 +11,13 @@ namespace {
 class RemoteStore : public ParameterStore {
  public:
   RemoteStore(SessionOptions& options, StoreContents& contents, Runtime& runtime)
-      : options_(options), contents_(contents), runtime_(runtime) {}
+      : options_(options),
+        contents_(contents),
+        runtime_(runtime),
+        tensor_bytes_(contents.tensors.size()) {
+    for (const v1::Block& block : plan_.trainer().blocks())
+      tensor_bytes_[block.tensor()] += block.size() * sizeof(float);
+  }
 
   absl::StatusOr<wire::ClusterView> Start() override {
     const bool led = options_.rank() == 0;
@@ -63,7 +70,12 @@ class RemoteStore : public ParameterStore {
   }
 
   void Push(uint32_t share, uint32_t tensor, const float* gradient, size_t ready) override {
-    driver_->Post([=](Session& s) { s.Push(share, tensor, gradient, ready); });
+    MutexLock lock(push_mutex_);
+    // A commit will follow, so the session need not wake for less than it would send.
+    lazy_bytes_ += tensor_bytes_[tensor];
+    const bool lazy = !has_committed_ && lazy_bytes_ < StepExchange::kFlushBytes;
+    if (!lazy) lazy_bytes_ = 0;
+    driver_->Post([=](Session& s) { s.Push(share, tensor, gradient, ready); }, lazy);
   }
 
   void PushRows(uint32_t share, std::vector<Rows> gradients) override {
@@ -73,6 +85,7 @@ class RemoteStore : public ParameterStore {
 
   void Commit(std::vector<wire::Commit> commits) override {
     options_.roster.clear_handover();
+    NoteCommitted(true);
     // It can be lazy, since a push or a wait follows.
     driver_->Post([own = std::move(commits)](Session& s) { s.Commit(own); }, true);
   }
@@ -95,6 +108,7 @@ class RemoteStore : public ParameterStore {
       GW_ASSIGN_OR_RETURN(open, AwaitBlocks(on_block));
     }
     ++version_;
+    NoteCommitted(false);
     return totals_;
   }
 
@@ -242,6 +256,12 @@ class RemoteStore : public ParameterStore {
     return redirection;
   }
 
+  void NoteCommitted(bool has_committed) {
+    MutexLock lock(push_mutex_);
+    has_committed_ = has_committed;
+    lazy_bytes_ = 0;
+  }
+
   bool StepIsOpen(Session& session) const {
     return !session.idle() || session.exchange().step() <= version_;
   }
@@ -262,10 +282,16 @@ class RemoteStore : public ParameterStore {
   StoreContents& contents_;
   const v1::Plan& plan_ = contents_.plan;
   Runtime& runtime_;
+  std::vector<size_t> tensor_bytes_;
   uint64_t generation_ = 0;
   // The version of the weights after the last AwaitStep, and the totals of that step.
   uint64_t version_ = 0;
   wire::StepTotals totals_;
+  Mutex push_mutex_;
+  // Whether the open step has its commit, and the size of the pushes that have not woken the
+  // session.
+  bool has_committed_ ABSL_GUARDED_BY(push_mutex_) = false;
+  size_t lazy_bytes_ ABSL_GUARDED_BY(push_mutex_) = 0;
   std::unique_ptr<SessionDriver> driver_;
 };
 

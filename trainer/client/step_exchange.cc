@@ -9,8 +9,6 @@
 namespace gradwire {
 namespace {
 
-// Less than this waits for further gradients, unless no more are to come.
-constexpr size_t kFlushBytes = 64 << 10;
 // The weights of a larger model do not stay in the cache from one step to the next.
 constexpr size_t kCachedModelBytes = 8 << 20;
 

@@ -17,6 +17,9 @@ namespace gradwire {
 // fetching of a version.
 class StepExchange {
  public:
+  // Less than this waits for further gradients, unless no more are to come.
+  static constexpr size_t kFlushBytes = 64 << 10;
+
   // A message for every replica of a partition. Its envelope has no generation yet.
   struct Message {
     uint32_t partition = 0;
