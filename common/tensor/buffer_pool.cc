@@ -26,14 +26,12 @@ struct BufferPool::State {
   // A slab's pages take memory only once they are used. Each shareable slab takes a descriptor, and
   // a mapping in each peer, so those go on growing.
   absl::Status AddSlab(size_t count) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
-    constexpr size_t kFirstSlab = 256 << 10, kLargeSlab = 16 << 20, kLargePool = 64 << 20;
+    constexpr size_t kFirstSlab = 256 << 10, kLargeSlab = 16 << 20;
     const size_t largest = std::max(kLargeSlab, kind == kShareable ? total / 4 : 0);
     slab_size = std::clamp(8 * slab_size, kFirstSlab, largest);
     const size_t size = std::max(slab_size, count);
-    const PageSize pages =
-        kind == kGrowing && total < kLargePool ? PageSize::kSmall : PageSize::kHuge;
     GW_ASSIGN_OR_RETURN(Floats slab,
-                        kind == kShareable ? AllocateShareable(size) : AllocateHost(size, pages));
+                        kind == kShareable ? AllocateShareable(size) : AllocateHost(size));
     next = slab.get();
     room = size;
     total += size;

@@ -11,9 +11,8 @@ namespace gradwire {
 // A copy is the same pool.
 class BufferPool {
  public:
-  // A shareable pool's buffers come from AllocateShareable. A growing pool is a private one whose
-  // new buffers are taken during steps. It takes huge pages only once it is large.
-  enum Kind { kPrivate, kShareable, kGrowing };
+  // A shareable pool's buffers come from AllocateShareable.
+  enum Kind { kPrivate, kShareable };
 
   explicit BufferPool(Kind kind = kPrivate);
 

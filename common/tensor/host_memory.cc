@@ -10,7 +10,7 @@
 
 namespace gradwire {
 
-absl::StatusOr<Floats> AllocateHost(size_t count, PageSize pages) {
+absl::StatusOr<Floats> AllocateHost(size_t count) {
   const size_t bytes = AlignedCount(std::max<size_t>(count, 1)) * sizeof(float);
   if (bytes < kHugePage) {
     void* memory = std::aligned_alloc(64, bytes);
@@ -28,7 +28,7 @@ absl::StatusOr<Floats> AllocateHost(size_t count, PageSize pages) {
     return Exhausted("cannot allocate ", FormatBytes(bytes), " on a machine with ",
                      FormatBytes(usable), " of memory");
   }
-  if (pages == PageSize::kHuge) madvise(memory, mapped, MADV_HUGEPAGE);
+  madvise(memory, mapped, MADV_HUGEPAGE);
   void* aligned = memory;
   size_t room = mapped;
   std::align(kHugePage, bytes, aligned, room);

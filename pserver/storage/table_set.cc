@@ -18,7 +18,7 @@ Payload RowsRead::AsPayload() const {
 
 TableSet::TableSet(const v1::PserverProgram& program, uint64_t memory)
     : program_(program), memory_(memory) {
-  const BufferPool pool(BufferPool::kGrowing);
+  const BufferPool pool;
   for (const v1::TableSpec& spec : program.tables())
     tables_.push_back(std::make_shared<Entry>(spec, pool, (1 << 20) / program.tables_size()));
 }
