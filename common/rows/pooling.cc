@@ -78,6 +78,20 @@ void AddRows(const float* from, float factor, absl::Span<const uint32_t> positio
   });
 }
 
+void AddStridedRows(const float* from, size_t stride, absl::Span<const uint32_t> positions,
+                    size_t width, float* to) {
+  WithWidth(width, [&](auto size) {
+    for (size_t i = 0; i < positions.size(); ++i) {
+      // The processor does not foresee reads that lie far apart.
+      if (i + kAhead < positions.size()) {
+        __builtin_prefetch(from + (i + kAhead) * stride);
+        __builtin_prefetch(to + positions[i + kAhead] * size);
+      }
+      AddScaled(from + i * stride, 1, size, to + positions[i] * size);
+    }
+  });
+}
+
 void PoolRows(const Bags& bags, const float* rows, float* pooled) {
   const bool squares = bags.pooling == v1::Lookup::SUM_OF_SQUARES;
   if (bags.ends.empty()) {

@@ -34,6 +34,9 @@ struct Bags {
 // Adds `factor` times each row of `from` to the row of `to` at its position.
 void AddRows(const float* from, float factor, absl::Span<const uint32_t> positions, size_t width,
              float* to);
+// The same with a factor of 1, for rows of `from` that begin `stride` floats apart.
+void AddStridedRows(const float* from, size_t stride, absl::Span<const uint32_t> positions,
+                    size_t width, float* to);
 
 void PoolRows(const Bags& bags, const float* rows, float* pooled);
 

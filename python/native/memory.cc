@@ -36,7 +36,8 @@ void BindRowGradient(py::module_& module) {
   }));
   py::class_<RowGradient, std::shared_ptr<RowGradient>>(module, "RowGradient")
       .def(py::init<size_t>())
-      .def_property_readonly("id_count", &RowGradient::id_count)
+      .def_property_readonly("distinct_count",
+                             [](RowGradient& self) { return self.Merged(0).ids.size(); })
       .def("add",
            [](RowGradient& self, std::shared_ptr<IdList> ids, RawSpan rows, size_t stride) {
              GW_CHECK(rows.second == ids->all().size() * self.width());
@@ -45,8 +46,9 @@ void BindRowGradient(py::module_& module) {
       .def("scale", &RowGradient::Scale)
       .def("norm", &RowGradient::Norm)
       .def("copy_to", [](RowGradient& self, RawSpan ids, RawSpan rows) {
-        CopyOut(self.Ids(), ids);
-        CopyOut(self.rows(), rows);
+        const Rows merged = self.Merged(0);
+        CopyOut(merged.ids, ids);
+        CopyOut(merged.values, rows);
       });
 }
 

@@ -100,10 +100,14 @@ absl::Status ClientCore::CheckOpen() const {
   return finished_ ? Refused("the job has finished") : failure_;
 }
 
-absl::Status ClientCore::CheckRows(size_t table, size_t ids, size_t values) const {
+absl::Status ClientCore::CheckIds(size_t table, size_t ids) const {
   GW_RETURN_IF_ERROR(CheckOpen());
   if (table >= row_gradients_.size()) return Invalid("there is no table ", table);
-  if (ids > INT32_MAX) return Invalid("a step takes 2^31 ids at most");
+  return ids > INT32_MAX ? Invalid("a step takes 2^31 ids at most") : absl::OkStatus();
+}
+
+absl::Status ClientCore::CheckRows(size_t table, size_t ids, size_t values) const {
+  GW_RETURN_IF_ERROR(CheckIds(table, ids));
   if (values == ids * WidthOf(table)) return absl::OkStatus();
   return Invalid("table ", Printable(model_.tables[table].table.name()), " has rows of ",
                  WidthOf(table), ", so ", Count(ids, "id"), " cannot have ",
@@ -147,11 +151,8 @@ absl::Status ClientCore::PullRows(const RowLookup& lookup) {
 }
 
 absl::Status ClientCore::CheckAnnounced(absl::Span<const RowLookup> lookups) const {
-  for (const RowLookup& lookup : lookups) {
-    GW_RETURN_IF_ERROR(CheckTable(lookup.table));
-    const size_t ids = lookup.ids.size();
-    GW_RETURN_IF_ERROR(CheckRows(lookup.table, ids, ids * WidthOf(lookup.table)));
-  }
+  for (const RowLookup& lookup : lookups)
+    GW_RETURN_IF_ERROR(CheckIds(lookup.table, lookup.ids.size()));
   return absl::OkStatus();
 }
 
@@ -182,8 +183,7 @@ absl::Status ClientCore::Prefetch(absl::Span<const RowLookup> lookups) {
   return UseReader([&](RowReader& reader) { return reader.Prefetch(lookups); });
 }
 
-absl::Status ClientCore::CheckGradient(size_t table, size_t ids, size_t values) const {
-  GW_RETURN_IF_ERROR(CheckRows(table, ids, values));
+absl::Status ClientCore::CheckLearns(size_t table) const {
   const v1::Table& declared = model_.tables[table].table;
   if (declared.frozen()) return Invalid("table ", Printable(declared.name()), " is frozen");
   return absl::OkStatus();
@@ -191,17 +191,19 @@ absl::Status ClientCore::CheckGradient(size_t table, size_t ids, size_t values) 
 
 absl::Status ClientCore::PushRows(size_t table, absl::Span<const uint64_t> ids,
                                   absl::Span<const float> gradients) {
-  GW_RETURN_IF_ERROR(CheckGradient(table, ids.size(), gradients.size()));
+  GW_RETURN_IF_ERROR(CheckRows(table, ids.size(), gradients.size()));
+  GW_RETURN_IF_ERROR(CheckLearns(table));
   std::shared_ptr<RowGradient>& own = row_gradients_[table];
   if (!own) own = std::make_shared<RowGradient>(WidthOf(table));
-  GW_RETURN_IF_ERROR(
-      CheckRows(table, own->id_count() + ids.size(), own->rows().size() + gradients.size()));
+  GW_RETURN_IF_ERROR(CheckIds(table, own->id_count() + ids.size()));
   own->Add(std::make_shared<IdList>(ids), gradients.data(), WidthOf(table));
   return absl::OkStatus();
 }
 
 absl::Status ClientCore::PushRows(size_t table, std::shared_ptr<RowGradient> gradient) {
-  GW_RETURN_IF_ERROR(CheckGradient(table, gradient->id_count(), gradient->rows().size()));
+  GW_RETURN_IF_ERROR(
+      CheckRows(table, gradient->id_count(), gradient->id_count() * gradient->width()));
+  GW_RETURN_IF_ERROR(CheckLearns(table));
   row_gradients_[table] = std::move(gradient);
   return absl::OkStatus();
 }

@@ -74,7 +74,7 @@ class ClientCore {
   // Lends the Worker for what it offers between steps. An error fails the job.
   absl::Status UseWorker(const std::function<absl::Status(Worker&)>& use);
   const Worker& worker() const { return *worker_; }
-  absl::Status CheckTable(size_t table) const { return CheckRows(table, 0, 0); }
+  absl::Status CheckTable(size_t table) const { return CheckIds(table, 0); }
 
   // The tensors that have got new values since the last call.
   std::vector<uint32_t> TakeChanged();
@@ -89,9 +89,10 @@ class ClientCore {
 
   size_t WidthOf(size_t table) const { return model_.tables[table].table.width(); }
   absl::Status CheckOpen() const;
+  absl::Status CheckIds(size_t table, size_t ids) const;
   absl::Status CheckRows(size_t table, size_t ids, size_t values) const;
   absl::Status CheckRound(const RoundOptions& round) const;
-  absl::Status CheckGradient(size_t table, size_t ids, size_t values) const;
+  absl::Status CheckLearns(size_t table) const;
   // Checks lookups that have no room for their values.
   absl::Status CheckAnnounced(absl::Span<const RowLookup> lookups) const;
   // Like UseWorker, for the RowReader.

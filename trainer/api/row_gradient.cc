@@ -8,54 +8,45 @@
 namespace gradwire {
 
 void RowGradient::Add(std::shared_ptr<IdList> ids, const float* rows, size_t stride) {
-  const size_t count = ids->all().size(), first = rows_.size();
-  rows_.resize(first + count * width_);
-  float* const to = rows_.data() + first;
-  if (stride == width_) {
-    std::copy_n(rows, count * width_, to);
-  } else {
-    // The processor does not foresee reads that lie far apart.
-    constexpr size_t kAhead = 16;
-    for (size_t i = 0; i < count; ++i) {
-      if (i + kAhead < count) __builtin_prefetch(rows + (i + kAhead) * stride);
-      std::copy_n(rows + i * stride, width_, to + i * width_);
-    }
+  id_count_ += ids->all().size();
+  RawVector<uint32_t> joined_positions;
+  if (const std::shared_ptr<IdList> first = std::exchange(only_list_, nullptr)) {
+    joined_positions.resize(first->Distinct().size());
+    joined_.emplace().Add(first->Distinct(), joined_positions.data());
   }
-  lists_.push_back(std::move(ids));
-  is_summed_ = false;
+  if (joined_) {
+    joined_positions.resize(ids->all().size());
+    joined_->Add(ids->all(), joined_positions.data());
+  } else {
+    only_list_ = std::move(ids);
+  }
+  const absl::Span<const uint32_t> positions = joined_ ? joined_positions : only_list_->Positions();
+  sightings_.resize(joined_ ? joined_->ids().size() : only_list_->Distinct().size());
+  sums_.resize(sightings_.size() * width_);
+  AddStridedRows(rows, stride, positions, width_, sums_.data());
+  for (const uint32_t position : positions) ++sightings_[position];
 }
 
 void RowGradient::Scale(float factor) {
-  for (float& value : rows_) value *= factor;
-  is_summed_ = false;
+  for (float& value : sums_) value *= factor;
 }
 
-IdList& RowGradient::JoinedIds() {
-  if (lists_.size() != 1) {
-    std::vector<uint64_t> ids;
-    for (const auto& list : lists_) ids.insert(ids.end(), list->all().begin(), list->all().end());
-    lists_ = {std::make_shared<IdList>(ids)};
-  }
-  return *lists_[0];
-}
-
-void RowGradient::SumOnce() {
-  if (is_summed_) return;
-  IdList& ids = JoinedIds();
-  sums_.assign(ids.Distinct().size() * width_, 0);
-  AddRows(rows_.data(), 1, ids.Positions(), width_, sums_.data());
-  sightings_.assign(ids.Distinct().size(), 0);
-  for (const uint32_t position : ids.Positions()) ++sightings_[position];
-  is_summed_ = true;
+void RowGradient::SortJoined() {
+  only_list_ = std::make_shared<IdList>(joined_->ids());
+  joined_.reset();
+  const absl::Span<const uint32_t> places = only_list_->Positions();
+  const auto sums = std::exchange(sums_, std::vector<float>(sums_.size()));
+  AddRows(sums.data(), 1, places, width_, sums_.data());
+  const std::vector<uint32_t> sightings = sightings_;
+  for (size_t i = 0; i < places.size(); ++i) sightings_[places[i]] = sightings[i];
 }
 
 Rows RowGradient::Merged(uint32_t table) {
-  SumOnce();
-  return {table, JoinedIds().Distinct(), sums_, sightings_};
+  if (joined_) SortJoined();
+  return only_list_ ? Rows{table, only_list_->Distinct(), sums_, sightings_} : Rows{table};
 }
 
-double RowGradient::Norm() {
-  SumOnce();
+double RowGradient::Norm() const {
   return std::sqrt(SumOfSquares({{sums_.data(), 1}}, sums_.size()));
 }
 

@@ -106,8 +106,8 @@ def add_rows(gradient: _native.RowGradient, ids: _native.IdList, rows: torch.Ten
 def ids_and_rows(
     gradient: _native.RowGradient | None, width: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A copy of the gradient's ids, which may repeat, and of the row for each."""
-    count = gradient.id_count if gradient else 0
+    """A copy of the gradient's distinct ids, and of the sum for each."""
+    count = gradient.distinct_count if gradient else 0
     ids = torch.empty(count, dtype=torch.int64, device="cpu")
     rows = torch.empty(count, width, dtype=torch.float32, device="cpu")
     if gradient:
