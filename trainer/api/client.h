@@ -93,8 +93,8 @@ class Client {
   // Unless it has finished, this fails the job.
   ~Client();
 
-  // The gradient starts on its way at once, and must stay as it is until Wait returns. A second one
-  // replaces the first.
+  // The gradient must stay as it is until Wait returns. It starts on its way at once, unless it is
+  // small enough to wait for more. A second one replaces the first.
   absl::Status Push(size_t tensor, absl::Span<const float> gradient);
 
   // The ids may repeat and come in any order, and `values` and `gradients` have a row for each.

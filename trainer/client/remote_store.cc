@@ -71,7 +71,7 @@ class RemoteStore : public ParameterStore {
 
   void Push(uint32_t share, uint32_t tensor, const float* gradient, size_t ready) override {
     MutexLock lock(push_mutex_);
-    // A commit will follow, so the session need not wake for less than it would send.
+    // A commit will follow, so small gradients can wait for it and spare the session a waking.
     lazy_bytes_ += tensor_bytes_[tensor];
     const bool lazy = !has_committed_ && lazy_bytes_ < StepExchange::kFlushBytes;
     if (!lazy) lazy_bytes_ = 0;

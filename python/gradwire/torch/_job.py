@@ -13,6 +13,7 @@ from gradwire.torch._dropout import Dropout
 from gradwire.torch._gradients.accumulation import Gradients
 from gradwire.torch._iterations import Iterations
 from gradwire.torch._local_state import parameters_of
+from gradwire.torch._lookup_guesses import LookupGuesses
 from gradwire.torch._meetings import Meetings
 from gradwire.torch._observer import Observer
 from gradwire.torch._placement import Placement, place
@@ -20,7 +21,7 @@ from gradwire.torch._remote import Remote
 from gradwire.torch._resume.own_checkpoint import checksum_of_weights
 from gradwire.torch._resume.script_state import ScriptState, Stateful
 from gradwire.torch._rounds import Want
-from gradwire.torch._table import tables_of
+from gradwire.torch._table import Link, Table, tables_of
 from gradwire.torch._unowned import UnownedGradients
 from gradwire.torch._update import Update
 
@@ -69,6 +70,10 @@ class Job:
         parts = self.updates, self.script, self.iterations, dropout
         self._observer = Observer(description, *parts)
         self.meetings = Meetings(self.remote, description, *parts, self._observer.known_samples)
+        guesses = LookupGuesses[Table]() if self.remote.has_pservers else None
+        for index, table in enumerate(self.remote.tables):
+            load = functools.partial(self.meetings.load_table, index)
+            table._attach(Link(self.remote.connection, index, guesses, load))
         self.comparison, self._unowned = Comparison(), UnownedGradients()
         # The optimizers that have not been closed.
         self._open: set[int] = set()

@@ -3,9 +3,10 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from gradwire import _native
+from gradwire._rows import Rows, write_rows
 from gradwire.torch._agreement import check_updates, check_weights, common_want
 from gradwire.torch._batch_norm import Statistics
 from gradwire.torch._copies import TrainerCopies
@@ -19,16 +20,31 @@ from gradwire.torch._rounds import Note, Rounds, Want
 from gradwire.torch._update import Update
 
 _REMINDER_SECONDS = 20
-_REMINDER = (
+_READ_REMINDER = (
     "gradwire: this trainer has used .grad, and waits for the others to use it or to step. If they "
     "are waiting for this one, as in a collective, use .grad on every trainer"
 )
+_LOAD_REMINDER = (
+    "gradwire: this trainer is loading a table, and waits for the others to load it or to step. If "
+    "they are waiting for this one, as in a collective, load it on every trainer"
+)
+
+
+@contextlib.contextmanager
+def _reminding(text: str) -> Iterator[None]:
+    """Prints the text if the block takes long."""
+    timer = threading.Timer(_REMINDER_SECONDS, print, [text], {"file": sys.stderr})
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 class Meetings:
     """Every trainer sees the same notes, and so does the same, even one that sits the step out.
 
-    A trainer that reads `.grad` is served first, wherever the others are waiting.
+    A trainer that reads `.grad` or loads a table is served first, wherever the others are waiting.
     """
 
     def __init__(
@@ -52,6 +68,8 @@ class Meetings:
         self.copies = TrainerCopies(remote, self.peers if self.shared else None)
         # The optimizers whose gradients every trainer has read, when any last did.
         self._read_by_all: set[int] = set()
+        # What this trainer has come to write into a table, by the contents of each part.
+        self._to_load: Mapping[str, Rows] = {}
         self._script, self._iterations, self._dropout = script, iterations, dropout
 
     def set_up(self, index: int, layers: int = 0) -> None:
@@ -64,16 +82,13 @@ class Meetings:
         while True:
             self._withdraw()
             self.rounds.meet(own := note())
-            if self.serve() == (own.want, own.optimizer):
+            if self.serve() == (own.want, own.subject):
                 return
 
     def read(self, update: Update) -> None:
         """Merges an optimizer's gradients for this trainer, whose script is about to use them."""
-        with contextlib.ExitStack() as stack:
-            if update.index not in self._read_by_all:
-                timer = threading.Timer(_REMINDER_SECONDS, print, [_REMINDER], {"file": sys.stderr})
-                stack.callback(timer.cancel)
-                timer.start()
+        is_usual = update.index in self._read_by_all
+        with contextlib.nullcontext() if is_usual else _reminding(_READ_REMINDER):
             self.meet(lambda: Note(Want.READ, update.index, claim_of(update)))
 
     def meet_for_state_edits(self, update: Update) -> None:
@@ -81,8 +96,26 @@ class Meetings:
         if self.shared and update.has_state_edits():
             self.meet(lambda: Note(Want.EDIT, update.index))
 
+    def load_table(self, table: int, parts: Mapping[str, Rows]) -> bool:
+        """Has one trainer write its rows. Returns whether they are sure to be there by now.
+
+        Trainers that step together wait meanwhile, so each of their reads comes wholly before or
+        after. In any other job trainer 0 writes, in its own time.
+        """
+        if not self.shared:
+            if self._remote.rank == 0:
+                self._write_table(table, parts)
+            return self._remote.rank == 0
+        self._to_load = parts
+        try:
+            with _reminding(_LOAD_REMINDER):
+                self.meet(lambda: Note(Want.LOAD, table=table))
+        finally:
+            self._to_load = {}
+        return True
+
     def serve(self) -> tuple[Want, int]:
-        """Follows a round that was postponed. Returns what it has done, and for which optimizer."""
+        """Follows a round that was postponed. Returns what it has done, and its subject."""
         workers = self.rounds.workers
         if reads := {rank: n.optimizer for rank, n in workers.items() if n.want is Want.READ}:
             index = min(reads.values())
@@ -91,6 +124,10 @@ class Meetings:
         if edited := [note.optimizer for note in workers.values() if note.want is Want.EDIT]:
             self._updates[min(edited)].send_changes()
             return Want.EDIT, min(edited)
+        if loads := [(n.table, rank) for rank, n in workers.items() if n.want is Want.LOAD]:
+            table, writer = min(loads)
+            self._serve_load(table, writer)
+            return Want.LOAD, table
         first = common_want(workers)
         if first.want is Want.SETUP:
             if len(workers) < len(self.rounds.notes):
@@ -172,6 +209,20 @@ class Meetings:
         if self.shared or not all(update.on_pservers for update in self._updates):
             self._withdraw()
             self.rounds.meet_at_pservers(Note(Want.CHECKPOINT))
+
+    def _write_table(self, table: int, parts: Mapping[str, Rows]) -> None:
+        for contents, rows in parts.items():
+            write_rows(self._remote.native, table, contents, rows)
+
+    def _serve_load(self, table: int, writer: int) -> None:
+        self._remote.tables[table]._forget_padding_row()
+        try:
+            if self._remote.rank == writer:
+                self._write_table(table, self._to_load)
+        finally:
+            # The others wait for this round, even if the rows were refused.
+            self._withdraw()
+            self.rounds.meet_at_pservers(Note(Want.LOAD, table=table))
 
     def _serve_read(self, update: Update, workers: dict[int, Note], readers: Sequence[int]) -> None:
         self.rounds.expects_merge = False

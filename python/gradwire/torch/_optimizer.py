@@ -181,7 +181,8 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def join(self) -> int:
         """Waits until every trainer has called this or finished, and keeps the model up to date.
 
-        Returns how many steps the others have made meanwhile in `sync` mode.
+        Returns how many steps the others have made meanwhile in `sync` mode. In the other modes it
+        waits only until each has finished or made as many steps as this one.
         """
         before = self._steps
         self._job.join()

@@ -9,11 +9,10 @@ from gradwire import _native, _specs
 from gradwire._connection import Connection
 from gradwire.torch._gradients.pushes import Pushes
 from gradwire.torch._gradients.watch import unwatched
-from gradwire.torch._lookup_guesses import LookupGuesses
 from gradwire.torch._mirror import Mirror, mirrors_of, span
 from gradwire.torch._rules import obstacle_of, rule_of
 from gradwire.torch._staging import Staging
-from gradwire.torch._table import Link, Table, tables_of
+from gradwire.torch._table import tables_of
 from gradwire.torch._values import Values
 
 Rules = list[_specs.Optimizer]
@@ -54,9 +53,6 @@ class Remote:
         self.values = Values(self.connection, self.staging, self.mirrors, writes_weights=writes)
         keeps_its_own = self.rank == 0 and self.native.initial and not description.compresses
         self.values.land([] if keeps_its_own else range(len(self.mirrors)))
-        guesses = LookupGuesses[Table]() if self.has_pservers else None
-        for index, table in enumerate(self.tables):
-            table._attach(Link(self.connection, index, guesses))
 
     @property
     def native(self) -> _native.Client:

@@ -30,6 +30,7 @@ class Want(str, enum.Enum):
     CONNECT = "connecting to the other trainers"
     READ = "reading .grad"
     EDIT = "sending its edits of an optimizer's state"
+    LOAD = "loading a table"
     MERGE = "about to run its optimizer"
     STEP = "ending a step"
     CHECKPOINT = "taking a checkpoint"
@@ -81,6 +82,13 @@ class Note:
     # For SETUP: how many batch normalizations are to be shared. For CONNECT: an address.
     layers: int = 0
     address: str = ""
+    # For LOAD: the table's number.
+    table: int = 0
+
+    @property
+    def subject(self) -> int:
+        """The number of the table or the optimizer that it is about."""
+        return self.table if self.want is Want.LOAD else self.optimizer
 
     @staticmethod
     # A trainer's note is often the same in every step.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from gradwire import _specs
-from gradwire._rows import CANDIDATES, TRAINING, Rows, read_rows, write_rows
+from gradwire._rows import CANDIDATES, TRAINING, Rows, read_rows
 from gradwire.torch._checksums import checksum_of
 from gradwire.torch._ids import signed, unsigned
 from gradwire.torch._local_state import load_keeping_groups, parameters_of
@@ -172,12 +172,15 @@ def read_tables(remote: Remote) -> dict[str, State]:
 
 
 def write_tables(remote: Remote, states: Mapping[str, State]) -> None:
-    for index, table in enumerate(remote.tables):
-        state = states[table.name]
+    for table in remote.tables:
+        state, parts = states[table.name], {}
         for contents, ids, records, ages in [
             (TRAINING, "ids", state["states"].to("cpu", torch.float32), "ages"),
             (CANDIDATES, "candidates", state["sightings"].to("cpu", torch.int32), "candidate_ages"),
         ]:
             values = records.contiguous().numpy().view(np.float32)
-            rows = Rows(unsigned(state[ids]), values, unsigned(state[ages]), state["step"])
-            write_rows(remote.native, index, contents, rows)
+            parts[contents] = Rows(
+                unsigned(state[ids]), values, unsigned(state[ages]), state["step"]
+            )
+        assert table._link
+        table._link.load(parts)

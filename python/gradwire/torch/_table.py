@@ -1,7 +1,7 @@
 """What a module keeps of a table whose rows live on the pservers: its handle and its state."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 
 from gradwire import _native, _specs
 from gradwire._connection import Connection
-from gradwire._rows import WEIGHTS, Rows, read_rows, write_rows
+from gradwire._rows import WEIGHTS, Rows, read_rows
 from gradwire.torch._callers import argument_of_caller
 from gradwire.torch._handle import Handle, new_handle
 from gradwire.torch._ids import Ids, signed, unsigned
@@ -27,6 +27,10 @@ class Link:
     index: int
     # The job's tables share it. With no pservers there is no exchange to save, and it is None.
     guesses: "LookupGuesses[Table] | None"
+    # Replaces parts of the table, by their contents. It returns False if it leaves that to another
+    # trainer, which may do so at any time.
+    load: Callable[[Mapping[str, Rows]], bool]
+    may_keep_padding_row: bool = True
 
 
 class Table(torch.nn.Module):  # type: ignore[misc]
@@ -122,12 +126,12 @@ class Table(torch.nn.Module):  # type: ignore[misc]
                 f"the padding row of {self.name!r} must be zeros, since expire_after or max_rows "
                 "would drop it"
             )
-        self._padding_row = None
+        self._forget_padding_row()
         if self._link is None:
             self._own_ids, self._own_rows = signed(keys), values
         else:
             given = Rows(keys, values.numpy(), keys[:0])
-            write_rows(self._link.connection.native, self._link.index, WEIGHTS, given)
+            self._link.may_keep_padding_row = self._link.load({WEIGHTS: given})
 
     def _attach(self, link: Link) -> None:
         self._link, self._padding_row = link, None
@@ -178,8 +182,12 @@ class Table(torch.nn.Module):  # type: ignore[misc]
             return self._read_own(ids)
         row = torch.empty(1, self.dim, dtype=torch.float32, device="cpu")
         self._link.connection.native.pull_rows(self._link.index, span(ids), span(row), False)
-        self._padding_row = row
+        if self._link.may_keep_padding_row:
+            self._padding_row = row
         return row
+
+    def _forget_padding_row(self) -> None:
+        self._padding_row = None
 
     def _read_own(self, ids: torch.Tensor) -> torch.Tensor:
         """The rows of ids from `as_ids`, for a table that is in no job."""

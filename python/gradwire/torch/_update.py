@@ -166,7 +166,7 @@ class Update:
             load_keeping_groups(self.optimizer, dense)
         else:
             self._state.load(dense)
-        if self.tables and self._remote.rank == 0:
+        if self.tables:
             _state.write_tables(self._remote, tables)
 
     def _refuse_direct_step(self, *_: object) -> None:
