@@ -232,7 +232,7 @@ TEST(TableTest, AnUpdateFindsTheRowsOfItsTermsAsTheyAreNow) {
   const std::vector<Table::Term> terms = {{first, {3, 2, 1}}, {second, {1, 0}}};
   for (const bool drops : {false, true}) {
     Table table(Spec(1), BufferPool());
-    const auto add = [&](std::vector<uint64_t> ids, std::vector<float> values,
+    const auto add = [&](const std::vector<uint64_t>& ids, const std::vector<float>& values,
                          absl::Span<const Table::Term> of = {}) {
       ASSERT_OK(table.Update({Sgd{}, 1}, 1, {0, ids, values}, -1, of));
     };
