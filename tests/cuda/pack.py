@@ -15,7 +15,7 @@ from tests.processes.torch_cases import export, train, write_npz
 from tests.processes.torch_models import NAMES, ROLES, make
 
 # With the source tree, the archive fits into a transfer of 64 MiB.
-MAX_ARCHIVE_BYTES = 62_000_000
+MAX_ARCHIVE_BYTES = 59_000_000
 PROGRAMS = [
     "tools/cli/gradwire",
     "pserver/main/gradwire-pserver",
@@ -87,6 +87,9 @@ def add_case(name, folder):
 
 
 def write_archive(folder):
+    # xz makes the libraries much smaller than gzip does. check.py unpacks them.
+    shutil.make_archive(folder / "lib", "xztar", folder, "lib")
+    shutil.rmtree(folder / "lib")
     archive = Path(shutil.make_archive(folder, "gztar", folder.parent, folder.name))
     size = archive.stat().st_size
     if size > MAX_ARCHIVE_BYTES:

@@ -5,6 +5,7 @@ import ctypes
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -61,6 +62,9 @@ def library_path():
 
 def main():
     options = parse_options()
+    if (libraries := ROOT / "lib.tar.xz").exists():
+        shutil.unpack_archive(libraries, ROOT)
+        libraries.unlink()
     # The scheduler then ends the parts, as it does on Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     parts = [part for part in PARTS if part.name in options.only]
