@@ -61,6 +61,13 @@ class SystemDisk : public Disk {
                                                  : SystemError("cannot write " + to);
   }
 
+  absl::Status Link(const std::string& from, const std::string& to) override {
+    if (link(from.c_str(), to.c_str()) == 0 || errno == EEXIST) return absl::OkStatus();
+    if (errno == ENOENT) return SystemError("cannot write " + to);
+    GW_ASSIGN_OR_RETURN(const MappedFile file, MapFile(from));
+    return WriteFileAtomically(to, {file.bytes});
+  }
+
   void Remove(const std::string& path) override {
     std::error_code ignored;
     fs::remove_all(path, ignored);

@@ -27,6 +27,9 @@ class Disk {
   // Empty if there is no such folder.
   virtual absl::StatusOr<std::vector<std::string>> List(const std::string& folder) = 0;
   virtual absl::Status Rename(const std::string& from, const std::string& to) = 0;
+  // Gives a finished file a second name, or where there are no hard links, a durable copy. A file
+  // that has that name already stays. NOT_FOUND if `from` or the folder of `to` is missing.
+  virtual absl::Status Link(const std::string& from, const std::string& to) = 0;
   // A file or a whole folder, as far as it can.
   virtual void Remove(const std::string& path) = 0;
   // Makes the folder's entries durable, where the file system can.

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <charconv>
+#include <deque>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "common/base/fingerprint.h"
+#include "common/base/report.h"
 #include "common/plan/limits.h"
 #include "common/rows/row_page.h"
 #include "common/rows/table_spec.h"
@@ -18,7 +20,7 @@ namespace {
 
 constexpr char kManifest[] = "manifest", kMagic[] = "gradwire checkpoint ";
 constexpr char kMark[] = ".mark-", kFinished[] = "finished-";
-constexpr uint64_t kFormat = 2;
+constexpr uint64_t kFormat = 3;
 
 std::string FolderName(CheckpointName name) {
   return absl::StrFormat("step-%09d-%s", name.step, ToHex(name.generation));
@@ -40,6 +42,21 @@ absl::Status CheckSpecs(const v1::Manifest& manifest) {
   return absl::OkStatus();
 }
 
+// The ancestors are in order, and each table has its entry in `elapsed`.
+bool HasValidAncestors(const v1::Manifest& manifest) {
+  uint64_t next = manifest.step();
+  for (int i = manifest.ancestors_size(); i-- > 0;) {
+    if (manifest.ancestors(i).step() >= std::exchange(next, manifest.ancestors(i).step()))
+      return false;
+  }
+  return std::ranges::all_of(manifest.elapsed(), [](uint64_t steps) { return steps >> 48 == 0; }) &&
+         manifest.elapsed_size() == (manifest.ancestors().empty() ? 0 : manifest.tables_size());
+}
+
+CheckpointName BaseIn(const v1::Manifest& manifest) {
+  return manifest.ancestors().empty() ? NameOf(manifest) : NameOf(manifest.ancestors(0));
+}
+
 bool Fits(const v1::Manifest& manifest, const Page& page) {
   if (page.header.has_table())
     return page.header.table().table() < uint32_t(manifest.tables_size());
@@ -55,6 +72,19 @@ bool Fits(const v1::Manifest& manifest, const Page& page) {
 }
 
 }  // namespace
+
+v1::CheckpointId IdOf(CheckpointName name, CheckpointName home) {
+  v1::CheckpointId id;
+  id.set_step(name.step);
+  id.set_generation(name.generation);
+  if (home != name) *id.mutable_within() = IdOf(home);
+  return id;
+}
+
+std::string CheckpointFolder::PrefixOf(const v1::CheckpointId& id) const {
+  if (!id.has_within()) return PathOf(NameOf(id)) + "/";
+  return absl::StrCat(PathOf(NameOf(id.within())), "/", FolderName(NameOf(id)), ".");
+}
 
 std::string CheckpointFolder::PathOf(CheckpointName name) const {
   return path_ + "/" + FolderName(name);
@@ -90,8 +120,21 @@ absl::StatusOr<bool> CheckpointFolder::IsPublished(CheckpointName name) const {
   return disk_->Exists(PathOf(name) + "/" + kManifest);
 }
 
-absl::StatusOr<v1::Manifest> CheckpointFolder::ReadManifest(CheckpointName name) const {
-  const std::string path = PathOf(name) + "/" + kManifest;
+absl::StatusOr<std::vector<CheckpointName>> CheckpointFolder::Within(CheckpointName home) const {
+  GW_ASSIGN_OR_RETURN(const std::vector<std::string> entries, disk_->List(PathOf(home)));
+  std::vector<CheckpointName> names;
+  for (absl::string_view entry : entries) {
+    if (!absl::ConsumeSuffix(&entry, absl::StrCat(".", kManifest))) continue;
+    if (const std::optional<CheckpointName> name = ParseName(entry)) names.push_back(*name);
+  }
+  std::sort(names.rbegin(), names.rend());
+  return names;
+}
+
+absl::StatusOr<v1::Manifest> CheckpointFolder::ReadManifest(const v1::CheckpointId& id) const {
+  const std::string path = PrefixOf(id) + kManifest;
+  GW_ASSIGN_OR_RETURN(const bool exists, disk_->Exists(path));
+  if (!exists) return absl::DataLossError(path + " is missing");
   GW_ASSIGN_OR_RETURN(const MappedFile file, disk_->Read(path));
   const size_t end = file.bytes.substr(0, 64).find('\n');
   absl::string_view line = file.bytes.substr(0, end == file.bytes.npos ? 0 : end);
@@ -103,43 +146,58 @@ absl::StatusOr<v1::Manifest> CheckpointFolder::ReadManifest(CheckpointName name)
     return Refused(path, " is of format ", format,
                    ", and this version of Gradwire reads up to format ", kFormat);
   }
-  PageReader reader(file, path, end + 1);
+  // Before format 3 the checksum did not cover the first line.
+  PageReader reader(file, path, end + 1, format < 3 ? 0 : Fingerprint(file.bytes.substr(0, end)));
   GW_ASSIGN_OR_RETURN(const std::optional<Page> page, reader.Next());
   const absl::string_view bytes =
       page && page->payload.size() ? page->payload.chunks()[0].bytes : "";
   v1::Manifest manifest;
-  if (!page || !manifest.ParseFromArray(bytes.data(), bytes.size()) || NameOf(manifest) != name ||
-      manifest.shards().empty() || !CheckSpecs(manifest).ok()) {
+  if (!page || !manifest.ParseFromArray(bytes.data(), bytes.size()) ||
+      NameOf(manifest) != NameOf(id) || manifest.shards().empty() || !HasValidAncestors(manifest) ||
+      !CheckSpecs(manifest).ok()) {
     return absl::DataLossError(path + " does not describe its folder");
   }
-  if (manifest.has_parent()) {
-    return Refused(path, " holds only the changes since step ", manifest.parent().step(),
-                   ", and this version of Gradwire reads only whole checkpoints");
-  }
+  manifest.clear_within();
+  if (id.has_within()) *manifest.mutable_within() = id.within();
   return manifest;
 }
 
 PageSource CheckpointFolder::Pages(const v1::Manifest& manifest,
-                                   std::vector<v1::CheckpointFile> files,
-                                   ExtentFilter wanted) const {
-  std::ranges::reverse(files);
-  return [manifest, files = std::move(files), wanted = std::move(wanted), disk = disk_,
-          folder = PathOf(NameOf(manifest)),
-          file = PageSource()]() mutable -> absl::StatusOr<std::optional<Page>> {
-    for (; !files.empty(); files.pop_back(), file = nullptr) {
-      if (!file) file = ReadPages(*disk, folder, files.back(), wanted);
-      GW_ASSIGN_OR_RETURN(std::optional<Page> page, file());
-      if (page && Fits(manifest, *page)) return page;
-      if (page) return absl::DataLossError(folder + " has a page that does not fit its manifest");
+                                   const std::vector<v1::CheckpointFile>& files,
+                                   const ExtentFilter& wanted) const {
+  const std::string prefix = PrefixOf(manifest);
+  std::deque<std::pair<std::string, PageSource>> sources;
+  for (const v1::CheckpointFile& file : files)
+    sources.emplace_back(prefix + Printable(file.name()), ReadPages(*disk_, prefix, file, wanted));
+  v1::Manifest specs;
+  *specs.mutable_tensors() = manifest.tensors();
+  *specs.mutable_tables() = manifest.tables();
+  return [specs = std::move(specs),
+          sources = std::move(sources)]() mutable -> absl::StatusOr<std::optional<Page>> {
+    for (; !sources.empty(); sources.pop_front()) {
+      const auto& [path, source] = sources.front();
+      GW_ASSIGN_OR_RETURN(std::optional<Page> page, source());
+      if (page && Fits(specs, *page)) return page;
+      if (page) return absl::DataLossError(path + " has a page that does not fit its manifest");
     }
     return std::nullopt;
   };
 }
 
-std::unique_ptr<PageWriter> CheckpointFolder::NewShardFile(CheckpointName name, uint32_t partition,
-                                                           uint64_t writer) const {
-  return std::make_unique<PageWriter>(*disk_, PathOf(name), absl::StrCat("shard-", partition),
-                                      writer);
+absl::Status CheckpointFolder::LinkParent(CheckpointName parent, CheckpointName child) const {
+  const std::string from = PrefixOf(IdOf(parent)), to = PrefixOf(IdOf(child));
+  const std::string renamed = PrefixOf(IdOf(parent, child));
+  GW_ASSIGN_OR_RETURN(const std::vector<std::string> entries, disk_->List(PathOf(parent)));
+  for (const std::string& entry : entries) {
+    const bool is_link = ParseName(entry.substr(0, entry.find('.'))).has_value();
+    // Drafts have a dot in their names too.
+    if (is_link || !absl::StrContains(entry, '.'))
+      GW_RETURN_IF_ERROR(disk_->Link(from + entry, (is_link ? to : renamed) + entry));
+  }
+  disk_->SyncFolder(PathOf(child));
+  // A folder that is being removed loses its manifest first, so the listing has lacked nothing.
+  GW_ASSIGN_OR_RETURN(const bool was_whole, IsPublished(parent));
+  return was_whole ? absl::OkStatus() : absl::NotFoundError(from + " has been removed");
 }
 
 absl::Status CheckpointFolder::Publish(const v1::Manifest& manifest, uint64_t writer, size_t kept,
@@ -161,15 +219,36 @@ absl::Status CheckpointFolder::Publish(const v1::Manifest& manifest, uint64_t wr
   }
   GW_RETURN_IF_ERROR(file.Close().status());
   disk_->SyncFolder(path_);
+  return RemoveOld(manifest, kept, damaged);
+}
 
+std::optional<CheckpointName> CheckpointFolder::BaseOf(CheckpointName name) const {
+  const absl::StatusOr<v1::Manifest> manifest = ReadManifest(IdOf(name));
+  return manifest.ok() ? std::optional(BaseIn(*manifest)) : std::nullopt;
+}
+
+absl::Status CheckpointFolder::RemoveOld(const v1::Manifest& newest, size_t kept,
+                                         const std::set<CheckpointName>& damaged) const {
   GW_ASSIGN_OR_RETURN(const std::vector<CheckpointName> names, All());
-  size_t whole = 1;
+  std::vector<CheckpointName> whole, unwanted;
   for (const CheckpointName name : names) {
-    const std::string folder = PathOf(name), own = folder + "/" + kManifest;
-    if (name.step >= manifest.step()) continue;
+    if (name.step >= newest.step()) continue;
     // One that cannot be looked at now is left for the next time.
-    const absl::StatusOr<bool> published = disk_->Exists(own);
-    if (!published.ok() || (*published && !damaged.contains(name) && ++whole <= kept)) continue;
+    if (const absl::StatusOr<bool> published = IsPublished(name); published.ok())
+      (*published && !damaged.contains(name) ? whole : unwanted).push_back(name);
+  }
+  if (const size_t others = kept - 1; whole.size() > others) {
+    const auto surplus = whole.begin() + others;
+    if (others > 0 && !newest.ancestors().empty()) {
+      const auto independent = std::find_if(surplus - 1, whole.end(), [&](CheckpointName name) {
+        return BaseOf(name).value_or(BaseIn(newest)) != BaseIn(newest);
+      });
+      if (independent != whole.end()) std::iter_swap(surplus - 1, independent);
+    }
+    unwanted.insert(unwanted.end(), surplus, whole.end());
+  }
+  for (const CheckpointName name : unwanted) {
+    const std::string folder = PathOf(name), own = folder + "/" + kManifest;
     // First, so that a crash leaves an unfinished checkpoint and not a damaged one.
     disk_->Remove(own);
     disk_->SyncFolder(folder);

@@ -21,8 +21,20 @@ inline CheckpointName NameOf(const v1::Manifest& manifest) {
 }
 
 inline CheckpointName NameOf(const v1::CheckpointId& id) { return {id.step(), id.generation()}; }
+inline CheckpointName NameOf(const v1::Ancestor& id) { return {id.step(), id.generation()}; }
+
+// The checkpoint whose folder has this one's files.
+inline CheckpointName HomeOf(const v1::Manifest& manifest) {
+  return manifest.has_within() ? NameOf(manifest.within()) : NameOf(manifest);
+}
+
+// Names a checkpoint as it lies in the folder of `home`, which is itself or a descendant.
+v1::CheckpointId IdOf(CheckpointName name, CheckpointName home);
+inline v1::CheckpointId IdOf(CheckpointName name) { return IdOf(name, name); }
 
 // A --checkpoint_dir, which has a folder for each checkpoint. One with no manifest is unfinished.
+// A checkpoint that holds only changes has links to all its ancestors' files, so no folder needs
+// another.
 class CheckpointFolder {
  public:
   CheckpointFolder(Disk& disk, std::string path) : disk_(&disk), path_(std::move(path)) {}
@@ -30,24 +42,31 @@ class CheckpointFolder {
   Disk& disk() const { return *disk_; }
   const std::string& path() const { return path_; }
   std::string PathOf(CheckpointName name) const;
+  // What the paths of a checkpoint's files begin with.
+  std::string PrefixOf(const v1::CheckpointId& id) const;
+  std::string PrefixOf(const v1::Manifest& manifest) const {
+    return PrefixOf(IdOf(NameOf(manifest), HomeOf(manifest)));
+  }
 
   // Every checkpoint, finished or not, with the newest first.
   absl::StatusOr<std::vector<CheckpointName>> All() const;
   // Those that have a manifest.
   absl::StatusOr<std::vector<CheckpointName>> Published() const;
   absl::StatusOr<bool> IsPublished(CheckpointName name) const;
+  // The ancestors that have a manifest in a checkpoint's folder, with the newest first.
+  absl::StatusOr<std::vector<CheckpointName>> Within(CheckpointName home) const;
   // DATA_LOSS if it is damaged, and FAILED_PRECONDITION if its format is newer.
-  absl::StatusOr<v1::Manifest> ReadManifest(CheckpointName name) const;
-  // The pages of some of a checkpoint's files, in the extents that are `wanted`. A page that does
-  // not fit the manifest's tensors and tables is DATA_LOSS.
-  PageSource Pages(const v1::Manifest& manifest, std::vector<v1::CheckpointFile> files,
-                   ExtentFilter wanted = nullptr) const;
+  absl::StatusOr<v1::Manifest> ReadManifest(const v1::CheckpointId& id) const;
+  // The pages of some of a checkpoint's own files, as ReadPages gives them. A page that does not
+  // fit the manifest's tensors and tables is DATA_LOSS.
+  PageSource Pages(const v1::Manifest& manifest, const std::vector<v1::CheckpointFile>& files,
+                   const ExtentFilter& wanted = nullptr) const;
 
-  // Begins one partition's file of a checkpoint.
-  std::unique_ptr<PageWriter> NewShardFile(CheckpointName name, uint32_t partition,
-                                           uint64_t writer) const;
+  // Links all the files in the folder of `parent` into that of `child`. NOT_FOUND if one is gone.
+  absl::Status LinkParent(CheckpointName parent, CheckpointName child) const;
   // Writes the manifest of a checkpoint whose files are durable. Then it removes earlier
-  // checkpoints, until `kept` are left with this one. Those that are `damaged` do not count.
+  // checkpoints, until `kept` are left with this one. Those that are `damaged` do not count. So
+  // that no one file is needed by all, the last place goes to a checkpoint of another base, if any.
   absl::Status Publish(const v1::Manifest& manifest, uint64_t writer, size_t kept,
                        const std::set<CheckpointName>& damaged = {}) const;
   // Removes the checkpoints that have no manifest. Nobody may be writing one.
@@ -68,6 +87,11 @@ class CheckpointFolder {
   void RemoveMarks() const;
 
  private:
+  // The base of a published checkpoint, or nothing if its manifest cannot be read.
+  std::optional<CheckpointName> BaseOf(CheckpointName name) const;
+  absl::Status RemoveOld(const v1::Manifest& newest, size_t kept,
+                         const std::set<CheckpointName>& damaged) const;
+
   Disk* disk_;
   std::string path_;
 };

@@ -12,6 +12,12 @@ namespace {
 
 using testing::ElementsAre;
 
+absl::StatusOr<v1::CheckpointFile> WriteShard(const CheckpointFolder& folder, CheckpointName name,
+                                              const std::string& file, std::vector<Page> pages) {
+  return PageWriter(folder.disk(), folder.PathOf(name), file, 1)
+      .WriteAll(PagesOf(std::move(pages)));
+}
+
 v1::Manifest Save(const CheckpointFolder& folder, uint64_t step, uint32_t tensor = 0) {
   v1::Manifest manifest;
   manifest.set_step(step);
@@ -22,14 +28,13 @@ v1::Manifest Save(const CheckpointFolder& folder, uint64_t step, uint32_t tensor
   block.set_size(2);
   Page page{PageOf(block, 0)};
   page.payload.AppendCopy("12345678");
-  *manifest.add_shards() = Must(PageWriter(folder.disk(), folder.PathOf({step, 7}), "shard-0", 1)
-                                    .WriteAll(PagesOf({page, page})));
+  *manifest.add_shards() = Must(WriteShard(folder, {step, 7}, "shard-0", {page, page}));
   EXPECT_OK(folder.Publish(manifest, 1, 3));
   return manifest;
 }
 
 absl::Status ReadAll(const CheckpointFolder& folder, uint64_t step) {
-  GW_ASSIGN_OR_RETURN(const v1::Manifest manifest, folder.ReadManifest({step, 7}));
+  GW_ASSIGN_OR_RETURN(const v1::Manifest manifest, folder.ReadManifest(IdOf({step, 7})));
   for (const PageSource pages = folder.Pages(manifest, {manifest.shards(0)});;) {
     GW_ASSIGN_OR_RETURN(const std::optional<Page> page, pages());
     if (!page) return absl::OkStatus();
@@ -83,19 +88,10 @@ TEST(FolderTest, APageMustFitTheManifest) {
   EXPECT_ERROR(ReadAll(folder, 1), "does not fit its manifest");
 }
 
-TEST(FolderTest, ACheckpointWithAParentIsRefusedAndNotTakenForDamaged) {
-  const CheckpointFolder folder(RealDisk(), testing::TempDir() + "/parent");
-  Save(folder, 1);
-  v1::Manifest increment = Save(folder, 2);
-  increment.mutable_parent()->set_step(1);
-  ASSERT_OK(folder.Publish(increment, 1, 3));
-  EXPECT_ERROR(CheckpointFinder(folder, nullptr).Newest(), "only the changes since step 1");
-}
-
 TEST(FolderTest, ACheckpointThatWasRemovedAsUnfinishedIsNotPublished) {
   const CheckpointFolder folder(RealDisk(), testing::TempDir() + "/late");
   v1::Manifest manifest;
-  *manifest.add_shards() = Must(folder.NewShardFile({}, 0, 1)->Close());
+  *manifest.add_shards() = Must(WriteShard(folder, {}, "shard-0", {}));
   folder.RemoveUnfinished();
   EXPECT_ERROR(folder.Publish(manifest, 1, 3), "shard-0 has been removed");
   EXPECT_THAT(Must(folder.Published()), testing::IsEmpty());
@@ -116,7 +112,7 @@ TEST(FolderTest, APartitionReadsOnlyItsOwnExtentsAndCutsPagesToItsBlocks) {
     pages.push_back({PageOf(block, 0)});
     pages.back().payload.Append({AsBytes(absl::MakeSpan(&values[offset], kSize))});
   }
-  *manifest.add_shards() = Must(folder.NewShardFile({}, 0, 1)->WriteAll(PagesOf(pages)));
+  *manifest.add_shards() = Must(WriteShard(folder, {}, "shard-0", pages));
   ASSERT_EQ(manifest.shards(0).index_size(), 3);
   const std::string path = folder.PathOf({}) + "/shard-0";
   std::string bytes = Must(ReadFile(path));
@@ -140,7 +136,7 @@ TEST(FolderTest, APartitionReadsOnlyItsOwnExtentsAndCutsPagesToItsBlocks) {
   EXPECT_ERROR(read(kSize - 1), "fails its checksum");
 
   // With no index, as in format 1, it pauses after each large page that it has no use for.
-  *manifest.mutable_shards(0) = Must(folder.NewShardFile({}, 1, 1)->WriteAll(PagesOf(pages)));
+  *manifest.mutable_shards(0) = Must(WriteShard(folder, {}, "shard-1", pages));
   manifest.mutable_shards(0)->clear_index();
   const v1::PserverProgram empty;
   int pauses = 0;

@@ -31,6 +31,7 @@ absl::StatusOr<PageBatch> PageBatch::Unpack(const wire::PageBatch& message,
 Payload PageBatch::Pack(wire::PageBatch& message) const {
   Payload payload;
   for (const Page& page : pages) {
+    GW_CHECK(!page.fill);
     *message.add_headers() = page.header;
     message.add_sizes(page.payload.size());
     for (const Payload::Chunk& chunk : page.payload.chunks()) payload.Append(chunk);

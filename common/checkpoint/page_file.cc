@@ -61,9 +61,9 @@ std::vector<Stretch> StretchesToRead(const v1::CheckpointFile& file, const Exten
   return {stretches.rbegin(), stretches.rend()};
 }
 
-absl::StatusOr<PageReader> Open(Disk& disk, const std::string& folder,
+absl::StatusOr<PageReader> Open(Disk& disk, const std::string& prefix,
                                 const v1::CheckpointFile& expected, const Stretch& stretch) {
-  const std::string path = folder + "/" + Printable(expected.name());
+  const std::string path = prefix + Printable(expected.name());
   // What cannot be read now may be whole, and is no reason to go back to an older checkpoint.
   GW_ASSIGN_OR_RETURN(const bool exists,
                       expected.name().find('/') != std::string::npos ? false : disk.Exists(path));
@@ -95,15 +95,31 @@ absl::Status PageWriter::Write(absl::string_view bytes) {
     GW_ASSIGN_OR_RETURN(file_, disk_.Create(draft_));
   }
   summary_.set_bytes(summary_.bytes() + bytes.size());
-  return file_->Append(bytes);
+  constexpr size_t kBufferBytes = 256 << 10;
+  if (buffer_.size() + bytes.size() > kBufferBytes) GW_RETURN_IF_ERROR(Flush());
+  if (bytes.size() > kBufferBytes / 4) {
+    GW_RETURN_IF_ERROR(Flush());
+    return file_->Append(bytes);
+  }
+  absl::StrAppend(&buffer_, bytes);
+  return absl::OkStatus();
+}
+
+absl::Status PageWriter::Flush() {
+  absl::Status status = buffer_.empty() ? absl::OkStatus() : file_->Append(buffer_);
+  buffer_.clear();
+  return status;
 }
 
 absl::Status PageWriter::AppendLine(absl::string_view line) {
+  summary_.set_checksum(Fingerprint(line));
   return Write(absl::StrCat(line, "\n"));
 }
 
 absl::Status PageWriter::Append(const Page& page) {
+  GW_CHECK(!page.fill);
   std::string joined;
+  joined.reserve(page.payload.chunks().size() > 1 ? page.payload.size() : 0);
   absl::string_view payload;
   if (page.payload.chunks().size() == 1) {
     payload = page.payload.chunks()[0].bytes;
@@ -137,6 +153,7 @@ void PageWriter::AddToIndex(const v1::StatePage& page, size_t record_bytes) {
 
 absl::StatusOr<v1::CheckpointFile> PageWriter::Close() {
   GW_RETURN_IF_ERROR(Write(""));
+  GW_RETURN_IF_ERROR(Flush());
   GW_RETURN_IF_ERROR(file_->Sync());
   GW_RETURN_IF_ERROR(disk_.Rename(draft_, folder_ + "/" + summary_.name()));
   file_.reset();
@@ -174,19 +191,26 @@ absl::StatusOr<std::optional<Page>> PageReader::Next() {
   return page;
 }
 
-PageSource ReadPages(Disk& disk, const std::string& folder, const v1::CheckpointFile& expected,
+PageSource ReadPages(Disk& disk, const std::string& prefix, const v1::CheckpointFile& expected,
                      const ExtentFilter& wanted) {
-  return [&disk, folder, expected, stretches = StretchesToRead(expected, wanted),
-          reader = std::optional<PageReader>()]() mutable -> absl::StatusOr<std::optional<Page>> {
+  std::vector<Stretch> stretches = StretchesToRead(expected, wanted);
+  std::optional<PageReader> reader;
+  if (!wanted) {
+    absl::StatusOr<PageReader> opened = Open(disk, prefix, expected, stretches.back());
+    if (!opened.ok()) return [error = opened.status()] { return error; };
+    reader = *std::move(opened);
+  }
+  return [&disk, prefix, expected, stretches = std::move(stretches),
+          reader = std::move(reader)]() mutable -> absl::StatusOr<std::optional<Page>> {
     // Each stretch maps the file anew, so that what has been read leaves the process's memory.
     for (; !stretches.empty(); stretches.pop_back(), reader.reset()) {
       if (!reader) {
-        GW_ASSIGN_OR_RETURN(reader, Open(disk, folder, expected, stretches.back()));
+        GW_ASSIGN_OR_RETURN(reader, Open(disk, prefix, expected, stretches.back()));
       }
       GW_ASSIGN_OR_RETURN(std::optional<Page> page, reader->Next());
       if (page) return page;
       if (reader->checksum() != stretches.back().checksum)
-        return Damaged(folder, "/", Printable(expected.name()), " belongs to another checkpoint");
+        return Damaged(prefix, Printable(expected.name()), " belongs to another checkpoint");
     }
     return std::nullopt;
   };

@@ -17,7 +17,7 @@ class PageWriter {
   ~PageWriter();
 
   absl::Status Append(const Page& page);
-  // Appends a line of text with no checksum, which must come before any page.
+  // Appends a line of text, which must come before any page. Its Fingerprint seeds the checksums.
   absl::Status AppendLine(absl::string_view line);
   // Returns the file's entry for a manifest, with its index.
   absl::StatusOr<v1::CheckpointFile> Close();
@@ -27,12 +27,15 @@ class PageWriter {
 
  private:
   absl::Status Write(absl::string_view bytes);
+  absl::Status Flush();
   void AddToIndex(const v1::StatePage& page, size_t record_bytes);
 
   Disk& disk_;
   const std::string folder_;
   const std::string draft_;
   std::unique_ptr<Disk::File> file_;
+  // Small records wait here, since a call to the system for each would take most of the time.
+  std::string buffer_;
   v1::CheckpointFile summary_;
 };
 
@@ -57,9 +60,10 @@ class PageReader {
 // Says whether an extent of a file is worth reading.
 using ExtentFilter = std::function<bool(const v1::Extent&)>;
 
-// The pages of the extents that are `wanted`, which by default are all. It opens the file when it
-// first needs to, and checks it against `expected`. A file with no index is read whole.
-PageSource ReadPages(Disk& disk, const std::string& folder, const v1::CheckpointFile& expected,
+// The pages of the extents that are `wanted`, checked against `expected`. The file's path is
+// `prefix` and then its name. A file with no index is read whole. With no filter, the file is
+// opened at once, so that it may be removed before it is read.
+PageSource ReadPages(Disk& disk, const std::string& prefix, const v1::CheckpointFile& expected,
                      const ExtentFilter& wanted = nullptr);
 
 }  // namespace gradwire

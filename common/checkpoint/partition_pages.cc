@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "common/checkpoint/chain.h"
 #include "common/rows/buckets.h"
 
 namespace gradwire {
@@ -77,8 +78,8 @@ std::deque<Page> NewTensors(const v1::Manifest& manifest, const v1::PserverProgr
 
 PageSource PartitionPages(const CheckpointFolder& folder, const v1::Manifest& manifest,
                           const v1::PserverProgram& partition) {
-  PageSource pages = folder.Pages(manifest, {manifest.shards().begin(), manifest.shards().end()},
-                                  std::bind_front(MayHavePages, std::cref(partition)));
+  PageSource pages =
+      ChainPages(folder, manifest, std::bind_front(MayHavePages, std::cref(partition)));
   return
       [&partition, pages = std::move(pages),
        parts = NewTensors(manifest, partition)]() mutable -> absl::StatusOr<std::optional<Page>> {

@@ -32,16 +32,19 @@ absl::Status WriteScriptState(const CheckpointFolder& folder, CheckpointName nam
 }
 
 absl::Status CarryScriptState(const CheckpointFolder& folder, CheckpointName name,
-                              std::optional<CheckpointName> origin, uint32_t trainer,
-                              uint64_t writer) {
+                              const v1::CheckpointId* origin, uint32_t trainer, uint64_t writer) {
   GW_ASSIGN_OR_RETURN(const std::vector<CheckpointName> newest_first, folder.All());
+  std::vector<v1::CheckpointId> sources;
   for (const CheckpointName source : newest_first) {
-    if (source.step > name.step || (source.generation != name.generation && source != origin))
-      continue;
-    const std::string path = PathOf(folder, source, trainer);
+    if (source.step <= name.step && source.generation == name.generation)
+      sources.push_back(IdOf(source));
+  }
+  if (origin != nullptr) sources.push_back(*origin);
+  for (const v1::CheckpointId& source : sources) {
+    const std::string path = folder.PrefixOf(source) + FileOf(trainer);
     GW_ASSIGN_OR_RETURN(const bool exists, folder.disk().Exists(path));
     if (!exists) continue;
-    if (source == name) break;
+    if (NameOf(source) == name) break;
     GW_ASSIGN_OR_RETURN(const MappedFile file, folder.disk().Read(path));
     PageReader reader(file, path);
     return PageWriter(folder.disk(), folder.PathOf(name), FileOf(trainer), writer)
@@ -73,7 +76,7 @@ absl::StatusOr<std::optional<Payload>> ReadScriptState(const CheckpointFolder& f
                                                        uint32_t trainer) {
   const auto file = manifest.scripts().find(trainer);
   if (file == manifest.scripts().end()) return std::nullopt;
-  const PageSource pages = ReadPages(folder.disk(), folder.PathOf(NameOf(manifest)), file->second);
+  const PageSource pages = ReadPages(folder.disk(), folder.PrefixOf(manifest), file->second);
   Payload state;
   while (true) {
     GW_ASSIGN_OR_RETURN(const std::optional<Page> page, pages());

@@ -14,8 +14,7 @@ absl::Status WriteScriptState(const CheckpointFolder& folder, CheckpointName nam
 // unless it has one of its own. Only the checkpoints of its generation count, finished or not, and
 // the one from which that generation began, if there is such an `origin`.
 absl::Status CarryScriptState(const CheckpointFolder& folder, CheckpointName name,
-                              std::optional<CheckpointName> origin, uint32_t trainer,
-                              uint64_t writer);
+                              const v1::CheckpointId* origin, uint32_t trainer, uint64_t writer);
 // Enters the trainer's file in the manifest of its checkpoint, if the trainer has written one.
 absl::Status AddScriptState(const CheckpointFolder& folder, uint32_t trainer,
                             v1::Manifest& manifest);

@@ -155,12 +155,12 @@ absl::Status CheckpointSource::Choose(const v1::Plan& plan, wire::ClusterView& v
     if (absl::Status read = resumes ? CheckScripts(finder->folder(), *saved) : absl::OkStatus();
         !read.ok()) {
       if (!absl::IsDataLoss(read)) return read;
-      finder->Reject(NameOf(*saved), read);
+      finder->Reject(*saved, read);
       return Choose(plan, view);
     }
     if (const CheckpointFolder& folder = finder->folder(); resumes) {
       // Its writer may have died before it had made the manifest's name durable.
-      folder.disk().SyncFolder(folder.PathOf(NameOf(*saved)));
+      folder.disk().SyncFolder(folder.PathOf(HomeOf(*saved)));
       folder.disk().SyncFolder(folder.path());
     } else {
       options_.say(absl::StrCat("continuing from step ", saved->step(), " of ", folder.path()));
@@ -169,8 +169,7 @@ absl::Status CheckpointSource::Choose(const v1::Plan& plan, wire::ClusterView& v
     chosen_ = *saved;
     view.set_origin(resumes ? wire::ClusterView::ORIGIN_CHECKPOINT
                             : wire::ClusterView::ORIGIN_EARLIER_JOB);
-    view.mutable_checkpoint()->set_step(saved->step());
-    view.mutable_checkpoint()->set_generation(saved->generation());
+    *view.mutable_checkpoint() = IdOf(NameOf(*saved), HomeOf(*saved));
     view.set_version(resumes ? saved->step() : 0);
     view.set_steps(view.version());
   }

@@ -29,7 +29,7 @@ class CheckpointSource {
   // One partition's pages of the checkpoint that was chosen last. `partition` must outlive them.
   PageSource Pages(const v1::PserverProgram& partition) const;
   // Reading that checkpoint has shown it damaged, so Choose will pass over it.
-  void Reject(const absl::Status& damage) { finder_->Reject(NameOf(chosen_), damage); }
+  void Reject(const absl::Status& damage) { finder_->Reject(chosen_, damage); }
 
   // The folder of the job's own checkpoints, or null if it has none.
   const CheckpointFolder* folder() const { return own_ ? &own_->folder() : nullptr; }

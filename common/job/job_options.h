@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "absl/time/time.h"
+
 namespace gradwire {
 
 inline constexpr int64_t kDefaultStaleness = 1;
@@ -278,8 +280,8 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
          .section = kTables, .agreement = kSameWeights);                                           \
                                                                                                    \
   OPTION(std::string, table_memory, {},                                                            \
-         "The job stops if the tables take more on a pserver, such as 8GB. By default three "      \
-         "quarters of its memory.",                                                                \
+         "The most that the tables may take on a pserver, such as 8GB. Beyond that the job "       \
+         "stops, or uses --table_dir. By default three quarters of its memory, or half of that.",  \
          .section = kTables, .uses = kScripts | kVariable, .agreement = kPeersOnly,                \
          .check = ByteCount());                                                                    \
                                                                                                    \
@@ -373,7 +375,18 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
   OPTION(std::vector<std::string>, table_type, {},                                                 \
          "float32 or bf16: how the pservers store the rows' values. It takes NAME=VALUE as "       \
          "--table_optimizer does.",                                                                \
-         .section = kTables, .agreement = kSameWeights);
+         .section = kTables, .agreement = kSameWeights);                                           \
+                                                                                                   \
+  OPTION(std::string, table_dir, {},                                                               \
+         "A folder on each pserver's own disk, for the rows beyond --table_memory. Pservers that " \
+         "are started by hand need the flag themselves.",                                          \
+         .section = kTables, .uses = kScripts | kVariable);                                        \
+                                                                                                   \
+  OPTION(std::optional<absl::Duration>, checkpoint_interval, {},                                   \
+         "The time between checkpoints, such as 500ms or 10m. They then go by steps only if "      \
+         "--checkpoint_every is given too.",                                                       \
+         .section = kRecovery, .uses = kScripts | kVariable, .agreement = kPeersOnly,              \
+         .check = PositiveDuration());
 // clang-format on
 
 // Has one field for each option above, under the option's name.

@@ -45,6 +45,15 @@ Check ByteCount() {
   };
 }
 
+Check PositiveDuration() {
+  return [](absl::string_view name, absl::string_view text) {
+    absl::Duration duration;
+    if (absl::ParseDuration(text, &duration) && duration > absl::ZeroDuration())
+      return absl::OkStatus();
+    return Invalid("--", name, " must be above 0, not ", text);
+  };
+}
+
 // Checkpoints hold these texts, so they never change.
 template <typename T>
 std::string TextOf(const T& value) {
@@ -52,6 +61,7 @@ std::string TextOf(const T& value) {
 }
 std::string TextOf(bool value) { return value ? "true" : "false"; }
 std::string TextOf(float value) { return FormatFloat(value); }
+std::string TextOf(absl::Duration value) { return absl::FormatDuration(value); }
 template <typename T>
 std::string TextOf(const std::optional<T>& value) {
   return value ? TextOf(*value) : "";
@@ -115,6 +125,8 @@ std::string HelpOf(const OptionSpec& spec) {
 absl::Status CheckRecovery(const JobOptions& options, int pservers) {
   if (options.checkpoint_every && options.checkpoint_dir.empty())
     return Invalid("--checkpoint_every needs --checkpoint_dir");
+  if (options.checkpoint_interval && options.checkpoint_dir.empty())
+    return Invalid("--checkpoint_interval needs --checkpoint_dir");
   if (std::error_code ignored;
       std::filesystem::equivalent(options.checkpoint_dir, options.continue_from, ignored)) {
     return Invalid("--checkpoint_dir must be another folder than --continue_from");

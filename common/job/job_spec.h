@@ -61,7 +61,7 @@ struct Traits {
   unsigned uses = kTraining;
   Agreement agreement = kFree;
   Path path = kNoPath;
-  // Between(min, max), OneOf({...}) or ByteCount(). An option that is unset is not checked.
+  // Between(min, max), OneOf({...}), ByteCount() or PositiveDuration(). An unset option passes.
   Check check;
   // The value that counts while an optional number is unset.
   std::optional<int64_t> if_unset;

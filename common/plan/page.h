@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <utility>
 
 #include "common/base/payload.h"
 #include "common/base/status.h"
@@ -13,6 +14,11 @@ namespace gradwire {
 struct Page {
   v1::StatePage header;
   Payload payload;
+  // If set, the payload still lacks rows that lie on disk, and this reads them. Any thread may.
+  std::function<absl::Status()> fill;
+
+  // Call it before the payload of a page from a Partition is used.
+  absl::Status Complete() { return fill ? std::exchange(fill, nullptr)() : absl::OkStatus(); }
 };
 // Gives nothing once it has given all.
 using PageSource = std::function<absl::StatusOr<std::optional<Page>>()>;

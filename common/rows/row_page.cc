@@ -16,6 +16,20 @@ size_t BytesPerId(const v1::RowPage& header, const v1::TableSpec& spec) {
   return 8 + 8 * header.training() + 4 * RowPage::RecordSize(header, spec);
 }
 
+size_t PayloadBytes(const v1::RowPage& header, const v1::TableSpec& spec) {
+  return header.count() * BytesPerId(header, spec) + size_t{8} * header.removed();
+}
+
+absl::Status CheckPlaces(const v1::RowPage& header, absl::Span<const uint64_t> ids) {
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (ids[i] < header.first() || ids[i] > header.last() || BucketOf(ids[i]) != header.bucket() ||
+        (i > 0 && ids[i] <= ids[i - 1])) {
+      return Invalid("id ", ids[i], " is out of place in its page");
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 size_t RowPage::RecordSize(const v1::RowPage& header, const v1::TableSpec& spec) {
@@ -32,7 +46,8 @@ absl::Status CheckRowPage(const v1::RowPage& header, const v1::TableSpec& spec) 
   if (header.candidates() && !(header.weights() && header.training())) {
     return Invalid("a page of candidates must be whole");
   }
-  if (header.count() * BytesPerId(header, spec) <= kMaxRowBytes) return absl::OkStatus();
+  if (header.removed() > 0 && !header.changes()) return Invalid("only changes have removed ids");
+  if (PayloadBytes(header, spec) <= kMaxRowBytes) return absl::OkStatus();
   return Invalid("a page holds ", FormatBytes(kMaxRowBytes), " at most");
 }
 
@@ -40,7 +55,7 @@ absl::StatusOr<RowPage> RowPage::Decode(const v1::RowPage& header, const Payload
                                         const v1::TableSpec& spec) {
   GW_RETURN_IF_ERROR(CheckRowPage(header, spec));
   const size_t count = header.count();
-  if (payload.size() != count * BytesPerId(header, spec)) {
+  if (payload.size() != PayloadBytes(header, spec)) {
     return Invalid("a page of ", Count(count, "row"), " of table ", Printable(spec.name()),
                    " cannot have ", payload.size(), " bytes");
   }
@@ -49,19 +64,15 @@ absl::StatusOr<RowPage> RowPage::Decode(const v1::RowPage& header, const Payload
   FillFrom(reader, count, page.ids);
   FillFrom(reader, count * header.training(), page.ages);
   FillFrom(reader, count * RecordSize(header, spec), page.records);
+  FillFrom(reader, header.removed(), page.removed);
   return page;
 }
 
 absl::StatusOr<RowPage> RowPage::Parse(const v1::RowPage& header, const Payload& payload,
                                        const v1::TableSpec& spec) {
   GW_ASSIGN_OR_RETURN(RowPage page, Decode(header, payload, spec));
-  for (size_t i = 0; i < page.ids.size(); ++i) {
-    const uint64_t id = page.ids[i];
-    if (id < header.first() || id > header.last() || BucketOf(id) != header.bucket() ||
-        (i > 0 && id <= page.ids[i - 1])) {
-      return Invalid("id ", id, " is out of place in its page");
-    }
-  }
+  GW_RETURN_IF_ERROR(CheckPlaces(header, page.ids));
+  GW_RETURN_IF_ERROR(CheckPlaces(header, page.removed));
   if (std::any_of(page.ages.begin(), page.ages.end(), [](uint64_t age) { return age >> 56; })) {
     return Invalid("the age of a row must be from 0 to below 2^56");
   }
@@ -80,6 +91,7 @@ Payload RowPage::TakePayload() {
   payload.Append(OwningChunk(std::exchange(ids, {})));
   payload.Append(OwningChunk(std::exchange(ages, {})));
   payload.Append(OwningChunk(std::exchange(records, {})));
+  if (!removed.empty()) payload.Append(OwningChunk(std::exchange(removed, {})));
   return payload;
 }
 

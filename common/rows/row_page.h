@@ -22,13 +22,14 @@ struct RowPage {
 
   // Adds the ids and the records of a page that follows this one.
   void Append(const RowPage& next);
-  // Leaves only the header.
+  // Leaves only the header. The records stay where they are in memory.
   Payload TakePayload();
 
   v1::RowPage header;
   RawVector<uint64_t> ids;
   RawVector<uint64_t> ages;
   RawVector<float> records;
+  RawVector<uint64_t> removed;
 };
 
 // A whole table, with distinct ids. The header says which table, and what it has for each id.

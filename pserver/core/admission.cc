@@ -111,11 +111,10 @@ uint32_t PartitionOf(const wire::Join& join) {
   return gradwire::PartitionOf(join.roster().layout(), join.replica());
 }
 
-uint64_t TableMemory(const wire::Join& join, const ServerOptions& options) {
-  const v1::PserverProgram& program = join.program();
-  const uint64_t left = options.memory_bytes / SlotsOf(join) - DenseMemory(join);
-  return program.table_memory() != 0 ? std::min(program.table_memory(), left)
-                                     : DefaultTableMemory(left / options.memory_sharers);
+TableBudget TableBudgetOf(const wire::Join& join, const ServerOptions& options) {
+  return TableBudget::Of(join.program().table_memory(), options.table_dir,
+                         options.memory_bytes / SlotsOf(join) - DenseMemory(join),
+                         options.memory_sharers);
 }
 
 absl::Status ValidateJoin(const wire::Join& join) {

@@ -12,6 +12,7 @@
 #include "common/tensor/buffer_pool.h"
 #include "common/trace/tracer.h"
 #include "proto/internal/control.pb.h"
+#include "pserver/storage/table_set.h"
 
 namespace gradwire::pserver {
 
@@ -30,6 +31,8 @@ struct ServerOptions {
   // The folders of --checkpoint_dir and --continue_from. A pserver reads no other.
   std::optional<CheckpointFolder> checkpoints;
   std::optional<CheckpointFolder> continue_from;
+  // The folder of --table_dir, or empty.
+  std::string table_dir;
   // If set, the trainers must have the same --replicas.
   std::optional<uint32_t> replicas;
   // The process's tracer, which starts when a trainer asks. It may be null.
@@ -66,7 +69,6 @@ absl::Status CheckOpenView(const wire::OpenView& request, const wire::Join& job,
 
 // These two take a Join that has passed CheckJoin.
 uint32_t PartitionOf(const wire::Join& join);
-// The memory that the partition's tables may take.
-uint64_t TableMemory(const wire::Join& join, const ServerOptions& options);
+TableBudget TableBudgetOf(const wire::Join& join, const ServerOptions& options);
 
 }  // namespace gradwire::pserver

@@ -1,7 +1,6 @@
 #include "pserver/core/checkpoint_writer.h"
 
 #include "common/checkpoint/page_batch.h"
-#include "common/checkpoint/state_hash.h"
 
 namespace gradwire::pserver {
 namespace {
@@ -28,17 +27,13 @@ void CheckpointWriter::Forget(uint32_t trainer) {
 void CheckpointWriter::Serve() {
   for (auto next = waiting_.begin(); next != waiting_.end();) {
     const wire::Request& request = next->second;
-    const wire::Snapshot& snapshot = request.snapshot();
-    // If the replica that was to write has died, the lead asks another for the same steps.
-    const bool is_new =
-        request.has_snapshot() && (steps_ < snapshot.steps() ||
-                                   (steps_ == snapshot.steps() && IsToWrite(snapshot) && !writes_));
+    const bool is_new = request.has_snapshot() && IsNew(request.snapshot());
     const bool awaits = request.has_await_written();
     if (pages_ && (is_new || (awaits && steps_ == request.await_written()))) {
       ++next;
       continue;
     }
-    if (is_new) Begin(snapshot);
+    if (is_new) Begin(request.snapshot());
     const auto result = awaits ? results_.find(request.await_written()) : results_.end();
     outbox_.Respond(next->first.first, request.id(),
                     result == results_.end() ? wire::Response() : result->second);
@@ -46,46 +41,54 @@ void CheckpointWriter::Serve() {
   }
 }
 
-void CheckpointWriter::Begin(const wire::Snapshot& snapshot) {
-  steps_ = snapshot.steps();
-  writes_ = IsToWrite(snapshot);
-  absl::StatusOr<PageSource> pages = partition_.Snapshot();
-  if (!pages.ok()) return End(pages.status());
-  pages_ = *std::move(pages);
-  const auto& [folder, replica, partition, generation, writer_id] = destination_;
-  std::shared_ptr<PageWriter> file;
-  if (folder && writes_)
-    file = folder->NewShardFile({snapshot.steps(), generation}, partition, writer_id);
-  const auto result = std::make_shared<wire::Response>();
-  result->set_state_hash(0);
-  WriteNextBatch(file, result);
+bool CheckpointWriter::IsNew(const wire::Snapshot& snapshot) const {
+  if (steps_ != snapshot.steps()) return steps_ < snapshot.steps();
+  // If the replica that was to write has died, the lead asks another for the same steps.
+  if (snapshot.has_writer()) return destination_.IsToWrite(snapshot) && !writes_;
+  // An increment gives no hash.
+  const auto result = results_.find(snapshot.steps());
+  return !hashes_ && (result == results_.end() || !result->second.has_state_hash());
 }
 
-void CheckpointWriter::WriteNextBatch(const std::shared_ptr<PageWriter>& file,
-                                      const std::shared_ptr<wire::Response>& result) {
+void CheckpointWriter::Begin(const wire::Snapshot& snapshot) {
+  if (std::exchange(steps_, snapshot.steps()) != snapshot.steps()) writes_ = hashes_ = false;
+  writes_ |= destination_.IsToWrite(snapshot);
+  hashes_ |= !snapshot.has_writer();
+  const auto sink = std::make_shared<SnapshotSink>();
+  absl::StatusOr<PageSource> pages = sink->Begin(partition_, snapshot, destination_);
+  if (!pages.ok()) return End(pages.status());
+  pages_ = *std::move(pages);
+  WriteNextBatch(sink);
+}
+
+void CheckpointWriter::WriteNextBatch(const std::shared_ptr<SnapshotSink>& sink) {
   absl::StatusOr<PageBatch> batch = PageBatch::Read(pages_);
   if (!batch.ok()) return End(batch.status());
   const bool last = batch->last;
-  const auto write = [file, result, batch = *std::move(batch)] {
-    for (const Page& page : batch.pages) {
-      result->set_state_hash(result->state_hash() + HashOfPage(page));
-      if (file) GW_RETURN_IF_ERROR(file->Append(page));
-    }
-    if (!file || !batch.last) return absl::OkStatus();
-    GW_ASSIGN_OR_RETURN(*result->mutable_file(), file->Close());
+  const auto result = std::make_shared<wire::Response>();
+  auto write = [sink, result, batch = *std::move(batch)]() mutable {
+    for (Page& page : batch.pages) GW_RETURN_IF_ERROR(sink->Add(std::move(page)));
+    if (!batch.last) return absl::OkStatus();
+    GW_ASSIGN_OR_RETURN(*result, sink->Close());
     return absl::OkStatus();
   };
-  const auto done = [this, file, result, last](const absl::Status& status) {
-    !status.ok() ? End(status) : last ? End(status, *result) : WriteNextBatch(file, result);
+  const auto done = [this, sink, result, last](const absl::Status& status) {
+    !status.ok() ? End(status) : last ? End(*result) : WriteNextBatch(sink);
     Serve();
   };
-  outbox_.tasks.push_back({"checkpoint", true, write, done});
+  outbox_.tasks.push_back({"checkpoint", Task::kCheckpointFile, std::move(write), done});
 }
 
-void CheckpointWriter::End(const absl::Status& status, wire::Response result) {
-  result.set_result(status.ok() ? wire::Response::RESULT_DONE : wire::Response::RESULT_FAILED);
-  result.set_error(std::string(status.message()));
-  results_[steps_.value_or(0)] = std::move(result);
+void CheckpointWriter::End(const absl::StatusOr<wire::Response>& ended) {
+  wire::Response& result = results_[steps_.value_or(0)];
+  if (!ended.ok()) {
+    result.set_result(wire::Response::RESULT_FAILED);
+    result.set_error(std::string(ended.status().message()));
+  } else if (result.has_file() && !ended->has_file()) {
+    result.set_state_hash(ended->state_hash());
+  } else {
+    result = *ended;
+  }
   if (results_.size() > kResultsKept) results_.erase(results_.begin());
   pages_ = nullptr;
 }

@@ -2,29 +2,19 @@
 
 #include <map>
 
-#include "common/checkpoint/folder.h"
 #include "pserver/core/effects.h"
-#include "pserver/storage/partition.h"
+#include "pserver/storage/snapshot_sink.h"
 
 namespace gradwire::pserver {
 
-// Hashes each snapshot of a partition, and writes it as that partition's file of a checkpoint if it
-// is asked to. It takes one snapshot at a time and a few megabytes to a task, and answers the
-// requests about them.
+// Gives each snapshot of a partition to a SnapshotSink. It takes one snapshot at a time and a few
+// megabytes to a task, and answers the requests about them.
 class CheckpointWriter {
  public:
-  struct Destination {
-    std::optional<CheckpointFolder> folder;
-    uint32_t replica = 0;
-    uint32_t partition = 0;
-    uint64_t generation = 0;
-    // Tells this process from any other that may write the same file.
-    uint64_t writer_id = 0;
-  };
-
   // `partition` and `outbox` must outlive it.
-  CheckpointWriter(Partition& partition, Destination destination, Outbox& outbox)
-      : partition_(partition), destination_(std::move(destination)), outbox_(outbox) {}
+  CheckpointWriter(Partition& partition, const SnapshotSink::Destination& destination,
+                   Outbox& outbox)
+      : partition_(partition), destination_(destination), outbox_(outbox) {}
 
   // Takes a `snapshot` or an `await_written`.
   absl::Status HandleRequest(uint32_t trainer, const wire::Request& request);
@@ -34,23 +24,22 @@ class CheckpointWriter {
  private:
   // Answers the requests that can be answered now, which may begin a snapshot.
   void Serve();
-  bool IsToWrite(const wire::Snapshot& snapshot) const {
-    return snapshot.has_writer() && snapshot.writer() == destination_.replica;
-  }
+  // Whether a request asks for something that no snapshot so far gives.
+  bool IsNew(const wire::Snapshot& snapshot) const;
   void Begin(const wire::Snapshot& snapshot);
-  // `file` may be null. The tasks fill in `result`.
-  void WriteNextBatch(const std::shared_ptr<PageWriter>& file,
-                      const std::shared_ptr<wire::Response>& result);
-  void End(const absl::Status& status, wire::Response result = {});
+  void WriteNextBatch(const std::shared_ptr<SnapshotSink>& sink);
+  void End(const absl::StatusOr<wire::Response>& ended);
 
   Partition& partition_;
-  const Destination destination_;
+  const SnapshotSink::Destination destination_;
   Outbox& outbox_;
   // The open requests, by trainer and id.
   std::map<std::pair<uint32_t, uint64_t>, wire::Request> waiting_;
-  // The steps of the last snapshot, whether it has a file, and its pages until they are all read.
+  // The steps of the last snapshot, whether one of those steps was for a file and one for the hash
+  // alone, and its pages until they are all read.
   std::optional<uint64_t> steps_;
   bool writes_ = false;
+  bool hashes_ = false;
   PageSource pages_;
   // How the last few snapshots have ended, by their steps.
   std::map<uint64_t, wire::Response> results_;

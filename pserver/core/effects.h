@@ -13,9 +13,14 @@ namespace gradwire::pserver {
 
 // Arithmetic or disk work, which another thread may do while the logic goes on.
 struct Task {
+  // Each kind has threads of its own, so that none waits for another.
+  enum Kind { kArithmetic, kCheckpointFile, kRowFile };
+  // The slot of a task that is the Host's own.
+  static constexpr uint32_t kHostSlot = UINT32_MAX;
+
   // Its name in a trace.
   const char* name = "";
-  bool uses_disk = false;
+  Kind kind = kArithmetic;
   // The work, which holds all that it touches. Tasks may run on any thread and in any order.
   std::function<absl::Status()> run;
   // The Server calls this with the result, when the task is handed back to it.

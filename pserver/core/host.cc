@@ -138,6 +138,7 @@ Effects Host::Fetched(absl::Time now, FetchKey key, const absl::StatusOr<Frame>&
 
 Effects Host::TaskDone(absl::Time now, const Task& task) {
   context_.now = now;
+  if (task.slot == Task::kHostSlot) task.done(task.result);
   if (servers_.contains(task.slot) && servers_[task.slot]) servers_[task.slot]->TaskDone(task);
   return Flush();
 }

@@ -54,6 +54,8 @@ class Host {
   absl::Status Route(StreamId id, Stream& stream, const Frame& frame);
   absl::Status HandleJoin(StreamId id, Stream& stream, const wire::Join& join);
   absl::Status HandleFetch(StreamId id, const wire::TrainerMessage& message);
+  // Answers a fetch, once the pages' rows have come from the disk.
+  void ServePages(StreamId id, uint64_t request_id, std::vector<Page> pages);
   absl::Status HandleResize(StreamId id, const wire::Resize& request);
   // Adopts a roster that is newer, and ends the handover if the sender has seen it end.
   absl::Status HearOf(const wire::Roster& roster);

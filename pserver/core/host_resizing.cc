@@ -85,18 +85,35 @@ absl::Status Host::HandleFetch(StreamId id, const wire::TrainerMessage& message)
     if (server) partitions.push_back(server->PartitionAt(message.generation(), message.step()));
   }
 
-  wire::PserverMessage answer;
-  wire::Response& response = *answer.mutable_response();
-  response.set_id(fetch.id());
   for (const std::shared_ptr<Partition>& partition : partitions) {
     std::optional<std::vector<Page>> pages =
         partition ? PagesToServe(*partition, fetch) : std::nullopt;
-    if (!pages) continue;
-    Payload payload = PageBatch{*std::move(pages)}.Pack(*response.mutable_pages());
-    return Send(id, answer, std::move(payload)), absl::OkStatus();
+    if (pages) return ServePages(id, fetch.id(), *std::move(pages)), absl::OkStatus();
   }
-  response.set_result(wire::Response::RESULT_LOST);
+  wire::PserverMessage answer;
+  answer.mutable_response()->set_id(fetch.id());
+  answer.mutable_response()->set_result(wire::Response::RESULT_LOST);
   return Send(id, answer), absl::OkStatus();
+}
+
+void Host::ServePages(StreamId id, uint64_t request_id, std::vector<Page> pages) {
+  const auto batch = std::make_shared<PageBatch>(PageBatch{std::move(pages)});
+  const auto answer = [this, id, request_id, batch](const absl::Status& read) {
+    if (!streams_.contains(id)) return;
+    wire::PserverMessage message;
+    wire::Response& response = *message.mutable_response();
+    response.set_id(request_id);
+    if (!read.ok()) {
+      response.set_result(wire::Response::RESULT_LOST);
+      context_.effects.notes.emplace_back(read.message());
+    }
+    Payload payload = read.ok() ? batch->Pack(*response.mutable_pages()) : Payload();
+    Send(id, message, std::move(payload));
+  };
+  // Only the first page may have rows.
+  if (batch->pages.empty() || !batch->pages[0].fill) return answer(absl::OkStatus());
+  const auto read = [batch] { return batch->pages[0].Complete(); };
+  context_.effects.tasks.push_back({"rows", Task::kRowFile, read, answer, {}, Task::kHostSlot});
 }
 
 absl::Status Host::HandleResize(StreamId id, const wire::Resize& request) {

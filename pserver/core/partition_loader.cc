@@ -44,13 +44,14 @@ PartitionLoader::PartitionLoader(Partition& partition, const wire::OpenView& req
     : partition_(partition), outbox_(outbox) {
   const ServerOptions& options = context.options;
   const ClusterView& view = request.view();
-  const CheckpointName name = NameOf(view.checkpoint());
+  const v1::CheckpointId& id = view.checkpoint();
   PageFetcher::Setup setup{partition, outbox, context.roster, view.generation(), view.version()};
   if (view.origin() == ClusterView::ORIGIN_CHECKPOINT && options.checkpoints) {
-    ReadCheckpoint(*options.checkpoints, name);
+    resumed_ = NameOf(id);
+    ReadCheckpoint(*options.checkpoints, id);
   } else if (view.origin() == ClusterView::ORIGIN_EARLIER_JOB && options.continue_from &&
-             options.continue_from->IsPublished(name).value_or(false)) {
-    ReadCheckpoint(*options.continue_from, name);
+             options.continue_from->IsPublished(NameOf(id)).value_or(false)) {
+    ReadCheckpoint(*options.continue_from, id);
   } else if (view.origin() == ClusterView::ORIGIN_PEER) {
     std::vector<PageFetcher::Order> orders = OrdersFor(partition.program(), nullptr, nullptr);
     orders[0].holders = {PserverOf(job.roster().layout(), request.source())};
@@ -86,16 +87,16 @@ std::optional<Response> PartitionLoader::result() const {
                       status->message());
 }
 
-void PartitionLoader::ReadCheckpoint(const CheckpointFolder& folder, CheckpointName name) {
+void PartitionLoader::ReadCheckpoint(const CheckpointFolder& folder, const v1::CheckpointId& id) {
   // The source opens the checkpoint when the disk's thread first calls it. It has a copy of the
   // program, since that thread may outlast the partition.
   ReadNextBatch(std::make_shared<PageSource>(
-      [folder, name, program = partition_.program(),
+      [folder, id, program = partition_.program(),
        pages = PageSource()]() mutable -> absl::StatusOr<std::optional<Page>> {
         if (pages) return pages();
-        GW_ASSIGN_OR_RETURN(const v1::Manifest manifest, folder.ReadManifest(name));
+        GW_ASSIGN_OR_RETURN(const v1::Manifest manifest, folder.ReadManifest(id));
         if (manifest.tables_size() > program.tables_size())
-          return Refused(folder.PathOf(name), " is of another model");
+          return Refused(folder.PathOf(NameOf(id)), " is of another model");
         return (pages = PartitionPages(folder, manifest, program))();
       }));
 }
@@ -106,7 +107,7 @@ void PartitionLoader::ReadNextBatch(const std::shared_ptr<PageSource>& pages) {
   const auto done = [this, pages, batch](const absl::Status&) {
     if (Store(*batch)) ReadNextBatch(pages);
   };
-  outbox_.tasks.push_back({"load", true, read, done});
+  outbox_.tasks.push_back({"load", Task::kCheckpointFile, read, done});
 }
 
 bool PartitionLoader::Store(const absl::StatusOr<PageBatch>& batch) {
@@ -116,6 +117,7 @@ bool PartitionLoader::Store(const absl::StatusOr<PageBatch>& batch) {
   if (status.ok() && !batch->last) return true;
   if (status.ok() && !partition_.HasAllWeights())
     status = absl::DataLossError("it lacks some weights");
+  if (status.ok() && resumed_) partition_.tables().MarkCheckpoint(*resumed_);
   const bool damaged = absl::IsDataLoss(status) || absl::IsInvalidArgument(status);
   result_ = ResponseWith(status.ok() ? Response::RESULT_DONE
                          : damaged   ? Response::RESULT_DAMAGED

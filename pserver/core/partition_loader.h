@@ -22,7 +22,7 @@ class PartitionLoader {
   std::optional<wire::Response> result() const;
 
  private:
-  void ReadCheckpoint(const CheckpointFolder& folder, CheckpointName name);
+  void ReadCheckpoint(const CheckpointFolder& folder, const v1::CheckpointId& id);
   void ReadNextBatch(const std::shared_ptr<PageSource>& pages);
   // Returns whether more pages are to come.
   bool Store(const absl::StatusOr<PageBatch>& batch);
@@ -30,6 +30,8 @@ class PartitionLoader {
   Partition& partition_;
   Outbox& outbox_;
   std::unique_ptr<PageFetcher> fetcher_;
+  // The job's own checkpoint that is being read, on which the next may build.
+  std::optional<CheckpointName> resumed_;
   std::optional<wire::Response> result_;
 };
 

@@ -44,10 +44,12 @@ void Replica::BeginView(const wire::ClusterView& view) {
   for (uint32_t first = 0; first < (relaxed() ? trainers : 1); ++first)
     cohorts_.push_back(NewCohort(view, first));
   last_writes_.assign(trainers, std::nullopt);
+  reading_.assign(trainers, 0);
   row_history_.BeginView();
   work_queue_ = WorkQueue(trainers, SliceCount(view), view.steps());
   sync_steps_ = view.steps();
-  stop_requested_ = pause_requested_ = pauses_ = false;
+  stop_requested_ = pause_requested_ = pauses_ = checkpoint_requested_ = false;
+  checkpoint_after_ = 0;
   stop_after_.reset();
 }
 
@@ -61,7 +63,7 @@ std::shared_ptr<Partition> Replica::PartitionAt(uint64_t version) const {
   const bool holds = relaxed()
                          ? steps_done() == version
                          : cohorts_[0].aggregator.step() == version + 1 && touched_ <= version;
-  return holds && !IsBusy() ? shared_partition_ : nullptr;
+  return holds && !IsUpdating() ? shared_partition_ : nullptr;
 }
 
 void Replica::Describe(wire::ReplicaReport& report) const {
@@ -115,7 +117,11 @@ absl::StatusOr<bool> Replica::HandleCommit(Cohort& cohort, uint32_t share,
 
   stop_requested_ |= commit.stop_requested();
   pause_requested_ |= commit.pause_requested() || commit.leaving();
-  if (hands_out_parts_ && !commit.continues()) AgreeOnLastStep(work_queue_.StepsBegun(), true);
+  checkpoint_requested_ |= commit.checkpoint_requested();
+  if (hands_out_parts_ && !commit.continues()) {
+    AgreeOnLastStep(work_queue_.StepsBegun(), true);
+    AgreeOnCheckpoint(work_queue_.StepsBegun());
+  }
   if (commit.refresh() == kRefreshAtTheEnd) work_queue_.Leave(cohort.first_trainer());
   if (commit.has_refresh()) {
     cohort.open.phase = kHeld;
@@ -139,72 +145,6 @@ absl::Status Replica::HandlePull(uint32_t trainer, uint64_t step, const wire::Pu
   if (!is_open)
     *OpenValues(trainer, step).header.mutable_values()->mutable_totals() = result.totals;
   return absl::OkStatus();
-}
-
-absl::Status Replica::HandleRequest(uint32_t trainer, const wire::Request& request,
-                                    const Payload& payload) {
-  wire::Response response;
-  Payload data;
-  if (request.has_read_rows()) {
-    GW_ASSIGN_OR_RETURN(data, ReadRows(trainer, request, payload));
-  } else if (request.has_read_state()) {
-    GW_ASSIGN_OR_RETURN(data, partition_.Read(*response.mutable_page() = request.read_state()));
-  } else if (request.has_read_gradient()) {
-    GW_ASSIGN_OR_RETURN(data, ReadGradient(request.read_gradient()));
-  } else if (request.has_write_state()) {
-    if (last_writes_[trainer] < request.id())
-      GW_RETURN_IF_ERROR(WriteState(trainer, request.write_state(), payload));
-    last_writes_[trainer] = std::max(last_writes_[trainer], {request.id()});
-  } else if (request.has_count_rows()) {
-    for (const v1::TableCount& count : partition_.tables().Count()) *response.add_counts() = count;
-  } else if (request.has_post()) {
-    posts_.Post(request.post(), payload);
-  } else if (request.has_read_post()) {
-    data = posts_.Read(request.read_post());
-  } else if (request.has_claim() && hands_out_parts_) {
-    GW_ASSIGN_OR_RETURN(const auto part, work_queue_.Claim(trainer, request.claim()));
-    if (!part) return absl::OkStatus();
-    response.set_part(*part);
-  } else {
-    return Invalid("it asks for nothing that this pserver has");
-  }
-  outbox_.Respond(trainer, request.id(), std::move(response), std::move(data));
-  return absl::OkStatus();
-}
-
-absl::StatusOr<Payload> Replica::ReadRows(uint32_t trainer, const wire::Request& request,
-                                          const Payload& payload) {
-  GW_ASSIGN_OR_RETURN(RowsRead rows, partition_.tables().Read(request.read_rows(), payload));
-  Payload response = rows.AsPayload();
-  if (!request.read_rows().training() || relaxed()) return response;
-  const uint64_t step = cohorts_[0].aggregator.step();
-  if (rows_step_ >= step) {
-    // The step is being done again, and the tables have had it already.
-    row_history_.Restore(step, program_, rows);
-  } else if (row_history_.Keep(trainer, request.id(), step, std::move(rows))) {
-    oldest_ = step - 1;
-  }
-  return response;
-}
-
-absl::StatusOr<Payload> Replica::ReadGradient(uint32_t block_id) const {
-  google::protobuf::RepeatedField<uint32_t> ids;
-  ids.Add(block_id);
-  GW_ASSIGN_OR_RETURN(const std::vector<size_t> blocks, LocateBlocks(program_, ids));
-  const auto kept = kept_gradients_.find(blocks[0]);
-  if (kept == kept_gradients_.end()) return Payload();
-  return partition_.memory()->Read(program_.blocks(blocks[0]), kept->second);
-}
-
-absl::Status Replica::WriteState(uint32_t trainer, const v1::StatePage& page,
-                                 const Payload& payload) {
-  if (page.has_tensor() && page.tensor().plane() == 0) {
-    GW_ASSIGN_OR_RETURN(const size_t block, LocatePage(program_.blocks(), page.tensor(), &payload));
-    uint32_t& writer = CohortOf(trainer).blocks[block].writer;
-    if (writer < trainer) return absl::OkStatus();
-    writer = trainer;
-  }
-  return partition_.Write(page, payload);
 }
 
 void Replica::Leave(uint32_t trainer) {
@@ -246,6 +186,10 @@ void Replica::AgreeOnLastStep(uint64_t step, bool may_pause) {
   pauses_ = !stop_requested_;
 }
 
+void Replica::AgreeOnCheckpoint(uint64_t step) {
+  if (std::exchange(checkpoint_requested_, false)) checkpoint_after_ = step;
+}
+
 void Replica::BeginStep(Cohort& cohort) {
   if (!std::exchange(has_begun_a_step_, true)) partition_.tables().DropForeignBuckets();
   absl::StatusOr<wire::StepTotals> totals = cohort.aggregator.Tally(sync_steps_ + 1);
@@ -261,6 +205,7 @@ void Replica::BeginStep(Cohort& cohort) {
     // A gradient that is kept for a script would not outlast a handover.
     if (!totals->postponed() && !lead.continues())
       AgreeOnLastStep(totals->complete_steps(), applies && !cohort.aggregator.keeps_gradient());
+    if (applies && AddsStep(lead)) AgreeOnCheckpoint(totals->complete_steps());
     // Each trainer has seen the step before end on every pserver, so nobody will ask for less.
     oldest_ = step - 1;
     touched_ = std::max(touched_, step);
@@ -363,7 +308,7 @@ void Replica::Schedule(Cohort& cohort, const std::vector<size_t>& blocks) {
     const auto done = [this, &cohort, updates](const absl::Status& result) {
       result.ok() ? TaskDone(cohort, *updates) : outbox_.failure.Update(result);
     };
-    outbox_.tasks.push_back({applies ? "update" : "norm", false, run, done});
+    outbox_.tasks.push_back({applies ? "update" : "norm", Task::kArithmetic, run, done});
   }
 }
 
@@ -405,13 +350,32 @@ void Replica::EndUpdate(Cohort& cohort, BlockUpdate& update) {
 }
 
 void Replica::UpdateRows(Cohort& cohort) {
-  const wire::Commit& lead = cohort.aggregator.lead();
   if (!cohort.open.merged_rows) return;
+  DiskReads reads;
+  partition_.tables().PrepareUpdate(*cohort.open.merged_rows, reads);
+  if (reads.empty()) return ApplyRows(cohort);
+  ++cohort.busy;
+  const auto pending = std::make_shared<DiskReads>(std::move(reads));
+  const auto done = [this, &cohort, pending](const absl::Status& result) {
+    --cohort.busy;
+    if (!result.ok()) return outbox_.failure.Update(result);
+    pending->Deliver();
+    ApplyRows(cohort);
+    Conclude(cohort);
+    ReleaseRefreshes();
+  };
+  outbox_.tasks.push_back(
+      {"rows", Task::kRowFile, std::bind_front(&DiskReads::Read, pending), done});
+}
+
+void Replica::ApplyRows(Cohort& cohort) {
+  const wire::Commit& lead = cohort.aggregator.lead();
   ++cohort.open.updated;
   if (!cohort.aggregator.applies() || lead.skips_tables() || !IsDue(cohort, history_.size()))
     return;
-  outbox_.failure.Update(partition_.tables().Apply(
-      *cohort.open.merged_rows, {lead.hyperparameters(), cohort.open.global_norm.value_or(0),
+  outbox_.failure.Update(
+      partition_.tables().Apply(cohort.open.merged_rows.value(),
+                                {lead.hyperparameters(), cohort.open.global_norm.value_or(0),
                                  NamedStep(cohort), relaxed() ? work_queue_.parts_per_step() : 1}));
 }
 

@@ -52,9 +52,12 @@ class Replica {
   // Ends the refreshes that may be waiting for a lost trainer's parts.
   void WakeRefreshes() { ReleaseRefreshes(work_queue_.has_lost()); }
 
-  // Whether a block of the trainer's step is being measured or updated, or waits for that.
-  bool IsBusy(uint32_t trainer) const { return CohortOf(trainer).busy > 0; }
-  bool IsBusy() const { return std::ranges::any_of(cohorts_, &Cohort::busy); }
+  // Whether a block of the trainer's step is being measured or updated, or waits for that, or rows
+  // are on their way from the disk for it.
+  bool IsBusy(uint32_t trainer) const {
+    return CohortOf(trainer).busy > 0 || reading_[trainer] > 0;
+  }
+  bool IsBusy() const { return IsUpdating() || std::ranges::any_of(reading_, std::identity()); }
   const StepAggregator& open_step(uint32_t trainer) const { return CohortOf(trainer).aggregator; }
   // By trainer: whether another, which has done its part, waits for this one.
   std::vector<bool> Awaited() const;
@@ -66,6 +69,8 @@ class Replica {
   // The view's last step, once that is agreed, and whether the job only pauses there.
   std::optional<uint64_t> stop_after() const { return stop_after_; }
   bool pauses() const { return pauses_; }
+  // The step of the last checkpoint that a commit of this view has asked for, or 0.
+  uint64_t checkpoint_after() const { return checkpoint_after_; }
 
   absl::Status CheckInvariants() const;
 
@@ -108,7 +113,7 @@ class Replica {
 
     StepAggregator aggregator;
     std::vector<Block> blocks;
-    // How many of its blocks have a task, or wait for one.
+    // How many of its blocks have a task, or wait for one, with all the tables as one more.
     size_t busy = 0;
     Progress open;
     StepResult previous;
@@ -122,6 +127,7 @@ class Replica {
   };
 
   bool relaxed() const { return program_.relaxed(); }
+  bool IsUpdating() const { return std::ranges::any_of(cohorts_, &Cohort::busy); }
   // The number of blocks, with all the tables as one more.
   size_t units() const { return partition_.block_count() + !program_.tables().empty(); }
   Cohort& CohortOf(uint32_t trainer) { return cohorts_[relaxed() ? trainer : 0]; }
@@ -130,8 +136,12 @@ class Replica {
 
   absl::StatusOr<bool> HandleCommit(Cohort& cohort, uint32_t share, const wire::Commit& commit);
   absl::Status HandlePull(uint32_t trainer, uint64_t step, const wire::Pull& pull);
-  absl::StatusOr<Payload> ReadRows(uint32_t trainer, const wire::Request& request,
-                                   const Payload& payload);
+  // These two answer the request, at once or when the disk has given the rows.
+  absl::Status ReadRows(uint32_t trainer, const wire::Request& request, const Payload& payload);
+  absl::Status ReadState(uint32_t trainer, const wire::Request& request);
+  // Has a task call `read`, and then calls `answer`. An error of either fails the job.
+  void ReadFromDisk(uint32_t trainer, std::function<absl::Status()> read,
+                    std::function<absl::Status()> answer);
   absl::StatusOr<Payload> ReadGradient(uint32_t block_id) const;
   absl::Status WriteState(uint32_t trainer, const v1::StatePage& page, const Payload& payload);
 
@@ -140,6 +150,8 @@ class Replica {
   // Makes `step` the view's last, if a commit has asked for a stop, or for a pause that
   // `may_pause`.
   void AgreeOnLastStep(uint64_t step, bool may_pause);
+  // Makes `step` that of a checkpoint, if a commit has asked for one.
+  void AgreeOnCheckpoint(uint64_t step);
   // Starts on a step that every share has committed.
   void BeginStep(Cohort& cohort);
   // Begins the held steps that have what they wait for, or with `all` every one.
@@ -156,7 +168,9 @@ class Replica {
   void Schedule(Cohort& cohort, const std::vector<size_t>& blocks);
   void TaskDone(Cohort& cohort, std::vector<BlockUpdate>& updates);
   void EndUpdate(Cohort& cohort, BlockUpdate& update);
+  // Updates the tables, at once or when the disk has given the rows.
   void UpdateRows(Cohort& cohort);
+  void ApplyRows(Cohort& cohort);
 
   // The trainer that gets a cohort's messages, or nothing if all do.
   std::optional<uint32_t> AudienceOf(const Cohort& cohort) const;
@@ -177,11 +191,15 @@ class Replica {
   std::vector<std::vector<Cohort*>> update_queues_;
   // By trainer: the id of its last request that has written state.
   std::vector<std::optional<uint64_t>> last_writes_;
+  // By trainer: how many of its requests wait for the disk.
+  std::vector<uint32_t> reading_;
   bool has_begun_a_step_ = false;
   bool stop_requested_ = false;
   bool pause_requested_ = false;
   std::optional<uint64_t> stop_after_;
   bool pauses_ = false;
+  bool checkpoint_requested_ = false;
+  uint64_t checkpoint_after_ = 0;
 
   // A relaxed job's parts. Only the replica of partition 0 hands them out.
   WorkQueue work_queue_;

@@ -225,8 +225,8 @@ absl::Status Server::OpenView(const wire::OpenView& request) {
     generation_ = 0;
     replica_number_ = ++context_.replicas_made;
     context_.handover_is_over |= view.origin() != wire::ClusterView::ORIGIN_HANDOVER;
-    const auto partition = std::make_shared<Partition>(job_.program(), TableMemory(job_, options_),
-                                                       NewCopyOnWriteMemory(options_.buffers));
+    const auto partition = std::make_shared<Partition>(
+        job_.program(), TableBudgetOf(job_, options_), NewCopyOnWriteMemory(options_.buffers));
     replica_ = std::make_unique<Replica>(partition, view, PartitionOf(job_) == 0, outbox_);
     loader_ = std::make_unique<PartitionLoader>(*partition, request, job_, context_, outbox_);
     partition->tables().UseThreads({options_.helpers});
@@ -264,8 +264,9 @@ absl::Status Server::ActivateView() {
   // A launcher learns from this that the job may be able to do without a trainer.
   if (IsElastic(job_) && context_.roster.epoch() == 0) effects_.roster = context_.roster;
   if (!writer_) {
-    const CheckpointWriter::Destination destination{
-        options_.checkpoints, job_.replica(), PartitionOf(job_), generation_, options_.boot_id};
+    const SnapshotSink::Destination destination{
+        options_.checkpoints ? &*options_.checkpoints : nullptr, job_.replica(), PartitionOf(job_),
+        generation_, options_.boot_id};
     writer_ = std::make_unique<CheckpointWriter>(replica_->partition(), destination, outbox_);
   }
   const uint32_t first_holder = job_.roster().layout().pservers(PartitionOf(job_)).id();
@@ -492,6 +493,7 @@ Frame Server::FrameOf(PserverMessage message, Payload payload) const {
     message.set_stop_after(*step);
     message.set_pauses(replica_->pauses());
   }
+  if (phase_ == kTraining) message.set_checkpoint_after(replica_->checkpoint_after());
   return {message.SerializeAsString(), std::move(payload)};
 }
 

@@ -39,6 +39,9 @@ v1::PserverStatus StatusOf(const JobState& job) {
       table.set_name(partition->program().tables(status.tables_size() - 1).name());
       table.set_rows(count.rows());
       table.set_bytes(count.bytes());
+      table.set_disk_bytes(count.disk_bytes());
+      table.set_hits(count.hits());
+      table.set_misses(count.misses());
     }
   }
   const std::vector<bool> awaited = AwaitedTrainers(job);
@@ -111,14 +114,17 @@ std::string DescribeEnd(const Replica& replica, bool stopped) {
   std::string line = absl::StrCat("the job ", stopped ? "stopped" : "finished", " after ",
                                   Count(replica.steps_done(), "step"));
   const TableSet& tables = replica.partition().tables();
-  uint64_t rows = 0, bytes = 0;
+  uint64_t rows = 0, bytes = 0, disk_bytes = 0;
   for (const v1::TableCount& count : tables.Count()) {
     rows += count.rows();
     bytes += count.bytes();
+    disk_bytes += count.disk_bytes();
   }
   if (tables.size() == 0) return line;
   return absl::StrCat(line, ", with ", Count(rows, "row"), " of ", Count(tables.size(), "table"),
-                      " (", FormatBytes(bytes), ") here");
+                      " (", FormatBytes(bytes),
+                      disk_bytes > 0 ? ", and " + FormatBytes(disk_bytes) + " on disk" : "",
+                      ") here");
 }
 
 }  // namespace gradwire::pserver

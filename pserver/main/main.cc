@@ -68,8 +68,13 @@ void AddFlags(FlagSet& set, Flags& flags) {
   set.Add("continue_from", &flags.continue_from,
           "The trainers' --continue_from, from which the pserver then reads its own part. If it "
           "cannot, trainer 0 sends that part. [$GRADWIRE_CONTINUE_FROM]");
-  set.Add("checkpoint_every", &flags.for_trainers,
-          "Ignored, so that all processes can have the same cluster flags.");
+  set.Add("table_dir", &flags.server.table_dir,
+          "A folder on this machine's disk, for the rows beyond the job's --table_memory. "
+          "[$GRADWIRE_TABLE_DIR]");
+  for (const char* name : {"checkpoint_every", "checkpoint_interval"}) {
+    set.Add(name, &flags.for_trainers,
+            "Ignored, so that all processes can have the same cluster flags.");
+  }
   set.Add("threads", &flags.threads,
           "Threads for updates, tables and streams. By default the cores, up to 8, shared among "
           "the job's processes if "
@@ -120,6 +125,8 @@ absl::Status Resolve(Flags& flags) {
   if (flags.continue_from.empty() && std::getenv(env::kCompareDir) == nullptr)
     ReadText("GRADWIRE_CONTINUE_FROM", flags.continue_from);
   if (!flags.continue_from.empty()) server.continue_from.emplace(RealDisk(), flags.continue_from);
+  if (server.table_dir.empty()) ReadText("GRADWIRE_TABLE_DIR", server.table_dir);
+  if (!server.table_dir.empty()) GW_RETURN_IF_ERROR(ScratchFile::Create(server.table_dir).status());
   ReadText(kRosterFileVariable, server.roster_file);
   server.boot_id = RandomId();
   server.tracer = std::make_shared<Tracer>(absl::StrCat("pserver ", server.index));

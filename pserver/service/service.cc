@@ -14,15 +14,15 @@ ServerOptions With(ServerOptions options, BufferPool buffers, ThreadPool& helper
 
 }  // namespace
 
-Service::Service(ServerOptions options, int threads, std::function<void(const std::string&)> log,
-                 Access access)
+Service::Service(const ServerOptions& options, int threads,
+                 std::function<void(const std::string&)> log, Access access)
     : log_(std::move(log)),
       tracer_(options.tracer),
       roster_file_(options.roster_file),
       helpers_(threads - 1),
-      host_(With(std::move(options), buffers_, helpers_), clock_.Now(),
-            ReadRosterFile(roster_file_)),
-      transport_(kTrainMethod, Route::kAuto, std::move(access)) {
+      host_(With(options, buffers_, helpers_), clock_.Now(), ReadRosterFile(roster_file_)),
+      transport_(kTrainMethod, Route::kAuto, std::move(access)),
+      row_threads_(options.table_dir.empty() ? 0 : 4) {
   transport_.Answer(kStatusMethod, [this] {
     v1::PserverStatus status = host_.Status(clock_.Now());
     status.set_resident_bytes(OwnResidentBytes());
@@ -129,7 +129,9 @@ void Service::Apply(Effects effects) {
   }
   for (const Fetch& fetch : effects.fetches) SendFetch(fetch);
   for (Task& task : effects.tasks) {
-    ThreadPool* pool = task.uses_disk ? &disk_thread_ : pool_ ? &*pool_ : nullptr;
+    ThreadPool* pool = pool_ ? &*pool_ : nullptr;
+    if (task.kind == Task::kCheckpointFile) pool = &checkpoint_thread_;
+    if (task.kind == Task::kRowFile) pool = &row_threads_;
     if (pool == nullptr) {
       waiting_.push_back(std::move(task));
       continue;

@@ -18,7 +18,7 @@ class Service {
  public:
   // With one thread, the updates run on the thread that serves the streams, while their gradients
   // are still in its cache.
-  Service(ServerOptions options, int threads, std::function<void(const std::string&)> log,
+  Service(const ServerOptions& options, int threads, std::function<void(const std::string&)> log,
           Access access = {});
 
   // Returns the address that was bound.
@@ -63,7 +63,9 @@ class Service {
   Mutex mutex_;
   std::vector<Task> done_ ABSL_GUARDED_BY(mutex_);
   // Last, so that their threads end before what they use.
-  ThreadPool disk_thread_{1};
+  ThreadPool checkpoint_thread_{1};
+  // Several, so that one trainer's rows do not wait for another's.
+  ThreadPool row_threads_;
   std::optional<ThreadPool> pool_;
 };
 

@@ -9,9 +9,9 @@ namespace gradwire {
 
 static_assert(kPlanes == 1 + kMaxSlots);
 
-Partition::Partition(v1::PserverProgram program, uint64_t table_memory,
+Partition::Partition(v1::PserverProgram program, const TableBudget& budget,
                      std::shared_ptr<BlockMemory> memory)
-    : program_(std::move(program)), memory_(std::move(memory)), tables_(program_, table_memory) {
+    : program_(std::move(program)), memory_(std::move(memory)), tables_(program_, budget) {
   for (const v1::Block& block : program_.blocks())
     blocks_.push_back({memory_->FirstWeights(block)});
 }
@@ -90,16 +90,19 @@ absl::Status Partition::CheckFinite(const BlockUpdate& update, uint64_t step) co
   return NotFinite(Printable(TensorOf(update.index).name()), step, update.culprit);
 }
 
-absl::StatusOr<Payload> Partition::Read(v1::StatePage& page) {
-  if (!page.has_tensor()) return tables_.ReadRows(*page.mutable_rows());
-  v1::TensorPage& header = *page.mutable_tensor();
+absl::StatusOr<Page> Partition::Read(const v1::StatePage& wanted) {
+  if (!wanted.has_tensor()) return tables_.ReadRows(wanted.rows());
+  Page page{wanted};
+  v1::TensorPage& header = *page.header.mutable_tensor();
   GW_ASSIGN_OR_RETURN(const size_t index, LocatePage(program_.blocks(), header, nullptr));
   Block& block = blocks_[index];
   const Floats& plane = block.plane(header.plane());
   block.slots_are_shared |= header.plane() > 0;
   header.set_updates(block.updates);
   header.set_zeros(plane == nullptr);
-  return plane ? memory_->Read(program_.blocks(index), plane) : Payload();
+  if (plane == nullptr) return page;
+  GW_ASSIGN_OR_RETURN(page.payload, memory_->Read(program_.blocks(index), plane));
+  return page;
 }
 
 absl::Status Partition::Write(const v1::StatePage& page, const Payload& payload) {
@@ -116,18 +119,16 @@ absl::Status Partition::Write(const v1::StatePage& page, const Payload& payload)
 
 absl::Status Partition::ReadBlock(size_t block, std::vector<Page>& pages) {
   for (uint32_t plane = 0; plane < kPlanes; ++plane) {
-    Page& page = pages.emplace_back(Page{PageOf(program_.blocks(block), plane)});
-    GW_ASSIGN_OR_RETURN(page.payload, Read(page.header));
+    GW_ASSIGN_OR_RETURN(pages.emplace_back(), Read(PageOf(program_.blocks(block), plane)));
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<PageSource> Partition::Snapshot() {
-  std::vector<Page> pages(tables_.size());
-  for (size_t table = 0; table < tables_.size(); ++table) pages[table] = tables_.TablePage(table);
+absl::StatusOr<PageSource> Partition::Snapshot(std::vector<ChangeLog> changes) {
+  std::vector<Page> pages;
   for (size_t block = 0; block < blocks_.size(); ++block)
     GW_RETURN_IF_ERROR(ReadBlock(block, pages));
-  return Chain(PagesOf(std::move(pages)), tables_.Snapshot());
+  return Chain(PagesOf(std::move(pages)), tables_.Snapshot(std::move(changes)));
 }
 
 uint64_t DenseBytes(const v1::PserverProgram& program) {

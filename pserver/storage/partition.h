@@ -13,8 +13,9 @@ namespace gradwire {
 // nothing.
 class Partition {
  public:
-  // `program` is valid. Tables that come to take more than `table_memory` bytes are an error.
-  Partition(v1::PserverProgram program, uint64_t table_memory, std::shared_ptr<BlockMemory> memory);
+  // `program` is valid.
+  Partition(v1::PserverProgram program, const TableBudget& budget,
+            std::shared_ptr<BlockMemory> memory);
 
   const v1::PserverProgram& program() const { return program_; }
   const std::shared_ptr<BlockMemory>& memory() const { return memory_; }
@@ -50,16 +51,16 @@ class Partition {
   // The error of an update that has been measured or applied, if a result is not finite.
   absl::Status CheckFinite(const BlockUpdate& update, uint64_t step) const;
 
-  // Reads a whole plane of a block, or rows as TableSet::ReadRows does, and completes the header.
-  absl::StatusOr<Payload> Read(v1::StatePage& page);
+  // Reads a whole plane of a block, or rows as TableSet::ReadRows does.
+  absl::StatusOr<Page> Read(const v1::StatePage& wanted);
   // Adds a page for each plane of a block.
   absl::Status ReadBlock(size_t block, std::vector<Page>& pages);
   // An update of the same block that has begun is lost.
   absl::Status Write(const v1::StatePage& page, const Payload& payload);
 
   // All its pages as they are now, whatever steps follow. There may be one such source at a time,
-  // which must not outlive the partition.
-  absl::StatusOr<PageSource> Snapshot();
+  // which must not outlive the partition. `changes` are as for TableSet::Snapshot.
+  absl::StatusOr<PageSource> Snapshot(std::vector<ChangeLog> changes);
 
  private:
   struct Block {

@@ -30,7 +30,8 @@ std::vector<uint64_t> FirstIds(size_t count) {
 
 std::vector<float> ValuesOf(const Table& table, const std::vector<uint64_t>& ids) {
   std::vector<float> values(ids.size() * table.spec().width());
-  table.Read(ids, true, values.data());
+  DiskReads reads;
+  table.Read(ids, true, values.data(), reads);
   return values;
 }
 
@@ -128,7 +129,9 @@ TEST(Bf16RowsTest, APageIsRoundedToTheNearestButKeepsItsState) {
   page.header.set_weights(true);
   page.header.set_training(true);
   ASSERT_OK(table.WritePage(page));
-  EXPECT_THAT(table.ReadPage(page.header).records, testing::ElementsAre(1, 1, -1 - kUnit, 0.1f));
+  DiskReads reads;
+  EXPECT_THAT(table.ReadPage(page.header, reads).records,
+              testing::ElementsAre(1, 1, -1 - kUnit, 0.1f));
 }
 
 }  // namespace

@@ -7,7 +7,8 @@
 #include "common/rows/row_threads.h"
 #include "common/rows/rows.h"
 #include "common/rows/table_spec.h"
-#include "pserver/storage/record_map.h"
+#include "pserver/storage/change_log.h"
+#include "pserver/storage/records.h"
 #include "pserver/storage/row_format.h"
 
 namespace gradwire {
@@ -15,32 +16,35 @@ namespace gradwire {
 // The rows of one table that one process holds. All that it decides, it decides for each bucket
 // from that bucket's ids alone, so it does not matter which buckets lie together. Even its const
 // methods are for one thread at a time.
+//
+// A call that takes DiskReads adds the rows that are on disk there, and its result is whole once
+// those are delivered. table.cc has the steps, and table_pages.cc the pages and snapshots.
 class Table {
  public:
-  // `spec` is valid. It remembers where the rows of its last few reads lie, of up to this many ids.
-  Table(v1::TableSpec spec, const BufferPool& pool, size_t remembered_ids = 1 << 20);
+  struct Options {
+    // It is for rows of RowFormat::size floats. With none, they are all in memory.
+    std::unique_ptr<RowStore> store;
+    // The table remembers where the rows of its last few reads lie, of up to this many ids.
+    size_t remembered_ids = 1 << 20;
+  };
+  // `spec` is valid.
+  Table(v1::TableSpec spec, const BufferPool& pool, Options options);
+  Table(v1::TableSpec spec, const BufferPool& pool) : Table(std::move(spec), pool, {}) {}
 
   void UseThreads(RowThreads threads) { threads_ = threads; }
 
-  void Read(absl::Span<const uint64_t> ids, bool training, float* values) const;
+  // `values` must stay until the reads are delivered, which is for the table's own thread.
+  void Read(absl::Span<const uint64_t> ids, bool training, float* values, DiskReads& reads) const;
   v1::TableCount Count(absl::Span<const uint32_t> buckets) const;
-  // These two deal with one bucket, and leave out the page's `updates`. `wanted` has passed
-  // CheckRowPage. With `frozen`, the page is as it was at the last Freeze.
-  RowPage ReadPage(const v1::RowPage& wanted, bool frozen = false) const;
-  absl::Status WritePage(const RowPage& page);
-  // Forgets a bucket that has moved elsewhere. Later rows take its memory.
-  void DropBucket(uint32_t bucket);
-
-  // From now on a record is copied before it first changes, so that pages can be read as they are
-  // now. ThawBelow ends that for the buckets before this one, and says whether memory has sufficed.
-  void Freeze();
-  absl::Status ThawBelow(uint32_t bucket);
 
   // The ids of one term of a sum of gradients, and where each is among the ids of the sum.
   struct Term {
     absl::Span<const uint64_t> ids;
     RawVector<uint32_t> positions;
   };
+  // Has `reads` bring the rows of an update into memory, so that Update need not wait for the disk.
+  void PrepareUpdate(absl::Span<const uint64_t> ids, absl::Span<const Term> terms,
+                     DiskReads& reads) const;
   // Admits and updates the rows of `gradients`, each times `weight`. `number` counts the table's
   // updates from 1. False if a result is not finite. If the gradients are a sum, its `terms` let it
   // use what their trainers' reads have found.
@@ -49,25 +53,36 @@ class Table {
   // Expires and evicts. Call it after each update, with the number of steps that are now done.
   void Settle(uint64_t steps);
 
+  // These two deal with one bucket, and leave out the page's `updates`. `wanted` has passed
+  // CheckRowPage. Any thread may deliver the reads, for as long as the page's records live.
+  RowPage ReadPage(const v1::RowPage& wanted, DiskReads& reads) const;
+  absl::Status WritePage(const RowPage& page);
+  // Forgets a bucket that has moved elsewhere or is replaced. Later rows take its memory.
+  void DropBucket(uint32_t bucket);
+
+  // Begins to log changes anew, and returns the log so far. With none, that is empty.
+  ChangeLog RestartLog();
+  // About how many of a bucket's ids have changed since then.
+  size_t CountChanges(uint32_t bucket) const;
+  size_t CountIds(uint32_t bucket) const {
+    return rows_.map().size(bucket) + candidates_.map().size(bucket);
+  }
+
+  // From now on a record is copied before it first changes, so that pages can be read as they are
+  // now. ThawBelow ends that for the buckets before this one, and says whether memory has sufficed.
+  void Freeze();
+  absl::Status ThawBelow(uint32_t bucket);
+  // These two are like ReadPage, as of the last Freeze. The second gives only the `changed` ids,
+  // which are in rising order.
+  RowPage ReadFrozenPage(const v1::RowPage& wanted, DiskReads& reads) const;
+  RowPage ReadFrozenChanges(const v1::RowPage& wanted, absl::Span<const uint64_t> changed,
+                            DiskReads& reads) const;
+
   const v1::TableSpec& spec() const { return spec_; }
-  uint64_t bytes() const { return rows_.map.bytes() + candidates_.map.bytes(); }
+  // The memory of the ids, and of the rows unless they use the disk.
+  uint64_t bytes() const { return rows_.map().bytes() + candidates_.map().bytes(); }
 
  private:
-  // If the table has a use for it, each record ends in the step at which its id was last seen.
-  struct Records {
-    Records(size_t contents, bool stamped, const BufferPool& pool)
-        : map(contents + 2 * stamped, pool), stamp(contents), size(contents + 2 * stamped) {}
-    // The step at which a record's id was last seen. It is below 0 if that was before the state was
-    // loaded.
-    int64_t LastSeen(const float* record) const;
-
-    RecordMap map;
-    const size_t stamp;
-    const size_t size;
-    // For each id that has changed since Freeze: its record then, and a 1 if it had one.
-    std::optional<RecordMap> frozen;
-  };
-
   // Some ids, and where their records lie.
   struct Found {
     RawVector<uint64_t> ids;
@@ -81,16 +96,11 @@ class Table {
   const RawVector<float*>* Recall(absl::Span<const uint64_t> ids) const;
   // Like Find, with the help of Recall.
   RawVector<float*> FindAgain(absl::Span<const uint64_t> ids, absl::Span<const Term> terms) const;
+  // Makes each of the records null that has expired.
+  void DropExpired(absl::Span<float*> rows) const;
+  // `rows` are contents, or null for an id that is to read as if it had no row.
   void ReadFound(absl::Span<const uint64_t> ids, const float* const* rows, bool initial,
                  float* values) const;
-  // An expired record is as good as gone, so it does not matter when it is swept away.
-  bool Alive(const Records& records, const float* record) const;
-  void Stamp(const Records& records, float* record, int64_t step) const;
-  bool AliveAt(int64_t steps, const Records& records, const float* record) const;
-  // A bucket's lowest live ids from `first` on, in order.
-  Found Lowest(const Records& records, const RowScan& scan, bool frozen) const;
-  void Preserve(Records& records, uint64_t id);
-  void Erase(Records& records, absl::Span<const uint64_t> ids);
   // The values that the rows of the ids at these positions start with, exactly as the rows will
   // hold them.
   RawVector<float> InitialValues(absl::Span<const uint64_t> ids,
@@ -100,10 +110,18 @@ class Table {
   // Replaces each of `rows` that is not alive by a new row, or by null if its id is not admitted.
   // A new row has its initial values, and zeros as its optimizer state.
   absl::Status AddMissingRows(const Rows& gradients, RawVector<float*>& rows);
+  void LogChanges(absl::Span<const uint64_t> ids);
+  void Erase(Records& records, absl::Span<const uint64_t> ids);
   void Trim(Records& records, uint32_t bucket, bool sweep);
 
+  // A page of a bucket's lowest live ids from `wanted.first()` on.
+  RowPage ReadLowest(const v1::RowPage& wanted, bool frozen, DiskReads& reads) const;
+  // Adds the ages and the contents of a page's ids, whose records are `rows`.
+  void FillPage(RowPage& page, RawVector<float*> rows, int64_t steps, DiskReads& reads) const;
+  // Erases the ids that a page which is being written says are gone.
+  void EraseAbsent(Records& records, const RowPage& page);
+
   const v1::TableSpec spec_;
-  const BufferPool pool_;
   const size_t width_;
   const RowFormat format_;
   const int64_t expire_after_;
@@ -115,8 +133,8 @@ class Table {
   Records candidates_;
   int64_t steps_ = 0;
   int64_t frozen_steps_ = 0;
-  uint32_t thawed_ = kBuckets;
-  absl::Status frozen_status_;
+  // There is none until the first checkpoint.
+  std::optional<ChangeLog> log_;
   // Those of recent reads. An update mostly has the same ids, and finding them would take much of
   // its time.
   mutable std::array<Found, 8> found_;

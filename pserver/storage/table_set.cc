@@ -7,6 +7,7 @@
 #include "common/base/report.h"
 #include "common/optimizer/hyperparameters.h"
 #include "common/rows/encoding.h"
+#include "pserver/storage/table_snapshot.h"
 
 namespace gradwire {
 
@@ -16,11 +17,30 @@ Payload RowsRead::AsPayload() const {
   return payload;
 }
 
-TableSet::TableSet(const v1::PserverProgram& program, uint64_t memory)
-    : program_(program), memory_(memory) {
+TableBudget TableBudget::Of(uint64_t table_memory, const std::string& folder, uint64_t free,
+                            uint32_t sharers) {
+  // The rest is for the messages and for other processes.
+  const uint64_t usual = free / sharers / 4 * 3, given = std::min(table_memory, free);
+  if (folder.empty()) return {given != 0 ? given : usual};
+  const uint64_t hot_rows = given != 0 ? given : usual / 2;
+  return {(given != 0 ? free : usual) - hot_rows, folder, hot_rows};
+}
+
+TableSet::TableSet(const v1::PserverProgram& program, const TableBudget& budget)
+    : program_(program), memory_(budget.memory) {
+  if (!budget.folder.empty() && !program.tables().empty())
+    tier_ = std::make_shared<DiskTier>(budget.folder, budget.hot_rows);
   const BufferPool pool;
-  for (const v1::TableSpec& spec : program.tables())
-    tables_.push_back(std::make_shared<Entry>(spec, pool, (1 << 20) / program.tables_size()));
+  for (const v1::TableSpec& spec : program.tables()) {
+    Table::Options options{tier_ ? tier_->NewStore(size(), RowFormat(spec).size()) : nullptr,
+                           (size_t{1} << 20) / program.tables_size()};
+    tables_.push_back(std::make_shared<Entry>(spec, pool, std::move(options)));
+  }
+}
+
+void TableSet::Inherit(const TableSet& old) {
+  tables_ = old.tables_;
+  tier_ = old.tier_;
 }
 
 void TableSet::UseThreads(RowThreads threads) {
@@ -50,7 +70,8 @@ absl::Status TableSet::CheckOwnBucket(const v1::RowPage& page) const {
   return Invalid("bucket ", page.bucket(), " of table ", page.table(), " is not on this pserver");
 }
 
-absl::StatusOr<RowsRead> TableSet::Read(const wire::ReadRows& request, const Payload& ids) const {
+absl::StatusOr<RowsRead> TableSet::Read(const wire::ReadRows& request, const Payload& ids,
+                                        DiskReads& reads) const {
   GW_ASSIGN_OR_RETURN(auto wanted, ParseRows(request.rows(), ids, program_, RowContents::kIds));
   size_t size = 0;
   for (const OwnedRows& rows : wanted)
@@ -60,27 +81,53 @@ absl::StatusOr<RowsRead> TableSet::Read(const wire::ReadRows& request, const Pay
   const auto values = std::make_shared<RawVector<float>>(size);
   float* next = values->data();
   for (const OwnedRows& rows : wanted) {
-    tables_[rows.table]->rows.Read(rows.ids, request.training(), next);
+    tables_[rows.table]->rows.Read(rows.ids, request.training(), next, reads);
     next += rows.ids.size() * program_.tables(rows.table).width();
   }
+  if (!reads.empty()) reads.Keep(values);
   return RowsRead{std::move(wanted), values};
 }
 
-absl::StatusOr<Payload> TableSet::ReadRows(v1::RowPage& page) const {
-  GW_RETURN_IF_ERROR(CheckOwnBucket(page));
-  const Entry& table = *tables_[page.table()];
-  GW_RETURN_IF_ERROR(CheckRowPage(page, table.rows.spec()));
-  RowPage all;
-  const size_t end = RangeFrom(program_, page.table(), page.bucket()).end;
-  for (v1::RowPage rest = page; rest.bucket() < end && rest.count() > 0;) {
-    all.Append(table.rows.ReadPage(rest));
+absl::Status TableSet::Deliver(const DiskReads& reads) {
+  reads.Deliver();
+  return tier_ ? tier_->MakeRoom() : absl::OkStatus();
+}
+
+absl::StatusOr<Page> TableSet::ReadRows(const v1::RowPage& wanted) const {
+  GW_RETURN_IF_ERROR(CheckOwnBucket(wanted));
+  const Entry& table = *tables_[wanted.table()];
+  GW_RETURN_IF_ERROR(CheckRowPage(wanted, table.rows.spec()));
+  DiskReads reads;
+  RowPage all{wanted};
+  // The disk's rows are delivered into each bucket's own records, so those are not copied.
+  std::vector<Payload::Chunk> records;
+  const size_t end = RangeFrom(program_, wanted.table(), wanted.bucket()).end;
+  for (v1::RowPage rest = wanted; rest.bucket() < end && rest.count() > 0;) {
+    RowPage page = table.rows.ReadPage(rest, reads);
+    records.push_back(OwningChunk(std::exchange(page.records, {})));
+    all.Append(page);
     rest.set_bucket(rest.bucket() + 1);
     rest.set_first(0);
-    rest.set_count(page.count() - all.ids.size());
+    rest.set_count(wanted.count() - all.ids.size());
   }
-  page.set_count(all.ids.size());
-  page.set_updates(page.training() ? table.updates : 0);
-  return all.TakePayload();
+  all.header.set_count(all.ids.size());
+  all.header.set_updates(wanted.training() ? table.updates : 0);
+  for (const Payload::Chunk& chunk : records) reads.Keep(chunk.owner);
+  Page page = ToPage(std::move(all), std::move(reads));
+  for (Payload::Chunk& chunk : records) page.payload.Append(std::move(chunk));
+  return page;
+}
+
+absl::StatusOr<Page> TableSet::ReadWholePage(v1::RowPage from) const {
+  GW_RETURN_IF_ERROR(CheckOwnBucket(from));
+  const Entry& table = *tables_[from.table()];
+  from.set_weights(true);
+  from.set_training(true);
+  from.set_updates(table.updates);
+  from.set_count(RowPage::Capacity(from, table.rows.spec()));
+  DiskReads reads;
+  RowPage page = table.rows.ReadPage(from, reads);
+  return ToPage(std::move(page), std::move(reads));
 }
 
 absl::Status TableSet::WritePage(const v1::RowPage& header, const Payload& payload) {
@@ -89,7 +136,7 @@ absl::Status TableSet::WritePage(const v1::RowPage& header, const Payload& paylo
   GW_ASSIGN_OR_RETURN(const RowPage page, RowPage::Parse(header, payload, table.rows.spec()));
   GW_RETURN_IF_ERROR(table.rows.WritePage(page));
   if (header.training()) table.updates = header.updates();
-  return CheckMemory();
+  return KeepBudget();
 }
 
 absl::Status TableSet::WritePage(const v1::TablePage& page) {
@@ -97,96 +144,69 @@ absl::Status TableSet::WritePage(const v1::TablePage& page) {
   // Each file of a checkpoint has such a page, even that of a partition with no bucket of the
   // table.
   tables_[page.table()]->updates = std::max(tables_[page.table()]->updates, page.updates());
+  for (const uint8_t bucket : page.replaced_buckets()) {
+    if (HoldsBucket(program_, page.table(), bucket)) tables_[page.table()]->rows.DropBucket(bucket);
+  }
   return absl::OkStatus();
 }
 
-Page TableSet::TablePage(uint32_t table) const {
-  Page page;
-  page.header.mutable_table()->set_table(table);
-  page.header.mutable_table()->set_updates(tables_[table]->updates);
-  return page;
-}
-
-Page TableSet::WholePage(v1::RowPage from, bool frozen) const {
-  const Entry& table = *tables_[from.table()];
-  from.set_weights(true);
-  from.set_training(true);
-  from.set_updates(table.updates);
-  from.set_count(RowPage::Capacity(from, table.rows.spec()));
-  RowPage read = table.rows.ReadPage(from, frozen);
-  Page page{.payload = read.TakePayload()};
-  *page.header.mutable_rows() = read.header;
-  return page;
-}
-
-absl::StatusOr<Page> TableSet::ReadWholePage(const v1::RowPage& from) const {
-  GW_RETURN_IF_ERROR(CheckOwnBucket(from));
-  return WholePage(from, false);
-}
-
-// Pages go by table, then by bucket, and a bucket's rows come before its candidates.
-std::optional<Page> TableSet::NextPage(const v1::StatePage& last) const {
-  v1::RowPage next = last.rows();
-  next.set_first(last.has_rows() ? next.last() + 1 : 0);
-  for (bool moves_on = last.has_rows() && next.first() == 0; next.table() < size();) {
-    if (moves_on) {
-      next.set_first(0);
-      next.set_candidates(!next.candidates() && CountsSightings(program_.tables(next.table())));
-      next.set_bucket(next.bucket() + !next.candidates());
-    }
-    const Range buckets = RangeFrom(program_, next.table(), next.bucket());
-    next.set_bucket(std::max<size_t>(next.bucket(), buckets.begin));
-    moves_on = buckets.contains(next.bucket());
-    if (!moves_on) {
-      next.set_table(next.table() + 1);
-      next.set_bucket(0);
-    } else if (Page page = WholePage(next, true); page.header.rows().count() > 0) {
-      return page;
-    }
-  }
-  return std::nullopt;
-}
-
-PageSource TableSet::Snapshot() {
-  std::vector<uint64_t> updates;
+std::vector<ChangeLog> TableSet::MarkCheckpoint(CheckpointName name) {
+  marked_ = name;
+  std::vector<ChangeLog> changes;
+  changes.reserve(size());
   for (const auto& table : tables_) {
-    table->rows.Freeze();
-    updates.push_back(table->updates);
+    changes.push_back(table->rows.RestartLog());
+    table->steps_at_mark = table->steps;
   }
-  const auto thaw = [this](const v1::StatePage* last) {
-    for (const auto& table : tables_) table->rows.ThawBelow(kBuckets).IgnoreError();
-    delete last;
-  };
-  return [this, updates,
-          last = std::shared_ptr<v1::StatePage>(new v1::StatePage,
-                                                thaw)]() -> absl::StatusOr<std::optional<Page>> {
-    std::optional<Page> page = NextPage(*last);
-    // What lies before this page has been read, so its changes need no more copies.
-    const uint32_t table = page ? page->header.rows().table() : size();
-    for (uint32_t i = last->rows().table(); i < table; ++i)
-      GW_RETURN_IF_ERROR(tables_[i]->rows.ThawBelow(kBuckets));
-    last->mutable_rows()->set_table(table);
-    if (!page) return page;
-    GW_RETURN_IF_ERROR(tables_[table]->rows.ThawBelow(page->header.rows().bucket()));
-    page->header.mutable_rows()->set_updates(updates[table]);
-    *last = page->header;
-    return page;
-  };
+  return changes;
 }
 
-absl::Status TableSet::CheckMemory() const {
+bool TableSet::FavorsChanges(CheckpointName parent, uint64_t dense_bytes) const {
+  if (marked_ != parent) return false;
+  uint64_t changed = dense_bytes, all = dense_bytes;
+  for (uint32_t table = 0; table < size(); ++table) {
+    const Table& rows = tables_[table]->rows;
+    // An id and an age go with each record.
+    const size_t row_bytes = 16 + sizeof(float) * (rows.spec().width() + StateSize(rows.spec()));
+    for (const uint32_t bucket : BucketsOf(program_, table)) {
+      changed += row_bytes * rows.CountChanges(bucket);
+      all += row_bytes * rows.CountIds(bucket);
+    }
+  }
+  return 2 * changed < all;
+}
+
+std::vector<uint64_t> TableSet::Elapsed() const {
+  std::vector<uint64_t> steps;
+  steps.reserve(size());
+  for (const auto& table : tables_) steps.push_back(table->steps - table->steps_at_mark);
+  return steps;
+}
+
+PageSource TableSet::Snapshot(std::vector<ChangeLog> changes) {
+  std::vector<TableSnapshot::Source> sources;
+  for (uint32_t table = 0; table < size(); ++table) {
+    sources.push_back({tables_[table]->rows, tables_[table]->updates, BucketsOf(program_, table)});
+    if (!changes.empty()) sources.back().changes = std::move(changes[table]);
+  }
+  return std::bind_front(&TableSnapshot::Next, std::make_shared<TableSnapshot>(std::move(sources)));
+}
+
+absl::Status TableSet::KeepBudget() {
+  if (tier_) GW_RETURN_IF_ERROR(tier_->MakeRoom());
   uint64_t bytes = 0;
   for (const auto& table : tables_) bytes += table->rows.bytes();
   if (bytes <= memory_) return absl::OkStatus();
   const std::vector<v1::TableCount> counts = Count();
   const auto largest = std::ranges::max_element(counts, {}, &v1::TableCount::bytes);
   return Exhausted(
-      "the tables have outgrown the ", FormatBytes(memory_),
-      " of --table_memory; the largest here, ",
+      tier_ ? "the tables' ids, which stay in memory, have outgrown the "
+            : "the tables have outgrown the ",
+      FormatBytes(memory_), tier_ ? " that are free" : " of --table_memory", "; the largest here, ",
       Printable(program_.tables(largest - counts.begin()).name()), ", takes ",
       FormatBytes(largest->bytes()), " for ", gradwire::Count(largest->rows(), "row"),
-      ". Raise that, use more pservers, or limit the rows with --max_rows, --expire_after or "
-      "--admit_after");
+      tier_ ? ". Lower --table_memory" : ". Raise that, give the pservers --table_dir",
+      ", use more pservers, or limit the rows with --max_rows, --expire_after or --admit_after");
 }
 
 std::vector<MergedRows> TableSet::Merge(absl::Span<const RowContribution> contributions,
@@ -244,6 +264,11 @@ absl::Status TableSet::Blame(size_t table, const MergedRows& merged, uint64_t st
   return NotFinite(name, step, std::nullopt);
 }
 
+void TableSet::PrepareUpdate(absl::Span<const MergedRows> merged, DiskReads& reads) const {
+  for (size_t i = 0; i < size(); ++i)
+    tables_[i]->rows.PrepareUpdate(merged[i].rows().ids, merged[i].terms_of_sum, reads);
+}
+
 absl::Status TableSet::Apply(absl::Span<const MergedRows> merged, const Update& update) {
   for (size_t i = 0; i < tables_.size(); ++i) {
     Entry& table = *tables_[i];
@@ -261,7 +286,7 @@ absl::Status TableSet::Apply(absl::Span<const MergedRows> merged, const Update& 
     }
     table.rows.Settle(table.steps);
   }
-  return Annotate(CheckMemory(), absl::StrCat("step ", update.step));
+  return Annotate(KeepBudget(), absl::StrCat("step ", update.step));
 }
 
 }  // namespace gradwire

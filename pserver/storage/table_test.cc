@@ -200,6 +200,14 @@ v1::TableSpec Spec(uint32_t width) {
   return spec;
 }
 
+// Reads from a table that is all in memory.
+void Read(const Table& table, absl::Span<const uint64_t> ids, bool training,
+          std::vector<float>& values) {
+  DiskReads reads;
+  table.Read(ids, training, values.data(), reads);
+  EXPECT_TRUE(reads.empty());
+}
+
 TEST(TableTest, ReadsCreateNothingAndScansGoInPages) {
   v1::TableSpec spec = Spec(2);
   spec.set_uniform(1);
@@ -209,9 +217,9 @@ TEST(TableTest, ReadsCreateNothingAndScansGoInPages) {
     if (BucketOf(id) == BucketOf(UINT64_MAX)) ids.push_back(id);
   }
   std::vector<float> initial(10), values(10, NAN);
-  table.Read(ids, true, initial.data());
+  Read(table, ids, true, initial);
   EXPECT_EQ(std::set(initial.begin(), initial.end()).size(), 10);
-  table.Read(ids, false, values.data());
+  Read(table, ids, false, values);
   EXPECT_THAT(values, testing::Each(0));
   EXPECT_EQ(CountOf(table).rows(), 0);
 
@@ -221,7 +229,8 @@ TEST(TableTest, ReadsCreateNothingAndScansGoInPages) {
   wanted.set_first(ids[3]);
   wanted.set_count(2);
   wanted.set_weights(true);
-  const RowPage page = table.ReadPage(wanted);
+  DiskReads reads;
+  const RowPage page = table.ReadPage(wanted, reads);
   EXPECT_THAT(page.ids, ElementsAre(ids[3], ids[2]));
   EXPECT_THAT(page.records, ElementsAre(initial[6], initial[7], initial[4], initial[5]));
 }
@@ -238,12 +247,12 @@ TEST(TableTest, AnUpdateFindsTheRowsOfItsTermsAsTheyAreNow) {
     };
     std::vector<float> values(4);
     add({1, 3}, {10, 30});
-    table.Read(first, true, values.data());
-    table.Read(second, true, values.data());
+    Read(table, first, true, values);
+    Read(table, second, true, values);
     if (drops) table.DropBucket(BucketOf(1));
     add({4}, {40});
     add(all, {4, 3, 2, 1}, terms);
-    table.Read(all, false, values.data());
+    Read(table, all, false, values);
     EXPECT_THAT(values, ElementsAre(44, 33, 2, drops ? 1 : 11));
     EXPECT_EQ(CountOf(table).rows(), 4);
   }
@@ -255,12 +264,12 @@ TEST(TableTest, RowsThatComeBackTakeTheMemoryOfThoseThatHaveMoved) {
   for (uint64_t id = 0; id < 50000; ++id) rows.ids.push_back(id);
   std::vector<float> first(rows.values.size()), again(rows.values.size());
   ASSERT_OK(table.Update({Sgd{}, 1}, 1, rows.view(), 1));
-  table.Read(rows.ids, false, first.data());
+  Read(table, rows.ids, false, first);
   const uint64_t bytes = table.bytes();
   for (uint32_t bucket = 0; bucket < kBuckets; ++bucket) table.DropBucket(bucket);
   EXPECT_EQ(CountOf(table).rows(), 0);
   ASSERT_OK(table.Update({Sgd{}, 1}, 1, rows.view(), 1));
-  table.Read(rows.ids, false, again.data());
+  Read(table, rows.ids, false, again);
   EXPECT_EQ(again, first);
   EXPECT_EQ(table.bytes(), bytes);
 }

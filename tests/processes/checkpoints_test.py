@@ -214,7 +214,7 @@ def test_what_cannot_be_resumed_is_refused_and_left_untouched(cluster, tmp_path)
         ([*SAVING, "--optimizer=adamw"], whole, "--optimizer is adam there but adamw here"),
         ([*SAVING, "--batch_size=10"], whole, "--batch_size is 12 there but 10 here"),
         ([*SAVING, "--steps=2"], whole, "this job ends at step 2"),
-        (SAVING, whole.replace(b"checkpoint 2", b"checkpoint 3", 1), "is of format 3"),
+        (SAVING, whole.replace(b"checkpoint 3", b"checkpoint 4", 1), "is of format 4"),
         (SAVING, whole[:-1], "every checkpoint in saved is damaged"),
         ([*JOB, f"--checkpoint_dir={manifest.parent}"], whole, "is one checkpoint"),
     ]:
@@ -283,7 +283,7 @@ def test_a_process_restarted_after_the_end_exits_with_0(cluster):
     cluster.pserver(0, *flags).expect(0)
 
 
-@pytest.mark.parametrize("fixture", ["format-1", "format-2"])
+@pytest.mark.parametrize("fixture", ["format-1", "format-2", "format-3"])
 def test_every_released_format_loads(cluster, tmp_path, fixture):
     """Each checkpoint is of the same 10 steps, and has its model beside it."""
     shutil.copytree(FIXTURES / fixture, tmp_path / "saved")
@@ -297,3 +297,5 @@ def test_every_released_format_loads(cluster, tmp_path, fixture):
         0
     )
     assert_close(load_file(tmp_path / "m.safetensors"), load_file(FIXTURES / "step-12.safetensors"))
+    export(cluster).expect(0)
+    assert saved_bytes(cluster, "exported") == saved_bytes(cluster, "m")

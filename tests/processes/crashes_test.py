@@ -10,7 +10,7 @@ from tests.processes.certificates import Authority
 from tests.processes.chaos import SEEDS, SUPERVISED, kill_at_random, last_step
 from tests.processes.click_data import criteo_rows
 from tests.processes.harness import MLP, read_events, wait_until, write_token
-from tests.processes.mixed_job import JOB, write_days
+from tests.processes.mixed_job import JOB, LONG_TAIL, ON_DISK, write_days
 
 TRAINERS, PSERVERS = ["trainer-0", "trainer-1"], ["pserver-0", "pserver-1"]
 TRANSPORTS = ["auto", "tcp", "grpc"]
@@ -86,6 +86,18 @@ def test_kills_change_no_byte(cluster, tmp_path, seed, model, recovery, victims)
     # Only a kill after another process has exited costs more than the open step.
     if not recovery and "restarting the job" not in job.err:
         assert len(read_events(tmp_path / "m.jsonl")) <= 150 + 6
+    assert_undisturbed(cluster, *flags)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_with_rows_on_disk_and_increments_kills_change_no_byte(cluster, tmp_path, seed, replicas):
+    flags = [*LONG_TAIL, "--steps=1500", "--clip_norm=0.5"]
+    recovery = ["--checkpoint_dir=saved", "--checkpoint_interval=5ms", f"--replicas={replicas}"]
+    recovery.append("--keep_checkpoints=20")
+    job = cluster.launch(2, 2, *flags, *ON_DISK, *SUPERVISED, *OUTPUT, *recovery)
+    kill_at_random(cluster, job, seed, 1500, TRAINERS + PSERVERS, kills=6)
+    assert "on disk" in job.out and any(tmp_path.glob("saved/*/changes-*"))
     assert_undisturbed(cluster, *flags)
 
 

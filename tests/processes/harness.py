@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 PATIENCE = 120
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -182,6 +183,12 @@ class Cluster:
             process.popen.wait()
         for holder in self._sockets:
             holder.close()
+
+
+def in_own_mounts(cluster, script):
+    if subprocess.run(["unshare", "-rm", "true"]).returncode:
+        pytest.skip("this system allows no mount namespace")
+    return cluster.start("unshare", "-rm", "sh", "-c", script)
 
 
 def write_token(path):

@@ -11,7 +11,7 @@ import sys
 import onnx
 import pytest
 
-from tests.processes.harness import ENDLESS, ENVIRONMENT, MLP, PATIENCE, read_events
+from tests.processes.harness import ENDLESS, ENVIRONMENT, MLP, PATIENCE, in_own_mounts, read_events
 
 SHORT = [*MLP, "--steps=4", "--batch_size=16"]
 
@@ -24,12 +24,6 @@ def clicks(cluster, tmp_path):
     (tmp_path / "days/1").write_text("".join(rows))
     job = ["--model=deepfm", "--data=days/1", "--steps=50", "--save=m.safetensors"]
     cluster.start("gradwire-trainer", *job).expect(0)
-
-
-def in_own_mounts(cluster, script):
-    if subprocess.run(["unshare", "-rm", "true"]).returncode:
-        pytest.skip("this system allows no mount namespace")
-    return cluster.start("unshare", "-rm", "sh", "-c", script)
 
 
 @pytest.mark.usefixtures("clicks")

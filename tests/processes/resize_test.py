@@ -4,6 +4,7 @@ The jobs have no end, so that none finishes before its changes. Each is stopped 
 and one process then makes as many steps.
 """
 
+import glob
 import random
 import re
 import signal
@@ -15,7 +16,7 @@ import pytest
 from tests.processes.chaos import SEEDS, last_step
 from tests.processes.click_data import Saved, criteo_rows
 from tests.processes.harness import MLP, PATIENCE, read_events, wait_until, write_token
-from tests.processes.mixed_job import JOB, write_days
+from tests.processes.mixed_job import JOB, LONG_TAIL, ON_DISK, write_days
 
 ENDLESS = ["--steps=100000000", "--checkpoint_dir=saved", "--metrics=m.jsonl"]
 MIXED = [*JOB, "--slices=6", "--batch_norm=local", "--clip_norm=0.5"]
@@ -35,6 +36,13 @@ def await_progress(cluster):
     metrics = cluster.folder / "m.jsonl"
     goal = last_step(metrics) + 5
     wait_until(lambda: last_step(metrics) >= goal, f"step {goal}")
+
+
+def await_increment(folder):
+    """Waits for one that was begun after the call. Old checkpoints vanish during the search."""
+    pattern = f"{folder}/*/changes-?"
+    before = set(glob.glob(pattern))
+    wait_until(lambda: set(glob.glob(pattern)) - before, "an increment")
 
 
 def launch(cluster, pservers, trainers, *flags):
@@ -58,18 +66,21 @@ def stop(cluster, process):
     await_progress(cluster)
     process.popen.send_signal(signal.SIGINT)
     process.popen.wait(PATIENCE)
-    return read_events(cluster.folder / "m.jsonl", "state")[-1]["step"]
+    return int(max(cluster.folder.glob("saved/step-*/manifest")).parent.name.split("-")[1])
 
 
 def assert_equals_one_process(cluster, process, flags):
     folder, steps = cluster.folder, f"--steps={stop(cluster, process)}"
     alone = ["--save=alone.safetensors", "--metrics=alone.jsonl"]
     cluster.start("gradwire-trainer", *flags, steps, *alone).expect(0)
-    resumed = ["--checkpoint_dir=saved", "--save=m.safetensors"]
+    resumed = ["--checkpoint_dir=saved", "--save=m.safetensors", "--metrics=resumed.jsonl"]
     assert "from its checkpoint" in cluster.launch(1, 1, *flags, steps, *resumed).expect(0).out
     assert (folder / "m.safetensors").read_bytes() == (folder / "alone.safetensors").read_bytes()
-    own, expected = (read_events(folder / f"{name}.jsonl", "state") for name in ("m", "alone"))
-    assert own[-1] == expected[-1]
+    # A job that stops with an increment gives no hash of its own.
+    stopped_with_base = not any(max(folder.glob("saved/step-*")).glob("changes-*"))
+    names = ["alone", "resumed", *["m"] * stopped_with_base]
+    expected, *others = (read_events(folder / f"{name}.jsonl", "state")[-1] for name in names)
+    assert all(each == expected for each in others)
 
 
 def assert_no_step_was_repeated(cluster):
@@ -148,6 +159,21 @@ def test_a_change_repeats_no_step(cluster, transport):
     assert "moved to pserver" in status
     assert_equals_one_process(cluster, job, MIXED)
     assert sizes(cluster)[-3:] == [(4, 5), (4, 2), (2, 2)]
+    assert_no_step_was_repeated(cluster)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_rows_on_disk_move_and_increments_go_on(cluster, tmp_path, replicas):
+    flags = [*LONG_TAIL, "--slices=6", "--batch_norm=local"]
+    storage = [*ON_DISK, "--checkpoint_interval=10ms", f"--replicas={replicas}"]
+    job = launch(cluster, 2, 1, *flags, *storage)
+
+    for change in ["--pservers=3", "--trainers=3", "--pservers=2"]:
+        await_increment(tmp_path / "saved")
+        resize(cluster, change).expect(0)
+    await_increment(tmp_path / "saved")
+    assert all(table["disk_bytes"] for table in cluster.await_step(1, "--run_dir=run")["tables"])
+    assert_equals_one_process(cluster, job, flags)
     assert_no_step_was_repeated(cluster)
 
 

@@ -1,11 +1,24 @@
 #include "tests/simulation/process.h"
 
 #include <cstdlib>
+#include <filesystem>
 
 #include "common/base/report.h"
 #include "tests/simulation/pserver.h"
 
 namespace gradwire::simulation {
+
+void World::VaryStorage(uint64_t seed) {
+  if (seed % 7 < 2) {
+    const char* const folder = std::getenv("TEST_TMPDIR");
+    options.table_dir = folder != nullptr ? folder : std::filesystem::temp_directory_path().c_str();
+    table_memory = seed % 7 == 0 ? 1 : 10'000;
+  }
+  if (seed % 11 < 3 && !options.checkpoint_dir.empty()) {
+    options.checkpoint_interval = absl::Milliseconds(1 + seed % 200);
+    if (seed % 11 > 0) options.checkpoint_every.reset();
+  }
+}
 
 void World::Trace(absl::string_view role, uint32_t index, absl::string_view event) const {
   static const bool traces = std::getenv("TRACE") != nullptr;

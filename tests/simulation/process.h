@@ -27,6 +27,9 @@ struct World {
   }
   // The newest roster that a pserver has, as a launcher would find it.
   wire::Roster NewestRoster() const;
+  // By the seed, some jobs get their rows on a real disk, and some their checkpoints by the clock.
+  // Call it when the options are set.
+  void VaryStorage(uint64_t seed);
   // Prints the event if TRACE is set.
   void Trace(absl::string_view role, uint32_t index, absl::string_view event) const;
 
@@ -34,6 +37,8 @@ struct World {
   Faults faults;
   uint32_t trainers = 0;
   JobOptions options;
+  // For a job with --table_dir: the bytes of rows that stay in memory.
+  uint64_t table_memory = 0;
 
   // The pservers with which the job begins.
   std::vector<std::string> endpoints;
@@ -49,6 +54,8 @@ struct World {
   Volume volume;
   // A file of a checkpoint has been changed on purpose.
   bool has_damage = false;
+  // How often a pserver has waited for rows on disk.
+  int disk_reads = 0;
   uint64_t processes = 0;
   std::string deviation;
 };

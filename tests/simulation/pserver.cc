@@ -7,6 +7,7 @@ namespace gradwire::simulation {
 void Pserver::OnBoot() {
   pserver::ServerOptions options{world_.endpoints, index_, world_.trainers, id_, kTimeout};
   if (!world_.options.checkpoint_dir.empty()) options.checkpoints.emplace(disk, kFolder);
+  options.table_dir = world_.options.table_dir;
   std::optional<wire::Roster> roster;
   if (world_.rosters.contains(index_)) roster = world_.rosters[index_];
   host_ = std::make_unique<pserver::Host>(options, now(), roster);
@@ -60,6 +61,7 @@ void Pserver::Apply(pserver::Effects effects) {
   }
   for (const pserver::Fetch& fetch : effects.fetches) SendFetch(fetch);
   for (pserver::Task& task : effects.tasks) {
+    world_.disk_reads += task.kind == pserver::Task::kRowFile;
     Soon([this, task = std::move(task)]() mutable {
       task.result = task.run();
       if (running()) Apply(host_->TaskDone(now(), task));

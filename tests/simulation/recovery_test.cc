@@ -21,15 +21,17 @@ SyncResult SimulateAnyTrouble(const Scenario& scenario, uint64_t seed) {
 }
 
 TEST(RecoveryTest, NoTroubleChangesABit) {
-  int runs = 0, restores = 0, resyncs = 0;
+  int runs = 0, restores = 0, resyncs = 0, on_disk = 0, incremental = 0;
   ForEachSeed([&](const Scenario& scenario, uint64_t seed) {
     const SyncResult result = SimulateAnyTrouble(scenario, seed);
     ExpectRecovery(result);
     ++runs;
     restores += result.restores;
     resyncs += result.resyncs;
+    on_disk += result.disk_reads > 0;
+    incremental += result.has_increment;
   });
-  EXPECT_GE(std::min(restores, resyncs), runs / 50);
+  EXPECT_GE(std::min({restores, resyncs, on_disk, incremental}), runs / 50);
 }
 
 // A frozen script's successor may reach only replicas that have just caught up.

@@ -160,7 +160,7 @@ absl::Status CheckLastScriptStates(const RelaxedJob& job, const CheckpointFolder
   GW_ASSIGN_OR_RETURN(const std::vector<CheckpointName> names, folder.Published());
   if (names.empty() || names[0].step != steps)
     return absl::InternalError("the last checkpoint is missing");
-  GW_ASSIGN_OR_RETURN(const v1::Manifest manifest, folder.ReadManifest(names[0]));
+  GW_ASSIGN_OR_RETURN(const v1::Manifest manifest, folder.ReadManifest(IdOf(names[0])));
   for (uint32_t trainer = 0; trainer < job.trainers; ++trainer) {
     GW_ASSIGN_OR_RETURN(const auto state, ReadScriptState(folder, manifest, trainer));
     if (!HoldsSteps(state, job.StepsOf(trainer, steps)))
@@ -180,6 +180,7 @@ RelaxedResult SimulateRelaxed(const RelaxedJob& job, uint64_t seed, const Faults
   world.options.staleness = job.staleness;
   world.options.checkpoint_dir = job.checkpoints ? kFolder : "";
   world.options.checkpoint_every = 3;
+  world.VaryStorage(seed);
   const auto new_trainer = [&](uint32_t index) {
     return std::make_unique<RelaxedTrainer>(world, index, job, result);
   };

@@ -183,7 +183,7 @@ void Scenario::StartTables() {
     OwnedRows& rows = starting_rows.emplace_back(OwnedRows{uint32_t(starting_rows.size())});
     TableModel& model = tables[0].emplace_back(spec);
     for (const uint64_t id : ids_) {
-      if (Draw({kId, rows.table, id}, 5) != 0) continue;
+      if ((Draw({kId, rows.table, id}, 5) == 0) == HasColdRows()) continue;
       const std::vector<float> values(spec.width(), id % 7 / 3.0f);
       model.Assign(id, values);
       rows.ids.push_back(id);
@@ -203,7 +203,9 @@ TableRows Scenario::RowsRead(uint32_t trainer, uint64_t step, uint32_t count) co
     if (readers.empty()) continue;
     OwnedRows& rows = all.emplace_back(OwnedRows{table});
     for (const uint64_t id : ids_) {
-      const auto reads = [&](uint32_t each) { return Draw({kId, each, step, table, id}, 4) == 0; };
+      const auto reads = [&](uint32_t each) {
+        return Draw({kId, each, step, table, id}, HasColdRows() ? 10 * trainers : 4) == 0;
+      };
       if (step <= steps && std::ranges::none_of(readers, reads)) continue;
       const std::vector<float> values = tables[step - 1][table].Read(id, step <= steps);
       rows.ids.push_back(id);

@@ -88,6 +88,9 @@ class Scenario {
   uint64_t Draw(std::initializer_list<uint64_t> name, uint64_t range) const;
   v1::Hyperparameters HyperparametersOf(uint64_t step) const;
   bool IsAbsent(uint32_t trainer, uint64_t step, size_t tensor) const;
+  // Whether the tables begin with most of their rows, and a step changes few. Checkpoints are then
+  // mostly increments.
+  bool HasColdRows() const { return seed_ % 3 == 0; }
   bool SkipsTables(uint64_t step) const;
   v1::Plan Cut(TranspileOptions options) const;
   void RunSequentially();

@@ -99,6 +99,7 @@ SyncResult Simulate(const Scenario& scenario, uint64_t seed, const SyncJob& job)
   world.options.replicas = job.replicas;
   world.options.checkpoint_dir = job.checkpoints ? kFolder : "";
   world.options.checkpoint_every = 2;
+  world.VaryStorage(seed);
   Record record;
   const auto new_trainer = [&](uint32_t index) {
     return std::make_unique<SyncTrainer>(world, index, scenario, job.scripts, record);
@@ -106,6 +107,9 @@ SyncResult Simulate(const Scenario& scenario, uint64_t seed, const SyncJob& job)
   SyncResult& result = record.result;
   static_cast<Result&>(result) =
       RunJob(world, scenario.plan.pservers_size(), new_trainer, 40 * kTimeout, job.troubles);
+  result.disk_reads = world.disk_reads;
+  for (const auto& [path, file] : world.volume.files)
+    result.has_increment |= absl::StrContains(path, "changes-");
   if (FakeDisk disk(world.volume);
       job.checkpoints && result.reached_the_end && result.deviation.empty()) {
     const absl::StatusOr<uint64_t> step = CheckNewestCheckpoint(scenario, {disk, kFolder});

@@ -9,7 +9,7 @@ struct SyncJob {
   Faults faults;
   Troubles troubles;
   uint32_t replicas = 1;
-  // There is a checkpoint after every other step.
+  // There is a checkpoint after every other step, or with some seeds by the clock.
   bool checkpoints = false;
   // The trainers are scripts, which resume only from checkpoints.
   bool scripts = false;
@@ -29,6 +29,9 @@ struct SyncResult : Result {
   // How often a replica has caught up, and a damaged checkpoint was passed over.
   int resyncs = 0;
   int damages = 0;
+  // How often a pserver has waited for rows on disk, and whether an increment is left at the end.
+  int disk_reads = 0;
+  bool has_increment = false;
   // The steps with which trainers have ended, and that of the newest checkpoint.
   std::set<uint64_t> last_steps;
   std::optional<uint64_t> last_checkpoint;

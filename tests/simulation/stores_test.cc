@@ -13,11 +13,12 @@
 namespace gradwire::simulation {
 namespace {
 
-// One job in four has checkpoints.
+// One job in four has checkpoints, and every other one has its rows on disk.
 JobOptions OptionsOf(const char* test, uint64_t seed) {
   JobOptions options;
   if (seed % 4 == 0) options.checkpoint_dir = absl::StrCat(testing::TempDir(), "/", test, seed);
   options.checkpoint_every = 2;
+  if (seed / 4 % 2 == 0) options.table_dir = TempPath("rows");
   return options;
 }
 
@@ -31,6 +32,8 @@ void Train(const Scenario& scenario, uint64_t seed, const JobOptions& options,
   Worker::Setup setup = program.Describe(cluster.trainer == 0);
   setup.options = options;
   setup.cluster = cluster;
+  for (v1::PserverProgram& partition : *setup.contents.plan.mutable_pservers())
+    partition.set_table_memory(options.table_dir.empty() ? 0 : 1);
   setup.updater = NewHostUpdater(1 + seed % 3);
   TimeSplit split(nullptr, false);
   Worker worker(std::move(setup), split, SystemRuntime());
@@ -67,6 +70,7 @@ TEST(StoresTest, RemoteStoresEqualTheSequentialModel) {
     std::vector<std::jthread> threads;
     for (uint32_t i = 0; i < names.size(); ++i) {
       pserver::ServerOptions own{names, i, scenario.trainers, i + 1};
+      own.table_dir = options.table_dir;
       if (!options.checkpoint_dir.empty())
         own.checkpoints.emplace(RealDisk(), options.checkpoint_dir);
       pserver::Service& service = services.emplace_back(own, 1 + seed % 3, [](auto&) {});

@@ -146,15 +146,34 @@ class Supervisor {
     FakeDisk disk(world_.volume);
     const CheckpointFolder folder(disk, kFolder);
     const std::vector<CheckpointName> names = *folder.Published();
-    if (names.size() < 2 || std::exchange(world_.has_damage, true)) return;
-    std::vector<std::string*> files;
+    if (names.size() < 2 || world_.has_damage) return;
+    std::vector<std::string> originals;
     for (const auto& [path, file] : world_.volume.files) {
       if (absl::StartsWith(path, folder.PathOf(names[0])) && !file->bytes.empty())
-        files.push_back(&file->bytes);
+        originals.push_back(OriginalOf(path));
     }
-    std::string& bytes = *files[timeline_.Below(files.size())];
-    // The manifest's first line is left alone, since another number there is a newer format.
-    bytes[bytes.size() - 1 - timeline_.Below((bytes.size() + 1) / 2)] ^= 1 << timeline_.Below(8);
+    // Nothing is left to go back to if the base of every checkpoint is damaged.
+    std::set<std::string> bases;
+    for (const CheckpointName name : names) {
+      const std::vector<CheckpointName> ancestors = *folder.Within(name);
+      bases.insert(folder.PathOf(ancestors.empty() ? name : ancestors.back()));
+    }
+    const std::string& original = originals[timeline_.Below(originals.size())];
+    if (bases.size() == 1 && absl::StartsWith(original, *bases.begin())) return;
+    world_.has_damage = true;
+    const uint64_t place = timeline_.Below(1 << 30), bit = timeline_.Below(8);
+    for (const auto& [path, file] : world_.volume.files) {
+      if (OriginalOf(path) != original || file->bytes.empty()) continue;
+      // The manifest's first line is left alone, since another number there is a newer format.
+      file->bytes.rbegin()[place % ((file->bytes.size() + 1) / 2)] ^= 1 << bit;
+    }
+  }
+
+  // The path of the file that a checkpoint's file is a link to, or else its own.
+  static std::string OriginalOf(const std::string& path) {
+    const size_t link = path.rfind("/step-"), dot = path.find('.', link);
+    if (link == path.find('/') || link == std::string::npos) return path;
+    return absl::StrCat(kFolder, path.substr(link, dot - link), "/", path.substr(dot + 1));
   }
 
   static bool HasSucceeded(const absl::Status& status) {

@@ -113,6 +113,8 @@ void Trainer::Main() {
   Worker::Setup setup = Describe();
   setup.options = world_.options;
   setup.cluster = cluster;
+  for (v1::PserverProgram& partition : *setup.contents.plan.mutable_pservers())
+    partition.set_table_memory(world_.table_memory);
   // A program plans for the pservers that its flags name, which may no longer be the scenario's.
   const wire::Layout named = FirstRoster(cluster.endpoints, 1, 1).layout();
   const wire::Layout first = FirstRoster(world_.endpoints, 1, 1).layout();

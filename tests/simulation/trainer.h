@@ -44,6 +44,7 @@ class Trainer : public Process, public Runtime {
   std::unique_ptr<BackgroundJob> InBackground(std::function<void()> work) override;
   Disk& disk() override { return Process::disk; }
   uint64_t NewId() override { return ++world_.processes; }
+  double Seconds() override { return absl::ToDoubleSeconds(now() - absl::Time()); }
   void Log(const std::string& line) override;
 
   void OnBoot() override;

@@ -25,6 +25,12 @@ std::string StateOf(const v1::TrainerStatus& trainer) {
   return absl::AsciiStrToLower(v1::TrainerStatus::State_Name(trainer.state()));
 }
 
+// Of the rows that trainers have read, the share that was in memory.
+std::optional<double> HitRate(const v1::TableStatus& table) {
+  const uint64_t reads = table.hits() + table.misses();
+  return reads == 0 ? std::nullopt : std::optional(double(table.hits()) / reads);
+}
+
 // With a blank line after it, unless it has only its heading.
 std::string Columns(const Rows& rows) {
   if (rows.size() == 1) return "";
@@ -97,6 +103,18 @@ Json DescribeView(const v1::ViewStatus& view) {
   return all;
 }
 
+Json DescribeTable(const v1::TableStatus& table, uint32_t pserver) {
+  Json entry = {{"table", table.name()},
+                {"pserver", pserver},
+                {"rows", table.rows()},
+                {"bytes", table.bytes()},
+                {"disk_bytes", table.disk_bytes()},
+                {"hits", table.hits()},
+                {"misses", table.misses()}};
+  if (const std::optional<double> rate = HitRate(table)) entry["hit_rate"] = *rate;
+  return entry;
+}
+
 Json Describe(const JobStatus& job) {
   Json all = {{"pservers", Json::array()},
               {"trainers", Json::array()},
@@ -123,10 +141,7 @@ Json Describe(const JobStatus& job) {
                   {"moved_bytes", own.moved_bytes()},
                   {"pieces_left", own.pieces_left()}});
     for (const v1::TableStatus& table : own.tables())
-      all["tables"].push_back({{"table", table.name()},
-                               {"pserver", id},
-                               {"rows", table.rows()},
-                               {"bytes", table.bytes()}});
+      all["tables"].push_back(DescribeTable(table, id));
   }
   for (const v1::TrainerStatus& trainer : job.trainers) {
     const uint32_t id = trainer.id();
@@ -171,7 +186,10 @@ constexpr Metric kMetrics[] = {
     {"awaited", false, "Whether others wait for it."},
     {"straggler", false, "Whether it has lately been much slower than the others."},
     {"rows", false, "The rows on one pserver."},
-    {"bytes", false, "Their memory."}};
+    {"bytes", false, "Their memory."},
+    {"disk_bytes", false, "The rows that are only in --table_dir."},
+    {"hits", true, "Rows that trainers have read from memory, under --table_dir."},
+    {"misses", true, "Rows that trainers have read from the disk."}};
 
 std::string LabelsOf(const Json& entry) {
   std::vector<std::string> labels;
@@ -202,9 +220,15 @@ std::string AsText(const JobStatus& job) {
     row.insert(row.end(), {absl::StrCat(own.step()), FormatBytes(own.resident_bytes()),
                            FormatBytes(own.shard_bytes()), FormatBytes(pserver.received_bytes),
                            FormatBytes(pserver.sent_bytes)});
-    for (const v1::TableStatus& table : own.tables())
+    for (const v1::TableStatus& table : own.tables()) {
       tables.push_back(
           {Printable(table.name()), id, absl::StrCat(table.rows()), FormatBytes(table.bytes())});
+      const std::optional<double> rate = HitRate(table);
+      if (!rate && table.disk_bytes() == 0) continue;
+      if (tables[0].back() == "memory") tables[0].insert(tables[0].end(), {"disk", "hit rate"});
+      tables.back().push_back(FormatBytes(table.disk_bytes()));
+      if (rate) tables.back().push_back(absl::StrFormat("%.1f%%", 100 * *rate));
+    }
   }
   for (const v1::TrainerStatus& trainer : job.trainers) {
     trainers.push_back({absl::StrCat(trainer.id()), Printable(trainer.address()),

@@ -81,8 +81,9 @@ absl::Status FollowRole(PlaceFlags& flags, const JobOptions& options) {
   if (role != Role::kPserver) return absl::OkStatus();
   GW_RETURN_IF_ERROR(ReadVariable(env::kTimeout, flags.timeout));
   GW_RETURN_IF_ERROR(ReadVariable(env::kListen, flags.listen));
-  return BecomePserver(flags, "", flags.listen.value_or(""), options.checkpoint_dir,
-                       AccessVariables(flags.access));
+  Environment environment = AccessVariables(flags.access);
+  if (!options.table_dir.empty()) environment["GRADWIRE_TABLE_DIR"] = options.table_dir;
+  return BecomePserver(flags, "", flags.listen.value_or(""), options.checkpoint_dir, environment);
 }
 
 Progress ProgressStyle() {

@@ -1,6 +1,7 @@
 #include "trainer/client/checkpointer.h"
 
 #include "common/base/report.h"
+#include "common/checkpoint/chain.h"
 #include "common/checkpoint/ownership.h"
 #include "common/checkpoint/script_state.h"
 #include "common/optimizer/hyperparameters.h"
@@ -65,14 +66,16 @@ Checkpointer::Checkpointer(const Setup& setup)
       state_(setup.store, setup.contents.plan),
       folder_(setup.contents.checkpoints->folder()),
       writer_id_(setup.runtime.NewId()),
-      taken_(setup.view.steps()) {
+      taken_(setup.view.steps()),
+      taken_at_(setup.runtime.Seconds()) {
   if (setup.view.origin() == wire::ClusterView::ORIGIN_CHECKPOINT) published_ = taken_;
 }
 
 absl::StatusOr<Descriptor> Checkpointer::ReserveRoom(const v1::Hyperparameters& hyperparameters,
                                                      uint64_t last_step) const {
   if (!enabled() || !leads() || last_step <= taken_) return Descriptor();
-  const uint64_t every = setup_.options.checkpoint_every.value_or(kDefaultCheckpointEvery);
+  // The clock may call for a checkpoint at any step.
+  const uint64_t every = setup_.options.checkpoint_interval ? 1 : Every();
   const uint64_t coming = (last_step - 1) / every - taken_ / every + 1;
   GW_ASSIGN_OR_RETURN(const std::vector<CheckpointName> present, folder_->Published());
   // The oldest goes only when a new one is whole.
@@ -86,14 +89,33 @@ absl::StatusOr<Descriptor> Checkpointer::ReserveRoom(const v1::Hyperparameters& 
   return Annotate(room.status(), "--checkpoint_dir needs room for " + Count(count, "checkpoint"));
 }
 
+uint64_t Checkpointer::Every() const {
+  const JobOptions& options = setup_.options;
+  if (!options.checkpoint_every && options.checkpoint_interval) return UINT64_MAX;
+  return options.checkpoint_every.value_or(kDefaultCheckpointEvery);
+}
+
 std::optional<uint64_t> Checkpointer::DueAt(uint64_t steps) const {
-  const uint64_t last =
-      steps - steps % setup_.options.checkpoint_every.value_or(kDefaultCheckpointEvery);
+  uint64_t last = steps - steps % Every();
+  const uint64_t requested =
+      setup_.options.checkpoint_interval ? setup_.store.requested_checkpoint() : 0;
+  if (requested <= steps) last = std::max(last, requested);
   return enabled() && last > taken_ ? std::optional(last) : std::nullopt;
+}
+
+absl::StatusOr<bool> Checkpointer::IsTime() {
+  const std::optional<absl::Duration>& interval = setup_.options.checkpoint_interval;
+  if (!enabled() || !leads() || !interval ||
+      setup_.runtime.Seconds() - taken_at_ < absl::ToDoubleSeconds(*interval)) {
+    return false;
+  }
+  GW_RETURN_IF_ERROR(CollectResult(false));
+  return !unpublished_ && !publishing_ && setup_.store.requested_checkpoint() <= taken_;
 }
 
 absl::Status Checkpointer::Take(uint64_t steps) {
   taken_ = steps;
+  taken_at_ = setup_.runtime.Seconds();
   if (!enabled() || (!leads() && !setup_.contents.plan.pservers(0).relaxed()))
     return absl::OkStatus();
   GW_RETURN_IF_ERROR(CollectResult(true));
@@ -104,8 +126,12 @@ absl::Status Checkpointer::Take(uint64_t steps) {
 absl::Status Checkpointer::Snapshot(uint64_t steps, bool writes) const {
   wire::Request request;
   request.mutable_snapshot()->set_steps(steps);
-  // The store chooses the replica.
-  if (writes) request.mutable_snapshot()->set_writer(0);
+  if (writes) {
+    // The store chooses the replica.
+    request.mutable_snapshot()->set_writer(0);
+    if (const auto parent = ChooseParent(*folder_, setup_.contents.plan.trainer(), steps))
+      *request.mutable_snapshot()->mutable_parent() = IdOf(*parent);
+  }
   return state_.AskAll(request).status();
 }
 
@@ -162,15 +188,14 @@ absl::StatusOr<std::optional<Payload>> Checkpointer::LoadScript(uint32_t trainer
     return Refused(resumed ? "--checkpoint_dir" : "--continue_from",
                    " is set on trainer 0 but not on trainer ", setup_.cluster.trainer);
   }
-  GW_ASSIGN_OR_RETURN(const v1::Manifest manifest,
-                      folder->ReadManifest(NameOf(setup_.view.checkpoint())));
+  GW_ASSIGN_OR_RETURN(const v1::Manifest manifest, folder->ReadManifest(setup_.view.checkpoint()));
   return ReadScriptState(*folder, manifest, trainer);
 }
 
 absl::Status Checkpointer::AddScripts(v1::Manifest& manifest) const {
   const wire::ClusterView& view = setup_.view;
-  std::optional<CheckpointName> origin;
-  if (view.origin() == wire::ClusterView::ORIGIN_CHECKPOINT) origin = NameOf(view.checkpoint());
+  const v1::CheckpointId* const origin =
+      view.origin() == wire::ClusterView::ORIGIN_CHECKPOINT ? &view.checkpoint() : nullptr;
   for (const uint32_t trainer : view.trainers()) {
     // A relaxed job's trainer that has finished early has saved its last state under fewer steps.
     if (setup_.contents.plan.pservers(0).relaxed())
@@ -180,17 +205,29 @@ absl::Status Checkpointer::AddScripts(v1::Manifest& manifest) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<uint64_t>> Checkpointer::Write(uint64_t steps) const {
+absl::StatusOr<Checkpointer::Written> Checkpointer::Write(uint64_t steps) const {
   const CheckpointSource& checkpoints = *setup_.contents.checkpoints;
   v1::Manifest manifest =
       checkpoints.ManifestOf(setup_.contents.plan, {steps, setup_.view.generation()});
   const std::string path = folder_->PathOf(NameOf(manifest));
   GW_ASSIGN_OR_RETURN(const std::vector<wire::Response> shards, AwaitSnapshot(steps));
   uint64_t hash = 0;
+  // A partition that cannot give its changes, or has too many, gives all its rows.
+  std::optional<CheckpointName> parent;
   for (const wire::Response& shard : shards) {
-    if (!shard.has_file()) return std::nullopt;
+    if (!shard.has_file()) return Written();
     *manifest.add_shards() = shard.file();
     hash += shard.state_hash();
+    if (!shard.has_parent()) continue;
+    if (parent && parent != NameOf(shard.parent())) return Written();
+    if (shard.elapsed_size() != manifest.tables_size()) return Invalid("a shard lacks a table");
+    parent = NameOf(shard.parent());
+    *manifest.mutable_elapsed() = shard.elapsed();
+  }
+  if (parent) {
+    const absl::Status linked = BuildOn(*folder_, *parent, manifest);
+    if (absl::IsNotFound(linked) || absl::IsDataLoss(linked)) return Written();
+    GW_RETURN_IF_ERROR(linked);
   }
   if (std::vector<Page> frozen = FrozenPages(setup_.contents); !frozen.empty()) {
     GW_ASSIGN_OR_RETURN(*manifest.mutable_frozen(),
@@ -200,7 +237,7 @@ absl::StatusOr<std::optional<uint64_t>> Checkpointer::Write(uint64_t steps) cons
   GW_RETURN_IF_ERROR(AddScripts(manifest));
   GW_RETURN_IF_ERROR(CheckMappedFiles());
   GW_RETURN_IF_ERROR(checkpoints.Publish(manifest, writer_id_, setup_.options.keep_checkpoints));
-  return hash;
+  return Written{true, parent ? std::nullopt : std::optional(hash)};
 }
 
 absl::Status Checkpointer::Publish() {
@@ -214,9 +251,11 @@ absl::Status Checkpointer::Publish() {
 absl::Status Checkpointer::CollectResult(bool wait) {
   if (!publishing_ || !publishing_->HasEnded(wait)) return absl::OkStatus();
   publishing_.reset();
-  if (const std::optional<uint64_t> hash = written_.value_or(std::nullopt)) {
-    last_hashed_ = published_ = publishing_steps_;
-    hashes_.push_back({publishing_steps_, *hash});
+  const Written written = written_.value_or(Written());
+  if (written.published) published_ = publishing_steps_;
+  if (written.hash) {
+    last_hashed_ = publishing_steps_;
+    hashes_.push_back({publishing_steps_, *written.hash});
   }
   // What has ended the store is not the checkpoint's fault.
   if (!written_.ok()) GW_RETURN_IF_ERROR(setup_.store.AwaitTrouble(absl::ZeroDuration()));

@@ -51,6 +51,9 @@ class Checkpointer {
   // The steps of a checkpoint that is due once `steps` are done, and that this trainer has not
   // taken.
   std::optional<uint64_t> DueAt(uint64_t steps) const;
+  // Whether the lead's next commit should ask for a checkpoint: --checkpoint_interval has passed
+  // since the last was taken, and that one is durable. An error is that checkpoint's.
+  absl::StatusOr<bool> IsTime();
   // Has the partitions take a snapshot. Call it between two steps, when `steps` are complete and no
   // later one has been applied. In a sync job only the lead's call does anything.
   absl::Status Take(uint64_t steps);
@@ -63,7 +66,7 @@ class Checkpointer {
   // Leaves no checkpoint under way, before a pause at which `steps` are complete.
   absl::Status Settle(uint64_t steps);
 
-  // The lead's hashes of the checkpoints that have become durable since the last call.
+  // The lead's hashes of the bases that have become durable since the last call.
   std::vector<StateHash> TakeHashes() { return std::exchange(hashes_, {}); }
   // Adds the hash of the job's last state to those, unless a checkpoint has given it.
   absl::Status HashLastState(uint64_t steps);
@@ -76,12 +79,19 @@ class Checkpointer {
 
  private:
   bool leads() const { return setup_.cluster.rank() == 0; }
+  // The steps between checkpoints, which is UINT64_MAX if they go by the clock alone.
+  uint64_t Every() const;
   absl::Status Snapshot(uint64_t steps, bool writes) const;
   // Waits for each partition's result.
   absl::StatusOr<std::vector<wire::Response>> AwaitSnapshot(uint64_t steps) const;
-  // Returns the state's hash, or nothing if a partition has no such file, since the replica that
-  // was to write it has been replaced.
-  absl::StatusOr<std::optional<uint64_t>> Write(uint64_t steps) const;
+  // Publishes a checkpoint. It is not `published` if a partition has no file of it, since the
+  // replica that was to write it has been replaced, or if its parent is gone.
+  struct Written {
+    bool published = false;
+    // An increment has none.
+    std::optional<uint64_t> hash;
+  };
+  absl::StatusOr<Written> Write(uint64_t steps) const;
   absl::Status AddScripts(v1::Manifest& manifest) const;
   // Returns the error of the last Publish, if that has ended or `wait` is set.
   absl::Status CollectResult(bool wait);
@@ -91,6 +101,8 @@ class Checkpointer {
   const CheckpointFolder* const folder_;
   const uint64_t writer_id_;
   uint64_t taken_;
+  // When it was taken, by the runtime's clock.
+  double taken_at_;
   // The lead has yet to begin publishing the checkpoint that was taken last.
   bool unpublished_ = false;
   std::optional<uint64_t> published_;
@@ -98,7 +110,7 @@ class Checkpointer {
   std::optional<uint64_t> script_saved_;
   // The checkpoint that is being published, and the result of its Write.
   uint64_t publishing_steps_ = 0;
-  absl::StatusOr<std::optional<uint64_t>> written_;
+  absl::StatusOr<Written> written_;
   std::vector<StateHash> hashes_;
   std::optional<uint64_t> last_hashed_;
   std::unique_ptr<BackgroundJob> publishing_;

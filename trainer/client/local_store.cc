@@ -6,9 +6,9 @@
 
 #include "common/base/machine.h"
 #include "common/base/mutex.h"
-#include "common/checkpoint/state_hash.h"
+#include "common/checkpoint/page_batch.h"
 #include "common/job/commit.h"
-#include "pserver/storage/partition.h"
+#include "pserver/storage/snapshot_sink.h"
 #include "trainer/client/initial_pages.h"
 
 namespace gradwire {
@@ -34,6 +34,8 @@ class LocalStore : public ParameterStore {
       // An older checkpoint has a page for every block that a damaged one has written.
       absl::Status loaded = Load(view.has_checkpoint() ? contents_.checkpoints->Pages(program())
                                                        : InitialPages(contents_, false, program()));
+      if (loaded.ok() && view.origin() == wire::ClusterView::ORIGIN_CHECKPOINT)
+        partition_->tables().MarkCheckpoint(NameOf(view.checkpoint()));
       if (loaded.ok()) return view;
       if (!absl::IsDataLoss(loaded)) return loaded;
       contents_.checkpoints->Reject(loaded);
@@ -50,6 +52,7 @@ class LocalStore : public ParameterStore {
   void PushRows(uint32_t, std::vector<Rows> gradients) override { rows_ = std::move(gradients); }
   void Commit(std::vector<wire::Commit> commits) override { commit_ = std::move(commits.at(0)); }
   std::optional<LastStep> last_step() override { return last_step_; }
+  uint64_t requested_checkpoint() override { return requested_checkpoint_; }
   absl::Status Finish() override { return AwaitTrouble({}); }
   void Abort(const absl::Status& cause) override {
     MutexLock lock(mutex_);
@@ -70,6 +73,7 @@ class LocalStore : public ParameterStore {
     rows_.clear();
     for (size_t i = 0; on_block && i < changed.size(); ++i) on_block(*changed[i]);
     if (commit_.stop_requested() && AddsStep(commit_)) last_step_ = {step_};
+    if (commit_.checkpoint_requested() && AddsStep(commit_)) requested_checkpoint_ = step_;
     totals.set_complete_steps(step_);
     totals.set_postponed(commit_.meeting());
     if (!commit_.note().empty()) totals.add_notes(commit_.note());
@@ -78,8 +82,12 @@ class LocalStore : public ParameterStore {
 
   absl::Status ReadRows(absl::Span<const RowQuery> queries, bool training) override {
     MutexLock lock(mutex_);
+    GW_RETURN_IF_ERROR(status_);
+    DiskReads reads;
     for (const RowQuery& query : queries)
-      partition_->tables()[query.table].Read(query.ids, training, query.values);
+      partition_->tables()[query.table].Read(query.ids, training, query.values, reads);
+    status_ = reads.Read();
+    if (status_.ok()) status_ = partition_->tables().Deliver(reads);
     return status_;
   }
 
@@ -89,19 +97,25 @@ class LocalStore : public ParameterStore {
     std::vector<Response> responses(1);
     auto& [body, payload] = responses[0];
     if (request.has_await_written()) {
-      GW_ASSIGN_OR_RETURN(body, WriteSnapshot(request.await_written()));
+      GW_ASSIGN_OR_RETURN(body, WriteSnapshot());
       return responses;
     }
     MutexLock lock(mutex_);
     GW_RETURN_IF_ERROR(status_);
     if (request.has_read_state()) {
-      GW_ASSIGN_OR_RETURN(payload, partition_->Read(*body.mutable_page() = request.read_state()));
+      GW_ASSIGN_OR_RETURN(Page page, partition_->Read(request.read_state()));
+      GW_RETURN_IF_ERROR(page.Complete());
+      *body.mutable_page() = std::move(page.header);
+      payload = std::move(page.payload);
     } else if (request.has_write_state()) {
       GW_RETURN_IF_ERROR(partition_->Write(request.write_state(), requests[0].payload));
     } else if (request.has_snapshot()) {
       snapshot_ = nullptr;
-      writes_snapshot_ = request.snapshot().has_writer();
-      GW_ASSIGN_OR_RETURN(snapshot_, partition_->Snapshot());
+      sink_ = {};
+      const SnapshotSink::Destination destination{.folder = contents_.checkpoints->folder(),
+                                                  .generation = generation_,
+                                                  .writer_id = generation_};
+      GW_ASSIGN_OR_RETURN(snapshot_, sink_.Begin(*partition_, request.snapshot(), destination));
     } else if (!request.has_read_gradient()) {
       GW_CHECK(request.has_count_rows());
       for (const v1::TableCount& count : partition_->tables().Count()) *body.add_counts() = count;
@@ -125,10 +139,11 @@ class LocalStore : public ParameterStore {
 
   // Makes a new partition with these pages.
   absl::Status Load(const PageSource& pages) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const uint64_t limit = program().table_memory();
     partition_.reset();
     partition_ = std::make_unique<Partition>(
-        program(), limit != 0 ? limit : DefaultTableMemory(UsableMemoryBytes()), memory_);
+        program(),
+        TableBudget::Of(program().table_memory(), contents_.table_dir, UsableMemoryBytes()),
+        memory_);
     while (true) {
       GW_ASSIGN_OR_RETURN(const std::optional<Page> page, pages());
       if (!page) break;
@@ -139,27 +154,19 @@ class LocalStore : public ParameterStore {
   }
 
   // It runs on the checkpoint's thread, while the steps go on.
-  absl::StatusOr<wire::Response> WriteSnapshot(uint64_t steps) {
-    wire::Response response;
-    response.set_state_hash(0);
-    const auto take_page = [this] {
-      MutexLock lock(mutex_);
-      absl::StatusOr<std::optional<Page>> page = snapshot_();
-      if (!page.value_or(std::nullopt)) snapshot_ = nullptr;
-      return page;
-    };
-    std::shared_ptr<PageWriter> file;
-    if (writes_snapshot_)
-      file = contents_.checkpoints->folder()->NewShardFile({steps, generation_}, 0, generation_);
-    while (true) {
-      GW_ASSIGN_OR_RETURN(const std::optional<Page> page, take_page());
-      if (!page) break;
-      response.set_state_hash(response.state_hash() + HashOfPage(*page));
-      if (file) GW_RETURN_IF_ERROR(file->Append(*page));
+  absl::StatusOr<wire::Response> WriteSnapshot() {
+    for (bool last = false; !last;) {
+      absl::StatusOr<PageBatch> batch;
+      {
+        MutexLock lock(mutex_);
+        batch = PageBatch::Read(snapshot_);
+        last = !batch.ok() || batch->last;
+        if (last) snapshot_ = nullptr;
+      }
+      GW_RETURN_IF_ERROR(batch.status());
+      for (Page& page : batch->pages) GW_RETURN_IF_ERROR(sink_.Add(std::move(page)));
     }
-    if (!file) return response;
-    GW_ASSIGN_OR_RETURN(*response.mutable_file(), file->Close());
-    return response;
+    return sink_.Close();
   }
 
   // Does for one share what a pserver's Replica does for many.
@@ -211,16 +218,17 @@ class LocalStore : public ParameterStore {
   const std::shared_ptr<BlockMemory> memory_;
   uint64_t step_ = 0;
   std::optional<LastStep> last_step_;
+  uint64_t requested_checkpoint_ = 0;
   // The open step's contributions. The gradients are by tensor.
   std::vector<const float*> gradients_;
   std::vector<Rows> rows_;
   wire::Commit commit_;
-  // Whether the last snapshot is for a checkpoint, and not only for its hash.
-  bool writes_snapshot_ = false;
+  // It takes the pages of the last snapshot.
+  SnapshotSink sink_;
   // By block: Partition::changes when the last step ended.
   std::vector<uint64_t> changes_seen_;
 
-  // Keeps the partition from changing while a checkpoint reads a page of it.
+  // Keeps the partition from changing while a checkpoint reads pages of it.
   Mutex mutex_;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<Partition> partition_ ABSL_GUARDED_BY(mutex_);

@@ -21,6 +21,8 @@ struct StoreContents {
   std::vector<Rows> rows;
   // A checkpoint of these comes before the values above.
   std::shared_ptr<CheckpointSource> checkpoints;
+  // The folder of --table_dir, for a job with no pservers.
+  std::string table_dir;
 };
 
 struct Request {
@@ -89,6 +91,9 @@ class ParameterStore {
   // Waits at most this long, and returns whether AwaitStep now has no other process to wait for.
   virtual bool StepEndsWithin(absl::Duration) { return true; }
   virtual std::optional<LastStep> last_step() = 0;
+  // The step of the last checkpoint that a commit of this view has asked for, or 0. A trainer
+  // learns of it before it can begin a later step.
+  virtual uint64_t requested_checkpoint() = 0;
 
   // These are for the time between two steps. The exceptions are await_written, and in a relaxed
   // job claims and reads of rows, which another thread may make at any time.

@@ -45,8 +45,8 @@ absl::Status PendingRequests::Answered(uint32_t link, const wire::Response& resp
                                    "processor may be faulty"));
     entry.response = {failure};
   } else if (earlier.result() == wire::Response::RESULT_DONE && !earlier.has_file() &&
-             (response.has_state_hash() || response.result() != wire::Response::RESULT_DONE ||
-              !earlier.has_state_hash())) {
+             (response.has_file() || response.has_state_hash() ||
+              response.result() != wire::Response::RESULT_DONE || !earlier.has_state_hash())) {
     entry.response = {response, payload};
   }
   return absl::OkStatus();

@@ -127,6 +127,12 @@ class RemoteStore : public ParameterStore {
     return step;
   }
 
+  uint64_t requested_checkpoint() override {
+    uint64_t step = 0;
+    driver_->Await([&](Session& session) { return step = session.checkpoint_after(), true; });
+    return step;
+  }
+
   absl::Status ReadRows(absl::Span<const RowQuery> queries, bool training) override {
     GW_ASSIGN_OR_RETURN(const std::unique_ptr<PendingRows> rows, BeginReadRows(queries, training));
     return rows->Finish();

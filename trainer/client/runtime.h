@@ -34,8 +34,8 @@ class BackgroundJob {
   virtual bool HasEnded(bool wait) = 0;
 };
 
-// All that a Worker needs of the machine: threads, sockets, files, random numbers and a log. The
-// simulator has its own, and so runs the Worker that users do.
+// All that a Worker needs of the machine: threads, sockets, files, random numbers, time and a log.
+// The simulator has its own, and so runs the Worker that users do.
 class Runtime {
  public:
   virtual ~Runtime() = default;
@@ -45,6 +45,8 @@ class Runtime {
   virtual Disk& disk() = 0;
   // A number that is not 0, and that no other process or call gets.
   virtual uint64_t NewId() = 0;
+  // A clock that never goes back.
+  virtual double Seconds() = 0;
   virtual void Log(const std::string& line) = 0;
 };
 

@@ -170,6 +170,8 @@ absl::Status Session::HandleMessage(uint32_t index, const PserverMessage& messag
   stop_requested_by_pserver_ |= message.stop_requested();
   if (message.has_stop_after() && link.state == Link::kInView)
     last_step_ = {message.stop_after(), message.pauses()};
+  if (link.state == Link::kInView)
+    checkpoint_after_ = std::max(checkpoint_after_, message.checkpoint_after());
   if (message.has_view()) return HandleView(index, message.view());
   if (message.has_heartbeat()) {
     const wire::Heartbeat& heartbeat = message.heartbeat();
@@ -498,6 +500,7 @@ void Session::Regroup() {
   phase_ = kAwaitingView;
   view_.Clear();
   last_step_.reset();
+  checkpoint_after_ = 0;
   has_regrouped_ = true;
 }
 

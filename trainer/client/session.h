@@ -61,6 +61,7 @@ class Session {
   StepExchange& exchange() { return exchange_; }
   PendingRequests& requests() { return requests_; }
   std::optional<LastStep> last_step() const { return last_step_; }
+  uint64_t checkpoint_after() const { return checkpoint_after_; }
   // If the session has ended with kViewEnded, this may say which roster to join next.
   const std::optional<wire::Redirect>& redirect() const { return redirect_; }
   bool steps_have_begun() const { return phase_ >= kTraining && phase_ <= kFinishing; }
@@ -160,6 +161,7 @@ class Session {
   uint64_t resyncs_reviewed_ = 0;
   bool stop_requested_by_pserver_ = false;
   std::optional<LastStep> last_step_;
+  uint64_t checkpoint_after_ = 0;
   // A replica has asked for a change, so the lead has those to look at.
   bool has_heard_of_changes_ = false;
   // The state at which this trainer has paused, and the roster that the lead has written.

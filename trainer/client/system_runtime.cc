@@ -238,6 +238,7 @@ class RealRuntime : public Runtime {
   }
   Disk& disk() override { return RealDisk(); }
   uint64_t NewId() override { return RandomId(); }
+  double Seconds() override { return MonotonicSeconds(); }
   void Log(const std::string& line) override { gradwire::Log(line); }
 };
 

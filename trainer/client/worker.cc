@@ -31,6 +31,7 @@ Worker::Worker(Setup setup, TimeSplit& split, Runtime& runtime)
       .job = setup_.job, .last_step = last_step_, .say = std::bind_front(&Runtime::Log, &runtime)};
   if (!options.checkpoint_dir.empty()) source.own.emplace(runtime.disk(), options.checkpoint_dir);
   if (!options.continue_from.empty()) source.earlier.emplace(runtime.disk(), options.continue_from);
+  setup_.contents.table_dir = options.table_dir;
   setup_.contents.checkpoints = std::make_shared<CheckpointSource>(std::move(source));
 }
 
@@ -150,6 +151,8 @@ absl::Status Worker::Send(std::vector<wire::Commit> commits) {
   if (listener_.before_commit) GW_RETURN_IF_ERROR(listener_.before_commit());
   commit.set_stop_requested(checkpointer_->enabled() && setup_.wants_to_stop &&
                             setup_.wants_to_stop());
+  GW_ASSIGN_OR_RETURN(const bool is_time, checkpointer_->IsTime());
+  commit.set_checkpoint_requested(is_time && !checkpoint_due_);
   commit.set_leaving(setup_.wants_to_leave && setup_.wants_to_leave());
   phase_ = kCommitted;
   commit_ = commit;

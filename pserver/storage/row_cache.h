@@ -1,0 +1,86 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+
+#include "common/tensor/host_memory.h"
+#include "pserver/storage/row_file.h"
+
+namespace gradwire {
+
+// Rows of one size, each of which is in memory, in a RowFile, or in both. A row is known by its
+// handle: a word in its record, which never moves, and which this class keeps up to date.
+//
+// The rows in memory form a queue. Eviction takes them from its front, but sends one that has been
+// used to the back again, up to three times. It is for one thread at a time, and a pointer to a
+// row's contents is valid until the next Evict.
+class RowCache {
+ public:
+  // The disk's work after an eviction. Any thread may run it.
+  struct Spill {
+    absl::Status Run();
+
+    RowFile::Batch batch;
+    // The rows of nearly empty segments, which move with the next batch, and their slots.
+    DiskReads movers;
+    std::vector<uint32_t> mover_slots;
+  };
+
+  // A row's contents have `size` floats. Memory and disk are taken about `block_bytes` at a time.
+  // `clock` is shared by the caches of one budget, and must outlive them.
+  RowCache(std::shared_ptr<const ScratchFile> file, size_t size, size_t block_bytes,
+           uint64_t& clock);
+
+  // Gives a handle a new row in memory, whose contents are undefined.
+  absl::StatusOr<RowHeader*> Add(float* handle, uint32_t order);
+  void Remove(const float* handle);
+
+  // The row in memory, or null.
+  RowHeader* Find(const float* handle) const;
+  // The slot where the disk has the row as it is now, if any.
+  std::optional<uint32_t> SlotOf(const float* handle) const;
+  // Sets a handle that only stands for a slot, and is never removed.
+  static void Refer(float* handle, uint32_t slot);
+  // Call it before a row in memory changes.
+  void MarkChanged(RowHeader& row);
+  // Takes a row that has been read from a slot into memory, unless it has moved on since.
+  absl::Status Restore(uint32_t slot, const RowHeader& row);
+
+  // Frees about `bytes` of memory, or less if the rows at the front are in use. Give the result to
+  // Spilled once it has run, before the next call.
+  absl::StatusOr<std::shared_ptr<Spill>> Evict(size_t bytes);
+  void Spilled(std::shared_ptr<Spill> spill);
+
+  const RowFile& file() const { return file_; }
+  size_t row_bytes() const { return row_bytes_; }
+  uint64_t bytes() const { return queue_.size() * (row_bytes_ << block_bits_); }
+  // When the block at the front of the queue was begun, by the clock.
+  uint64_t oldest() const { return queue_.empty() ? UINT64_MAX : blocks_[queue_.front()].begun; }
+  uint64_t RowsInMemory(uint32_t table) const;
+
+ private:
+  struct Block {
+    Floats memory;
+    uint32_t rows = 0;
+    uint64_t begun = 0;
+  };
+
+  RowHeader* RowAt(uint32_t place) const;
+  // Adds the rows that the last spill has read, and that still have to move.
+  void AddMovers(std::vector<const RowHeader*>& rows);
+
+  const size_t row_bytes_;
+  const int block_bits_;
+  uint64_t& clock_;
+  RowFile file_;
+  // The numbers of the blocks in use, from the oldest to the one that is being filled, and of those
+  // that have no memory.
+  std::vector<Block> blocks_;
+  std::deque<uint32_t> queue_;
+  std::vector<uint32_t> unused_;
+  std::shared_ptr<Spill> last_spill_;
+  // By table.
+  std::vector<uint64_t> rows_in_memory_;
+};
+
+}  // namespace gradwire
