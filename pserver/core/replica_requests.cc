@@ -56,7 +56,7 @@ absl::Status Replica::ReadRows(uint32_t trainer, const wire::Request& request,
   const uint64_t step = cohorts_[0].aggregator.step();
   // It is set if the step is being done again, and the tables have had it already.
   std::optional<RowsRead> to_restore;
-  if (request.read_rows().training() && !relaxed()) {
+  if (request.read_rows().training() && !request.read_rows().ahead() && !relaxed()) {
     if (rows_step_ >= step) {
       to_restore = std::move(rows);
     } else if (row_history_.Keep(trainer, request.id(), step, std::move(rows))) {

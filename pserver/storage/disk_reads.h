@@ -13,7 +13,9 @@ struct __attribute__((packed, aligned(4), may_alias)) RowHeader {
   // The word in the row's record that says where the row is. It is null if the row is gone.
   float* handle;
   // Rows are written in this order, which is by table and then by bucket.
-  uint32_t order : 30;
+  uint32_t order : 29;
+  // In the cache: it has been fetched for a trainer's read that is still to come.
+  uint32_t ahead : 1;
   // In the cache: how many more times the row is spared from eviction.
   uint32_t uses : 2;
   // On disk, the row's checksum. In the cache, the slot of its copy on disk, if that is current.

@@ -43,6 +43,9 @@ class DiskTier::Store : public RowStore {
       if (row == nullptr) {
         misses.push_back({i, cache_.SlotOf(rows[i]).value_or(0)});
         reads.Add(cache_.file().PlaceOf(misses.back().slot));
+      } else if (purpose == kTrainer && row->ahead) {
+        row->ahead = false;
+        ++misses_;
       } else if (purpose == kTrainer) {
         row->uses = std::min(row->uses + 1, 3);
         ++hits_;
@@ -53,12 +56,13 @@ class DiskTier::Store : public RowStore {
     if (purpose == kTrainer) misses_ += misses.size();
     reads.Keep(Lease());
     // A scan's rows may be delivered on any thread, and after the store is gone.
-    reads.Then([store = purpose == kScan ? nullptr : this, misses = std::move(misses), first,
+    reads.Then([this, purpose, misses = std::move(misses), first,
                 deliver = std::move(deliver)](const DiskReads& read) {
       for (size_t i = 0; i < misses.size(); ++i) {
-        if (deliver) deliver(misses[i].position, read[first + i].contents());
-        if (store)
-          store->tier_.status_.Update(store->cache_.Restore(misses[i].slot, read[first + i]));
+        const RowHeader& row = read[first + i];
+        if (deliver) deliver(misses[i].position, row.contents());
+        if (purpose != kScan)
+          tier_.status_.Update(cache_.Restore(misses[i].slot, row, purpose == kAhead));
       }
     });
   }
@@ -100,10 +104,10 @@ class DiskTier::Store : public RowStore {
 
   // Asks for a handle that is far ahead, and for the row of a nearer one.
   void Prefetch(absl::Span<float* const> records, size_t i) const {
-    constexpr size_t kAhead = 12;
-    if (i + 2 * kAhead < records.size()) __builtin_prefetch(records[i + 2 * kAhead]);
-    if (i + kAhead < records.size() && records[i + kAhead] != nullptr)
-      __builtin_prefetch(cache_.Find(records[i + kAhead]), 1);
+    constexpr size_t kDistance = 12;
+    if (i + 2 * kDistance < records.size()) __builtin_prefetch(records[i + 2 * kDistance]);
+    if (i + kDistance < records.size() && records[i + kDistance] != nullptr)
+      __builtin_prefetch(cache_.Find(records[i + kDistance]), 1);
   }
 
   DiskTier& tier_;

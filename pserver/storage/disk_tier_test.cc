@@ -166,6 +166,28 @@ TEST(DiskTierTest, MemoryKeepsItsBudgetAndTheHotRows) {
   EXPECT_GT(count.disk_bytes(), 10 * kBudget);
 }
 
+TEST(DiskTierTest, RowsThatWereFetchedAheadNeedNoDiskAndStillCountAsMisses) {
+  const v1::Program program = OneTable();
+  std::mt19937 random(6);
+  TestCluster cluster(program, 1, OnDisk("ahead", 100'000));
+  TableSet& tables = cluster.partitions[0].tables();
+  const Batch cold = DrawBatch(random, program, 100, 1 << 30);
+  ASSERT_OK(cluster.Step(cold));
+  ASSERT_OK(cluster.Step(DrawBatch(random, program, 5000, 1 << 30)));
+  DiskReads ahead;
+  tables[0].PrepareRead(cold[0].ids, ahead);
+  ASSERT_EQ(ahead.size(), 100);
+  ASSERT_OK(ahead.Read());
+  ASSERT_OK(tables.Deliver(ahead));
+  for (const uint64_t hits : {0, 100}) {
+    DiskReads reads;
+    const auto values = cluster.BeginRead(cold, reads);
+    EXPECT_TRUE(reads.empty());
+    EXPECT_EQ(tables.Count()[0].hits(), hits);
+    EXPECT_EQ(tables.Count()[0].misses(), 100);
+  }
+}
+
 TEST(DiskTierTest, TheFileStopsGrowingUnderChurn) {
   // Without expiry the same rows are rewritten, and with it ever new ones come and go.
   for (const uint64_t expire_after : {0, 20}) {

@@ -44,7 +44,10 @@ RowHeader* RowCache::RowAt(uint32_t place) const {
 
 absl::StatusOr<RowHeader*> RowCache::Add(float* handle, uint32_t order) {
   if (queue_.empty() || blocks_[queue_.back()].rows >> block_bits_ != 0) {
-    GW_ASSIGN_OR_RETURN(Floats memory, AllocateHost((row_bytes_ << block_bits_) / sizeof(float)));
+    if (spare_.empty()) {
+      GW_ASSIGN_OR_RETURN(Floats memory, AllocateHost((row_bytes_ << block_bits_) / sizeof(float)));
+      spare_.push_back(std::move(memory));
+    }
     if (unused_.empty()) {
       if (blocks_.size() << block_bits_ >= kInMemory)
         return Exhausted("a pserver has 2^31 rows of one size in memory at most");
@@ -53,12 +56,13 @@ absl::StatusOr<RowHeader*> RowCache::Add(float* handle, uint32_t order) {
     }
     queue_.push_back(unused_.back());
     unused_.pop_back();
-    blocks_[queue_.back()] = {std::move(memory), 0, ++clock_};
+    blocks_[queue_.back()] = {std::move(spare_.back()), 0, ++clock_};
+    spare_.pop_back();
   }
   const uint32_t place = queue_.back() << block_bits_ | blocks_[queue_.back()].rows++;
   Set(handle, kInMemory | place);
   RowHeader* const row = RowAt(place);
-  *row = {handle, order, 0, kNoSlot};
+  *row = {.handle = handle, .order = order, .link = kNoSlot};
   if (TableOf(*row) >= rows_in_memory_.size()) rows_in_memory_.resize(TableOf(*row) + 1);
   ++rows_in_memory_[TableOf(*row)];
   return row;
@@ -90,11 +94,12 @@ void RowCache::MarkChanged(RowHeader& row) {
   row.link = kNoSlot;
 }
 
-absl::Status RowCache::Restore(uint32_t slot, const RowHeader& row) {
+absl::Status RowCache::Restore(uint32_t slot, const RowHeader& row, bool ahead) {
   if (!file_.InUse(slot) || Get(row.handle) != slot) return absl::OkStatus();
   GW_ASSIGN_OR_RETURN(RowHeader* const copy, Add(row.handle, row.order));
   std::memcpy(copy->contents(), row.contents(), row_bytes_ - sizeof(RowHeader));
   copy->link = slot;
+  copy->ahead = ahead;
   return absl::OkStatus();
 }
 
@@ -146,7 +151,8 @@ absl::StatusOr<std::shared_ptr<RowCache::Spill>> RowCache::Evict(size_t bytes) {
   GW_ASSIGN_OR_RETURN(spill->batch, file_.Append(to_write));
   for (size_t i = 0; i < to_write.size(); ++i) Set(to_write[i]->handle, spill->batch.slots[i]);
   for (const uint32_t block : leaving) {
-    blocks_[block] = {};
+    Floats memory = std::exchange(blocks_[block], {}).memory;
+    if (spare_.size() < 2 * leaving.size()) spare_.push_back(std::move(memory));
     unused_.push_back(block);
   }
   last_spill_.reset();

@@ -44,7 +44,7 @@ class RowCache {
   // Call it before a row in memory changes.
   void MarkChanged(RowHeader& row);
   // Takes a row that has been read from a slot into memory, unless it has moved on since.
-  absl::Status Restore(uint32_t slot, const RowHeader& row);
+  absl::Status Restore(uint32_t slot, const RowHeader& row, bool ahead);
 
   // Frees about `bytes` of memory, or less if the rows at the front are in use. Give the result to
   // Spilled once it has run, before the next call.
@@ -78,6 +78,8 @@ class RowCache {
   std::vector<Block> blocks_;
   std::deque<uint32_t> queue_;
   std::vector<uint32_t> unused_;
+  // The memory of blocks that were evicted last. malloc would not use it again for aligned blocks.
+  std::vector<Floats> spare_;
   std::shared_ptr<Spill> last_spill_;
   // By table.
   std::vector<uint64_t> rows_in_memory_;

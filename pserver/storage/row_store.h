@@ -13,9 +13,9 @@ namespace gradwire {
 // A pointer to contents is valid until DiskTier::MakeRoom. It is for one thread at a time.
 class RowStore {
  public:
-  // A scan neither counts as a use nor brings rows into memory. A read before an update does the
-  // second, and a trainer's read does both.
-  enum Purpose { kScan, kBeforeUpdate, kTrainer };
+  // A scan neither counts as a use nor brings rows into memory. A read before an update, or ahead
+  // of a trainer's, does the second. A trainer's read does both.
+  enum Purpose { kScan, kBeforeUpdate, kAhead, kTrainer };
   // Gets a row's position and its contents.
   using Deliver = std::function<void(size_t, const float*)>;
 

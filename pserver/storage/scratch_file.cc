@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <new>
 #include <vector>
 
 #include "common/base/mutex.h"
@@ -73,9 +72,9 @@ int RunRequests(aio_context_t queue, absl::Span<iocb*> requests, int short_trans
 }  // namespace
 
 std::shared_ptr<char[]> ScratchFile::NewBuffer(size_t bytes) {
-  constexpr std::align_val_t kAligned{kAlignment};
-  return {static_cast<char*>(operator new(bytes, kAligned)),
-          [](char* buffer) { operator delete(buffer, kAligned); }};
+  // An aligned allocation would leave holes in the heap.
+  const std::shared_ptr<char[]> memory(new char[bytes + kAlignment]);
+  return {memory, memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % kAlignment};
 }
 
 absl::StatusOr<std::shared_ptr<const ScratchFile>> ScratchFile::Create(const std::string& folder) {

@@ -120,6 +120,14 @@ void Table::Read(absl::Span<const uint64_t> ids, bool training, float* values,
   });
 }
 
+void Table::PrepareRead(absl::Span<const uint64_t> ids, DiskReads& reads) const {
+  if (!rows_.store().uses_disk()) return;
+  RawVector<float*> rows(ids.size());
+  Find(ids, rows.data());
+  DropExpired(absl::MakeSpan(rows));
+  rows_.store().Locate(absl::MakeSpan(rows), RowStore::kAhead, reads, nullptr);
+}
+
 void Table::ReadFound(absl::Span<const uint64_t> ids, const float* const* rows, bool initial,
                       float* values) const {
   const auto live = PositionsWhere(ids.size(), [&](size_t i) { return rows[i] != nullptr; });

@@ -35,6 +35,8 @@ class Table {
 
   // `values` must stay until the reads are delivered, which is for the table's own thread.
   void Read(absl::Span<const uint64_t> ids, bool training, float* values, DiskReads& reads) const;
+  // Has `reads` bring the rows into memory, so that a later Read need not wait for the disk.
+  void PrepareRead(absl::Span<const uint64_t> ids, DiskReads& reads) const;
   v1::TableCount Count(absl::Span<const uint32_t> buckets) const;
 
   // The ids of one term of a sum of gradients, and where each is among the ids of the sum.

@@ -73,6 +73,10 @@ absl::Status TableSet::CheckOwnBucket(const v1::RowPage& page) const {
 absl::StatusOr<RowsRead> TableSet::Read(const wire::ReadRows& request, const Payload& ids,
                                         DiskReads& reads) const {
   GW_ASSIGN_OR_RETURN(auto wanted, ParseRows(request.rows(), ids, program_, RowContents::kIds));
+  if (request.ahead()) {
+    for (const OwnedRows& rows : std::exchange(wanted, {}))
+      tables_[rows.table]->rows.PrepareRead(rows.ids, reads);
+  }
   size_t size = 0;
   for (const OwnedRows& rows : wanted)
     size += rows.ids.size() * program_.tables(rows.table).width();

@@ -76,7 +76,8 @@ class TableSet {
   const Table& operator[](size_t table) const { return tables_[table]->rows; }
   std::vector<v1::TableCount> Count() const;
 
-  // Answers a trainer's request for rows by id. The result is whole after Deliver.
+  // Answers a trainer's request for rows by id. The result is whole after Deliver, and empty for a
+  // request that is `ahead`.
   absl::StatusOr<RowsRead> Read(const wire::ReadRows& request, const Payload& ids,
                                 DiskReads& reads) const;
   // Ends the calls that have added to `reads`, once those have been read.

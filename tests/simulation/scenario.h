@@ -61,6 +61,8 @@ class Scenario {
   std::vector<Round> RoundsOfScript(uint64_t step) const;
   // Whether scripts take the checkpoints themselves, between two meetings.
   bool ScriptsTakeCheckpoints() const;
+  // Whether the trainers name the rows of their next step ahead.
+  bool Prefetches() const { return seed_ % 5 < 2; }
   std::string NoteOf(uint32_t trainer, const Round& round) const;
 
   // The gradients depend on the weights, so a trainer that had stale ones spoils the result.

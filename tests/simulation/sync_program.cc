@@ -136,6 +136,10 @@ absl::Status SyncProgram::TrainStep(Worker& worker, const Part& part) {
   GW_RETURN_IF_ERROR(worker.BeginStep(part).status());
   GW_RETURN_IF_ERROR(CheckRows(worker, part.step - 1));
   GW_RETURN_IF_ERROR(TakeCheckpoint(worker));
+  if (scenario_.Prefetches() && part.step < scenario_.steps) {
+    TableRows next = scenario_.RowsRead(part.slices.first, part.step + 1, part.slices.count);
+    GW_RETURN_IF_ERROR(worker.store().PrefetchRows(QueriesInto(next)));
+  }
   const Tensors weights = weights_;
   for (const Round& round :
        is_script_ ? scenario_.RoundsOfScript(part.step) : std::vector{Round{part.step}}) {

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <future>
 #include <numeric>
 
 #include "common/base/machine.h"
 #include "common/base/mutex.h"
+#include "common/base/thread_pool.h"
 #include "common/checkpoint/page_batch.h"
 #include "common/job/commit.h"
 #include "pserver/storage/snapshot_sink.h"
@@ -81,6 +83,7 @@ class LocalStore : public ParameterStore {
   }
 
   absl::Status ReadRows(absl::Span<const RowQuery> queries, bool training) override {
+    GW_RETURN_IF_ERROR(EndPrefetch());
     MutexLock lock(mutex_);
     GW_RETURN_IF_ERROR(status_);
     DiskReads reads;
@@ -89,6 +92,19 @@ class LocalStore : public ParameterStore {
     status_ = reads.Read();
     if (status_.ok()) status_ = partition_->tables().Deliver(reads);
     return status_;
+  }
+
+  absl::Status PrefetchRows(absl::Span<const RowQuery> queries) override {
+    GW_RETURN_IF_ERROR(EndPrefetch());
+    MutexLock lock(mutex_);
+    for (const RowQuery& query : queries)
+      partition_->tables()[query.table].PrepareRead(query.ids, prefetched_);
+    if (prefetched_.empty()) return absl::OkStatus();
+    const auto result = std::make_shared<std::promise<absl::Status>>();
+    prefetch_ = result->get_future();
+    if (!disk_thread_) disk_thread_.emplace(1);
+    disk_thread_->Schedule([this, result] { result->set_value(prefetched_.Read()); });
+    return absl::OkStatus();
   }
 
   // With one partition, there is one request.
@@ -135,6 +151,16 @@ class LocalStore : public ParameterStore {
         blocks.push_back(&program().blocks(i));
     }
     return blocks;
+  }
+
+  absl::Status EndPrefetch() {
+    if (!prefetch_.valid()) return absl::OkStatus();
+    const absl::Status read = prefetch_.get();
+    MutexLock lock(mutex_);
+    status_.Update(read);
+    if (status_.ok()) status_ = partition_->tables().Deliver(prefetched_);
+    prefetched_ = {};
+    return status_;
   }
 
   // Makes a new partition with these pages.
@@ -233,6 +259,11 @@ class LocalStore : public ParameterStore {
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<Partition> partition_ ABSL_GUARDED_BY(mutex_);
   PageSource snapshot_ ABSL_GUARDED_BY(mutex_);
+
+  // The rows that PrefetchRows is getting from the disk, on a thread that ends before they do.
+  DiskReads prefetched_;
+  std::future<absl::Status> prefetch_;
+  std::optional<ThreadPool> disk_thread_;
 };
 
 }  // namespace

@@ -107,6 +107,9 @@ class ParameterStore {
     GW_RETURN_IF_ERROR(ReadRows(queries, training));
     return std::make_unique<PendingRows>();
   }
+  // Has the rows that are on disk come into memory, for the next ReadRows. It changes no result,
+  // ignores the queries' `values`, and may come during a step, but only in a sync job.
+  virtual absl::Status PrefetchRows(absl::Span<const RowQuery> queries) = 0;
   // Waits for the responses, which are in the order of the requests.
   virtual absl::StatusOr<std::vector<Response>> Send(std::vector<Request> requests) = 0;
 

@@ -44,6 +44,8 @@ class RemoteStore : public ParameterStore {
   }
 
   absl::StatusOr<wire::ClusterView> Resume(uint64_t steps) override {
+    // A failure shows below too.
+    AwaitPrefetch().IgnoreError();
     // The trainers of a relaxed job count different versions.
     const SessionOptions::Paused state{generation_, plan_.pservers(0).relaxed() ? steps : version_,
                                        steps};
@@ -134,23 +136,23 @@ class RemoteStore : public ParameterStore {
   }
 
   absl::Status ReadRows(absl::Span<const RowQuery> queries, bool training) override {
+    GW_RETURN_IF_ERROR(AwaitPrefetch());
     GW_ASSIGN_OR_RETURN(const std::unique_ptr<PendingRows> rows, BeginReadRows(queries, training));
     return rows->Finish();
   }
 
   absl::StatusOr<std::unique_ptr<PendingRows>> BeginReadRows(absl::Span<const RowQuery> queries,
                                                              bool training) override {
-    std::vector<Rows> ids;
-    for (const RowQuery& query : queries) ids.push_back({query.table, query.ids});
-    GW_RETURN_IF_ERROR(CheckRowsFit(plan_, ids));
-    std::vector<Request> requests;
-    for (int i = 0; i < plan_.pservers_size(); ++i) {
-      auto& [partition, body, payload] = requests.emplace_back(Request{uint32_t(i)});
-      body.mutable_read_rows()->set_training(training);
-      AppendQueries(queries, plan_.pservers(i), *body.mutable_read_rows()->mutable_rows(), payload);
-      if (payload.size() == 0) requests.pop_back();
-    }
+    GW_ASSIGN_OR_RETURN(std::vector<Request> requests, RequestsFor(queries, training));
     return std::make_unique<RequestedRows>(*this, queries, std::move(requests));
+  }
+
+  absl::Status PrefetchRows(absl::Span<const RowQuery> queries) override {
+    GW_RETURN_IF_ERROR(AwaitPrefetch());
+    GW_ASSIGN_OR_RETURN(std::vector<Request> requests, RequestsFor(queries, true));
+    for (Request& request : requests) request.body.mutable_read_rows()->set_ahead(true);
+    prefetch_ = Post(std::move(requests), false);
+    return absl::OkStatus();
   }
 
   absl::StatusOr<std::vector<Response>> Send(std::vector<Request> requests) override {
@@ -160,6 +162,7 @@ class RemoteStore : public ParameterStore {
   }
 
   absl::Status Finish() override {
+    AwaitPrefetch().IgnoreError();
     driver_->Post(&Session::Finish);
     return AwaitTrouble(absl::InfiniteDuration());
   }
@@ -224,13 +227,36 @@ class RemoteStore : public ParameterStore {
     Sent sent_;
   };
 
-  // The requests leave with the next wait at the latest.
-  Sent Post(std::vector<Request> requests) {
+  absl::StatusOr<std::vector<Request>> RequestsFor(absl::Span<const RowQuery> queries,
+                                                   bool training) const {
+    std::vector<Rows> ids;
+    for (const RowQuery& query : queries) ids.push_back({query.table, query.ids});
+    GW_RETURN_IF_ERROR(CheckRowsFit(plan_, ids));
+    std::vector<Request> requests;
+    for (int i = 0; i < plan_.pservers_size(); ++i) {
+      auto& [partition, body, payload] = requests.emplace_back(Request{uint32_t(i)});
+      body.mutable_read_rows()->set_training(training);
+      AppendQueries(queries, plan_.pservers(i), *body.mutable_read_rows()->mutable_rows(), payload);
+      if (payload.size() == 0) requests.pop_back();
+    }
+    return requests;
+  }
+
+  // A read that overtook the prefetch would get the same rows from the disk once more.
+  absl::Status AwaitPrefetch() {
+    if (!prefetch_) return absl::OkStatus();
+    Sent sent = *std::move(prefetch_);
+    prefetch_.reset();
+    return Await([&](Session& session) { return sent.Collect(session); });
+  }
+
+  // Requests that are `lazy` leave with the next wait at the latest.
+  Sent Post(std::vector<Request> requests, bool lazy = true) {
     Sent sent{requests.size()};
     const auto send = [ids = sent.ids, all = std::move(requests)](Session& session) {
       for (const Request& request : all) ids->push_back(session.Send(request));
     };
-    driver_->Post(send, true);
+    driver_->Post(send, lazy);
     return sent;
   }
 
@@ -293,6 +319,7 @@ class RemoteStore : public ParameterStore {
   // The version of the weights after the last AwaitStep, and the totals of that step.
   uint64_t version_ = 0;
   wire::StepTotals totals_;
+  std::optional<Sent> prefetch_;
   Mutex push_mutex_;
   // Whether the open step has its commit, and the size of the pushes that have not woken the
   // session.

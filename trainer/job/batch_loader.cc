@@ -53,11 +53,10 @@ absl::StatusOr<Batches> BatchLoader::Next() {
   return loaded_.valid() ? std::exchange(loaded_, {}).get() : Load();
 }
 
-Batch* BatchLoader::Peek() const {
+Batches BatchLoader::Peek() const {
   const bool ready =
       loaded_.valid() && loaded_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-  const Batches batches = ready ? loaded_.get().value_or(Batches()) : Batches();
-  return batches.empty() ? nullptr : batches.data();
+  return ready ? loaded_.get().value_or(Batches()) : Batches();
 }
 
 }  // namespace gradwire

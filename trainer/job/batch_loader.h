@@ -42,8 +42,8 @@ class BatchLoader {
   absl::StatusOr<Batches> Next();
   // Begins on the next one. Without this, Next does the work itself.
   void Prefetch();
-  // The first batch that Next will return, if there is one and it is ready.
-  Batch* Peek() const;
+  // What Next will return, if that is ready and no error. Otherwise it is empty.
+  Batches Peek() const;
   // Waits until Prefetch has done its work.
   void Settle() const {
     if (loaded_.valid()) loaded_.wait();

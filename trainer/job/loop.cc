@@ -98,7 +98,34 @@ void Loop::PreloadNextBatch(bool waits) {
     const TimeSplit::Scope scope(setup_.split, TimeSplit::kData, "data", 0);
     loader_.Settle();
   }
-  if (Batch* batch = loader_.Peek()) setup_.executor.Preload(*batch);
+  if (const Batches next = loader_.Peek(); !next.empty()) setup_.executor.Preload(next[0]);
+}
+
+absl::Status Loop::PrefetchNextRows(bool waits) {
+  // A relaxed job's loader reads the rows themselves ahead.
+  if (options_.table_dir.empty() || !worker_.lockstep() || has_prefetched_rows_)
+    return absl::OkStatus();
+  if (waits) {
+    const TimeSplit::Scope scope(setup_.split, TimeSplit::kData, "data", 0);
+    loader_.Settle();
+  }
+  const Batches next = loader_.Peek();
+  has_prefetched_rows_ = !next.empty();
+  if (next.empty()) return absl::OkStatus();
+  std::vector<IdSet> united(next.size() > 1 ? next[0].tables.size() : 0);
+  std::vector<uint32_t> positions;
+  std::vector<RowQuery> queries;
+  for (uint32_t table = 0; table < next[0].tables.size(); ++table) {
+    queries.push_back({table, next[0].tables[table].distinct.ids()});
+    if (united.empty()) continue;
+    for (const Batch& batch : next) {
+      positions.resize(batch.tables[table].distinct.ids().size());
+      united[table].Add(batch.tables[table].distinct.ids(), positions.data());
+    }
+    united[table].SortByBucket();
+    queries.back().ids = united[table].ids();
+  }
+  return worker_.store().PrefetchRows(queries);
 }
 
 absl::Status Loop::Train(Batches batches) {
@@ -107,6 +134,7 @@ absl::Status Loop::Train(Batches batches) {
   GW_ASSIGN_OR_RETURN(const bool begun, worker_.BeginStep(part));
   if (!begun) return absl::OkStatus();
   if (!loads_late_) loader_.Prefetch();
+  has_prefetched_rows_ = false;
   sums_.Begin(worker_.SharesOf(part), batches.size());
   GW_RETURN_IF_ERROR(sums_.ReadRows(batches, setup_.executor.read_rows()));
   std::vector<double> losses;
@@ -119,6 +147,7 @@ absl::Status Loop::Train(Batches batches) {
     GW_RETURN_IF_ERROR(loss_sum.status());
     if (worker_.has_ended()) return absl::OkStatus();
     losses.push_back(*loss_sum);
+    GW_RETURN_IF_ERROR(PrefetchNextRows(false));
     const TimeSplit::Scope scope(setup_.split, TimeSplit::kCompute, "backward", step_);
     if (i + 1 == batches.size()) {
       GW_RETURN_IF_ERROR(Commit(batches, losses));
@@ -129,6 +158,7 @@ absl::Status Loop::Train(Batches batches) {
   if (loads_late_) loader_.Prefetch();
   // A relaxed job's loader may be waiting for the pservers.
   PreloadNextBatch(worker_.lockstep());
+  GW_RETURN_IF_ERROR(PrefetchNextRows(true));
   if (MayOverlap()) {
     awaited_blocks_.assign(worker_.plan().trainer().tensors_size(), 0);
     for (const v1::Block& block : worker_.plan().trainer().blocks())

@@ -64,6 +64,8 @@ class Loop {
   BatchLoader::Setup LoaderSetup();
   // Starts the next batch on its way to the device, if the loader has it or `waits` for it.
   void PreloadNextBatch(bool waits);
+  // Likewise starts the next part's rows on their way from --table_dir, once in a step.
+  absl::Status PrefetchNextRows(bool waits);
 
   absl::Status Train(Batches batches);
   // Returns the sum of the losses.
@@ -101,6 +103,7 @@ class Loop {
   // While a forward pass overlaps the step before: how many blocks each parameter still awaits.
   std::vector<int> awaited_blocks_;
   bool has_led_ = false;
+  bool has_prefetched_rows_ = false;
   std::optional<uint64_t> eval_fingerprint_;
   absl::Status report_error_;
   // The time from which the next report counts.
