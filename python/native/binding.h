@@ -29,6 +29,7 @@ inline pybind11::object ErrorType(const char* name) {
 }
 
 void BindClient(pybind11::module_& module);
+void BindFollowing(pybind11::module_& module);
 void BindMemory(pybind11::module_& module);
 void BindScoring(pybind11::module_& module);
 

@@ -141,6 +141,7 @@ PYBIND11_MODULE(_native, module) {
   // A message that does not parse is reported as an error.
   google::protobuf::SetLogHandler(nullptr);
   BindClient(module);
+  BindFollowing(module);
   BindMemory(module);
   BindScoring(module);
   module.def("obey_stop_signals_only_from", ObeyStopSignalsOnlyFrom);

@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "common/base/mutex.h"
 #include "python/native/binding.h"
+#include "trainer/data/cell_source.h"
 #include "trainer/job/predictor.h"
 
 namespace gradwire {
@@ -33,12 +34,14 @@ class SharedPredictor {
   const Predictor& predictor() const { return *predictor_; }
   const SampleSpec& spec() const { return predictor_->workload().spec; }
 
-  py::bytearray Score(const std::vector<std::vector<std::string>>& columns, int64_t rows,
-                      bool probabilities) {
+  py::bytearray Score(CellColumns columns, int64_t rows, bool probabilities) {
     std::vector<float> outputs = OrRaise([&] {
       const py::gil_scoped_release release;
+      const Workload& workload = predictor_->workload();
+      const Source cells = NewCellSource(std::move(columns), rows, workload.spec,
+                                         workload.program.format(), workload.reading.layout);
       MutexLock lock(mutex_);
-      return predictor_->Score(columns, rows);
+      return predictor_->Score(*cells);
     }());
     if (probabilities && spec().label != SampleSpec::kNumbers)
       ToProbabilities(spec(), absl::MakeSpan(outputs));

@@ -18,12 +18,14 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 ELSEWHERE = re.compile(
     r"dev |srun|mpirun|-m paddle|kubectl|^tensorboard|a:7000|bench|gpu-check|^cd "
 )
-# It cuts each job short.
+# It cuts each job short, and leaves no server behind.
 SHIM = """
 gradwire() {
   if [[ $1 == launch && " $* " != *" -- "* ]]; then set -- "$@" --steps=2; fi
+  if [[ $1 == serve ]]; then exec gradwire "$@"; fi
   command gradwire "$@"
 }
+trap 'kill $(jobs -p) 2>/dev/null || true' EXIT
 """
 # What the examples take for granted.
 PRELUDE = """
@@ -39,6 +41,11 @@ dataset = torch.utils.data.TensorDataset(torch.randn(9, 4), torch.arange(9) % 3)
 loss_function, steps = torch.nn.functional.cross_entropy, 2
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+"""
+TRAINING = """
+optimizer = gw.DistributedOptimizer(optimizer, model)
+model(x).sum().backward()
+optimizer.step()
 """
 
 
@@ -57,6 +64,7 @@ def prepare(folder):
     np.savez(folder / "flowers.npz", x=np.ones((2, 3, 32, 32), np.float32), label=[0, 4])
     for name in ("monday", "tuesday", "held_out", "candidates"):
         click_log(300, 0).to_csv(folder / f"{name}.csv", index=False)
+    (folder / "train.py").write_text(PRELUDE + TRAINING)
     (folder / "new.csv").write_text("1,2,3,4\n")
     (folder / "new.tsv").write_text("".join(criteo_rows(3, 0, labelled=False)))
     (folder / "day_0.tsv.gz").write_bytes(gzip.compress("".join(criteo_rows(300, 1)).encode()))
@@ -85,9 +93,11 @@ def test_examples(scripts, tmp_path, page):
         **scripts.env,
         "HOME": str(tmp_path),
         "GLOO_SOCKET_IFNAME": "lo",
+        "no_proxy": "*",
         "PATH": f"{Path(sys.executable).parent}:{ENVIRONMENT['PATH']}",
     }
-    scripts.cluster.start("bash", "-exc", "\n".join(lines), env=env).expect(0)
+    text = "\n".join(lines).replace("127.0.0.1:8000", scripts.cluster.closed_port())
+    scripts.cluster.start("bash", "-exc", text, env=env).expect(0)
 
 
 def test_links_lead_somewhere():

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.clusters.jobs import Job, SlicedJob
-from tests.processes.certificates import Authority
+from tests.processes.certificates import Authority, paths_of
 from tests.processes.harness import wait_until, write_token
 from tests.processes.pods import container_of, objects, write_secrets
 
@@ -116,6 +116,8 @@ def test_the_server_accepts_the_objects_and_their_commands_train(
         f"--checkpoint_dir={tmp_path}/checkpoints",
         f"--volumes={tmp_path}/out=models",
         "--threads=1",
+        "--servers=1",
+        f"--table_dir={tmp_path}/rows",
         *job.flags,
     )
     assert objects(stored, "PersistentVolumeClaim")
@@ -138,6 +140,15 @@ def test_the_server_accepts_the_objects_and_their_commands_train(
         pod.expect(0)
     job.check()
     assert list(tmp_path.glob("checkpoints/step-*/manifest"))
+
+    command, variables = container_of(objects(stored, "Deployment")["gradwire-server"], 0)
+    cluster.start(*network.add_host(9), *command, env=variables).await_output("serving https://")
+    ca, certificate, key = paths_of(tls)
+    ask = ["curl", "-sS", "--noproxy", "*", "--resolve", "gradwire:8000:10.78.0.9"]
+    identity = ["--cacert", ca, "--cert", certificate, "--key", key]
+    ready = "gradwire:8000/v2/models/model/ready"
+    assert json.loads(cluster.start(*ask, *identity, f"https://{ready}").expect(0).out)["ready"]
+    assert "use https" in cluster.start(*ask, f"http://{ready}").expect(0).out
 
 
 def test_patched_jobs_resize_it_and_it_restarts_at_its_new_size(

@@ -224,6 +224,27 @@ def test_a_manifest_keeps_a_users_text_as_text(cluster):
     manifest(cluster, "--", os.fsdecode(b"\xff")).expect(2, "UTF-8")
 
 
+def test_a_manifest_adds_servers_and_leaves_the_job_as_it_is(cluster):
+    job = [*JOB, "--checkpoint_dir=/c", "--table_dir=/rows"]
+    plain = json.loads(manifest(cluster, *job).expect(0).out)
+    served = json.loads(manifest(cluster, *job, "--servers=2").expect(0).out)
+    assert served["items"][:-2] == plain["items"]
+    servers = objects(served, "Deployment")["gradwire-server"]
+    assert servers["spec"]["replicas"] == 2
+    assert claims_of(servers) == {"/c": ("gradwire-checkpoints", False)}
+    command, variables = container_of(servers, 0)
+    assert command == ["gradwire", "serve", "--checkpoint_dir=/c", "--listen=0.0.0.0:8000"]
+    assert "GRADWIRE_TOKEN_FILE" in variables
+    pservers = objects(served, "Job")["gradwire-pserver"]
+    assert "--table_dir=/rows" in container_of(pservers, 0)[0]
+    mounts = {x["mountPath"]: x["name"] for x in pod_of(pservers)["containers"][0]["volumeMounts"]}
+    assert {"name": mounts["/rows"], "emptyDir": {}} in pod_of(pservers)["volumes"]
+    manifest(cluster, *JOB, "--servers=1").expect(2, "--checkpoint_dir")
+    manifest(cluster, "--checkpoint_dir=/c", "--servers=1", "--", "python").expect(2, "gw.follow")
+    for folder in ("/c/rows", "rows", "/"):
+        manifest(cluster, *job, f"--table_dir={folder}").expect(2, "--table_dir")
+
+
 def test_a_manifest_makes_only_the_secret_and_the_claim_that_are_lacking(cluster):
     def kinds(*flags):
         items = json.loads(manifest(cluster, *JOB, *flags).expect(0).out)["items"]

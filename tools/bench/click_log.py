@@ -41,6 +41,16 @@ def write_logs(csv: Path, examples: Path) -> None:
             print(1 if label else -1, "|", *features, file=lines)
 
 
+def prepare_logs(folder: Path) -> tuple[Path, Path]:
+    """Returns the log as CSV and in Vowpal Wabbit's format, which it writes the first time."""
+    csv, examples, whole = (folder / name for name in ("log.csv", "log.vw", "whole"))
+    if not whole.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        write_logs(csv, examples)
+        whole.touch()
+    return csv, examples
+
+
 def processor_ms(command: list[str]) -> float:
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
@@ -56,11 +66,7 @@ def main() -> None:
     parser.add_argument("--bits", type=int, default=18, help="Vowpal Wabbit has 2^BITS weights")
     parser.add_argument("--folder", type=Path, default="dist/click_log", help="for the data")
     flags = parser.parse_args()
-    csv, examples, whole = (flags.folder / name for name in ("log.csv", "log.vw", "whole"))
-    if not whole.exists():
-        flags.folder.mkdir(parents=True, exist_ok=True)
-        write_logs(csv, examples)
-        whole.touch()
+    csv, examples = prepare_logs(flags.folder)
     if flags.system == "gradwire":
         job = ["--model=logistic", f"--data={csv}", "--format=csv", "--device=cpu", "--threads=1"]
         ms = processor_ms([flags.trainer, *job])

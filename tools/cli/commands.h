@@ -18,6 +18,7 @@ int PlanCommand(const std::vector<std::string>& arguments);
 int PredictCommand(const std::vector<std::string>& arguments);
 int ResizeCommand(const std::vector<std::string>& arguments);
 int RunCommand(const std::vector<std::string>& arguments);
+int ServeCommand(const std::vector<std::string>& arguments);
 int StatusCommand(const std::vector<std::string>& arguments);
 
 }  // namespace gradwire

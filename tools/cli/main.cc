@@ -16,6 +16,7 @@ constexpr char kUsage[] = R"(Usage: gradwire COMMAND [FLAGS]
   compare    Run a job locally and distributed, and compare the losses and weights
   eval       Measure a saved model's loss and accuracy
   predict    Write a saved model's outputs
+  serve      Answer requests for a model's outputs, from a file or as a job trains
   export     Write a model file from a checkpoint
   plan       Show how a model is cut into blocks, and which pserver holds each
   bench      Measure the speed of dense rounds, tables or all_reduce
@@ -31,6 +32,7 @@ int Main(const std::string& command, const std::vector<std::string>& arguments) 
   if (command == "compare") return CompareCommand(arguments);
   if (command == "eval") return EvalCommand(arguments);
   if (command == "predict") return PredictCommand(arguments);
+  if (command == "serve") return ServeCommand(arguments);
   if (command == "export") return ExportCommand(arguments);
   if (command == "plan") return PlanCommand(arguments);
   if (command == "bench") return BenchCommand(arguments);
@@ -53,7 +55,8 @@ int Main(const std::string& command, const std::vector<std::string>& arguments) 
 int main(int argc, char** argv) {
   using gradwire::Output;
   const std::string command = argc < 2 ? "" : argv[1];
-  const bool only_reports = command == "launch" || command == "run" || command == "export";
+  const bool only_reports =
+      command == "launch" || command == "run" || command == "export" || command == "serve";
   gradwire::PrepareProcess("gradwire " + command,
                            only_reports ? Output::kProgress : Output::kResult);
   return gradwire::FinishProcess(gradwire::Main(command, {argv + std::min(argc, 2), argv + argc}));

@@ -90,6 +90,9 @@ struct ManifestFlags {
     flags.Add("trainer_resources", &trainer_resources,
               "What each requests and is limited to, such as cpu=8,memory=16Gi.");
     flags.Add("pserver_resources", &pserver_resources, "The same for each pserver.");
+    flags.Add("servers", &job.servers,
+              "Adds a Deployment of this many `gradwire serve`, which follow --checkpoint_dir.");
+    flags.Add("server_resources", &server_resources, "As --trainer_resources, for each server.");
     flags.Add("volumes", &volumes,
               "Claims that exist, by where they are mounted, such as /data=clicks,/out=models. "
               "With :ro after its name, a script can only read a claim.");
@@ -108,7 +111,13 @@ struct ManifestFlags {
   absl::Status Resolve(const FlagSet& flags) {
     GW_RETURN_IF_ERROR(CheckName(job.name));
     if (job.image.empty()) return Invalid("--image is required");
+    if (job.servers > 0 && !cluster.launch.command.empty())
+      return Invalid("--servers is for gradwire-trainer's models; a script's needs gw.follow");
     GW_RETURN_IF_ERROR(cluster.Resolve(flags));
+    GW_RETURN_IF_ERROR(CheckRange("servers", job.servers, 0, 1024));
+    if (job.servers > 0 && cluster.launch.checkpoint_dir.empty())
+      return Invalid("--servers needs a --checkpoint_dir to follow");
+    GW_RETURN_IF_ERROR(ReadResources("server_resources", server_resources, job.server_resources));
     GW_RETURN_IF_ERROR(CheckRange("gpus", gpus, 0, 1024));
     GW_RETURN_IF_ERROR(
         ReadResources("trainer_resources", trainer_resources, job.trainer_resources));
@@ -136,7 +145,7 @@ struct ManifestFlags {
   ClusterFlags cluster{ClusterFlags::kManifest};
   KubernetesJob job;
   int gpus = 0;
-  Pairs trainer_resources, pserver_resources, volumes;
+  Pairs trainer_resources, pserver_resources, server_resources, volumes;
   Manifest manifest;
 };
 

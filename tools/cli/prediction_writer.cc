@@ -7,19 +7,12 @@
 #include "common/job/job_spec.h"
 #include "trainer/data/csv_cells.h"
 #include "trainer/job/predictor.h"
-#include "trainer/job/tally.h"
 
 namespace gradwire {
 namespace {
 
-bool HasClasses(const SampleSpec& spec) {
-  return spec.label == SampleSpec::kClass
-             ? spec.outputs > 1
-             : spec.label == SampleSpec::kProbabilities && spec.outputs == 1;
-}
-
-std::string ClassOf(absl::Span<const float> outputs, const v1::DataLayout& layout) {
-  const int64_t index = outputs.size() == 1 ? outputs[0] > 0 : PredictedClass(outputs);
+std::string LabelOf(absl::Span<const float> outputs, const v1::DataLayout& layout) {
+  const int64_t index = ClassOf(outputs);
   return index < layout.class_labels_size() ? FormatFloat(layout.class_labels(index))
                                             : absl::StrCat(index);
 }
@@ -86,7 +79,7 @@ absl::StatusOr<std::string> PredictionWriter::Rows(absl::Span<const float> outpu
   for (size_t first = 0; first < outputs.size(); first += spec.outputs) {
     const absl::Span<const float> row = outputs.subspan(first, spec.outputs);
     if (kept_) GW_RETURN_IF_ERROR(kept_->AppendNext(text));
-    if (HasClasses(spec)) absl::StrAppend(&text, ClassOf(row, workload_->reading.layout), ",");
+    if (HasClasses(spec)) absl::StrAppend(&text, LabelOf(row, workload_->reading.layout), ",");
     for (const float value : row) absl::StrAppend(&text, FormatFloat(value), ",");
     for (size_t i = 0; options_.probabilities && i < row.size(); ++i)
       absl::StrAppend(&text, FormatFloat(probabilities[first + i]), ",");

@@ -2,8 +2,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <csignal>
-
 #include "common/base/report.h"
 #include "common/job/roles.h"
 #include "tools/cli/commands.h"
@@ -118,7 +116,6 @@ int StatusCommand(const std::vector<std::string>& arguments) {
     return ReportOutcome(kProgram, WriteTls(own.access.Identity(), own.write_tls));
   if (own.alive) return Probe(own);
   if (own.prometheus.empty()) return Show(own);
-  std::signal(SIGPIPE, SIG_IGN);
   return ReportOutcome(kProgram, ServeMetrics(*ParseEndpoint(own.prometheus), own.access,
                                               [&] { return AsMetrics(own.Ask()); }));
 }

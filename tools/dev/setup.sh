@@ -22,9 +22,9 @@ declare -rA PACKAGES=(
     nlohmann-json3-dev libonnx-dev libzip-dev libfast-float-dev libgtest-dev libgmock-dev
     libcpp-httplib-dev libcsv-dev libutf8proc-dev pybind11-dev python3-dev patchelf"
   [data]="dataset-fashion-mnist"
-  [testdata]="libonnx-testdata libblas-dev iproute2 openssl"
-  [clusters]="slurm-wlm munge openmpi-bin iproute2 openssl"
-  [bench]="libopenmpi-dev openmpi-bin"
+  [testdata]="libonnx-testdata libblas-dev iproute2 openssl curl"
+  [clusters]="slurm-wlm munge openmpi-bin iproute2 openssl curl"
+  [bench]="libopenmpi-dev openmpi-bin wrk"
   [fresh]="debootstrap git"
   [fuzz]="clang libclang-rt-dev libomp-dev"
   [model]="spin gcc libc6-dev"

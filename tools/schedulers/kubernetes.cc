@@ -17,11 +17,12 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int kPserverPort = 7000, kMasterPort = 29500;
+constexpr int kPserverPort = 7000, kMasterPort = 29500, kServerPort = 8000;
 // The image's, as the Dockerfile has it.
 constexpr int kUser = 1000;
 constexpr char kSecretFolder[] = "/var/run/gradwire";
 constexpr char kSharedMemory[] = "/dev/shm";
+constexpr char kTableDirVariable[] = "GRADWIRE_TABLE_DIR";
 
 // Kubernetes expands $(NAME) in commands and variables.
 std::string Literal(const std::string& text) { return absl::StrReplaceAll(text, {{"$", "$$"}}); }
@@ -76,6 +77,8 @@ class ManifestWriter {
                 .timeout = launch.timeout};
     for (int i = 0; i < launch.pservers; ++i)
       cluster_.endpoints->push_back(EndpointOf(absl::StrCat(i)));
+    if (launch.environment.contains(kTableDirVariable))
+      table_dir_ = launch.environment.at(kTableDirVariable).value_or("");
   }
 
   // Throws a Json::type_error if some text is not UTF-8.
@@ -87,9 +90,11 @@ class ManifestWriter {
     if (launch_.pservers > 0) AddRole("pserver", launch_.pservers, Pserver());
     AddRole("trainer", launch_.trainers, Trainer());
     const std::string description = items_.dump();
+    // The servers are no part of that, so they can be added to a job that is running.
+    if (job_.servers > 0) AddServers();
     // Of a Job, only the template cannot be changed. With this, any change is one of the template.
     for (Json& item : items_) {
-      if (item["kind"] != "Job") continue;
+      if (item["kind"] != "Job" && item["kind"] != "Deployment") continue;
       item["spec"]["template"]["metadata"]["annotations"]["gradwire/manifest"] =
           ToHex(Fingerprint(description));
     }
@@ -173,17 +178,26 @@ class ManifestWriter {
       if (job_.volumes.contains(path))
         return Invalid("the pods need ", path,
                        ", so --volumes and --checkpoint_dir cannot have it");
+      if (MountPath(table_dir_) == path)
+        return Invalid("the pods need ", path, ", so it cannot be --table_dir");
     }
-    return absl::OkStatus();
+    if (table_dir_.empty() ||
+        (table_dir_[0] == '/' && FindVolume(job_.volumes, table_dir_) == job_.volumes.end())) {
+      return absl::OkStatus();
+    }
+    return Invalid("--table_dir must be an absolute path outside the claims, since each pod gets ",
+                   "a folder of its node's disk there");
   }
 
-  // `index` names the variable that gets the pod's.
+  // `index` names the variable that gets the pod's, if it has one.
   Json Container(const char* role, const char* index, Environment variables,
                  const KubernetesJob::Resources& resources) const {
     Json container = {{"name", role}, {"image", job_.image}};
-    Json& own = container["env"].emplace_back(Json{{"name", index}});
-    own["valueFrom"]["fieldRef"]["fieldPath"] =
-        "metadata.annotations['batch.kubernetes.io/job-completion-index']";
+    if (index != nullptr) {
+      Json& own = container["env"].emplace_back(Json{{"name", index}});
+      own["valueFrom"]["fieldRef"]["fieldPath"] =
+          "metadata.annotations['batch.kubernetes.io/job-completion-index']";
+    }
     variables.merge(Environment(access_));
     for (const auto& [name, value] : variables) {
       if (value) container["env"].push_back({{"name", name}, {"value", Literal(*value)}});
@@ -211,6 +225,7 @@ class ManifestWriter {
     container["command"].push_back("gradwire-pserver");
     container["args"] =
         PserverArguments(cluster_, EndpointOf("$(INDEX)"), Literal(launch_.checkpoint_dir));
+    if (!table_dir_.empty()) container["args"].push_back("--table_dir=" + Literal(table_dir_));
     // A pod that a larger Job adds is not among the endpoints.
     container["args"].push_back("--pserver_id=$(INDEX)");
     container["args"].push_back(absl::StrCat("--listen=0.0.0.0:", kPserverPort));
@@ -246,23 +261,30 @@ class ManifestWriter {
     return container;
   }
 
-  // A pserver touches no files but its checkpoints.
+  Json Server() const {
+    Json container = Container("server", nullptr, {}, job_.server_resources);
+    container["command"] = Json::array({"gradwire", "serve"});
+    container["args"] = Json::array({"--checkpoint_dir=" + Literal(launch_.checkpoint_dir),
+                                     absl::StrCat("--listen=0.0.0.0:", kServerPort)});
+    container["ports"].push_back({{"name", "http"}, {"containerPort", kServerPort}});
+    // The kubelet has no credentials. The port opens once the newest checkpoint is loaded.
+    container["readinessProbe"]["tcpSocket"]["port"] = kServerPort;
+    return container;
+  }
+
+  // A pserver touches no files but its checkpoints, and a server only reads those.
   Volumes VolumesOf(const std::string& role) const {
     if (role == "trainer") return job_.volumes;
     if (launch_.checkpoint_dir.empty()) return {};
-    return {*FindVolume(job_.volumes, launch_.checkpoint_dir)};
+    auto [path, volume] = *FindVolume(job_.volumes, launch_.checkpoint_dir);
+    volume.read_only |= role == "server";
+    return {{path, volume}};
   }
 
   Json Pod(const std::string& role, Json container) const {
-    // SIGTERM brings a checkpoint, for which the processes wait until their timeout.
-    const int64_t grace =
-        std::ceil(absl::ToDoubleSeconds(launch_.timeout.value_or(kDefaultTimeout)));
     const Volumes volumes = VolumesOf(role);
-    Json pod = {{"subdomain", NameOf(role)},
-                {"restartPolicy", launch_.max_restarts > 0 ? "OnFailure" : "Never"},
-                {"terminationGracePeriodSeconds", std::max<int64_t>(grace, 120)},
-                // Otherwise the command is process 1, which no signal reaches without a handler.
-                {"shareProcessNamespace", true},
+    // Without a shared namespace the command is process 1, which no signal reaches unhandled.
+    Json pod = {{"shareProcessNamespace", true},
                 {"automountServiceAccountToken", false},
                 {"enableServiceLinks", false},
                 {"securityContext", SecurityContext(volumes)}};
@@ -277,6 +299,8 @@ class ManifestWriter {
       mount(kSecretFolder, "projected", {{"defaultMode", mode}, {"sources", secrets_}});
     // The default of 64 MB is too little for a DataLoader's workers.
     if (role == "trainer") mount(kSharedMemory, "emptyDir", {{"medium", "Memory"}});
+    if (!table_dir_.empty() && role == (launch_.pservers > 0 ? "pserver" : "trainer"))
+      mount(MountPath(table_dir_), "emptyDir", Json::object());
     MountClaims(volumes, pod, container);
     pod["containers"].push_back(container);
     return pod;
@@ -294,12 +318,31 @@ class ManifestWriter {
             {"parallelism", count},
             {"backoffLimit", restarts}};
     spec["template"]["metadata"]["labels"] = Labels(role);
-    spec["template"]["spec"] = Pod(role, std::move(container));
+    Json& pod = spec["template"]["spec"] = Pod(role, std::move(container));
+    pod["subdomain"] = NameOf(role);
+    pod["restartPolicy"] = launch_.max_restarts > 0 ? "OnFailure" : "Never";
+    // SIGTERM brings a checkpoint, for which the processes wait until their timeout.
+    const int64_t grace =
+        std::ceil(absl::ToDoubleSeconds(launch_.timeout.value_or(kDefaultTimeout)));
+    pod["terminationGracePeriodSeconds"] = std::max<int64_t>(grace, 120);
+  }
+
+  void AddServers() {
+    const std::string role = "server";
+    Json& service = Add("v1", "Service", role)["spec"];
+    service["selector"] = Labels(role);
+    service["ports"].push_back({{"name", "http"}, {"port", kServerPort}});
+    Json& spec = Add("apps/v1", "Deployment", role)["spec"];
+    spec["replicas"] = job_.servers;
+    spec["selector"]["matchLabels"] = Labels(role);
+    spec["template"]["metadata"]["labels"] = Labels(role);
+    spec["template"]["spec"] = Pod(role, Server());
   }
 
   KubernetesJob job_;
   const LaunchOptions& launch_;
   JobPosition cluster_;
+  std::string table_dir_;
   Environment access_;
   Json secrets_;
   Json items_;

@@ -17,6 +17,9 @@ struct KubernetesJob {
   std::string image;
   Resources pserver_resources;
   Resources trainer_resources;
+  // How many pods of `gradwire serve` follow the job's checkpoints.
+  int servers = 0;
+  Resources server_resources;
   // The claims that exist.
   Volumes volumes;
   std::string storage = "10Gi";
@@ -27,7 +30,7 @@ struct KubernetesJob {
 
 struct Manifest {
   // A List in JSON, of an Indexed Job and a headless Service for each role, and of the Secret and
-  // the checkpoints' claim unless they exist.
+  // the checkpoints' claim unless they exist. Servers have a Deployment and a Service.
   std::string text;
   bool holds_secret = false;
 };

@@ -7,10 +7,9 @@
 
 namespace gradwire {
 
-// Answers GET /metrics with what `metrics` returns, to those whom `access` admits. Beyond loopback
-// a token means TLS, even with --plaintext, since Prometheus would send it as it is. It returns
-// only an error. `metrics` is called from several threads.
-absl::Status ServeMetrics(Endpoint endpoint, const Access& access,
+// Answers GET /metrics with what `metrics` returns, to those whom `access` admits. It returns only
+// an error. `metrics` is called from several threads.
+absl::Status ServeMetrics(const Endpoint& endpoint, const Access& access,
                           const std::function<std::string()>& metrics);
 
 }  // namespace gradwire

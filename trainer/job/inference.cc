@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "absl/cleanup/cleanup.h"
+
 namespace gradwire {
 
 Inference::Inference(Setup setup)
@@ -23,6 +25,8 @@ absl::Status Inference::ForEachBatch(BatchPart rows, const Visit& visit) {
   const Executor::Pass pass = setup_.spec.labelled ? Executor::kEvaluate : Executor::kPredict;
   GW_RETURN_IF_ERROR(loader_.Begin(1, setup_.batch_size));
   rest_ = rows;
+  // After an error the loader may still be reading the data.
+  const absl::Cleanup settle = [this] { loader_.Settle(); };
   for (int64_t left = rows.size; left > 0;) {
     GW_RETURN_IF_ERROR(setup_.interruption());
     GW_ASSIGN_OR_RETURN(const Batches batches, loader_.Next());

@@ -3,61 +3,60 @@
 #include <algorithm>
 #include <cmath>
 
-#include "absl/strings/ascii.h"
 #include "common/base/file.h"
 #include "trainer/data/log.h"
 #include "trainer/job/device.h"
+#include "trainer/job/tally.h"
 
 namespace gradwire {
-namespace {
-
-class CellSource : public DataSource {
- public:
-  // `columns` must outlive it.
-  CellSource(const std::vector<std::vector<std::string>>& columns, int64_t rows, RowEncoder encoder)
-      : columns_(columns), rows_(rows), encoder_(std::move(encoder)) {}
-
-  int64_t size() const override { return rows_; }
-
-  absl::Status Read(int64_t row, Sample& sample) const override {
-    std::vector<absl::string_view> cells;
-    cells.reserve(columns_.size());
-    for (const std::vector<std::string>& column : columns_)
-      cells.push_back(column.empty() ? "" : absl::StripAsciiWhitespace(column[row]));
-    return encoder_.Encode(cells, sample);
-  }
-
- private:
-  const std::vector<std::vector<std::string>>& columns_;
-  const int64_t rows_;
-  const RowEncoder encoder_;
-};
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<Predictor>> Predictor::Open(const JobOptions& options,
                                                            Workload::Purpose purpose) {
   auto predictor = std::make_unique<Predictor>();
-  Workload& workload = predictor->workload_;
-  GW_RETURN_IF_ERROR(workload.Open(options, purpose));
-  predictor->batch_size_ =
-      std::min(options.batch_size, workload.data ? workload.data->size() : INT64_MAX);
-  GW_ASSIGN_OR_RETURN(OpenedDevice device, OpenDevice(options, 0));
-  predictor->device_name_ = device.name;
-  predictor->backend_ = std::move(device.backend);
-  GW_ASSIGN_OR_RETURN(predictor->executor_, workload.Load(*predictor->backend_,
-                                                          {.max_rows = predictor->batch_size_,
-                                                           .read_rows = workload.SavedRowReader()},
-                                                          options.seed, true));
+  GW_RETURN_IF_ERROR(predictor->workload_.Open(options, purpose));
+  GW_RETURN_IF_ERROR(predictor->Prepare(options, predictor->workload_.SavedRowReader()));
   return predictor;
 }
 
-absl::Status Predictor::ForEachBatch(const DataSource& data, const Inference::Visit& visit) {
-  absl::Status status =
-      Inference({*executor_, workload_.spec, data, std::min(batch_size_, data.size())})
-          .ForEachBatch(visit);
-  status.Update(CheckMappedFiles());
+absl::StatusOr<std::unique_ptr<Predictor>> Predictor::ForScoring(v1::Program program, int threads,
+                                                                 ReadRows read_rows) {
+  auto predictor = std::make_unique<Predictor>();
+  Workload& workload = predictor->workload_;
+  if (program.has_data_layout()) workload.reading = {Reading::kRecorded, program.data_layout()};
+  // A frozen table would need rows of its own.
+  for (v1::Table& table : *program.mutable_tables()) table.clear_frozen();
+  workload.program = std::move(program);
+  const JobOptions options{.device = "cpu", .threads = threads};
+  GW_RETURN_IF_ERROR(workload.Open(options, Workload::kScoring));
+  GW_RETURN_IF_ERROR(predictor->Prepare(options, std::move(read_rows)));
+  return predictor;
+}
+
+absl::Status Predictor::Prepare(const JobOptions& options, ReadRows read_rows) {
+  const int64_t batch_size =
+      std::min(options.batch_size, workload_.data ? workload_.data->size() : INT64_MAX);
+  GW_ASSIGN_OR_RETURN(OpenedDevice device, OpenDevice(options, 0));
+  device_name_ = device.name;
+  backend_ = std::move(device.backend);
+  GW_ASSIGN_OR_RETURN(
+      executor_,
+      workload_.Load(*backend_, {.max_rows = batch_size, .read_rows = std::move(read_rows)},
+                     options.seed, true));
+  inference_ = std::make_unique<Inference>(
+      Inference::Setup{*executor_, workload_.spec, present_, batch_size});
+  return absl::OkStatus();
+}
+
+absl::Status Predictor::ForEachBatch(const DataSource& rows, const Inference::Visit& visit) {
+  present_.rows = &rows;
+  absl::Status status = inference_->ForEachBatch(visit);
+  // Only data and saved tables are read where they lie in their files.
+  if (workload_.data || !workload_.tables.empty()) status.Update(CheckMappedFiles());
   return status;
+}
+
+absl::Status Predictor::ForEachBatch(const Inference::Visit& visit) {
+  return ForEachBatch(*workload_.data, visit);
 }
 
 Names Predictor::NeededColumns() const {
@@ -68,30 +67,31 @@ Names Predictor::NeededColumns() const {
   return needed;
 }
 
-absl::StatusOr<std::vector<float>> Predictor::Score(
-    const std::vector<std::vector<std::string>>& columns, int64_t rows) {
-  const SampleSpec& spec = workload_.spec;
-  GW_CHECK(columns.size() == spec.inputs.size());
-  RowEncoder::Columns positions;
-  for (const std::vector<std::string>& column : columns) {
-    GW_CHECK(column.empty() || std::ssize(column) == rows);
-    const size_t index = positions.inputs.size();
-    const bool ignored =
-        std::ranges::count(workload_.reading.layout.ignored_names(), spec.inputs[index].name) > 0;
-    positions.inputs.push_back(ignored ? std::nullopt : std::optional(index));
-  }
-  const std::string& format = workload_.program.format();
-  const RowEncoder::Ids ids = format == kCsv      ? RowEncoder::kHashed
-                              : format == kCriteo ? RowEncoder::kHexadecimal
-                                                  : RowEncoder::kDecimal;
+absl::StatusOr<std::vector<float>> Predictor::Score(const DataSource& rows) {
   std::vector<float> outputs;
-  if (rows == 0) return outputs;
-  const CellSource source(columns, rows, RowEncoder(spec, std::move(positions), '.', ids));
-  GW_RETURN_IF_ERROR(ForEachBatch(source, [&](const Batch&, const Executor::Result& result) {
+  GW_RETURN_IF_ERROR(ForEachBatch(rows, [&](const Batch&, const Executor::Result& result) {
     outputs.insert(outputs.end(), result.output.begin(), result.output.end());
     return absl::OkStatus();
   }));
   return outputs;
+}
+
+void Predictor::SetParameters(absl::Span<const std::vector<float>> values) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    GW_CHECK(values[i].size() == executor_->parameter(i).size());
+    std::ranges::copy(values[i], executor_->parameter(i).begin());
+  }
+  executor_->AllParametersChanged();
+}
+
+bool HasClasses(const SampleSpec& spec) {
+  return spec.label == SampleSpec::kClass
+             ? spec.outputs > 1
+             : spec.label == SampleSpec::kProbabilities && spec.outputs == 1;
+}
+
+int64_t ClassOf(absl::Span<const float> outputs) {
+  return outputs.size() == 1 ? outputs[0] > 0 : PredictedClass(outputs);
 }
 
 void ToProbabilities(const SampleSpec& spec, absl::Span<float> outputs) {

@@ -13,6 +13,7 @@ from gradwire.torch._backend import NAME, ProcessGroup
 from gradwire.torch._collection import EmbeddingBagCollection, EmbeddingCollection
 from gradwire.torch._embedding import Embedding, EmbeddingBag
 from gradwire.torch._export import export_onnx
+from gradwire.torch._follow import Follower, follow
 from gradwire.torch._loader import DataLoader
 from gradwire.torch._loader_workers import outlive_stop_signals
 from gradwire.torch._optimizer import DistributedOptimizer
@@ -24,7 +25,9 @@ __all__ = [
     "EmbeddingBag",
     "EmbeddingBagCollection",
     "EmbeddingCollection",
+    "Follower",
     "export_onnx",
+    "follow",
 ]
 
 torch.distributed.Backend.register_backend(NAME, ProcessGroup, devices=["cpu", "cuda"])

@@ -12,6 +12,7 @@ from gradwire import _native, _specs
 from gradwire._connection import Connection
 from gradwire._rows import WEIGHTS, Rows, read_rows
 from gradwire.torch._callers import argument_of_caller
+from gradwire.torch._followed_rows import FollowedRows
 from gradwire.torch._handle import Handle, new_handle
 from gradwire.torch._ids import Ids, signed, unsigned
 from gradwire.torch._lookup_guesses import LookupGuesses
@@ -35,6 +36,9 @@ class Link:
 
 class Table(torch.nn.Module):  # type: ignore[misc]
     """What Embedding and EmbeddingBag share."""
+
+    # If it is set, it has the rows in place of `_own_rows`.
+    _followed: FollowedRows | None = None
 
     def __init__(
         self,
@@ -105,6 +109,8 @@ class Table(torch.nn.Module):  # type: ignore[misc]
 
     def export(self) -> tuple[torch.Tensor, torch.Tensor]:
         """All the ids, as int64 in unsigned order, and their rows."""
+        if self._followed:
+            return self._followed.export()
         if self._link is None:
             return self._own_ids.clone(), self._own_rows.clone()
         rows = read_rows(self._link.connection.native, self._link.index, WEIGHTS)
@@ -128,13 +134,13 @@ class Table(torch.nn.Module):  # type: ignore[misc]
             )
         self._forget_padding_row()
         if self._link is None:
-            self._own_ids, self._own_rows = signed(keys), values
+            self._own_ids, self._own_rows, self._followed = signed(keys), values, None
         else:
             given = Rows(keys, values.numpy(), keys[:0])
             self._link.may_keep_padding_row = self._link.load({WEIGHTS: given})
 
     def _attach(self, link: Link) -> None:
-        self._link, self._padding_row = link, None
+        self._link, self._padding_row, self._followed = link, None, None
         self._own_ids, self._own_rows = self._own_ids[:0].clone(), self._own_rows[:0].clone()
 
     def _hook_handle(self) -> None:
@@ -191,6 +197,8 @@ class Table(torch.nn.Module):  # type: ignore[misc]
 
     def _read_own(self, ids: torch.Tensor) -> torch.Tensor:
         """The rows of ids from `as_ids`, for a table that is in no job."""
+        if self._followed:
+            return self._followed.read(ids)
         if len(self._own_ids) == 0:
             return self._own_rows.new_zeros(len(ids), self.dim)
         places = torch.from_numpy(unsigned(self._own_ids)[:-1].searchsorted(unsigned(ids)))
@@ -211,7 +219,8 @@ class Table(torch.nn.Module):  # type: ignore[misc]
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         # Outside a job the rows are the table's own, since scripts edit a state in place.
-        saved = self.export() if self._link else (self._own_ids.clone(), self._own_rows)
+        is_own = not self._link and not self._followed
+        saved = (self._own_ids.clone(), self._own_rows) if is_own else self.export()
         destination[prefix + "ids"], destination[prefix + "rows"] = saved
 
     def _load_from_state_dict(
@@ -256,7 +265,7 @@ class Table(torch.nn.Module):  # type: ignore[misc]
         """A copy has the rows of this moment, and no part in the job."""
         ids, rows = self.export()
         state = {**super().__getstate__(), "_link": None, "_own_ids": ids, "_own_rows": rows}
-        state["_padding_row"] = None
+        state["_padding_row"] = state["_followed"] = None
         del state["_row_gradients"]
         return state
 
