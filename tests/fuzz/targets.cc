@@ -9,6 +9,7 @@
 #include "common/base/file.h"
 #include "tests/conformance/random_program.h"
 #include "tests/fuzz/channel_targets.h"
+#include "tests/fuzz/request_target.h"
 #include "tests/fuzz/wire_targets.h"
 #include "trainer/backend/reference/reference_backend.h"
 #include "trainer/data/dataset.h"
@@ -238,6 +239,7 @@ constexpr FuzzTarget kTargets[] = {{"arrays", RunArrays, ArraySeeds},
                                    {"logs", RunLogs, LogSeeds},
                                    {"onnx", RunOnnx, OnnxSeeds},
                                    {"saved", RunSaved, SavedSeeds},
+                                   {"requests", RunRequest, RequestSeeds},
                                    {"wire", RunWire, WireSeeds},
                                    {"channel", RunChannel, ChannelSeeds},
                                    {"scribbles", RunScribbles, ScribbleSeeds}};
