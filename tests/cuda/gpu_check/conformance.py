@@ -11,8 +11,8 @@ GPU_TEST = ROOT / "bin/gpu_test"
 SANITIZER_FLAGS = {
     # cuDNN and cuBLAS probe the driver with calls that may fail.
     "memcheck": ["--report-api-errors=no"],
-    # Only our own kernels are watched, since NVIDIA's would take minutes.
-    "racecheck": ["--kernel-name", "kns=gradwire"],
+    # It watches NVIDIA's kernels too. With any --kernel-name, CUDA 13.0's has an internal error.
+    "racecheck": [],
 }
 
 
