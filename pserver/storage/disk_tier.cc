@@ -143,19 +143,24 @@ absl::Status DiskTier::EndSpill() {
   return absl::OkStatus();
 }
 
+uint64_t DiskTier::BytesIn(RowCache::Queue queue) const {
+  uint64_t bytes = 0;
+  for (const auto& [size, cache] : caches_) bytes += cache.bytes(queue);
+  return bytes;
+}
+
 absl::Status DiskTier::MakeRoom() {
   while (status_.ok()) {
-    uint64_t bytes = 0;
-    RowCache* oldest = nullptr;
-    for (auto& [size, cache] : caches_) {
-      bytes += cache.bytes();
-      if (oldest == nullptr || cache.oldest() < oldest->oldest()) oldest = &cache;
-    }
-    if (bytes <= cache_bytes_) break;
+    const uint64_t on_probation = BytesIn(RowCache::kProbation);
+    if (on_probation + BytesIn(RowCache::kMain) <= cache_bytes_) break;
+    const RowCache::Queue queue =
+        on_probation > cache_bytes_ / 8 ? RowCache::kProbation : RowCache::kMain;
+    const auto begun = [queue](const auto& entry) { return entry.second.oldest(queue); };
+    RowCache& oldest = std::ranges::min_element(caches_, {}, begun)->second;
     if (status_ = EndSpill(); !status_.ok()) break;
-    const absl::StatusOr<std::shared_ptr<RowCache::Spill>> spill = oldest->Evict(batch_bytes_);
+    const absl::StatusOr<std::shared_ptr<RowCache::Spill>> spill = oldest.Evict(queue, batch_bytes_);
     if (status_ = spill.status(); !status_.ok()) break;
-    spilling_ = oldest;
+    spilling_ = &oldest;
     spill_ = *spill;
     const auto result = std::make_shared<std::promise<absl::Status>>();
     spilled_ = result->get_future();

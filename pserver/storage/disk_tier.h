@@ -25,6 +25,7 @@ class DiskTier {
  private:
   class Store;
 
+  uint64_t BytesIn(RowCache::Queue queue) const;
   // Waits for the spill that is under way, if one is.
   absl::Status EndSpill();
 

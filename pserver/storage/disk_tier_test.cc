@@ -166,6 +166,20 @@ TEST(DiskTierTest, MemoryKeepsItsBudgetAndTheHotRows) {
   EXPECT_GT(count.disk_bytes(), 10 * kBudget);
 }
 
+TEST(DiskTierTest, AFloodOfRareIdsLeavesTheRowsThatAreUsedAgainInMemory) {
+  const v1::Program program = OneTable();
+  std::mt19937 random(7);
+  TestCluster cluster(program, 1, OnDisk("flood", 500'000));
+  const Batch common = DrawBatch(random, program, 1000, 1 << 30);
+  DiskReads reads;
+  ASSERT_OK(cluster.Step(common));
+  const auto before = cluster.BeginRead(common, reads);
+  for (int step = 0; step < 100; ++step)
+    ASSERT_OK(cluster.Step(DrawBatch(random, program, 500, 1 << 30)));
+  const auto after = cluster.BeginRead(common, reads);
+  EXPECT_TRUE(reads.empty());
+}
+
 TEST(DiskTierTest, RowsThatWereFetchedAheadNeedNoDiskAndStillCountAsMisses) {
   const v1::Program program = OneTable();
   std::mt19937 random(6);

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "common/plan/limits.h"
+#include "hwy/contrib/sort/vqsort.h"
 
 namespace gradwire {
 namespace {
@@ -22,6 +23,16 @@ uint32_t Get(const float* handle) {
 void Set(float* handle, uint32_t word) { std::memcpy(handle, &word, sizeof word); }
 
 uint32_t TableOf(const RowHeader& row) { return row.order / kBuckets; }
+
+std::vector<const RowHeader*> InOrder(const std::vector<const RowHeader*>& rows) {
+  RawVector<uint64_t> keys(rows.size());
+  for (size_t i = 0; i < rows.size(); ++i) keys[i] = uint64_t{rows[i]->order} << 32 | i;
+  thread_local const hwy::Sorter sorter;
+  if (keys.size() > 1) sorter(keys.data(), keys.size(), hwy::SortAscending());
+  std::vector<const RowHeader*> sorted(rows.size());
+  for (size_t i = 0; i < rows.size(); ++i) sorted[i] = rows[uint32_t(keys[i])];
+  return sorted;
+}
 
 }  // namespace
 
@@ -42,8 +53,9 @@ RowHeader* RowCache::RowAt(uint32_t place) const {
   return reinterpret_cast<RowHeader*>(block + (place & ((1u << block_bits_) - 1)) * row_bytes_);
 }
 
-absl::StatusOr<RowHeader*> RowCache::Add(float* handle, uint32_t order) {
-  if (queue_.empty() || blocks_[queue_.back()].rows >> block_bits_ != 0) {
+absl::StatusOr<RowHeader*> RowCache::Add(float* handle, uint32_t order, Queue queue) {
+  std::deque<uint32_t>& own = queues_[queue];
+  if (own.empty() || blocks_[own.back()].rows >> block_bits_ != 0) {
     if (spare_.empty()) {
       GW_ASSIGN_OR_RETURN(Floats memory, AllocateHost((row_bytes_ << block_bits_) / sizeof(float)));
       spare_.push_back(std::move(memory));
@@ -54,12 +66,12 @@ absl::StatusOr<RowHeader*> RowCache::Add(float* handle, uint32_t order) {
       unused_.push_back(blocks_.size());
       blocks_.emplace_back();
     }
-    queue_.push_back(unused_.back());
+    own.push_back(unused_.back());
     unused_.pop_back();
-    blocks_[queue_.back()] = {std::move(spare_.back()), 0, ++clock_};
+    blocks_[own.back()] = {std::move(spare_.back()), 0, ++clock_};
     spare_.pop_back();
   }
-  const uint32_t place = queue_.back() << block_bits_ | blocks_[queue_.back()].rows++;
+  const uint32_t place = own.back() << block_bits_ | blocks_[own.back()].rows++;
   Set(handle, kInMemory | place);
   RowHeader* const row = RowAt(place);
   *row = {.handle = handle, .order = order, .link = kNoSlot};
@@ -96,7 +108,9 @@ void RowCache::MarkChanged(RowHeader& row) {
 
 absl::Status RowCache::Restore(uint32_t slot, const RowHeader& row, bool ahead) {
   if (!file_.InUse(slot) || Get(row.handle) != slot) return absl::OkStatus();
-  GW_ASSIGN_OR_RETURN(RowHeader* const copy, Add(row.handle, row.order));
+  const bool is_back_soon = file_.BytesWrittenSince(slot) < bytes(kProbation) + bytes(kMain);
+  GW_ASSIGN_OR_RETURN(RowHeader* const copy,
+                      Add(row.handle, row.order, is_back_soon ? kMain : kProbation));
   std::memcpy(copy->contents(), row.contents(), row_bytes_ - sizeof(RowHeader));
   copy->link = slot;
   copy->ahead = ahead;
@@ -116,12 +130,13 @@ void RowCache::AddMovers(std::vector<const RowHeader*>& rows) {
   }
 }
 
-absl::StatusOr<std::shared_ptr<RowCache::Spill>> RowCache::Evict(size_t bytes) {
+absl::StatusOr<std::shared_ptr<RowCache::Spill>> RowCache::Evict(Queue queue, size_t bytes) {
+  std::deque<uint32_t>& own = queues_[queue];
   // The blocks leave the queue first, so that no row that is spared goes back into one of them.
   std::vector<uint32_t> leaving;
-  for (size_t taken = 0; taken < bytes && !queue_.empty(); taken += row_bytes_ << block_bits_) {
-    leaving.push_back(queue_.front());
-    queue_.pop_front();
+  for (size_t taken = 0; taken < bytes && !own.empty(); taken += row_bytes_ << block_bits_) {
+    leaving.push_back(own.front());
+    own.pop_front();
   }
   std::vector<const RowHeader*> to_write;
   AddMovers(to_write);
@@ -134,10 +149,11 @@ absl::StatusOr<std::shared_ptr<RowCache::Spill>> RowCache::Evict(size_t bytes) {
         __builtin_prefetch(RowAt(block << block_bits_ | (i + kAhead))->handle, 1);
       if (row.handle == nullptr) continue;
       --rows_in_memory_[TableOf(row)];
-      if (row.uses > 0) {
-        GW_ASSIGN_OR_RETURN(RowHeader* const spared, Add(row.handle, row.order));
+      // A row on probation that is still as the disk has it may be waiting for its step's update.
+      if (row.uses > 0 || (queue == kProbation && row.link != kNoSlot)) {
+        GW_ASSIGN_OR_RETURN(RowHeader* const spared, Add(row.handle, row.order, kMain));
         std::memcpy(spared, &row, row_bytes_);
-        --spared->uses;
+        spared->uses -= row.uses > 0;
       } else if (row.link != kNoSlot) {
         Set(row.handle, row.link);
       } else {
@@ -146,7 +162,7 @@ absl::StatusOr<std::shared_ptr<RowCache::Spill>> RowCache::Evict(size_t bytes) {
     }
   }
   // A checkpoint reads one bucket after another, and so finds runs of rows.
-  std::ranges::stable_sort(to_write, {}, [](const RowHeader* row) { return row->order; });
+  to_write = InOrder(to_write);
   const auto spill = std::make_shared<Spill>();
   GW_ASSIGN_OR_RETURN(spill->batch, file_.Append(to_write));
   for (size_t i = 0; i < to_write.size(); ++i) Set(to_write[i]->handle, spill->batch.slots[i]);

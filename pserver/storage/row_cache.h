@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <optional>
 
@@ -11,11 +12,16 @@ namespace gradwire {
 // Rows of one size, each of which is in memory, in a RowFile, or in both. A row is known by its
 // handle: a word in its record, which never moves, and which this class keeps up to date.
 //
-// The rows in memory form a queue. Eviction takes them from its front, but sends one that has been
-// used to the back again, up to three times. It is for one thread at a time, and a pointer to a
-// row's contents is valid until the next Evict.
+// The rows in memory form two queues, as in the policy S3-FIFO. Most ids of a log are rare, so a row
+// begins in the short queue, on probation, and leaves memory from there unless it is used again. The
+// main queue has the rows that were, and those that are back soon after their eviction. It sends a
+// row from its front to its back again once for each use, up to three times.
+//
+// It is for one thread at a time, and a pointer to a row's contents is valid until the next Evict.
 class RowCache {
  public:
+  enum Queue { kProbation, kMain };
+
   // The disk's work after an eviction. Any thread may run it.
   struct Spill {
     absl::Status Run();
@@ -32,7 +38,7 @@ class RowCache {
            uint64_t& clock);
 
   // Gives a handle a new row in memory, whose contents are undefined.
-  absl::StatusOr<RowHeader*> Add(float* handle, uint32_t order);
+  absl::StatusOr<RowHeader*> Add(float* handle, uint32_t order, Queue queue = kProbation);
   void Remove(const float* handle);
 
   // The row in memory, or null.
@@ -46,16 +52,18 @@ class RowCache {
   // Takes a row that has been read from a slot into memory, unless it has moved on since.
   absl::Status Restore(uint32_t slot, const RowHeader& row, bool ahead);
 
-  // Frees about `bytes` of memory, or less if the rows at the front are in use. Give the result to
-  // Spilled once it has run, before the next call.
-  absl::StatusOr<std::shared_ptr<Spill>> Evict(size_t bytes);
+  // Frees about `bytes` of memory, or less if the rows at the queue's front are in use. Give the
+  // result to Spilled once it has run, before the next call.
+  absl::StatusOr<std::shared_ptr<Spill>> Evict(Queue queue, size_t bytes);
   void Spilled(std::shared_ptr<Spill> spill);
 
   const RowFile& file() const { return file_; }
   size_t row_bytes() const { return row_bytes_; }
-  uint64_t bytes() const { return queue_.size() * (row_bytes_ << block_bits_); }
-  // When the block at the front of the queue was begun, by the clock.
-  uint64_t oldest() const { return queue_.empty() ? UINT64_MAX : blocks_[queue_.front()].begun; }
+  uint64_t bytes(Queue queue) const { return queues_[queue].size() * (row_bytes_ << block_bits_); }
+  // When the block at the front of a queue was begun, by the clock.
+  uint64_t oldest(Queue queue) const {
+    return queues_[queue].empty() ? UINT64_MAX : blocks_[queues_[queue].front()].begun;
+  }
   uint64_t RowsInMemory(uint32_t table) const;
 
  private:
@@ -73,10 +81,10 @@ class RowCache {
   const int block_bits_;
   uint64_t& clock_;
   RowFile file_;
-  // The numbers of the blocks in use, from the oldest to the one that is being filled, and of those
+  // The numbers of each queue's blocks, from the oldest to the one that is being filled, and of those
   // that have no memory.
   std::vector<Block> blocks_;
-  std::deque<uint32_t> queue_;
+  std::array<std::deque<uint32_t>, 2> queues_;
   std::vector<uint32_t> unused_;
   // The memory of blocks that were evicted last. malloc would not use it again for aligned blocks.
   std::vector<Floats> spare_;

@@ -31,6 +31,10 @@ class RowFile {
   void Written(const Batch& batch);
   void Release(uint32_t slot);
   bool InUse(uint32_t slot) const { return in_use_[slot]; }
+  // About how much has been appended since a slot that is in use.
+  uint64_t BytesWrittenSince(uint32_t slot) const {
+    return uint64_t{serials_ - segments_[slot >> segment_bits_].serial} * segment_bytes_;
+  }
 
   // Until the result is gone, every slot that is in use now keeps its row, even if it is released.
   std::shared_ptr<const void> Lease() const { return lease_; }

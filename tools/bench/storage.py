@@ -1,7 +1,11 @@
-"""Measures tables on disk and incremental checkpoints, and prints a line of JSON.
+"""Measures tables on disk and incremental checkpoints, and prints lines of JSON.
 
-The model is deepfm with 26 fields of 200,000 ids, which makes 10.4 million rows in its two kinds
-of table. Each run begins from a checkpoint that has them all, and uses one pserver and one trainer.
+The model is deepfm with 26 fields, on one pserver and one trainer. Its two kinds of table have about
+10 million rows in all. The cases are:
+
+  growing    A job begins with no rows. Each field's ids have Zipf's distribution over 10 million.
+  full       A job begins with all the 200,000 ids of each field, and draws from those alone.
+  increment  A job has all those ids, changes 3% of the rows, and takes a checkpoint.
 """
 
 import argparse
@@ -19,10 +23,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 FIELDS, IDS, BATCH = 26, 200_000, 2000
-ROWS, FILLING_STEPS = 2 * FIELDS * IDS, IDS // BATCH
+FILLING_STEPS = IDS // BATCH
 # These steps follow the filling, and use 3% of the ids.
 CHANGING_STEPS = 3
-WARM_UP_STEPS, TIMED_STEPS = 100, 200
+# Of a job with Zipf's ids, the last fifth is timed.
+ZIPF_STEPS, TIMED_STEPS = 500, 100
 JOB = ["--model=deepfm", "--optimizer=adagrad", f"--batch_size={BATCH}", "--noshuffle"]
 
 Figures = dict[str, Any]
@@ -36,9 +41,10 @@ def write_log(path: Path, ranks: NDArray[np.int64]) -> None:
             print(row[0] % 2, counts, *(f"{each:x}" for each in row), sep="\t", file=file)
 
 
-def zipf_ranks(exponent: float, samples: int) -> NDArray[np.int64]:
-    sums = np.cumsum(np.arange(1, IDS + 1) ** -exponent)
-    return np.searchsorted(sums, sums[-1] * np.random.default_rng(0).random((samples, FIELDS)))
+def zipf_ranks(exponent: float, ids: int) -> NDArray[np.int64]:
+    sums = np.cumsum(np.arange(1, ids + 1) ** -exponent)
+    draws = np.random.default_rng(0).random((ZIPF_STEPS * BATCH, FIELDS))
+    return np.searchsorted(sums, sums[-1] * draws)
 
 
 def peak_bytes(pid_file: Path) -> int:
@@ -72,6 +78,12 @@ class Run:
     def events(self, kind: str) -> list[Figures]:
         return [event for event in self._events if event["event"] == kind]
 
+    def step_ms(self, last: int) -> float:
+        return 1e3 * statistics.mean([step["seconds"] for step in self.events("step")[-last:]])
+
+    def table_total(self, key: str) -> int:
+        return sum(table[key][0] for table in self.events("table"))
+
 
 def newest(folder: Path) -> Path:
     return max(folder.glob("step-*"))
@@ -96,29 +108,30 @@ class Bench:
         Run(gradwire, self.filling, f"--steps={FILLING_STEPS}", f"--checkpoint_dir={self.base}")
         (folder / "whole").touch()
 
-    def train(self, exponent: float, on_disk: bool) -> Figures:
-        data, reference = (self.folder / f"zipf-{exponent}.{kind}" for kind in ("tsv", "json"))
-        flags = [f"--data={data}", f"--continue_from={self.base}"]
-        if not reference.exists():
-            write_log(data, zipf_ranks(exponent, BATCH * (WARM_UP_STEPS + TIMED_STEPS)))
-            first = Run(self.gradwire, *flags)
-            size = sum(table["bytes"][0] for table in first.events("table"))
-            reference.write_text(json.dumps({"hash": first.hash, "bytes": size}))
-        in_memory = json.loads(reference.read_text())
-        budget = in_memory["bytes"] // 10
-        if on_disk:
-            flags += [f"--table_dir={self.folder}/rows", f"--table_memory={budget}"]
-        run = Run(self.gradwire, *flags)
-        if run.hash != in_memory["hash"]:
-            raise SystemExit("the job has ended in another state than the first one in memory")
-        ms = [1e3 * step["seconds"] for step in run.events("step")[WARM_UP_STEPS:]]
-        figures = {
-            "median_ms": round(statistics.median(ms), 2),
-            "mean_ms": round(statistics.mean(ms), 2),
-            "peak_rss_mib": {"server0": run.peak_bytes >> 20},
+    def compare_with_memory(self, case: str, exponent: float) -> Figures:
+        """Runs a job in memory, and then with a tenth of the memory that its tables took."""
+        data = self.folder / f"{case}-{exponent}.tsv"
+        if not data.exists():
+            draft = data.with_suffix(".part")
+            write_log(draft, zipf_ranks(exponent, IDS if case == "full" else 10_000_000))
+            draft.rename(data)
+        flags = [f"--data={data}", *([f"--continue_from={self.base}"] if case == "full" else [])]
+        memory = Run(self.gradwire, *flags)
+        rows, budget = memory.table_total("rows"), memory.table_total("bytes") // 10
+        flags += [f"--table_dir={self.folder}/rows", f"--table_memory={budget}"]
+        disk = Run(self.gradwire, *flags)
+        if disk.hash != memory.hash:
+            raise SystemExit("the job has ended in another state than the one in memory")
+        return {
+            "rows": rows,
+            "budget_mb": round(budget / 1e6),
+            "memory_step_ms": round(memory.step_ms(TIMED_STEPS), 1),
+            "disk_step_ms": round(disk.step_ms(TIMED_STEPS), 1),
+            "speed": round(memory.step_ms(TIMED_STEPS) / disk.step_ms(TIMED_STEPS), 2),
+            "speed_of_all_steps": round(memory.step_ms(ZIPF_STEPS) / disk.step_ms(ZIPF_STEPS), 2),
+            "peak_mb": [round(run.peak_bytes / 1e6) for run in (memory, disk)],
+            "bytes_a_row_beyond_budget": round((disk.peak_bytes - budget) / rows, 1),
         }
-        beyond = f"{(run.peak_bytes - budget) / ROWS:.1f} bytes a row beyond {budget >> 20} MiB"
-        return figures | ({"note": beyond} if on_disk else {})
 
     def resume(self) -> Figures:
         """Writes an increment, and times a job that resumes from it and has no step left."""
@@ -130,26 +143,34 @@ class Bench:
         Run(self.gradwire, *flags, f"--checkpoint_dir={saved}")
         start = time.monotonic()
         resumed = Run(self.gradwire, *flags, f"--checkpoint_dir={saved}")
-        ms = round(1e3 * (time.monotonic() - start))
+        seconds = time.monotonic() - start
         if resumed.events("step") or resumed.hash != uninterrupted.hash:
             raise SystemExit("the increment does not have the state of its step")
         increment, base = own_bytes(newest(saved)), own_bytes(newest(self.base))
-        note = f"{increment / 1e6:.1f} MB written, or {increment / base:.1%} of {base / 1e6:.0f} MB"
-        return {"median_ms": ms, "mean_ms": ms, "note": note}
+        return {
+            "base_mb": round(base / 1e6, 1),
+            "increment_mb": round(increment / 1e6, 1),
+            "share": round(increment / base, 3),
+            "resume_s": round(seconds, 1),
+        }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", choices=["memory", "disk", "increment"])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("case", choices=["growing", "full", "increment"])
     parser.add_argument("--zipf", type=float, default=1.1, help="the exponent")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--gradwire", default="dist/bin/gradwire", help="the program to run")
     parser.add_argument("--folder", type=Path, default="dist/storage", help="for data and rows")
     flags = parser.parse_args()
     bench = Bench(flags.gradwire, flags.folder)
-    if flags.case == "increment":
-        print(json.dumps(bench.resume()))
-    else:
-        print(json.dumps(bench.train(flags.zipf, flags.case == "disk")))
+    for _ in range(flags.rounds):
+        if flags.case == "increment":
+            print(json.dumps(bench.resume()), flush=True)
+        else:
+            print(json.dumps(bench.compare_with_memory(flags.case, flags.zipf)), flush=True)
 
 
 if __name__ == "__main__":
