@@ -2,10 +2,10 @@
 
 namespace gradwire {
 
-absl::StatusOr<PageBatch> PageBatch::Read(const PageSource& source) {
-  constexpr size_t kTargetBytes = 4 << 20, kMostPages = 1024;
+absl::StatusOr<PageBatch> PageBatch::Read(const PageSource& source, size_t target_bytes) {
+  constexpr size_t kMostPages = 1024;
   PageBatch batch;
-  for (size_t bytes = 0; bytes < kTargetBytes && batch.pages.size() < kMostPages;) {
+  for (size_t bytes = 0; bytes < target_bytes && batch.pages.size() < kMostPages;) {
     GW_ASSIGN_OR_RETURN(std::optional<Page> page, source());
     batch.last = !page;
     if (!page || page->header.body_case() == v1::StatePage::BODY_NOT_SET) break;

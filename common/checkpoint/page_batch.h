@@ -8,8 +8,9 @@
 namespace gradwire {
 
 struct PageBatch {
-  // Takes the source's next pages. A page with no body ends the batch, which may then be empty.
-  static absl::StatusOr<PageBatch> Read(const PageSource& source);
+  // Takes the source's next pages, up to the one that reaches `target_bytes`. A page with no body
+  // ends the batch, which may then be empty.
+  static absl::StatusOr<PageBatch> Read(const PageSource& source, size_t target_bytes = 4 << 20);
   // The pages share the payload's bytes. An error says how the message is malformed.
   static absl::StatusOr<PageBatch> Unpack(const wire::PageBatch& message, const Payload& payload);
 

@@ -62,7 +62,7 @@ void CheckpointWriter::Begin(const wire::Snapshot& snapshot) {
 }
 
 void CheckpointWriter::WriteNextBatch(const std::shared_ptr<SnapshotSink>& sink) {
-  absl::StatusOr<PageBatch> batch = PageBatch::Read(pages_);
+  absl::StatusOr<PageBatch> batch = PageBatch::Read(pages_, kSnapshotBatchBytes);
   if (!batch.ok()) return End(batch.status());
   const bool last = batch->last;
   const auto result = std::make_shared<wire::Response>();

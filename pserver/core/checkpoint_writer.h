@@ -7,8 +7,8 @@
 
 namespace gradwire::pserver {
 
-// Gives each snapshot of a partition to a SnapshotSink. It takes one snapshot at a time and a few
-// megabytes to a task, and answers the requests about them.
+// Gives each snapshot of a partition to a SnapshotSink. It takes one snapshot at a time and a
+// batch of pages to a task, and answers the requests about them.
 class CheckpointWriter {
  public:
   // `partition` and `outbox` must outlive it.

@@ -1,50 +1,53 @@
 #include "pserver/storage/change_log.h"
 
-#include <algorithm>
+#include <optional>
 
-#include "common/rows/buckets.h"
-#include "hwy/contrib/sort/vqsort.h"
+#include "pserver/storage/sort.h"
 
 namespace gradwire {
 
-void ChangeLog::Add(absl::Span<const uint64_t> ids, BucketSize size) {
+void ChangeLog::Add(absl::Span<const uint64_t> ids, CountIds count) {
   constexpr size_t kLeastRoom = 16;
-  if (!ids.empty()) buckets_.resize(kBuckets);
   for (const uint64_t id : ids) {
-    const uint32_t number = BucketOf(id);
-    Bucket& bucket = buckets_[number];
-    if (bucket.replaced) continue;
-    if (bucket.ids.size() == bucket.ids.capacity()) {
-      const size_t all = size(number), distinct = Ids(number).size();
+    const uint32_t stripe = stripes_.Of(BucketOf(id));
+    Log& log = logs_[stripe];
+    if (log.replaced) continue;
+    if (log.ids.size() == log.ids.capacity()) {
+      const size_t all = count(stripes_.BucketsIn(stripe)), distinct = Ids(stripe).size();
       if (distinct > all / 2) {
-        Replace(number);
+        Replace(BucketOf(id));
         continue;
       }
       // The more room there is, the less often the same ids are sorted again.
-      bucket.ids.reserve(std::min(std::max(4 * distinct, all / 16), all / 4 * 3) + kLeastRoom);
+      log.ids.reserve(std::min(std::max(4 * distinct, all / 16), all / 4 * 3) + kLeastRoom);
     }
-    bucket.ids.push_back(id);
+    log.ids.push_back(id);
   }
 }
 
-void ChangeLog::Replace(uint32_t bucket) {
-  buckets_.resize(kBuckets);
-  buckets_[bucket] = {.replaced = true};
-}
-
-absl::Span<const uint64_t> ChangeLog::Ids(uint32_t number) {
-  if (buckets_.empty()) return {};
-  RawVector<uint64_t>& ids = buckets_[number].ids;
-  if (buckets_[number].sorted == ids.size()) return ids;
-  thread_local const hwy::Sorter sorter;
-  sorter(ids.data(), ids.size(), hwy::SortAscending());
+absl::Span<const uint64_t> ChangeLog::Ids(uint32_t stripe) {
+  RawVector<uint64_t>& ids = logs_[stripe].ids;
+  if (logs_[stripe].sorted == ids.size()) return ids;
+  Sort(absl::MakeSpan(ids));
   ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
-  buckets_[number].sorted = ids.size();
+  logs_[stripe].sorted = ids.size();
   return ids;
 }
 
-size_t ChangeLog::EstimateCount(uint32_t bucket) const {
-  return buckets_.empty() ? 0 : (buckets_[bucket].sorted + buckets_[bucket].ids.size() + 1) / 2;
+size_t ChangeLog::EstimateCount(CountIds count) {
+  // Hashes spread the ids evenly, so one stripe tells what share has changed in the others.
+  std::optional<double> share;
+  double changed = 0;
+  for (uint32_t stripe = 0; stripe < logs_.size(); ++stripe) {
+    const double all = count(stripes_.BucketsIn(stripe));
+    if (logs_[stripe].replaced || all == 0) {
+      changed += all;
+      continue;
+    }
+    if (!share) share = std::min(1.0, Ids(stripe).size() / all);
+    changed += *share * all;
+  }
+  return changed;
 }
 
 }  // namespace gradwire

@@ -5,35 +5,41 @@
 #include "absl/functional/function_ref.h"
 #include "absl/types/span.h"
 #include "common/base/raw_vector.h"
+#include "pserver/storage/stripes.h"
 
 namespace gradwire {
 
 // The ids of one table that have been updated or removed since a checkpoint. Once over half of a
-// bucket's ids have, it only notes that the bucket is to be replaced whole. So it takes 6 bytes for
-// each of the table's ids at most, beyond a few for each bucket.
+// stripe's ids have, it only notes that the stripe is to be replaced whole. So it takes 6 bytes for
+// each of the table's ids at most, beyond a few for each stripe.
 class ChangeLog {
  public:
-  // Gives the number of ids that the table has in a bucket.
-  using BucketSize = absl::FunctionRef<size_t(uint32_t bucket)>;
+  // Gives the number of ids that the table has in some buckets.
+  using CountIds = absl::FunctionRef<size_t(Range buckets)>;
 
-  void Add(absl::Span<const uint64_t> ids, BucketSize size);
-  void Replace(uint32_t bucket);
+  explicit ChangeLog(Stripes stripes) : stripes_(stripes), logs_(stripes.count()) {}
 
-  bool IsReplaced(uint32_t bucket) const { return !buckets_.empty() && buckets_[bucket].replaced; }
-  // These two are for a bucket that is not replaced. The ids are distinct and in rising order.
-  absl::Span<const uint64_t> Ids(uint32_t bucket);
-  size_t EstimateCount(uint32_t bucket) const;
+  void Add(absl::Span<const uint64_t> ids, CountIds count);
+  // These two deal with the bucket's whole stripe.
+  void Replace(uint32_t bucket) { logs_[stripes_.Of(bucket)] = {.replaced = true}; }
+  bool IsReplaced(uint32_t bucket) const { return logs_[stripes_.Of(bucket)].replaced; }
+
+  // About how many ids an increment would have.
+  size_t EstimateCount(CountIds count);
+  // The ids of a stripe that is not replaced, distinct and in rising order.
+  absl::Span<const uint64_t> Ids(uint32_t stripe);
+  const Stripes& stripes() const { return stripes_; }
 
  private:
-  struct Bucket {
+  struct Log {
     // The first `sorted` are distinct and in order. The rest may repeat any.
     RawVector<uint64_t> ids;
     size_t sorted = 0;
     bool replaced = false;
   };
 
-  // It is empty until the first change.
-  std::vector<Bucket> buckets_;
+  Stripes stripes_;
+  std::vector<Log> logs_;
 };
 
 }  // namespace gradwire

@@ -158,7 +158,8 @@ absl::Status DiskTier::MakeRoom() {
     const auto begun = [queue](const auto& entry) { return entry.second.oldest(queue); };
     RowCache& oldest = std::ranges::min_element(caches_, {}, begun)->second;
     if (status_ = EndSpill(); !status_.ok()) break;
-    const absl::StatusOr<std::shared_ptr<RowCache::Spill>> spill = oldest.Evict(queue, batch_bytes_);
+    const absl::StatusOr<std::shared_ptr<RowCache::Spill>> spill =
+        oldest.Evict(queue, batch_bytes_);
     if (status_ = spill.status(); !status_.ok()) break;
     spilling_ = &oldest;
     spill_ = *spill;

@@ -242,7 +242,10 @@ TEST(DiskTierTest, RowsThatTheDiskHasChangedOrLostAreAnError) {
     }
     const absl::Status status = cluster.Step(first);
     EXPECT_ERROR(status, "--table_dir=" + budget.folder);
-    EXPECT_ERROR(status, loses ? "cannot read rows" : "the disk may be failing");
+    // A write that was still under way may have made the file long again, with zeros before it.
+    EXPECT_THAT(
+        std::string(status.message()),
+        testing::ContainsRegex(loses ? "cannot read rows|may be failing" : "may be failing"));
     EXPECT_EQ(cluster.Step(DrawBatch(random, program, 1, 1)), status);
   }
 }

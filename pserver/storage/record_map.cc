@@ -15,17 +15,28 @@ constexpr double kGrowth = 1.25;
 // An index grows once its groups have this many ids on average.
 constexpr double kRoomPerGroup = 8.5;
 
+// Zeros that begin at a cache line. An aligned allocation would leave splinters on both sides,
+// which keep the holes of outgrown indexes from merging.
+Floats NewIndexPage(size_t floats) {
+  constexpr size_t kLine = 64;
+  const auto memory = std::make_shared<char[]>(floats * sizeof(float) + kLine);
+  char* const start = memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % kLine;
+  return {memory, reinterpret_cast<float*>(start)};
+}
+
 }  // namespace
 
-RecordMap::RecordMap(size_t size, BufferPool pool)
+RecordMap::RecordMap(size_t size, BufferPool pool, Stripes stripes)
     : record_size_(size),
       page_bits_(std::bit_width(std::max<size_t>(1, kPageFloats / size)) - 1),
+      stripes_(stripes),
       pool_(std::move(pool)),
       indexes_(1) {}
 
 RecordMap::Index& RecordMap::OwnIndexOf(uint32_t bucket) {
   if (index_of_bucket_[bucket] == 0) {
-    index_of_bucket_[bucket] = indexes_.size();
+    const Range sharers = stripes_.BucketsIn(stripes_.Of(bucket));
+    std::fill_n(&index_of_bucket_[sharers.begin], sharers.size(), indexes_.size());
     indexes_.emplace_back();
   }
   return indexes_[index_of_bucket_[bucket]];
@@ -144,7 +155,7 @@ absl::Status RecordMap::Reserve(uint32_t bucket, size_t records) {
     const size_t floats = page_groups * sizeof(Group) / sizeof(float);
     // The last page is only as long as it has to be, so it is not one of the pool's.
     const bool is_whole = page_groups == Index::kPageGroups;
-    GW_ASSIGN_OR_RETURN(Floats page, is_whole ? pool_.Take(floats) : AllocateHost(floats));
+    GW_ASSIGN_OR_RETURN(Floats page, is_whole ? pool_.Take(floats) : NewIndexPage(floats));
     if (is_whole) std::memset(page.get(), 0, floats * sizeof(float));
     grown.pages.push_back(std::move(page));
   }

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "common/rows/buckets.h"
 #include "common/tensor/buffer_pool.h"
+#include "pserver/storage/stripes.h"
 
 namespace gradwire {
 
@@ -22,8 +22,9 @@ namespace gradwire {
 // records begin small and double up to their full size.
 class RecordMap {
  public:
-  // `size` is in floats.
-  RecordMap(size_t size, BufferPool pool);
+  // `size` is in floats. The buckets of a stripe share one index, so a call that names a bucket
+  // deals with them all.
+  RecordMap(size_t size, BufferPool pool, Stripes stripes = {});
 
   // Null if there is none.
   float* Find(uint64_t id) const;
@@ -42,6 +43,7 @@ class RecordMap {
   void ForEach(uint32_t bucket, Visit visit) const;
 
   size_t size(uint32_t bucket) const { return IndexOf(bucket).size; }
+  const Stripes& stripes() const { return stripes_; }
   uint64_t bytes() const { return bytes_; }
   // While this stays the same, what Find gave is still there.
   uint64_t erasures() const { return erasures_; }
@@ -106,6 +108,7 @@ class RecordMap {
   const size_t record_size_;
   // A page has 2^page_bits_ record numbers. A small page uses only the first of them.
   const int page_bits_;
+  const Stripes stripes_;
   BufferPool pool_;
   // The first index stays empty, and stands for all the buckets that have never had a record.
   std::vector<Index> indexes_;

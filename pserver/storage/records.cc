@@ -32,34 +32,44 @@ void Records::EraseBucket(uint32_t bucket) {
   map_.EraseBucket(bucket);
 }
 
-void Records::Freeze() {
+void Records::Freeze(Stripes stripes) {
   ThawBelow(kBuckets).IgnoreError();
-  copies_.emplace(size_ + 1, pool_);
+  copies_.emplace(size_ + 1, pool_, stripes);
   lease_ = store_->Lease();
   thawed_ = 0;
   frozen_status_ = absl::OkStatus();
 }
 
 void Records::Preserve(absl::Span<const uint64_t> ids) {
-  for (size_t i = 0; copies_ && i < ids.size(); ++i) {
-    if (BucketOf(ids[i]) < thawed_ || copies_->Find(ids[i]) != nullptr) continue;
-    const absl::StatusOr<float*> copy = copies_->FindOrInsert(ids[i]);
+  if (!copies_) return;
+  RawVector<uint64_t> new_ids;
+  RawVector<float*> copies;
+  for (const uint64_t id : ids) {
+    if (BucketOf(id) < thawed_ || copies_->Find(id) != nullptr) continue;
+    const absl::StatusOr<float*> copy = copies_->FindOrInsert(id);
     if (!copy.ok()) return frozen_status_.Update(copy.status());
     (*copy)[size_] = kOfNothing;
-    const float* const record = map_.Find(ids[i]);
-    if (record == nullptr) continue;
-    const absl::StatusOr<bool> needs_destroy = store_->Copy(ids[i], record, *copy);
+    new_ids.push_back(id);
+    copies.push_back(*copy);
+  }
+  RawVector<float*> records(new_ids.size());
+  map_.Find(new_ids, records.data());
+  for (const float* const record : records) __builtin_prefetch(record);
+  for (size_t i = 0; i < records.size(); ++i) {
+    if (records[i] == nullptr) continue;
+    const absl::StatusOr<bool> needs_destroy = store_->Copy(new_ids[i], records[i], copies[i]);
     if (!needs_destroy.ok()) return frozen_status_.Update(needs_destroy.status());
-    std::copy(record + stamp_, record + size_, *copy + stamp_);
-    (*copy)[size_] = *needs_destroy ? kNeedsDestroy : kPlain;
+    std::copy(records[i] + stamp_, records[i] + size_, copies[i] + stamp_);
+    copies[i][size_] = *needs_destroy ? kNeedsDestroy : kPlain;
   }
 }
 
 absl::Status Records::ThawBelow(uint32_t bucket) {
   thawed_ = bucket;
   if (bucket < kBuckets || !copies_) return frozen_status_;
-  for (uint32_t each = 0; store_->uses_disk() && each < kBuckets; ++each) {
-    copies_->ForEach(each, [&](uint64_t, const float* copy) {
+  const Stripes& stripes = copies_->stripes();
+  for (uint32_t stripe = 0; store_->uses_disk() && stripe < stripes.count(); ++stripe) {
+    copies_->ForEach(stripes.BucketsIn(stripe).begin, [&](uint64_t, const float* copy) {
       if (int(copy[size_]) == kNeedsDestroy) store_->Destroy(copy);
     });
   }
@@ -68,9 +78,9 @@ absl::Status Records::ThawBelow(uint32_t bucket) {
   return frozen_status_;
 }
 
-void Records::Find(absl::Span<const uint64_t> ids, bool frozen, float** records) const {
+void Records::FindFrozen(absl::Span<const uint64_t> ids, float** records) const {
   map_.Find(ids, records);
-  if (!frozen || !copies_ || copies_->bytes() == 0) return;
+  if (!copies_ || copies_->bytes() == 0) return;
   RawVector<float*> copies(ids.size());
   copies_->Find(ids, copies.data());
   for (size_t i = 0; i < ids.size(); ++i) {
@@ -78,14 +88,21 @@ void Records::Find(absl::Span<const uint64_t> ids, bool frozen, float** records)
   }
 }
 
-void Records::ForEach(uint32_t bucket, bool frozen, RecordMap::Visit visit) const {
-  if (!frozen || !copies_ || copies_->size(bucket) == 0) return map_.ForEach(bucket, visit);
-  map_.ForEach(bucket, [&](uint64_t id, const float* record) {
-    if (copies_->Find(id) == nullptr) visit(id, record);
+RawVector<uint64_t> Records::FrozenIds(Range buckets, int64_t steps) const {
+  const bool has_copies = copies_ && copies_->size(buckets.begin) > 0;
+  RawVector<uint64_t> ids;
+  for (size_t bucket = buckets.begin; bucket < buckets.end; ++bucket) {
+    map_.ForEach(bucket, [&](uint64_t id, const float* record) {
+      if ((!has_copies || copies_->Find(id) == nullptr) && AliveAt(steps, record))
+        ids.push_back(id);
+    });
+  }
+  if (!has_copies) return ids;
+  copies_->ForEach(buckets.begin, [&](uint64_t id, const float* copy) {
+    if (buckets.contains(BucketOf(id)) && int(copy[size_]) != kOfNothing && AliveAt(steps, copy))
+      ids.push_back(id);
   });
-  copies_->ForEach(bucket, [&](uint64_t id, const float* copy) {
-    if (int(copy[size_]) != kOfNothing) visit(id, copy);
-  });
+  return ids;
 }
 
 }  // namespace gradwire

@@ -46,7 +46,7 @@ class Records {
   absl::Status Reserve(uint32_t bucket, size_t records) { return map_.Reserve(bucket, records); }
 
   // From now on, Preserve an id before it is created, changed or erased.
-  void Freeze();
+  void Freeze(Stripes stripes);
   void Preserve(absl::Span<const uint64_t> ids);
   // The buckets before this one need no more copies. Says whether memory has sufficed for them.
   absl::Status ThawBelow(uint32_t bucket);
@@ -54,9 +54,10 @@ class Records {
   // Until the result is gone, the disk keeps the contents that the records had at Freeze.
   std::shared_ptr<const void> FrozenLease() const { return lease_; }
 
-  // These two are like those of the map, but with `frozen` give the records as they were then.
-  void Find(absl::Span<const uint64_t> ids, bool frozen, float** records) const;
-  void ForEach(uint32_t bucket, bool frozen, RecordMap::Visit visit) const;
+  // Like the map's Find, but it gives the records as they were at Freeze.
+  void FindFrozen(absl::Span<const uint64_t> ids, float** records) const;
+  // The ids that were alive at Freeze, after `steps`. The buckets lie in one of Freeze's stripes.
+  RawVector<uint64_t> FrozenIds(Range buckets, int64_t steps) const;
 
  private:
   // A copy of a record ends in one of these.

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "common/plan/limits.h"
-#include "hwy/contrib/sort/vqsort.h"
+#include "pserver/storage/sort.h"
 
 namespace gradwire {
 namespace {
@@ -27,8 +27,7 @@ uint32_t TableOf(const RowHeader& row) { return row.order / kBuckets; }
 std::vector<const RowHeader*> InOrder(const std::vector<const RowHeader*>& rows) {
   RawVector<uint64_t> keys(rows.size());
   for (size_t i = 0; i < rows.size(); ++i) keys[i] = uint64_t{rows[i]->order} << 32 | i;
-  thread_local const hwy::Sorter sorter;
-  if (keys.size() > 1) sorter(keys.data(), keys.size(), hwy::SortAscending());
+  Sort(absl::MakeSpan(keys));
   std::vector<const RowHeader*> sorted(rows.size());
   for (size_t i = 0; i < rows.size(); ++i) sorted[i] = rows[uint32_t(keys[i])];
   return sorted;

@@ -12,10 +12,10 @@ namespace gradwire {
 // Rows of one size, each of which is in memory, in a RowFile, or in both. A row is known by its
 // handle: a word in its record, which never moves, and which this class keeps up to date.
 //
-// The rows in memory form two queues, as in the policy S3-FIFO. Most ids of a log are rare, so a row
-// begins in the short queue, on probation, and leaves memory from there unless it is used again. The
-// main queue has the rows that were, and those that are back soon after their eviction. It sends a
-// row from its front to its back again once for each use, up to three times.
+// The rows in memory form two queues, as in the policy S3-FIFO. Most ids of a log are rare, so a
+// row begins in the short queue, on probation, and leaves memory from there unless it is used
+// again. The main queue has the rows that were, and those that are back soon after their eviction.
+// It sends a row from its front to its back again once for each use, up to three times.
 //
 // It is for one thread at a time, and a pointer to a row's contents is valid until the next Evict.
 class RowCache {
@@ -81,8 +81,8 @@ class RowCache {
   const int block_bits_;
   uint64_t& clock_;
   RowFile file_;
-  // The numbers of each queue's blocks, from the oldest to the one that is being filled, and of those
-  // that have no memory.
+  // The numbers of each queue's blocks, from the oldest to the one that is being filled, and of
+  // those that have no memory.
   std::vector<Block> blocks_;
   std::array<std::deque<uint32_t>, 2> queues_;
   std::vector<uint32_t> unused_;

@@ -1,6 +1,7 @@
 #include "pserver/storage/snapshot_sink.h"
 
 #include "common/checkpoint/state_hash.h"
+#include "pserver/storage/table_snapshot.h"
 
 namespace gradwire {
 
@@ -36,7 +37,8 @@ absl::StatusOr<PageSource> SnapshotSink::Begin(Partition& partition, const wire:
 absl::Status SnapshotSink::Add(Page page) {
   GW_RETURN_IF_ERROR(page.Complete());
   if (result_.has_state_hash()) result_.set_state_hash(result_.state_hash() + HashOfPage(page));
-  return file_ ? file_->Append(page) : absl::OkStatus();
+  if (!file_) return absl::OkStatus();
+  return ForEachBucket(page, [this](const Page& part) { return file_->Append(part); });
 }
 
 absl::StatusOr<wire::Response> SnapshotSink::Close() {

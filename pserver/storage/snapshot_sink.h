@@ -6,6 +6,9 @@
 
 namespace gradwire {
 
+// Steps wait while a snapshot's pages are read, so about this much is read at a time.
+inline constexpr size_t kSnapshotBatchBytes = 256 << 10;
+
 // Takes the pages of a partition's snapshot. It hashes them if they are the whole state, and writes
 // them if they are for a checkpoint. It is for one thread at a time, which may be any.
 class SnapshotSink {

@@ -206,7 +206,7 @@ absl::Status Table::AddMissingRows(const Rows& gradients, RawVector<float*>& row
 }
 
 void Table::LogChanges(absl::Span<const uint64_t> ids) {
-  if (log_) log_->Add(ids, [this](uint32_t bucket) { return CountIds(bucket); });
+  if (log_) log_->Add(ids, [this](Range buckets) { return CountIds(buckets); });
 }
 
 void Table::PrepareUpdate(absl::Span<const uint64_t> ids, absl::Span<const Term> terms,

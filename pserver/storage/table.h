@@ -64,21 +64,21 @@ class Table {
 
   // Begins to log changes anew, and returns the log so far. With none, that is empty.
   ChangeLog RestartLog();
-  // About how many of a bucket's ids have changed since then.
-  size_t CountChanges(uint32_t bucket) const;
-  size_t CountIds(uint32_t bucket) const {
-    return rows_.map().size(bucket) + candidates_.map().size(bucket);
-  }
+  // About how many ids have changed since then.
+  size_t CountChanges();
+  // With the candidates, and with expired ids that have not been swept away.
+  size_t CountIds(Range buckets) const;
 
   // From now on a record is copied before it first changes, so that pages can be read as they are
   // now. ThawBelow ends that for the buckets before this one, and says whether memory has sufficed.
   void Freeze();
   absl::Status ThawBelow(uint32_t bucket);
-  // These two are like ReadPage, as of the last Freeze. The second gives only the `changed` ids,
-  // which are in rising order.
-  RowPage ReadFrozenPage(const v1::RowPage& wanted, DiskReads& reads) const;
-  RowPage ReadFrozenChanges(const v1::RowPage& wanted, absl::Span<const uint64_t> changed,
-                            DiskReads& reads) const;
+  // These three are as of the last Freeze. The live ids come in no particular order. A page gets
+  // the records of `ids`, and lists those that have none as removed.
+  const Stripes& frozen_stripes() const { return frozen_stripes_; }
+  RawVector<uint64_t> FrozenIds(Range buckets, bool candidates) const;
+  RowPage ReadFrozen(const v1::RowPage& header, absl::Span<const uint64_t> ids,
+                     DiskReads& reads) const;
 
   const v1::TableSpec& spec() const { return spec_; }
   // The memory of the ids, and of the rows unless they use the disk.
@@ -116,8 +116,7 @@ class Table {
   void Erase(Records& records, absl::Span<const uint64_t> ids);
   void Trim(Records& records, uint32_t bucket, bool sweep);
 
-  // A page of a bucket's lowest live ids from `wanted.first()` on.
-  RowPage ReadLowest(const v1::RowPage& wanted, bool frozen, DiskReads& reads) const;
+  Stripes ChooseStripes() const;
   // Adds the ages and the contents of a page's ids, whose records are `rows`.
   void FillPage(RowPage& page, RawVector<float*> rows, int64_t steps, DiskReads& reads) const;
   // Erases the ids that a page which is being written says are gone.
@@ -135,6 +134,7 @@ class Table {
   Records candidates_;
   int64_t steps_ = 0;
   int64_t frozen_steps_ = 0;
+  Stripes frozen_stripes_;
   // There is none until the first checkpoint.
   std::optional<ChangeLog> log_;
   // Those of recent reads. An update mostly has the same ids, and finding them would take much of

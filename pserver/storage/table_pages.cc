@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "hwy/contrib/sort/vqsort.h"
+#include "pserver/storage/sort.h"
 #include "pserver/storage/table.h"
 
 namespace gradwire {
@@ -40,24 +40,22 @@ void Table::FillPage(RowPage& page, RawVector<float*> rows, int64_t steps, DiskR
   }
 }
 
-RowPage Table::ReadLowest(const v1::RowPage& wanted, bool frozen, DiskReads& reads) const {
+RowPage Table::ReadPage(const v1::RowPage& wanted, DiskReads& reads) const {
   const Records& records = wanted.candidates() ? candidates_ : rows_;
-  const int64_t steps = frozen ? frozen_steps_ : steps_;
   const size_t most = std::max(1u, wanted.count());
   // Each has an id above its record's address. Highway 1.0 mixes up the values of its own pairs
   // when a key is all ones.
   std::vector<hwy::uint128_t> entries;
   entries.reserve(records.map().size(wanted.bucket()));
-  records.ForEach(wanted.bucket(), frozen, [&](uint64_t id, const float* record) {
-    if (id >= wanted.first() && records.AliveAt(steps, record))
+  records.map().ForEach(wanted.bucket(), [&](uint64_t id, const float* record) {
+    if (id >= wanted.first() && records.AliveAt(steps_, record))
       entries.push_back({.lo = std::bit_cast<uintptr_t>(record), .hi = id});
   });
   if (entries.size() > most) {
     std::ranges::nth_element(entries, entries.begin() + most, {}, &hwy::uint128_t::hi);
     entries.resize(most);
   }
-  thread_local const hwy::Sorter sorter;
-  if (entries.size() > 1) sorter(entries.data(), entries.size(), hwy::SortAscending());
+  Sort(absl::MakeSpan(entries));
   RowPage page{wanted, RawVector<uint64_t>(entries.size())};
   RawVector<float*> rows(entries.size());
   for (size_t i = 0; i < entries.size(); ++i) {
@@ -65,26 +63,20 @@ RowPage Table::ReadLowest(const v1::RowPage& wanted, bool frozen, DiskReads& rea
     rows[i] = std::bit_cast<float*>(entries[i].lo);
   }
   page.header.set_last(page.ids.size() < most ? UINT64_MAX : page.ids.back());
-  FillPage(page, std::move(rows), steps, reads);
+  FillPage(page, std::move(rows), steps_, reads);
   return page;
 }
 
-RowPage Table::ReadPage(const v1::RowPage& wanted, DiskReads& reads) const {
-  return ReadLowest(wanted, false, reads);
+RawVector<uint64_t> Table::FrozenIds(Range buckets, bool candidates) const {
+  return (candidates ? candidates_ : rows_).FrozenIds(buckets, frozen_steps_);
 }
 
-RowPage Table::ReadFrozenPage(const v1::RowPage& wanted, DiskReads& reads) const {
-  return ReadLowest(wanted, true, reads);
-}
-
-RowPage Table::ReadFrozenChanges(const v1::RowPage& wanted, absl::Span<const uint64_t> changed,
-                                 DiskReads& reads) const {
-  const Records& records = wanted.candidates() ? candidates_ : rows_;
-  changed.remove_prefix(std::ranges::lower_bound(changed, wanted.first()) - changed.begin());
-  const absl::Span<const uint64_t> ids = changed.subspan(0, std::max(1u, wanted.count()));
+RowPage Table::ReadFrozen(const v1::RowPage& header, absl::Span<const uint64_t> ids,
+                          DiskReads& reads) const {
+  const Records& records = header.candidates() ? candidates_ : rows_;
   RawVector<float*> rows(ids.size());
-  records.Find(ids, true, rows.data());
-  RowPage page{wanted};
+  records.FindFrozen(ids, rows.data());
+  RowPage page{header};
   page.ids.reserve(ids.size());
   for (size_t i = 0; i < ids.size(); ++i) {
     const bool alive = records.AliveAt(frozen_steps_, rows[i]);
@@ -92,9 +84,7 @@ RowPage Table::ReadFrozenChanges(const v1::RowPage& wanted, absl::Span<const uin
     (alive ? page.ids : page.removed).push_back(ids[i]);
   }
   rows.resize(page.ids.size());
-  page.header.set_changes(true);
   page.header.set_removed(page.removed.size());
-  page.header.set_last(ids.size() < changed.size() ? ids.back() : UINT64_MAX);
   FillPage(page, std::move(rows), frozen_steps_, reads);
   return page;
 }
@@ -145,21 +135,39 @@ absl::Status Table::WritePage(const RowPage& page) {
 }
 
 void Table::DropBucket(uint32_t bucket) {
-  if (log_ && CountIds(bucket) > 0) log_->Replace(bucket);
+  if (log_ && CountIds({bucket, bucket + 1}) > 0) log_->Replace(bucket);
   rows_.EraseBucket(bucket);
   candidates_.EraseBucket(bucket);
 }
 
-ChangeLog Table::RestartLog() { return std::exchange(log_, ChangeLog()).value_or(ChangeLog()); }
+size_t Table::CountIds(Range buckets) const {
+  size_t count = 0;
+  for (size_t bucket = buckets.begin; bucket < buckets.end; ++bucket)
+    count += rows_.map().size(bucket) + candidates_.map().size(bucket);
+  return count;
+}
 
-size_t Table::CountChanges(uint32_t bucket) const {
-  if (!log_ || log_->IsReplaced(bucket)) return CountIds(bucket);
-  return std::min(log_->EstimateCount(bucket), CountIds(bucket));
+Stripes Table::ChooseStripes() const {
+  size_t largest = 0;
+  for (size_t bucket = 0; bucket < kBuckets; ++bucket)
+    largest = std::max(largest, CountIds({bucket, bucket + 1}));
+  return Stripes(largest);
+}
+
+ChangeLog Table::RestartLog() {
+  const ChangeLog empty(ChooseStripes());
+  return std::exchange(log_, empty).value_or(empty);
+}
+
+size_t Table::CountChanges() {
+  if (!log_) return CountIds({0, kBuckets});
+  return log_->EstimateCount([this](Range buckets) { return CountIds(buckets); });
 }
 
 void Table::Freeze() {
-  rows_.Freeze();
-  if (CountsSightings(spec_)) candidates_.Freeze();
+  frozen_stripes_ = ChooseStripes();
+  rows_.Freeze(frozen_stripes_);
+  if (CountsSightings(spec_)) candidates_.Freeze(frozen_stripes_);
   frozen_steps_ = steps_;
 }
 

@@ -1,5 +1,7 @@
 #include "pserver/storage/table_set.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -165,17 +167,15 @@ std::vector<ChangeLog> TableSet::MarkCheckpoint(CheckpointName name) {
   return changes;
 }
 
-bool TableSet::FavorsChanges(CheckpointName parent, uint64_t dense_bytes) const {
+bool TableSet::FavorsChanges(CheckpointName parent, uint64_t dense_bytes) {
   if (marked_ != parent) return false;
   uint64_t changed = dense_bytes, all = dense_bytes;
   for (uint32_t table = 0; table < size(); ++table) {
-    const Table& rows = tables_[table]->rows;
+    Table& rows = tables_[table]->rows;
     // An id and an age go with each record.
     const size_t row_bytes = 16 + sizeof(float) * (rows.spec().width() + StateSize(rows.spec()));
-    for (const uint32_t bucket : BucketsOf(program_, table)) {
-      changed += row_bytes * rows.CountChanges(bucket);
-      all += row_bytes * rows.CountIds(bucket);
-    }
+    changed += row_bytes * rows.CountChanges();
+    all += row_bytes * rows.CountIds({0, kBuckets});
   }
   return 2 * changed < all;
 }
@@ -190,7 +190,8 @@ std::vector<uint64_t> TableSet::Elapsed() const {
 PageSource TableSet::Snapshot(std::vector<ChangeLog> changes) {
   std::vector<TableSnapshot::Source> sources;
   for (uint32_t table = 0; table < size(); ++table) {
-    sources.push_back({tables_[table]->rows, tables_[table]->updates, BucketsOf(program_, table)});
+    sources.push_back({tables_[table]->rows, tables_[table]->updates});
+    for (const uint32_t bucket : BucketsOf(program_, table)) sources.back().buckets.set(bucket);
     if (!changes.empty()) sources.back().changes = std::move(changes[table]);
   }
   return std::bind_front(&TableSnapshot::Next, std::make_shared<TableSnapshot>(std::move(sources)));
@@ -200,6 +201,12 @@ absl::Status TableSet::KeepBudget() {
   if (tier_) GW_RETURN_IF_ERROR(tier_->MakeRoom());
   uint64_t bytes = 0;
   for (const auto& table : tables_) bytes += table->rows.bytes();
+  // Outgrown indexes leave holes in the heap that are too small for the new ones, and would cost a
+  // fifth of the ids' memory.
+  if (tier_ && bytes > bytes_at_trim_ + std::max<uint64_t>(bytes_at_trim_ / 16, 4 << 20)) {
+    malloc_trim(0);
+    bytes_at_trim_ = bytes;
+  }
   if (bytes <= memory_) return absl::OkStatus();
   const std::vector<v1::TableCount> counts = Count();
   const auto largest = std::ranges::max_element(counts, {}, &v1::TableCount::bytes);

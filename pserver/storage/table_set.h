@@ -96,7 +96,7 @@ class TableSet {
   std::vector<ChangeLog> MarkCheckpoint(CheckpointName name);
   // Whether `parent` was marked last, and the changes since then are much less to write than all
   // rows are. Either would go with `dense_bytes` of weights.
-  bool FavorsChanges(CheckpointName parent, uint64_t dense_bytes) const;
+  bool FavorsChanges(CheckpointName parent, uint64_t dense_bytes);
   // By table: how many steps older the rows have grown since the last mark.
   std::vector<uint64_t> Elapsed() const;
   // The pages of a TableSnapshot, which must not outlive this. It has each table's `changes`, or
@@ -153,6 +153,7 @@ class TableSet {
   std::shared_ptr<DiskTier> tier_;
   std::vector<std::shared_ptr<Entry>> tables_;
   std::optional<CheckpointName> marked_;
+  uint64_t bytes_at_trim_ = 0;
   RowThreads threads_;
   // Merge's working memory.
   RowUnion union_;

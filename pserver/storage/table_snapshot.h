@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bitset>
 #include <optional>
 
 #include "common/plan/page.h"
@@ -18,8 +19,8 @@ class TableSnapshot {
     // It must outlive the snapshot.
     Table& table;
     uint64_t updates = 0;
-    // The partition's, in order.
-    std::vector<uint32_t> buckets;
+    // Those that the partition holds.
+    std::bitset<kBuckets> buckets;
     // If set, the snapshot has only these changes.
     std::optional<ChangeLog> changes;
   };
@@ -28,22 +29,27 @@ class TableSnapshot {
   TableSnapshot(const TableSnapshot&) = delete;
   ~TableSnapshot();
 
-  // Gives a TablePage for each table, and then the pages of rows that are not empty. Those go by
-  // table and then by bucket, and a bucket's rows come before its candidates.
+  // Gives a TablePage for each table, and then the pages of rows, by table and then by stripe. Such
+  // a page has a part of one bucket or several whole ones, which ForEachBucket takes apart.
   absl::StatusOr<std::optional<Page>> Next();
 
  private:
   Page TablePage(uint32_t table) const;
-  // Reads the page at the present position, and moves on.
-  RowPage ReadRows(DiskReads& reads);
+  // Moves on to the stripe's candidates, or else to the next stripe's rows, and lists their ids.
+  absl::Status ListNextIds();
+  Page ReadNextIds();
 
   std::vector<Source> sources_;
   uint32_t table_pages_ = 0;
-  // The position of the next page of rows. The bucket is an index into the source's.
-  uint32_t table_ = 0;
-  size_t bucket_ = 0;
-  bool candidates_ = false;
-  uint64_t first_ = 0;
+  // What is being read: the header of its pages, its buckets, and its ids in their saved order.
+  v1::RowPage header_;
+  Range buckets_;
+  RawVector<uint64_t> ids_;
+  size_t ids_read_ = 0;
 };
+
+// Calls `visit` with what a complete page of a snapshot has of each bucket, as a page that can be
+// stored. It passes other pages on as they are.
+absl::Status ForEachBucket(const Page& page, absl::FunctionRef<absl::Status(const Page&)> visit);
 
 }  // namespace gradwire

@@ -10,6 +10,7 @@
 #include "common/base/testing.h"
 #include "common/plan/transpiler.h"
 #include "pserver/storage/partition.h"
+#include "pserver/storage/table_snapshot.h"
 
 namespace gradwire {
 
@@ -56,14 +57,18 @@ inline Batch DrawBatch(std::mt19937& random, const v1::Program& program, int cou
 inline void AddPage(const v1::PserverProgram& program, Page page, TableState& state) {
   ASSERT_OK(page.Complete());
   if (!page.header.has_rows()) return;
-  const v1::RowPage& header = page.header.rows();
-  const RowPage rows = Must(RowPage::Parse(header, page.payload, program.tables(header.table())));
-  const size_t size = RowPage::RecordSize(header, program.tables(header.table()));
-  for (size_t i = 0; i < rows.ids.size(); ++i) {
-    const std::string record(AsBytes(absl::MakeConstSpan(&rows.records[i * size], size)));
-    state[{header.table(), header.candidates(), rows.ids[i]}] = {rows.ages[i], header.updates(),
-                                                                 record};
-  }
+  const v1::TableSpec& spec = program.tables(page.header.rows().table());
+  ASSERT_OK(ForEachBucket(page, [&](const Page& part) {
+    const v1::RowPage& header = part.header.rows();
+    GW_ASSIGN_OR_RETURN(const RowPage rows, RowPage::Parse(header, part.payload, spec));
+    const size_t size = RowPage::RecordSize(header, spec);
+    for (size_t i = 0; i < rows.ids.size(); ++i) {
+      const std::string record(AsBytes(absl::MakeConstSpan(&rows.records[i * size], size)));
+      state[{header.table(), header.candidates(), rows.ids[i]}] = {rows.ages[i], header.updates(),
+                                                                   record};
+    }
+    return absl::OkStatus();
+  }));
 }
 
 class TestCluster {

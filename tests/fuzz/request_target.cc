@@ -62,17 +62,18 @@ absl::Status RunRequest(absl::string_view bytes, const std::string& folder) {
 }
 
 std::vector<std::string> RequestSeeds(const std::string&) {
-  return {R"({"id":"1","inputs":[{"name":"tags","datatype":"BYTES","shape":[2],"data":["a|b",""]},)"
-          R"({"name":"X","datatype":"FP64","shape":[2,2],"data":[[1.5,null],[-2e3,0]]}]})",
-          R"({"inputs":[{"name":"tags","datatype":"INT64","shape":[1,1],"data":[7]},)"
-          R"({"name":"x","datatype":"BOOL","shape":[1,2],"data":[true,false]}],)"
-          R"("outputs":[{"name":"class","parameters":{"binary_data":true}},{"name":"output"}]})",
-          R"({"parameters":{"binary_data_output":true},"inputs":[)"
-          R"({"name":"tags","datatype":"BYTES","shape":[1,2],"parameters":{"binary_data_size":12}},)"
-          R"({"name":"x","datatype":"FP16","shape":[1,2],"parameters":{"binary_data_size":4}}]})"
-          "\n\1\0\0\0"
-          "7\3\0\0\0"
-          "9:2\0\x3c\0\x40"s};
+  return {
+      R"({"id":"1","inputs":[{"name":"tags","datatype":"BYTES","shape":[2],"data":["a|b",""]},)"
+      R"({"name":"X","datatype":"FP64","shape":[2,2],"data":[[1.5,null],[-2e3,0]]}]})",
+      R"({"inputs":[{"name":"tags","datatype":"INT64","shape":[1,1],"data":[7]},)"
+      R"({"name":"x","datatype":"BOOL","shape":[1,2],"data":[true,false]}],)"
+      R"("outputs":[{"name":"class","parameters":{"binary_data":true}},{"name":"output"}]})",
+      R"({"parameters":{"binary_data_output":true},"inputs":[)"
+      R"({"name":"tags","datatype":"BYTES","shape":[1,2],"parameters":{"binary_data_size":12}},)"
+      R"({"name":"x","datatype":"FP16","shape":[1,2],"parameters":{"binary_data_size":4}}]})"
+      "\n\1\0\0\0"
+      "7\3\0\0\0"
+      "9:2\0\x3c\0\x40"s};
 }
 
 }  // namespace gradwire

@@ -233,16 +233,12 @@ Seeds LogSeeds(const std::string& folder) {
           Gzip(folder, "clicked|id|n\ntrue|17.0|2\nfalse|\\N|1")};
 }
 
-constexpr FuzzTarget kTargets[] = {{"arrays", RunArrays, ArraySeeds},
-                                   {"text", RunText, TextSeeds},
-                                   {"records", RunRecords, RecordSeeds},
-                                   {"logs", RunLogs, LogSeeds},
-                                   {"onnx", RunOnnx, OnnxSeeds},
-                                   {"saved", RunSaved, SavedSeeds},
-                                   {"requests", RunRequest, RequestSeeds},
-                                   {"wire", RunWire, WireSeeds},
-                                   {"channel", RunChannel, ChannelSeeds},
-                                   {"scribbles", RunScribbles, ScribbleSeeds}};
+constexpr FuzzTarget kTargets[] = {
+    {"arrays", RunArrays, ArraySeeds},      {"text", RunText, TextSeeds},
+    {"records", RunRecords, RecordSeeds},   {"logs", RunLogs, LogSeeds},
+    {"onnx", RunOnnx, OnnxSeeds},           {"saved", RunSaved, SavedSeeds},
+    {"requests", RunRequest, RequestSeeds}, {"wire", RunWire, WireSeeds},
+    {"channel", RunChannel, ChannelSeeds},  {"scribbles", RunScribbles, ScribbleSeeds}};
 
 }  // namespace
 

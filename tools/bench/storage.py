@@ -27,7 +27,7 @@ FILLING_STEPS = IDS // BATCH
 # These steps follow the filling, and use 3% of the ids.
 CHANGING_STEPS = 3
 # Of a job with Zipf's ids, the last fifth is timed.
-ZIPF_STEPS, TIMED_STEPS = 500, 100
+ZIPF_STEPS, TIMED_STEPS = 1000, 200
 JOB = ["--model=deepfm", "--optimizer=adagrad", f"--batch_size={BATCH}", "--noshuffle"]
 
 Figures = dict[str, Any]

@@ -185,7 +185,7 @@ class LocalStore : public ParameterStore {
       absl::StatusOr<PageBatch> batch;
       {
         MutexLock lock(mutex_);
-        batch = PageBatch::Read(snapshot_);
+        batch = PageBatch::Read(snapshot_, kSnapshotBatchBytes);
         last = !batch.ok() || batch->last;
         if (last) snapshot_ = nullptr;
       }
