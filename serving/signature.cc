@@ -5,6 +5,7 @@
 #include <map>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "common/base/report.h"
 #include "trainer/data/cell_source.h"
 #include "trainer/data/column_roles.h"
@@ -198,7 +199,9 @@ absl::StatusOr<ModelSignature::Given> ModelSignature::Match(const InferRequest& 
 
 absl::StatusOr<Source> ModelSignature::BindCells(const Given& given, int64_t rows) const {
   CellColumns columns(given.size());
+  int64_t items = 0;
   for (size_t input = 0; input < given.size(); ++input) {
+    const std::string ends = spec_.inputs[input].separators + kListSeparator;
     if (!given[input].empty()) columns[input].resize(rows);
     for (size_t row = 0; row < columns[input].size(); ++row) {
       std::string& cell = columns[input][row];
@@ -209,6 +212,12 @@ absl::StatusOr<Source> ModelSignature::BindCells(const Given& given, int64_t row
                               CellOf(value, *tensor, spec_.inputs[input].ids));
           (cell += text) += kListSeparator;
         }
+      }
+      if (spec_.inputs[input].list)
+        items += std::ranges::count_if(cell, [&](char c) { return absl::StrContains(ends, c); });
+      if (items > kMaxRequestValues) {
+        return absl::OutOfRangeError(
+            absl::StrCat("a request's lists have at most ", kMaxRequestValues, " values"));
       }
       if (!cell.empty()) cell.pop_back();
     }

@@ -1,6 +1,8 @@
 #include "common/base/disk.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -15,6 +17,13 @@ class RealFile : public Disk::File {
   RealFile(std::string path, Descriptor file) : path_(std::move(path)), file_(std::move(file)) {}
 
   absl::Status Append(absl::string_view bytes) override {
+    // The disk begins with what is there, so that Sync has little left to wait for.
+    constexpr size_t kWriteBackBytes = 8 << 20;
+    if (pending_bytes_ >= kWriteBackBytes) {
+      sync_file_range(file_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
+      pending_bytes_ = 0;
+    }
+    pending_bytes_ += bytes.size();
     return WriteAll(file_.get(), bytes, path_);
   }
   absl::Status Sync() override {
@@ -24,6 +33,7 @@ class RealFile : public Disk::File {
  private:
   const std::string path_;
   const Descriptor file_;
+  size_t pending_bytes_ = 0;
 };
 
 class SystemDisk : public Disk {
@@ -37,6 +47,21 @@ class SystemDisk : public Disk {
     // A pipe would never end.
     if (std::error_code ignored; fs::is_other(path, ignored)) return Invalid(path, " is no file");
     return MapFile(path);
+  }
+
+  absl::StatusOr<Reader> Open(const std::string& path) override {
+    GW_ASSIGN_OR_RETURN(const MappedFile file, Read(path));
+    const auto read = [file](uint64_t offset, size_t size) {
+      const absl::string_view bytes = file.bytes.substr(offset, size);
+      const size_t before = offset % getpagesize();
+      const auto drop = [file, bytes, before](const void*) {
+        if (!bytes.empty())
+          madvise(const_cast<char*>(bytes.data()) - before, before + bytes.size(), MADV_DONTNEED);
+      };
+      return MappedFile{bytes, {bytes.data(), drop}};
+    };
+    // What is not mapped lies in the heap, where dropping pages would clear them.
+    return MappedPathAt(file.bytes.data()) ? Reader{file.bytes.size(), read} : Disk::Open(path);
   }
 
   absl::StatusOr<bool> Exists(const std::string& path) override {
@@ -61,11 +86,12 @@ class SystemDisk : public Disk {
                                                  : SystemError("cannot write " + to);
   }
 
-  absl::Status Link(const std::string& from, const std::string& to) override {
-    if (link(from.c_str(), to.c_str()) == 0 || errno == EEXIST) return absl::OkStatus();
+  absl::StatusOr<bool> Link(const std::string& from, const std::string& to) override {
+    if (link(from.c_str(), to.c_str()) == 0 || errno == EEXIST) return true;
     if (errno == ENOENT) return SystemError("cannot write " + to);
     GW_ASSIGN_OR_RETURN(const MappedFile file, MapFile(from));
-    return WriteFileAtomically(to, {file.bytes});
+    GW_RETURN_IF_ERROR(WriteFileAtomically(to, {file.bytes}));
+    return false;
   }
 
   void Remove(const std::string& path) override {
@@ -79,7 +105,48 @@ class SystemDisk : public Disk {
   }
 };
 
+class SystemDiskThatCopies : public SystemDisk {
+ public:
+  absl::StatusOr<MappedFile> Read(const std::string& path) override {
+    GW_ASSIGN_OR_RETURN(const Reader reader, Open(path));
+    return reader.read(0, reader.size);
+  }
+
+  absl::StatusOr<Reader> Open(const std::string& path) override {
+    const auto file =
+        std::make_shared<Descriptor>(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+    struct stat about {};
+    if (!file->valid() || fstat(file->get(), &about) != 0)
+      return SystemError("cannot read " + path);
+    if (!S_ISREG(about.st_mode)) return Invalid(path, " is no file");
+    const auto read = [file, path](uint64_t offset, size_t size) -> absl::StatusOr<MappedFile> {
+      const std::shared_ptr<char[]> bytes(new char[size]);
+      for (size_t done = 0; done < size;) {
+        const ssize_t count = pread(file->get(), &bytes[done], size - done, offset + done);
+        if (count == 0) return absl::DataLossError(path + " was cut short while it was being read");
+        if (count < 0 && errno != EINTR) return SystemError("cannot read " + path);
+        done += std::max<ssize_t>(count, 0);
+      }
+      return MappedFile{{bytes.get(), size}, bytes};
+    };
+    return Reader{uint64_t(about.st_size), read};
+  }
+};
+
 }  // namespace
+
+absl::StatusOr<Disk::Reader> Disk::Open(const std::string& path) {
+  GW_ASSIGN_OR_RETURN(const MappedFile file, Read(path));
+  const auto read = [file](uint64_t offset, size_t size) {
+    return MappedFile{file.bytes.substr(offset, size), file.owner};
+  };
+  return Reader{file.bytes.size(), read};
+}
+
+Disk& CopyingDisk() {
+  static Disk* const disk = new SystemDiskThatCopies;
+  return *disk;
+}
 
 Disk& RealDisk() {
   static Disk* const disk = new SystemDisk;

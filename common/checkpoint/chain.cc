@@ -9,6 +9,9 @@ namespace {
 
 // Each checkpoint links all its ancestors' files, so a longer chain would slow it down.
 constexpr int kMostAncestors = 255;
+// In bytes. So bases are a third of what a job writes, and resuming reads about three bases' worth
+// at most.
+constexpr int kIncrementsPerBase = 2;
 
 template <typename Specs>
 bool AreSame(const Specs& a, const Specs& b) {
@@ -57,10 +60,10 @@ absl::Status Age(Page& page, const v1::TableSpec& spec, uint64_t steps) {
 PageSource AncestorPages(const CheckpointFolder& folder, const v1::Manifest& ancestor,
                          std::vector<uint64_t> elapsed, const ExtentFilter& wanted) {
   const ExtentFilter wanted_tables = [wanted](const v1::Extent& extent) {
-    return extent.first().kind() != v1::StatePage::kTensor && wanted(extent);
+    return extent.first().kind() != v1::StatePage::kTensor && (!wanted || wanted(extent));
   };
   return [pages = folder.Pages(ancestor, {ancestor.shards().begin(), ancestor.shards().end()},
-                               wanted ? wanted_tables : nullptr),
+                               wanted_tables),
           tables = ancestor.tables(), elapsed = std::move(elapsed),
           prefix = folder.PrefixOf(ancestor)]() -> absl::StatusOr<std::optional<Page>> {
     while (true) {
@@ -135,20 +138,25 @@ std::optional<CheckpointName> ChooseParent(const CheckpointFolder& folder,
   if (parent->ancestors().empty()) return *last;
   uint64_t increments = OwnBytes(*parent);
   for (int i = 1; i < parent->ancestors_size(); ++i) increments += parent->ancestors(i).bytes();
-  const bool needs_base =
-      increments >= parent->ancestors(0).bytes() || parent->ancestors_size() >= kMostAncestors;
+  const bool needs_base = increments >= kIncrementsPerBase * parent->ancestors(0).bytes() ||
+                          parent->ancestors_size() >= kMostAncestors;
   return needs_base ? std::nullopt : std::optional(*last);
 }
 
-absl::Status BuildOn(const CheckpointFolder& folder, CheckpointName parent,
-                     v1::Manifest& manifest) {
+absl::StatusOr<bool> BuildOn(const CheckpointFolder& folder, CheckpointName parent,
+                             v1::Manifest& manifest) {
   GW_ASSIGN_OR_RETURN(const v1::Manifest saved, folder.ReadManifest(IdOf(parent)));
   *manifest.mutable_ancestors() = saved.ancestors();
   v1::Ancestor& ancestor = *manifest.add_ancestors();
   ancestor.set_step(parent.step);
   ancestor.set_generation(parent.generation);
   ancestor.set_bytes(OwnBytes(saved));
-  return folder.LinkParent(parent, NameOf(manifest));
+  GW_ASSIGN_OR_RETURN(CheckpointFolder::Links links, folder.LinkParent(parent, NameOf(manifest)));
+  for (const v1::Ancestor& each : manifest.ancestors()) {
+    if (links.bytes[NameOf(each)] < each.bytes())
+      return absl::DataLossError(absl::StrCat("a part of step ", each.step(), " is missing"));
+  }
+  return links.are_hard;
 }
 
 }  // namespace gradwire

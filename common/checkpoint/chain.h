@@ -21,12 +21,14 @@ PageSource ChainPages(const CheckpointFolder& folder, const v1::Manifest& manife
                       const ExtentFilter& wanted = nullptr);
 
 // The checkpoint that one of `steps` should build on. There is none if a new base is due: when the
-// increments have grown as large as their base, or too many.
+// increments have grown to twice their base, or too many.
 std::optional<CheckpointName> ChooseParent(const CheckpointFolder& folder,
                                            const v1::TrainerProgram& trainer, uint64_t steps);
 
-// Makes `manifest` an increment of `parent`, and links that one's files into its folder. NOT_FOUND
-// or DATA_LOSS if the parent is no longer whole.
-absl::Status BuildOn(const CheckpointFolder& folder, CheckpointName parent, v1::Manifest& manifest);
+// Makes `manifest` an increment of `parent`, and links that one's files into its folder. False if
+// it has had to copy them. NOT_FOUND or DATA_LOSS if a file of the chain is gone or has been cut
+// short.
+absl::StatusOr<bool> BuildOn(const CheckpointFolder& folder, CheckpointName parent,
+                             v1::Manifest& manifest);
 
 }  // namespace gradwire

@@ -147,7 +147,8 @@ absl::StatusOr<v1::Manifest> CheckpointFolder::ReadManifest(const v1::Checkpoint
                    ", and this version of Gradwire reads up to format ", kFormat);
   }
   // Before format 3 the checksum did not cover the first line.
-  PageReader reader(file, path, end + 1, format < 3 ? 0 : Fingerprint(file.bytes.substr(0, end)));
+  PageReader reader({file.bytes.substr(end + 1), file.owner}, path, end + 1,
+                    format < 3 ? 0 : Fingerprint(file.bytes.substr(0, end)));
   GW_ASSIGN_OR_RETURN(const std::optional<Page> page, reader.Next());
   const absl::string_view bytes =
       page && page->payload.size() ? page->payload.chunks()[0].bytes : "";
@@ -184,20 +185,27 @@ PageSource CheckpointFolder::Pages(const v1::Manifest& manifest,
   };
 }
 
-absl::Status CheckpointFolder::LinkParent(CheckpointName parent, CheckpointName child) const {
+absl::StatusOr<CheckpointFolder::Links> CheckpointFolder::LinkParent(CheckpointName parent,
+                                                                     CheckpointName child) const {
   const std::string from = PrefixOf(IdOf(parent)), to = PrefixOf(IdOf(child));
   const std::string renamed = PrefixOf(IdOf(parent, child));
   GW_ASSIGN_OR_RETURN(const std::vector<std::string> entries, disk_->List(PathOf(parent)));
+  Links links;
   for (const std::string& entry : entries) {
-    const bool is_link = ParseName(entry.substr(0, entry.find('.'))).has_value();
+    const std::optional<CheckpointName> ancestor = ParseName(entry.substr(0, entry.find('.')));
     // Drafts have a dot in their names too.
-    if (is_link || !absl::StrContains(entry, '.'))
-      GW_RETURN_IF_ERROR(disk_->Link(from + entry, (is_link ? to : renamed) + entry));
+    if (!ancestor && absl::StrContains(entry, '.')) continue;
+    const std::string path = (ancestor ? to : renamed) + entry;
+    GW_ASSIGN_OR_RETURN(const bool is_hard, disk_->Link(from + entry, path));
+    links.are_hard &= is_hard;
+    GW_ASSIGN_OR_RETURN(const Disk::Reader file, disk_->Open(path));
+    if (!absl::EndsWith(entry, kManifest)) links.bytes[ancestor.value_or(parent)] += file.size;
   }
   disk_->SyncFolder(PathOf(child));
   // A folder that is being removed loses its manifest first, so the listing has lacked nothing.
   GW_ASSIGN_OR_RETURN(const bool was_whole, IsPublished(parent));
-  return was_whole ? absl::OkStatus() : absl::NotFoundError(from + " has been removed");
+  if (!was_whole) return absl::NotFoundError(from + " has been removed");
+  return links;
 }
 
 absl::Status CheckpointFolder::Publish(const v1::Manifest& manifest, uint64_t writer, size_t kept,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 
 #include "common/checkpoint/page_file.h"
@@ -62,8 +63,14 @@ class CheckpointFolder {
   PageSource Pages(const v1::Manifest& manifest, const std::vector<v1::CheckpointFile>& files,
                    const ExtentFilter& wanted = nullptr) const;
 
+  struct Links {
+    // False if any file is a copy.
+    bool are_hard = true;
+    // The size of each checkpoint's files, without its manifest.
+    std::map<CheckpointName, uint64_t> bytes;
+  };
   // Links all the files in the folder of `parent` into that of `child`. NOT_FOUND if one is gone.
-  absl::Status LinkParent(CheckpointName parent, CheckpointName child) const;
+  absl::StatusOr<Links> LinkParent(CheckpointName parent, CheckpointName child) const;
   // Writes the manifest of a checkpoint whose files are durable. Then it removes earlier
   // checkpoints, until `kept` are left with this one. Those that are `damaged` do not count. So
   // that no one file is needed by all, the last place goes to a checkpoint of another base, if any.

@@ -51,30 +51,26 @@ struct Stretch {
 
 // The last of the result comes first in the file.
 std::vector<Stretch> StretchesToRead(const v1::CheckpointFile& file, const ExtentFilter& wanted) {
-  if (!wanted || file.index().empty()) return {{0, file.bytes(), 0, file.checksum()}};
+  if (file.index().empty()) return {{0, file.bytes(), 0, file.checksum()}};
   std::vector<Stretch> stretches;
   Stretch stretch;
   for (const v1::Extent& extent : file.index()) {
     stretch = {stretch.end, stretch.end + extent.bytes(), stretch.checksum, extent.checksum()};
-    if (wanted(extent)) stretches.push_back(stretch);
+    if (!wanted || wanted(extent)) stretches.push_back(stretch);
   }
   return {stretches.rbegin(), stretches.rend()};
 }
 
-absl::StatusOr<PageReader> Open(Disk& disk, const std::string& prefix,
-                                const v1::CheckpointFile& expected, const Stretch& stretch) {
-  const std::string path = prefix + Printable(expected.name());
+absl::StatusOr<Disk::Reader> Open(Disk& disk, const std::string& path,
+                                  const v1::CheckpointFile& expected) {
   // What cannot be read now may be whole, and is no reason to go back to an older checkpoint.
   GW_ASSIGN_OR_RETURN(const bool exists,
                       expected.name().find('/') != std::string::npos ? false : disk.Exists(path));
   if (!exists) return Damaged(path, " is missing");
-  GW_ASSIGN_OR_RETURN(MappedFile file, disk.Read(path));
-  if (file.bytes.size() != expected.bytes())
-    return Damaged(path, " has ", file.bytes.size(), " bytes and not ", expected.bytes());
-  if (stretch.begin > stretch.end || stretch.end > expected.bytes())
-    return Damaged(path, " does not fit its index");
-  file.bytes = file.bytes.substr(0, stretch.end);
-  return PageReader(std::move(file), path, stretch.begin, stretch.seed);
+  GW_ASSIGN_OR_RETURN(Disk::Reader file, disk.Open(path));
+  if (file.size != expected.bytes())
+    return Damaged(path, " has ", file.size, " bytes and not ", expected.bytes());
+  return file;
 }
 
 }  // namespace
@@ -169,11 +165,11 @@ absl::StatusOr<v1::CheckpointFile> PageWriter::WriteAll(const PageSource& pages)
   }
 }
 
-PageReader::PageReader(MappedFile file, std::string path, size_t offset, uint64_t checksum)
-    : file_(std::move(file)), path_(std::move(path)), offset_(offset), checksum_(checksum) {}
+PageReader::PageReader(MappedFile rest, std::string path, size_t offset, uint64_t checksum)
+    : rest_(std::move(rest)), path_(std::move(path)), offset_(offset), checksum_(checksum) {}
 
 absl::StatusOr<std::optional<Page>> PageReader::Next() {
-  const absl::string_view rest = file_.bytes.substr(offset_);
+  const absl::string_view rest = rest_.bytes;
   if (rest.empty()) return std::nullopt;
   Prefix prefix;
   if (rest.size() >= sizeof prefix) std::memcpy(&prefix, rest.data(), sizeof prefix);
@@ -186,7 +182,8 @@ absl::StatusOr<std::optional<Page>> PageReader::Next() {
   if (checksum_ != prefix.checksum || !page.header.ParseFromArray(header.data(), header.size())) {
     return Damaged(path_, " fails its checksum in the record at byte ", offset_);
   }
-  page.payload.Append({payload, file_.owner});
+  page.payload.Append({payload, rest_.owner});
+  rest_.bytes.remove_prefix(size);
   offset_ += size;
   return page;
 }
@@ -194,23 +191,21 @@ absl::StatusOr<std::optional<Page>> PageReader::Next() {
 PageSource ReadPages(Disk& disk, const std::string& prefix, const v1::CheckpointFile& expected,
                      const ExtentFilter& wanted) {
   std::vector<Stretch> stretches = StretchesToRead(expected, wanted);
-  std::optional<PageReader> reader;
-  if (!wanted) {
-    absl::StatusOr<PageReader> opened = Open(disk, prefix, expected, stretches.back());
-    if (!opened.ok()) return [error = opened.status()] { return error; };
-    reader = *std::move(opened);
-  }
-  return [&disk, prefix, expected, stretches = std::move(stretches),
-          reader = std::move(reader)]() mutable -> absl::StatusOr<std::optional<Page>> {
-    // Each stretch maps the file anew, so that what has been read leaves the process's memory.
+  if (stretches.empty()) return PagesOf({});
+  const std::string path = prefix + Printable(expected.name());
+  return [path, file = Open(disk, path, expected), stretches = std::move(stretches),
+          reader = std::optional<PageReader>()]() mutable -> absl::StatusOr<std::optional<Page>> {
+    GW_RETURN_IF_ERROR(file.status());
     for (; !stretches.empty(); stretches.pop_back(), reader.reset()) {
-      if (!reader) {
-        GW_ASSIGN_OR_RETURN(reader, Open(disk, prefix, expected, stretches.back()));
+      if (const auto& [begin, end, seed, checksum] = stretches.back(); !reader) {
+        if (begin > end || end > file->size) return Damaged(path, " does not fit its index");
+        GW_ASSIGN_OR_RETURN(MappedFile bytes, file->read(begin, end - begin));
+        reader.emplace(std::move(bytes), path, begin, seed);
       }
       GW_ASSIGN_OR_RETURN(std::optional<Page> page, reader->Next());
       if (page) return page;
       if (reader->checksum() != stretches.back().checksum)
-        return Damaged(prefix, Printable(expected.name()), " belongs to another checkpoint");
+        return Damaged(path, " belongs to another checkpoint");
     }
     return std::nullopt;
   };

@@ -42,8 +42,9 @@ class PageWriter {
 // Every error is DATA_LOSS, and names the file.
 class PageReader {
  public:
-  // Reads from `offset` on. `checksum` is that of the record before, or 0.
-  PageReader(MappedFile file, std::string path, size_t offset = 0, uint64_t checksum = 0);
+  // The bytes are those of the file from `offset` on. `checksum` is that of the record before, or
+  // 0.
+  PageReader(MappedFile rest, std::string path, size_t offset = 0, uint64_t checksum = 0);
 
   // The payload shares the file's memory.
   absl::StatusOr<std::optional<Page>> Next();
@@ -51,7 +52,7 @@ class PageReader {
   uint64_t checksum() const { return checksum_; }
 
  private:
-  MappedFile file_;
+  MappedFile rest_;
   std::string path_;
   size_t offset_;
   uint64_t checksum_;
@@ -61,8 +62,8 @@ class PageReader {
 using ExtentFilter = std::function<bool(const v1::Extent&)>;
 
 // The pages of the extents that are `wanted`, checked against `expected`. The file's path is
-// `prefix` and then its name. A file with no index is read whole. With no filter, the file is
-// opened at once, so that it may be removed before it is read.
+// `prefix` and then its name. A file with no index is read whole. It is opened at once if any of it
+// is wanted, so that it may be removed before it is read.
 PageSource ReadPages(Disk& disk, const std::string& prefix, const v1::CheckpointFile& expected,
                      const ExtentFilter& wanted = nullptr);
 

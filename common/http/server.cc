@@ -66,9 +66,14 @@ absl::Status Server::Serve(Service& service, const std::function<bool()>& should
       Descriptor socket(accept4(listeners[i].fd, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
       can_accept &= socket.valid() || errno == EAGAIN;
       if (!socket.valid()) continue;
-      connections.push_back(std::async(std::launch::async, [&setup, fd = socket.Release()] {
-        Connection(setup, Descriptor(fd)).Serve();
-      }));
+      const auto own = std::make_shared<Descriptor>(std::move(socket));
+      try {
+        connections.push_back(std::async(
+            std::launch::async, [&setup, own] { Connection(setup, std::move(*own)).Serve(); }));
+      } catch (const std::system_error&) {
+        // There is no room for another thread, so this connection closes and later ones wait.
+        can_accept = false;
+      }
     }
   }
   sockets_.clear();

@@ -24,6 +24,11 @@ uint32_t PartitionOfBucket(const v1::Plan& plan, uint32_t table, uint32_t bucket
   return std::ranges::find_if(plan.pservers(), holds) - plan.pservers().begin();
 }
 
+size_t CountBefore(absl::Span<const uint64_t> ids, size_t bucket) {
+  const auto is_before = [bucket](uint64_t id) { return BucketOf(id) < bucket; };
+  return std::partition_point(ids.begin(), ids.end(), is_before) - ids.begin();
+}
+
 size_t Runs::ids() const {
   size_t count = 0;
   for (const Range& run : *this) count += run.size();
@@ -31,14 +36,9 @@ size_t Runs::ids() const {
 }
 
 Runs RunsOf(const v1::PserverProgram& partition, uint32_t table, absl::Span<const uint64_t> ids) {
-  const auto first = [&](size_t bucket) -> size_t {
-    return std::partition_point(ids.begin(), ids.end(),
-                                [=](uint64_t id) { return BucketOf(id) < bucket; }) -
-           ids.begin();
-  };
   Runs runs;
   for (const v1::BucketRange& range : partition.buckets(table).ranges())
-    runs.push_back({first(range.begin()), first(range.end())});
+    runs.push_back({CountBefore(ids, range.begin()), CountBefore(ids, range.end())});
   return runs;
 }
 

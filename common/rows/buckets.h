@@ -24,6 +24,9 @@ inline bool InSavedOrder(uint64_t a, uint64_t b) {
   return std::pair(BucketOf(a), a) < std::pair(BucketOf(b), b);
 }
 
+// How many of the ids, which are in order of bucket, lie before this one.
+size_t CountBefore(absl::Span<const uint64_t> ids, size_t bucket);
+
 struct Range {
   size_t begin = 0;
   size_t end = 0;

@@ -112,9 +112,12 @@ uint32_t PartitionOf(const wire::Join& join) {
 }
 
 TableBudget TableBudgetOf(const wire::Join& join, const ServerOptions& options) {
-  return TableBudget::Of(join.program().table_memory(), options.table_dir,
-                         options.memory_bytes / SlotsOf(join) - DenseMemory(join),
-                         options.memory_sharers);
+  TableBudget budget = TableBudget::Of(join.program().table_memory(), options.table_dir,
+                                       options.memory_bytes / SlotsOf(join) - DenseMemory(join),
+                                       options.memory_sharers);
+  // The thread that waits sends the heartbeats too.
+  budget.patience = absl::Milliseconds(250);
+  return budget;
 }
 
 absl::Status ValidateJoin(const wire::Join& join) {

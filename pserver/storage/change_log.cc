@@ -8,20 +8,25 @@ namespace gradwire {
 
 void ChangeLog::Add(absl::Span<const uint64_t> ids, CountIds count) {
   constexpr size_t kLeastRoom = 16;
-  for (const uint64_t id : ids) {
-    const uint32_t stripe = stripes_.Of(BucketOf(id));
+  while (!ids.empty()) {
+    const uint32_t stripe = stripes_.Of(BucketOf(ids[0]));
+    const Range buckets = stripes_.BucketsIn(stripe);
+    const auto is_own = [buckets](uint64_t id) { return buckets.contains(BucketOf(id)); };
+    const auto own = ids.first(std::ranges::find_if_not(ids, is_own) - ids.begin());
+    ids.remove_prefix(own.size());
     Log& log = logs_[stripe];
     if (log.replaced) continue;
-    if (log.ids.size() == log.ids.capacity()) {
-      const size_t all = count(stripes_.BucketsIn(stripe)), distinct = Ids(stripe).size();
-      if (distinct > all / 2) {
-        Replace(BucketOf(id));
-        continue;
-      }
+    const bool is_full = log.ids.size() + own.size() > log.ids.capacity();
+    if (is_full) log.ids.reserve(log.ids.size() + own.size());
+    log.ids.insert(log.ids.end(), own.begin(), own.end());
+    if (!is_full) continue;
+    const size_t all = count(buckets), distinct = Ids(stripe).size();
+    if (distinct > all / 2) {
+      Replace(buckets.begin);
+    } else {
       // The more room there is, the less often the same ids are sorted again.
-      log.ids.reserve(std::min(std::max(4 * distinct, all / 16), all / 4 * 3) + kLeastRoom);
+      log.ids.reserve(std::min(std::max(6 * distinct, all / 16), all / 4 * 3) + kLeastRoom);
     }
-    log.ids.push_back(id);
   }
 }
 

@@ -19,6 +19,7 @@ class ChangeLog {
 
   explicit ChangeLog(Stripes stripes) : stripes_(stripes), logs_(stripes.count()) {}
 
+  // It is fastest if the ids are in order of bucket.
   void Add(absl::Span<const uint64_t> ids, CountIds count);
   // These two deal with the bucket's whole stripe.
   void Replace(uint32_t bucket) { logs_[stripes_.Of(bucket)] = {.replaced = true}; }

@@ -24,6 +24,7 @@ size_t DiskReads::Add(const Place& place) {
 }
 
 absl::Status DiskReads::Read() {
+  if (write_.valid()) GW_RETURN_IF_ERROR(write_.get());
   if (requests_.empty()) return absl::OkStatus();
   std::ranges::sort(requests_, {}, [](const Request& r) { return std::pair(r.file, r.offset); });
   // It holds the widest row too. Each thread keeps one, since new memory would cost page faults.

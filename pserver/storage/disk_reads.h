@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <future>
 #include <vector>
 
 #include "common/base/raw_vector.h"
@@ -47,7 +48,11 @@ class DiskReads {
   void Keep(std::shared_ptr<const void> owner) { owners_.push_back(std::move(owner)); }
   void Then(std::function<void(const DiskReads&)> use) { uses_.push_back(std::move(use)); }
 
-  bool empty() const { return starts_.empty(); }
+  // Read first waits for this write, and fails if that does.
+  void After(std::shared_future<absl::Status> write) { write_ = std::move(write); }
+
+  // Whether Read has nothing to do.
+  bool empty() const { return starts_.empty() && !write_.valid(); }
   size_t size() const { return starts_.size(); }
 
   // Reads the rows. Any thread may call this.
@@ -68,6 +73,7 @@ class DiskReads {
   // Reads some of these requests from the first on, and returns how many.
   absl::StatusOr<size_t> ReadSome(absl::Span<const Request> requests, char* buffer, size_t room);
 
+  std::shared_future<absl::Status> write_;
   std::vector<Request> requests_;
   // The rows, one after another, and where each begins.
   RawVector<char> rows_;

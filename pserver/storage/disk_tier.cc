@@ -138,7 +138,7 @@ std::unique_ptr<RowStore> DiskTier::NewStore(uint32_t table, size_t size) {
 
 absl::Status DiskTier::EndSpill() {
   if (!spilled_.valid()) return absl::OkStatus();
-  GW_RETURN_IF_ERROR(spilled_.get());
+  GW_RETURN_IF_ERROR(std::exchange(spilled_, {}).get());
   spilling_->Spilled(std::move(spill_));
   return absl::OkStatus();
 }
@@ -149,7 +149,12 @@ uint64_t DiskTier::BytesIn(RowCache::Queue queue) const {
   return bytes;
 }
 
-absl::Status DiskTier::MakeRoom() {
+void DiskTier::AwaitLateWrite(DiskReads& reads) const {
+  if (is_late_) reads.After(spilled_);
+}
+
+absl::Status DiskTier::MakeRoom(absl::Duration patience) {
+  is_late_ = false;
   while (status_.ok()) {
     const uint64_t on_probation = BytesIn(RowCache::kProbation);
     if (on_probation + BytesIn(RowCache::kMain) <= cache_bytes_) break;
@@ -157,6 +162,10 @@ absl::Status DiskTier::MakeRoom() {
         on_probation > cache_bytes_ / 8 ? RowCache::kProbation : RowCache::kMain;
     const auto begun = [queue](const auto& entry) { return entry.second.oldest(queue); };
     RowCache& oldest = std::ranges::min_element(caches_, {}, begun)->second;
+    is_late_ = spilled_.valid() && patience != absl::InfiniteDuration() &&
+               spilled_.wait_until(spill_begun_ + absl::ToChronoNanoseconds(patience)) ==
+                   std::future_status::timeout;
+    if (is_late_) break;
     if (status_ = EndSpill(); !status_.ok()) break;
     const absl::StatusOr<std::shared_ptr<RowCache::Spill>> spill =
         oldest.Evict(queue, batch_bytes_);
@@ -165,6 +174,7 @@ absl::Status DiskTier::MakeRoom() {
     spill_ = *spill;
     const auto result = std::make_shared<std::promise<absl::Status>>();
     spilled_ = result->get_future();
+    spill_begun_ = std::chrono::steady_clock::now();
     writer_.Schedule([result, work = spill_.get()] { result->set_value(work->Run()); });
   }
   return status_;

@@ -3,6 +3,7 @@
 #include <future>
 #include <map>
 
+#include "absl/time/time.h"
 #include "common/base/thread_pool.h"
 #include "pserver/storage/row_cache.h"
 #include "pserver/storage/row_store.h"
@@ -20,7 +21,11 @@ class DiskTier {
   std::unique_ptr<RowStore> NewStore(uint32_t table, size_t size);
 
   // Evicts rows until the rest are within the budget. After an error, every later call fails too.
-  absl::Status MakeRoom();
+  // If a write has been under way for longer than `patience`, it gives up, and the caller must
+  // AwaitLateWrite before it adds many more rows.
+  absl::Status MakeRoom(absl::Duration patience);
+  // Makes `reads` wait for that write, if there is one.
+  void AwaitLateWrite(DiskReads& reads) const;
 
  private:
   class Store;
@@ -39,7 +44,9 @@ class DiskTier {
   std::map<size_t, RowCache> caches_;
   RowCache* spilling_ = nullptr;
   std::shared_ptr<RowCache::Spill> spill_;
-  std::future<absl::Status> spilled_;
+  std::shared_future<absl::Status> spilled_;
+  std::chrono::steady_clock::time_point spill_begun_;
+  bool is_late_ = false;
   ThreadPool writer_{1};
 };
 

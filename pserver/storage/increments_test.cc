@@ -20,7 +20,8 @@ constexpr uint64_t kGeneration = 7;
 // Trains on random batches, and takes checkpoints as a lead and its pservers do.
 class Job {
  public:
-  explicit Job(const std::string& name, int pservers = 2) : folder(RealDisk(), TempPath(name)) {
+  explicit Job(const std::string& name, int pservers = 2, v1::Program tables = TablesOfEveryKind())
+      : program(std::move(tables)), folder(RealDisk(), TempPath(name)) {
     cluster = std::make_unique<TestCluster>(program, pservers);
   }
 
@@ -100,7 +101,7 @@ class Job {
     return all;
   }
 
-  const v1::Program program = TablesOfEveryKind();
+  const v1::Program program;
   const CheckpointFolder folder;
   std::mt19937 random{1};
   std::unique_ptr<TestCluster> cluster;
@@ -114,6 +115,43 @@ void Flip(const std::string& path) {
   std::string bytes = Must(ReadFile(path));
   bytes[bytes.size() - 3] ^= 1;
   ASSERT_OK(WriteAll(Must(CreateFile(path)).get(), bytes, path));
+}
+
+// The ids below `limit` that lie in these buckets, in their saved order.
+OwnedRows RowsIn(Range buckets, uint64_t limit, size_t width, float gradient) {
+  OwnedRows rows{0};
+  for (uint64_t id = 0; id < limit; ++id) {
+    if (buckets.contains(BucketOf(id))) rows.ids.push_back(id);
+  }
+  std::ranges::sort(rows.ids, InSavedOrder);
+  rows.sightings.assign(rows.ids.size(), 1);
+  rows.values.assign(rows.ids.size() * width, gradient);
+  return rows;
+}
+
+v1::Program TableOfWidth(int width) {
+  v1::Program program = TablesOfEveryKind();
+  program.mutable_tables()->DeleteSubrange(1, program.tables_size() - 1);
+  program.mutable_tables(0)->set_width(width);
+  return program;
+}
+
+TEST(IncrementsTest, BucketsOfSeveralPagesAndTablesOfSeveralStripesResumeWhole) {
+  // A page has 127 of the wide rows, and their buckets about 400. The narrow ones make 8 stripes.
+  for (const auto& [width, buckets] : {std::pair(8192, Range{7, 9}), {1, {0, kBuckets}}}) {
+    SCOPED_TRACE(width);
+    Job job(absl::StrCat("width-", width), 1, TableOfWidth(width));
+    for (const uint64_t limit : {100'000, 40'000, 3'000}) {
+      ASSERT_OK(job.cluster->Step({RowsIn(buckets, limit, width, 1.0f / limit)}));
+      ++job.steps;
+      const uint64_t rows = job.cluster->partitions[0].tables().Count()[0].rows();
+      const v1::Manifest manifest = job.Save(100, 20);
+      EXPECT_EQ(manifest.ancestors().empty(), limit == 100'000);
+      const TableState& state = job.states[manifest.step()];
+      EXPECT_EQ(state.size(), rows);
+      EXPECT_TRUE(Must(job.Load(manifest, 2))->State() == state);
+    }
+  }
 }
 
 TEST(IncrementsTest, EveryChainHasTheStateOfItsStepOnAnyCluster) {
@@ -191,7 +229,30 @@ TEST(IncrementsTest, OneOfThoseKeptHasAnotherBase) {
   EXPECT_EQ(Must(job.Resume()).first, 2);
 }
 
-TEST(IncrementsTest, AChainEndsBeforeItIsTwiceItsBase) {
+TEST(IncrementsTest, NothingBuildsOnAChainWhoseBaseHasBeenCutShort) {
+  Job job("cut", 1);
+  job.Train(3000);
+  const v1::Manifest base = job.Save();
+  job.Train(10);
+  const v1::Manifest parent = job.Save();
+  fs::resize_file(job.folder.PrefixOf(base) + "shard-0", base.shards(0).bytes() - 1);
+  v1::Manifest child;
+  child.set_step(3);
+  fs::create_directory(job.folder.PathOf(NameOf(child)));
+  EXPECT_ERROR(BuildOn(job.folder, NameOf(parent), child), "a part of step 1 is missing");
+}
+
+TEST(IncrementsTest, AFileThatShrinksWhileAServerReadsItIsOnlyDamaged) {
+  Job job("shrinks", 1);
+  job.Train(3000);
+  const v1::Manifest base = job.Save();
+  const CheckpointFolder followed(CopyingDisk(), job.folder.path());
+  const PageSource pages = ChainPages(followed, base);
+  fs::resize_file(job.folder.PrefixOf(base) + "shard-0", 0);
+  EXPECT_ERROR(pages(), "shard-0 was cut short");
+}
+
+TEST(IncrementsTest, AChainEndsOnceItsIncrementsAreTwiceItsBase) {
   Job job("bounded", 1);
   job.Train(3000);
   const uint64_t base = job.Save(1).shards(0).bytes();
@@ -204,7 +265,8 @@ TEST(IncrementsTest, AChainEndsBeforeItIsTwiceItsBase) {
   }
   ASSERT_THAT(increments, testing::SizeIs(testing::Gt(3)));
   const uint64_t sum = std::accumulate(increments.begin(), increments.end(), uint64_t{0});
-  EXPECT_LT(sum - increments.back(), base);
+  EXPECT_LT(sum - increments.back(), 2 * base);
+  EXPECT_GE(sum, 2 * base);
   EXPECT_LT(increments.size(), 100);
 }
 
@@ -214,7 +276,7 @@ TEST(IncrementsTest, AParentThatIsGoneIsNoParent) {
   const v1::Manifest base = job.Save();
   fs::remove_all(job.folder.PathOf(NameOf(base)));
   v1::Manifest child;
-  EXPECT_TRUE(absl::IsDataLoss(BuildOn(job.folder, NameOf(base), child)));
+  EXPECT_TRUE(absl::IsDataLoss(BuildOn(job.folder, NameOf(base), child).status()));
   job.Train(30);
   EXPECT_THAT(job.Save().ancestors(), testing::IsEmpty());
 }

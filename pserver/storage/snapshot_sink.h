@@ -6,8 +6,8 @@
 
 namespace gradwire {
 
-// Steps wait while a snapshot's pages are read, so about this much is read at a time.
-inline constexpr size_t kSnapshotBatchBytes = 256 << 10;
+// Steps wait while a snapshot's pages are read, so a batch ends with the page that reaches this.
+inline constexpr size_t kSnapshotBatchBytes = 512 << 10;
 
 // Takes the pages of a partition's snapshot. It hashes them if they are the whole state, and writes
 // them if they are for a checkpoint. It is for one thread at a time, which may be any.

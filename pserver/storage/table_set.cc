@@ -24,12 +24,13 @@ TableBudget TableBudget::Of(uint64_t table_memory, const std::string& folder, ui
   // The rest is for the messages and for other processes.
   const uint64_t usual = free / sharers / 4 * 3, given = std::min(table_memory, free);
   if (folder.empty()) return {given != 0 ? given : usual};
-  const uint64_t hot_rows = given != 0 ? given : usual / 2;
+  // The ids need room too.
+  const uint64_t hot_rows = given != 0 ? std::min(given, free / 4 * 3) : usual / 2;
   return {(given != 0 ? free : usual) - hot_rows, folder, hot_rows};
 }
 
 TableSet::TableSet(const v1::PserverProgram& program, const TableBudget& budget)
-    : program_(program), memory_(budget.memory) {
+    : program_(program), memory_(budget.memory), patience_(budget.patience) {
   if (!budget.folder.empty() && !program.tables().empty())
     tier_ = std::make_shared<DiskTier>(budget.folder, budget.hot_rows);
   const BufferPool pool;
@@ -96,7 +97,7 @@ absl::StatusOr<RowsRead> TableSet::Read(const wire::ReadRows& request, const Pay
 
 absl::Status TableSet::Deliver(const DiskReads& reads) {
   reads.Deliver();
-  return tier_ ? tier_->MakeRoom() : absl::OkStatus();
+  return tier_ ? tier_->MakeRoom(patience_) : absl::OkStatus();
 }
 
 absl::StatusOr<Page> TableSet::ReadRows(const v1::RowPage& wanted) const {
@@ -142,7 +143,7 @@ absl::Status TableSet::WritePage(const v1::RowPage& header, const Payload& paylo
   GW_ASSIGN_OR_RETURN(const RowPage page, RowPage::Parse(header, payload, table.rows.spec()));
   GW_RETURN_IF_ERROR(table.rows.WritePage(page));
   if (header.training()) table.updates = header.updates();
-  return KeepBudget();
+  return KeepBudget(absl::InfiniteDuration());
 }
 
 absl::Status TableSet::WritePage(const v1::TablePage& page) {
@@ -197,8 +198,8 @@ PageSource TableSet::Snapshot(std::vector<ChangeLog> changes) {
   return std::bind_front(&TableSnapshot::Next, std::make_shared<TableSnapshot>(std::move(sources)));
 }
 
-absl::Status TableSet::KeepBudget() {
-  if (tier_) GW_RETURN_IF_ERROR(tier_->MakeRoom());
+absl::Status TableSet::KeepBudget(absl::Duration patience) {
+  if (tier_) GW_RETURN_IF_ERROR(tier_->MakeRoom(patience));
   uint64_t bytes = 0;
   for (const auto& table : tables_) bytes += table->rows.bytes();
   // Outgrown indexes leave holes in the heap that are too small for the new ones, and would cost a
@@ -278,6 +279,7 @@ absl::Status TableSet::Blame(size_t table, const MergedRows& merged, uint64_t st
 void TableSet::PrepareUpdate(absl::Span<const MergedRows> merged, DiskReads& reads) const {
   for (size_t i = 0; i < size(); ++i)
     tables_[i]->rows.PrepareUpdate(merged[i].rows().ids, merged[i].terms_of_sum, reads);
+  if (tier_) tier_->AwaitLateWrite(reads);
 }
 
 absl::Status TableSet::Apply(absl::Span<const MergedRows> merged, const Update& update) {
@@ -297,7 +299,7 @@ absl::Status TableSet::Apply(absl::Span<const MergedRows> merged, const Update& 
     }
     table.rows.Settle(table.steps);
   }
-  return Annotate(KeepBudget(), absl::StrCat("step ", update.step));
+  return Annotate(KeepBudget(patience_), absl::StrCat("step ", update.step));
 }
 
 }  // namespace gradwire

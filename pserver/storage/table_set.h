@@ -57,6 +57,9 @@ struct TableBudget {
   // If there is a folder, the rows beyond `hot_rows` bytes go there.
   std::string folder;
   uint64_t hot_rows = 0;
+  // The longest that Deliver and Apply wait for a write. If it is finite, PrepareUpdate must
+  // precede each Apply, and its reads take over the waiting.
+  absl::Duration patience = absl::InfiniteDuration();
 };
 
 // A partition's buckets of every table, and what a step does to them. A call that returns
@@ -145,10 +148,11 @@ class TableSet {
   absl::Status CheckOwnBucket(const v1::RowPage& page) const;
   absl::Status Blame(size_t table, const MergedRows& merged, uint64_t step) const;
   // Moves rows to the disk if there is one, and fails if the tables still take too much memory.
-  absl::Status KeepBudget();
+  absl::Status KeepBudget(absl::Duration patience);
 
   const v1::PserverProgram& program_;
   const uint64_t memory_;
+  const absl::Duration patience_;
   // Null unless rows may go to disk.
   std::shared_ptr<DiskTier> tier_;
   std::vector<std::shared_ptr<Entry>> tables_;

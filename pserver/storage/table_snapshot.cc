@@ -20,11 +20,6 @@ RawVector<uint64_t> ByBucket(absl::Span<const uint64_t> ids, const std::bitset<k
   return ordered;
 }
 
-// How many of the ids, which are in their saved order, lie before this bucket.
-size_t CountBefore(absl::Span<const uint64_t> ids, uint32_t bucket) {
-  return std::ranges::lower_bound(ids, bucket, {}, BucketOf) - ids.begin();
-}
-
 }  // namespace
 
 Page ToPage(RowPage rows, DiskReads reads) {

@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include "common/process/startup.h"
 #include "python/native/binding.h"
 #include "serving/follower.h"
 
@@ -14,8 +15,11 @@ namespace py = pybind11;
 class FollowedJob {
  public:
   explicit FollowedJob(const std::string& folder)
-      : follower_({RealDisk(), folder},
-                  [this](const std::string& text) { damage_.push_back(text); }) {}
+      : follower_({CopyingDisk(), folder},
+                  [this](const std::string& text) { damage_.push_back(text); }) {
+    // All the files of a chain are open while it is read.
+    AllowAllDescriptors();
+  }
 
   std::optional<uint64_t> Next() {
     const absl::Status status = [this] {

@@ -96,6 +96,45 @@ def test_each_call_sees_one_whole_step(torch_scripts, tmp_path):
     assert len(list(tmp_path.glob("all/*/changes-*"))) > 10
 
 
+def test_a_pin_holds_for_other_threads_and_across_coroutines(torch_scripts):
+    serve(
+        torch_scripts,
+        """
+        import asyncio, concurrent.futures, time
+
+        publish(10)
+        model = Model()
+        follower = gw.follow(model, "live")
+
+        def await_the_update():
+            while not follower._lock._has_writer:
+                assert follower.step is not None
+                time.sleep(0.001)
+
+        with follower.pinned(), concurrent.futures.ThreadPoolExecutor(2) as pool:
+            publish(20)
+            await_the_update()
+            assert all(torch.equal(x, expected[10]) for x in pool.map(model, [IDS] * 4))
+        follower.wait(20)
+
+        async def handle(outlasts_the_other):
+            with follower.pinned():
+                await asyncio.sleep(0)
+                if outlasts_the_other:
+                    publish(30)
+                    await_the_update()
+                    await asyncio.sleep(0.2)
+                assert torch.equal(model(IDS), expected[20])
+
+        async def handle_both():
+            await asyncio.gather(handle(False), handle(True))
+
+        asyncio.run(handle_both())
+        assert follower.wait(30)
+        """,
+    )
+
+
 def test_copies_stay_behind_and_forked_children_follow(torch_scripts):
     serve(
         torch_scripts,

@@ -17,7 +17,7 @@ constexpr char kProgram[] = R"(
   parameters { name: "w" shape: [2, 2] uniform: 1 }
   nodes { inputs: "tags" output: "rows" lookup { table: "t" } }
   nodes { inputs: ["x", "w"] output: "y" linear {} }
-  nodes { inputs: ["y", "rows"] output: "logits" add {} }
+  nodes { inputs: ["y", "rows"] output: "logits" binary { function: ADD } }
   output: "logits")";
 
 // The program takes a log's cells, slots or arrays.

@@ -155,6 +155,7 @@ BAD_BODIES = [
     (with_input("user", "BYTES", ["a"], parameters={"binary_data_size": 9}), 400, "not within"),
     (with_input("user", "FP32", [2.0**30]), 400, "lost digits"),
     (with_input("price", "BYTES", ["$5"]), 400, "column 'price': '$5' is not a number"),
+    (with_input("tags", "BYTES", ["a|" * 4_000_000]), 413, "lists have at most"),
     (with_input("price", "FP64", [1e300]), 400, "not a finite float32"),
 ]
 
@@ -168,7 +169,7 @@ def test_a_bad_body_is_refused_and_its_connection_goes_on(clicks):
         error = json.loads(response.read()).get("error", "")
         assert (response.status, response.will_close) == (status, False), error
         assert reason in error
-    assert server.metric("responses_total", code="413") == before + 3
+    assert server.metric("responses_total", code="413") == before + 4
 
 
 def test_damaged_bodies_are_refused_or_scored(clicks):

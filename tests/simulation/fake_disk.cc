@@ -98,14 +98,14 @@ absl::Status FakeDisk::Rename(const std::string& from, const std::string& to) {
   return absl::OkStatus();
 }
 
-absl::Status FakeDisk::Link(const std::string& from, const std::string& to) {
+absl::StatusOr<bool> FakeDisk::Link(const std::string& from, const std::string& to) {
   GW_RETURN_IF_ERROR(Change());
   if (!volume_.files.contains(from) || !volume_.folders.contains(FolderOf(to)))
     return absl::NotFoundError(from);
   const Volume::File& file = *volume_.files[from];
   volume_.files.emplace(
       to, std::make_shared<Volume::File>(Volume::File{file.bytes, file.synced, false, this}));
-  return absl::OkStatus();
+  return true;
 }
 
 void FakeDisk::Remove(const std::string& path) {

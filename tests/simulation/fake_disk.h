@@ -44,7 +44,7 @@ class FakeDisk : public Disk {
   }
   absl::StatusOr<std::vector<std::string>> List(const std::string& folder) override;
   absl::Status Rename(const std::string& from, const std::string& to) override;
-  absl::Status Link(const std::string& from, const std::string& to) override;
+  absl::StatusOr<bool> Link(const std::string& from, const std::string& to) override;
   void Remove(const std::string& path) override;
   void SyncFolder(const std::string& folder) override;
 

@@ -104,7 +104,7 @@ absl::Status Serve(const ServeFlags& flags) {
     GW_RETURN_IF_ERROR(model.Load(flags.model));
     return Listen(flags, service);
   }
-  Follower follower({RealDisk(), flags.checkpoint_dir}, [&](const std::string& text) {
+  Follower follower({CopyingDisk(), flags.checkpoint_dir}, [&](const std::string& text) {
     metrics.CountFailedUpdate();
     Log("warning: " + text);
   });

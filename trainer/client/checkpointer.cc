@@ -129,8 +129,8 @@ absl::Status Checkpointer::Snapshot(uint64_t steps, bool writes) const {
   if (writes) {
     // The store chooses the replica.
     request.mutable_snapshot()->set_writer(0);
-    if (const auto parent = ChooseParent(*folder_, setup_.contents.plan.trainer(), steps))
-      *request.mutable_snapshot()->mutable_parent() = IdOf(*parent);
+    const auto parent = ChooseParent(*folder_, setup_.contents.plan.trainer(), steps);
+    if (parent && takes_increments_) *request.mutable_snapshot()->mutable_parent() = IdOf(*parent);
   }
   return state_.AskAll(request).status();
 }
@@ -224,11 +224,9 @@ absl::StatusOr<Checkpointer::Written> Checkpointer::Write(uint64_t steps) const 
     parent = NameOf(shard.parent());
     *manifest.mutable_elapsed() = shard.elapsed();
   }
-  if (parent) {
-    const absl::Status linked = BuildOn(*folder_, *parent, manifest);
-    if (absl::IsNotFound(linked) || absl::IsDataLoss(linked)) return Written();
-    GW_RETURN_IF_ERROR(linked);
-  }
+  const absl::StatusOr<bool> linked = parent ? BuildOn(*folder_, *parent, manifest) : true;
+  if (absl::IsNotFound(linked.status()) || absl::IsDataLoss(linked.status())) return Written();
+  GW_RETURN_IF_ERROR(linked.status());
   if (std::vector<Page> frozen = FrozenPages(setup_.contents); !frozen.empty()) {
     GW_ASSIGN_OR_RETURN(*manifest.mutable_frozen(),
                         PageWriter(folder_->disk(), path, "frozen", writer_id_)
@@ -237,7 +235,7 @@ absl::StatusOr<Checkpointer::Written> Checkpointer::Write(uint64_t steps) const 
   GW_RETURN_IF_ERROR(AddScripts(manifest));
   GW_RETURN_IF_ERROR(CheckMappedFiles());
   GW_RETURN_IF_ERROR(checkpoints.Publish(manifest, writer_id_, setup_.options.keep_checkpoints));
-  return Written{true, parent ? std::nullopt : std::optional(hash)};
+  return Written{true, parent ? std::nullopt : std::optional(hash), *linked};
 }
 
 absl::Status Checkpointer::Publish() {
@@ -252,6 +250,7 @@ absl::Status Checkpointer::CollectResult(bool wait) {
   if (!publishing_ || !publishing_->HasEnded(wait)) return absl::OkStatus();
   publishing_.reset();
   const Written written = written_.value_or(Written());
+  takes_increments_ &= written.has_hard_links;
   if (written.published) published_ = publishing_steps_;
   if (written.hash) {
     last_hashed_ = publishing_steps_;

@@ -90,6 +90,8 @@ class Checkpointer {
     bool published = false;
     // An increment has none.
     std::optional<uint64_t> hash;
+    // False if its parent's files had to be copied.
+    bool has_hard_links = true;
   };
   absl::StatusOr<Written> Write(uint64_t steps) const;
   absl::Status AddScripts(v1::Manifest& manifest) const;
@@ -99,6 +101,8 @@ class Checkpointer {
   const Setup setup_;
   const WholeState state_;
   const CheckpointFolder* const folder_;
+  // Without hard links, an increment would write more than a base does.
+  bool takes_increments_ = true;
   const uint64_t writer_id_;
   uint64_t taken_;
   // When it was taken, by the runtime's clock.

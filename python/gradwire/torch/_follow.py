@@ -122,7 +122,7 @@ class Follower:
             try:
                 if self._catch_up():
                     last_error = ""
-            except (OSError, ValueError) as error:
+            except Exception as error:
                 if str(error) != last_error:
                     _log.warning("the model is not updated: %s", error)
                 last_error = str(error)
@@ -155,15 +155,19 @@ class Follower:
                 raise ValueError(f"{where} has no table {table.name!r} of the width {table.dim}")
         gpus = {x.device for x, _ in copies if x.is_cuda}
         with self._lock.writing(), torch.inference_mode():
-            self._step = None
-            self._job.apply()
-            for table in self._tables:
-                table._followed = FollowedRows(self._job, self._lock, *tables[table.name])
-            # A call that has returned may still be running on another stream.
-            for gpu in gpus:
-                torch.cuda.synchronize(gpu)
-            for x, values in copies:
-                x.copy_(values)
+            try:
+                self._job.apply()
+                for table in self._tables:
+                    table._followed = FollowedRows(self._job, self._lock, *tables[table.name])
+                # A call that has returned may still be running on another stream.
+                for gpu in gpus:
+                    torch.cuda.synchronize(gpu)
+                for x, values in copies:
+                    x.copy_(values)
+            except BaseException:
+                # The model is of no one step.
+                self._step = None
+                raise
             self._step, self._misfit = step, ""
 
 
