@@ -13,6 +13,7 @@ import io
 import itertools
 import json
 import os
+import signal
 import statistics
 import subprocess
 import tempfile
@@ -26,10 +27,26 @@ from click_log import prepare_logs
 
 INFER = "/v2/models/model/infer"
 FRESH = ["--checkpoint_dir=live", "--checkpoint_interval=500ms"]
+# A job has the machine for just under two intervals at a time, and so takes two checkpoints.
+TURN_SECONDS = 0.99
 
 
 def report(case: str, **figures: object) -> None:
     print(json.dumps({"case": case, **figures}), flush=True)
+
+
+@contextlib.contextmanager
+def stopped(pids: list[int]) -> Iterator[None]:
+    def send(number: int) -> None:
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    send(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        send(signal.SIGCONT)
 
 
 class Bench:
@@ -54,25 +71,39 @@ class Bench:
             raise SystemExit("".join(path.read_text() for path in self.folder.glob("*.log")))
 
     @contextlib.contextmanager
-    def serve(self, source: str) -> Iterator[str]:
-        """Yields the server's address."""
+    def serve(self, source: str) -> Iterator[tuple[str, int]]:
+        """Yields the server's address and its process id."""
         ready = self.folder / "address"
         with self.start("serve", source, "--listen=127.0.0.1:0", "--ready_file=address") as server:
             while not ready.exists():
                 self.check(server)
                 time.sleep(0.01)
-            yield ready.read_text().strip()
+            yield ready.read_text().strip(), server.pid
 
-    def train(self, *flags: str) -> float:
-        """Returns the steps' mean time in milliseconds."""
-        with self.start(*self.job, "--metrics=metrics", *flags) as job:
+    def train(self, *flags: str) -> None:
+        with self.start(*self.job, *flags) as job:
             job.wait()
             self.check(job)
-        return self.mean_step_ms()
+
+    def train_in_turns(self, *flags: str, served: bool = False) -> Iterator[None]:
+        """Runs a job for one turn at a time, and keeps all its processes stopped between turns."""
+        with contextlib.ExitStack() as stack:
+            pids = [stack.enter_context(self.serve(FRESH[0]))[1]] if served else []
+            flags += ("--metrics=metrics", "--run_dir=run")
+            job = stack.enter_context(self.start(*self.job, *flags))
+            while True:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    job.wait(TURN_SECONDS)
+                    return self.check(job)
+                own = [int(path.read_text()) for path in self.folder.glob("run/*.pid")]
+                with stopped([job.pid, *own, *pids]):
+                    yield
 
     def mean_step_ms(self) -> float:
+        """Leaves out the steps during which the job was stopped."""
         events = map(json.loads, (self.folder / "metrics").read_text().splitlines())
-        return 1e3 * statistics.mean([e["seconds"] for e in events if e["event"] == "step"][20:])
+        seconds = [event["seconds"] for event in events if event["event"] == "step"][20:]
+        return 1e3 * statistics.mean(each for each in seconds if each < TURN_SECONDS / 2)
 
     def request(self, rows: int) -> bytes:
         """The log's first rows, which it also leaves in rows.csv."""
@@ -86,14 +117,14 @@ class Bench:
         ]
         return json.dumps({"inputs": inputs, "outputs": [{"name": "probability"}]}).encode()
 
-    def follow(self, steps: int) -> tuple[float, list[float]]:
-        """Returns the steps' mean time, and the age of the answers' steps, 20 times a second."""
+    def follow(self, steps: int) -> list[float]:
+        """Returns the age of the answers' steps, 20 times a second."""
         body, ages = self.request(1), []
         # When each step was first seen to be done, which is up to 10 ms late.
         done: list[float] = []
         (self.folder / "metrics").write_text("")
         with (
-            self.serve("--checkpoint_dir=live") as address,
+            self.serve(FRESH[0]) as (address, _),
             self.start(*self.job, *FRESH, "--metrics=metrics", f"--steps={steps}") as job,
             (self.folder / "metrics").open("rb") as metrics,
         ):
@@ -110,7 +141,7 @@ class Bench:
                 time.sleep(0.01)
             job.wait()
             self.check(job)
-        return self.mean_step_ms(), ages
+        return ages
 
     def load(self, address: str, rows: int, seconds: int) -> dict[str, Any]:
         (self.folder / "request.json").write_bytes(self.request(rows))
@@ -124,7 +155,7 @@ class Bench:
 
     def load_while_training(self, rows: int, seconds: int) -> dict[str, Any]:
         with (
-            self.serve("--checkpoint_dir=live") as address,
+            self.serve(FRESH[0]) as (address, _),
             self.start(*self.job, *FRESH, "--epochs=1000") as job,
         ):
             while "loaded" not in (self.folder / "serve.log").read_text():
@@ -159,27 +190,29 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
             yield Bench(os.path.abspath(args.gradwire), job, log, Path(folder).resolve())
 
+    steps = f"--steps={args.steps}"
     for _ in range(args.rounds):
+        # The machine's speed drifts by more than the difference, so the three jobs take turns.
+        with fresh() as plain, fresh() as saving, fresh() as followed:
+            jobs = [plain.train_in_turns(steps), saving.train_in_turns(steps, *FRESH)]
+            for _ in itertools.zip_longest(*jobs, followed.train_in_turns(steps, *FRESH, served=True)):
+                pass
+            report(
+                "checkpoints every 500 ms",
+                plain_step_ms=round(plain.mean_step_ms(), 2),
+                times_as_long=round(saving.mean_step_ms() / plain.mean_step_ms(), 3),
+                beside_a_server=round(followed.mean_step_ms() / plain.mean_step_ms(), 3),
+            )
         with fresh() as bench:
-            plain = bench.train(f"--steps={args.steps}")
-            saving = bench.train(f"--steps={args.steps}", *FRESH)
-        with fresh() as bench:
-            followed, ages = bench.follow(args.steps)
-        report(
-            "checkpoints every 500 ms",
-            plain_step_ms=round(plain, 2),
-            times_as_long=round(saving / plain, 3),
-            times_as_long_beside_a_server=round(followed / plain, 3),
-            median_age_s=round(statistics.median(ages), 2),
-            greatest_age_s=round(max(ages), 2),
-        )
+            ages = np.percentile(bench.follow(args.steps), [50, 99, 100]).round(2).tolist()
+        report("age of the answers", median_s=ages[0], p99_s=ages[1], greatest_s=ages[2])
     for rows in (1, 100) if args.seconds else ():
         with fresh() as bench:
             figures = bench.load_while_training(rows, args.seconds)
             answers = sorted(figures.pop("answers"), key=lambda each: int(each["model_version"]))
             bench.compare_with_predict(answers[len(answers) // 2])
             report("wrk while the job trains", rows=rows, steps_seen=len(answers), **figures)
-            with bench.serve("--model=model.safetensors") as address:
+            with bench.serve("--model=model.safetensors") as (address, _):
                 figures = bench.load(address, rows, args.seconds)
             del figures["answers"]
             report("wrk on a saved model", rows=rows, **figures)

@@ -1,7 +1,7 @@
 """Measures tables on disk and incremental checkpoints, and prints lines of JSON.
 
-The model is deepfm with 26 fields, on one pserver and one trainer. Its two kinds of table have about
-10 million rows in all. The cases are:
+The model is deepfm with 26 fields, on one pserver and one trainer. It has two tables for each field.
+The cases are:
 
   growing    A job begins with no rows. Each field's ids have Zipf's distribution over 10 million.
   full       A job begins with all the 200,000 ids of each field, and draws from those alone.
