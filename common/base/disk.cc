@@ -12,28 +12,41 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// Collects its bytes, and writes each full buffer past the page cache. Filling the cache would take
+// more processor time than the rest of a checkpoint, and would push out the job's data.
 class RealFile : public Disk::File {
  public:
   RealFile(std::string path, Descriptor file) : path_(std::move(path)), file_(std::move(file)) {}
 
   absl::Status Append(absl::string_view bytes) override {
-    // The disk begins with what is there, so that Sync has little left to wait for.
-    constexpr size_t kWriteBackBytes = 8 << 20;
-    if (pending_bytes_ >= kWriteBackBytes) {
-      sync_file_range(file_.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
-      pending_bytes_ = 0;
+    while (!bytes.empty()) {
+      const size_t count = bytes.copy(buffer_ + used_, sizeof buffer_ - used_);
+      bytes.remove_prefix(count);
+      used_ += count;
+      if (used_ == sizeof buffer_) GW_RETURN_IF_ERROR(Flush());
     }
-    pending_bytes_ += bytes.size();
-    return WriteAll(file_.get(), bytes, path_);
+    return absl::OkStatus();
   }
   absl::Status Sync() override {
+    GW_RETURN_IF_ERROR(Flush());
     return fsync(file_.get()) == 0 ? absl::OkStatus() : SystemError("cannot write " + path_);
   }
 
  private:
+  // The page cache gets whatever the file system does not take directly.
+  absl::Status Flush() {
+    absl::string_view bytes(buffer_, std::exchange(used_, 0));
+    if (bytes.size() == sizeof buffer_ && fcntl(file_.get(), F_SETFL, O_DIRECT) == 0) {
+      bytes.remove_prefix(std::max<ssize_t>(0, write(file_.get(), bytes.data(), bytes.size())));
+      fcntl(file_.get(), F_SETFL, 0);
+    }
+    return WriteAll(file_.get(), bytes, path_);
+  }
+
+  alignas(4096) char buffer_[2 << 20];
+  size_t used_ = 0;
   const std::string path_;
   const Descriptor file_;
-  size_t pending_bytes_ = 0;
 };
 
 class SystemDisk : public Disk {

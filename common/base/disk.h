@@ -14,6 +14,7 @@ class Disk {
   class File {
    public:
     virtual ~File() = default;
+    // The bytes may stay in the process until Sync, so small pieces are cheap.
     virtual absl::Status Append(absl::string_view bytes) = 0;
     virtual absl::Status Sync() = 0;
   };

@@ -91,20 +91,7 @@ absl::Status PageWriter::Write(absl::string_view bytes) {
     GW_ASSIGN_OR_RETURN(file_, disk_.Create(draft_));
   }
   summary_.set_bytes(summary_.bytes() + bytes.size());
-  constexpr size_t kBufferBytes = 256 << 10;
-  if (buffer_.size() + bytes.size() > kBufferBytes) GW_RETURN_IF_ERROR(Flush());
-  if (bytes.size() > kBufferBytes / 4) {
-    GW_RETURN_IF_ERROR(Flush());
-    return file_->Append(bytes);
-  }
-  absl::StrAppend(&buffer_, bytes);
-  return absl::OkStatus();
-}
-
-absl::Status PageWriter::Flush() {
-  absl::Status status = buffer_.empty() ? absl::OkStatus() : file_->Append(buffer_);
-  buffer_.clear();
-  return status;
+  return file_->Append(bytes);
 }
 
 absl::Status PageWriter::AppendLine(absl::string_view line) {
@@ -149,7 +136,6 @@ void PageWriter::AddToIndex(const v1::StatePage& page, size_t record_bytes) {
 
 absl::StatusOr<v1::CheckpointFile> PageWriter::Close() {
   GW_RETURN_IF_ERROR(Write(""));
-  GW_RETURN_IF_ERROR(Flush());
   GW_RETURN_IF_ERROR(file_->Sync());
   GW_RETURN_IF_ERROR(disk_.Rename(draft_, folder_ + "/" + summary_.name()));
   file_.reset();

@@ -27,15 +27,12 @@ class PageWriter {
 
  private:
   absl::Status Write(absl::string_view bytes);
-  absl::Status Flush();
   void AddToIndex(const v1::StatePage& page, size_t record_bytes);
 
   Disk& disk_;
   const std::string folder_;
   const std::string draft_;
   std::unique_ptr<Disk::File> file_;
-  // Small records wait here, since a call to the system for each would take most of the time.
-  std::string buffer_;
   v1::CheckpointFile summary_;
 };
 

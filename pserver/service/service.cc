@@ -6,6 +6,9 @@
 namespace gradwire::pserver {
 namespace {
 
+// A checkpoint's work gives way to the trainers' messages for this long, and so never starves.
+constexpr absl::Duration kLongestPostponement = absl::Milliseconds(1);
+
 ServerOptions With(ServerOptions options, BufferPool buffers, ThreadPool& helpers) {
   options.buffers = std::move(buffers);
   options.helpers = &helpers;
@@ -49,9 +52,14 @@ absl::Status Service::Run() {
       if (launcher_.HasBeaten()) Apply(host_.TrainersAreAlive(now));
       if (!outcome_) Apply(host_.Tick(now));
     } else {
-      auto event = transport_.Next(waiting_.empty() ? next_tick - now : absl::ZeroDuration());
+      const bool has_work = !waiting_.empty() || !postponed_.empty();
+      auto event = transport_.Next(has_work ? absl::ZeroDuration() : next_tick - now);
       if (event) Dispatch(*event);
+      const bool is_idle = !event && waiting_.empty();
       CollectTasks();
+      if (!postponed_.empty() && (is_idle || now > postponed_since_ + kLongestPostponement)) {
+        for (Task& task : std::exchange(postponed_, {})) HandBack(task);
+      }
     }
   }
   transport_.Drain();
@@ -96,9 +104,18 @@ void Service::CollectTasks() {
     RunTask(done.back());
   }
   for (Task& task : done) {
-    const Tracer::Span span(tracer_.get(), "send");
-    if (!outcome_) Apply(host_.TaskDone(clock_.Now(), task));
+    if (task.kind != Task::kCheckpointFile) {
+      HandBack(task);
+      continue;
+    }
+    if (postponed_.empty()) postponed_since_ = clock_.Now();
+    postponed_.push_back(std::move(task));
   }
+}
+
+void Service::HandBack(Task& task) {
+  const Tracer::Span span(tracer_.get(), "send");
+  if (!outcome_) Apply(host_.TaskDone(clock_.Now(), task));
 }
 
 void Service::SendFetch(const Fetch& fetch) {

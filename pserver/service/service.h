@@ -34,8 +34,9 @@ class Service {
   void Apply(Effects effects);
   void SendFetch(const Fetch& fetch);
   void Dispatch(const Transport::Event& event);
-  // Hands back the tasks that are done. With one thread, it runs one first.
+  // Hands back or postpones the tasks that are done. With one thread, it runs one first.
   void CollectTasks();
+  void HandBack(Task& task);
   // Any thread may call this.
   void RunTask(Task& task) const;
 
@@ -60,6 +61,9 @@ class Service {
   std::map<StreamId, FetchKey> fetches_;
   // With one thread, the tasks that are yet to run.
   std::deque<Task> waiting_;
+  // A checkpoint's tasks that are done. Handing one back begins the work on the next pages.
+  std::vector<Task> postponed_;
+  absl::Time postponed_since_;
   Mutex mutex_;
   std::vector<Task> done_ ABSL_GUARDED_BY(mutex_);
   // Last, so that their threads end before what they use.

@@ -34,8 +34,14 @@ absl::Span<const uint64_t> ChangeLog::Ids(uint32_t stripe) {
   RawVector<uint64_t>& ids = logs_[stripe].ids;
   if (logs_[stripe].sorted == ids.size()) return ids;
   Sort(absl::MakeSpan(ids));
-  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
-  logs_[stripe].sorted = ids.size();
+  // std::unique would branch on what the processor cannot foresee.
+  size_t distinct = 1;
+  for (size_t i = 1; i < ids.size(); ++i) {
+    const bool is_new = ids[i] != ids[i - 1];
+    ids[distinct] = ids[i];
+    distinct += is_new;
+  }
+  ids.resize(logs_[stripe].sorted = distinct);
   return ids;
 }
 

@@ -35,6 +35,7 @@ void Records::EraseBucket(uint32_t bucket) {
 void Records::Freeze(Stripes stripes) {
   ThawBelow(kBuckets).IgnoreError();
   copies_.emplace(size_ + 1, pool_, stripes);
+  copied_.emplace(stripes);
   lease_ = store_->Lease();
   thawed_ = 0;
   frozen_status_ = absl::OkStatus();
@@ -42,25 +43,26 @@ void Records::Freeze(Stripes stripes) {
 
 void Records::Preserve(absl::Span<const uint64_t> ids) {
   if (!copies_) return;
-  RawVector<uint64_t> new_ids;
-  RawVector<float*> copies;
-  for (const uint64_t id : ids) {
-    if (BucketOf(id) < thawed_ || copies_->Find(id) != nullptr) continue;
-    const absl::StatusOr<float*> copy = copies_->FindOrInsert(id);
+  RawVector<float*> records(ids.size());
+  map_.Find(ids, records.data());
+  Preserve(ids, records.data());
+}
+
+void Records::Preserve(absl::Span<const uint64_t> ids, const float* const* records) {
+  if (!copies_) return;
+  constexpr size_t kAhead = 16;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (i + kAhead < ids.size()) __builtin_prefetch(records[i + kAhead]);
+    if (BucketOf(ids[i]) < thawed_ || FindCopy(ids[i]) != nullptr) continue;
+    const absl::StatusOr<float*> copy = copies_->FindOrInsert(ids[i]);
     if (!copy.ok()) return frozen_status_.Update(copy.status());
+    copied_->Add(ids[i]);
     (*copy)[size_] = kOfNothing;
-    new_ids.push_back(id);
-    copies.push_back(*copy);
-  }
-  RawVector<float*> records(new_ids.size());
-  map_.Find(new_ids, records.data());
-  for (const float* const record : records) __builtin_prefetch(record);
-  for (size_t i = 0; i < records.size(); ++i) {
     if (records[i] == nullptr) continue;
-    const absl::StatusOr<bool> needs_destroy = store_->Copy(new_ids[i], records[i], copies[i]);
+    const absl::StatusOr<bool> needs_destroy = store_->Copy(ids[i], records[i], *copy);
     if (!needs_destroy.ok()) return frozen_status_.Update(needs_destroy.status());
-    std::copy(records[i] + stamp_, records[i] + size_, copies[i] + stamp_);
-    copies[i][size_] = *needs_destroy ? kNeedsDestroy : kPlain;
+    std::copy(records[i] + stamp_, records[i] + size_, *copy + stamp_);
+    (*copy)[size_] = *needs_destroy ? kNeedsDestroy : kPlain;
   }
 }
 
@@ -74,6 +76,7 @@ absl::Status Records::ThawBelow(uint32_t bucket) {
     });
   }
   copies_.reset();
+  copied_.reset();
   lease_.reset();
   return frozen_status_;
 }
@@ -81,10 +84,9 @@ absl::Status Records::ThawBelow(uint32_t bucket) {
 void Records::FindFrozen(absl::Span<const uint64_t> ids, float** records) const {
   map_.Find(ids, records);
   if (!copies_ || copies_->bytes() == 0) return;
-  RawVector<float*> copies(ids.size());
-  copies_->Find(ids, copies.data());
   for (size_t i = 0; i < ids.size(); ++i) {
-    if (copies[i]) records[i] = int(copies[i][size_]) == kOfNothing ? nullptr : copies[i];
+    if (float* const copy = FindCopy(ids[i]))
+      records[i] = int(copy[size_]) == kOfNothing ? nullptr : copy;
   }
 }
 
@@ -93,7 +95,7 @@ RawVector<uint64_t> Records::FrozenIds(Range buckets, int64_t steps) const {
   RawVector<uint64_t> ids;
   for (size_t bucket = buckets.begin; bucket < buckets.end; ++bucket) {
     map_.ForEach(bucket, [&](uint64_t id, const float* record) {
-      if ((!has_copies || copies_->Find(id) == nullptr) && AliveAt(steps, record))
+      if ((!has_copies || FindCopy(id) == nullptr) && AliveAt(steps, record))
         ids.push_back(id);
     });
   }

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <optional>
 
+#include "pserver/storage/id_filter.h"
 #include "pserver/storage/record_map.h"
 #include "pserver/storage/row_store.h"
 
@@ -48,6 +49,8 @@ class Records {
   // From now on, Preserve an id before it is created, changed or erased.
   void Freeze(Stripes stripes);
   void Preserve(absl::Span<const uint64_t> ids);
+  // The same, for a caller that has found the ids' records.
+  void Preserve(absl::Span<const uint64_t> ids, const float* const* records);
   // The buckets before this one need no more copies. Says whether memory has sufficed for them.
   absl::Status ThawBelow(uint32_t bucket);
 
@@ -63,6 +66,8 @@ class Records {
   // A copy of a record ends in one of these.
   enum CopyKind { kOfNothing, kPlain, kNeedsDestroy };
 
+  float* FindCopy(uint64_t id) const { return copied_->MayHave(id) ? copies_->Find(id) : nullptr; }
+
   const std::unique_ptr<RowStore> store_;
   const bool stamped_;
   const int64_t expire_after_;
@@ -73,6 +78,8 @@ class Records {
 
   // The copies of the records that have changed since Freeze.
   std::optional<RecordMap> copies_;
+  // Most ids have no copy, which this tells faster.
+  std::optional<IdFilter> copied_;
   std::shared_ptr<const void> lease_;
   uint32_t thawed_ = kBuckets;
   absl::Status frozen_status_;

@@ -45,6 +45,10 @@ class RowFormat {
   // These two copy between a row and a page's record, which has the parts that `header` says.
   void ToPage(const v1::RowPage& header, const float* row, float* record) const;
   void FromPage(const v1::RowPage& header, const float* record, float* row) const;
+  // Whether such a record has just the bytes of its row.
+  bool IsLikePage(const v1::RowPage& header) const {
+    return !is_bf16_ && header.weights() && header.training();
+  }
 
   struct RowUpdate {
     const UpdateRule& rule;

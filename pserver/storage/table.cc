@@ -219,9 +219,9 @@ void Table::PrepareUpdate(absl::Span<const uint64_t> ids, absl::Span<const Term>
 
 absl::StatusOr<bool> Table::Update(const UpdateRule& rule, uint64_t number, const Rows& gradients,
                                    float weight, absl::Span<const Term> terms) {
-  rows_.Preserve(gradients.ids);
-  candidates_.Preserve(gradients.ids);
   RawVector<float*> rows = FindAgain(gradients.ids, terms);
+  rows_.Preserve(gradients.ids, rows.data());
+  candidates_.Preserve(gradients.ids);
   GW_RETURN_IF_ERROR(AddMissingRows(gradients, rows));
   LogChanges(gradients.ids);
   std::atomic<bool> finite = true;

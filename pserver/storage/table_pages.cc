@@ -9,7 +9,7 @@
 namespace gradwire {
 
 void Table::FillPage(RowPage& page, RawVector<float*> rows, int64_t steps, DiskReads& reads) const {
-  constexpr size_t kAhead = 16;
+  constexpr size_t kAhead = 32;
   const v1::RowPage& header = page.header;
   const Records& records = header.candidates() ? candidates_ : rows_;
   page.header.set_count(rows.size());
@@ -21,10 +21,10 @@ void Table::FillPage(RowPage& page, RawVector<float*> rows, int64_t steps, DiskR
   const size_t size = RowPage::RecordSize(header, spec_);
   page.records.resize(rows.size() * size);
   if (size == 0) return;
-  const auto copy = [header, size, format = format_, to = page.records.data()](size_t i,
-                                                                               const float* row) {
-    header.candidates() ? void(std::copy_n(row, size, to + i * size))
-                        : format.ToPage(header, row, to + i * size);
+  const bool is_verbatim = header.candidates() || format_.IsLikePage(header);
+  const auto copy = [=, format = format_, to = page.records.data()](size_t i, const float* row) {
+    is_verbatim ? void(std::copy_n(row, size, to + i * size))
+                : format.ToPage(header, row, to + i * size);
   };
   if (records.store().uses_disk()) {
     records.store().Locate(absl::MakeSpan(rows), RowStore::kScan, reads, copy);

@@ -97,13 +97,16 @@ class Bench:
                     return self.check(job)
                 own = [int(path.read_text()) for path in self.folder.glob("run/*.pid")]
                 with stopped([job.pid, *own, *pids]):
+                    since = time.monotonic()
                     yield
+                    # The step that spans a stop is known by its length.
+                    time.sleep(max(0, since + TURN_SECONDS - time.monotonic()))
 
     def mean_step_ms(self) -> float:
         """Leaves out the steps during which the job was stopped."""
         events = map(json.loads, (self.folder / "metrics").read_text().splitlines())
         seconds = [event["seconds"] for event in events if event["event"] == "step"][20:]
-        return 1e3 * statistics.mean(each for each in seconds if each < TURN_SECONDS / 2)
+        return 1e3 * statistics.mean(each for each in seconds if each < TURN_SECONDS)
 
     def request(self, rows: int) -> bytes:
         """The log's first rows, which it also leaves in rows.csv."""
