@@ -6,47 +6,60 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <future>
 
 namespace gradwire {
 namespace {
 
 namespace fs = std::filesystem;
 
-// Collects its bytes, and writes each full buffer past the page cache. Filling the cache would take
-// more processor time than the rest of a checkpoint, and would push out the job's data.
+// Fills one buffer while it writes the other past the page cache. Filling that cache would take more
+// processor time than the rest of a checkpoint, and would push out the job's data.
 class RealFile : public Disk::File {
  public:
   RealFile(std::string path, Descriptor file) : path_(std::move(path)), file_(std::move(file)) {}
 
   absl::Status Append(absl::string_view bytes) override {
     while (!bytes.empty()) {
-      const size_t count = bytes.copy(buffer_ + used_, sizeof buffer_ - used_);
+      const size_t count = bytes.copy(filling_ + used_, kBufferBytes - used_);
       bytes.remove_prefix(count);
       used_ += count;
-      if (used_ == sizeof buffer_) GW_RETURN_IF_ERROR(Flush());
+      if (used_ < kBufferBytes) continue;
+      GW_RETURN_IF_ERROR(AwaitWrite());
+      write_ = std::async(&RealFile::Write, this, TakeBuffer());
     }
     return absl::OkStatus();
   }
   absl::Status Sync() override {
-    GW_RETURN_IF_ERROR(Flush());
+    GW_RETURN_IF_ERROR(AwaitWrite());
+    GW_RETURN_IF_ERROR(Write(TakeBuffer()));
     return fsync(file_.get()) == 0 ? absl::OkStatus() : SystemError("cannot write " + path_);
   }
 
  private:
+  static constexpr size_t kBufferBytes = 2 << 20;
+
+  absl::string_view TakeBuffer() {
+    char* const other = buffers_[filling_ == buffers_[0]];
+    return {std::exchange(filling_, other), std::exchange(used_, 0)};
+  }
+  absl::Status AwaitWrite() { return write_.valid() ? write_.get() : absl::OkStatus(); }
   // The page cache gets whatever the file system does not take directly.
-  absl::Status Flush() {
-    absl::string_view bytes(buffer_, std::exchange(used_, 0));
-    if (bytes.size() == sizeof buffer_ && fcntl(file_.get(), F_SETFL, O_DIRECT) == 0) {
+  absl::Status Write(absl::string_view bytes) const {
+    if (bytes.size() == kBufferBytes && fcntl(file_.get(), F_SETFL, O_DIRECT) == 0) {
       bytes.remove_prefix(std::max<ssize_t>(0, write(file_.get(), bytes.data(), bytes.size())));
       fcntl(file_.get(), F_SETFL, 0);
     }
     return WriteAll(file_.get(), bytes, path_);
   }
 
-  alignas(4096) char buffer_[2 << 20];
+  alignas(4096) char buffers_[2][kBufferBytes];
+  char* filling_ = buffers_[0];
   size_t used_ = 0;
   const std::string path_;
   const Descriptor file_;
+  // Last, so that the write ends before what it uses.
+  std::future<absl::Status> write_;
 };
 
 class SystemDisk : public Disk {
