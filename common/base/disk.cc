@@ -8,13 +8,15 @@
 #include <filesystem>
 #include <future>
 
+#include "common/base/direct_io.h"
+
 namespace gradwire {
 namespace {
 
 namespace fs = std::filesystem;
 
-// Fills one buffer while it writes the other past the page cache. Filling that cache would take more
-// processor time than the rest of a checkpoint, and would push out the job's data.
+// Fills one buffer while it writes the other past the page cache. Filling that cache would take
+// more processor time than the rest of a checkpoint, and would push out the job's data.
 class RealFile : public Disk::File {
  public:
   RealFile(std::string path, Descriptor file) : path_(std::move(path)), file_(std::move(file)) {}
@@ -44,16 +46,13 @@ class RealFile : public Disk::File {
     return {std::exchange(filling_, other), std::exchange(used_, 0)};
   }
   absl::Status AwaitWrite() { return write_.valid() ? write_.get() : absl::OkStatus(); }
-  // The page cache gets whatever the file system does not take directly.
   absl::Status Write(absl::string_view bytes) const {
-    if (bytes.size() == kBufferBytes && fcntl(file_.get(), F_SETFL, O_DIRECT) == 0) {
-      bytes.remove_prefix(std::max<ssize_t>(0, write(file_.get(), bytes.data(), bytes.size())));
-      fcntl(file_.get(), F_SETFL, 0);
-    }
+    const auto direct = [&] { return write(file_.get(), bytes.data(), bytes.size()); };
+    if (bytes.size() == kBufferBytes) bytes.remove_prefix(direct_io::Try(file_.get(), direct));
     return WriteAll(file_.get(), bytes, path_);
   }
 
-  alignas(4096) char buffers_[2][kBufferBytes];
+  alignas(direct_io::kAlignment) char buffers_[2][kBufferBytes];
   char* filling_ = buffers_[0];
   size_t used_ = 0;
   const std::string path_;
@@ -146,14 +145,21 @@ class SystemDiskThatCopies : public SystemDisk {
       return SystemError("cannot read " + path);
     if (!S_ISREG(about.st_mode)) return Invalid(path, " is no file");
     const auto read = [file, path](uint64_t offset, size_t size) -> absl::StatusOr<MappedFile> {
-      const std::shared_ptr<char[]> bytes(new char[size]);
-      for (size_t done = 0; done < size;) {
-        const ssize_t count = pread(file->get(), &bytes[done], size - done, offset + done);
+      const size_t before = offset % direct_io::kAlignment, end = before + size;
+      const uint64_t start = offset - before;
+      const std::shared_ptr<char[]> bytes = direct_io::NewBuffer(direct_io::Aligned(end));
+      const auto direct = [&] {
+        return pread(file->get(), bytes.get(), direct_io::Aligned(end), start);
+      };
+      constexpr size_t kLeastDirect = 64 << 10;
+      for (size_t done = size < kLeastDirect ? 0 : direct_io::Try(file->get(), direct);
+           done < end;) {
+        const ssize_t count = pread(file->get(), &bytes[done], end - done, start + done);
         if (count == 0) return absl::DataLossError(path + " was cut short while it was being read");
         if (count < 0 && errno != EINTR) return SystemError("cannot read " + path);
         done += std::max<ssize_t>(count, 0);
       }
-      return MappedFile{{bytes.get(), size}, bytes};
+      return MappedFile{{&bytes[before], size}, bytes};
     };
     return Reader{uint64_t(about.st_size), read};
   }

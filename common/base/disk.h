@@ -49,7 +49,7 @@ class Disk {
 
 // It maps the files that it reads, so one that shrinks meanwhile ends the process.
 Disk& RealDisk();
-// It copies what it reads, and such a file is then only DATA_LOSS.
+// It copies what it reads, past the page cache, and such a file is then only DATA_LOSS.
 Disk& CopyingDisk();
 
 }  // namespace gradwire

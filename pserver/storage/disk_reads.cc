@@ -29,7 +29,7 @@ absl::Status DiskReads::Read() {
   std::ranges::sort(requests_, {}, [](const Request& r) { return std::pair(r.file, r.offset); });
   // It holds the widest row too. Each thread keeps one, since new memory would cost page faults.
   constexpr size_t kBufferBytes = 1 << 20;
-  thread_local const std::shared_ptr<char[]> buffer = ScratchFile::NewBuffer(kBufferBytes);
+  thread_local const std::shared_ptr<char[]> buffer = direct_io::NewBuffer(kBufferBytes);
   for (absl::Span<const Request> rest = requests_; !rest.empty();) {
     GW_ASSIGN_OR_RETURN(const size_t count, ReadSome(rest, buffer.get(), kBufferBytes));
     rest.remove_prefix(count);
@@ -44,8 +44,8 @@ absl::StatusOr<size_t> DiskReads::ReadSome(absl::Span<const Request> requests, c
   std::vector<const char*> places;
   size_t used = 0;
   for (const Request& request : requests) {
-    const uint64_t begin = request.offset / ScratchFile::kAlignment * ScratchFile::kAlignment;
-    const uint64_t end = ScratchFile::Aligned(request.offset + request.bytes);
+    const uint64_t begin = request.offset / direct_io::kAlignment * direct_io::kAlignment;
+    const uint64_t end = direct_io::Aligned(request.offset + request.bytes);
     // Neighbouring rows share an extent.
     const uint64_t covered = extents.empty() ? 0 : extents.back().offset + extents.back().size;
     const bool extends = !extents.empty() && begin <= covered;

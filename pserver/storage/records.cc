@@ -95,8 +95,7 @@ RawVector<uint64_t> Records::FrozenIds(Range buckets, int64_t steps) const {
   RawVector<uint64_t> ids;
   for (size_t bucket = buckets.begin; bucket < buckets.end; ++bucket) {
     map_.ForEach(bucket, [&](uint64_t id, const float* record) {
-      if ((!has_copies || FindCopy(id) == nullptr) && AliveAt(steps, record))
-        ids.push_back(id);
+      if ((!has_copies || FindCopy(id) == nullptr) && AliveAt(steps, record)) ids.push_back(id);
     });
   }
   if (!has_copies) return ids;

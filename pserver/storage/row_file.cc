@@ -18,7 +18,7 @@ RowFile::RowFile(std::shared_ptr<const ScratchFile> file, size_t row_bytes, int 
     : file_(std::move(file)),
       row_bytes_(row_bytes),
       segment_bits_(segment_bits),
-      segment_bytes_(ScratchFile::Aligned(row_bytes << segment_bits)),
+      segment_bytes_(direct_io::Aligned(row_bytes << segment_bits)),
       lease_(NewLease(file_)) {}
 
 absl::StatusOr<uint32_t> RowFile::NewSegment() {
@@ -39,7 +39,7 @@ absl::StatusOr<uint32_t> RowFile::NewSegment() {
 
 absl::StatusOr<RowFile::Batch> RowFile::Append(absl::Span<const RowHeader* const> rows) {
   const size_t count = (rows.size() + slots_per_segment() - 1) >> segment_bits_;
-  Batch batch{file_, ScratchFile::NewBuffer(count * segment_bytes_)};
+  Batch batch{file_, direct_io::NewBuffer(count * segment_bytes_)};
   batch.slots.reserve(rows.size());
   for (size_t i = 0; i < count; ++i) {
     const auto own = rows.subspan(i << segment_bits_, slots_per_segment());
@@ -53,8 +53,8 @@ absl::StatusOr<RowFile::Batch> RowFile::Append(absl::Span<const RowHeader* const
       in_use_[slot] = true;
     }
     const size_t bytes = own.size() * row_bytes_;
-    std::memset(data + bytes, 0, ScratchFile::Aligned(bytes) - bytes);
-    batch.extents.push_back({segment * segment_bytes_, data, ScratchFile::Aligned(bytes)});
+    std::memset(data + bytes, 0, direct_io::Aligned(bytes) - bytes);
+    batch.extents.push_back({segment * segment_bytes_, data, direct_io::Aligned(bytes)});
   }
   return batch;
 }

@@ -71,12 +71,6 @@ int RunRequests(aio_context_t queue, absl::Span<iocb*> requests, int short_trans
 
 }  // namespace
 
-std::shared_ptr<char[]> ScratchFile::NewBuffer(size_t bytes) {
-  // An aligned allocation would leave holes in the heap.
-  const std::shared_ptr<char[]> memory(new char[bytes + kAlignment]);
-  return {memory, memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % kAlignment};
-}
-
 absl::StatusOr<std::shared_ptr<const ScratchFile>> ScratchFile::Create(const std::string& folder) {
   const std::shared_ptr<ScratchFile> file(new ScratchFile(folder));
   std::string path = folder + "/rows-XXXXXX";

@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include "common/base/direct_io.h"
 #include "common/base/file.h"
 
 namespace gradwire {
@@ -12,12 +13,7 @@ namespace gradwire {
 // --table_dir.
 class ScratchFile {
  public:
-  // Offsets, sizes and memory are multiples of this.
-  static constexpr size_t kAlignment = 4096;
-  static size_t Aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
-  // Aligned memory with any contents.
-  static std::shared_ptr<char[]> NewBuffer(size_t bytes);
-
+  // All three are multiples of direct_io::kAlignment.
   struct Extent {
     uint64_t offset = 0;
     char* data = nullptr;

@@ -198,13 +198,15 @@ def main() -> None:
         # The machine's speed drifts by more than the difference, so the three jobs take turns.
         with fresh() as plain, fresh() as saving, fresh() as followed:
             jobs = [plain.train_in_turns(steps), saving.train_in_turns(steps, *FRESH)]
-            for _ in itertools.zip_longest(*jobs, followed.train_in_turns(steps, *FRESH, served=True)):
+            for _ in itertools.zip_longest(
+                *jobs, followed.train_in_turns(steps, *FRESH, served=True)
+            ):
                 pass
             report(
                 "checkpoints every 500 ms",
                 plain_step_ms=round(plain.mean_step_ms(), 2),
-                times_as_long=round(saving.mean_step_ms() / plain.mean_step_ms(), 3),
-                beside_a_server=round(followed.mean_step_ms() / plain.mean_step_ms(), 3),
+                speed=round(plain.mean_step_ms() / saving.mean_step_ms(), 3),
+                speed_beside_a_server=round(plain.mean_step_ms() / followed.mean_step_ms(), 3),
             )
         with fresh() as bench:
             ages = np.percentile(bench.follow(args.steps), [50, 99, 100]).round(2).tolist()
