@@ -35,7 +35,9 @@ void Records::EraseBucket(uint32_t bucket) {
 void Records::Freeze(Stripes stripes) {
   ThawBelow(kBuckets).IgnoreError();
   copies_.emplace(size_ + 1, pool_, stripes);
-  copied_.emplace(stripes);
+  size_t ids = 0;
+  for (uint32_t bucket = 0; bucket < kBuckets; ++bucket) ids += map_.size(bucket);
+  copied_.emplace(ids);
   lease_ = store_->Lease();
   thawed_ = 0;
   frozen_status_ = absl::OkStatus();

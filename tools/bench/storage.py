@@ -1,6 +1,6 @@
 """Measures tables on disk and incremental checkpoints, and prints lines of JSON.
 
-The model is deepfm with 26 fields, on one pserver and one trainer. It has two tables for each field.
+The model is deepfm with 26 fields of two tables each, on one pserver and one trainer.
 The cases are:
 
   growing    A job begins with no rows. Each field's ids have Zipf's distribution over 10 million.
