@@ -106,7 +106,7 @@ class Bench:
         """Leaves out the steps during which the job was stopped."""
         events = map(json.loads, (self.folder / "metrics").read_text().splitlines())
         seconds = [event["seconds"] for event in events if event["event"] == "step"][20:]
-        return 1e3 * statistics.mean(each for each in seconds if each < TURN_SECONDS)
+        return 1e3 * statistics.fmean(each for each in seconds if each < TURN_SECONDS)
 
     def request(self, rows: int) -> bytes:
         """The log's first rows, which it also leaves in rows.csv."""

@@ -44,7 +44,7 @@ def write_log(path: Path, ranks: NDArray[np.int64]) -> None:
 def zipf_ranks(exponent: float, ids: int) -> NDArray[np.int64]:
     sums = np.cumsum(np.arange(1, ids + 1) ** -exponent)
     draws = np.random.default_rng(0).random((ZIPF_STEPS * BATCH, FIELDS))
-    return np.searchsorted(sums, sums[-1] * draws)
+    return np.asarray(np.searchsorted(sums, sums[-1] * draws))
 
 
 def peak_bytes(pid_file: Path) -> int:
@@ -79,7 +79,7 @@ class Run:
         return [event for event in self._events if event["event"] == kind]
 
     def step_ms(self, last: int) -> float:
-        return 1e3 * statistics.mean([step["seconds"] for step in self.events("step")[-last:]])
+        return 1e3 * statistics.fmean([step["seconds"] for step in self.events("step")[-last:]])
 
     def table_total(self, key: str) -> int:
         return sum(table[key][0] for table in self.events("table"))
