@@ -41,7 +41,7 @@ absl::StatusOr<bool> LiveModel::CatchUp(Follower& follower) {
 
 absl::StatusOr<std::shared_ptr<const LiveModel::Structure>> LiveModel::StructureOf(
     v1::Program program) const {
-  const std::shared_ptr<const Structure> present = status().structure;
+  std::shared_ptr<const Structure> present = status().structure;
   if (present && present->program.SerializeAsString() == program.SerializeAsString())
     return present;
   GW_ASSIGN_OR_RETURN(const auto predictor, Predictor::ForScoring(program, 1, nullptr));

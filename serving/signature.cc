@@ -226,7 +226,7 @@ absl::StatusOr<Source> ModelSignature::BindCells(const Given& given, int64_t row
 }
 
 absl::StatusOr<Source> ModelSignature::BindArrays(Given given, int64_t rows) const {
-  const auto source = std::make_shared<ArraySource>(std::move(given), rows, vocabulary_);
+  auto source = std::make_shared<ArraySource>(std::move(given), rows, vocabulary_);
   if (rows == 0) return source;
   Reading reading = reading_;
   return ScalePixels({"the request", source, Split::kTest}, spec_, reading);

@@ -18,7 +18,7 @@ inline size_t Aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignme
 
 inline std::shared_ptr<char[]> NewBuffer(size_t bytes) {
   // An aligned allocation would leave holes in the heap.
-  const std::shared_ptr<char[]> memory(new char[bytes + kAlignment]);
+  std::shared_ptr<char[]> memory(new char[bytes + kAlignment]);
   return {memory, memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % kAlignment};
 }
 

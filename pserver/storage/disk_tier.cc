@@ -33,7 +33,7 @@ class DiskTier::Store : public RowStore {
   std::shared_ptr<const void> Lease() const override { return cache_.file().Lease(); }
 
   void Locate(absl::Span<float*> rows, Purpose purpose, DiskReads& reads,
-              Deliver deliver) override {
+              const Deliver& deliver) override {
     std::vector<Miss> misses;
     const size_t first = reads.size();
     for (size_t i = 0; i < rows.size(); ++i) {
@@ -56,8 +56,7 @@ class DiskTier::Store : public RowStore {
     if (purpose == kTrainer) misses_ += misses.size();
     reads.Keep(Lease());
     // A scan's rows may be delivered on any thread, and after the store is gone.
-    reads.Then([this, purpose, misses = std::move(misses), first,
-                deliver = std::move(deliver)](const DiskReads& read) {
+    reads.Then([this, purpose, misses = std::move(misses), first, deliver](const DiskReads& read) {
       for (size_t i = 0; i < misses.size(); ++i) {
         const RowHeader& row = read[first + i];
         if (deliver) deliver(misses[i].position, row.contents());

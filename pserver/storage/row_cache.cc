@@ -162,7 +162,7 @@ absl::StatusOr<std::shared_ptr<RowCache::Spill>> RowCache::Evict(Queue queue, si
   }
   // A checkpoint reads one bucket after another, and so finds runs of rows.
   to_write = InOrder(to_write);
-  const auto spill = std::make_shared<Spill>();
+  auto spill = std::make_shared<Spill>();
   GW_ASSIGN_OR_RETURN(spill->batch, file_.Append(to_write));
   for (size_t i = 0; i < to_write.size(); ++i) Set(to_write[i]->handle, spill->batch.slots[i]);
   for (const uint32_t block : leaving) {

@@ -40,7 +40,7 @@ class RowStore {
   // Replaces each record by its contents. One that is on disk becomes null, and is added to
   // `reads`, which will deliver it. Null stays null.
   virtual void Locate(absl::Span<float*> /*rows*/, Purpose /*purpose*/, DiskReads& /*reads*/,
-                      Deliver /*deliver*/) {}
+                      const Deliver& /*deliver*/) {}
   // Replaces each record by its contents, which may then be changed. It waits for the disk if any
   // is there.
   virtual absl::Status Open(absl::Span<float*> /*rows*/) { return absl::OkStatus(); }

@@ -72,7 +72,7 @@ int RunRequests(aio_context_t queue, absl::Span<iocb*> requests, int short_trans
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<const ScratchFile>> ScratchFile::Create(const std::string& folder) {
-  const std::shared_ptr<ScratchFile> file(new ScratchFile(folder));
+  std::shared_ptr<ScratchFile> file(new ScratchFile(folder));
   std::string path = folder + "/rows-XXXXXX";
   if (const absl::Status made = MakeFolderOf(path); !made.ok()) return file->Error(made.message());
   file->file_ = Descriptor(mkostemp(path.data(), O_CLOEXEC));
