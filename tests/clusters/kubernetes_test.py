@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -147,7 +148,11 @@ def test_the_server_accepts_the_objects_and_their_commands_train(
     ask = ["curl", "-sS", "--noproxy", "*", "--resolve", "gradwire:8000:10.78.0.9"]
     identity = ["--cacert", ca, "--cert", certificate, "--key", key]
     ready = "gradwire:8000/v2/models/model/ready"
-    assert json.loads(cluster.start(*ask, *identity, f"https://{ready}").expect(0).out)["ready"]
+    assert "token is needed" in cluster.start(*ask, *identity, f"https://{ready}").expect(0).out
+    token = Path(variables["GRADWIRE_TOKEN_FILE"]).read_text().strip()
+    identity += ["--oauth2-bearer", token]
+    answer = cluster.start(*ask, *identity, f"https://{ready}").expect(0).out
+    assert json.loads(answer).get("ready"), answer
     assert "use https" in cluster.start(*ask, f"http://{ready}").expect(0).out
 
 
