@@ -24,6 +24,7 @@ bool AreSame(const Specs& a, const Specs& b) {
 uint64_t OwnBytes(const v1::Manifest& manifest) {
   uint64_t bytes = manifest.frozen().bytes();
   for (const auto& [trainer, file] : manifest.scripts()) bytes += file.bytes();
+  for (const auto& [trainer, file] : manifest.local_states()) bytes += file.bytes();
   for (const v1::CheckpointFile& file : manifest.shards()) bytes += file.bytes();
   return bytes;
 }

@@ -65,10 +65,8 @@ bool Fits(const v1::Manifest& manifest, const Page& page) {
     return rows.table() < uint32_t(manifest.tables_size()) && rows.weights() &&
            CheckRowPage(rows, manifest.tables(rows.table())).ok();
   }
-  const v1::TensorPage& tensor = page.header.tensor();
-  return tensor.tensor() < uint32_t(manifest.tensors_size()) && tensor.plane() < kPlanes &&
-         tensor.size() > 0 && tensor.offset() >> 48 == 0 &&
-         page.payload.size() == (tensor.zeros() ? 0 : tensor.size() * sizeof(float));
+  return page.header.tensor().tensor() < uint32_t(manifest.tensors_size()) &&
+         IsValidTensorPage(page);
 }
 
 }  // namespace
@@ -220,6 +218,7 @@ absl::Status CheckpointFolder::Publish(const v1::Manifest& manifest, uint64_t wr
   std::vector<v1::CheckpointFile> files(manifest.shards().begin(), manifest.shards().end());
   if (manifest.has_frozen()) files.push_back(manifest.frozen());
   for (const auto& [trainer, script] : manifest.scripts()) files.push_back(script);
+  for (const auto& [trainer, state] : manifest.local_states()) files.push_back(state);
   for (const v1::CheckpointFile& listed : files) {
     const std::string path = PathOf(NameOf(manifest)) + "/" + listed.name();
     GW_ASSIGN_OR_RETURN(const bool exists, disk_->Exists(path));

@@ -5,7 +5,7 @@
 #include "common/base/testing.h"
 #include "common/checkpoint/finder.h"
 #include "common/checkpoint/partition_pages.h"
-#include "common/checkpoint/script_state.h"
+#include "common/checkpoint/trainer_files.h"
 
 namespace gradwire {
 namespace {
@@ -68,7 +68,7 @@ TEST(FolderTest, AScriptsStateTakesAsManyPagesAsItNeedsAndEachIsChecked) {
   const std::string states[] = {"", "small", std::string(64 << 20, 'x') + "end"};
   for (uint32_t trainer = 0; trainer < std::size(states); ++trainer) {
     ASSERT_OK(WriteScriptState(folder, {1, 7}, trainer, 1, states[trainer]));
-    ASSERT_OK(AddScriptState(folder, trainer, manifest));
+    ASSERT_OK(AddTrainerFiles(folder, trainer, manifest));
     const Payload read = Must(ReadScriptState(folder, manifest, trainer)).value();
     std::string joined;
     for (const Payload::Chunk& chunk : read.chunks()) absl::StrAppend(&joined, chunk.bytes);

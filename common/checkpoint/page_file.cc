@@ -144,11 +144,8 @@ absl::StatusOr<v1::CheckpointFile> PageWriter::Close() {
 }
 
 absl::StatusOr<v1::CheckpointFile> PageWriter::WriteAll(const PageSource& pages) {
-  while (true) {
-    GW_ASSIGN_OR_RETURN(const std::optional<Page> page, pages());
-    if (!page) return Close();
-    GW_RETURN_IF_ERROR(Append(*page));
-  }
+  GW_RETURN_IF_ERROR(VisitPages(pages, [this](const Page& page) { return Append(page); }));
+  return Close();
 }
 
 PageReader::PageReader(MappedFile rest, std::string path, size_t offset, uint64_t checksum)

@@ -64,8 +64,8 @@ void AddOwnParts(const v1::PserverProgram& partition, Page page, std::deque<Page
 }
 
 // The pages of the tensors that a model has gained since the checkpoint, which start as zeros.
-std::deque<Page> NewTensors(const v1::Manifest& manifest, const v1::PserverProgram& partition) {
-  std::deque<Page> pages;
+std::vector<Page> NewTensors(const v1::Manifest& manifest, const v1::PserverProgram& partition) {
+  std::vector<Page> pages;
   for (const v1::Block& block : partition.blocks()) {
     if (block.tensor() < uint32_t(manifest.tensors_size())) continue;
     const auto zeros = std::make_shared<std::string>(block.size() * sizeof(float), 0);
@@ -78,23 +78,27 @@ std::deque<Page> NewTensors(const v1::Manifest& manifest, const v1::PserverProgr
 
 PageSource PartitionPages(const CheckpointFolder& folder, const v1::Manifest& manifest,
                           const v1::PserverProgram& partition) {
-  PageSource pages =
-      ChainPages(folder, manifest, std::bind_front(MayHavePages, std::cref(partition)));
-  return
-      [&partition, pages = std::move(pages),
-       parts = NewTensors(manifest, partition)]() mutable -> absl::StatusOr<std::optional<Page>> {
-        constexpr size_t kMostSkippedBytes = 4 << 20;
-        for (size_t skipped = 0; parts.empty();) {
-          if (skipped >= kMostSkippedBytes) return Page();
-          GW_ASSIGN_OR_RETURN(std::optional<Page> page, pages());
-          if (!page) return std::nullopt;
-          skipped += page->payload.size();
-          AddOwnParts(partition, *std::move(page), parts);
-        }
-        Page part = std::move(parts.front());
-        parts.pop_front();
-        return part;
-      };
+  return Chain(
+      PagesOf(NewTensors(manifest, partition)),
+      PagesWithin(partition, ChainPages(folder, manifest,
+                                        std::bind_front(MayHavePages, std::cref(partition)))));
+}
+
+PageSource PagesWithin(const v1::PserverProgram& partition, PageSource pages) {
+  return [&partition, pages = std::move(pages),
+          parts = std::deque<Page>()]() mutable -> absl::StatusOr<std::optional<Page>> {
+    constexpr size_t kMostSkippedBytes = 4 << 20;
+    for (size_t skipped = 0; parts.empty();) {
+      if (skipped >= kMostSkippedBytes) return Page();
+      GW_ASSIGN_OR_RETURN(std::optional<Page> page, pages());
+      if (!page) return std::nullopt;
+      skipped += page->payload.size();
+      AddOwnParts(partition, *std::move(page), parts);
+    }
+    Page part = std::move(parts.front());
+    parts.pop_front();
+    return part;
+  };
 }
 
 }  // namespace gradwire

@@ -14,5 +14,7 @@ namespace gradwire {
 // it has passed over a few megabytes of other partitions' pages.
 PageSource PartitionPages(const CheckpointFolder& folder, const v1::Manifest& manifest,
                           const v1::PserverProgram& partition);
+// Likewise for any valid pages.
+PageSource PagesWithin(const v1::PserverProgram& partition, PageSource pages);
 
 }  // namespace gradwire

@@ -3,7 +3,7 @@
 #include "absl/strings/str_join.h"
 #include "common/base/report.h"
 #include "common/checkpoint/partition_pages.h"
-#include "common/checkpoint/script_state.h"
+#include "common/checkpoint/trainer_files.h"
 #include "common/plan/settings.h"
 
 namespace gradwire {
@@ -58,12 +58,6 @@ void DropExtension(const v1::Manifest& saved, v1::Manifest& job) {
       if (setting.name() == "--model" && old.name() == setting.name()) setting = old;
     }
   }
-}
-
-absl::Status CheckScripts(const CheckpointFolder& folder, const v1::Manifest& manifest) {
-  for (const auto& [trainer, file] : manifest.scripts())
-    GW_RETURN_IF_ERROR(ReadScriptState(folder, manifest, trainer).status());
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -151,8 +145,9 @@ absl::Status CheckpointSource::Choose(const v1::Plan& plan, wire::ClusterView& v
     }
     if (!saved) continue;
     GW_RETURN_IF_ERROR(Annotate(CheckFits(plan, *saved, resumes), flag));
-    // No pserver reads a script's own state, so its damage must show here.
-    if (absl::Status read = resumes ? CheckScripts(finder->folder(), *saved) : absl::OkStatus();
+    // No pserver reads the trainers' own files, so their damage must show here.
+    if (absl::Status read =
+            resumes ? CheckTrainerFiles(finder->folder(), *saved) : absl::OkStatus();
         !read.ok()) {
       if (!absl::IsDataLoss(read)) return read;
       finder->Reject(*saved, read);

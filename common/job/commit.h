@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "common/base/status.h"
 #include "common/plan/limits.h"
 #include "proto/internal/step.pb.h"
@@ -17,6 +19,12 @@ inline bool AddsStep(const wire::Commit& commit) { return Works(commit) && !comm
 // Whether a commit that works needs the merged gradient's norm.
 inline bool Measures(const wire::Commit& commit) {
   return commit.measure() || commit.hyperparameters().clip_norm() > 0;
+}
+
+// Whether a commit may contribute to a block. Only an exchange of mode geo leaves single blocks
+// out.
+inline bool Covers(const wire::Commit& commit, uint32_t block_id) {
+  return !commit.has_exchange() || std::ranges::binary_search(commit.exchange().blocks(), block_id);
 }
 
 inline absl::Status CheckNote(absl::string_view note) {

@@ -111,9 +111,10 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
                                                                                                    \
   OPTION(std::string, mode, "sync",                                                                \
          "sync: each step waits for every trainer. async: each trainer's part of a batch is an "   \
-         "update of its own, and nobody waits. ssp: the same, within --staleness.",                \
+         "update of its own, and nobody waits. ssp: the same, within --staleness. geo: each "      \
+         "trainer makes --local_steps alone, and the pservers merge the differences.",             \
          .section = kExchange, .uses = kScripts | kVariable, .agreement = kSameWeights,            \
-         .check = OneOf({"sync", "async", "ssp"}));                                                \
+         .check = OneOf({"sync", "async", "ssp", "geo"}));                                         \
                                                                                                    \
   OPTION(std::string, device, "auto",                                                              \
          "auto, cpu, cuda or cuda:N. With cuda, the trainers of a machine take its visible GPUs "  \
@@ -136,10 +137,10 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
          .check = OneOf({"auto", "tcp", "grpc"}));                                                 \
                                                                                                    \
   OPTION(std::string, compression, "none",                                                         \
-         "none; or fp16 or bf16, which round the gradients and weights that travel to half "       \
-         "their size.",                                                                            \
+         "How dense tensors travel: none; fp16 or bf16, at half their size; int8, at a quarter; "  \
+         "or topk:FRACTION, which sends that share of the elements.",                              \
          .section = kExchange, .uses = kScripts | kVariable, .agreement = kSameWeights,            \
-         .check = OneOf({"none", "fp16", "bf16"}));                                                \
+         .check = ValidCompression());                                                             \
                                                                                                    \
   OPTION(int64_t, block_bytes, 512 << 10,                                                          \
          "Tensors are cut into blocks of at most this size.",                                      \
@@ -338,7 +339,7 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
          .section = kRecovery, .uses = kScripts | kVariable, .path = kInput);                      \
                                                                                                    \
   OPTION(std::optional<int>, replicas, {},                                                         \
-         "Copies of each shard, in sync mode. With 2, training goes on when a pserver dies.",      \
+         "Copies of each shard, in sync and geo. With 2, training goes on when a pserver dies.",   \
          .section = kRecovery, .uses = kScripts | kVariable, .agreement = kPeersOnly,              \
          .if_unset = 1);                                                                           \
                                                                                                    \
@@ -386,7 +387,32 @@ inline constexpr int64_t kDefaultCheckpointEvery = 1000;
          "The time between checkpoints, such as 500ms or 10m. They then go by steps only if "      \
          "--checkpoint_every is given too.",                                                       \
          .section = kRecovery, .uses = kScripts | kVariable, .agreement = kPeersOnly,              \
-         .check = PositiveDuration());
+         .check = PositiveDuration());                                                             \
+                                                                                                   \
+  OPTION(std::optional<int64_t>, local_steps, {},                                                  \
+         "For geo: the steps between two exchanges of the same weights.",                          \
+         .section = kExchange, .uses = kScripts | kVariable, .agreement = kSameWeights,            \
+         .check = Between(1, kMaxLocalSteps));                                                     \
+                                                                                                   \
+  OPTION(std::optional<float>, outer_lr, {},                                                       \
+         "For geo: the rate at which the pservers apply the mean difference. By default 1.",       \
+         .section = kExchange, .uses = kScripts | kVariable, .agreement = kSameWeights);           \
+                                                                                                   \
+  OPTION(std::optional<float>, outer_momentum, {},                                                 \
+         "For geo: Nesterov's momentum on the pservers. By default 0.",                            \
+         .section = kExchange, .uses = kScripts | kVariable, .agreement = kSameWeights);           \
+                                                                                                   \
+  OPTION(std::optional<int64_t>, fragments, {},                                                    \
+         "For geo: the parts of the model, which are exchanged in turn. By default 8, or "         \
+         "--local_steps if that is less.",                                                         \
+         .section = kExchange, .uses = kScripts | kVariable, .agreement = kSameWeights,            \
+         .check = Between(1, kBuckets));                                                           \
+                                                                                                   \
+  OPTION(std::optional<int64_t>, merge_delay, {},                                                  \
+         "For geo: the steps that a trainer makes while an exchange travels. By default all "      \
+         "until the next fragment's turn, and 0 with one local step.",                             \
+         .section = kExchange, .uses = kScripts | kVariable, .agreement = kSameWeights,            \
+         .check = Between(0, kMaxLocalSteps));
 // clang-format on
 
 // Has one field for each option above, under the option's name.

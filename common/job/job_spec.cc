@@ -10,6 +10,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/base/environment.h"
+#include "common/job/geo_schedule.h"
 #include "common/plan/codec.h"
 #include "common/plan/limits.h"
 #include "common/plan/settings.h"
@@ -52,6 +53,10 @@ Check PositiveDuration() {
       return absl::OkStatus();
     return Invalid("--", name, " must be above 0, not ", text);
   };
+}
+
+Check ValidCompression() {
+  return [](absl::string_view, absl::string_view text) { return ParseCompression(text).status(); };
 }
 
 // Checkpoints hold these texts, so they never change.
@@ -122,6 +127,25 @@ std::string HelpOf(const OptionSpec& spec) {
   return absl::StrCat(spec.help, " [", absl::StrJoin(sources, ", or "), "]");
 }
 
+absl::Status CheckMode(const JobOptions& options) {
+  if (options.staleness && options.mode != "ssp")
+    return Invalid("--staleness is for --mode=ssp, not ", options.mode);
+  const v1::Compression compression = ParseCompression(options.compression)->kind;
+  if (IsRelaxed(options) &&
+      (compression == v1::COMPRESSION_INT8 || compression == v1::COMPRESSION_TOPK)) {
+    return Invalid("--compression=", options.compression,
+                   " needs sync or geo mode, where all trainers get the same weights; with --mode=",
+                   options.mode, " use fp16 or bf16");
+  }
+  if (options.mode == "geo") return CheckGeoOptions(options);
+  for (const char* name :
+       {"local_steps", "outer_lr", "outer_momentum", "fragments", "merge_delay"}) {
+    if (!FindOption(name)->text(options).empty())
+      return Invalid("--", name, " is for --mode=geo, not ", options.mode);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckRecovery(const JobOptions& options, int pservers) {
   if (options.checkpoint_every && options.checkpoint_dir.empty())
     return Invalid("--checkpoint_every needs --checkpoint_dir");
@@ -136,9 +160,9 @@ absl::Status CheckRecovery(const JobOptions& options, int pservers) {
     return Invalid("--replicas=", copies, " must be from 1 to the number of pservers, which is ",
                    pservers);
   }
-  if (copies == 1 || options.mode == "sync") return absl::OkStatus();
+  if (copies == 1 || !IsRelaxed(options)) return absl::OkStatus();
   return Invalid(
-      "--replicas needs sync mode, since in async and ssp the copies would apply updates in "
+      "--replicas needs sync or geo mode, since in async and ssp the copies would apply updates in "
       "different orders");
 }
 
@@ -219,8 +243,7 @@ void DropRecoveryUnderCompare(JobOptions& options) {
 
 absl::Status CheckJobOptions(const JobOptions& options, int pservers) {
   for (const OptionSpec& spec : OptionSpecs()) GW_RETURN_IF_ERROR(CheckValue(spec, options));
-  if (options.staleness && options.mode != "ssp")
-    return Invalid("--staleness is for --mode=ssp, not ", options.mode);
+  GW_RETURN_IF_ERROR(CheckMode(options));
   return CheckRecovery(options, pservers);
 }
 
@@ -253,17 +276,17 @@ void JobAgreement::Add(const std::string& name, const std::string& value, option
 
 TranspileOptions TranspileOptionsOf(const JobOptions& options, int pservers) {
   const bool local = pservers == 0;
-  return {
-      .pservers = local ? 1 : pservers,
-      .block_bytes = options.block_bytes,
-      .placement = options.placement == "hash"          ? Placement::kHash
-                   : options.placement == "round_robin" ? Placement::kRoundRobin
-                                                        : Placement::kBalanced,
-      .seed = options.seed,
-      .relaxed = !local && options.mode != "sync",
-      .table_memory = uint64_t(ParseBytes("", options.table_memory, 1).value_or(0)),
-      .compression = local ? v1::COMPRESSION_NONE
-                           : ParseCompression(options.compression).value_or(v1::COMPRESSION_NONE)};
+  return {.pservers = local ? 1 : pservers,
+          .block_bytes = options.block_bytes,
+          .placement = options.placement == "hash"          ? Placement::kHash
+                       : options.placement == "round_robin" ? Placement::kRoundRobin
+                                                            : Placement::kBalanced,
+          .seed = options.seed,
+          .relaxed = !local && IsRelaxed(options),
+          .geo = !local && options.mode == "geo",
+          .table_memory = uint64_t(ParseBytes("", options.table_memory, 1).value_or(0)),
+          .compression =
+              ParseCompression(local ? "none" : options.compression).value_or(Compression())};
 }
 
 std::string FormatFloat(float value) {

@@ -61,7 +61,7 @@ struct Traits {
   unsigned uses = kTraining;
   Agreement agreement = kFree;
   Path path = kNoPath;
-  // Between(min, max), OneOf({...}), ByteCount() or PositiveDuration(). An unset option passes.
+  // One of the checks in job_spec.cc, such as Between(min, max). An unset option passes.
   Check check;
   // The value that counts while an optional number is unset.
   std::optional<int64_t> if_unset;
@@ -121,6 +121,11 @@ void DropRecoveryUnderCompare(JobOptions& options);
 // run has 0 pservers. An error names the flag.
 absl::Status CheckJobOptions(const JobOptions& options, int pservers);
 
+// Whether each trainer's gradient is an update of its own on the pservers, if the job has any.
+inline bool IsRelaxed(const JobOptions& options) {
+  return options.mode == "async" || options.mode == "ssp";
+}
+
 // An error if a job has more trainers than slices.
 absl::Status CheckTrainersFit(const JobOptions& options, int trainers);
 
@@ -139,7 +144,7 @@ struct JobAgreement {
 };
 
 // Takes valid options. With 0 pservers the plan is a local run's, which has one shard and is
-// neither relaxed nor compressed.
+// in mode sync with no compression.
 TranspileOptions TranspileOptionsOf(const JobOptions& options, int pservers);
 
 // Returns the shortest text that reads back as the same float.

@@ -130,11 +130,11 @@ TEST(JobSpecTest, ALocalRunIsNeitherRelaxedNorCompressed) {
   const TranspileOptions local = TranspileOptionsOf(options, 0);
   EXPECT_EQ(local.pservers, 1);
   EXPECT_FALSE(local.relaxed);
-  EXPECT_EQ(local.compression, v1::COMPRESSION_NONE);
+  EXPECT_EQ(local.compression.kind, v1::COMPRESSION_NONE);
   EXPECT_EQ(local.table_memory, 2048);
   const TranspileOptions remote = TranspileOptionsOf(options, 3);
   EXPECT_TRUE(remote.relaxed);
-  EXPECT_EQ(remote.compression, v1::COMPRESSION_BF16);
+  EXPECT_EQ(remote.compression.kind, v1::COMPRESSION_BF16);
   EXPECT_EQ(remote.placement, Placement::kHash);
 }
 

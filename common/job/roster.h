@@ -55,7 +55,7 @@ std::string NameOf(const wire::Layout::Pserver& pserver);
 
 // Whether trainers may join and leave a job while it runs.
 inline bool IsElastic(const wire::Join& job) {
-  return job.rejoins() && (job.slices() != 0 || job.program().relaxed());
+  return job.replayable() && (job.slices() != 0 || job.program().relaxed());
 }
 
 // These check what a peer has sent.

@@ -22,8 +22,12 @@ inline constexpr int kMaxRowWidth = 1 << 16;
 inline constexpr size_t kMaxRowBytes = 96 << 20;
 // Each table's ids are hashed into this many buckets.
 inline constexpr uint32_t kBuckets = 256;
-// A block's arrays: the weights, and the states of any optimizer.
-inline constexpr uint32_t kPlanes = 3;
+// A block's arrays: the weights, the states of any optimizer, and the error that a compression
+// carries.
+inline constexpr uint32_t kPlanes = 4;
+inline constexpr uint32_t kErrorPlane = 3;
+// In mode geo, each step between two exchanges has a report in the second.
+inline constexpr int64_t kMaxLocalSteps = 100'000;
 
 // The longest Commit.note.
 inline constexpr size_t kMaxNoteBytes = 4 << 10;

@@ -31,6 +31,20 @@ PageSource Chain(PageSource first, PageSource second) {
   };
 }
 
+absl::Status VisitPages(const PageSource& pages, absl::FunctionRef<absl::Status(Page)> visit) {
+  while (true) {
+    GW_ASSIGN_OR_RETURN(std::optional<Page> page, pages());
+    if (!page) return absl::OkStatus();
+    GW_RETURN_IF_ERROR(visit(*std::move(page)));
+  }
+}
+
+bool IsValidTensorPage(const Page& page) {
+  const v1::TensorPage& tensor = page.header.tensor();
+  return tensor.plane() < kPlanes && tensor.size() > 0 && tensor.offset() >> 48 == 0 &&
+         page.payload.size() == (tensor.zeros() ? 0 : tensor.size() * sizeof(float));
+}
+
 absl::StatusOr<size_t> LocatePage(const Blocks& blocks, const v1::TensorPage& page,
                                   const Payload* payload) {
   const int index = static_cast<int>(FirstFrom(blocks, page.tensor(), page.offset() + 1)) - 1;
@@ -59,8 +73,8 @@ v1::StatePage PageOf(const v1::Block& block, uint32_t plane) {
   return page;
 }
 
-Page BorrowWeights(const v1::Block& block, const float* tensor) {
-  Page page{PageOf(block, 0)};
+Page BorrowPlane(const v1::Block& block, uint32_t plane, const float* tensor) {
+  Page page{PageOf(block, plane)};
   page.payload.Append({AsBytes(absl::MakeSpan(tensor + block.offset(), block.size()))});
   return page;
 }

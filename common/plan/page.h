@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "common/base/payload.h"
 #include "common/base/status.h"
 #include "proto/plan.pb.h"
@@ -25,6 +26,11 @@ using PageSource = std::function<absl::StatusOr<std::optional<Page>>()>;
 
 PageSource PagesOf(std::vector<Page> pages);
 PageSource Chain(PageSource first, PageSource second);
+// Stops at the first error, of the source or of `visit`.
+absl::Status VisitPages(const PageSource& pages, absl::FunctionRef<absl::Status(Page)> visit);
+
+// Whether a page of a tensor has a possible plane and place, and a payload that fits them.
+bool IsValidTensorPage(const Page& page);
 
 using Blocks = google::protobuf::RepeatedPtrField<v1::Block>;
 
@@ -34,8 +40,8 @@ absl::StatusOr<size_t> LocatePage(const Blocks& blocks, const v1::TensorPage& pa
                                   const Payload* payload);
 
 v1::StatePage PageOf(const v1::Block& block, uint32_t plane);
-// The page of a block's weights, which borrows them from the whole tensor.
-Page BorrowWeights(const v1::Block& block, const float* tensor);
+// The page of a block's plane, which borrows its values from the whole tensor's.
+Page BorrowPlane(const v1::Block& block, uint32_t plane, const float* tensor);
 
 // The blocks of one tensor, among all of a plan's.
 absl::Span<const v1::Block* const> BlocksOf(const Blocks& blocks, uint32_t tensor);

@@ -150,8 +150,10 @@ absl::StatusOr<v1::Plan> Transpile(const v1::Program& program, const TranspileOp
     *pserver.mutable_tensors() = trainer.tensors();
     *pserver.mutable_tables() = trainer.tables();
     pserver.set_relaxed(options.relaxed);
+    pserver.set_geo(options.geo);
     pserver.set_table_memory(options.table_memory);
-    pserver.set_compression(options.compression);
+    pserver.set_compression(options.compression.kind);
+    pserver.set_kept_fraction(options.compression.kept_fraction);
     pserver.mutable_turns()->Add(turns.begin(), turns.end());
     for (int table = 0; table < trainer.tables_size(); ++table)
       *pserver.add_buckets() = ShareOfBuckets(table, i, options.pservers);
@@ -160,6 +162,19 @@ absl::StatusOr<v1::Plan> Transpile(const v1::Program& program, const TranspileOp
     *plan.mutable_pservers(block.pserver())->add_blocks() = block;
   }
   return plan;
+}
+
+v1::Plan InOnePartition(const v1::Plan& plan) {
+  v1::Plan whole;
+  v1::TrainerProgram& trainer = *whole.mutable_trainer() = plan.trainer();
+  for (v1::Block& block : *trainer.mutable_blocks()) block.set_pserver(0);
+  v1::PserverProgram& partition = *whole.add_pservers();
+  *partition.mutable_tensors() = trainer.tensors();
+  *partition.mutable_blocks() = trainer.blocks();
+  *partition.mutable_tables() = trainer.tables();
+  for (int table = 0; table < trainer.tables_size(); ++table)
+    *partition.add_buckets() = ShareOfBuckets(table, 0, 1);
+  return whole;
 }
 
 }  // namespace gradwire

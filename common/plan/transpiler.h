@@ -17,6 +17,12 @@ enum class Placement {
   kHash,
 };
 
+// The fields of PserverProgram that say how its blocks travel.
+struct Compression {
+  v1::Compression kind = v1::COMPRESSION_NONE;
+  double kept_fraction = 0;
+};
+
 struct TranspileOptions {
   int pservers = 1;
   // Rounded down to whole floats; from 4 bytes to 64 MiB.
@@ -28,6 +34,7 @@ struct TranspileOptions {
   uint64_t seed = 0;
   // As in PserverProgram.
   bool relaxed = false;
+  bool geo = false;
   uint64_t table_memory = 0;
   // For each of the program's tables. One that has none here is in group 0, with room for any
   // dense optimizer's state.
@@ -40,7 +47,7 @@ struct TranspileOptions {
   std::vector<TableOptimizer> table_optimizers;
   // For each of its parameters, likewise.
   std::vector<uint32_t> parameter_groups;
-  v1::Compression compression = v1::COMPRESSION_NONE;
+  Compression compression;
 };
 
 // Reads a Table's `type`, which is float32 if it is empty.
@@ -49,5 +56,8 @@ absl::StatusOr<v1::RowType> ParseRowType(const std::string& name);
 // Cuts the program's parameters into blocks and places them. A pure function, so each trainer works
 // out the same plan. Of the graph it reads only the order in which the parameters are used.
 absl::StatusOr<v1::Plan> Transpile(const v1::Program& program, const TranspileOptions& options);
+
+// The same model with the same blocks, as a process plans it that holds all of it itself.
+v1::Plan InOnePartition(const v1::Plan& plan);
 
 }  // namespace gradwire

@@ -49,11 +49,12 @@ bool IsValid(const v1::BucketSet& buckets) {
   });
 }
 
-// The most that the blocks take: two versions of the weights, two optimizer states and each
-// share's gradients, with their bookkeeping.
+// The most that the blocks take: two versions of the weights and of any carried error, two
+// optimizer states and each share's gradients, with their bookkeeping.
 uint64_t DenseMemory(const wire::Join& join) {
   const v1::PserverProgram& program = join.program();
-  return (SharesPerStep(join) + 4) * (DenseBytes(program) + uint64_t{192} * program.blocks_size());
+  const uint64_t copies = SharesPerStep(join) + (CarriesErrors(program) ? 6 : 4);
+  return copies * (DenseBytes(program) + uint64_t{192} * program.blocks_size());
 }
 
 absl::Status CheckProgram(const wire::Join& join, const ServerOptions& options) {
@@ -67,6 +68,12 @@ absl::Status CheckProgram(const wire::Join& join, const ServerOptions& options) 
     }
   }
   if (!v1::Compression_IsValid(program.compression())) return Invalid("its compression is unknown");
+  if (!(program.kept_fraction() > 0 && program.kept_fraction() <= 1) &&
+      program.compression() == v1::COMPRESSION_TOPK) {
+    return Invalid("its compression cannot keep a fraction of ", program.kept_fraction());
+  }
+  if (program.relaxed() && (program.geo() || CarriesErrors(program)))
+    return Invalid("a relaxed job has no exchanges, and carries no errors");
   int64_t previous = -1;
   for (const v1::Block& block : program.blocks()) {
     if (block.id() <= std::exchange(previous, block.id())) {

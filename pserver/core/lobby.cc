@@ -91,13 +91,13 @@ void CheckResize(const wire::Resize& request, const wire::Join& job, bool keeps_
   const bool changes_trainers =
       (request.has_trainers() && request.trainers() != trainers) || !request.lost().empty();
   if (changes_trainers && !IsElastic(job)) {
-    refuse(job.rejoins()
-               ? "a sync job needs --slices to change its trainers, since its result would "
-                 "otherwise change with them"
-               : "a script changes its trainers only through its checkpoint",
-           !job.rejoins());
+    refuse(!job.replayable()     ? "a script changes its trainers only through its checkpoint"
+           : job.program().geo() ? "a geo job needs --slices to change its trainers"
+                                 : "a sync job needs --slices to change its trainers, since its "
+                                   "result would otherwise change with them",
+           !job.replayable());
   }
-  if (!request.pservers().empty() && !job.rejoins() &&
+  if (!request.pservers().empty() && !job.replayable() &&
       (job.program().relaxed() || keeps_gradient)) {
     refuse(absl::StrCat(
                "a script ",

@@ -115,7 +115,7 @@ void PageFetcher::Fetched(absl::Time now, uint32_t index, const absl::StatusOr<F
 absl::Status PageFetcher::Store(Source& source, const wire::FetchPages& request,
                                 const wire::Response& response, const Payload& payload) {
   GW_ASSIGN_OR_RETURN(const PageBatch batch, PageBatch::Unpack(response.pages(), payload));
-  if (batch.pages.size() != request.has_rows() + kPlanes * request.blocks_size())
+  if (batch.pages.size() != request.has_rows() + setup_.partition.planes() * request.blocks_size())
     return Invalid(NameOf(source.holders.front()), " has sent other pages than were asked for");
   for (const Page& page : batch.pages)
     GW_RETURN_IF_ERROR(setup_.partition.Write(page.header, page.payload));

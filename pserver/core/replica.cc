@@ -142,8 +142,7 @@ absl::Status Replica::HandlePull(uint32_t trainer, uint64_t step, const wire::Pu
   for (const size_t block : blocks) {
     if (cohort.blocks[block].version == step) SendBlock(trainer, cohort, block);
   }
-  if (!is_open)
-    *OpenValues(trainer, step).header.mutable_values()->mutable_totals() = result.totals;
+  if (!is_open) SendTotals(trainer, step, result);
   return absl::OkStatus();
 }
 
@@ -199,8 +198,11 @@ void Replica::BeginStep(Cohort& cohort) {
   if (applies) partition_.AcceptHyperparameters(lead.hyperparameters());
   if (applies && AddsStep(lead)) kept_gradients_.clear();
   // The count is fixed now, since the first block may leave long before the last.
-  totals->set_complete_steps(relaxed() ? work_queue_.CompleteStepsWith(cohort.first_trainer(), lead)
-                                       : sync_steps_ + (applies && AddsStep(lead)));
+  if (relaxed()) {
+    totals->set_complete_steps(work_queue_.CompleteStepsWith(cohort.first_trainer(), lead));
+  } else if (!lead.has_exchange()) {
+    totals->set_complete_steps(sync_steps_ + (applies && AddsStep(lead)));
+  }
   if (const uint64_t step = cohort.aggregator.step(); !relaxed()) {
     // A gradient that is kept for a script would not outlast a handover.
     if (!totals->postponed() && !lead.continues())
@@ -267,7 +269,7 @@ void Replica::Conclude(Cohort& cohort) {
   if (relaxed()) work_queue_.Record(cohort.first_trainer(), cohort.aggregator.lead());
   if (hands_out_parts_ && cohort.first_trainer() == 0) work_queue_.MoveReportsTo(totals);
   sync_steps_ = totals.complete_steps();
-  *OpenValues(AudienceOf(cohort), step).header.mutable_values()->mutable_totals() = totals;
+  SendTotals(AudienceOf(cohort), step, open.result);
   cohort.previous = std::exchange(open, {}).result;
   cohort.aggregator.OpenNextStep();
   for (Cohort::Block& block : cohort.blocks) block.writer = UINT32_MAX;
@@ -345,8 +347,11 @@ void Replica::EndUpdate(Cohort& cohort, BlockUpdate& update) {
   Cohort::Block& block = cohort.blocks[update.index];
   block.version = step;
   const uint64_t changes = partition_.changes(update.index);
-  block.unchanged = std::exchange(block.changes_sent, changes) == changes;
-  SendBlock(AudienceOf(cohort), cohort, update.index);
+  const uint64_t unsent = changes - std::exchange(block.changes_sent, changes);
+  block.unchanged = unsent == 0;
+  // After a write, the trainers lack the version to which the update's change applies.
+  SendBlock(AudienceOf(cohort), cohort, update.index,
+            unsent == 1 ? std::move(update.change) : std::nullopt);
 }
 
 void Replica::UpdateRows(Cohort& cohort) {
@@ -371,30 +376,41 @@ void Replica::UpdateRows(Cohort& cohort) {
 void Replica::ApplyRows(Cohort& cohort) {
   const wire::Commit& lead = cohort.aggregator.lead();
   ++cohort.open.updated;
-  if (!cohort.aggregator.applies() || lead.skips_tables() || !IsDue(cohort, history_.size()))
-    return;
-  outbox_.failure.Update(
-      partition_.tables().Apply(cohort.open.merged_rows.value(),
-                                {lead.hyperparameters(), cohort.open.global_norm.value_or(0),
-                                 NamedStep(cohort), relaxed() ? work_queue_.parts_per_step() : 1}));
+  if (!cohort.aggregator.applies() || lead.skips_tables()) return;
+  TableSet& tables = partition_.tables();
+  const std::vector<MergedRows>& merged = cohort.open.merged_rows.value();
+  if (IsDue(cohort, history_.size())) {
+    outbox_.failure.Update(
+        tables.Apply(merged, {lead.hyperparameters(), cohort.open.global_norm.value_or(0),
+                              NamedStep(cohort), relaxed() ? work_queue_.parts_per_step() : 1}));
+  }
+  if (StepResult& result = cohort.open.result; program_.geo())
+    outbox_.failure.Update(tables.AppendUpdated(merged, result.rows, result.row_values));
 }
 
 std::optional<uint32_t> Replica::AudienceOf(const Cohort& cohort) const {
   return relaxed() ? std::optional(cohort.first_trainer()) : std::nullopt;
 }
 
-Outbox::Message& Replica::OpenValues(std::optional<uint32_t> to, uint64_t step, size_t full) {
+Outbox::Message& Replica::OpenValues(std::optional<uint32_t> to, uint64_t step, size_t full,
+                                     std::optional<bool> changes) {
+  const auto takes_more = [&](const Outbox::Message& last) {
+    const wire::Values& values = last.header.values();
+    return last.header.has_values() && last.to == to && last.header.step() == step &&
+           last.payload.size() < full && values.rows().empty() &&
+           changes.value_or(values.changes()) == values.changes();
+  };
   std::vector<Outbox::Message>& messages = outbox_.messages;
-  if (messages.empty() || !messages.back().header.has_values() || messages.back().to != to ||
-      messages.back().header.step() != step || messages.back().payload.size() >= full) {
+  if (messages.empty() || !takes_more(messages.back())) {
     messages.push_back({to});
     messages.back().header.set_step(step);
-    messages.back().header.mutable_values();
+    messages.back().header.mutable_values()->set_changes(changes.value_or(false));
   }
   return messages.back();
 }
 
-void Replica::SendBlock(std::optional<uint32_t> to, const Cohort& cohort, size_t index) {
+void Replica::SendBlock(std::optional<uint32_t> to, const Cohort& cohort, size_t index,
+                        std::optional<Payload::Chunk> change) {
   const v1::Block& block = program_.blocks(index);
   const uint64_t step = cohort.blocks[index].version;
   if (cohort.blocks[index].unchanged)
@@ -402,10 +418,21 @@ void Replica::SendBlock(std::optional<uint32_t> to, const Cohort& cohort, size_t
   const BlockHistory& history = history_[index];
   const Floats& weights = history.step > step && history.weights_before ? history.weights_before
                                                                         : partition_.weights(index);
-  Outbox::Message& message = OpenValues(to, step, kMessageTargetBytes);
+  Outbox::Message& message = OpenValues(to, step, kMessageTargetBytes, change.has_value());
   message.header.mutable_values()->add_blocks(block.id());
-  message.payload.Append(BlockCodec(program_, block).Encode(weights.get(), weights));
+  message.payload.Append(
+      change ? *std::move(change)
+             : BlockCodec::ForWeights(program_, block).Encode(weights.get(), weights));
   message.turn = TurnWith(message.turn, program_, block);
+}
+
+void Replica::SendTotals(std::optional<uint32_t> to, uint64_t step, const StepResult& result) {
+  // Rows share their message with no block.
+  Outbox::Message& message = OpenValues(to, step, result.rows.empty() ? SIZE_MAX : 1);
+  *message.header.mutable_values()->mutable_totals() = result.totals;
+  if (result.rows.empty()) return;
+  *message.header.mutable_values()->mutable_rows() = result.rows;
+  message.payload = result.row_values;
 }
 
 void Replica::SendNorms(std::optional<uint32_t> to, uint64_t step, const wire::BlockNorms& norms) {

@@ -83,6 +83,9 @@ class Replica {
   struct StepResult {
     wire::StepTotals totals;
     std::optional<wire::BlockNorms> norms;
+    // In mode geo: the rows that the step has updated.
+    RowRuns rows;
+    Payload row_values;
   };
 
   // The trainers that take each step together: all in a sync job, and each alone in a relaxed one.
@@ -174,10 +177,15 @@ class Replica {
 
   // The trainer that gets a cohort's messages, or nothing if all do.
   std::optional<uint32_t> AudienceOf(const Cohort& cohort) const;
-  // The Values message at the end of the outbox, which is added if there is none or it is `full`.
-  Outbox::Message& OpenValues(std::optional<uint32_t> to, uint64_t step, size_t full = SIZE_MAX);
-  // Sends the block as the cohort's last step has left it, or says that it is unchanged.
-  void SendBlock(std::optional<uint32_t> to, const Cohort& cohort, size_t block);
+  // The Values message at the end of the outbox, which is added unless there is one that takes
+  // more. `changes` is as in that message.
+  Outbox::Message& OpenValues(std::optional<uint32_t> to, uint64_t step, size_t full = SIZE_MAX,
+                              std::optional<bool> changes = std::nullopt);
+  // Sends the block as the cohort's last step has left it, or says that it is unchanged. If there
+  // is a `change`, that turns the version before into this one.
+  void SendBlock(std::optional<uint32_t> to, const Cohort& cohort, size_t block,
+                 std::optional<Payload::Chunk> change = std::nullopt);
+  void SendTotals(std::optional<uint32_t> to, uint64_t step, const StepResult& result);
   void SendNorms(std::optional<uint32_t> to, uint64_t step, const wire::BlockNorms& norms);
 
   const std::shared_ptr<Partition> shared_partition_;

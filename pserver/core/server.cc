@@ -324,11 +324,10 @@ void Server::ExpelOverdue() {
 
 void Server::Report() {
   const uint64_t members = replica_ && replica_->IsBusy() ? 0 : members_.Digest(true);
-  const bool awaits_handover =
-      context_.roster.has_handover() &&
-      (job_.rejoins() || std::ranges::all_of(members_, &Member::continues));
   if (members == report_.members()) return;
-  report_.set_awaits_handover(awaits_handover);
+  const bool all_continue = std::ranges::all_of(members_, &Member::continues);
+  report_.set_awaits_handover(context_.roster.has_handover() && (job_.rejoins() || all_continue));
+  report_.set_all_continue(job_.program().geo() && all_continue);
   report_.set_number(report_.number() + 1);
   report_.set_members(members);
   report_.set_generation(job_.program().relaxed() ? 0 : generation_);

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "common/base/invariant.h"
 #include "common/base/report.h"
@@ -20,6 +21,7 @@ wire::Commit Essentials(const wire::Commit& commit) {
   if (Works(commit)) {
     kept = commit;
     std::ranges::sort(*kept.mutable_absent());
+    if (kept.has_exchange()) std::ranges::sort(*kept.mutable_exchange()->mutable_blocks());
   }
   if (commit.has_refresh()) kept.set_refresh(commit.refresh());
   kept.set_activity(commit.activity());
@@ -88,8 +90,9 @@ absl::Status StepAggregator::CheckOwner(uint32_t share, uint32_t trainer) const 
 }
 
 bool StepAggregator::Promises(const wire::Commit& commit, size_t block) const {
-  return Works(commit) &&
-         !std::ranges::binary_search(commit.absent(), partition_->program().blocks(block).tensor());
+  const v1::Block& own = partition_->program().blocks(block);
+  return Works(commit) && Covers(commit, own.id()) &&
+         !std::ranges::binary_search(commit.absent(), own.tensor());
 }
 
 uint32_t StepAggregator::RevisionOf(const wire::Commit& commit, size_t block) const {
@@ -160,6 +163,10 @@ absl::Status StepAggregator::CheckCommit(const Contribution& given,
   GW_RETURN_IF_ERROR(partition_->CheckHyperparameters(commit.hyperparameters()));
   if (!std::isfinite(commit.weight()) || commit.weight() < 0)
     return Invalid("its weight is ", commit.weight());
+  if (commit.has_exchange() != partition_->program().geo())
+    return Invalid("a commit has an exchange in mode geo, and in no other");
+  if (commit.exchange().reports_size() > kMaxLocalSteps)
+    return Invalid("it reports too many steps");
   if (!commit.absent().empty() &&
       *commit.absent().rbegin() >= uint32_t(partition_->program().tensors_size())) {
     return Invalid("there is no tensor ", *commit.absent().rbegin());
@@ -252,8 +259,26 @@ absl::StatusOr<wire::StepTotals> StepAggregator::Tally(uint64_t job_step) {
     totals.set_busy_seconds(std::max(totals.busy_seconds(), commit.busy_seconds()));
   }
   totals.set_loss_sum(SumInBrackets(losses, BracketsOf(root_, first_slices)));
+  if (lead().has_exchange()) TallyExchanges(totals);
   weight_divisor_ = lead().hyperparameters().average() && totals.weight() > 0 ? totals.weight() : 1;
   return totals;
+}
+
+void StepAggregator::TallyExchanges(wire::StepTotals& totals) const {
+  std::map<uint64_t, wire::StepReport> by_step;
+  totals.set_activity(wire::ACTIVITY_FINISHED);
+  for (const Contribution& given : contributions_) {
+    const wire::Exchange& exchange = given.commit.exchange();
+    totals.set_activity(std::min(totals.activity(), exchange.activity()));
+    totals.set_complete_steps(std::max(totals.complete_steps(), exchange.steps()));
+    for (const wire::StepReport& report : exchange.reports()) {
+      wire::StepReport& sum = by_step[report.step()];
+      sum.set_step(report.step());
+      sum.set_loss_sum(sum.loss_sum() + report.loss_sum());
+      sum.set_samples(sum.samples() + report.samples());
+    }
+  }
+  for (auto& [step, sum] : by_step) *totals.add_reports() = std::move(sum);
 }
 
 std::vector<size_t> StepAggregator::SealReady(const std::vector<size_t>& blocks) {

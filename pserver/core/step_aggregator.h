@@ -86,6 +86,8 @@ class StepAggregator {
   absl::StatusOr<ConstFloats> TakeGradient(const v1::Block& block, PayloadReader& reader,
                                            size_t payload_bytes) const;
   bool IsPostponed() const;
+  // Sets the totals' steps, activity and reports, in mode geo.
+  void TallyExchanges(wire::StepTotals& totals) const;
   absl::Status CheckCommit(const Contribution& given, const wire::Commit& commit) const;
   // Whether a commit promises a gradient for the block.
   bool Promises(const wire::Commit& commit, size_t block) const;

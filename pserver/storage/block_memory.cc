@@ -107,6 +107,22 @@ class CopyOnWriteMemory : public BlockMemory {
       GW_ASSIGN_OR_RETURN(update.kept_gradient, pool_.Take(size));
       Merge(GradientsOf(update), update.rule.scale, {update.kept_gradient.get(), size});
     }
+    return update.codec ? CompressChange(*update.codec, update) : absl::OkStatus();
+  }
+
+  // Makes the new weights those that a trainer gets by adding the encoded change to the old.
+  absl::Status CompressChange(const BlockCodec& codec, BlockUpdate& update) {
+    const size_t size = update.block.size();
+    GW_ASSIGN_OR_RETURN(update.error, CopyOrZeros(update.error.get(), size));
+    const float* const old = update.weights.get();
+    float* const weights = update.new_weights.get();
+    float* const error = update.error.get();
+    for (size_t i = 0; i < size; ++i) error[i] += weights[i] - old[i];
+    codec.Decode(update.change.emplace(codec.Encode(error)), weights);
+    for (size_t i = 0; i < size; ++i) {
+      error[i] -= weights[i];
+      weights[i] += old[i];
+    }
     return absl::OkStatus();
   }
 

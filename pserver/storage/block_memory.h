@@ -6,6 +6,7 @@
 
 #include "common/base/payload.h"
 #include "common/optimizer/updater.h"
+#include "common/plan/codec.h"
 #include "common/tensor/buffer_pool.h"
 #include "proto/plan.pb.h"
 #include "proto/state.pb.h"
@@ -38,10 +39,16 @@ struct BlockUpdate {
   bool slots_are_shared = false;
   // On a pserver, the merged gradient is left in `kept_gradient`.
   bool keeps_gradient = false;
+  // Set if the weights are to change only by what this encodes. `error` is what has been left out
+  // before, or null, and is replaced.
+  std::optional<BlockCodec> codec;
+  Floats error;
 
   // The results. If one is not finite, `culprit` is the trainer whose gradient was not, if any.
   Floats new_weights;
   Floats kept_gradient;
+  // With a codec: what has been added to the weights.
+  std::optional<Payload::Chunk> change;
   double sum_of_squares = 0;
   bool finite = true;
   std::optional<uint32_t> culprit;

@@ -7,7 +7,7 @@
 
 namespace gradwire {
 
-static_assert(kPlanes == 1 + kMaxSlots);
+static_assert(kErrorPlane == 1 + kMaxSlots);
 
 Partition::Partition(v1::PserverProgram program, const TableBudget& budget,
                      std::shared_ptr<BlockMemory> memory)
@@ -72,6 +72,10 @@ void Partition::BeginUpdate(BlockUpdate& update, const v1::Hyperparameters& hype
   // In a relaxed job a trainer may read the states while the update runs.
   update.slots_are_shared = std::exchange(block.slots_are_shared, false) || program_.relaxed();
   block.written_during_update = false;
+  if (const BlockCodec codec(program_, update.block); codec.carries_errors()) {
+    update.codec = codec;
+    update.error = block.error;
+  }
 }
 
 void Partition::EndUpdate(BlockUpdate& update) {
@@ -82,6 +86,7 @@ void Partition::EndUpdate(BlockUpdate& update) {
   ++block.changes;
   if (!optimized) return;
   block.slots = std::move(update.slots);
+  block.error = std::move(update.error);
   ++block.updates;
 }
 
@@ -110,6 +115,7 @@ absl::Status Partition::Write(const v1::StatePage& page, const Payload& payload)
   if (!page.has_tensor()) return tables_.WritePage(page.rows(), payload);
   const v1::TensorPage& header = page.tensor();
   GW_ASSIGN_OR_RETURN(const size_t index, LocatePage(program_.blocks(), header, &payload));
+  if (header.plane() >= planes()) return absl::OkStatus();
   Block& block = blocks_[index];
   if (header.has_updates()) block.updates = header.updates();
   block.changes += header.plane() == 0;
@@ -118,7 +124,7 @@ absl::Status Partition::Write(const v1::StatePage& page, const Payload& payload)
 }
 
 absl::Status Partition::ReadBlock(size_t block, std::vector<Page>& pages) {
-  for (uint32_t plane = 0; plane < kPlanes; ++plane) {
+  for (uint32_t plane = 0; plane < planes(); ++plane) {
     GW_ASSIGN_OR_RETURN(pages.emplace_back(), Read(PageOf(program_.blocks(block), plane)));
   }
   return absl::OkStatus();

@@ -20,6 +20,8 @@ class Partition {
   const v1::PserverProgram& program() const { return program_; }
   const std::shared_ptr<BlockMemory>& memory() const { return memory_; }
   size_t block_count() const { return blocks_.size(); }
+  // How many planes each block has. The last is only for a job that carries errors.
+  uint32_t planes() const { return CarriesErrors(program_) ? kPlanes : kErrorPlane; }
   const v1::TensorSpec& TensorOf(size_t block) const;
   TableSet& tables() { return tables_; }
   const TableSet& tables() const { return tables_; }
@@ -55,7 +57,8 @@ class Partition {
   absl::StatusOr<Page> Read(const v1::StatePage& wanted);
   // Adds a page for each plane of a block.
   absl::Status ReadBlock(size_t block, std::vector<Page>& pages);
-  // An update of the same block that has begun is lost.
+  // An update of the same block that has begun is lost. A page of a plane that the job does not
+  // have is dropped.
   absl::Status Write(const v1::StatePage& page, const Payload& payload);
 
   // All its pages as they are now, whatever steps follow. There may be one such source at a time,
@@ -64,10 +67,13 @@ class Partition {
 
  private:
   struct Block {
-    Floats& plane(uint32_t index) { return index == 0 ? weights : slots[index - 1]; }
+    Floats& plane(uint32_t index) {
+      return index == 0 ? weights : index == kErrorPlane ? error : slots[index - 1];
+    }
 
     Floats weights;
     std::array<Floats, kMaxSlots> slots;
+    Floats error;
     // How many updates the optimizer's states have seen.
     uint64_t updates = 0;
     uint64_t changes = 0;

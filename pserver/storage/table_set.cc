@@ -8,7 +8,6 @@
 #include "common/base/fingerprint.h"
 #include "common/base/report.h"
 #include "common/optimizer/hyperparameters.h"
-#include "common/rows/encoding.h"
 #include "pserver/storage/table_snapshot.h"
 
 namespace gradwire {
@@ -300,6 +299,28 @@ absl::Status TableSet::Apply(absl::Span<const MergedRows> merged, const Update& 
     table.rows.Settle(table.steps);
   }
   return Annotate(KeepBudget(patience_), absl::StrCat("step ", update.step));
+}
+
+absl::Status TableSet::AppendUpdated(absl::Span<const MergedRows> merged, RowRuns& runs,
+                                     Payload& payload) {
+  for (uint32_t table = 0; table < size(); ++table) {
+    const absl::Span<const uint64_t> ids = merged[table].rows().ids;
+    if (ids.empty()) continue;
+    RawVector<float> values(ids.size() * program_.tables(table).width());
+    DiskReads reads;
+    tables_[table]->rows.Read(ids, true, values.data(), reads);
+    GW_RETURN_IF_ERROR(reads.Read());
+    GW_RETURN_IF_ERROR(Deliver(reads));
+    wire::RowRun& run = *runs.Add();
+    run.set_table(table);
+    run.set_count(ids.size());
+    payload.AppendCopy(AsBytes(ids));
+    payload.Append(OwningChunk(std::move(values)));
+  }
+  if (payload.size() <= kMaxRowBytes) return absl::OkStatus();
+  return Exhausted("an exchange has changed ", FormatBytes(payload.size()),
+                   " of rows here, and a message holds ", FormatBytes(kMaxRowBytes),
+                   "; use more --fragments or pservers, or fewer --local_steps");
 }
 
 }  // namespace gradwire

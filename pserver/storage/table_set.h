@@ -6,6 +6,7 @@
 
 #include "common/checkpoint/folder.h"
 #include "common/plan/page.h"
+#include "common/rows/encoding.h"
 #include "common/rows/row_union.h"
 #include "proto/internal/pserver.pb.h"
 #include "pserver/storage/disk_tier.h"
@@ -128,6 +129,8 @@ class TableSet {
   // not wait for the disk.
   void PrepareUpdate(absl::Span<const MergedRows> merged, DiskReads& reads) const;
   absl::Status Apply(absl::Span<const MergedRows> merged, const Update& update);
+  // Adds the present values of those rows to a message. Right after Apply they are in memory.
+  absl::Status AppendUpdated(absl::Span<const MergedRows> merged, RowRuns& runs, Payload& payload);
 
  private:
   struct Entry {

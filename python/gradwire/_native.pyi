@@ -122,6 +122,7 @@ class Description:
     world_size: int
     endpoints: list[str]
     sync: bool
+    geo: bool
     compresses: bool
     checkpoint_dir: bytes
     # The script calls Client.take_checkpoint when one is due, and no commit takes it.

@@ -244,6 +244,7 @@ void BindDescription(py::module_& module) {
       .def_property_readonly("world_size", [](const D& d) { return d.cluster.trainers; })
       .def_property_readonly("endpoints", [](const D& d) { return d.cluster.endpoints; })
       .def_property_readonly("sync", [](const D& d) { return d.options.mode == "sync"; })
+      .def_property_readonly("geo", [](const D& d) { return d.options.mode == "geo"; })
       .def_property_readonly("compresses",
                              [](const D& d) { return d.options.compression != "none"; })
       .def_property_readonly("checkpoint_dir",

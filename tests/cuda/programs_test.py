@@ -11,6 +11,7 @@ import subprocess
 import sys
 
 import pytest
+from safetensors.numpy import load
 
 from tests.cuda.gpu_check.report import LOG_BYTES, Report
 from tests.processes.harness import (
@@ -109,6 +110,16 @@ def test_an_update_on_the_device_has_the_bits_of_the_pservers(cluster, flags):
     local = saved_bytes(cluster, 0, *flags, "--steps=4")
     assert local == saved_bytes(cluster, 3, *flags, "--steps=4")
     assert local != saved_bytes(cluster, 0, *flags, "--steps=3")
+
+
+def test_in_mode_geo_a_trainer_updates_merges_and_resumes_on_the_device(cluster):
+    job = ["--model=mlp", "--momentum=0.9", "--mode=geo", "--local_steps=2", "--steps=5"]
+    whole = saved_bytes(cluster, 1, *job, "--checkpoint_dir=run", "--checkpoint_every=3")
+    shutil.rmtree(max(cluster.folder.glob("run/step-*")))
+    assert saved_bytes(cluster, 2, *job, "--checkpoint_dir=run") == whole
+    # One trainer's mean is its own model.
+    for name, values in load(saved_bytes(cluster, 0, *job)).items():
+        assert load(whole)[name] == pytest.approx(values, abs=1e-7)
 
 
 @pytest.mark.parametrize(("first", "then"), [(0, 0), (0, 2), (2, 0)])

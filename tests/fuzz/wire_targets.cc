@@ -91,7 +91,7 @@ class Trainer : public Side {
     return *Transpile(program,
                       {.block_bytes = 8,
                        .relaxed = (variant & 1) != 0,
-                       .compression = variant & 4 ? v1::COMPRESSION_FP16 : v1::COMPRESSION_NONE});
+                       .compression = {variant & 4 ? v1::COMPRESSION_FP16 : v1::COMPRESSION_NONE}});
   }
 
   void TakeStep(uint64_t before) {

@@ -10,12 +10,7 @@ SyncResult SimulateAnyTrouble(const Scenario& scenario, uint64_t seed) {
   job.checkpoints = dice.Chance(0.7);
   job.scripts = dice.Chance(0.25);
   for (int i = 0, count = 1 + dice.Below(5); i < count; ++i) {
-    job.troubles.list.push_back(
-        Draw(dice, scenario,
-             {Trouble::kKill, Trouble::kKill, Trouble::kKill, Trouble::kKillWhileWriting,
-              Trouble::kFreeze, Trouble::kPartition, Trouble::kPowerCut, Trouble::kPserversApart,
-              Trouble::kDamage},
-             dice.Chance(0.5), 1200 * count));
+    job.troubles.list.push_back(Draw(dice, scenario, Harms(), dice.Chance(0.5), 1200 * count));
   }
   return Simulate(scenario, seed, job);
 }
@@ -32,6 +27,18 @@ TEST(RecoveryTest, NoTroubleChangesABit) {
     incremental += result.has_increment;
   });
   EXPECT_GE(std::min({restores, resyncs, on_disk, incremental}), runs / 50);
+}
+
+TEST(RecoveryTest, NoTroubleChangesABitOfTheCarriedErrors) {
+  int runs = 0, restores = 0;
+  const auto check = [&](const Scenario& scenario, uint64_t seed) {
+    const SyncResult result = SimulateAnyTrouble(scenario, seed);
+    ExpectRecovery(result);
+    ++runs;
+    restores += result.restores;
+  };
+  ForEachSeed(check, Scenario::kCarrying);
+  EXPECT_GE(restores, runs / 20);
 }
 
 // A frozen script's successor may reach only replicas that have just caught up.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "common/checkpoint/script_state.h"
+#include "common/checkpoint/trainer_files.h"
 #include "common/plan/transpiler.h"
 #include "tests/simulation/scenario.h"
 #include "tests/simulation/script_state.h"

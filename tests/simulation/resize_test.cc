@@ -1,38 +1,13 @@
 // Jobs whose trainers and pservers change while they run.
 
-#include <bit>
-
 #include "common/base/report.h"
 #include "tests/simulation/seeds.h"
 
 namespace gradwire::simulation {
 namespace {
 
-using Kinds = std::vector<Trouble::Kind>;
-
 Kinds TrainerChanges() {
   return {Trouble::kJoin, Trouble::kJoin, Trouble::kTerminate, Trouble::kShrink};
-}
-
-Kinds Harms() {
-  return {Trouble::kKill,   Trouble::kKill,      Trouble::kKill,     Trouble::kKillWhileWriting,
-          Trouble::kFreeze, Trouble::kPartition, Trouble::kPowerCut, Trouble::kPserversApart,
-          Trouble::kDamage};
-}
-
-// A move to some of five pservers, with at least `copies` of them.
-Trouble DrawMove(Timeline& dice, const Scenario& scenario, uint32_t copies, int span_ms) {
-  Trouble move = Draw(dice, scenario, {Trouble::kMove}, true, span_ms);
-  do {
-    move.other = dice.Below(32);
-  } while (std::popcount(move.other) < int(copies));
-  return move;
-}
-
-Trouble DrawChange(Timeline& dice, const Scenario& scenario, Kinds kinds, uint32_t copies,
-                   int span_ms) {
-  if (kinds.empty() || dice.Chance(0.35)) return DrawMove(dice, scenario, copies, span_ms);
-  return Draw(dice, scenario, std::move(kinds), false, span_ms);
 }
 
 // Without checkpoints, a last trainer ignores its signal here, so every job comes to its end.
@@ -43,21 +18,6 @@ SyncJob DrawJob(Timeline& dice, const Scenario& scenario) {
   job.scripts = !scenario.sliced && dice.Chance(0.5);
   job.trainers = 1 + dice.Below(std::min(4u, scenario.trainers));
   return job;
-}
-
-// Each change is followed by harm often enough that the harm falls into it.
-void AddTroubles(Timeline& dice, const Scenario& scenario, const Kinds& changes, uint32_t copies,
-                 Troubles& troubles) {
-  for (int i = 0, count = 1 + dice.Below(5); i < count; ++i) {
-    const Trouble change = DrawChange(dice, scenario, changes, copies, 600 * count);
-    troubles.list.push_back(change);
-    for (int harms = dice.Below(3); harms > 0; --harms) {
-      Trouble harm = Draw(dice, scenario, Harms(), dice.Chance(0.5), 600 * count);
-      harm.index = dice.Below(8);
-      if (dice.Chance(0.7)) harm.at = change.at + absl::Milliseconds(dice.Below(900));
-      troubles.list.push_back(harm);
-    }
-  }
 }
 
 struct Tally {
@@ -75,12 +35,14 @@ TEST(ResizeTest, NoChangeAndNoTroubleChangesABit) {
   Tally tally;
   const auto check = [&](const Scenario& any, uint64_t seed) {
     // A job with no slices can change only its pservers.
-    const Scenario scenario = seed % 4 == 0 ? Scenario(seed, Scenario::kLong) : any;
+    const Scenario::Kind unsliced = seed % 8 == 0 ? Scenario::kLong : Scenario::kCarrying;
+    const Scenario scenario = seed % 4 == 0 ? Scenario(seed, unsliced) : any;
     Timeline dice = DiceOf(seed);
     SyncJob job = DrawJob(dice, scenario);
     Kinds changes = TrainerChanges();
     changes.push_back(Trouble::kLose);
-    AddTroubles(dice, scenario, scenario.sliced ? changes : Kinds(), job.replicas, job.troubles);
+    AddChangesAndHarms(dice, scenario, scenario.sliced ? changes : Kinds(), job.replicas,
+                       job.troubles);
     const SyncResult result = Simulate(scenario, seed, job);
     ExpectRecovery(result);
     for (const auto& [step, hashes] : result.hashes) EXPECT_THAT(hashes, testing::SizeIs(1));
@@ -169,7 +131,7 @@ TEST(ResizeTest, ARelaxedJobAppliesEachPartOnce) {
                    .slices = scenario.trainers};
     Kinds changes = TrainerChanges();
     changes.push_back(Trouble::kLose);
-    AddTroubles(dice, scenario, changes, 1, job.troubles);
+    AddChangesAndHarms(dice, scenario, changes, 1, job.troubles);
     const RelaxedResult result = SimulateRelaxed(job, seed, NetworkOf(dice));
     EXPECT_EQ(result.deviation, "");
     EXPECT_TRUE(result.concluded.has_value());

@@ -68,7 +68,8 @@ void UpdateRow(const v1::Optimizer& optimizer, int count, std::vector<float> gra
 
 }  // namespace
 
-Scenario::Scenario(uint64_t seed, Kind kind) : sliced(kind == kSliced), seed_(seed) {
+Scenario::Scenario(uint64_t seed, Kind kind)
+    : sliced(kind == kSliced), carries_errors(kind == kCarrying), seed_(seed) {
   const bool local = kind == kLocal;
   trainers = local ? 1 : 1 + Draw({kShape, 0}, sliced ? 8 : 4);
   steps = Draw({kShape, 1}, 7) + (kind >= kLong ? 4 : 0);
@@ -79,11 +80,13 @@ Scenario::Scenario(uint64_t seed, Kind kind) : sliced(kind == kSliced), seed_(se
     program_.mutable_parameters(i)->add_shape(1 + Draw({kSize, i}, large ? 120'000 : 40));
   }
   AddTables(program_);
-  const uint64_t compression = local || sliced ? 0 : Draw({kShape, 8}, 6);
+  const uint64_t halves = local || sliced ? 0 : Draw({kShape, 8}, 6);
+  const uint64_t compression = carries_errors ? 3 + halves % 2 : halves < 3 ? halves : 0;
   plan = Cut({.pservers = local ? 1 : static_cast<int>(1 + Draw({kShape, 4}, 4)),
               .block_bytes = static_cast<int64_t>(4 + Draw({kShape, 5}, 100)) * (large ? 2000 : 1),
               .placement = static_cast<Placement>(Draw({kShape, 6}, 3)),
-              .compression = static_cast<v1::Compression>(compression < 3 ? compression : 0)});
+              .compression = {static_cast<v1::Compression>(compression),
+                              (1 + Draw({kShape, 10}, 10)) / 10.0}});
   StartTables();
   RunSequentially();
 }
@@ -109,22 +112,21 @@ v1::Plan Scenario::PlanFor(int partitions, int64_t block_bytes) const {
   return Cut({.pservers = partitions, .block_bytes = block_bytes});
 }
 
-Tensors Scenario::Rounded(Tensors values) const {
-  const v1::Compression compression = plan.pservers(0).compression();
+std::vector<v1::Block> Scenario::CompressedBlocks(size_t tensor) const {
+  std::vector<v1::Block> blocks;
   for (const v1::Block& block : plan.trainer().blocks()) {
-    if (compression == v1::COMPRESSION_NONE ||
-        plan.trainer().tensors(block.tensor()).rule() == v1::TensorSpec::RULE_ASSIGN) {
-      continue;
+    if (block.tensor() == tensor &&
+        plan.trainer().tensors(tensor).rule() == v1::TensorSpec::RULE_OPTIMIZE) {
+      blocks.push_back(block);
     }
-    const absl::Span<float> run(values[block.tensor()].data() + block.offset(), block.size());
-    float largest = 0x1p-112f;
-    for (const float value : run) largest = std::max(largest, std::abs(value));
-    // In fp16 the largest is scaled into [2^14, 2^15), and the smallest half is 2^-24.
-    for (float& value : run) {
-      value = compression == v1::COMPRESSION_BF16
-                  ? RoundTo(value, 8, -133)
-                  : RoundTo(value, 11, std::ilogb(largest) - 14 - 24);
-    }
+  }
+  return blocks;
+}
+
+Tensors Scenario::Rounded(Tensors values) const {
+  for (size_t t = 0; !carries_errors && t < values.size(); ++t) {
+    for (const v1::Block& block : CompressedBlocks(t))
+      Compress(plan.pservers(0), {&values[t][block.offset()], block.size()});
   }
   return values;
 }
@@ -417,6 +419,8 @@ void Scenario::RunSequentially() {
   Tensors velocities;
   for (const std::vector<float>& values : versions[0]) velocities.emplace_back(values.size());
   Tensors second_moments = velocities;
+  // The trainers' carried errors, and then the pservers'.
+  std::vector<Tensors> errors(trainers + 1, velocities);
   std::vector<int> updates(velocities.size()), table_updates(tables[0].size());
 
   for (uint64_t step = 1; step <= steps; ++step) {
@@ -440,7 +444,7 @@ void Scenario::RunSequentially() {
       if (!SkipsTables(step)) MergeRows(root.rows, 1, rows);
     }
     for (uint32_t trainer = 0; trainer < trainers && !sliced; ++trainer) {
-      const Tensors gradients = Rounded(Gradients(trainer, step, Rounded(weights)));
+      Tensors gradients = Rounded(Gradients(trainer, step, Rounded(weights)));
       const float weight = CommitOf(trainer, step).weight() /
                            (hyperparameters.average() ? double(totals[step].samples()) : 1);
       if (CommitOf(trainer, step).rows() && !SkipsTables(step))
@@ -449,6 +453,10 @@ void Scenario::RunSequentially() {
         if (IsAbsent(trainer, step, t)) continue;
         if (assigned(t) && merged[t].empty()) merged[t] = gradients[t];
         if (assigned(t)) continue;
+        for (const v1::Block& block : CompressedBlocks(carries_errors ? t : SIZE_MAX)) {
+          CompressWithFeedback(plan.pservers(0), {&gradients[t][block.offset()], block.size()},
+                               &errors[trainer][t][block.offset()]);
+        }
         merged[t].resize(weights[t].size());
         for (size_t i = 0; i < merged[t].size(); ++i) merged[t][i] += weight * gradients[t][i];
       }
@@ -473,6 +481,11 @@ void Scenario::RunSequentially() {
       for (size_t i = 0; !assigned(t) && i < merged[t].size(); ++i) {
         Update(hyperparameters.groups((t + adopted(t)) % 2), updates[t], merged[t][i] * scale,
                weights[t][i], velocities[t][i], second_moments[t][i]);
+      }
+      if (!carries_errors || merged[t].empty()) continue;
+      for (const v1::Block& block : CompressedBlocks(t)) {
+        SendChange(plan.pservers(0), &versions.back()[t][block.offset()],
+                   {&weights[t][block.offset()], block.size()}, &errors.back()[t][block.offset()]);
       }
     }
     UpdateTables(step, rows, scale, table_updates);

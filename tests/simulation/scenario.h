@@ -39,9 +39,10 @@ struct Round {
 // of both types with all their limits and row-wise Adagrad, which some steps skip.
 class Scenario {
  public:
-  // A local one has one trainer, one partition and no compression. The last two have more steps, so
-  // that there is time for resizes, and in the last one each of the `trainers` stands for a slice.
-  enum Kind { kAny, kLocal, kLong, kSliced };
+  // A local one has one trainer, one partition and no compression. The last three have more steps,
+  // so that there is time for resizes. With kSliced each of the `trainers` stands for a slice, and
+  // only kCarrying has a compression that carries errors.
+  enum Kind { kAny, kLocal, kLong, kSliced, kCarrying };
   explicit Scenario(uint64_t seed, Kind kind = kAny);
 
   // The gradients of a node of the tree of slices. A tensor that has none is empty.
@@ -54,7 +55,7 @@ class Scenario {
 
   // The same model on another cluster, with another block size and no compression.
   v1::Plan PlanFor(int partitions, int64_t block_bytes) const;
-  // The values as they are once they have travelled.
+  // The values as they are once they have travelled, unless the job carries errors.
   Tensors Rounded(Tensors values) const;
   // Whether the trainer has run out of data, so that it contributes nothing.
   bool Rests(uint32_t trainer, uint64_t step) const;
@@ -77,6 +78,7 @@ class Scenario {
   TableRows RowGradients(uint32_t trainer, uint64_t step) const;
 
   const bool sliced;
+  const bool carries_errors;
   uint32_t trainers;
   uint64_t steps;
   v1::Plan plan;
@@ -95,6 +97,8 @@ class Scenario {
   bool HasColdRows() const { return seed_ % 3 == 0; }
   bool SkipsTables(uint64_t step) const;
   v1::Plan Cut(TranspileOptions options) const;
+  // The blocks of a tensor that are compressed.
+  std::vector<v1::Block> CompressedBlocks(size_t tensor) const;
   void RunSequentially();
   void AddTables(v1::Program& program) const;
   void StartTables();

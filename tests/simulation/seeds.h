@@ -6,6 +6,7 @@
 
 #include <unistd.h>
 
+#include <bit>
 #include <csignal>
 #include <cstdlib>
 
@@ -18,8 +19,7 @@ namespace gradwire::simulation {
 
 inline constexpr Faults kBadNetwork{.loss = 0.02, .duplication = 0.1, .reordering = true};
 
-inline void ForEachSeed(const std::function<void(const Scenario&, uint64_t)>& check,
-                        Scenario::Kind kind = Scenario::kAny) {
+inline void ForEachSeed(const std::function<void(uint64_t)>& check) {
   const auto setting = [](const char* name, uint64_t fallback) {
     const char* text = std::getenv(name);
     return text ? std::strtoull(text, nullptr, 10) : fallback;
@@ -34,8 +34,13 @@ inline void ForEachSeed(const std::function<void(const Scenario&, uint64_t)>& ch
         _exit(1);
       });
     }
-    check(Scenario(seed, kind), seed);
+    check(seed);
   }
+}
+
+inline void ForEachSeed(const std::function<void(const Scenario&, uint64_t)>& check,
+                        Scenario::Kind kind = Scenario::kAny) {
+  ForEachSeed([&](uint64_t seed) { check(Scenario(seed, kind), seed); });
 }
 
 // Another stream of choices than the run's own.
@@ -47,9 +52,16 @@ inline Faults NetworkOf(Timeline& dice) {
                           : Faults();
 }
 
+using Kinds = std::vector<Trouble::Kind>;
+
+inline Kinds Harms() {
+  return {Trouble::kKill,   Trouble::kKill,      Trouble::kKill,     Trouble::kKillWhileWriting,
+          Trouble::kFreeze, Trouble::kPartition, Trouble::kPowerCut, Trouble::kPserversApart,
+          Trouble::kDamage};
+}
+
 // Within `span` of the time by which all have booted.
-inline Trouble Draw(Timeline& dice, const Scenario& scenario, std::vector<Trouble::Kind> kinds,
-                    bool pserver, int span_ms) {
+Trouble Draw(Timeline& dice, const auto& scenario, const Kinds& kinds, bool pserver, int span_ms) {
   Trouble trouble{kinds[dice.Below(kinds.size())]};
   trouble.pserver = pserver && trouble.kind != Trouble::kPartition;
   trouble.index = dice.Below(trouble.pserver ? scenario.plan.pservers_size() : scenario.trainers);
@@ -57,6 +69,36 @@ inline Trouble Draw(Timeline& dice, const Scenario& scenario, std::vector<Troubl
   trouble.at = absl::Milliseconds(200 + dice.Below(span_ms));
   trouble.length = absl::Milliseconds(dice.Below(dice.Chance(0.5) ? 500 : 8000));
   return trouble;
+}
+
+// A move to some of five pservers, with at least `copies` of them.
+Trouble DrawMove(Timeline& dice, const auto& scenario, uint32_t copies, int span_ms) {
+  Trouble move = Draw(dice, scenario, {Trouble::kMove}, true, span_ms);
+  do {
+    move.other = dice.Below(32);
+  } while (std::popcount(move.other) < int(copies));
+  return move;
+}
+
+Trouble DrawChange(Timeline& dice, const auto& scenario, const Kinds& kinds, uint32_t copies,
+                   int span_ms) {
+  if (kinds.empty() || dice.Chance(0.35)) return DrawMove(dice, scenario, copies, span_ms);
+  return Draw(dice, scenario, kinds, false, span_ms);
+}
+
+// Each change is followed by harm often enough that the harm falls into it.
+void AddChangesAndHarms(Timeline& dice, const auto& scenario, const Kinds& changes, uint32_t copies,
+                        Troubles& troubles) {
+  for (int i = 0, count = 1 + dice.Below(5); i < count; ++i) {
+    const Trouble change = DrawChange(dice, scenario, changes, copies, 600 * count);
+    troubles.list.push_back(change);
+    for (int harms = dice.Below(3); harms > 0; --harms) {
+      Trouble harm = Draw(dice, scenario, Harms(), dice.Chance(0.5), 600 * count);
+      harm.index = dice.Below(8);
+      if (dice.Chance(0.7)) harm.at = change.at + absl::Milliseconds(dice.Below(900));
+      troubles.list.push_back(harm);
+    }
+  }
 }
 
 inline void ExpectRecovery(const SyncResult& result) {

@@ -22,9 +22,9 @@ class Trainer::Driver : public SessionDriver {
   }
 
   void Post(Command command, bool) override {
-    trainer_.commands_.push_back(std::move(command));
-    trainer_.Soon([&trainer = trainer_, addressee = trainer_.session_] {
-      const Command next = std::move(trainer.commands_.front());
+    trainer_.commands_.emplace_back(std::move(command), trainer_.session_);
+    trainer_.Soon([&trainer = trainer_] {
+      const auto [next, addressee] = std::move(trainer.commands_.front());
       trainer.commands_.pop_front();
       if (trainer.session_ == addressee) trainer.Handle(next);
     });

@@ -69,7 +69,8 @@ class Trainer : public Process, public Runtime {
   // Each stays when its driver is gone, since frames that are in flight may borrow its memory.
   std::deque<Session> sessions_;
   Session* session_ = nullptr;
-  std::deque<SessionDriver::Command> commands_;
+  // Each command has the session that it is for.
+  std::deque<std::pair<SessionDriver::Command, Session*>> commands_;
   // The keys in `connections_` of the links' streams, and by address of those that are parked.
   std::map<uint32_t, uint64_t> streams_;
   std::multimap<std::string, uint64_t> parked_;

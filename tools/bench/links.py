@@ -10,6 +10,7 @@ import json
 import os
 import subprocess
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 
@@ -17,9 +18,22 @@ def run(*command: str) -> None:
     subprocess.run(command, check=True)
 
 
-def add_host(stack: contextlib.ExitStack, number: int, flags: argparse.Namespace) -> list[str]:
-    """Returns what runs a command on 10.77.0.`number`."""
-    holder = stack.enter_context(subprocess.Popen(["unshare", "--net", "sleep", "3600"]))
+@dataclass(frozen=True)
+class Host:
+    # What runs a command there, and its port on the bridge.
+    inside: list[str]
+    port: str
+
+    def traffic(self) -> int:
+        """The bytes that it has sent and received, with the packets' headers."""
+        shown = subprocess.check_output(["ip", "-json", "-stats", "link", "show", self.port])
+        counts = json.loads(shown)[0]["stats64"]
+        return int(counts["rx"]["bytes"] + counts["tx"]["bytes"])
+
+
+def add_host(stack: contextlib.ExitStack, number: int, flags: argparse.Namespace) -> Host:
+    """Its address is 10.77.0.`number`."""
+    holder = stack.enter_context(subprocess.Popen(["unshare", "--net", "sleep", "36000"]))
     stack.callback(holder.kill)
     while Path(f"/proc/{holder.pid}/ns/net").readlink() == Path("/proc/self/ns/net").readlink():
         time.sleep(0.001)
@@ -32,14 +46,17 @@ def add_host(stack: contextlib.ExitStack, number: int, flags: argparse.Namespace
     if flags.congestion:
         route = ["10.77.0.0/24", "dev", "eth0", "congctl", flags.congestion]
         run(*inside, "ip", "route", "replace", *route)
-    shape = ["root", "tbf", "rate", f"{flags.mbits}mbit", "burst", "512kb", "latency", "20ms"]
+    # A link that has been idle may send 4 ms' worth at once, or one large packet.
+    burst = f"{min(512, max(80, flags.mbits * 512 // 1000))}kb"
+    shape = ["root", "tbf", "rate", f"{flags.mbits}mbit", "burst", burst, "latency", "20ms"]
     run("tc", "qdisc", "add", "dev", port, *shape)
     run(*inside, "tc", "qdisc", "add", "dev", "eth0", *shape)
-    return inside
+    return Host(inside, port)
 
 
-def measure(flags: argparse.Namespace, further: list[str]) -> dict[str, object]:
-    trainers, workload = flags.trainers, "dense" if flags.pservers else "all_reduce"
+def run_job(command: list[str], flags: argparse.Namespace) -> tuple[str, int]:
+    """Runs the command as each trainer. Returns trainer 0's output, and all trainers' traffic."""
+    trainers = flags.trainers
     endpoints = [f"10.77.0.{trainers + 1 + i}:7000" for i in range(flags.pservers)]
     cluster = [f"--endpoints={','.join(endpoints)}", f"--trainers={trainers}", "--threads=1"]
     with contextlib.ExitStack() as stack:
@@ -47,18 +64,19 @@ def measure(flags: argparse.Namespace, further: list[str]) -> dict[str, object]:
         stack.callback(run, "ip", "link", "delete", "switch")
         hosts = [add_host(stack, 1 + i, flags) for i in range(trainers + flags.pservers)]
 
-        def start(command: list[str], **variables: str) -> subprocess.Popen[bytes]:
+        def start(host: Host, words: list[str], **variables: str) -> subprocess.Popen[bytes]:
             environment = {**os.environ, "GRADWIRE_INSECURE": "1", **variables}
-            process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
+            process = subprocess.Popen(host.inside + words, env=environment, stdout=subprocess.PIPE)
             stack.enter_context(process)
             stack.callback(process.kill)
             return process
 
         for host, own in zip(hosts[trainers:], endpoints, strict=True):
-            start([*host, f"{flags.gradwire}-pserver", *cluster, f"--current_endpoint={own}"])
+            start(host, [f"{flags.gradwire}-pserver", *cluster, f"--current_endpoint={own}"])
         ranks = [
             start(
-                [*hosts[rank], flags.gradwire, "bench", workload, *further],
+                hosts[rank],
+                command,
                 GRADWIRE_BENCH_LAUNCHED=str(time.monotonic()),
                 GRADWIRE_ENDPOINTS=",".join(endpoints),
                 RANK=str(rank),
@@ -68,23 +86,40 @@ def measure(flags: argparse.Namespace, further: list[str]) -> dict[str, object]:
             )
             for rank in range(trainers)
         ]
-        lines = [rank.communicate()[0] for rank in ranks]
+        outputs = [rank.communicate()[0] for rank in ranks]
         if any(rank.returncode for rank in ranks):
             raise SystemExit("a trainer has failed")
-    figures: dict[str, float] = json.loads(lines[0])
-    sent = figures["size"] * (0.5 if str(figures.get("compression", "none")) != "none" else 1)
+        return outputs[0].decode(), sum(host.traffic() for host in hosts[:trainers])
+
+
+def new_parser(description: str, epilog: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, epilog=epilog)
+    parser.add_argument("--gradwire", default="dist/bin/gradwire", help="the program to run")
+    parser.add_argument("--pservers", type=int, default=2)
+    parser.add_argument("--trainers", type=int, default=2)
+    parser.add_argument("--mbits", type=int, default=1000, help="of each link, each way")
+    parser.add_argument("--congestion", help="TCP's congestion control, if not the machine's")
+    return parser
+
+
+def share_sent(compression: str) -> float:
+    kind, _, fraction = compression.partition(":")
+    return float(fraction or {"none": 1, "fp16": 1 / 2, "bf16": 1 / 2, "int8": 65 / 256}[kind])
+
+
+def measure(flags: argparse.Namespace, further: list[str]) -> dict[str, object]:
+    trainers, workload = flags.trainers, "dense" if flags.pservers else "all_reduce"
+    output, _ = run_job([flags.gradwire, "bench", workload, *further], flags)
+    figures: dict[str, float] = json.loads(output)
+    sent = figures["size"] * share_sent(str(figures.get("compression", "none")))
     busiest = sent * (max(1, trainers / flags.pservers) if flags.pservers else 2 - 2 / trainers)
     share = 8 * busiest / (flags.mbits * 1e6) / (figures["mean_ms"] / 1e3)
     return {**figures, "link_share": round(share, 3)}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the benchmark.")
-    parser.add_argument("--gradwire", default="dist/bin/gradwire", help="the program to run")
-    parser.add_argument("--pservers", type=int, default=2, help="with 0, it times an all-reduce")
-    parser.add_argument("--trainers", type=int, default=2)
-    parser.add_argument("--mbits", type=int, default=1000, help="of each link, each way")
-    parser.add_argument("--congestion", help="TCP's congestion control, if not the machine's")
+    epilog = "With --pservers=0 it times an all-reduce. Other flags go to the benchmark."
+    parser = new_parser(__doc__, epilog)
     print(json.dumps(measure(*parser.parse_known_args())))
 
 

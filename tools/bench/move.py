@@ -84,7 +84,7 @@ def measure(args: argparse.Namespace, folder: Path) -> dict[str, object]:
     flags = write_job(folder, rows, args.width)
     with contextlib.ExitStack() as stack:
         run("ip", "link", "add", "switch", "up", "type", "bridge")
-        hosts = [add_host(stack, number, args) for number in (1, 2, 3)]
+        hosts = [add_host(stack, number, args).inside for number in (1, 2, 3)]
         first = ["--endpoints=10.77.0.1:7000", "--trainers=1", "--threads=1"]
 
         def start(*command: str) -> subprocess.Popen[bytes]:

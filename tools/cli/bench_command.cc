@@ -43,7 +43,7 @@ struct Bench {
     flags.Add("pservers", &launch.pservers, "The number of pservers.");
     flags.Add("mode", &mode, "async or sync. [sync for dense, async for sparse]");
     flags.BeginSection("Flags of dense");
-    flags.Add("compression", &dense.compression, "none, fp16 or bf16.");
+    flags.Add("compression", &dense.compression, "none, fp16, bf16, int8 or topk:FRACTION.");
     flags.Add("block_bytes", &dense.block_bytes, "The size of a block.");
     flags.BeginSection("Flags of sparse");
     flags.Add("rows", &sparse.rows, "Of the table.");

@@ -101,7 +101,8 @@ int CompareCommand(const std::vector<std::string>& arguments) {
       GW_RETURN_IF_ERROR(CheckRange("pservers", compare.cluster.launch.pservers, 1, kMaxPservers));
     }
     GW_RETURN_IF_ERROR(compare.cluster.Resolve(flags, "steps"));
-    if (compare.cluster.job.mode != "sync" && compare.cluster.launch.trainers > 1) {
+    const JobOptions& job = compare.cluster.job;
+    if (job.mode != "sync" && job.local_steps != 1 && compare.cluster.launch.trainers > 1) {
       return Invalid("only --mode=sync equals a local run; judge the other modes by accuracy");
     }
     return ValidateOutputPaths(compare.cluster.job, {.outputs = {{"report", compare.report}}});

@@ -20,7 +20,7 @@ namespace gradwire {
 class ClientCore;
 
 struct ClientOptions {
-  enum Mode { kSync, kAsync, kSsp };
+  enum Mode { kSync, kAsync, kSsp, kGeo };
 
   // With all that the launcher's variables describe.
   static absl::StatusOr<ClientOptions> FromEnvironment();
@@ -40,7 +40,7 @@ struct ClientOptions {
   // Polled while there are pservers, from another thread or within the Client's calls. An error
   // fails the job.
   std::function<absl::Status()> interruption;
-  // For the updates, if there are no pservers.
+  // For the updates, if there are no pservers or the mode is geo.
   int threads = 1;
 
   // As the flags of the same names. With a checkpoint to resume from, `steps()` does not start at
@@ -111,20 +111,20 @@ class Client {
   // Ends the step, and returns when the tensors have their new values. `weight` is as in
   // Hyperparameters.average. What no trainer has pushed stays as it is.
   absl::Status Wait(float weight = 1);
-  // The job's in sync mode, and otherwise this trainer's.
+  // The job's in sync and geo, and otherwise this trainer's.
   uint64_t steps() const;
 
   // Calls `visit` with all the ids and rows of a table, a page at a time.
   using VisitRows = std::function<void(absl::Span<const uint64_t>, absl::Span<const float>)>;
   absl::Status ForEachRow(size_t table, const VisitRows& visit);
 
-  // In sync mode, sits out the others' steps until each of them has called this too or finished. In
-  // a relaxed mode, waits until each has finished or made as many steps as this one. Either way the
-  // tensors are then up to date.
+  // In sync and geo, sits out the others' steps until each of them has called this too or finished.
+  // In a relaxed mode, waits until each has finished or made as many steps as this one. Either way
+  // the tensors are then up to date.
   absl::Status CatchUp();
 
-  // Returns once every trainer has finished. In sync mode it sits out their further steps. With a
-  // compression, only now do the tensors get their exact values.
+  // Returns once every trainer has finished. In sync and geo it sits out their further steps. With
+  // fp16 or bf16, only now do the tensors get their exact values.
   absl::Status Finish();
   // Fails the job, and tells the others why.
   void Abort(const std::string& reason);

@@ -71,9 +71,9 @@ absl::StatusOr<std::unique_ptr<ClientCore>> ClientCore::Connect(SessionOptions c
   cluster.settings.insert(cluster.settings.begin(), agreed.begin(), agreed.end());
   if (pservers > 0) {
     GW_ASSIGN_OR_RETURN(cluster.access, Access::Load(cluster.access.options));
-  } else {
-    setup.updater = NewHostUpdater(options.threads.value_or(1));
   }
+  if (pservers == 0 || options.mode == "geo")
+    setup.updater = NewHostUpdater(options.threads.value_or(1));
   setup.cluster = std::move(cluster);
   *setup.job.add_model() = OptimizerKindsOf(self->model_.hyperparameters);
   setup.takes_checkpoints = details.takes_checkpoints;
@@ -230,8 +230,8 @@ absl::Status ClientCore::SetHyperparameters(const v1::Hyperparameters& hyperpara
 
 absl::Status ClientCore::CheckRound(const RoundOptions& round) const {
   GW_RETURN_IF_ERROR(CheckNote(round.note));
+  if (round.meeting && !worker_->merges_gradients()) return Invalid("only a sync job has meetings");
   if (worker_->lockstep()) return absl::OkStatus();
-  if (round.meeting) return Invalid("only a sync job has meetings");
   // The other trainers do not wait, so a checkpoint that came later would not have whole steps.
   if (takes_checkpoints_ && worker_->checkpoint_is_due() && !round.continues)
     return Invalid("a checkpoint is due, and a relaxed job must take it before the next step");
@@ -244,7 +244,7 @@ absl::Status ClientCore::Wait(float weight, double loss, const RoundOptions& rou
 }
 
 bool ClientCore::begins_wait_at_once() const {
-  return worker_->lockstep() && (takes_checkpoints_ || !worker_->checkpoint_is_due());
+  return worker_->merges_gradients() && (takes_checkpoints_ || !worker_->checkpoint_is_due());
 }
 
 absl::Status ClientCore::BeginWait(float weight, double loss, const RoundOptions& round) {

@@ -14,7 +14,7 @@ namespace gradwire {
 namespace {
 
 // These are in the order of ClientOptions::Mode.
-constexpr absl::string_view kModes[] = {"sync", "async", "ssp"};
+constexpr absl::string_view kModes[] = {"sync", "async", "ssp", "geo"};
 
 // Calls `visit` with the name and the field of each option that has a field of its own.
 template <typename Options, typename Visit>

@@ -57,7 +57,7 @@ absl::Status ResolveCluster(PlaceFlags flags, TrainRequest& request) {
   request.advertise = flags.advertise.value_or("");
   SessionOptions& cluster = request.cluster;
   const JobOptions& options = request.options;
-  GW_RETURN_IF_ERROR(flags.ResolveTrainer(options.slices || options.mode != "sync"));
+  GW_RETURN_IF_ERROR(flags.ResolveTrainer(options.slices || IsRelaxed(options)));
   cluster.timeout = flags.timeout.value_or(kDefaultTimeout);
   if (!flags.endpoints) return absl::OkStatus();
   cluster.endpoints = *flags.endpoints;

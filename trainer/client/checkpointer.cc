@@ -1,9 +1,10 @@
 #include "trainer/client/checkpointer.h"
 
+#include "common/base/outcome.h"
 #include "common/base/report.h"
 #include "common/checkpoint/chain.h"
 #include "common/checkpoint/ownership.h"
-#include "common/checkpoint/script_state.h"
+#include "common/checkpoint/trainer_files.h"
 #include "common/optimizer/hyperparameters.h"
 #include "common/tensor/shape.h"
 
@@ -23,7 +24,7 @@ std::vector<Page> FrozenPages(const StoreContents& contents) {
       block.set_tensor(i);
       block.set_offset(offset);
       block.set_size(std::min(kPageSize, size - offset));
-      pages.push_back(BorrowWeights(block, contents.tensors[i]));
+      pages.push_back(BorrowPlane(block, 0, contents.tensors[i]));
     }
   }
   return pages;
@@ -81,7 +82,9 @@ absl::StatusOr<Descriptor> Checkpointer::ReserveRoom(const v1::Hyperparameters& 
   // The oldest goes only when a new one is whole.
   const uint64_t kept = setup_.options.keep_checkpoints;
   const uint64_t count = std::min(coming, kept + 1 - std::min(present.size(), kept));
-  uint64_t bytes = BytesWithState(setup_.contents.plan.trainer(), hyperparameters);
+  uint64_t bytes = BytesWithState(setup_.store.plan().trainer(), hyperparameters);
+  // Each trainer of a geo job saves about as much again.
+  if (setup_.contents.plan.pservers(0).geo()) bytes *= 1 + setup_.cluster.roster.trainers_size();
   for (const Page& page : FrozenPages(setup_.contents)) bytes += page.payload.size();
   absl::StatusOr<Descriptor> room =
       gradwire::ReserveRoom(folder_->path() + "/checkpoint", count * bytes);
@@ -119,8 +122,9 @@ absl::Status Checkpointer::Take(uint64_t steps) {
   if (!enabled() || (!leads() && !setup_.contents.plan.pservers(0).relaxed()))
     return absl::OkStatus();
   GW_RETURN_IF_ERROR(CollectResult(true));
+  GW_RETURN_IF_ERROR(Snapshot(steps, true));
   unpublished_ = leads();
-  return Snapshot(steps, true);
+  return absl::OkStatus();
 }
 
 absl::Status Checkpointer::Snapshot(uint64_t steps, bool writes) const {
@@ -179,30 +183,53 @@ absl::Status Checkpointer::SaveScript(uint64_t steps, absl::string_view state) {
                           writer_id_, state);
 }
 
-absl::StatusOr<std::optional<Payload>> Checkpointer::LoadScript(uint32_t trainer) const {
-  if (!setup_.view.has_checkpoint()) return std::nullopt;
+absl::Status Checkpointer::SaveLocalState(uint64_t steps) {
+  if (!enabled() || !setup_.store.has_local_state() || published_ == steps ||
+      std::exchange(local_state_saved_, steps) == steps) {
+    return absl::OkStatus();
+  }
+  GW_ASSIGN_OR_RETURN(const PageSource pages, setup_.store.LocalState());
+  return WriteLocalState(*folder_, {steps, setup_.view.generation()}, setup_.cluster.trainer,
+                         writer_id_, pages);
+}
+
+absl::StatusOr<const CheckpointFolder*> Checkpointer::FolderOfOrigin() const {
   const bool resumed = setup_.view.origin() == wire::ClusterView::ORIGIN_CHECKPOINT;
   const CheckpointFolder* folder =
       resumed ? folder_ : setup_.contents.checkpoints->earlier_folder();
-  if (folder == nullptr) {
-    return Refused(resumed ? "--checkpoint_dir" : "--continue_from",
-                   " is set on trainer 0 but not on trainer ", setup_.cluster.trainer);
-  }
+  if (folder != nullptr) return folder;
+  return Refused(resumed ? "--checkpoint_dir" : "--continue_from",
+                 " is set on trainer 0 but not on trainer ", setup_.cluster.trainer);
+}
+
+absl::StatusOr<std::optional<Payload>> Checkpointer::LoadScript(uint32_t trainer) const {
+  if (!setup_.view.has_checkpoint()) return std::nullopt;
+  GW_ASSIGN_OR_RETURN(const CheckpointFolder* folder, FolderOfOrigin());
   GW_ASSIGN_OR_RETURN(const v1::Manifest manifest, folder->ReadManifest(setup_.view.checkpoint()));
   return ReadScriptState(*folder, manifest, trainer);
 }
 
-absl::Status Checkpointer::AddScripts(v1::Manifest& manifest) const {
+absl::Status Checkpointer::RestoreLocalState() {
+  ParameterStore& store = setup_.store;
+  if (!store.has_local_state()) return absl::OkStatus();
+  if (!setup_.view.has_checkpoint()) return store.RestoreLocalState(nullptr);
+  GW_ASSIGN_OR_RETURN(const CheckpointFolder* folder, FolderOfOrigin());
+  GW_ASSIGN_OR_RETURN(const v1::Manifest manifest, folder->ReadManifest(setup_.view.checkpoint()));
+  return store.RestoreLocalState(ReadLocalState(*folder, manifest, setup_.cluster.trainer));
+}
+
+absl::StatusOr<bool> Checkpointer::AddFilesOfTrainers(v1::Manifest& manifest) const {
   const wire::ClusterView& view = setup_.view;
   const v1::CheckpointId* const origin =
       view.origin() == wire::ClusterView::ORIGIN_CHECKPOINT ? &view.checkpoint() : nullptr;
-  for (const uint32_t trainer : view.trainers()) {
+  const auto& trainers = setup_.cluster.roster.trainers();
+  for (const uint32_t trainer : trainers) {
     // A relaxed job's trainer that has finished early has saved its last state under fewer steps.
     if (setup_.contents.plan.pservers(0).relaxed())
       GW_RETURN_IF_ERROR(CarryScriptState(*folder_, NameOf(manifest), origin, trainer, writer_id_));
-    GW_RETURN_IF_ERROR(AddScriptState(*folder_, trainer, manifest));
+    GW_RETURN_IF_ERROR(AddTrainerFiles(*folder_, trainer, manifest));
   }
-  return absl::OkStatus();
+  return !setup_.store.has_local_state() || manifest.local_states_size() == trainers.size();
 }
 
 absl::StatusOr<Checkpointer::Written> Checkpointer::Write(uint64_t steps) const {
@@ -232,7 +259,8 @@ absl::StatusOr<Checkpointer::Written> Checkpointer::Write(uint64_t steps) const 
                         PageWriter(folder_->disk(), path, "frozen", writer_id_)
                             .WriteAll(PagesOf(std::move(frozen))));
   }
-  GW_RETURN_IF_ERROR(AddScripts(manifest));
+  GW_ASSIGN_OR_RETURN(const bool is_whole, AddFilesOfTrainers(manifest));
+  if (!is_whole) return Written();
   GW_RETURN_IF_ERROR(CheckMappedFiles());
   GW_RETURN_IF_ERROR(checkpoints.Publish(manifest, writer_id_, setup_.options.keep_checkpoints));
   return Written{true, parent ? std::nullopt : std::optional(hash), *linked};
@@ -256,9 +284,16 @@ absl::Status Checkpointer::CollectResult(bool wait) {
     last_hashed_ = publishing_steps_;
     hashes_.push_back({publishing_steps_, *written.hash});
   }
+  // The store's next call says so too, unless the store can join the next view by itself.
+  if (OutcomeOf(written_.status()) == Outcome::kViewEnded) return absl::OkStatus();
   // What has ended the store is not the checkpoint's fault.
   if (!written_.ok()) GW_RETURN_IF_ERROR(setup_.store.AwaitTrouble(absl::ZeroDuration()));
   return Annotate(written_.status(), absl::StrCat("the checkpoint of step ", publishing_steps_));
+}
+
+void Checkpointer::Abandon() {
+  unpublished_ = false;
+  CollectResult(true).IgnoreError();
 }
 
 absl::Status Checkpointer::Conclude(uint64_t steps) {

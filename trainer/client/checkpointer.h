@@ -60,6 +60,8 @@ class Checkpointer {
   // Has the lead publish what was taken last, in the background, once the partitions have written
   // it. An error is that of an earlier checkpoint.
   absl::Status Publish();
+  // Gives up the checkpoint that is under way, after the store's view has ended.
+  void Abandon();
   // Takes and publishes the job's last checkpoint, and waits until that is durable.
   absl::Status Conclude(uint64_t steps);
 
@@ -76,6 +78,9 @@ class Checkpointer {
   // What a trainer saved in the checkpoint that this view began from, which may be an earlier
   // job's.
   absl::StatusOr<std::optional<Payload>> LoadScript(uint32_t trainer) const;
+  // Likewise for the local state of this trainer's store, if that has any.
+  absl::Status SaveLocalState(uint64_t steps);
+  absl::Status RestoreLocalState();
 
  private:
   bool leads() const { return setup_.cluster.rank() == 0; }
@@ -94,7 +99,10 @@ class Checkpointer {
     bool has_hard_links = true;
   };
   absl::StatusOr<Written> Write(uint64_t steps) const;
-  absl::Status AddScripts(v1::Manifest& manifest) const;
+  // Returns false if a trainer has not saved the local state of its store.
+  absl::StatusOr<bool> AddFilesOfTrainers(v1::Manifest& manifest) const;
+  // The folder of the checkpoint that the view has begun from, which must be known to this trainer.
+  absl::StatusOr<const CheckpointFolder*> FolderOfOrigin() const;
   // Returns the error of the last Publish, if that has ended or `wait` is set.
   absl::Status CollectResult(bool wait);
 
@@ -110,8 +118,9 @@ class Checkpointer {
   // The lead has yet to begin publishing the checkpoint that was taken last.
   bool unpublished_ = false;
   std::optional<uint64_t> published_;
-  // The steps for which the script has saved its state last.
+  // The steps for which the script and the store have saved their states last.
   std::optional<uint64_t> script_saved_;
+  std::optional<uint64_t> local_state_saved_;
   // The checkpoint that is being published, and the result of its Write.
   uint64_t publishing_steps_ = 0;
   absl::StatusOr<Written> written_;

@@ -8,7 +8,7 @@ PageSource InitialPages(const StoreContents& contents, bool with_tensors,
                         const v1::PserverProgram& partition) {
   std::vector<Page> pages;
   for (const v1::Block& block : partition.blocks()) {
-    if (with_tensors) pages.push_back(BorrowWeights(block, contents.tensors[block.tensor()]));
+    if (with_tensors) pages.push_back(BorrowPlane(block, 0, contents.tensors[block.tensor()]));
   }
   for (const Rows& rows : contents.rows) {
     TableContents table{{}, rows.ids, rows.values};

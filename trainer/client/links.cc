@@ -40,7 +40,7 @@ void Links::ConnectWhereDue(bool ends_view) {
     *join.mutable_roster() = options_.roster;
     join.set_redirected(options_.redirected);
     join.set_slices(options_.slices);
-    join.set_continues(options_.paused.has_value());
+    join.set_continues(options_.paused || (options_.is_newcomer && options_.roster.has_handover()));
     join.set_replica(i);
     *join.mutable_program() = plan_.pservers(link.partition);
     join.mutable_settings()->Add(options_.settings.begin(), options_.settings.end());
@@ -50,6 +50,7 @@ void Links::ConnectWhereDue(bool ends_view) {
     join.set_boot_id(link.attachment.boot_id);
     join.set_timeout_ms(absl::ToInt64Milliseconds(options_.timeout));
     join.set_address(options_.address);
+    join.set_replayable(options_.replayable);
     join.set_rejoins(options_.rejoins);
     join.set_ends_view(ends_view);
     join.set_traces(options_.tracer != nullptr);

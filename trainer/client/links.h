@@ -20,6 +20,8 @@ struct SessionOptions {
     uint64_t generation = 0;
     uint64_t version = 0;
     uint64_t steps = 0;
+    // The view has ended with no pause, perhaps during the next step, whose version will do too.
+    bool was_interrupted = false;
   };
 
   // This trainer's position in the roster, or by its flags while it has none. The lead has rank 0.
@@ -49,8 +51,11 @@ struct SessionOptions {
   bool redirected = false;
   uint32_t slices = 0;
   uint64_t instance = 0;
+  bool replayable = false;
   bool rejoins = false;
 
+  // The trainer has had to ask to be taken into the job, and has had no view since.
+  bool is_newcomer = false;
   // The process has taken part in a view, so a roster that leaves it out tells it to go.
   bool has_been_member = false;
   // If set, the tensors no longer hold the initial values, and only a view of this state will do.

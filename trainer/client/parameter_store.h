@@ -11,6 +11,8 @@
 
 namespace gradwire {
 
+class ErrorFeedback;
+
 // What a store is made with.
 struct StoreContents {
   v1::Plan plan;
@@ -23,6 +25,8 @@ struct StoreContents {
   std::shared_ptr<CheckpointSource> checkpoints;
   // The folder of --table_dir, for a job with no pservers.
   std::string table_dir;
+  // A store on the pservers sets this for its sessions, if the plan carries errors.
+  std::shared_ptr<ErrorFeedback> feedback;
 };
 
 struct Request {
@@ -69,6 +73,9 @@ class ParameterStore {
 
   virtual ~ParameterStore() = default;
 
+  // The partitions to which the store's requests go. Those for a checkpoint always go to the job's.
+  virtual const v1::Plan& plan() const = 0;
+
   // Waits until every trainer is there, and leaves the job's present values in the tensors.
   virtual absl::StatusOr<wire::ClusterView> Start() = 0;
   // Waits at most this long for the store to fail or its view to end, and says why it has.
@@ -112,6 +119,16 @@ class ParameterStore {
   virtual absl::Status PrefetchRows(absl::Span<const RowQuery> queries) = 0;
   // Waits for the responses, which are in the order of the requests.
   virtual absl::StatusOr<std::vector<Response>> Send(std::vector<Request> requests) = 0;
+
+  // Whether the store has state that no pserver has, without which a job cannot go on exactly.
+  virtual bool has_local_state() const { return false; }
+  // Returns that state, which must be read before the next commit.
+  virtual absl::StatusOr<PageSource> LocalState() { return PagesOf({}); }
+  // Follows Start, with the pages of the view's checkpoint, or with null if that has none.
+  virtual absl::Status RestoreLocalState(const PageSource&) { return absl::OkStatus(); }
+  // Returns once every trainer has called it after the same step, and no update is under way. It
+  // changes no result. A store whose every step does that already has nothing to do.
+  virtual absl::Status Meet() { return absl::OkStatus(); }
 
   // Follows a last step that pauses, at which the job has made `steps`. It waits for the next
   // roster's view, which goes on from the same state. kLeft means that this trainer is not in it.

@@ -2,22 +2,28 @@
 
 #include "common/base/mutex.h"
 #include "common/base/outcome.h"
+#include "common/checkpoint/partition_pages.h"
 #include "common/job/layout.h"
 #include "common/rows/encoding.h"
+#include "trainer/client/error_feedback.h"
 
 namespace gradwire {
 namespace {
 
-class RemoteStore : public ParameterStore {
+class SessionStore : public RemoteStore {
  public:
-  RemoteStore(SessionOptions& options, StoreContents& contents, Runtime& runtime)
+  SessionStore(SessionOptions& options, StoreContents& contents, Runtime& runtime)
       : options_(options),
         contents_(contents),
         runtime_(runtime),
         tensor_bytes_(contents.tensors.size()) {
     for (const v1::Block& block : plan_.trainer().blocks())
       tensor_bytes_[block.tensor()] += block.size() * sizeof(float);
+    if (CarriesErrors(plan_.pservers(0)))
+      contents.feedback = std::make_shared<ErrorFeedback>(plan_);
   }
+
+  const v1::Plan& plan() const override { return plan_; }
 
   absl::StatusOr<wire::ClusterView> Start() override {
     const bool led = options_.rank() == 0;
@@ -31,6 +37,7 @@ class RemoteStore : public ParameterStore {
       });
       if (status.ok()) {
         options_.has_been_member = true;
+        options_.is_newcomer = false;
         generation_ = view.generation();
         version_ = view.version();
         return view;
@@ -55,6 +62,33 @@ class RemoteStore : public ParameterStore {
     options_.paused = state;
     return Start();
   }
+
+  absl::StatusOr<Rejoined> Rejoin(const absl::Status& cause) override {
+    if (OutcomeOf(cause) != Outcome::kViewEnded || TakeRedirect() == kNone) return cause;
+    const uint64_t before = version_;
+    options_.paused = {generation_, before, 0, true};
+    GW_ASSIGN_OR_RETURN(wire::ClusterView view, Start());
+    NoteCommitted(false);
+    if (version_ > before) CarryErrors();
+    return Rejoined{std::move(view), version_ > before};
+  }
+
+  bool has_local_state() const override { return contents_.feedback != nullptr; }
+
+  absl::StatusOr<PageSource> LocalState() override {
+    return PagesOf(has_local_state() ? contents_.feedback->Pages() : std::vector<Page>());
+  }
+
+  absl::Status RestoreLocalState(const PageSource& pages) override {
+    if (!pages || !has_local_state()) return absl::OkStatus();
+    const v1::Plan whole = InOnePartition(plan_);
+    return VisitPages(PagesWithin(whole.pservers(0), pages), [this](const Page& page) {
+      const bool is_error = page.header.tensor().plane() == kErrorPlane;
+      return is_error ? contents_.feedback->Restore(page) : absl::OkStatus();
+    });
+  }
+
+  std::vector<OwnedRows> TakeUpdatedRows() override { return std::exchange(updated_rows_, {}); }
 
   void FollowRedirect() override {
     if (driver_) TakeRedirect();
@@ -88,6 +122,7 @@ class RemoteStore : public ParameterStore {
   void Commit(std::vector<wire::Commit> commits) override {
     options_.roster.clear_handover();
     NoteCommitted(true);
+    if (has_local_state()) commit_ = commits[0];
     // It can be lazy, since a push or a wait follows.
     driver_->Post([own = std::move(commits)](Session& s) { s.Commit(own); }, true);
   }
@@ -98,6 +133,7 @@ class RemoteStore : public ParameterStore {
     GW_RETURN_IF_ERROR(Await([&](Session& session) {
       open = StepIsOpen(session);
       if (!open) totals_ = session.exchange().totals();
+      if (!open) updated_rows_ = session.exchange().TakeUpdatedRows();
       arrivals = session.exchange().TakeArrivals();
       return !open || (on_block && !arrivals.empty());
     }));
@@ -111,6 +147,7 @@ class RemoteStore : public ParameterStore {
     }
     ++version_;
     NoteCommitted(false);
+    if (!totals_.postponed()) CarryErrors();
     return totals_;
   }
 
@@ -193,7 +230,7 @@ class RemoteStore : public ParameterStore {
 
   class RequestedRows : public PendingRows {
    public:
-    RequestedRows(RemoteStore& store, absl::Span<const RowQuery> queries,
+    RequestedRows(SessionStore& store, absl::Span<const RowQuery> queries,
                   std::vector<Request> requests)
         : store_(store), queries_(queries.begin(), queries.end()) {
       for (const Request& request : requests) partitions_.push_back(request.partition);
@@ -220,7 +257,7 @@ class RemoteStore : public ParameterStore {
     }
 
    private:
-    RemoteStore& store_;
+    SessionStore& store_;
     const std::vector<RowQuery> queries_;
     // The partition of each request.
     std::vector<uint32_t> partitions_;
@@ -264,6 +301,7 @@ class RemoteStore : public ParameterStore {
   absl::Status Connect() {
     if (options_.has_been_member && !options_.rank())
       return StatusWith(Outcome::kLeft, "the job goes on without this trainer");
+    options_.is_newcomer |= !options_.rank();
     if (options_.before_joining) GW_RETURN_IF_ERROR(options_.before_joining(options_));
     if (options_.roster.epoch() > 0)
       GW_RETURN_IF_ERROR(ApplyLayout(options_.roster.layout(), contents_.plan));
@@ -286,6 +324,11 @@ class RemoteStore : public ParameterStore {
       return options_.redirected = true;
     });
     return redirection;
+  }
+
+  // Follows a step that has been applied.
+  void CarryErrors() {
+    if (has_local_state()) contents_.feedback->EndStep(commit_);
   }
 
   void NoteCommitted(bool has_committed) {
@@ -319,6 +362,10 @@ class RemoteStore : public ParameterStore {
   // The version of the weights after the last AwaitStep, and the totals of that step.
   uint64_t version_ = 0;
   wire::StepTotals totals_;
+  std::vector<OwnedRows> updated_rows_;
+  // With a compression that carries errors: the last commit of the trainer's first share, which is
+  // the only one that pushes.
+  wire::Commit commit_;
   std::optional<Sent> prefetch_;
   Mutex push_mutex_;
   // Whether the open step has its commit, and the size of the pushes that have not woken the
@@ -330,9 +377,9 @@ class RemoteStore : public ParameterStore {
 
 }  // namespace
 
-std::unique_ptr<ParameterStore> NewRemoteStore(SessionOptions& options, StoreContents& contents,
-                                               Runtime& runtime) {
-  return std::make_unique<RemoteStore>(options, contents, runtime);
+std::unique_ptr<RemoteStore> NewRemoteStore(SessionOptions& options, StoreContents& contents,
+                                            Runtime& runtime) {
+  return std::make_unique<SessionStore>(options, contents, runtime);
 }
 
 }  // namespace gradwire

@@ -34,7 +34,7 @@ Session::Session(SessionOptions options, StoreContents contents, absl::Time now)
       contents_(std::move(contents)),
       started_at_(now),
       links_(options_, contents_.plan, now),
-      exchange_(contents_.plan, contents_.tensors),
+      exchange_(contents_),
       requests_(links_, view_) {
   if (rank_ != 0) return;
   const auto initial_pages = std::bind_front(InitialPages, std::cref(contents_), true);
@@ -337,8 +337,10 @@ void Session::ReviewStart() {
   const bool has_initial_values = coordinator_ &&
                                   view_.origin() == wire::ClusterView::ORIGIN_INITIAL &&
                                   program.compression() == v1::COMPRESSION_NONE;
+  const bool has_kept_values =
+      options_.paused && !options_.paused->was_interrupted && !program.relaxed();
   exchange_.Begin(view_.version(), OwnSharesOf(view_, rank_.value_or(0), program.relaxed()),
-                  has_initial_values || (options_.paused && !program.relaxed()));
+                  has_initial_values || has_kept_values);
   primaries_.resize(contents_.plan.pservers_size());
   for (uint32_t i = links_.size(); i-- > 0;) {
     links_[i].attachment.completed = view_.version();

@@ -39,9 +39,11 @@ absl::Status Session::HandleRedirect(const wire::Redirect& redirect) {
 
 bool Session::CanGoOnIn(const wire::ClusterView& view) {
   const std::optional<SessionOptions::Paused>& paused = options_.paused;
-  if (!paused || (view.generation() == paused->generation && view.version() == paused->version))
+  if (!paused || (view.generation() == paused->generation &&
+                  view.version() - paused->version <= paused->was_interrupted)) {
     return true;
-  Abort(StatusWith(Outcome::kViewEnded, "a pserver that was lost during a resize"));
+  }
+  Abort(StatusWith(Outcome::kViewEnded, "a process that was lost during a resize"));
   return false;
 }
 

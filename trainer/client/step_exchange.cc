@@ -5,6 +5,7 @@
 
 #include "common/job/commit.h"
 #include "common/rows/encoding.h"
+#include "trainer/client/error_feedback.h"
 
 namespace gradwire {
 namespace {
@@ -14,16 +15,17 @@ constexpr size_t kCachedModelBytes = 8 << 20;
 
 }  // namespace
 
-StepExchange::StepExchange(const v1::Plan& plan, const std::vector<float*>& tensors)
-    : plan_(plan),
-      tensors_(tensors.size()),
+StepExchange::StepExchange(const StoreContents& contents)
+    : plan_(contents.plan),
+      feedback_(contents.feedback.get()),
+      tensors_(contents.tensors.size()),
       partitions_(plan_.pservers_size()),
       landed_(plan_.trainer().blocks_size()),
       norms_(landed_.size() + size_t{kBuckets} * plan_.trainer().tables_size()),
       missing_(landed_.size() + partitions_.size()) {
   for (const v1::Block& block : plan_.trainer().blocks()) {
     Tensor& tensor = tensors_[block.tensor()];
-    if (block.offset() == 0) tensor = {tensors[block.tensor()], block.id()};
+    if (block.offset() == 0) tensor = {contents.tensors[block.tensor()], block.id()};
     tensor.end_block = block.id() + 1;
     model_bytes_ += block.size() * sizeof(float);
   }
@@ -54,6 +56,7 @@ void StepExchange::OpenStepIfComplete() {
   std::fill(partitions_.begin(), partitions_.end(), PartitionState());
   std::fill(landed_.begin(), landed_.end(), false);
   arrivals_.clear();
+  updated_rows_.clear();
   totals_.Clear();
   totals_.set_complete_steps(UINT64_MAX);
   global_norm_.reset();
@@ -66,6 +69,11 @@ StepExchange::Message& StepExchange::Add(uint32_t partition, Messages& messages,
   messages.back().header.set_step(step_);
   messages.back().header.set_share(share);
   return messages.back();
+}
+
+bool StepExchange::MayGive(const Contribution& given, uint32_t id) const {
+  return !given.gradients[BlockOf(id).tensor()].absent &&
+         (!given.commit || Covers(*given.commit, id));
 }
 
 StepExchange::Messages StepExchange::Push(uint32_t share, uint32_t index, const float* values,
@@ -84,6 +92,7 @@ StepExchange::Messages StepExchange::Push(uint32_t share, uint32_t index, const 
   gradient.values = values;
   uint32_t& id = gradient.pushed_end = std::max(gradient.pushed_end, tensor.first_block);
   for (; id < tensor.end_block && BlockOf(id).offset() + BlockOf(id).size() <= ready; ++id) {
+    if (!MayGive(given, id)) continue;
     Unsent& unsent = given.unsent[BlockOf(id).pserver()];
     unsent.blocks.push_back(id);
     unsent.bytes += BlockOf(id).size() * sizeof(float);
@@ -128,9 +137,11 @@ StepExchange::Messages StepExchange::Commit(std::vector<wire::Commit> commits) {
       if (!std::exchange(gradient.absent, true) && !gradient.whole) --given.unsettled;
     };
     for (const uint32_t index : commit.absent()) leave_out(given.gradients[index]);
+    std::vector<bool> is_covered(tensors_.size(), !commit.has_exchange());
+    for (const uint32_t id : commit.exchange().blocks()) is_covered[BlockOf(id).tensor()] = true;
     for (size_t i = 0; i < tensors_.size(); ++i) {
       Gradient& gradient = given.gradients[i];
-      if (!Works(commit)) leave_out(gradient);
+      if (!Works(commit) || !is_covered[i]) leave_out(gradient);
       if (gradient.revision != 0) (*commit.mutable_revisions())[i] = gradient.revision;
       all_pushes_count &=
           gradient.revision == 0 && !(gradient.absent && gradient.values != nullptr);
@@ -149,7 +160,9 @@ void StepExchange::AddCommit(const Contribution& given, uint32_t partition,
   if (!given.commit) return;
   wire::Commit& commit = *Add(partition, messages, given.number).header.mutable_commit() =
       *given.commit;
-  if (partition != 0) commit.clear_note();
+  if (partition == 0) return;
+  commit.clear_note();
+  if (commit.has_exchange()) commit.mutable_exchange()->clear_reports();
 }
 
 void StepExchange::FlushPushes(Contribution& given, Messages& messages) {
@@ -167,8 +180,10 @@ void StepExchange::AddPushes(const Contribution& given, uint32_t partition,
   Message* message = nullptr;
   for (const uint32_t id : ids) {
     const Gradient& gradient = given.gradients[BlockOf(id).tensor()];
-    if (id >= gradient.pushed_end || gradient.absent) continue;
-    Payload::Chunk values = CodecOf(id).Encode(gradient.values + BlockOf(id).offset());
+    if (id >= gradient.pushed_end || !MayGive(given, id)) continue;
+    const float* const first = gradient.values + BlockOf(id).offset();
+    Payload::Chunk values = CodecOf(id).carries_errors() ? feedback_->Encode(BlockOf(id), first)
+                                                         : CodecOf(id).Encode(first);
     if (message == nullptr ||
         std::max(message->payload.size(), values.bytes.size()) >= kMessageTargetBytes) {
       message = &Add(partition, messages, given.number);
@@ -185,8 +200,8 @@ absl::Status StepExchange::CheckExpected(uint32_t partition, uint32_t id) const 
     return Invalid("block ", id, " is not its own");
   }
   const auto has_given = [&](const Contribution& given) {
-    const Gradient& gradient = given.gradients[BlockOf(id).tensor()];
-    return given.commit && (gradient.absent || id < gradient.pushed_end);
+    return given.commit &&
+           (!MayGive(given, id) || id < given.gradients[BlockOf(id).tensor()].pushed_end);
   };
   if (step_ == first_step_ || std::ranges::all_of(contributions_, has_given))
     return absl::OkStatus();
@@ -201,9 +216,12 @@ absl::Status StepExchange::CheckValues(uint32_t partition, uint64_t step,
   for (const uint32_t id : values.unchanged()) GW_RETURN_IF_ERROR(CheckExpected(partition, id));
   for (const uint32_t id : values.blocks()) {
     GW_RETURN_IF_ERROR(CheckExpected(partition, id));
-    bytes += CodecOf(id).bytes();
+    if (values.changes() && (step == first_step_ || !CodecOf(id).carries_errors()))
+      return Invalid("block ", id, " cannot come as a change");
+    bytes += CodecOf(id, values).bytes();
   }
-  if (bytes != payload_bytes)
+  if (!values.rows().empty() && !values.blocks().empty()) return Invalid("it has rows and blocks");
+  if (values.rows().empty() && bytes != payload_bytes)
     return Invalid("its blocks take ", bytes, " bytes, but its payload has ", payload_bytes);
   for (const std::string& note : values.totals().notes()) GW_RETURN_IF_ERROR(CheckNote(note));
   return absl::OkStatus();
@@ -212,7 +230,8 @@ absl::Status StepExchange::CheckValues(uint32_t partition, uint64_t step,
 std::optional<Destination> StepExchange::PlaceValues(uint32_t partition, uint64_t step,
                                                      const wire::Values& values,
                                                      size_t bytes) const {
-  if (step != step_ || !CheckValues(partition, step, values, bytes).ok()) return std::nullopt;
+  if (step != step_ || !values.rows().empty() || !CheckValues(partition, step, values, bytes).ok())
+    return std::nullopt;
   Destination destination{.bypass_cache = model_bytes_ > kCachedModelBytes};
   for (const uint32_t id : values.blocks()) {
     if (landed_[id] || !CodecOf(id).is_exact()) return std::nullopt;
@@ -232,10 +251,12 @@ absl::Status StepExchange::ReceiveValues(uint32_t partition, uint64_t step,
   for (const uint32_t id : values.blocks()) {
     const v1::Block& block = BlockOf(id);
     if (landed_[id]) {
-      reader.Skip(CodecOf(id).bytes());
+      reader.Skip(CodecOf(id, values).bytes());
       continue;
     }
-    CodecOf(id).Decode(reader, tensors_[block.tensor()].values + block.offset());
+    float* const weights = tensors_[block.tensor()].values + block.offset();
+    CodecOf(id).carries_errors() ? feedback_->Receive(block, values.changes(), reader, weights)
+                                 : CodecOf(id).Decode(reader, weights);
     landed_[id] = true;
     arrivals_.push_back(&block);
     --missing_;
@@ -245,6 +266,12 @@ absl::Status StepExchange::ReceiveValues(uint32_t partition, uint64_t step,
     landed_[id] = true;
   }
   if (values.has_totals() && !std::exchange(partitions_[partition].has_totals, true)) {
+    if (!values.rows().empty()) {
+      GW_ASSIGN_OR_RETURN(
+          std::vector<OwnedRows> rows,
+          ParseRows(values.rows(), payload, plan_.pservers(partition), RowContents::kGradients));
+      std::ranges::move(rows, std::back_inserter(updated_rows_));
+    }
     TakeTotals(partition, values.totals());
     --missing_;
   }

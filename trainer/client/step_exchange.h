@@ -30,12 +30,13 @@ class StepExchange {
   };
   using Messages = std::vector<Message>;
 
-  // `plan` must outlive it.
-  StepExchange(const v1::Plan& plan, const std::vector<float*>& tensors);
+  // `contents` must outlive it.
+  explicit StepExchange(const StoreContents& contents);
   // Call this first. If `present`, the tensors hold the view's version as any trainer gets it.
   void Begin(uint64_t version, const OwnShares& shares, bool present);
 
   // The first of these after a complete step opens the next. A `share` counts this trainer's own.
+  // A commit that has an exchange must come before the pushes.
   Messages Push(uint32_t share, uint32_t tensor, const float* gradient, size_t ready);
   Messages PushRows(uint32_t share, std::vector<Rows> gradients);
   Messages Commit(std::vector<wire::Commit> commits);
@@ -62,6 +63,8 @@ class StepExchange {
   bool complete() const { return missing_ == 0; }
   // The step's changed blocks that have come since the last call, in that order.
   std::vector<const v1::Block*> TakeArrivals() { return std::exchange(arrivals_, {}); }
+  // In mode geo: the new values of the rows that a complete step has updated, by partition.
+  std::vector<OwnedRows> TakeUpdatedRows() { return std::exchange(updated_rows_, {}); }
   // The totals of a step that is complete.
   const wire::StepTotals& totals() const { return totals_; }
 
@@ -109,6 +112,12 @@ class StepExchange {
 
   const v1::Block& BlockOf(uint32_t id) const { return plan_.trainer().blocks(id); }
   BlockCodec CodecOf(uint32_t id) const { return {plan_.pservers(0), BlockOf(id)}; }
+  // The codec of a block in this message.
+  BlockCodec CodecOf(uint32_t id, const wire::Values& values) const {
+    return values.changes() ? CodecOf(id) : BlockCodec::ForWeights(plan_.pservers(0), BlockOf(id));
+  }
+  // Whether the share may have a gradient for the block, as far as is known.
+  bool MayGive(const Contribution& given, uint32_t id) const;
   void OpenStepIfComplete();
   bool has_committed() const { return contributions_[0].commit.has_value(); }
   Message& Add(uint32_t partition, Messages& messages, uint32_t share = 0) const;
@@ -124,6 +133,8 @@ class StepExchange {
   absl::Status CheckExpected(uint32_t partition, uint32_t id) const;
 
   const v1::Plan& plan_;
+  // Null unless the plan carries errors.
+  ErrorFeedback* const feedback_;
   std::vector<Tensor> tensors_;
 
   std::vector<PartitionState> partitions_;
@@ -133,6 +144,7 @@ class StepExchange {
   uint64_t uncounted_ = 0;
   std::vector<Contribution> contributions_;
   std::vector<const v1::Block*> arrivals_;
+  std::vector<OwnedRows> updated_rows_;
   // By block id: whether its new values have come.
   std::vector<bool> landed_;
   // The sum of squares of each block, and then of each bucket of each table.

@@ -14,37 +14,80 @@ wire::Commit RefreshUntil(uint64_t steps) {
   return commit;
 }
 
-// Mode sync: each trainer has the same slices of every step, and the step waits for all.
-class SyncPolicy : public StepPolicy {
+wire::Commit Idle(wire::Activity activity) {
+  wire::Commit commit;
+  commit.set_activity(activity);
+  return commit;
+}
+
+// Each trainer has the same slices of every step.
+class LockstepPolicy : public StepPolicy {
  public:
-  explicit SyncPolicy(const Job& job)
-      : next_(job.view.steps()),
-        shares_(OwnSharesOf(job.view, job.rank, false).slices),
-        lengths_may_differ_(!job.local && !job.replayable) {}
+  explicit LockstepPolicy(const Job& job)
+      : shares_(OwnSharesOf(job.view, job.rank, false).slices),
+        lengths_may_differ_(!job.local && !job.replayable),
+        next_(job.view.steps()) {}
 
   bool lockstep() const override { return true; }
   absl::StatusOr<uint64_t> TakePart(ParameterStore&) override { return next_++; }
   Part PartAt(uint64_t index) const override {
     return {index, index + 1, {shares_[0].first, shares_.back().end() - shares_[0].first}};
   }
-  std::vector<SliceRun> SharesOf(const Part&) const override { return shares_; }
 
   // A trainer whose data has run out commits empty steps, which keeps it up to date.
   std::optional<wire::Commit> IdleCommit(wire::Activity activity,
                                          const StepCounts&) const override {
-    wire::Commit commit;
-    commit.set_activity(activity);
-    return lengths_may_differ_ ? std::optional(commit) : std::nullopt;
+    return lengths_may_differ_ ? std::optional(Idle(activity)) : std::nullopt;
   }
   bool GoesOn(wire::Activity activity, const StepCounts&,
               const wire::StepTotals& totals) const override {
     return totals.postponed() || totals.activity() < activity;
   }
 
- private:
-  uint64_t next_;
+ protected:
   const std::vector<SliceRun> shares_;
   const bool lengths_may_differ_;
+
+ private:
+  uint64_t next_;
+};
+
+// Mode sync: each step waits for all trainers, and merges their gradients.
+class SyncPolicy : public LockstepPolicy {
+ public:
+  explicit SyncPolicy(const Job& job)
+      : LockstepPolicy(job), trainers_save_(lengths_may_differ_ || job.has_local_state) {}
+
+  bool merges_gradients() const override { return true; }
+  std::vector<SliceRun> SharesOf(const Part&) const override { return shares_; }
+  std::optional<wire::Commit> LastCommit() const override {
+    return trainers_save_ ? std::optional(Idle(wire::ACTIVITY_FINISHED)) : std::nullopt;
+  }
+
+ private:
+  const bool trainers_save_;
+};
+
+// Mode geo: each trainer makes its part of a step into an update of its own model, and its store
+// does the exchanges.
+class GeoPolicy : public LockstepPolicy {
+ public:
+  using LockstepPolicy::LockstepPolicy;
+
+  // A stop leaves the last steps unmerged, as they would be if the job went on. And a trainer with
+  // no work may have counted steps that nobody has made, so it asks before it takes a checkpoint.
+  std::optional<wire::Commit> IdleCommit(wire::Activity activity,
+                                         const StepCounts& counts) const override {
+    if (counts.steps >= counts.last_step) return std::nullopt;
+    std::optional<wire::Commit> commit = LockstepPolicy::IdleCommit(activity, counts);
+    if (commit) commit->set_meeting(counts.checkpoint_needs_meeting);
+    return commit;
+  }
+  std::optional<wire::Commit> LastCommit() const override {
+    wire::Commit commit;
+    commit.set_meeting(true);
+    return commit;
+  }
 };
 
 // Modes async and ssp: each part is an update of its own. In ssp a part may be only `staleness`
@@ -143,6 +186,7 @@ class OwnPacePolicy : public RelaxedPolicy {
 
 std::unique_ptr<StepPolicy> NewStepPolicy(const StepPolicy::Job& job) {
   if (job.options.mode == "sync" || job.local) return std::make_unique<SyncPolicy>(job);
+  if (job.options.mode == "geo") return std::make_unique<GeoPolicy>(job);
   if (job.replayable) return std::make_unique<WorkQueuePolicy>(job);
   return std::make_unique<OwnPacePolicy>(job);
 }

@@ -26,6 +26,8 @@ struct StepCounts {
   uint64_t complete_steps = 0;
   // The step at which the job ends, or has agreed to stop. It is UINT64_MAX if there is none.
   uint64_t last_step = UINT64_MAX;
+  // A checkpoint is due, and the trainers have not met since.
+  bool checkpoint_needs_meeting = false;
 };
 
 // What differs between the modes in a trainer's steps. The Worker asks it, and does the rest.
@@ -40,12 +42,16 @@ class StepPolicy {
     bool local = false;
     // Any trainer can train any part, since a part's data follows from its index.
     bool replayable = false;
+    // The trainers' stores have state of their own, which each saves for a checkpoint.
+    bool has_local_state = false;
   };
 
   virtual ~StepPolicy() = default;
 
-  // Whether all trainers take each step together.
+  // Whether all trainers count the same steps, and so stop and take checkpoints after the same one.
   virtual bool lockstep() const = 0;
+  // Whether, beyond that, each step is one update from all their gradients.
+  virtual bool merges_gradients() const { return false; }
   // The slices of each of this trainer's shares of a part, counted as in Part::slices.
   virtual std::vector<SliceRun> SharesOf(const Part& part) const { return {part.slices}; }
   // The index of the part that this trainer takes next. It may be beyond the job's end.
@@ -69,6 +75,9 @@ class StepPolicy {
   // not wait.
   virtual std::optional<wire::Commit> IdleCommit(wire::Activity activity,
                                                  const StepCounts& counts) const = 0;
+  // The commit whose round tells the lead that all have saved their files of the last checkpoint,
+  // or nothing if it need not wait for that.
+  virtual std::optional<wire::Commit> LastCommit() const { return std::nullopt; }
   // Whether the job has more work after such a commit has had these totals.
   virtual bool GoesOn(wire::Activity activity, const StepCounts& counts,
                       const wire::StepTotals& totals) const = 0;

@@ -55,11 +55,8 @@ absl::StatusOr<std::vector<float>> WholeState::Unrounded(const v1::Block& block,
                                                          absl::Span<const float> edited) const {
   std::vector<float> exact(edited.size()), rounded(edited.size());
   GW_RETURN_IF_ERROR(ReadBlock(block, 0, exact.data()).status());
-  const BlockCodec codec(plan_.pservers(0), block);
-  Payload sent;
-  sent.Append(codec.Encode(exact.data()));
-  PayloadReader reader(sent);
-  codec.Decode(reader, rounded.data());
+  const BlockCodec codec = BlockCodec::ForWeights(plan_.pservers(0), block);
+  codec.Decode(codec.Encode(exact.data()), rounded.data());
   for (size_t i = 0; i < exact.size(); ++i) {
     if (edited[i] != rounded[i]) exact[i] = edited[i];
   }
@@ -74,7 +71,7 @@ absl::Status WholeState::WritePlane(const Plane& plane, std::optional<uint64_t> 
     if (plane.values.empty()) {
       page.mutable_tensor()->set_zeros(true);
     } else if (const auto values = plane.values.subspan(block->offset(), block->size());
-               plane.plane > 0 || BlockCodec(plan_.pservers(0), *block).is_exact()) {
+               plane.plane > 0 || BlockCodec::ForWeights(plan_.pservers(0), *block).is_exact()) {
       request.payload.AppendCopy(AsBytes(values));
     } else {
       GW_ASSIGN_OR_RETURN(const std::vector<float> exact, Unrounded(*block, values));

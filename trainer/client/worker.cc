@@ -5,6 +5,8 @@
 #include "common/job/commit.h"
 #include "common/job/roster.h"
 #include "common/plan/codec.h"
+#include "common/plan/settings.h"
+#include "trainer/client/geo/geo_store.h"
 #include "trainer/client/local_store.h"
 #include "trainer/client/posts.h"
 #include "trainer/client/remote_store.h"
@@ -29,6 +31,8 @@ Worker::Worker(Setup setup, TimeSplit& split, Runtime& runtime)
   const JobOptions& options = setup_.options;
   CheckpointSource::Options source{
       .job = setup_.job, .last_step = last_step_, .say = std::bind_front(&Runtime::Log, &runtime)};
+  // The pservers then have the state of the outer optimizer, which no other mode can use.
+  if (plan().pservers(0).geo()) *source.job.add_model() = MakeSetting("the pservers' mode", "geo");
   if (!options.checkpoint_dir.empty()) source.own.emplace(runtime.disk(), options.checkpoint_dir);
   if (!options.continue_from.empty()) source.earlier.emplace(runtime.disk(), options.continue_from);
   setup_.contents.table_dir = options.table_dir;
@@ -42,27 +46,35 @@ const CheckpointFolder* Worker::folder() const { return setup_.contents.checkpoi
 
 absl::Status Worker::Start() {
   SessionOptions& cluster = setup_.cluster;
-  const bool local = cluster.endpoints.empty();
   if (cluster.roster.trainers().empty())
     cluster.roster =
         FirstRoster(cluster.endpoints, cluster.trainers, setup_.options.replicas.value_or(1));
   GW_ASSIGN_OR_RETURN(cluster.route, ParseRoute(setup_.options.transport));
-  cluster.rejoins = replayable();
   cluster.slices = setup_.options.slices.value_or(0);
-  store_ = local ? NewLocalStore(setup_.contents, std::move(setup_.updater), runtime_.NewId())
-                 : NewRemoteStore(cluster, setup_.contents, runtime_);
+  GW_ASSIGN_OR_RETURN(store_, NewStore());
+  cluster.replayable = replayable();
+  cluster.rejoins = replayable() && !store_->has_local_state();
   GW_ASSIGN_OR_RETURN(view_, store_->Start());
   view_.set_slices(cluster.slices);
   checkpointer_ = std::make_unique<Checkpointer>(
       Checkpointer::Setup{runtime_, *store_, setup_.contents, view_, setup_.options, cluster});
   BeginView(view_);
-  return absl::OkStatus();
+  return checkpointer_->RestoreLocalState();
+}
+
+absl::StatusOr<std::unique_ptr<ParameterStore>> Worker::NewStore() {
+  if (setup_.cluster.endpoints.empty())
+    return NewLocalStore(setup_.contents, std::move(setup_.updater), runtime_.NewId());
+  if (!plan().pservers(0).geo()) return NewRemoteStore(setup_.cluster, setup_.contents, runtime_);
+  return NewGeoStore({setup_.options, setup_.cluster, setup_.contents, runtime_, split_,
+                      std::move(setup_.updater), setup_.total_steps,
+                      [this] { checkpointer_->Abandon(); }});
 }
 
 void Worker::BeginView(const wire::ClusterView& view) {
   const SessionOptions& cluster = setup_.cluster;
-  policy_ = NewStepPolicy(
-      {setup_.options, view, cluster.rank().value_or(0), cluster.endpoints.empty(), replayable()});
+  policy_ = NewStepPolicy({setup_.options, view, cluster.rank().value_or(0),
+                           cluster.endpoints.empty(), replayable(), store_->has_local_state()});
   slice_count_ = SliceCount(view);
   steps_ = view.steps();
   totals_.set_complete_steps(steps_);
@@ -147,7 +159,8 @@ absl::Status Worker::Send(wire::Commit commit) { return Send(Only(std::move(comm
 absl::Status Worker::Send(std::vector<wire::Commit> commits) {
   wire::Commit& commit = commits[0];
   GW_CHECK(phase_ == kBetweenSteps || phase_ == kDrained);
-  if (!setup_.takes_checkpoints && !commit.continues()) GW_RETURN_IF_ERROR(TakeCheckpoint());
+  if (!setup_.takes_checkpoints && !commit.continues() && !commit.meeting())
+    GW_RETURN_IF_ERROR(TakeCheckpoint());
   if (listener_.before_commit) GW_RETURN_IF_ERROR(listener_.before_commit());
   commit.set_stop_requested(checkpointer_->enabled() && setup_.wants_to_stop &&
                             setup_.wants_to_stop());
@@ -183,21 +196,26 @@ absl::Status Worker::EndStep() {
   if (AddsStep(commit_) && !totals_.postponed()) split_.EndStep(totals_.busy_seconds());
   if (lockstep()) NoteAgreedStop();
   if (listener_.on_totals) GW_RETURN_IF_ERROR(listener_.on_totals(totals_));
-  if (ScriptsHaveSaved()) GW_RETURN_IF_ERROR(checkpointer_->Publish());
+  if (TrainersHaveSaved()) GW_RETURN_IF_ERROR(checkpointer_->Publish());
   // A checkpoint that a script has put off is of the steps that are done when it is taken.
-  if (lockstep() && checkpointer_->DueAt(steps_)) GW_RETURN_IF_ERROR(MarkCheckpoint(steps_));
+  if (lockstep()) {
+    GW_RETURN_IF_ERROR(
+        MarkCheckpoint(checkpointer_->DueAt(steps_) ? std::optional(steps_) : std::nullopt));
+  }
   return pauses_ && !replayable() ? Resume() : absl::OkStatus();
 }
 
-// A script saves before its first commit that works after the checkpoint's step, or when it
+// A trainer saves before its first commit that works after the checkpoint's step, or when it
 // finishes.
-bool Worker::ScriptsHaveSaved() const {
+bool Worker::TrainersHaveSaved() const {
   return lockstep() ? !totals_.postponed() : totals_.complete_steps() > checkpointer_->taken();
 }
 
 absl::Status Worker::MarkCheckpoint(std::optional<uint64_t> steps) {
   checkpoint_due_ = steps;
-  if (!replayable() || !steps) return absl::OkStatus();
+  // In a sync job only the next round tells that the others have saved their local states.
+  const bool awaits_round = merges_gradients() && store_->has_local_state();
+  if (!replayable() || awaits_round || !steps) return absl::OkStatus();
   GW_RETURN_IF_ERROR(TakeCheckpoint());
   return checkpointer_->Publish();
 }
@@ -206,7 +224,10 @@ absl::Status Worker::TakeCheckpoint() {
   const std::optional<uint64_t> steps = std::exchange(checkpoint_due_, std::nullopt);
   if (!steps) return absl::OkStatus();
   const TimeSplit::Scope scope(split_, TimeSplit::kWaiting, "checkpoint", *steps);
-  return checkpointer_->Take(*steps);
+  if (!totals_.postponed()) GW_RETURN_IF_ERROR(store_->Meet());
+  GW_RETURN_IF_ERROR(checkpointer_->Take(*steps));
+  GW_RETURN_IF_ERROR(checkpointer_->SaveLocalState(*steps));
+  return store_->Meet();
 }
 
 absl::Status Worker::Refresh(uint64_t complete_steps) {
@@ -238,7 +259,7 @@ absl::StatusOr<bool> Worker::SitOut(wire::Activity activity, const std::string& 
 
 absl::Status Worker::FetchExactWeights() {
   for (const v1::Block& block : plan().trainer().blocks()) {
-    if (BlockCodec(plan().pservers(0), block).is_exact()) continue;
+    if (BlockCodec::ForWeights(plan().pservers(0), block).is_exact()) continue;
     float* values = setup_.contents.tensors[block.tensor()] + block.offset();
     GW_RETURN_IF_ERROR(state().ReadBlock(block, 0, values).status());
     if (listener_.on_block) listener_.on_block(block);
@@ -247,9 +268,9 @@ absl::Status Worker::FetchExactWeights() {
 }
 
 absl::Status Worker::Conclude() {
-  // Scripts save their state after their last step, so the lead waits for one more commit of each.
-  auto commit = policy_->IdleCommit(wire::ACTIVITY_FINISHED, counts());
-  if (commit && lockstep() && checkpointer_->enabled()) {
+  if (auto commit = policy_->LastCommit(); commit && checkpointer_->enabled()) {
+    GW_RETURN_IF_ERROR(store_->Meet());
+    GW_RETURN_IF_ERROR(checkpointer_->SaveLocalState(steps_));
     GW_RETURN_IF_ERROR(Send(*std::move(commit)));
     GW_RETURN_IF_ERROR(EndStep());
   }
@@ -274,7 +295,7 @@ absl::Status Worker::CheckInvariants() const {
   // A checkpoint is of steps that are complete, and is taken before the next step.
   GW_INVARIANT(checkpoint_due_.value_or(0) <= totals_.complete_steps());
   GW_INVARIANT(phase_ != kCommitted || !checkpoint_due_ || setup_.takes_checkpoints ||
-               commit_.continues());
+               commit_.continues() || commit_.meeting());
   GW_INVARIANT(phase_ != kCommitted || !Works(commit_) ||
                totals_.complete_steps() >= policy_->StepsNeededFor(part_.step));
   return absl::OkStatus();

@@ -43,8 +43,8 @@ class Worker {
     // What a checkpoint must agree with.
     v1::Manifest job;
     // A program that sets this is replayable: each of its parts follows from the part's index, and
-    // it keeps no state of its own. It can then take up the job at any step, and stands in for a
-    // lost trainer in a relaxed job. Any other program resumes from a checkpoint.
+    // it keeps no state of its own. Unless its store does, it can then take up the job at any step,
+    // and stands in for a lost trainer in a relaxed job. Any other resumes from a checkpoint.
     std::optional<uint64_t> total_steps;
     // A program that is not replayable may set this, and then calls TakeCheckpoint itself.
     bool takes_checkpoints = false;
@@ -52,7 +52,7 @@ class Worker {
     std::function<bool()> wants_to_stop;
     // Whether this trainer should leave the job to the others. It may be null.
     std::function<bool()> wants_to_leave;
-    // Applies the updates of a job with no pservers.
+    // Applies the updates of a job with no pservers, or in mode geo.
     std::unique_ptr<Updater> updater;
   };
 
@@ -123,7 +123,8 @@ class Worker {
   // The store also serves rows, state and the blocks of a step that has not ended.
   ParameterStore& store() { return *store_; }
   WholeState state() { return {*store_, plan()}; }
-  const v1::Plan& plan() const { return setup_.contents.plan; }
+  // In mode geo it is the plan of the trainer's own model.
+  const v1::Plan& plan() const { return store_ ? store_->plan() : setup_.contents.plan; }
   // The folder of the job's checkpoints, or null.
   const CheckpointFolder* folder() const;
 
@@ -138,7 +139,10 @@ class Worker {
   bool leads() const { return setup_.cluster.rank() == 0; }
   uint32_t slice_count() const { return slice_count_; }
   bool lockstep() const { return policy_->lockstep(); }
-  StepCounts counts() const { return {steps_, totals_.complete_steps(), last_step_}; }
+  bool merges_gradients() const { return policy_->merges_gradients(); }
+  StepCounts counts() const {
+    return {steps_, totals_.complete_steps(), last_step_, checkpoint_due_ && !totals_.postponed()};
+  }
   // The totals of the last step.
   const wire::StepTotals& totals() const { return totals_; }
   bool step_is_open() const { return phase_ == kCommitted; }
@@ -162,6 +166,7 @@ class Worker {
   enum Phase { kNew, kBetweenSteps, kCommitted, kDrained, kOver };
 
   bool replayable() const { return setup_.total_steps.has_value(); }
+  absl::StatusOr<std::unique_ptr<ParameterStore>> NewStore();
   // Sends any commit, and takes the checkpoint that must come before it.
   absl::Status Send(wire::Commit commit);
   absl::Status Send(std::vector<wire::Commit> commits);
@@ -169,11 +174,11 @@ class Worker {
   // Counts the time from now to the end of the committed step as a wait, unless that has begun.
   void BeginWaiting();
   // Notes a checkpoint of a step that is complete everywhere. A replayable program takes it at
-  // once. Any other waits for its next commit or its call of TakeCheckpoint, so that the checkpoint
-  // has what the program does until then.
+  // once, if it can publish it then. Any other waits for its next commit or its call of
+  // TakeCheckpoint, so that the checkpoint has what the program does until then.
   absl::Status MarkCheckpoint(std::optional<uint64_t> steps);
-  // Whether every script has saved its own state for the checkpoint that was taken last.
-  bool ScriptsHaveSaved() const;
+  // Whether every trainer has saved its own files for the checkpoint that was taken last.
+  bool TrainersHaveSaved() const;
   void NoteAgreedStop();
 
   Setup setup_;

@@ -97,7 +97,11 @@ Decision DecideView(const wire::Roster& roster, uint32_t slices, bool rejoins, R
   view.set_slices(slices);
   view.set_origin(wire::ClusterView::ORIGIN_INITIAL);
   view.set_generation(RandomAt(view.members(), 0) | 1);
-  if (rejoins) ResumeIfPossible(roster.layout(), replicas, view);
+  // Trainers that keep state go on from a handover, or with none after they have lost a trainer.
+  const bool all_continue = !roster.has_handover() && std::ranges::all_of(replicas, [](auto& each) {
+    return each.unreachable || each.report.all_continue();
+  });
+  if (rejoins || all_continue) ResumeIfPossible(roster.layout(), replicas, view);
   if (view.origin() == wire::ClusterView::ORIGIN_INITIAL && roster.has_handover())
     HandOverIfPossible(roster, replicas, view);
 

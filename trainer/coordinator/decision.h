@@ -28,7 +28,8 @@ struct Decision {
 
 // `replicas` are in the order of the roster's layout. If the trainers can take up the job at any
 // step (`rejoins`), and each partition has a replica that can serve the same version, the job goes
-// on from the newest such version. Otherwise it goes on from the roster's handover, if every
+// on from the newest such version. So it does if the trainers of a geo job have all kept their
+// state, and there is no handover. Otherwise it goes on from the roster's handover, if every
 // replica still awaits that. Otherwise it waits for every replica, and begins a new generation.
 Decision DecideView(const wire::Roster& roster, uint32_t slices, bool rejoins,
                     absl::Span<const ReplicaStatus> replicas);

@@ -73,8 +73,10 @@ wire::Roster RosterAfterPause(const RosterAuthor& author, const wire::Changes& c
 
   const bool moves =
       !changes.pservers().empty() && !SamePservers(changes.pservers(), next.layout().pservers());
-  // A sync job's replicas can take up other trainers. Those of a relaxed job are made anew.
-  if (!moves && !author.plan.pservers(0).relaxed()) return next;
+  // A sync job's replicas can take up other trainers. Those of a relaxed job are made anew, and in
+  // mode geo only the handover can tell a new trainer the job's step.
+  const v1::PserverProgram& program = author.plan.pservers(0);
+  if (!moves && !program.relaxed() && !program.geo()) return next;
   *paused.mutable_source() = next.layout();
   if (moves)
     *next.mutable_layout() = Rebalance(paused.source(), author.plan,

@@ -32,7 +32,7 @@ class Evaluation {
   const int64_t rows_;
   const int64_t rows_per_part_;
   const int64_t parts_ = (rows_ - 1) / rows_per_part_ + 1;
-  const int64_t trainers_ = worker_.lockstep() ? worker_.roster().trainers_size() : 1;
+  const int64_t trainers_ = worker_.merges_gradients() ? worker_.roster().trainers_size() : 1;
   const uint64_t task_;
 };
 

@@ -40,7 +40,8 @@ absl::Status ValidateJobOptions(const JobOptions& o, JobNeeds needs) {
   if (o.data == "-" && needs.pservers > 0)
     return Invalid("--data=- is for one process, since every trainer needs all of the data");
   if (o.early_stop && o.mode != "sync")
-    return Invalid("--early_stop needs --mode=sync, where no step goes on while a model is saved");
+    return Invalid(
+        "--early_stop needs --mode=sync, where all trainers have one model at each step");
   GW_RETURN_IF_ERROR(ValidateDevice(o));
   GW_RETURN_IF_ERROR(ValidateSlices(o));
   GW_RETURN_IF_ERROR(ParsePrecision(o.precision).status());

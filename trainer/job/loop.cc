@@ -131,6 +131,7 @@ absl::Status Loop::PrefetchNextRows(bool waits) {
 absl::Status Loop::Train(Batches batches) {
   const Part part = worker_.PartAt(batches[0].index);
   step_ = part.step;
+  statistics_slice_ = worker_.merges_gradients() ? 0 : part.slices.first;
   GW_ASSIGN_OR_RETURN(const bool begun, worker_.BeginStep(part));
   if (!begun) return absl::OkStatus();
   if (!loads_late_) loader_.Prefetch();
@@ -181,7 +182,7 @@ absl::Status Loop::Train(Batches batches) {
 // steps, a replica may still need the statistics that the pass overwrites, and an epoch's end may
 // bring an evaluation.
 bool Loop::MayOverlap() const {
-  return worker_.lockstep() && !cluster_.endpoints.empty() &&
+  return worker_.merges_gradients() && !cluster_.endpoints.empty() &&
          setup_.workload.program.tables().empty() && options_.replicas.value_or(1) == 1 &&
          step_ % setup_.order.steps_per_epoch() != 0;
 }
@@ -200,10 +201,9 @@ absl::Status Loop::AwaitParameter(int parameter) {
   return open ? absl::OkStatus() : worker_.EndStep();
 }
 
-// In a sync step slice 0 always has samples, and its statistics win.
 bool Loop::Contributes(int parameter, uint32_t slice) const {
   return setup_.executor.Contributes(parameter) &&
-         (slice == 0 || !worker_.lockstep() ||
+         (slice == statistics_slice_ ||
           setup_.workload.program.parameters(parameter).role() != v1::Parameter::STATISTIC);
 }
 
@@ -217,6 +217,13 @@ absl::StatusOr<double> Loop::Forward(const Batch& batch) {
   return Invalid("the loss is NaN or infinite at step ", step_, "; check the data, or lower --lr");
 }
 
+// The loss is divided by the samples of the whole batch, or in a relaxed job of the part. So the
+// gradients need only be added, except in mode geo, where a part of the batch is an update.
+float Loop::WeightOf(uint64_t samples) const {
+  if (worker_.merges_gradients() || !worker_.lockstep()) return 1;
+  return samples == 0 ? 0 : static_cast<double>(setup_.order.SizeOf(step_)) / samples;
+}
+
 absl::Status Loop::Commit(Batches batches, absl::Span<const double> losses) {
   const v1::Program& program = setup_.workload.program;
   std::vector<wire::Commit> commits(sums_.shares().size());
@@ -226,8 +233,7 @@ absl::Status Loop::Commit(Batches batches, absl::Span<const double> losses) {
   }
   for (uint32_t share = 0; share < commits.size(); ++share) {
     wire::Commit& commit = commits[share];
-    // The loss is scaled by all the samples of the update, so the gradients need only be added.
-    commit.set_weight(1);
+    commit.set_weight(WeightOf(commit.samples()));
     commit.set_loss_sum(sums_.LossOf(share, losses));
     *commit.mutable_hyperparameters() = setup_.recipe.HyperparametersAt(step_);
     for (int i = 0; i < program.parameters_size(); ++i) {
@@ -275,10 +281,13 @@ absl::Status Loop::Report(const wire::StepTotals& totals) {
                                            .lr = setup_.recipe.RateAt(step),
                                            .samples = static_cast<int64_t>(samples)});
   };
-  if (worker_.lockstep()) add(totals.complete_steps(), totals.loss_sum(), totals.samples());
+  if (worker_.merges_gradients() && totals.activity() == wire::ACTIVITY_WORKING)
+    add(totals.complete_steps(), totals.loss_sum(), totals.samples());
   for (const wire::StepReport& report : totals.reports()) {
-    add(report.step(), report.loss_sum(), report.samples()).staleness = {
-        int64_t(report.staleness()), int64_t(report.updates()), int64_t(report.missed_updates())};
+    StepRecord& record = add(report.step(), report.loss_sum(), report.samples());
+    if (worker_.lockstep()) continue;
+    record.staleness = {int64_t(report.staleness()), int64_t(report.updates()),
+                        int64_t(report.missed_updates())};
   }
   if (records.empty()) return absl::OkStatus();
   const double start = std::exchange(clock_, MonotonicSeconds());
@@ -305,7 +314,8 @@ absl::Status Loop::DeferError(const absl::Status& report) {
 
 bool Loop::EvaluationIsDue() const {
   const int64_t epoch = setup_.order.steps_per_epoch();
-  const bool takes_part = setup_.workload.eval_data && (worker_.leads() || worker_.lockstep());
+  const bool takes_part =
+      setup_.workload.eval_data && (worker_.leads() || worker_.merges_gradients());
   return takes_part && reported_ < setup_.total_steps && reported_ / epoch > evaluated_ / epoch;
 }
 

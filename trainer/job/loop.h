@@ -70,6 +70,8 @@ class Loop {
   absl::Status Train(Batches batches);
   // Returns the sum of the losses.
   absl::StatusOr<double> Forward(const Batch& batch);
+  // The factor for the gradients of a share that has these samples.
+  float WeightOf(uint64_t samples) const;
   // Follows the last batch's forward pass. `losses` has each batch's sum.
   absl::Status Commit(Batches batches, absl::Span<const double> losses);
   // It also pushes each share that the batch at this position ends.
@@ -102,6 +104,8 @@ class Loop {
   int64_t evaluated_ = step_;
   // While a forward pass overlaps the step before: how many blocks each parameter still awaits.
   std::vector<int> awaited_blocks_;
+  // The first slice of the update, which always has samples, and whose running statistics count.
+  uint32_t statistics_slice_ = 0;
   bool has_led_ = false;
   bool has_prefetched_rows_ = false;
   std::optional<uint64_t> eval_fingerprint_;

@@ -72,7 +72,8 @@ class Trainer {
         order_{workload.data->size(), options_.batch_size, options_.shuffle, options_.seed,
                workload.data->window()},
         total_steps_(TotalSteps(options_, order_.steps_per_epoch())),
-        relaxed_(options_.mode != "sync" && !cluster_.endpoints.empty()),
+        sync_(options_.mode == "sync" || cluster_.endpoints.empty()),
+        relaxed_(!sync_ && IsRelaxed(options_)),
         slice_rows_(PartOf(order_.SizeOf(1), 0, options_.slices.value_or(cluster_.trainers)).size),
         max_rows_(std::max(slice_rows_, workload.eval_data ? kMinEvalRows : 1)),
         reporter_(total_steps_),
@@ -132,7 +133,7 @@ class Trainer {
 
   // Whether the trainers must compute the same bits, since they divide the slices in any way.
   bool TrainersShareSlices() const {
-    return options_.slices && !relaxed_ && !cluster_.endpoints.empty();
+    return options_.slices && sync_ && !cluster_.endpoints.empty();
   }
 
   // Whether the job has stopped on request, with steps left for when it resumes.
@@ -155,24 +156,24 @@ class Trainer {
     return CheckpointFolder::FinishedName(job);
   }
 
+  // Whether this process runs the optimizer, as in a local job and in mode geo.
+  bool UpdatesHere() const { return cluster_.endpoints.empty() || options_.mode == "geo"; }
+
   // Whether the updates run on the GPU, which leaves the host's weights stale until the job ends.
   bool UpdatesOnDevice() const {
     // Slices are added on the host.
-    return cluster_.endpoints.empty() && !backend_->shares_host_memory() &&
-           options_.slices.value_or(1) == 1;
+    return UpdatesHere() && !backend_->shares_host_memory() && options_.slices.value_or(1) == 1;
   }
 
   std::vector<std::string> ModelFiles() const {
     return Outputs(options_.save, request_.extra_save);
   }
 
-  bool SharesGradients() const {
-    return !cluster_.endpoints.empty() && options_.transport == "auto";
-  }
+  bool SharesGradients() const { return !UpdatesHere() && options_.transport == "auto"; }
 
   absl::Status Prepare() {
     const bool normalizes_globally =
-        !relaxed_ && options_.batch_norm == "global" && HasStatistics(workload_.program);
+        sync_ && options_.batch_norm == "global" && HasStatistics(workload_.program);
     if (normalizes_globally && options_.slices > 1) {
       return Invalid(
           "with --slices, batch normalization takes its statistics from each slice alone, "
@@ -257,7 +258,7 @@ class Trainer {
     if (cluster_.rank() == 0) {
       GW_ASSIGN_OR_RETURN(setup.contents.rows, workload_.InitialRows());
     }
-    if (const int threads = options_.threads.value_or(1); cluster_.endpoints.empty())
+    if (const int threads = options_.threads.value_or(1); UpdatesHere())
       setup.updater = UpdatesOnDevice() ? backend_->NewUpdater(threads) : NewHostUpdater(threads);
     worker_ = std::make_unique<Worker>(std::move(setup), split_, SystemRuntime());
     return worker_->Start();
@@ -348,7 +349,7 @@ class Trainer {
                          ? " in one process"
                          : absl::StrCat(" with ", Count(roster.layout().pservers_size(), "pserver"),
                                         " and ", Count(roster.trainers_size(), "trainer"),
-                                        relaxed_ ? ", in " + options_.mode + " mode" : "")));
+                                        sync_ ? "" : ", in " + options_.mode + " mode")));
     AdvertiseEndpoints();
     const wire::ClusterView& start = worker_->view();
     if (start.steps() == 0) return;
@@ -403,7 +404,7 @@ class Trainer {
 
   // Takes part in the last evaluation.
   absl::Status HelpWithResults() {
-    if (!workload_.eval_data || relaxed_ || worker_->has_ended_early()) return absl::OkStatus();
+    if (!workload_.eval_data || !sync_ || worker_->has_ended_early()) return absl::OkStatus();
     GW_RETURN_IF_ERROR(executor_->AwaitParameters());
     GW_RETURN_IF_ERROR(worker_->FetchExactWeights());
     return loop_->Evaluate();
@@ -443,6 +444,8 @@ class Trainer {
   Workload& workload_;
   const BatchOrder order_;
   const int64_t total_steps_;
+  // A local job is in mode sync, whatever its flags say.
+  const bool sync_;
   const bool relaxed_;
   // The samples of the largest slice, and the most that a pass takes.
   const int64_t slice_rows_;

@@ -68,9 +68,9 @@ class Job:
         if self.remote.native.resumed:
             self.script.own_checkpoint.watch(model, own_weights)
         parts = self.updates, self.script, self.iterations, dropout
-        self._observer = Observer(description, *parts)
+        self._observer = Observer(description, *parts, self._after_epochs)
         self.meetings = Meetings(self.remote, description, *parts, self._observer.known_samples)
-        guesses = LookupGuesses[Table]() if self.remote.has_pservers else None
+        guesses = LookupGuesses[Table]() if self.remote.steps_travel else None
         for index, table in enumerate(self.remote.tables):
             load = functools.partial(self.meetings.load_table, index)
             table._attach(Link(self.remote.connection, index, guesses, load))
@@ -185,6 +185,11 @@ class Job:
         # While all trainers go on, a stop waits for the next step, and so for the epoch's end.
         if self.is_relaxed or any(note.want is Want.FINISH for note in self.meetings.rounds.notes):
             self.remote.connection.stop_if_asked()
+
+    def _after_epochs(self) -> None:
+        """In mode geo, what the script saves after its loop is then the merged model."""
+        if self.description.geo and self.remote.has_pservers:
+            self.join()
 
     def _start(self, update: Update, own_state: Mapping[torch.Tensor, dict[str, object]]) -> None:
         """Gives a new optimizer its place, and the checkpoint's state or else trainer 0's."""

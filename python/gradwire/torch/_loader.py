@@ -52,6 +52,9 @@ class Consumer(Protocol):
 
     def on_batch(self, batch: Batch) -> None: ...
 
+    def after_epochs(self) -> None:
+        """A loop over `DataLoader.epochs` that has trained has come to its end."""
+
 
 consumers: weakref.WeakSet[Consumer] = weakref.WeakSet()
 
@@ -125,6 +128,7 @@ class DataLoader:
         """As `range(count)`, but a job that resumes gets only the epochs that it has left."""
         self._runs += 1
         run, start = self._runs, self._resume_point()
+        resumes = start is not None and start.run == run
         if start is None or start.run < run:
             start = Cursor(self, run, 0)
         try:
@@ -133,6 +137,9 @@ class DataLoader:
                 yield epoch
         finally:
             self._planned = None
+        if resumes or (self._previous and self._previous.has_trained):
+            for consumer in list(consumers):
+                consumer.after_epochs()
 
     def __iter__(self) -> Iterator[Any]:
         if self._trainers > 1 and not torch.is_grad_enabled():

@@ -61,6 +61,7 @@ class Meetings:
         self._remote, self._updates = remote, updates
         # Whether several trainers step together. If not, nobody ever meets.
         self.shared = description.sync and description.world_size > 1
+        self._is_geo = description.geo and remote.has_pservers
         self.peers = Peers(remote.connection, description, self._exchange_addresses)
         self.statistics = Statistics(self.peers, samples)
         self.rounds = Rounds(remote, self.peers.exchange, self.statistics.end_step)
@@ -102,6 +103,11 @@ class Meetings:
         Trainers that step together wait meanwhile, so each of their reads comes wholly before or
         after. In any other job trainer 0 writes, in its own time.
         """
+        if self._is_geo:
+            raise RuntimeError(
+                'with mode="geo" each trainer has a copy of the tables; load their rows before you '
+                "wrap the optimizer"
+            )
         if not self.shared:
             if self._remote.rank == 0:
                 self._write_table(table, parts)
@@ -174,7 +180,8 @@ class Meetings:
         self._withdraw()
         while self.rounds.sit_out(finished=finished):
             if self.rounds.postponed:
-                self.serve()
+                # In mode geo, that means that the others go on, and take the checkpoint first.
+                self.serve() if self.shared else self.checkpoint()
             elif self.rounds.workers:
                 self.conclude_step()
 

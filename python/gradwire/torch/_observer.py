@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -26,8 +26,10 @@ class Observer:
         script: ScriptState,
         iterations: Iterations,
         dropout: Dropout,
+        after_epochs: Callable[[], None],
     ) -> None:
         """`updates` grows with the job."""
+        self.after_epochs = after_epochs
         self._has_peers, self._is_sync = description.world_size > 1, description.sync
         self._updates, self._script = updates, script
         self._iterations, self._dropout = iterations, dropout

@@ -36,8 +36,8 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     "trainers", or "auto", which is on the pservers if they can and the script leaves `.grad` alone.
 
     `options` are the job options that scripts have, such as `mode`, `seed` or `table_memory`. One
-    that is missing or None is the launcher's. With a `compression`, the model holds rounded weights
-    until `close`.
+    that is missing or None is the launcher's. With fp16 or bf16 as `compression`, and in mode geo,
+    the model has its final weights only after `close`.
     """
 
     # GradScaler then leaves it to `step` to skip, so that a skipped step is counted.
@@ -181,8 +181,9 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def join(self) -> int:
         """Waits until every trainer has called this or finished, and keeps the model up to date.
 
-        Returns how many steps the others have made meanwhile in `sync` mode. In the other modes it
-        waits only until each has finished or made as many steps as this one.
+        Returns how many steps the others have made meanwhile in `sync` and `geo`. In `geo` it also
+        merges all trainers' models. In the other modes it waits only until each has finished or
+        made as many steps as this one.
         """
         before = self._steps
         self._job.join()

@@ -36,6 +36,8 @@ class Remote:
         `trained` says whether the pservers start out running the optimizer.
         """
         self.rank, self.has_pservers = description.rank, bool(description.endpoints)
+        # In mode geo a step is served by a store in this process.
+        self.steps_travel = self.has_pservers and not description.geo
         self.tables = tables_of(model)
         handles = {id(table.handle) for table in self.tables}
         self.mirrors = mirrors_of(model, optimizer.param_groups, handles, trained=trained)
@@ -49,7 +51,7 @@ class Remote:
         self._adopted, self._sent = "", itertools.count()
         self.connection = Connection(description, self._hyperparameters(0), self.mirrors)
         self.native.take_changed()
-        writes = self.rank == 0 or description.sync
+        writes = self.rank == 0 or description.sync or description.geo
         self.values = Values(self.connection, self.staging, self.mirrors, writes_weights=writes)
         keeps_its_own = self.rank == 0 and self.native.initial and not description.compresses
         self.values.land([] if keeps_its_own else range(len(self.mirrors)))

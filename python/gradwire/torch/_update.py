@@ -48,7 +48,7 @@ class Update:
         self._is_running = self._has_announced = False
         self.follow_groups()
         if placement.starts_on_pservers:
-            early = index == 0 and remote.has_pservers
+            early = index == 0 and remote.steps_travel
             mirrors = remote.mirrors_among(self.dense)
             self.pushes = Pushes(remote.connection, remote.staging, mirrors, early=early)
             self._state = optimizer.state = RemoteState(remote, optimizer)
@@ -117,7 +117,7 @@ class Update:
             self.announce(f"on the trainers, on the merged gradient, since {reason}")
 
     def announce(self, where: str) -> None:
-        if self._remote.rank == 0 and self._remote.has_pservers and not self._has_announced:
+        if self._remote.rank == 0 and self._remote.steps_travel and not self._has_announced:
             print(f"gradwire: {self.name} runs {where}", file=sys.stderr, flush=True)
         self._has_announced = True
 
