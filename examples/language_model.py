@@ -1,10 +1,15 @@
-"""A small transformer that learns to continue Python's own documentation, byte by byte.
+"""A small transformer that learns to continue a text, byte by byte.
 
 python examples/language_model.py
 gradwire launch --pservers=2 --trainers=2 -- python examples/language_model.py
+
+The text is Python's own documentation, or else the file that --text names.
 """
 
 import argparse
+import gzip
+import math
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -49,12 +54,40 @@ def continuation(model: Model, start: bytes, device: str) -> str:
     return bytes(text[0].tolist()).decode(errors="replace")
 
 
+def read_text(path: Path | None) -> torch.Tensor:
+    """Returns the bytes, with one space for each run of white space."""
+    data = path.read_bytes() if path else " ".join(topics.values()).encode()
+    if path and path.suffix in (".gz", ".dz"):
+        data = gzip.decompress(data)
+    return torch.frombuffer(bytearray(b" ".join(data.split())), dtype=torch.uint8)
+
+
+def loss_of(model: Model, text: torch.Tensor, starts: torch.Tensor, device: str) -> torch.Tensor:
+    windows = text[starts[:, None] + torch.arange(CONTEXT + 1)].long().to(device)
+    return functional.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+
+
+def validation_loss(model: Model, text: torch.Tensor, device: str) -> float:
+    """The mean over 4,096 evenly spaced windows, or over as many as the text has."""
+    count = min(4096, len(text) // CONTEXT)
+    starts = torch.arange(count) * (len(text) - CONTEXT - 1) // count
+    with torch.no_grad():
+        sums = [len(x) * loss_of(model.eval(), text, x, device) for x in starts.split(256)]
+    return float(sum(sums)) / count
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, help="plain text, or compressed as .gz or .dz")
     parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--lr", type=float, default=5e-3)
+    parser.add_argument("--beta1", type=float, default=0.8, help="AdamW's momentum")
     parser.add_argument("--device", default="cpu")
     flags = parser.parse_args()
-    text = torch.tensor(list(" ".join(" ".join(topics.values()).split()).encode()))
+    text = read_text(flags.text)
+    text, held_out = text.tensor_split([len(text) * 19 // 20])
+    if len(held_out) <= CONTEXT:
+        parser.error(f"--text needs more than {20 * CONTEXT} bytes")
 
     torch.manual_seed(0)
     model = Model().to(flags.device)
@@ -62,24 +95,32 @@ def main() -> None:
         {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0},
     ]
-    optimizer = gw.DistributedOptimizer(
-        torch.optim.AdamW(groups, lr=5e-3, eps=1e-6), model, clip_norm=1.0
-    )
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, flags.steps)
+    adamw = torch.optim.AdamW(groups, flags.lr, (flags.beta1, 0.99), eps=1e-6)
+    optimizer = gw.DistributedOptimizer(adamw, model, clip_norm=1.0)
 
+    def rate(step: int) -> float:
+        """It grows over the first twentieth of the steps, and falls as a cosine."""
+        progress = step / max(1, flags.steps)
+        return (
+            min(1, 20 * (step + 1) / max(1, flags.steps)) * (1 + math.cos(math.pi * progress)) / 2
+        )
+
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
     for step in range(optimizer.step_count, flags.steps):
         # Every trainer draws the whole batch, and takes its own part.
-        starts = torch.randint(len(text) - CONTEXT, (BATCH, 1))
+        starts = torch.randint(len(text) - CONTEXT, (BATCH,))
         starts = starts.tensor_split(optimizer.world_size)[optimizer.rank]
-        windows = text[starts + torch.arange(CONTEXT + 1)].to(flags.device)
         optimizer.zero_grad()
-        loss = functional.cross_entropy(model(windows[:, :-1]).transpose(1, 2), windows[:, 1:])
+        loss = loss_of(model, text, starts, flags.device)
         loss.backward()
-        optimizer.step(samples=len(windows), loss=loss)
+        optimizer.step(samples=len(starts), loss=loss)
         schedule.step()
         if optimizer.rank == 0 and (step % 50 == 0 or step + 1 == flags.steps):
             print(f"step {step + 1}  loss {optimizer.loss:.4f}")
+    # In mode geo, this merges the trainers' last steps.
+    optimizer.close()
     if optimizer.rank == 0:
+        print(f"validation loss {validation_loss(model, held_out, flags.device):.4f}")
         print(continuation(model, b"The class ", flags.device))
 
 

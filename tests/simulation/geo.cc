@@ -149,6 +149,7 @@ class GeoTrainer : public Trainer {
 
 GeoResult SimulateGeo(const GeoScenario& scenario, uint64_t seed, const GeoJob& job) {
   World world{Timeline(seed), job.faults, scenario.trainers, scenario.options};
+  world.faults.payloads_are_copied = true;
   world.options.replicas = job.replicas;
   world.options.checkpoint_dir = job.checkpoints ? kFolder : "";
   world.options.checkpoint_every = 3;

@@ -12,9 +12,10 @@ bool Timeline::RunNext() {
   return true;
 }
 
-void Connection::Send(int from, const Frame& frame) {
+void Connection::Send(int from, Frame frame) {
   End& sender = ends_[from];
   if (!sender.open || broken_) return;
+  if (faults_.payloads_are_copied) frame.payload = frame.payload.Copy();
   const bool first = sender.first_arrival == absl::InfinitePast();
   for (int copies = !first && timeline_.Chance(faults_.duplication) ? 2 : 1; copies > 0; --copies) {
     const absl::Time arrival =

@@ -44,6 +44,9 @@ struct Faults {
   double silence = 0;
   // A message with a payload always breaks its connection.
   bool payloads_are_lost = false;
+  // A payload is read when it is sent. That is for senders that free it once its step or view has
+  // ended, which a late message or a duplicate would outlive here but not on a real stream.
+  bool payloads_are_copied = false;
 };
 
 // A stream between two ends, 0 and 1. Each direction's first message arrives first, and its end
@@ -60,7 +63,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       : timeline_(timeline), faults_(faults), cut_until_(cut_until) {}
 
   void Listen(int end, Listener listener) { ends_[end].listener = std::move(listener); }
-  void Send(int from, const Frame& frame);
+  void Send(int from, Frame frame);
   void Close(int from, const absl::Status& status);
   // What is in flight is lost, and each end finds out in its own time.
   void Break();

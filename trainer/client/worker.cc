@@ -198,10 +198,9 @@ absl::Status Worker::EndStep() {
   if (listener_.on_totals) GW_RETURN_IF_ERROR(listener_.on_totals(totals_));
   if (TrainersHaveSaved()) GW_RETURN_IF_ERROR(checkpointer_->Publish());
   // A checkpoint that a script has put off is of the steps that are done when it is taken.
-  if (lockstep()) {
-    GW_RETURN_IF_ERROR(
-        MarkCheckpoint(checkpointer_->DueAt(steps_) ? std::optional(steps_) : std::nullopt));
-  }
+  if (lockstep() && checkpointer_->DueAt(steps_)) GW_RETURN_IF_ERROR(MarkCheckpoint(steps_));
+  // Mode geo takes back the steps in which nobody has worked.
+  if (lockstep() && checkpoint_due_ > steps_) checkpoint_due_.reset();
   return pauses_ && !replayable() ? Resume() : absl::OkStatus();
 }
 
