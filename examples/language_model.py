@@ -95,15 +95,13 @@ def main() -> None:
         {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0},
     ]
-    adamw = torch.optim.AdamW(groups, flags.lr, (flags.beta1, 0.99), eps=1e-6)
+    adamw = torch.optim.AdamW(groups, flags.lr, (flags.beta1, 0.95), eps=1e-6)
     optimizer = gw.DistributedOptimizer(adamw, model, clip_norm=1.0)
 
     def rate(step: int) -> float:
-        """It grows over the first twentieth of the steps, and falls as a cosine."""
-        progress = step / max(1, flags.steps)
-        return (
-            min(1, 20 * (step + 1) / max(1, flags.steps)) * (1 + math.cos(math.pi * progress)) / 2
-        )
+        """It grows over the first tenth of the steps, and falls as a cosine."""
+        steps = max(1, flags.steps)
+        return min(1, 10 * (step + 1) / steps) * (1 + math.cos(math.pi * step / steps)) / 2
 
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
     for step in range(optimizer.step_count, flags.steps):
