@@ -74,6 +74,7 @@ v1::Manifest CheckpointSource::ManifestOf(const v1::Plan& plan, CheckpointName n
   manifest.set_generation(name.generation);
   *manifest.mutable_tensors() = plan.trainer().tensors();
   *manifest.mutable_tables() = plan.trainer().tables();
+  manifest.set_geo(plan.pservers(0).geo());
   return manifest;
 }
 
@@ -86,6 +87,13 @@ absl::Status CheckpointSource::CheckFits(const v1::Plan& plan, const v1::Manifes
                                          bool resumes) const {
   constexpr char kThere[] = "the checkpoint", kHere[] = "this job";
   v1::Manifest job = ManifestOf(plan, {});
+  if (saved.geo() != job.geo()) {
+    return Refused(saved.geo()
+                       ? "its checkpoint is of mode geo, which needs --mode=geo and pservers"
+                       : "its checkpoint is of another mode than geo",
+                   ", since the optimizer's state lies elsewhere. To take only the model, use "
+                   "`gradwire export`, and start a new job from that file");
+  }
   if (!resumes && Extends(job.program(), saved.program())) DropExtension(saved, job);
   const v1::Manifest a = Essentials(saved), b = Essentials(job);
   std::vector<std::string> differences = Differences(saved.model(), "there", job.model(), "here");

@@ -105,4 +105,10 @@ absl::Status CheckRowsFit(const v1::Plan& plan, absl::Span<const Rows> tables) {
   return absl::OkStatus();
 }
 
+absl::Status TooManyRowsForAnExchange() {
+  return Exhausted("an exchange has more than the ", FormatBytes(kMaxRowBytes),
+                   " of rows that a message holds for one pserver; use more --fragments or "
+                   "pservers, or fewer --local_steps");
+}
+
 }  // namespace gradwire

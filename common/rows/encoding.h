@@ -38,5 +38,7 @@ absl::Status CopyRows(const Payload& response, const v1::PserverProgram& partiti
 inline size_t MessageBytesPerId(const v1::TableSpec& spec) { return 12 + 4 * size_t{spec.width()}; }
 // Checks that no partition's share of these rows is too large for a message.
 absl::Status CheckRowsFit(const v1::Plan& plan, absl::Span<const Rows> tables);
+// The error for that limit in mode geo, where other flags decide how many rows a message has.
+absl::Status TooManyRowsForAnExchange();
 
 }  // namespace gradwire

@@ -233,6 +233,9 @@ absl::Status Server::OpenView(const wire::OpenView& request) {
   } else if (view.generation() != generation_ || view.generation() != report_.generation() ||
              view.version() < report_.oldest() || view.version() > report_.newest()) {
     return Invalid("the replica has no version ", view.version(), " of that generation");
+  } else if (job_.program().geo()) {
+    // Its versions count the exchanges.
+    view.set_steps(replica_->steps_done());
   }
   phase_ = kLoading;
   view_ = std::move(view);

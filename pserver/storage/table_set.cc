@@ -317,10 +317,7 @@ absl::Status TableSet::AppendUpdated(absl::Span<const MergedRows> merged, RowRun
     payload.AppendCopy(AsBytes(ids));
     payload.Append(OwningChunk(std::move(values)));
   }
-  if (payload.size() <= kMaxRowBytes) return absl::OkStatus();
-  return Exhausted("an exchange has changed ", FormatBytes(payload.size()),
-                   " of rows here, and a message holds ", FormatBytes(kMaxRowBytes),
-                   "; use more --fragments or pservers, or fewer --local_steps");
+  return payload.size() <= kMaxRowBytes ? absl::OkStatus() : TooManyRowsForAnExchange();
 }
 
 }  // namespace gradwire

@@ -34,9 +34,9 @@ def read_rows(native: _native.Client, table: int, contents: str) -> Rows:
     id_bytes, age_bytes, record_bytes, updates = native.read_rows(f"table: {table} {contents}")
     ids, ages = np.frombuffer(id_bytes, np.uint64), np.frombuffer(age_bytes, np.uint64)
     records, order = np.frombuffer(record_bytes, np.float32), ids.argsort()
-    if records.size:
-        records = records.reshape(len(ids), -1)[order].reshape(-1)
-    return Rows(ids[order], records, ages[order] if ages.size else ages, updates)
+    # Empty arrays are copied too. They would all have one address, which `torch.save` refuses.
+    records = records.reshape(len(ids), -1)[order].reshape(-1) if records.size else records.copy()
+    return Rows(ids[order], records, ages[order] if ages.size else ages.copy(), updates)
 
 
 def write_rows(native: _native.Client, table: int, contents: str, rows: Rows) -> None:

@@ -300,10 +300,32 @@ def test_a_trainer_may_run_out_of_data_and_weights_that_are_loaded_are_not_scale
     assert load_file(torch_scripts.cluster.folder / "e.safetensors")["weight"] == float(lines[0][2])
 
 
+def test_each_trainer_loads_its_own_optimizer_state(torch_scripts):
+    source = """
+    import io, torch, gradwire.torch as gw
+    model = torch.nn.Sequential(gw.Embedding("t", 2), torch.nn.Linear(2, 1))
+    optimizer = gw.DistributedOptimizer(torch.optim.AdamW(model.parameters()), model)
+
+    def train():
+        optimizer.zero_grad()
+        model(torch.tensor([optimizer.rank, 7])).square().sum().backward()
+        optimizer.step()
+
+    train()
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    train()
+    optimizer.load_state_dict(saved := torch.load(io.BytesIO(file.getvalue())))
+    for key in ("state", "tables"):
+        torch.testing.assert_close(optimizer.state_dict()[key], saved[key], atol=0, rtol=0)
+    """
+    command = ["--mode=geo", "--local_steps=64", "--", *torch_scripts.write(source)]
+    torch_scripts.cluster.launch(1, 2, *command, env=torch_scripts.env).expect(0)
+
+
 @pytest.mark.parametrize(
     ("optimizer", "then", "message"),
     [
-        ("RMSprop", "", 'would run on the trainers, which needs mode="sync"'),
+        ("RMSprop", "", 'RMSprop needs mode="sync"'),
         ("SGD", "model.load_state_dict(model.state_dict())", "load their rows before you wrap"),
     ],
 )

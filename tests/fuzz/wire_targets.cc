@@ -7,6 +7,7 @@
 #include "common/job/roster.h"
 #include "common/plan/transpiler.h"
 #include "pserver/core/host.h"
+#include "trainer/client/error_feedback.h"
 #include "trainer/client/session.h"
 
 namespace gradwire {
@@ -63,10 +64,10 @@ class Trainer : public Side {
   explicit Trainer(int variant)
       : variant_(variant),
         session_({.endpoints = {"a:1"}, .roster = FirstRoster({"a:1"}, 1, 1), .instance = 5},
-                 {PlanOf(variant),
-                  {weights_},
-                  {},
-                  std::make_shared<CheckpointSource>(CheckpointSource::Options())},
+                 {.plan = plan_,
+                  .tensors = {weights_},
+                  .checkpoints = std::make_shared<CheckpointSource>(CheckpointSource::Options()),
+                  .feedback = std::make_shared<ErrorFeedback>(plan_)},
                  kNow) {
     Handle([](Session& session) { session.Tick(); });
   }
@@ -81,6 +82,7 @@ class Trainer : public Side {
  private:
   static constexpr float kGradient[4] = {1, 2, 3, 4};
   static constexpr uint64_t kIds[1] = {9};
+  static constexpr int kGeoVariant = 6;
 
   static v1::Plan PlanOf(int variant) {
     v1::Program program;
@@ -88,10 +90,18 @@ class Trainer : public Side {
     program.mutable_parameters(0)->add_shape(4);
     program.add_tables()->set_name("t");
     program.mutable_tables(0)->set_width(2);
-    return *Transpile(program,
-                      {.block_bytes = 8,
-                       .relaxed = (variant & 1) != 0,
-                       .compression = {variant & 4 ? v1::COMPRESSION_FP16 : v1::COMPRESSION_NONE}});
+    constexpr v1::Compression kCompressions[kVariants] = {{},
+                                                          {},
+                                                          {},
+                                                          {},
+                                                          v1::COMPRESSION_INT8,
+                                                          v1::COMPRESSION_FP16,
+                                                          v1::COMPRESSION_TOPK,
+                                                          v1::COMPRESSION_BF16};
+    return *Transpile(program, {.block_bytes = 8,
+                                .relaxed = (variant & 1) != 0,
+                                .geo = variant == kGeoVariant,
+                                .compression = {kCompressions[variant], 0.5}});
   }
 
   void TakeStep(uint64_t before) {
@@ -105,6 +115,11 @@ class Trainer : public Side {
     commit.set_rows(true);
     commit.mutable_hyperparameters()->add_groups()->mutable_sgd()->set_lr(0.5f);
     commit.mutable_hyperparameters()->set_clip_norm(variant_ & 2);
+    if (variant_ == kGeoVariant) {
+      commit.mutable_exchange()->add_blocks(before);
+      commit.mutable_exchange()->set_steps(before + 1);
+      commit.mutable_exchange()->add_reports()->set_step(before + 1);
+    }
     session_.Commit({commit});
     session_.Push(0, 0, kGradient, SIZE_MAX);
     session_.PushRows(0, {{0, kIds, {kGradient, 2}}});
@@ -122,6 +137,7 @@ class Trainer : public Side {
   }
 
   const int variant_;
+  const v1::Plan plan_ = PlanOf(variant_);
   float weights_[4] = {};
   Session session_;
 };

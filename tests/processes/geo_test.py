@@ -96,7 +96,7 @@ def test_a_stop_and_a_move_change_no_bit(cluster, tmp_path):
     cluster.start("gradwire", "export", "--checkpoint_dir=saved", "--save=e.safetensors").expect(0)
     assert (tmp_path / "e.safetensors").read_bytes() == saved
     other_mode = cluster.launch(2, 2, *MIXED, *saving, f"--steps={steps + 1}")
-    other_mode.expect(1, "the pservers' mode is geo there but unset here")
+    other_mode.expect(1, "its checkpoint is of mode geo", "gradwire export")
 
 
 def test_with_slices_the_job_goes_on_when_trainers_come_and_go(cluster, tmp_path):
@@ -105,6 +105,8 @@ def test_with_slices_the_job_goes_on_when_trainers_come_and_go(cluster, tmp_path
     await_step(cluster, 20)
     assert cluster.signal(tmp_path / "run/trainer-1.pid", signal.SIGKILL)
     job.await_output("2 trainers")
+    reported = last_step(tmp_path / "m.jsonl")
+    assert cluster.status("--run_dir=run")["pservers"][0]["step"] >= reported
     cluster.start("gradwire", "resize", "--run_dir=run", "--trainers=4").expect(0)
     await_step(cluster, last_step(tmp_path / "m.jsonl") + 20)
     job.popen.send_signal(signal.SIGINT)
@@ -112,6 +114,14 @@ def test_with_slices_the_job_goes_on_when_trainers_come_and_go(cluster, tmp_path
     assert [each["trainers"] for each in read_events(tmp_path / "m.jsonl", "resize")][0] == 2
     steps = [each["step"] for each in read_events(tmp_path / "m.jsonl")]
     assert steps == sorted(set(steps)) and "rejoining" not in job.out
+
+
+def test_a_trainer_with_another_checkpoint_folder_fails_the_first_checkpoint(cluster):
+    cluster.plan(pservers=1, trainers=2)
+    cluster.pserver(0, "--checkpoint_dir=0")
+    flags = [*MLP, *GEO, "--steps=100000000", "--checkpoint_every=5"]
+    trainers = [cluster.trainer(i, *flags, f"--checkpoint_dir={i}") for i in range(2)]
+    trainers[0].expect(1, "trainer 1 has left no state in --checkpoint_dir")
 
 
 def test_it_learns_with_a_hundredth_of_the_bytes(cluster, tmp_path):

@@ -133,8 +133,10 @@ absl::Status Checkpointer::Snapshot(uint64_t steps, bool writes) const {
   if (writes) {
     // The store chooses the replica.
     request.mutable_snapshot()->set_writer(0);
-    const auto parent = ChooseParent(*folder_, setup_.contents.plan.trainer(), steps);
-    if (parent && takes_increments_) *request.mutable_snapshot()->mutable_parent() = IdOf(*parent);
+    const auto parent = takes_increments_
+                            ? ChooseParent(*folder_, setup_.contents.plan.trainer(), steps)
+                            : std::nullopt;
+    if (parent) *request.mutable_snapshot()->mutable_parent() = IdOf(*parent);
   }
   return state_.AskAll(request).status();
 }
@@ -218,18 +220,22 @@ absl::Status Checkpointer::RestoreLocalState() {
   return store.RestoreLocalState(ReadLocalState(*folder, manifest, setup_.cluster.trainer));
 }
 
-absl::StatusOr<bool> Checkpointer::AddFilesOfTrainers(v1::Manifest& manifest) const {
+absl::Status Checkpointer::AddFilesOfTrainers(v1::Manifest& manifest) const {
   const wire::ClusterView& view = setup_.view;
   const v1::CheckpointId* const origin =
       view.origin() == wire::ClusterView::ORIGIN_CHECKPOINT ? &view.checkpoint() : nullptr;
-  const auto& trainers = setup_.cluster.roster.trainers();
-  for (const uint32_t trainer : trainers) {
+  for (const uint32_t trainer : setup_.cluster.roster.trainers()) {
     // A relaxed job's trainer that has finished early has saved its last state under fewer steps.
     if (setup_.contents.plan.pservers(0).relaxed())
       GW_RETURN_IF_ERROR(CarryScriptState(*folder_, NameOf(manifest), origin, trainer, writer_id_));
     GW_RETURN_IF_ERROR(AddTrainerFiles(*folder_, trainer, manifest));
+    if (setup_.store.has_local_state() && !manifest.local_states().contains(trainer)) {
+      return Refused("trainer ", trainer,
+                     " has left no state in --checkpoint_dir=", folder_->path(),
+                     "; all trainers must share that folder");
+    }
   }
-  return !setup_.store.has_local_state() || manifest.local_states_size() == trainers.size();
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Checkpointer::Written> Checkpointer::Write(uint64_t steps) const {
@@ -259,8 +265,7 @@ absl::StatusOr<Checkpointer::Written> Checkpointer::Write(uint64_t steps) const 
                         PageWriter(folder_->disk(), path, "frozen", writer_id_)
                             .WriteAll(PagesOf(std::move(frozen))));
   }
-  GW_ASSIGN_OR_RETURN(const bool is_whole, AddFilesOfTrainers(manifest));
-  if (!is_whole) return Written();
+  GW_RETURN_IF_ERROR(AddFilesOfTrainers(manifest));
   GW_RETURN_IF_ERROR(CheckMappedFiles());
   GW_RETURN_IF_ERROR(checkpoints.Publish(manifest, writer_id_, setup_.options.keep_checkpoints));
   return Written{true, parent ? std::nullopt : std::optional(hash), *linked};

@@ -99,8 +99,7 @@ class Checkpointer {
     bool has_hard_links = true;
   };
   absl::StatusOr<Written> Write(uint64_t steps) const;
-  // Returns false if a trainer has not saved the local state of its store.
-  absl::StatusOr<bool> AddFilesOfTrainers(v1::Manifest& manifest) const;
+  absl::Status AddFilesOfTrainers(v1::Manifest& manifest) const;
   // The folder of the checkpoint that the view has begun from, which must be known to this trainer.
   absl::StatusOr<const CheckpointFolder*> FolderOfOrigin() const;
   // Returns the error of the last Publish, if that has ended or `wait` is set.

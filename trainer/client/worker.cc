@@ -5,7 +5,6 @@
 #include "common/job/commit.h"
 #include "common/job/roster.h"
 #include "common/plan/codec.h"
-#include "common/plan/settings.h"
 #include "trainer/client/geo/geo_store.h"
 #include "trainer/client/local_store.h"
 #include "trainer/client/posts.h"
@@ -31,8 +30,6 @@ Worker::Worker(Setup setup, TimeSplit& split, Runtime& runtime)
   const JobOptions& options = setup_.options;
   CheckpointSource::Options source{
       .job = setup_.job, .last_step = last_step_, .say = std::bind_front(&Runtime::Log, &runtime)};
-  // The pservers then have the state of the outer optimizer, which no other mode can use.
-  if (plan().pservers(0).geo()) *source.job.add_model() = MakeSetting("the pservers' mode", "geo");
   if (!options.checkpoint_dir.empty()) source.own.emplace(runtime.disk(), options.checkpoint_dir);
   if (!options.continue_from.empty()) source.earlier.emplace(runtime.disk(), options.continue_from);
   setup_.contents.table_dir = options.table_dir;

@@ -16,9 +16,8 @@
 #include "trainer/client/system_runtime.h"
 #include "trainer/job/agreement.h"
 #include "trainer/job/device.h"
-#include "trainer/job/loop.h"
-#include "trainer/job/model_writer.h"
 #include "trainer/job/peers.h"
+#include "trainer/job/results.h"
 
 namespace gradwire {
 namespace {
@@ -69,6 +68,7 @@ class Trainer {
         place_(place),
         cluster_(place.cluster),
         workload_(workload),
+        files_(MayLead(options_, cluster_) ? OutputFiles::Of(request) : OutputFiles()),
         order_{workload.data->size(), options_.batch_size, options_.shuffle, options_.seed,
                workload.data->window()},
         total_steps_(TotalSteps(options_, order_.steps_per_epoch())),
@@ -118,14 +118,6 @@ class Trainer {
   bool had_work() const { return had_work_; }
 
  private:
-  // The files that this trainer may write, of the two that it is given.
-  std::vector<std::string> Outputs(const std::string& path, const std::string& extra) const {
-    std::vector<std::string> paths = {path, extra};
-    std::erase_if(paths,
-                  [&](const std::string& p) { return p.empty() || !MayLead(options_, cluster_); });
-    return paths;
-  }
-
   // Prints a line about this trainer, whether it leads or not.
   void Say(const std::string& line) const {
     if (request_.progress != Progress::kNone) Print(line);
@@ -165,8 +157,8 @@ class Trainer {
     return UpdatesHere() && !backend_->shares_host_memory() && options_.slices.value_or(1) == 1;
   }
 
-  std::vector<std::string> ModelFiles() const {
-    return Outputs(options_.save, request_.extra_save);
+  Results results() {
+    return {options_, files_, workload_, *executor_, *worker_, reporter_, UpdatesOnDevice()};
   }
 
   bool SharesGradients() const { return !UpdatesHere() && options_.transport == "auto"; }
@@ -181,19 +173,10 @@ class Trainer {
     }
     if (options_.early_stop && MayLead(options_, cluster_) && !workload_.eval_data)
       return Invalid("--early_stop needs --eval_data");
-    GW_RETURN_IF_ERROR(CheckRoomToSave(workload_.program, ModelFiles()));
-    for (const std::string& path : Outputs(options_.metrics, request_.extra_metrics)) {
-      GW_RETURN_IF_ERROR(Annotate(CheckWritable(path), "--metrics"));
-    }
-    for (const std::string& path : Outputs(options_.profile, "")) {
-      GW_RETURN_IF_ERROR(Annotate(CheckWritable(path), "--profile"));
-    }
-    for (const std::string& folder : Outputs(options_.tensorboard, "")) {
-      GW_RETURN_IF_ERROR(Annotate(CheckWritable(folder + "/events"), "--tensorboard"));
-    }
+    GW_RETURN_IF_ERROR(files_.Check(workload_.program));
     ExecutorOptions executor{.max_rows = max_rows_,
                              .shares_gradients = SharesGradients(),
-                             .profile = !Outputs(options_.profile, "").empty()};
+                             .profile = !files_.profile.empty()};
     executor.read_rows = [this](absl::Span<const RowQuery> queries, bool training) {
       // Evaluation is no part of a step.
       const TimeSplit::Phase phase = training ? TimeSplit::kCommunication : TimeSplit::kOutside;
@@ -285,7 +268,7 @@ class Trainer {
       // The model and the checkpoints may share a disk.
       GW_ASSIGN_OR_RETURN(const Descriptor room, worker_->checkpointer().ReserveRoom(
                                                      recipe.HyperparametersAt(1), total_steps_));
-      GW_RETURN_IF_ERROR(CheckRoomToSave(workload_.program, ModelFiles()));
+      GW_RETURN_IF_ERROR(CheckRoomToSave(workload_.program, files_.models));
     }
     if (worker_->leads()) {
       GW_RETURN_IF_ERROR(TakeLead(
@@ -308,9 +291,9 @@ class Trainer {
     absl::Status checkpoint = worker_->Conclude();
     checkpoint.Update(loop_->ReportHashes());
     if (IsSuspended()) return checkpoint;
-    if (!worker_->leads()) return checkpoint.ok() ? HelpWithResults() : checkpoint;
+    if (!worker_->leads()) return checkpoint.ok() ? results().Help(*loop_) : checkpoint;
     // A last checkpoint that cannot be written must not cost the model as well.
-    checkpoint.Update(WriteResults());
+    checkpoint.Update(results().Write(*loop_, early_stop_, had_work_));
     GW_RETURN_IF_ERROR(checkpoint);
     if (folder == nullptr) return absl::OkStatus();
     folder->RemoveMarks();
@@ -322,17 +305,17 @@ class Trainer {
   absl::Status TakeLead(bool resumes) {
     GW_RETURN_IF_ERROR(place_.ClaimFolder(options_, worker_->roster().epoch() > 0));
     const uint64_t steps = worker_->counts().steps;
-    for (const std::string& path : Outputs(options_.metrics, request_.extra_metrics))
+    for (const std::string& path : files_.metrics)
       GW_RETURN_IF_ERROR(Annotate(reporter_.AddMetricsFile(path, resumes), "--metrics"));
-    for (const std::string& path : Outputs(options_.tensorboard, "")) {
-      GW_ASSIGN_OR_RETURN(EventFile file, EventFile::Create(path, steps));
+    if (!files_.tensorboard.empty()) {
+      GW_ASSIGN_OR_RETURN(EventFile file, EventFile::Create(files_.tensorboard, steps));
       reporter_.AddEventFile(std::move(file));
     }
     reporter_.Begin(request_.progress, steps);
     if (!options_.early_stop) return absl::OkStatus();
     const EarlyStop::Setup setup{int64_t(steps),
                                  FingerprintOf(*workload_.eval_data, workload_.spec),
-                                 [this] { return SaveBest(); }};
+                                 [this] { return results().SaveBest(); }};
     GW_ASSIGN_OR_RETURN(early_stop_, EarlyStop::Open(options_, setup));
     return absl::OkStatus();
   }
@@ -381,67 +364,13 @@ class Trainer {
                             roster.trainers_size());
   }
 
-  absl::StatusOr<ModelWriter> NewModelWriter() {
-    GW_RETURN_IF_ERROR(UpdatesOnDevice() ? executor_->DownloadParameters()
-                                         : executor_->AwaitParameters());
-    return ModelWriter::Create(workload_, *executor_, *worker_);
-  }
-
-  absl::Status SaveBest() {
-    GW_ASSIGN_OR_RETURN(const ModelWriter writer, NewModelWriter());
-    for (const std::string& path : ModelFiles()) GW_RETURN_IF_ERROR(writer.Save(path));
-    return absl::OkStatus();
-  }
-
-  absl::Status ReportBest(const EarlyStop& early_stop) {
-    const int64_t step = early_stop.best_step();
-    GW_RETURN_IF_ERROR(reporter_.Best(step, early_stop.best_loss(), worker_->counts().steps));
-    GW_RETURN_IF_ERROR(early_stop.CheckSavedModel());
-    for (const std::string& path : ModelFiles())
-      reporter_.Say(absl::StrCat("saved ", path, " as it was after step ", step));
-    return absl::OkStatus();
-  }
-
-  // Takes part in the last evaluation.
-  absl::Status HelpWithResults() {
-    if (!workload_.eval_data || !sync_ || worker_->has_ended_early()) return absl::OkStatus();
-    GW_RETURN_IF_ERROR(executor_->AwaitParameters());
-    GW_RETURN_IF_ERROR(worker_->FetchExactWeights());
-    return loop_->Evaluate();
-  }
-
-  // Saves the model and the profile, and evaluates.
-  absl::Status WriteResults() {
-    const int64_t steps = worker_->counts().last_step;
-    GW_ASSIGN_OR_RETURN(const ModelWriter writer, NewModelWriter());
-    GW_RETURN_IF_ERROR(worker_->FetchExactWeights());
-    if (!writer.tables().empty()) GW_RETURN_IF_ERROR(reporter_.Tables(steps, writer.tables()));
-    // First, so that the weights outlive an error in the evaluation data.
-    for (const std::string& path : early_stop_ ? std::vector<std::string>() : ModelFiles()) {
-      GW_RETURN_IF_ERROR(writer.Save(path));
-      reporter_.Say("saved " + path);
-    }
-    for (const std::string& path : Outputs(options_.profile, "")) {
-      // A finished job that is started again leaves its profile as it is.
-      if (const std::string profile = executor_->Profile(); had_work_ && !profile.empty())
-        GW_RETURN_IF_ERROR(Annotate(WriteFileAtomically(path, {profile}), "--profile"));
-    }
-    // Replicas compare the hash.
-    if (!Outputs(options_.metrics, request_.extra_metrics).empty() || options_.replicas > 1) {
-      GW_RETURN_IF_ERROR(worker_->checkpointer().HashLastState(steps));
-      GW_RETURN_IF_ERROR(loop_->ReportHashes());
-    }
-    if (!worker_->has_ended_early()) GW_RETURN_IF_ERROR(loop_->Evaluate());
-    if (early_stop_) GW_RETURN_IF_ERROR(ReportBest(*early_stop_));
-    return reporter_.Sync();
-  }
-
   const TrainRequest& request_;
   const JobOptions& options_;
   Place& place_;
   // As it was when this Trainer was made. The Worker has the present roster.
   const SessionOptions& cluster_;
   Workload& workload_;
+  const OutputFiles files_;
   const BatchOrder order_;
   const int64_t total_steps_;
   // A local job is in mode sync, whatever its flags say.

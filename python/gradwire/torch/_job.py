@@ -81,8 +81,9 @@ class Job:
         _jobs.add(self)
 
     @property
-    def is_relaxed(self) -> bool:
-        return bool(self.description.endpoints) and not self.description.sync
+    def is_sync(self) -> bool:
+        """A job with no pservers is, whatever its options say."""
+        return self.description.sync or not self.description.endpoints
 
     def owners_of(self, optimizer: torch.optim.Optimizer) -> list[Update]:
         """The job's optimizers that have any of this one's parameters."""
@@ -94,7 +95,7 @@ class Job:
         self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, choice: str
     ) -> Placement:
         """Checks an optimizer that comes after the first, and chooses where it runs."""
-        if self.is_relaxed:
+        if not self.is_sync:
             raise ValueError('several optimizers in one job need mode="sync"; use parameter groups')
         owners = self.owners_of(optimizer)
         for owner in owners:
@@ -183,12 +184,12 @@ class Job:
         """Sits out until every trainer has come here or has finished."""
         self.meetings.sit_out(finished=False)
         # While all trainers go on, a stop waits for the next step, and so for the epoch's end.
-        if self.is_relaxed or any(note.want is Want.FINISH for note in self.meetings.rounds.notes):
+        if not self.is_sync or any(note.want is Want.FINISH for note in self.meetings.rounds.notes):
             self.remote.connection.stop_if_asked()
 
     def _after_epochs(self) -> None:
         """In mode geo, what the script saves after its loop is then the merged model."""
-        if self.description.geo and self.remote.has_pservers:
+        if self.remote.is_geo:
             self.join()
 
     def _start(self, update: Update, own_state: Mapping[torch.Tensor, dict[str, object]]) -> None:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from gradwire import _native
-from gradwire._rows import Rows, write_rows
+from gradwire._rows import TRAINING, Rows, write_rows
 from gradwire.torch._agreement import check_updates, check_weights, common_want
 from gradwire.torch._batch_norm import Statistics
 from gradwire.torch._copies import TrainerCopies
@@ -61,7 +61,6 @@ class Meetings:
         self._remote, self._updates = remote, updates
         # Whether several trainers step together. If not, nobody ever meets.
         self.shared = description.sync and description.world_size > 1
-        self._is_geo = description.geo and remote.has_pservers
         self.peers = Peers(remote.connection, description, self._exchange_addresses)
         self.statistics = Statistics(self.peers, samples)
         self.rounds = Rounds(remote, self.peers.exchange, self.statistics.end_step)
@@ -101,13 +100,17 @@ class Meetings:
         """Has one trainer write its rows. Returns whether they are sure to be there by now.
 
         Trainers that step together wait meanwhile, so each of their reads comes wholly before or
-        after. In any other job trainer 0 writes, in its own time.
+        after. In mode geo each writes its own optimizer's state. In any other job trainer 0 writes,
+        in its own time.
         """
-        if self._is_geo:
-            raise RuntimeError(
-                'with mode="geo" each trainer has a copy of the tables; load their rows before you '
-                "wrap the optimizer"
-            )
+        if self._remote.is_geo:
+            if TRAINING not in parts:
+                raise RuntimeError(
+                    'with mode="geo" each trainer has a copy of the tables; load their rows before '
+                    "you wrap the optimizer"
+                )
+            self._write_table(table, {TRAINING: parts[TRAINING]})
+            return True
         if not self.shared:
             if self._remote.rank == 0:
                 self._write_table(table, parts)

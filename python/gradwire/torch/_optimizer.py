@@ -221,7 +221,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return self._update.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Call it on every trainer. The state that trainer 0 gives counts."""
+        """Call it on every trainer. The state that trainer 0 gives counts, or in geo its own."""
         self._update.load_state_dict(state_dict)
         # Trainers that step together send it at their next round. The others never meet.
         if not self._job.meetings.shared:
@@ -233,7 +233,7 @@ class DistributedOptimizer(torch.optim.Optimizer):  # type: ignore[misc]
 
     @property
     def _steps(self) -> int:
-        return self._job.remote.native.steps if self._job.is_relaxed else self._update.steps
+        return self._update.steps if self._job.is_sync else self._job.remote.native.steps
 
     def _clip_bound(self) -> float | None:
         """A closure may call `clip_grad_norm_`, so the step asks for this when it needs it."""

@@ -41,6 +41,11 @@ def place(
     if obstacle and choice == "pservers":
         raise ValueError(f'{name} cannot have update="pservers", since {obstacle}')
     if description.endpoints and not description.sync:
+        if reason and description.geo:
+            raise ValueError(
+                f'{name} needs mode="sync", since {reason}; mode="geo" runs only the optimizers '
+                "that the pservers know, with Gradwire's own code"
+            )
         if reason:
             raise ValueError(f'{name} would run on the trainers, which needs mode="sync": {reason}')
         return Placement(starts_on_pservers=True)

@@ -36,8 +36,9 @@ class Remote:
         `trained` says whether the pservers start out running the optimizer.
         """
         self.rank, self.has_pservers = description.rank, bool(description.endpoints)
-        # In mode geo a step is served by a store in this process.
-        self.steps_travel = self.has_pservers and not description.geo
+        # In mode geo, this process has the model and the optimizer's state that its steps use.
+        self.is_geo = self.has_pservers and description.geo
+        self.steps_travel = self.has_pservers and not self.is_geo
         self.tables = tables_of(model)
         handles = {id(table.handle) for table in self.tables}
         self.mirrors = mirrors_of(model, optimizer.param_groups, handles, trained=trained)
@@ -51,7 +52,7 @@ class Remote:
         self._adopted, self._sent = "", itertools.count()
         self.connection = Connection(description, self._hyperparameters(0), self.mirrors)
         self.native.take_changed()
-        writes = self.rank == 0 or description.sync or description.geo
+        writes = self.rank == 0 or description.sync or self.is_geo
         self.values = Values(self.connection, self.staging, self.mirrors, writes_weights=writes)
         keeps_its_own = self.rank == 0 and self.native.initial and not description.compresses
         self.values.land([] if keeps_its_own else range(len(self.mirrors)))

@@ -132,7 +132,8 @@ class RemoteState(UserDict[torch.Tensor, State]):
         exact = state.get(_FLOAT32)
         if exact is not None and exact.dtype == torch.float32 != mirror.tensor.dtype:
             self._remote.values.restore_float32(index, mirror.to_host(exact))
-        for plane, name in enumerate(state_names(rule) if self._remote.rank == 0 else [], 1):
+        counts = self._remote.rank == 0 or self._remote.is_geo
+        for plane, name in enumerate(state_names(rule) if counts else [], 1):
             given = state.get(name)
             values = mirror.host[:0] if given is None else mirror.to_host(given.to_dense())
             updates = int(state.get("step", given is not None))

@@ -1,6 +1,7 @@
 #include "trainer/client/geo/exchanger.h"
 
 #include "common/base/outcome.h"
+#include "common/rows/encoding.h"
 #include "common/rows/pages.h"
 #include "trainer/client/whole_state.h"
 
@@ -11,11 +12,19 @@ void Exchanger::BeginView(const wire::ClusterView& view) {
   rejoined_view_.reset();
 }
 
-void Exchanger::Begin(Offer offer) {
+std::vector<Rows> Exchanger::Offer::RowViews() const {
+  std::vector<Rows> views(rows.size());
+  std::ranges::transform(rows, views.begin(), &OwnedRows::view);
+  return views;
+}
+
+absl::Status Exchanger::Begin(Offer offer) {
   GW_CHECK(!is_open());
+  if (!CheckRowsFit(remote_.plan(), offer.RowViews()).ok()) return TooManyRowsForAnExchange();
   offer.commit.set_rows(!offer.rows.empty());
   offer_ = std::move(offer);
   Send();
+  return absl::OkStatus();
 }
 
 void Exchanger::Send() {
@@ -28,10 +37,7 @@ void Exchanger::Send() {
   commits[0] = offer.commit;
   remote_.Commit(std::move(commits));
   for (const auto& [tensor, gradient] : offer.tensors) remote_.Push(0, tensor, gradient, SIZE_MAX);
-  std::vector<Rows> rows;
-  rows.reserve(offer.rows.size());
-  for (const OwnedRows& table : offer.rows) rows.push_back(table.view());
-  if (!rows.empty()) remote_.PushRows(0, std::move(rows));
+  if (!offer.rows.empty()) remote_.PushRows(0, offer.RowViews());
   // A commit with no push leaves only with a wait.
   remote_.StepEndsWithin(absl::ZeroDuration());
 }

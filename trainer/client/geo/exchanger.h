@@ -14,6 +14,8 @@ class Exchanger {
     // By tensor: the gradient of the exchange's blocks, which must stay until Await returns.
     std::map<uint32_t, const float*> tensors;
     std::vector<OwnedRows> rows;
+
+    std::vector<Rows> RowViews() const;
   };
 
   // The first two must outlive it. `before_rejoin` must end all other calls of the store.
@@ -25,7 +27,7 @@ class Exchanger {
   // The view that it has joined by itself since then, if any.
   const std::optional<wire::ClusterView>& rejoined_view() const { return rejoined_view_; }
 
-  void Begin(Offer offer);
+  absl::Status Begin(Offer offer);
   bool is_open() const { return offer_.has_value(); }
 
   struct Answer {

@@ -49,11 +49,12 @@ class GeoStore : public ParameterStore {
 
   absl::StatusOr<wire::ClusterView> Resume(uint64_t steps) override {
     std::optional<wire::ClusterView> view = exchanger_.rejoined_view();
-    if (heard_last_step_) {
+    if (all_end_here_ && heard_last_step_) {
       GW_ASSIGN_OR_RETURN(view, remote_->Resume(steps));
+      heard_last_step_.reset();
     }
     exchanger_.BeginView(view.value());
-    heard_last_step_ = last_step_ = std::nullopt;
+    last_step_.reset();
     view->set_steps(steps);
     return *std::move(view);
   }
@@ -80,15 +81,15 @@ class GeoStore : public ParameterStore {
   absl::StatusOr<wire::StepTotals> AwaitStep(const OnBlock& on_block) override {
     GW_ASSIGN_OR_RETURN(wire::StepTotals totals, UpdateOwnModel());
     GW_RETURN_IF_ERROR(exchanger_.CheckForTrouble());
-    GW_RETURN_IF_ERROR(commit_.meeting() ? Meet(commit_.activity()) : AdvanceOneStep());
-    if (all_idle_) {
+    GW_RETURN_IF_ERROR(commit_.meeting() ? ExchangeNothing(commit_.activity()) : AdvanceOneStep());
+    if (idle_totals_) {
       // The steps since the last in which anybody worked are taken back.
-      steps_ = steps_worked_ = all_idle_->complete_steps();
+      steps_ = steps_worked_ = idle_totals_->complete_steps();
       requested_checkpoint_ = std::min(requested_checkpoint_, steps_);
-      totals.set_activity(all_idle_->activity());
+      totals.set_activity(idle_totals_->activity());
       totals.clear_postponed();
     }
-    if (all_idle_ || (AddsStep(commit_) && steps_ == total_steps_))
+    if (idle_totals_ || (AddsStep(commit_) && steps_ == total_steps_))
       GW_RETURN_IF_ERROR(ExchangeEverything());
     totals.set_complete_steps(steps_);
     totals.mutable_reports()->Swap(&merged_reports_);
@@ -108,6 +109,9 @@ class GeoStore : public ParameterStore {
     // This one comes from the checkpoint's thread, which may not join a view.
     if (request.body.has_await_written()) return remote_->Send(std::move(requests));
     if (request.body.has_snapshot()) return SendToPservers(requests);
+    // The optimizer's state of some rows must not remove the others from this copy alone.
+    if (request.body.write_state().has_rows())
+      request.body.mutable_write_state()->mutable_rows()->set_changes(true);
     const v1::StatePage& written = request.body.write_state();
     if (written.rows().weights())
       return Refused("in mode geo a table takes its rows only before the job begins");
@@ -149,7 +153,7 @@ class GeoStore : public ParameterStore {
     return absl::OkStatus();
   }
 
-  absl::Status Meet() override { return Meet(wire::ACTIVITY_WORKING); }
+  absl::Status Meet() override { return ExchangeNothing(wire::ACTIVITY_WORKING); }
 
  private:
   const GeoSchedule& schedule() const { return model_->schedule(); }
@@ -177,27 +181,31 @@ class GeoStore : public ParameterStore {
   absl::Status AdvanceOneStep() {
     const std::optional<uint32_t> turn = schedule().TurnAfter(++steps_);
     if (merge_at_ && (turn || *merge_at_ <= steps_)) GW_RETURN_IF_ERROR(Merge());
-    if (turn && !all_idle_) {
+    if (turn && !idle_totals_) {
       GW_RETURN_IF_ERROR(BeginExchange(turn, commit_.activity()));
       merge_at_ = steps_ + schedule().delay();
       if (*merge_at_ == steps_) GW_RETURN_IF_ERROR(Merge());
     }
     // The job stops only after a step in which somebody has worked.
-    if (heard_last_step_) GW_RETURN_IF_ERROR(Meet(commit_.activity()));
-    if (!all_idle_ && (heard_last_step_ || exchanger_.rejoined_view()))
+    if (heard_last_step_) GW_RETURN_IF_ERROR(ExchangeNothing(commit_.activity()));
+    all_end_here_ = heard_last_step_.has_value();
+    // After a view that it has joined by itself, this trainer pauses alone, to take up its slices.
+    if (!idle_totals_ && (all_end_here_ || exchanger_.rejoined_view()))
       last_step_ = {steps_, !heard_last_step_ || heard_last_step_->pauses};
     return absl::OkStatus();
   }
 
-  // Makes an exchange of nothing, unless the open one shows that nobody works.
-  absl::Status Meet(wire::Activity activity) {
+  // Waits for all trainers, unless the open exchange shows that nobody works.
+  absl::Status ExchangeNothing(wire::Activity activity) {
     GW_RETURN_IF_ERROR(AwaitExchange());
-    if (all_idle_) return absl::OkStatus();
+    if (idle_totals_) return absl::OkStatus();
     GW_RETURN_IF_ERROR(BeginExchange(std::nullopt, activity));
     return AwaitExchange();
   }
 
-  // The fragments keep their order, so it makes no difference whether an empty step has had a turn.
+  // Goes on in the schedule's order. An empty step may have begun the first of these exchanges
+  // already, depending on the checkpoints, and the order of a table's updates must not depend on
+  // it.
   absl::Status ExchangeEverything() {
     GW_RETURN_IF_ERROR(Merge());
     const uint32_t count = schedule().fragments();
@@ -206,7 +214,7 @@ class GeoStore : public ParameterStore {
       GW_RETURN_IF_ERROR(BeginExchange(fragment, commit_.activity()));
       GW_RETURN_IF_ERROR(Merge());
     }
-    all_idle_.reset();
+    idle_totals_.reset();
     return absl::OkStatus();
   }
 
@@ -225,8 +233,7 @@ class GeoStore : public ParameterStore {
     commit.mutable_exchange()->set_steps(steps_worked_);
     commit.mutable_exchange()->set_activity(activity);
     commit.mutable_exchange()->mutable_reports()->Swap(&own_reports_);
-    exchanger_.Begin(std::move(offer));
-    return absl::OkStatus();
+    return exchanger_.Begin(std::move(offer));
   }
 
   // All trainers wait for an exchange after the same step, so they act alike on what it brings.
@@ -235,7 +242,7 @@ class GeoStore : public ParameterStore {
     GW_ASSIGN_OR_RETURN(Exchanger::Answer answer, exchanger_.Await());
     model_->Receive(std::move(answer.rows));
     merged_reports_.MergeFrom(answer.totals.reports());
-    if (answer.totals.activity() != wire::ACTIVITY_WORKING) all_idle_ = answer.totals;
+    if (answer.totals.activity() != wire::ACTIVITY_WORKING) idle_totals_ = answer.totals;
     heard_last_step_ = remote_->last_step();
     if (const uint64_t step = remote_->requested_checkpoint(); step > heard_checkpoint_) {
       heard_checkpoint_ = step;
@@ -266,7 +273,7 @@ class GeoStore : public ParameterStore {
   // The step after which the last exchange is to be merged, until it has been.
   std::optional<uint64_t> merge_at_;
   // The totals of an exchange in which nobody worked, until everything has been exchanged.
-  std::optional<wire::StepTotals> all_idle_;
+  std::optional<wire::StepTotals> idle_totals_;
   // The steps' losses: this trainer's that it has yet to send, and the job's that have come.
   google::protobuf::RepeatedPtrField<wire::StepReport> own_reports_;
   google::protobuf::RepeatedPtrField<wire::StepReport> merged_reports_;
@@ -275,6 +282,8 @@ class GeoStore : public ParameterStore {
   std::optional<LastStep> last_step_;
   uint64_t heard_checkpoint_ = 0;
   uint64_t requested_checkpoint_ = 0;
+  // Every trainer has that last step.
+  bool all_end_here_ = false;
 };
 
 }  // namespace
