@@ -43,7 +43,7 @@ TEST(CodecTest, TopKKeepsTheLargestOfEachRunAndTheEarlierAmongEquals) {
   std::vector<float> values(65536 + 100, 1);
   values[65535] = values.back() = 2;
   const std::vector<float> kept = AfterTravel("topk:0.01", values);
-  EXPECT_EQ(std::accumulate(kept.begin(), kept.end(), 0), 655 + 2 + 2);
+  EXPECT_EQ(std::accumulate(kept.begin(), kept.end(), 0.0f), 655 + 2 + 2);
   EXPECT_EQ(kept[65535] + kept.back(), 4);
 }
 

@@ -381,6 +381,7 @@ absl::Status Server::HandleLastStep(uint32_t trainer, const TrainerMessage& mess
   replica_->Leave(trainer);
   if (message.has_pause()) {
     members_[trainer].paused = true;
+    CheckNobodyGoesOn();
     if (lobby_.Describe(members_, false).all_paused()) SendChanges();
     return absl::OkStatus();
   }
@@ -390,6 +391,13 @@ absl::Status Server::HandleLastStep(uint32_t trainer, const TrainerMessage& mess
 }
 
 void Server::CheckNobodyGoesOn() {
+  // The trainers of a geo job may disagree on a pause that was asked for just as a view ended.
+  if (job_.program().geo() && std::ranges::any_of(members_, &Member::paused)) {
+    for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) {
+      if (replica_->open_step(trainer).HasCommitted(trainer))
+        return EndView(absl::StrCat(NameOf(trainer), " has not paused with the others"));
+    }
+  }
   const auto finished = std::ranges::find(members_, Member::kFinished, &Member::state);
   if (job_.program().relaxed() || finished == members_.end()) return;
   for (uint32_t trainer = 0; trainer < members_.size(); ++trainer) {

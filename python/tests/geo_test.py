@@ -21,8 +21,8 @@ CLIENT = f"""
 import gradwire
 data = np.load("data.npz")
 tables = {{"e": gradwire.Table(2, uniform=0)}}
-optimizer = gradwire.SGD(0.125, momentum=0.5)
-with gradwire.Client({{"w": data["w"]}}, optimizer, tables=tables, block_bytes={4 * BLOCK}) as client:
+sgd = gradwire.SGD(0.125, momentum=0.5)
+with gradwire.Client({{"w": data["w"]}}, sgd, tables=tables, block_bytes={4 * BLOCK}) as client:
     for step in range({STEPS}):
         at = step, client.rank
         client.push("w", client.pull("w") - data["targets"][at])

@@ -111,7 +111,7 @@ def test_with_slices_the_job_goes_on_when_trainers_come_and_go(cluster, tmp_path
     await_step(cluster, last_step(tmp_path / "m.jsonl") + 20)
     job.popen.send_signal(signal.SIGINT)
     job.expect(128 + signal.SIGINT)
-    assert [each["trainers"] for each in read_events(tmp_path / "m.jsonl", "resize")][0] == 2
+    assert read_events(tmp_path / "m.jsonl", "resize")[0]["trainers"] == 2
     steps = [each["step"] for each in read_events(tmp_path / "m.jsonl")]
     assert steps == sorted(set(steps)) and "rejoining" not in job.out
 

@@ -72,6 +72,7 @@ absl::Status Exchanger::Rejoin(const absl::Status& cause) {
   GW_ASSIGN_OR_RETURN(const RemoteStore::Rejoined rejoined, remote_.Rejoin(cause));
   BeginView(rejoined.view);
   rejoined_view_ = rejoined.view;
+  ++rejoins_;
   has_missed_totals_ |= rejoined.step_has_ended;
   has_missed_rows_ = true;
   if (is_open() && !has_missed_totals_) Send();

@@ -26,6 +26,8 @@ class Exchanger {
   void BeginView(const wire::ClusterView& view);
   // The view that it has joined by itself since then, if any.
   const std::optional<wire::ClusterView>& rejoined_view() const { return rejoined_view_; }
+  // Counts all such views.
+  uint64_t rejoins() const { return rejoins_; }
 
   absl::Status Begin(Offer offer);
   bool is_open() const { return offer_.has_value(); }
@@ -56,6 +58,7 @@ class Exchanger {
   size_t shares_ = 1;
   std::optional<Offer> offer_;
   std::optional<wire::ClusterView> rejoined_view_;
+  uint64_t rejoins_ = 0;
   // The open exchange was applied in a view that has ended, so its totals will never come.
   bool has_missed_totals_ = false;
   // Rows may have changed in such a view.

@@ -49,7 +49,7 @@ class GeoStore : public ParameterStore {
 
   absl::StatusOr<wire::ClusterView> Resume(uint64_t steps) override {
     std::optional<wire::ClusterView> view = exchanger_.rejoined_view();
-    if (all_end_here_ && heard_last_step_) {
+    if (agreed_in_ == exchanger_.rejoins()) {
       GW_ASSIGN_OR_RETURN(view, remote_->Resume(steps));
       heard_last_step_.reset();
     }
@@ -188,9 +188,9 @@ class GeoStore : public ParameterStore {
     }
     // The job stops only after a step in which somebody has worked.
     if (heard_last_step_) GW_RETURN_IF_ERROR(ExchangeNothing(commit_.activity()));
-    all_end_here_ = heard_last_step_.has_value();
+    agreed_in_ = heard_last_step_ ? std::optional(exchanger_.rejoins()) : std::nullopt;
     // After a view that it has joined by itself, this trainer pauses alone, to take up its slices.
-    if (!idle_totals_ && (all_end_here_ || exchanger_.rejoined_view()))
+    if (!idle_totals_ && (heard_last_step_ || exchanger_.rejoined_view()))
       last_step_ = {steps_, !heard_last_step_ || heard_last_step_->pauses};
     return absl::OkStatus();
   }
@@ -282,8 +282,9 @@ class GeoStore : public ParameterStore {
   std::optional<LastStep> last_step_;
   uint64_t heard_checkpoint_ = 0;
   uint64_t requested_checkpoint_ = 0;
-  // Every trainer has that last step.
-  bool all_end_here_ = false;
+  // If all trainers have that last step: the view in which they agreed, by Exchanger::rejoins. A
+  // pause holds only for that view.
+  std::optional<uint64_t> agreed_in_;
 };
 
 }  // namespace
